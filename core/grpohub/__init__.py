@@ -1,0 +1,36 @@
+"""Environments and rewards for training language models with GRPO.
+
+The names in `__all__` are the public API. Importing them loads no torch.
+"""
+
+from grpohub.api.env import Env, EnvConfig, SingleTurnEnv
+from grpohub.api.errors import RunError, UsageError
+from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward
+from grpohub.api.values import Episode, Task
+from grpohub.hub.hookspecs import hookimpl
+from grpohub.hub.parts import get_advantage, get_loss, get_reward, make
+from grpohub.training.calls import evaluate, play, train
+
+__all__ = [
+    "Env",
+    "EnvConfig",
+    "Episode",
+    "LossBatch",
+    "Reward",
+    "RunError",
+    "SingleTurnEnv",
+    "Task",
+    "UsageError",
+    "advantage",
+    "evaluate",
+    "get_advantage",
+    "get_loss",
+    "get_reward",
+    "group_reward",
+    "hookimpl",
+    "loss",
+    "make",
+    "play",
+    "reward",
+    "train",
+]

@@ -1,0 +1,1 @@
+"""Advantages, losses and diagnostics, as pure functions."""

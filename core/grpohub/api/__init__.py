@@ -1,0 +1,1 @@
+"""What plugin authors see. Nothing here imports torch."""

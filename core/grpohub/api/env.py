@@ -1,0 +1,108 @@
+"""The base classes of environments."""
+
+import copy
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+import gymnasium
+import pydantic
+
+from grpohub.api.parts import Reward
+from grpohub.api.spaces import AnyText, TextOrMessages
+from grpohub.api.values import Attachment, Observation, Stop, Task
+
+_loaded: list[tuple[type, pydantic.BaseModel, Any]] = []
+_loading = threading.RLock()
+
+
+class EnvConfig(pydantic.BaseModel):
+    """An environment's options, set with `--set env.NAME=VALUE`."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+
+class Env(gymnasium.Env[Observation, str]):
+    """A Gymnasium environment that speaks text. One instance serves one rollout.
+
+    `reset`, `step`, `on_end`, `solve` and `close` may be `async def`. Where `max_turns`, `rewards`
+    or `defaults` depend on the options, set them on the instance in `__init__`.
+    """
+
+    Config: ClassVar[type[EnvConfig]] = EnvConfig
+    max_turns: int = 32
+    rewards: Mapping[str, float | Reward] = {"env": 1.0}
+    """Label to weight or `Reward`. The reward `env` is the sum of the step rewards."""
+    defaults: Mapping[str, Any] = {}
+    """Settings that suit this environment, by dotted key."""
+    task: Task
+
+    def __init__(self, config: EnvConfig | None = None) -> None:
+        self.config: Any = self.Config() if config is None else config
+        self.observation_space = TextOrMessages()
+        self.action_space = AnyText()
+        self.metrics: dict[str, float] = {}
+        self.attachments: dict[str, Attachment] = {}
+
+    @classmethod
+    def load(cls, config: Any) -> Any:
+        """Build what is costly, once per process and config. Instances see it as `self.shared`."""
+        return None
+
+    @cached_property
+    def shared(self) -> Any:
+        """What `load` returned. Rollouts run on several threads, and all get the same object."""
+        with _loading:
+            for cls, config, value in _loaded:
+                if cls is type(self) and config == self.config:
+                    return value
+            value = self.load(self.config)
+            _loaded.append((type(self), self.config, value))
+            return value
+
+    def tasks(self, split: str) -> Sequence[Task]:
+        """The tasks of the split "train" or "eval". The sequence may be lazy."""
+        raise NotImplementedError(f"{type(self).__name__} must define tasks(self, split)")
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        """Seed `self.np_random`, set `self.task`, and return the task's prompt."""
+        super().reset(seed=seed)
+        self.metrics, self.attachments = {}, {}
+        if options and options.get("task") is not None:
+            self.task = options["task"]
+        else:
+            tasks = self.tasks("train")
+            self.task = tasks[int(self.np_random.integers(len(tasks)))]
+        return copy.deepcopy(self.task.prompt), {}
+
+    def step(self, action: str) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        """Take the model's reply; return observation, reward, terminated, truncated and info."""
+        raise NotImplementedError(f"{type(self).__name__} must define step(self, action)")
+
+    def on_end(self, stop: Stop) -> float | None:
+        """Called when the limit on turns or context ends the episode. May return a step reward."""
+        return None
+
+    def solve(self) -> str | None:
+        """A good next reply, or None if the environment knows none."""
+        return None
+
+    def attach(self, name: str, data: bytes, media_type: str) -> None:
+        """Hand bytes, such as a picture, to the rewards as `episode.attachments[name]`."""
+        self.attachments[name] = Attachment(bytes(data), media_type)
+
+
+class SingleTurnEnv(Env):
+    """One prompt and one reply. A subclass needs only `tasks` and `rewards`."""
+
+    max_turns = 1
+    rewards: Mapping[str, float | Reward] = {}
+
+    def step(self, action: str) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
+        return "", 0.0, True, False, {}
+
+    def solve(self) -> str | None:
+        return None if self.task.answer is None else str(self.task.answer)

@@ -1,0 +1,47 @@
+"""The two errors that grpohub raises on purpose, and the wording that they share."""
+
+import difflib
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_NOT_PLUGIN_CODE = (
+    str(Path(__file__).parents[1]),
+    "<frozen",
+    sysconfig.get_path("stdlib") + "/importlib",
+)
+
+
+class UsageError(ValueError):
+    """A mistake in a name, setting or file. The message names the cause and the fix."""
+
+
+class RunError(RuntimeError):
+    """A run stopped because going on would train on wrong numbers, or on nothing."""
+
+
+def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """The end of a sentence about an unknown word: a suggestion, or else a full stop."""
+    close = difflib.get_close_matches(word, sorted(known), n=1, cutoff=cutoff)
+    return f"; did you mean {close[0]!r}?" if close else "."
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one sentence, with the line of the plugin that it came from."""
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_PLUGIN_CODE)]
+    place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+@contextmanager
+def blame(what: str) -> Iterator[None]:
+    """Report whatever a plugin raises while it is set up as one message that starts with `what`."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UsageError(f"{what}: {describe(error)}") from error

@@ -1,0 +1,83 @@
+"""Marks for rewards, advantages and losses, and the values that go with them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Part = TypeVar("Part", bound=Callable[..., Any])
+_MARK = "__grpohub_part__"
+
+
+def reward(part: Part) -> Part:
+    """Mark `f(episode, **options) -> float | None`, or a class built once with the options.
+
+    None means "could not be scored". Give a bad reply a low score instead.
+    """
+    return _mark(part, "reward")
+
+
+def group_reward(part: Part) -> Part:
+    """Mark `f(episodes, **options) -> list[float | None]`, which sees one task's whole group."""
+    return _mark(part, "group_reward")
+
+
+def advantage(part: Part) -> Part:
+    """Mark `f(rewards, **options)`, which maps a group's scored rewards to one advantage each.
+
+    It may also name `episodes`, and `state`: a JSON dict that lasts for the run.
+    """
+    return _mark(part, "advantage")
+
+
+def loss(part: Part) -> Part:
+    """Mark `f(batch, **options)`, which returns per-token losses and a dict of metrics."""
+    return _mark(part, "loss")
+
+
+def _mark(part: Part, mark: str) -> Part:
+    setattr(part, _MARK, mark)
+    return part
+
+
+def mark_of(part: object) -> str | None:
+    """The name of the decorator that marked this part, if any."""
+    mark = getattr(part, _MARK, None)
+    return mark if isinstance(mark, str) else None
+
+
+class Reward:
+    """A value for `Env.rewards`: a reward by name or as a callable, with its weight and options."""
+
+    def __init__(
+        self, name_or_callable: str | Callable[..., Any], /, weight: float = 1.0, **options: Any
+    ) -> None:
+        self.source = name_or_callable
+        self.weight = weight
+        self.options = options
+
+    def __repr__(self) -> str:
+        options = "".join(f", {key}={value!r}" for key, value in self.options.items())
+        return f"Reward({self.source!r}, weight={self.weight!r}{options})"
+
+
+@dataclass(frozen=True)
+class LossBatch:
+    """What a loss sees. Every tensor is [episodes, tokens], and holds whole episodes."""
+
+    logprobs: Tensor
+    """Under the weights being trained, at the sampling temperature. Carries the gradient."""
+    old_logprobs: Tensor
+    """The denominator of the policy ratio: the sampler's log-probs."""
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    mask: Tensor
+    """1.0 on sampled tokens and 0.0 on padding."""
+    entropy: Tensor
+    """Of the whole distribution at each token. Carries a gradient too."""
+    ref_logprobs: Tensor | None = None
+    """None in a run without a reference model."""

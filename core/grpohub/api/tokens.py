@@ -1,0 +1,29 @@
+"""An episode as token ids: what rollouts record and the learner trains on."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A token sequence exactly as the sampler saw it.
+
+    An episode has one branch, and one more each time its chat template rewrites history.
+    """
+
+    ids: list[int]
+    trained: list[int]
+    """The positions in `ids` that the model sampled. No other token gets loss."""
+    logprobs: list[float]
+    """The sampler's log-probability at each of those positions."""
+
+
+def with_turn(
+    branches: list[Branch], prompt: list[int], reply: list[int], logprobs: list[float]
+) -> list[Branch]:
+    """Add a turn, to the last branch if the prompt continues it and as a new branch if not."""
+    ids = prompt + reply
+    trained = list(range(len(prompt), len(ids)))
+    if branches and prompt[: len(branches[-1].ids)] == branches[-1].ids:
+        last = branches[-1]
+        return [*branches[:-1], Branch(ids, last.trained + trained, last.logprobs + logprobs)]
+    return [*branches, Branch(ids, trained, logprobs)]

@@ -1,0 +1,123 @@
+"""Checking users' values against pydantic models and signatures, with errors by dotted key."""
+
+import inspect
+import reprlib
+import typing
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar
+
+import pydantic
+
+from grpohub.api.errors import UsageError, did_you_mean
+
+Model = TypeVar("Model", bound=pydantic.BaseModel)
+
+
+def validate(
+    model: type[Model], values: Mapping[str, Any], table: str, typed: Mapping[str, str] = {}
+) -> Model:
+    """Build `model` from the values under `table`, or say which key is wrong.
+
+    `typed` holds what was typed after `--set KEY=`. Where the value read from it does not fit,
+    the text itself is tried, so that `--set chat.system=42` gives a string.
+    """
+    try:
+        return model.model_validate(values)
+    except pydantic.ValidationError as error:
+        problems = error.errors()
+    for problem in problems:
+        path = _given_path(values, problem["loc"])
+        if (key := _dotted(table, *path)) in typed and problem["type"] != "extra_forbidden":
+            others = {k: text for k, text in typed.items() if k != key}
+            return validate(model, _with_value(values, path, typed[key]), table, others)
+    raise UsageError(" ".join(dict.fromkeys(_explain(model, table, p) for p in problems[:5])))
+
+
+def options_model(
+    part: Callable[..., Any], supplied: Collection[str] = ()
+) -> type[pydantic.BaseModel]:
+    """A model of a part's options: a class's arguments, or a function's after the first.
+
+    `supplied` names the arguments that the trainer passes itself.
+    """
+    is_class = inspect.isclass(part)
+    parameters = list(inspect.signature(part).parameters.values())[0 if is_class else 1 :]
+    scope = getattr(inspect.getmodule(part), "__dict__", {})
+    fields: dict[str, Any] = {
+        # An alias lets an option have a name that pydantic reserves, such as `schema`.
+        f"option_{p.name}": (
+            _annotation(p, scope),
+            pydantic.Field(... if p.default is p.empty else p.default, alias=p.name),
+        )
+        for p in parameters
+        if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in supplied
+    }
+    open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    config = pydantic.ConfigDict(
+        extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False
+    )
+    return pydantic.create_model("Options", __config__=config, **fields)
+
+
+def values_of(options: pydantic.BaseModel) -> dict[str, Any]:
+    """A model's values as they are, under the names that users give them."""
+    fields = type(options).model_fields
+    return {(name in fields and fields[name].alias) or name: value for name, value in options}
+
+
+def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
+    if parameter.annotation is parameter.empty:
+        kind = type(parameter.default)
+        return {bool: bool, str: str, int: int | float, float: float}.get(kind, Any)
+    holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
+    try:
+        return typing.get_type_hints(holder, scope, scope, include_extras=True)["value"]
+    except NameError:  # a name that the plugin imports for its type checker only
+        return Any
+
+
+def _dotted(*parts: object) -> str:
+    return ".".join(str(part) for part in parts if part != "")
+
+
+def _given_path(values: Any, location: tuple[int | str, ...]) -> list[Any]:
+    """The start of an error's location that names keys; pydantic appends a union's members."""
+    path = []
+    for key in location:
+        if not isinstance(values, Mapping) or key not in values:
+            break
+        path.append(key)
+        values = values[key]
+    return path
+
+
+def _with_value(values: Mapping[str, Any], path: list[str], value: Any) -> dict[str, Any]:
+    inner = _with_value(values[path[0]], path[1:], value) if path[1:] else value
+    return {**values, path[0]: inner}
+
+
+def _keys(model: type[pydantic.BaseModel], table: str) -> list[str]:
+    keys = []
+    for name, field in model.model_fields.items():
+        key, kind = _dotted(table, field.alias or name), field.annotation
+        nested = inspect.isclass(kind) and issubclass(kind, pydantic.BaseModel)
+        keys += [key, *_keys(typing.cast(Any, kind), key)] if nested else [key]
+    return keys
+
+
+def _explain(model: type[pydantic.BaseModel], table: str, problem: Any) -> str:
+    key = _dotted(table, *problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        keys, (parent, _, leaf) = _keys(model, table), key.rpartition(".")
+        siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == parent]
+        elsewhere = [k for k in keys if k.rpartition(".")[2] == leaf]
+        hint = did_you_mean(key, elsewhere or keys, cutoff=0 if elsewhere else 0.8)
+        place = f"Keys of {parent!r}" if parent else "Top-level keys"
+        return f"unknown setting {key!r}{hint} {place}: {', '.join(siblings) or 'none'}."
+    if problem["type"] == "missing":
+        return f"setting {key!r} is required; give it with --set {key}=VALUE."
+    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    reason = reason[0].lower() + reason[1:]
+    if isinstance(problem["input"], Mapping):
+        return f"setting {key!r}: {reason}."
+    return f"setting {key!r}: {reason}, but got {reprlib.repr(problem['input'])}."

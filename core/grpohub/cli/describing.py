@@ -1,0 +1,86 @@
+"""`grpohub info`."""
+
+import inspect
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pydantic
+
+from grpohub.api.errors import UsageError, did_you_mean
+from grpohub.api.parts import mark_of
+from grpohub.api.validation import options_model
+from grpohub.cli import terminal
+from grpohub.cli.results import transcript
+from grpohub.hub.files import split_reference
+from grpohub.hub.hookspecs import NOUNS
+from grpohub.hub.parts import ADVANTAGE_INPUTS
+from grpohub.hub.registry import registry
+from grpohub.hub.scope import KIND_OF_MARK, Scope
+from grpohub.rollout.tasks import Split
+from grpohub.settings.plan import Plan
+
+
+def other_kinds(name: str) -> list[str]:
+    """The kinds of part that have this name, unless it is an environment's."""
+    if split_reference(name):
+        kind = KIND_OF_MARK.get(mark_of(Scope().look_up("envs", name)) or "")
+        return [kind] if kind else []
+    kinds = [kind for kind in NOUNS if registry().claims(kind, name)]
+    if not kinds:
+        hint = did_you_mean(name, (entry.name for entry in registry().entries))
+        raise UsageError(
+            f"unknown name {name!r}{hint} See: grpohub list{registry().failure_note()}"
+        )
+    return [] if "envs" in kinds else kinds
+
+
+def show_parts(name: str, kinds: list[str]) -> None:
+    for kind in kinds:
+        part = Scope().find(kind, name)
+        _heading(f"{name} ({NOUNS[kind]})", part)
+        supplied = ADVANTAGE_INPUTS if kind == "advantages" else ()
+        terminal.section("Options", _options(options_model(part, supplied), {}))
+
+
+def show_env(plan: Plan) -> None:
+    env, settings = plan.env, plan.settings
+    train = Split(env, "train")
+    _heading(f"{plan.label} (environment)", type(env))
+    terminal.section("Options (--set env.NAME=VALUE)", _options(type(env.config), settings.env))
+    rewards = (
+        (label, f"weight {table.weight:g}", _doc(plan.rewards[label]).partition("\n")[0])
+        for label, table in settings.rewards.items()
+    )
+    terminal.section("Rewards", rewards)
+    defaults = {"rollout.max_turns": settings.rollout.max_turns, **env.defaults}
+    terminal.section("Default settings", ((key, repr(value)) for key, value in defaults.items()))
+    task = train[0]
+    prompt = (
+        [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
+    )
+    answer = [] if task.answer is None else [("answer", task.answer)]
+    terminal.section(
+        f"Task {task.id!r}, one of {len(train):,} to train on", transcript(prompt) + answer
+    )
+    flags = "".join(f" --set {shlex.quote(f'{k}={v}')}" for k, v in plan.given.typed.items())
+    terminal.say(f"To train: grpohub train {shlex.quote(settings.environment)}{flags}")
+
+
+def _heading(title: str, part: Any) -> None:
+    terminal.say(title, "bold")
+    terminal.say(_doc(part) + "\n")
+
+
+def _doc(part: Any) -> str:
+    return inspect.cleandoc(part.__doc__ or "")
+
+
+def _options(
+    model: type[pydantic.BaseModel], values: Mapping[str, Any]
+) -> Iterator[tuple[str, ...]]:
+    for name, field in model.model_fields.items():
+        name = field.alias or name
+        known = name in values or not field.is_required()
+        value = repr(values.get(name, field.default)) if known else "required"
+        yield name, value, " ".join((field.description or "").split())

@@ -1,0 +1,53 @@
+"""`grpohub list`."""
+
+from dataclasses import asdict
+from typing import Any
+
+from grpohub.api.errors import UsageError
+from grpohub.cli import terminal
+from grpohub.hub.hookspecs import NOUNS
+from grpohub.hub.registry import Entry, registry
+from grpohub.hub.scope import Scope
+
+Catalogue = dict[str, list[dict[str, Any]]]
+
+
+def catalogue(check: bool) -> Catalogue:
+    """Every registered name by kind, and under "failures" the hook modules that are broken."""
+    entries = sorted(registry().entries, key=lambda entry: (entry.name, entry.distribution))
+    found = {kind: [_row(e, check) for e in entries if e.kind == kind] for kind in NOUNS}
+    return found | {"failures": [asdict(failure) for failure in registry().failures]}
+
+
+def _row(entry: Entry, check: bool) -> dict[str, Any]:
+    target, full_name, error = entry.target, f"{entry.distribution}/{entry.name}", None
+    if len(registry().claims(entry.kind, entry.name)) > 1:
+        error = f"another package offers this name too; say {full_name!r}"
+    try:
+        if check and entry.name.endswith(":"):
+            entry.load()
+        elif check:
+            Scope().env(full_name) if entry.kind == "envs" else Scope().find(entry.kind, full_name)
+    except UsageError as failure:
+        error = str(failure)
+    if not isinstance(target, str):
+        target = f"{getattr(target, '__module__', '')}:{getattr(target, '__name__', target)}"
+    return {
+        "name": entry.name,
+        "distribution": entry.distribution,
+        "target": target,
+        "error": error,
+    }
+
+
+def has_faults(found: Catalogue) -> bool:
+    return any(row["error"] for rows in found.values() for row in rows)
+
+
+def show(found: Catalogue) -> None:
+    for kind in NOUNS:
+        rows = ((row["name"], row["distribution"], row["error"] or "") for row in found[kind])
+        terminal.section("Environments" if kind == "envs" else kind.title(), rows)
+    failures = ((row["distribution"], row["plugin"], row["error"]) for row in found["failures"])
+    terminal.section("Plugins that failed to load", failures)
+    terminal.say("For details: grpohub info NAME")

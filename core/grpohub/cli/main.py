@@ -1,0 +1,154 @@
+"""The commands and their arguments. Each imports its work when it runs, so help is instant."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from grpohub.api.errors import RunError, UsageError
+from grpohub.cli import terminal
+
+if TYPE_CHECKING:
+    from grpohub.settings.plan import Plan
+
+app = typer.Typer(
+    help="Train language models with GRPO on any installed environment.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+EnvName = Annotated[
+    str | None,
+    typer.Argument(metavar="ENV", help="A name from `grpohub list`, or path/to/file.py:Class."),
+]
+Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings.")]
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="NAME|DIR|RUN", help="A hub model, a model plugin, a folder or a run."),
+]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="The seed of all randomness.")]
+Rewards = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--reward", metavar="NAME[=WEIGHT]", help="Replaces the environment's rewards. Repeatable."
+    ),
+]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting, as batch.prompts=8. Repeatable."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+
+
+@app.command("list")
+def list_parts(
+    as_json: Json = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Import every part; exit 1 if one is broken.")
+    ] = False,
+) -> None:
+    """List the installed environments, rewards and other parts."""
+    from grpohub.cli import listing
+
+    with terminal.stdout_reserved():
+        catalogue = listing.catalogue(check)
+    (terminal.print_json if as_json else listing.show)(catalogue)
+    if check and listing.has_faults(catalogue):
+        raise typer.Exit(1)
+
+
+@app.command()
+def info(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="An environment or another part.")],
+    sets: Sets = None,
+) -> None:
+    """Describe an environment (options, rewards, a sample task) or another part."""
+    from grpohub.cli import describing
+
+    if kinds := describing.other_kinds(name):
+        describing.show_parts(name, kinds)
+    else:
+        describing.show_env(_plan(name, None, None, sets))
+
+
+@app.command()
+def train(
+    env: EnvName = None,
+    config: Config = None,
+    model: Model = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Batches to learn from.")] = None,
+    seed: Seed = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder; by default a new one in runs/."),
+    ] = None,
+    rewards: Rewards = None,
+    sets: Sets = None,
+) -> None:
+    """Train a model on an environment."""
+    from grpohub.cli import results
+    from grpohub.training.commands import run_training
+
+    plan = _plan(env, config, rewards, sets, model=model, steps=steps, seed=seed)
+    with results.progress() as progress:
+        result = run_training(plan, out, progress)
+    results.show_run(plan, result)
+
+
+@app.command("eval")
+def evaluate(
+    env: EnvName = None,
+    config: Config = None,
+    model: Model = None,
+    solve: Annotated[
+        bool, typer.Option("--solve", help="Play the environment's own solution, not a model.")
+    ] = False,
+    seed: Seed = None,
+    rewards: Rewards = None,
+    sets: Sets = None,
+    as_json: Json = False,
+) -> None:
+    """Score a model on an environment's held-out tasks."""
+    from grpohub.cli import results
+    from grpohub.training.commands import run_evaluation
+
+    if solve and model is not None:
+        raise UsageError("give --model or --solve, not both.")
+    with terminal.stdout_reserved():
+        plan = _plan(env, config, rewards, sets, model=model, seed=seed)
+        evaluation = run_evaluation(plan, solve)
+    if as_json:
+        terminal.print_json(results.as_json(evaluation))
+    else:
+        results.show_evaluation(plan, evaluation)
+    if evaluation.reward is None:
+        raise RunError(
+            f"no episode could be scored. The first cause: {evaluation.episodes[0].error}"
+        )
+
+
+def _plan(
+    env: str | None,
+    config: Path | None,
+    rewards: list[str] | None,
+    sets: list[str] | None,
+    **flags: Any,
+) -> "Plan":
+    from grpohub.settings.layers import read_flags
+    from grpohub.settings.plan import gather, make_plan
+
+    return make_plan(env, gather(config, rewards or (), *read_flags(sets or ()), **flags))
+
+
+def main() -> None:
+    """A user's mistake exits 2 and a stopped run 1, each with one message."""
+    terminal.set_up()
+    try:
+        app(prog_name="grpohub")
+    except (UsageError, RunError) as error:
+        terminal.complain(f"error: {error}")
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,106 @@
+"""Showing a run's progress, and what training or evaluation found."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import rich.progress
+
+from grpohub.api.values import Episode, Message
+from grpohub.cli import terminal
+from grpohub.settings.plan import Plan
+from grpohub.training.measures import Evaluation
+from grpohub.training.progress import PlainProgress, Progress, number, with_error
+from grpohub.training.results import Result
+
+SHOWN_CHARACTERS = 600
+SHOWN_MESSAGES = 12
+
+
+class _Lines(PlainProgress):
+    def say(self, line: str) -> None:
+        terminal.complain(line)
+
+
+class _Bar(_Lines):
+    def __init__(self, bar: rich.progress.Progress) -> None:
+        self._bar, self._task = bar, bar.add_task("loading", total=None)
+
+    def start(self, title: str, steps: int, folder: Path) -> None:
+        super().start(title, steps, folder)
+        self._bar.update(self._task, total=steps, description=f"0/{steps}")
+
+    def show_step(self, step: int, status: str) -> None:
+        self._bar.update(self._task, completed=step, description=f"{step}/{self.steps}  {status}")
+
+
+@contextmanager
+def progress() -> Iterator[Progress]:
+    """A bar on a terminal, and plain lines anywhere else."""
+    if not terminal.err.is_terminal:
+        yield _Lines()
+        return
+    columns = rich.progress.BarColumn(None), rich.progress.TextColumn("{task.description}")
+    with rich.progress.Progress(
+        *columns, console=terminal.err, transient=True, refresh_per_second=2
+    ) as bar:
+        yield _Bar(bar)
+
+
+def show_run(plan: Plan, result: Result) -> None:
+    terminal.say()
+    if result.before and result.after:
+        before, after = dict(_scores(plan, result.before)), dict(_scores(plan, result.after))
+        rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
+        terminal.section(
+            f"On {result.after.tasks} held-out tasks", [("", "before", "after"), *rows]
+        )
+        _show_episode(result.after.episodes[0])
+    terminal.say(f"The run is in {result.path}. Try next:")
+    config = result.path / "config.toml"
+    draws = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
+    command = ["grpohub", "eval", "--config", str(config), "--model", str(result.path), *draws]
+    terminal.say(f"  {shlex.join(command)}", "bold")
+
+
+def show_evaluation(plan: Plan, evaluation: Evaluation) -> None:
+    draws = f", {evaluation.draws} draws each" * (evaluation.draws > 1)
+    title = f"{plan.label}, on {evaluation.tasks} held-out tasks{draws}"
+    terminal.section(title, _scores(plan, evaluation))
+    _show_episode(evaluation.episodes[0])
+
+
+def as_json(evaluation: Evaluation) -> dict[str, Any]:
+    return {name: value for name, value in vars(evaluation).items() if name != "episodes"}
+
+
+def transcript(messages: Sequence[Message]) -> list[tuple[str, str]]:
+    """Rows of role and text, with the middle of long ones left out."""
+    rows = [(message["role"], _shortened(message["content"])) for message in messages]
+    if len(rows) > SHOWN_MESSAGES:
+        half = SHOWN_MESSAGES // 2
+        rows[half:-half] = [("", f"({len(rows) - SHOWN_MESSAGES} more messages)")]
+    return rows
+
+
+def _shortened(text: str) -> str:
+    half, extra = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
+    return text if extra <= 0 else f"{text[:half]} ({extra:,} more characters) {text[-half:]}"
+
+
+def _scores(plan: Plan, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+    yield "reward", with_error(evaluation.reward, evaluation.stderr)
+    for label, mean in evaluation.rewards.items():
+        yield f"  {label} (weight {plan.settings.rewards[label].weight:g})", number(mean)
+    if evaluation.draws > 1:
+        yield f"best of {evaluation.draws}", number(evaluation.best_of_k)
+    yield from ((name, number(mean)) for name, mean in evaluation.metrics.items())
+    if evaluation.unscored:
+        yield "unscored episodes", str(evaluation.unscored)
+
+
+def _show_episode(episode: Episode) -> None:
+    title = f"A sample episode (reward {number(episode.reward)}, {episode.stop})"
+    terminal.section(title, transcript(episode.messages))

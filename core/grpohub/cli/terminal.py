@@ -1,0 +1,81 @@
+"""Writing to the terminal, such that text from models and plugins stays text."""
+
+import contextlib
+import io
+import json
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+# Control characters move the cursor or retitle the window; the others reorder what is shown.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+out = Console(markup=False, highlight=False, emoji=False)
+err = Console(markup=False, highlight=False, emoji=False, stderr=True)
+
+
+def inert(text: object) -> str:
+    """The text with every character that a terminal would act on spelled out."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object = "", style: str = "") -> None:
+    """One line, not wrapped, so that a command in it can be copied."""
+    out.print(Text(inert(text), style), soft_wrap=True)
+
+
+def complain(text: object) -> None:
+    err.print(Text(inert(text)), soft_wrap=True)
+
+
+def section(title: str, rows: Iterable[Sequence[object]]) -> None:
+    """A heading over aligned columns. Nothing, if there are no rows."""
+    if not (rows := list(rows)):
+        return
+    table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+    for column in range(len(rows[0])):
+        table.add_column(style="cyan" if column == 0 else "", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(inert(cell)) for cell in row))
+    say(title, "bold")
+    out.print(table, "")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+@contextlib.contextmanager
+def stdout_reserved() -> Iterator[None]:
+    """Send what plugins and their child processes print to standard error instead."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+class _LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        complain(f"{'warning: ' * (record.levelno >= logging.WARNING)}{self.format(record)}")
+
+
+def set_up() -> None:
+    """Show grpohub's log, and let a terminal that is not UTF-8 show any text."""
+    logger = logging.getLogger("grpohub")
+    logger.handlers, logger.propagate = [_LogHandler()], False
+    logger.setLevel(logging.INFO)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

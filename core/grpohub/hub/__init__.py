@@ -1,0 +1,1 @@
+"""Hook specs, discovery, and look-up of parts by name."""

@@ -1,0 +1,101 @@
+"""Parts with their options checked and filled in, as plain callables."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from grpohub.api.env import Env
+from grpohub.api.errors import RunError, blame
+from grpohub.api.validation import options_model, validate, values_of
+from grpohub.api.values import Episode
+from grpohub.hub.files import label_of
+from grpohub.hub.scope import Scope
+
+ADVANTAGE_INPUTS = ("episodes", "state")
+
+
+def check_options(
+    part: Callable[..., Any],
+    options: Mapping[str, Any],
+    table: str,
+    typed: Mapping[str, str] = {},
+    supplied: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Every option of a part, with defaults filled in. `table` is its place in the settings."""
+    with blame(f"the options of {table!r} cannot be read from its signature"):
+        model = options_model(part, supplied)
+    return values_of(validate(model, options, table, typed))
+
+
+def bind(part: Callable[..., Any], options: Mapping[str, Any], table: str) -> Callable[..., Any]:
+    """Give a function its options, or build a class with them."""
+    if not inspect.isclass(part):
+        return functools.partial(part, **options)
+    with blame(f"{table!r} could not be built"):
+        return part(**options)
+
+
+@dataclass(frozen=True)
+class Advantage:
+    """An advantage function that takes and gives float64, and whose output is checked."""
+
+    name: str
+    function: Callable[..., Any]
+
+    def takes(self, argument: str) -> bool:
+        return argument in inspect.signature(self.function).parameters
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        """The state used by calls that pass none."""
+        return {}
+
+    def __call__(
+        self,
+        rewards: Sequence[float],
+        episodes: Sequence[Episode] = (),
+        state: dict[str, Any] | None = None,
+    ) -> NDArray[np.float64]:
+        inputs = {"episodes": list(episodes), "state": self.state if state is None else state}
+        wanted = {name: value for name, value in inputs.items() if self.takes(name)}
+        result = self.function(np.array(rewards, dtype=np.float64), **wanted)
+        advantages = np.asarray(result, dtype=np.float64)
+        if advantages.shape != (len(rewards),) or not np.isfinite(advantages).all():
+            raise RunError(
+                f"advantage {self.name!r} must return one finite number for each reward, "
+                f"but gave {result!r} for {list(rewards)!r}."
+            )
+        return advantages
+
+
+def make(name: str, /, **options: Any) -> Env:
+    """An instance of the environment with this name."""
+    cls = Scope().env(name)
+    return cls(validate(cls.Config, options, "env"))
+
+
+def get_reward(name: str, /, **options: Any) -> Callable[..., Any]:
+    """The reward with this name, as a function of an episode (or of a group's episodes)."""
+    return _get("rewards", name, options)
+
+
+def get_advantage(name: str, /, **options: Any) -> Callable[..., NDArray[np.float64]]:
+    """The advantage with this name, as a function of a group's rewards."""
+    return Advantage(name, _get("advantages", name, options, ADVANTAGE_INPUTS))
+
+
+def get_loss(name: str, /, **options: Any) -> Callable[..., Any]:
+    """The loss with this name, as a function of a `LossBatch`."""
+    return _get("losses", name, options)
+
+
+def _get(
+    kind: str, name: str, options: Mapping[str, Any], supplied: Sequence[str] = ()
+) -> Callable[..., Any]:
+    part, table = Scope().find(kind, name), f"{kind}.{label_of(name)}"
+    return bind(part, check_options(part, options, table, supplied=supplied), table)

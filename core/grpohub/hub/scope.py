@@ -1,0 +1,61 @@
+"""What a name means in one run: a part of the user's own files, or an installed one."""
+
+import inspect
+from types import ModuleType
+from typing import Any
+
+from grpohub.api.env import Env
+from grpohub.api.errors import UsageError, did_you_mean
+from grpohub.api.parts import mark_of
+from grpohub.hub.files import import_file, split_reference
+from grpohub.hub.hookspecs import NOUNS
+from grpohub.hub.registry import registry
+
+KIND_OF_MARK = {
+    "reward": "rewards",
+    "group_reward": "rewards",
+    "advantage": "advantages",
+    "loss": "losses",
+}
+
+
+class Scope:
+    """Finds parts by name. A file that it has opened lends the names of its other parts."""
+
+    def __init__(self) -> None:
+        self._files: list[ModuleType] = []
+        self._packages: list[ModuleType] = []
+
+    def env(self, source: str | type[Env]) -> type[Env]:
+        """An environment's class. The rewards defined beside it need no registration."""
+        found = self.find("envs", source) if isinstance(source, str) else source
+        if not (inspect.isclass(found) and issubclass(found, Env)):
+            raise UsageError(f"{source!r} is not an environment: it must subclass grpohub.Env.")
+        # An installed environment's module must not hide a clash between registered names.
+        modules = self._packages if isinstance(source, str) else self._files
+        modules += filter(None, map(inspect.getmodule, found.__mro__))
+        return found
+
+    def find(self, kind: str, name: str) -> Any:
+        part = self.look_up(kind, name)
+        marked = KIND_OF_MARK.get(mark_of(part) or "", kind)
+        is_env = inspect.isclass(part) and issubclass(part, Env)
+        if not callable(part) or marked != kind or (is_env and kind != "envs"):
+            raise UsageError(f"{name!r} is not the {NOUNS[kind]} it is used as; it is {part!r}.")
+        return part
+
+    def look_up(self, kind: str, name: str) -> Any:
+        """Whatever has this name, even if it is another kind of part."""
+        if reference := split_reference(name):
+            module = import_file(reference[0])
+            self._files.append(module)
+            if not hasattr(module, reference[1]):
+                hint = did_you_mean(reference[1], (n for n in vars(module) if n[0] != "_"))
+                raise UsageError(f"{reference[0]} defines no {reference[1]!r}{hint}")
+            return getattr(module, reference[1])
+        modules = self._files if registry().claims(kind, name) else self._files + self._packages
+        for module in modules:
+            part = vars(module).get(name)
+            if KIND_OF_MARK.get(mark_of(part) or "") == kind:
+                return part
+        return registry().find(kind, name)

@@ -1,0 +1,1 @@
+"""From episodes and advantages to a gradient and an update."""

@@ -1,0 +1,76 @@
+"""The log-probs and entropies of a micro-batch's sampled tokens, with gradients."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from grpohub.learning.batches import Sample
+from grpohub.policy.attention import TreePass
+from grpohub.policy.layout import Layout
+from grpohub.policy.network import Network
+from grpohub.policy.tree import PrefixTree
+
+HEAD_ROWS = {"cpu": 128}
+HEAD_ROWS_ON_GPU = 1024
+
+
+def token_logprobs(
+    network: Network, samples: Sequence[Sample], temperature: float, *, tree: bool
+) -> tuple[Tensor, Tensor]:
+    """Log-probs and entropies, each [episodes, tokens] and padded with zeros."""
+    inputs = [ids for sample in samples for ids in sample.inputs]
+    states, paths = (_tree_states if tree else _plain_states)(network, inputs)
+    branches = [branch for sample in samples for branch in sample.branches]
+    # A token is predicted by the state before it. Episodes that agree so far share the pair.
+    pairs = [
+        (path[position - 1], branch.ids[position])
+        for branch, path in zip(branches, paths, strict=True)
+        for position in branch.trained
+    ]
+    distinct = {pair: index for index, pair in enumerate(dict.fromkeys(pairs))}
+    rows, targets = torch.tensor(list(distinct), device=states.device).T
+    scores = _head(network, states.index_select(0, rows), targets, temperature)
+    order = torch.tensor([distinct[pair] for pair in pairs], device=states.device)
+    counts = [len(sample.logprobs) for sample in samples]
+    logprobs, entropy = (
+        pad_sequence(list(score.index_select(0, order).split(counts)), batch_first=True)
+        for score in scores
+    )
+    return logprobs, entropy
+
+
+def _tree_states(network: Network, inputs: list[list[int]]) -> tuple[Tensor, list[Sequence[int]]]:
+    tree = PrefixTree()
+    chains = [tree.grow([], ids) for ids in inputs]
+    layout = Layout([chain for chain in chains if chain.tokens], network.placement.device)
+    return network.tree_states(TreePass(layout)), [chain.path for chain in chains]
+
+
+def _plain_states(network: Network, inputs: list[list[int]]) -> tuple[Tensor, list[Sequence[int]]]:
+    # No real token of a causal model sees padding on its right, so no mask is needed.
+    ids = pad_sequence([torch.tensor(row) for row in inputs], batch_first=True)
+    states = network.states(ids.to(network.placement.device))
+    width = ids.shape[1]
+    return states.flatten(0, 1), [range(i * width, (i + 1) * width) for i in range(len(inputs))]
+
+
+def _head(
+    network: Network, states: Tensor, targets: Tensor, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """Runs in chunks that the backward pass recomputes, so one chunk's logits exist at a time."""
+
+    def score(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        logprobs = (network.logits(states) / temperature).log_softmax(-1)
+        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
+        return logprobs.gather(1, targets[:, None])[:, 0], entropy
+
+    size = HEAD_ROWS.get(states.device.type, HEAD_ROWS_ON_GPU)
+    chunks = [
+        checkpoint(score, *chunk, use_reentrant=False)
+        for chunk in zip(states.split(size), targets.split(size), strict=True)
+    ]
+    logprobs, entropies = zip(*chunks, strict=True)
+    return torch.cat(logprobs), torch.cat(entropies)

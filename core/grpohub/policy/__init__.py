@@ -1,0 +1,1 @@
+"""A model: loading it, running it, and its versions of weights."""

@@ -1,0 +1,48 @@
+"""Choosing the device and the precision."""
+
+import platform
+from dataclasses import dataclass
+
+import torch
+
+from grpohub.api.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the model runs, and in which type it computes."""
+
+    device: torch.device
+    dtype: torch.dtype
+
+    def autocast(self) -> torch.autocast:
+        enabled = self.dtype != torch.float32
+        return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=enabled)
+
+    def describe(self) -> dict[str, str | int]:
+        cuda = self.device.type == "cuda"
+        return {
+            "device": str(self.device),
+            "name": torch.cuda.get_device_name(self.device) if cuda else platform.machine(),
+            "precision": str(self.dtype).removeprefix("torch."),
+            "threads": torch.get_num_threads(),
+        }
+
+
+def choose_placement(device: str = "auto", precision: str = "auto") -> Placement:
+    """CUDA, else MPS, else the CPU; bfloat16 on a GPU that has hardware for it."""
+    present = {
+        "cuda": torch.cuda.is_available(),
+        "mps": torch.backends.mps.is_available(),
+        "cpu": True,
+    }
+    kinds = [kind for kind, there in present.items() if there]
+    chosen = torch.device(kinds[0] if device == "auto" else device)
+    if chosen.type not in kinds or (
+        chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count()
+    ):
+        raise UsageError(f"this machine has no device {device!r}; it has {', '.join(kinds)}.")
+    if precision == "auto":
+        native = chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        precision = "bfloat16" if native else "float32"
+    return Placement(chosen, getattr(torch, precision))

@@ -1,0 +1,131 @@
+"""Cutting one pass over a prefix tree into small attention problems.
+
+One mask over the whole tree would grow with its square. Here neighbouring tokens form a block
+that attends only to the nodes on its own paths, and blocks of like size share one padded call.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from grpohub.policy.tree import Chain
+
+BLOCK_QUERIES = 192
+BLOCK_PATHS = 8
+SHORT_PATH = 96
+PADDING_ALLOWED = 1.3
+
+
+class _Piece(NamedTuple):
+    path: NDArray[np.int64]
+    queries: int
+
+
+class _Block(NamedTuple):
+    nodes: NDArray[np.int64]  # [keys]
+    distance: NDArray[np.int32]  # [queries, keys]: steps back along the query's path, or negative
+
+
+class Tile:
+    """Blocks padded to one shape, for one call of attention."""
+
+    def __init__(self, blocks: list[_Block], start: int, device: torch.device) -> None:
+        counts = np.array([len(block.distance) for block in blocks])
+        height, width = int(counts.max()), max(len(block.nodes) for block in blocks)
+        # Padding repeats real queries and keys, so it never reads an unwritten cache entry.
+        rows = np.minimum(np.arange(height), counts[:, None] - 1)
+        nodes = np.empty((len(blocks), width), dtype=np.int64)
+        distance = np.full((len(blocks), height, width), -1, dtype=np.int32)
+        for i, block in enumerate(blocks):
+            nodes[i] = block.nodes[0]
+            nodes[i, : len(block.nodes)] = block.nodes
+            distance[i, :, : len(block.nodes)] = block.distance[rows[i]]
+        firsts = start + counts.cumsum() - counts
+        real = np.flatnonzero(np.arange(height) < counts[:, None])
+        self.shape = (len(blocks), height, width)
+        self.queries = torch.from_numpy((firsts[:, None] + rows).ravel()).to(device)
+        self.nodes = torch.from_numpy(nodes.ravel()).to(device)
+        self.real = torch.from_numpy(real).to(device)
+        self._distance = distance
+        self._masks: dict[tuple[int | None, int, torch.dtype], Tensor] = {}
+
+    def mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+        """Additive, [blocks, 1, queries x repeats, keys]. All layers of one kind share it."""
+        if (window, repeats, dtype) not in self._masks:
+            seen = self._distance >= 0
+            if window is not None:
+                seen &= self._distance < window
+            hidden = torch.from_numpy(~seen).to(self.nodes.device)
+            mask = torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+            self._masks[window, repeats, dtype] = mask.repeat_interleave(repeats, 1)[:, None]
+        return self._masks[window, repeats, dtype]
+
+
+class Layout:
+    """The tokens of one pass, in the order of its chains, and what each may attend to."""
+
+    def __init__(self, chains: Sequence[Chain], device: torch.device) -> None:
+        ids, positions, nodes = [], [], []
+        for path, tokens in chains:
+            first = len(path) - len(tokens)
+            ids += list(tokens)
+            positions += list(range(first, len(path)))
+            nodes += list(path[first:])
+        self.ids, self.positions, self.nodes = torch.tensor([ids, positions, nodes], device=device)
+        self.tiles, start = [], 0
+        for blocks in _tiles([_block(pieces) for pieces in _neighbours(chains)]):
+            self.tiles.append(Tile(blocks, start, device))
+            start += sum(len(block.distance) for block in blocks)
+
+
+def _neighbours(chains: Sequence[Chain]) -> Iterator[list[_Piece]]:
+    """Runs of consecutive tokens whose paths are short or mostly shared."""
+    run: list[_Piece] = []
+    for chain in chains:
+        whole = np.array(chain.path, dtype=np.int64)
+        for first in range(len(whole) - len(chain.tokens), len(whole), BLOCK_QUERIES):
+            path = whole[: first + BLOCK_QUERIES]
+            piece = _Piece(path, len(path) - first)
+            if run and not _joins(run, piece):
+                yield run
+                run = []
+            run.append(piece)
+    yield run
+
+
+def _joins(run: list[_Piece], piece: _Piece) -> bool:
+    if len(run) == BLOCK_PATHS or sum(p.queries for p in run) + piece.queries > BLOCK_QUERIES:
+        return False
+    # Two paths that meet at one node are the same all the way up to it.
+    middle, last = len(piece.path) // 2, run[-1].path
+    return len(piece.path) <= SHORT_PATH or (
+        middle < len(last) and last[middle] == piece.path[middle]
+    )
+
+
+def _block(pieces: list[_Piece]) -> _Block:
+    nodes = np.unique(np.concatenate([piece.path for piece in pieces]))
+    rows = []
+    for path, queries in pieces:
+        depth = np.full(len(nodes), len(path), dtype=np.int32)  # off the path: after every query
+        depth[np.searchsorted(nodes, path)] = np.arange(len(path))
+        rows.append(np.arange(len(path) - queries, len(path), dtype=np.int32)[:, None] - depth)
+    return _Block(nodes, np.concatenate(rows))
+
+
+def _tiles(blocks: list[_Block]) -> Iterator[list[_Block]]:
+    tile: list[_Block] = []
+    height = width = area = 0
+    for block in blocks:
+        # A few queries cost as much as one, and a few keys less than another call.
+        queries, keys = max(len(block.distance), BLOCK_PATHS), max(len(block.nodes), SHORT_PATH)
+        height, width, area = max(height, queries), max(width, keys), area + queries * keys
+        if (len(tile) + 1) * height * width > PADDING_ALLOWED * area:
+            yield tile
+            tile, height, width, area = [], queries, keys, queries * keys
+        tile.append(block)
+    yield tile

@@ -1,0 +1,133 @@
+"""The model being trained, and the versions of its weights."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from grpohub.api.errors import UsageError, blame
+from grpohub.policy.device import Placement
+from grpohub.policy.loading import load_base, seeded
+from grpohub.policy.probe import probe
+from grpohub.policy.source import Source
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The trainable tensors after `version` updates, by parameter name."""
+
+    version: int
+    tensors: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The shape of a new adapter."""
+
+    rank: int
+    alpha: float
+    targets: str | Sequence[str]
+    seed: int
+
+
+class Policy:
+    """A model whose trainable weights are float32, whatever it computes in.
+
+    With `lora` it trains an adapter: the source's own, or else a new one. Without, it trains all
+    weights, unless it is `frozen`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        placement: Placement,
+        lora: Lora | None = None,
+        *,
+        frozen: bool = False,
+        needs_template: bool = True,
+    ) -> None:
+        all_weights = lora is None and not frozen
+        dtype = torch.float32 if all_weights else placement.dtype
+        model, self.tokenizer = load_base(source, dtype, needs_template)
+        self.source, self.version = source, 0
+        self._adapter = _with_adapter(model, source, lora)
+        if all_weights and self._adapter is not None:
+            model, self._adapter = self._adapter.merge_and_unload().requires_grad_(True), None
+        if frozen and self._adapter is None:
+            model.requires_grad_(False)
+        # Dropout stays off: with it, the learner would score a policy that nothing sampled from.
+        model.to(placement.device).eval()
+        self.network = probe(model, placement, len(self.tokenizer))
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.network.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def end_ids(self) -> set[int]:
+        """Every token that the model or its tokenizer says ends a reply."""
+        model = self.network.model
+        owners = (self.tokenizer, model.config, getattr(model, "generation_config", None))
+        named = [getattr(owner, "eos_token_id", None) for owner in owners]
+        return {
+            i for ids in named for i in (ids if isinstance(ids, list) else [ids]) if i is not None
+        }
+
+    def weights(self) -> Weights:
+        """The current version. Its tensors change with the next update."""
+        return Weights(self.version, {name: p.detach() for name, p in self.trainable.items()})
+
+    def save(self, folder: Path) -> None:
+        """Write what PEFT or transformers loads with `from_pretrained`."""
+        model = self.network.model
+        if self._adapter is not None:
+            self._adapter.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+        elif self.source.factory is not None:
+            # Under the model's own names, which `save_pretrained` may convert.
+            model.config.save_pretrained(folder)
+            safetensors.torch.save_model(model, str(folder / "model.safetensors"), {"format": "pt"})
+        else:
+            model.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+def _with_adapter(model: Any, source: Source, lora: Lora | None) -> Any:
+    """Put the adapter's layers into `model`, and return PEFT's wrapper around it."""
+    if source.adapter is not None:
+        with blame(f"the adapter in {source.adapter} could not be loaded"):
+            return peft.PeftModel.from_pretrained(model, str(source.adapter), is_trainable=True)
+    if lora is None:
+        return None
+    targets = lora.targets if lora.targets == "all-linear" else _checked(model, lora.targets)
+    task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
+    config = peft.LoraConfig(
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type=task
+    )
+    with blame("LoRA does not fit this model"), seeded(lora.seed), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself
+        return peft.get_peft_model(model, config)
+
+
+def _checked(model: Any, targets: str | Sequence[str]) -> list[str]:
+    """PEFT accepts a misspelt target as long as another one matches."""
+    names = [name for name, _ in model.named_modules()]
+    targets = [targets] if isinstance(targets, str) else list(targets)
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            layers = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            raise UsageError(
+                f"setting 'lora.targets': the model has no {target!r}; it has {known}."
+            )
+    return targets

@@ -1,0 +1,66 @@
+"""Finding out, by trying them against plain batches, which shortcuts are exact for a model."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpohub.policy.attention import TreePass
+from grpohub.policy.device import Placement
+from grpohub.policy.layout import Layout
+from grpohub.policy.network import Network
+from grpohub.policy.tree import PrefixTree
+
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+
+
+@torch.no_grad()
+def probe(model: Any, placement: Placement, vocabulary: int) -> Network:
+    """The model as a `Network` that uses only the shortcuts that passed."""
+    plain = Network(model, placement)
+    ids = torch.randint(vocabulary, (2, 8), generator=torch.Generator().manual_seed(0))
+    ids[1, :3] = ids[0, :3]
+    ids = ids.to(placement.device)
+    expected = plain.states(ids).flatten(0, 1).float()
+    # Third-party model code may fail in any way when it is called in a way it does not expect.
+    try:
+        with placement.autocast():
+            output = model.base_model(input_ids=ids, use_cache=False)
+        split = replace(plain, body_output=type(output))
+        _compare(split.logits(output.last_hidden_state.flatten(0, 1)), expected, placement)
+    except Exception:
+        return replace(plain, no_tree="its output head cannot run apart from its body")
+    try:
+        tree_pass = _try_tree(split, ids.tolist(), expected)
+    except NotImplementedError as error:
+        return replace(split, no_tree=str(error))
+    except Exception as error:
+        return replace(split, no_tree=f"its code fails on one ({type(error).__name__}: {error})")
+    return replace(split, no_tree=None, cache_bytes_per_token=tree_pass.bytes_per_token)
+
+
+def _try_tree(network: Network, rows: list[list[int]], expected: Tensor) -> TreePass:
+    config = network.model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if unusual := kinds - {"full_attention", "sliding_attention"}:
+        raise NotImplementedError(f"it has {' and '.join(sorted(unusual))} layers")
+    tree = PrefixTree()
+    chains = [tree.grow([], row) for row in rows]
+    tree_pass = TreePass(Layout(chains, network.placement.device))
+    states = network.tree_states(tree_pass)
+    if len(tree_pass.windows) < getattr(config, "num_hidden_layers", 1):
+        raise NotImplementedError("not all of its layers use transformers' attention interface")
+    # The probe is shorter than any real window, so a window that is not passed on would not show.
+    slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
+    if slides and not any(tree_pass.windows):
+        raise NotImplementedError("its layers do not pass on their sliding window")
+    nodes = [node for chain in chains for node in chain.path]
+    _compare(network.logits(states[nodes]), expected, network.placement)
+    return tree_pass
+
+
+def _compare(found: Tensor, expected: Tensor, placement: Placement) -> None:
+    gap = float((found - expected).norm() / expected.norm())
+    if not gap <= _TOLERANCE[placement.dtype]:
+        raise NotImplementedError(f"its logits on a tree differ from plain ones by {gap:.2g}")

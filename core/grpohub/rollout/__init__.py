@@ -1,0 +1,1 @@
+"""Chat to tokens and back, playing episodes, scoring them, and choosing tasks."""

@@ -1,0 +1,113 @@
+"""Calling plugin code, synchronous or not, under a time limit."""
+
+import asyncio
+import functools
+import inspect
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from grpohub.api.errors import describe
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    # A loop of our own works inside a notebook's, and outlives a step as plugins' clients need.
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="grpohub-loop", daemon=True).start()
+    return loop
+
+
+def submit(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+    """Start a coroutine on the process's plugin loop."""
+    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+
+
+class Fault(Exception):
+    """Plugin code raised, returned the wrong thing, or ran out of time."""
+
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(message)
+        self.timed_out = timed_out
+
+
+class FaultLog:
+    """Logs each kind of fault once, with its traceback."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, bool, type]] = set()
+
+    def report(self, culprit: str, fault: Fault) -> str:
+        """Returns the fault as one line, for the episode."""
+        kind = (culprit, fault.timed_out, type(fault.__cause__))
+        if kind not in self._seen:
+            self._seen.add(kind)
+            log.warning("%s: %s (shown once)", culprit, fault, exc_info=fault.__cause__)
+        return f"{culprit}: {fault}"
+
+
+class Caller:
+    """Runs one plugin object's synchronous calls on one thread, and awaits the others.
+
+    One thread, because objects such as a database connection refuse a second. It is a daemon,
+    unlike an executor's, so that a call that hangs cannot keep the process alive.
+    """
+
+    def __init__(self, timeout: float, setting: str) -> None:
+        self._timeout, self._setting = timeout, setting
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+
+    async def call(self, function: Callable[[], Any], *, in_thread: bool = True) -> Any:
+        """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
+        limit = asyncio.timeout(self._timeout)
+        try:
+            async with limit:
+                result, error = await self._run(function) if in_thread else (function(), None)
+                if error is not None:
+                    raise error
+                return await result if inspect.isawaitable(result) else result
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if task is not None and task.cancelling():
+                self.release()
+                raise
+            if limit.expired():
+                self.release()
+                message = f"no answer within {self._timeout:g} s; see the setting {self._setting}"
+                raise Fault(message, timed_out=True) from None
+            raise Fault(describe(error)) from error
+
+    def release(self) -> None:
+        """Let the thread end once it is free. A later call starts another."""
+        if self._jobs is not None:
+            self._jobs.put(None)
+            self._jobs = None
+
+    async def _run(self, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
+        outcome: Future[tuple[Any, BaseException | None]] = Future()
+
+        def job() -> None:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result((function(), None))
+                except BaseException as error:
+                    outcome.set_result((None, error))
+
+        self._jobs.put(job)
+        return await asyncio.wrap_future(outcome)
+
+
+def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while (job := jobs.get()) is not None:
+        job()

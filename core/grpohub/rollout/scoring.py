@@ -1,0 +1,106 @@
+"""Scoring groups of episodes. A reward that fails gives None, never 0."""
+
+import asyncio
+import inspect
+import math
+import reprlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpohub.api.values import Episode
+from grpohub.rollout.calls import Caller, Fault, FaultLog, submit
+from grpohub.rollout.game import finite
+
+Outcome = tuple[float | None, str | None]
+"""A reward's value for one episode, and why there is none."""
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """One reward, ready to call."""
+
+    label: str
+    function: Callable[..., Any]
+    per_group: bool
+    weight: float
+    timeout: float
+    on_failure: float | None
+
+
+class Scorer:
+    """Different rewards run side by side, and so do the calls of an async one.
+
+    A synchronous reward gets one call at a time, so it need not be thread-safe.
+    """
+
+    def __init__(self, criteria: Sequence[Criterion], concurrency: int) -> None:
+        self._criteria, self._concurrency, self._faults = criteria, concurrency, FaultLog()
+
+    def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
+        """The same episodes, with `rewards` and `reward`. Failed episodes reach no reward."""
+        whole = [[episode for episode in group if episode.error is None] for group in groups]
+        futures = [submit(self._apply(criterion, whole)) for criterion in self._criteria]
+        try:
+            outcomes = zip(*(future.result() for future in futures), strict=True)
+        finally:
+            for future in futures:
+                future.cancel()
+        return [
+            [self._total(e, next(outcomes)) if e.error is None else e for e in group]
+            for group in groups
+        ]
+
+    async def _apply(self, criterion: Criterion, groups: list[list[Episode]]) -> list[Outcome]:
+        function = criterion.function
+        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        caller = Caller(criterion.timeout, f"rewards.{criterion.label}.timeout")
+        turns = asyncio.Semaphore(self._concurrency if is_async else 1)
+
+        async def apply(episodes: list[Episode]) -> list[Outcome]:
+            argument = list(episodes) if criterion.per_group else episodes[0]
+            try:
+                async with turns:
+                    result = await caller.call(lambda: function(argument), in_thread=not is_async)
+                values = _one_each(result, len(episodes)) if criterion.per_group else [result]
+            except Fault as fault:
+                return [self._failed(criterion, fault)] * len(episodes)
+            return [self._outcome(criterion, value) for value in values]
+
+        units = groups if criterion.per_group else [[e] for group in groups for e in group]
+        try:
+            results = await asyncio.gather(*(apply(unit) for unit in units if unit))
+        finally:
+            caller.release()
+        return [outcome for outcomes in results for outcome in outcomes]
+
+    def _outcome(self, criterion: Criterion, value: Any) -> Outcome:
+        if value is None:
+            return None, f"reward {criterion.label!r}: it returned None"
+        try:
+            return finite(value, "its value"), None
+        except Fault as fault:
+            return self._failed(criterion, fault)
+
+    def _failed(self, criterion: Criterion, fault: Fault) -> Outcome:
+        return None, self._faults.report(f"reward {criterion.label!r}", fault)
+
+    def _total(self, episode: Episode, outcomes: Sequence[Outcome]) -> Episode:
+        values, terms, error = {}, [], None
+        for criterion, (value, why) in zip(self._criteria, outcomes, strict=True):
+            values[criterion.label] = value = criterion.on_failure if value is None else value
+            if value is not None:
+                terms.append(criterion.weight * value)
+            elif criterion.weight:
+                error = error or why
+        total = None if error else math.fsum(terms)
+        return replace(episode, rewards=values, reward=total, error=error)
+
+
+def _one_each(result: Any, count: int) -> list[Any]:
+    if result is None:
+        return [None] * count
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple) or len(values) != count:
+        raise Fault(f"it must return a list of {count} values, not {reprlib.repr(result)}")
+    return list(values)

@@ -1,0 +1,91 @@
+"""Choosing the tasks to train and evaluate on."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from grpohub.api.env import Env
+from grpohub.api.errors import UsageError, blame
+from grpohub.api.values import Task
+from grpohub.rollout.seeds import derive
+
+log = logging.getLogger(__name__)
+
+LONGEST_EPOCH = 2**20
+OVERLAP_SAMPLE = 1000
+
+
+@dataclass(frozen=True)
+class Draw:
+    """A task to play as one group."""
+
+    task: Task
+    purpose: tuple[int | str, ...]
+    """What the group's seeds derive from."""
+
+
+class Split:
+    """One split of an environment's tasks. Only the tasks asked for are built."""
+
+    def __init__(self, env: Env, name: str) -> None:
+        self._call = f"{type(env).__name__}.tasks({name!r})"
+        with blame(f"{self._call} failed"):
+            # Built here, where no time limit applies and an error stops the command.
+            _ = env.shared
+            self._tasks = env.tasks(name)
+        if not (hasattr(self._tasks, "__len__") and hasattr(self._tasks, "__getitem__")):
+            kind = type(self._tasks).__name__
+            raise UsageError(f"{self._call} must return a sequence, such as a list, not a {kind}.")
+        if not len(self):
+            advice = "; to train without evaluation, --set eval.every=0" * (name == "eval")
+            raise UsageError(f"{self._call} gave no tasks{advice}.")
+        _ = self[0]
+
+    def __len__(self) -> int:
+        return len(self._tasks)
+
+    def __getitem__(self, index: int) -> Task:
+        with blame(f"{self._call}[{index}] failed"):
+            task = self._tasks[index]
+        if not isinstance(task, Task):
+            raise UsageError(f"{self._call} must hold grpohub.Task values, not {task!r:.80}.")
+        return task
+
+
+class TaskOrder:
+    """An endless order of training tasks: each epoch is a new shuffle, without repeats."""
+
+    def __init__(self, split: Split, seed: int, label: str) -> None:
+        self.split, self._seed, self._label = split, seed, label
+        self._length = min(len(split), LONGEST_EPOCH)
+        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+
+    def draw(self, number: int) -> Draw:
+        epoch, place = divmod(number, self._length)
+        if epoch != self._epoch:
+            random = np.random.default_rng(derive(self._seed, self._label, "order", epoch))
+            self._epoch = epoch
+            self._order = random.choice(len(self.split), self._length, replace=False)
+        return Draw(self.split[int(self._order[place])], (self._seed, self._label, "train", number))
+
+
+def held_out(split: Split, count: int, seed: int, label: str) -> list[Draw]:
+    """A random sample, which is the same for every seed and step."""
+    sample = np.random.default_rng(0).choice(len(split), min(count, len(split)), replace=False)
+    chosen = sorted(sample.tolist())
+    return [Draw(split[index], (seed, label, "eval", index)) for index in chosen]
+
+
+def warn_of_overlap(train: Split, draws: Sequence[Draw]) -> None:
+    """Catch an environment that ignores `split`, from the first of its training tasks."""
+    first = (train[index] for index in range(min(len(train), OVERLAP_SAMPLE)))
+    seen = {repr(task) for task in first}
+    if shared := [draw.task.id for draw in draws if repr(draw.task) in seen]:
+        log.warning(
+            "%d evaluation tasks, such as %r, are training tasks too, so the scores are not held "
+            "out. Make tasks(split) return other tasks for 'eval'.",
+            len(shared),
+            shared[0],
+        )

@@ -1,0 +1,1 @@
+"""Token ids in, token ids and log-probs out."""

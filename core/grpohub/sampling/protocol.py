@@ -1,0 +1,34 @@
+"""What rollouts need from a sampler. Nothing here imports torch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply to sample."""
+
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    """0 is greedy."""
+    seed: int
+    stop_ids: frozenset[int]
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The sampled ids, the end-of-turn token included."""
+
+    ids: list[int]
+    logprobs: list[float]
+    """At the request's temperature; at 1 for a greedy request."""
+    cut_off: bool
+    """Whether the token limit ended it."""
+
+
+class Sampler(Protocol):
+    def sample(self, requests: Sequence[Request]) -> list[Completion]:
+        """One completion for each request, in order."""
+        ...

@@ -1,0 +1,97 @@
+"""Settings as users give them: a TOML file, dotted keys and `--set` flags, merged as dicts."""
+
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from grpohub.api.errors import UsageError
+
+MAX_FILE_BYTES = 1_000_000
+MAX_DEPTH = 16
+
+Layer = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Given:
+    """What the user asked for, before any default applies."""
+
+    values: Layer = field(default_factory=dict)
+    typed: Mapping[str, str] = field(default_factory=dict)
+    """The text of each `--set` flag, by key."""
+
+
+def merge(*layers: Mapping[str, Any]) -> Layer:
+    """Later layers win. Tables merge key by key."""
+    merged: Layer = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
+            merged[key] = merge(merged[key], value) if both_tables else value
+    return merged
+
+
+def nest(dotted: Mapping[str, Any]) -> Layer:
+    """{"a.b": 1} as {"a": {"b": 1}}."""
+    layers = []
+    for key, value in dotted.items():
+        parts = key.split(".")
+        if len(parts) > MAX_DEPTH or not all(parts):
+            raise UsageError(f"{key[:80]!r} is not a setting; keys look like batch.prompts.")
+        for part in reversed(parts):
+            value = {part: value}
+        layers.append(value)
+    return merge(*layers)
+
+
+def read_file(path: Path) -> Layer:
+    """A TOML file in UTF-8, with or without a byte-order mark."""
+    try:
+        with path.expanduser().open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read the settings file {path}: {error.strerror}.") from error
+    if len(data) > MAX_FILE_BYTES:
+        raise UsageError(f"{path} is over {MAX_FILE_BYTES:,} bytes; is it a settings file?")
+    try:
+        return _parse(data.decode("utf-8-sig"), str(path))
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from error
+
+
+def read_flags(flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
+    """The values of KEY=VALUE flags and their text, by key. What is not TOML is a string."""
+    values, typed = {}, {}
+    for flag in flags:
+        key, equals, text = flag.partition("=")
+        key = key.strip()
+        if not equals:
+            raise UsageError(f"--set takes KEY=VALUE, such as batch.prompts=8, but got {flag!r}.")
+        typed[key] = text
+        try:
+            # The list keeps a "#" or a line break in the text from cutting the value short.
+            (values[key],) = _parse(f"value = [{text}]", f"--set {key}")["value"]
+        except UsageError:
+            raise
+        except ValueError:
+            values[key] = text
+    return values, typed
+
+
+def _parse(text: str, where: str) -> Layer:
+    too_deep = UsageError(f"{where} nests more than {MAX_DEPTH} levels deep.")
+    try:
+        layer = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [layer]
+    for _ in range(MAX_DEPTH + 1):
+        inner = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [value for values in inner for value in values if isinstance(value, dict | list)]
+    if level:
+        raise too_deep
+    return layer

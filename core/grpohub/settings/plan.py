@@ -1,0 +1,121 @@
+"""Resolving what the user gave into a plan: every setting filled in, and every part found.
+
+Later wins: the core's defaults, the environment's, the TOML file, the flags.
+"""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpohub.api.env import Env, EnvConfig
+from grpohub.api.errors import UsageError, blame
+from grpohub.api.validation import validate, values_of
+from grpohub.hub.files import absolute, label_of
+from grpohub.hub.scope import Scope
+from grpohub.settings import schema
+from grpohub.settings.layers import Given, Layer, merge, nest, read_file
+from grpohub.settings.rewards import choose_rewards, resolve_rewards
+from grpohub.settings.schema import Settings
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A run's settings, with the environment and the rewards that they name."""
+
+    settings: Settings
+    given: Given
+    scope: Scope
+    env: Env
+    """An instance to ask for tasks. It plays no episode."""
+    rewards: Mapping[str, Callable[..., Any]]
+    """Each label's function or class. Its options are in `settings.rewards`."""
+
+    @property
+    def label(self) -> str:
+        return label_of(self.settings.environment)
+
+
+def gather(
+    config: Path | str | None = None,
+    rewards: Sequence[str] = (),
+    settings: Mapping[str, Any] = {},
+    typed: Mapping[str, str] = {},
+    **flags: Any,
+) -> Given:
+    """The file, then `--reward`, then dotted settings, then flags such as `steps` that are set."""
+    values = read_file(Path(config)) if config is not None else {}
+    if rewards:
+        values = choose_rewards(values, rewards)
+    named = {key: value for key, value in flags.items() if value is not None}
+    return Given(merge(values, nest(settings), named), typed)
+
+
+def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
+    """Raises `UsageError` for any mistake that can be found without a model."""
+    source = given.values.get("environment") if env is None else env
+    if not source:
+        raise UsageError(
+            "name an environment, as in: grpohub train reverse-text. See: grpohub list"
+        )
+    scope = Scope()
+    cls = scope.env(type(source) if isinstance(source, Env) else source)
+    name = absolute(source) if isinstance(source, str) else _reference(cls)
+    values = {**given.values, "environment": name}
+    options = validate(Settings, values, "", given.typed).env
+    if isinstance(source, Env) and options:
+        raise UsageError("an environment instance has its options already; pass its class instead.")
+    instance = source if isinstance(source, Env) else _build(cls, options, given.typed)
+    with blame(f"the defaults of {cls.__name__} cannot be read"):
+        defaults = nest(instance.defaults)
+    settings = validate(Settings, merge(defaults, values), "", given.typed)
+    rewards = resolve_rewards(
+        instance, settings.rewards, settings.default_rewards, scope, given.typed
+    )
+    filled = {
+        "env": values_of(instance.config),
+        "rewards": {label: table for label, (_, table) in rewards.items()},
+        "rollout": _rollout(settings.rollout, instance),
+        "optimizer": _optimizer(settings, values),
+        "eval": _eval(settings),
+    }
+    parts = {label: part for label, (part, _) in rewards.items()}
+    return Plan(settings.model_copy(update=filled), given, scope, instance, parts)
+
+
+def _reference(cls: type[Env]) -> str:
+    """A name that finds this class again, if it has a file."""
+    file = getattr(inspect.getmodule(cls), "__file__", None) or ""
+    return absolute(f"{file}:{cls.__name__}") if file.endswith(".py") else cls.__name__
+
+
+def _build(cls: type[Env], options: Layer, typed: Mapping[str, str]) -> Env:
+    if not (inspect.isclass(cls.Config) and issubclass(cls.Config, EnvConfig)):
+        raise UsageError(f"{cls.__name__}.Config must subclass grpohub.EnvConfig.")
+    with blame(f"{cls.__name__}(config) failed"):
+        own = nest(cls.defaults).get("env", {}) if isinstance(cls.defaults, Mapping) else {}
+        instance = cls(validate(cls.Config, merge(own, options), "env", typed))
+    if not hasattr(instance, "attachments"):
+        raise UsageError(f"{cls.__name__}.__init__ must call super().__init__(config).")
+    return instance
+
+
+def _rollout(rollout: schema.Rollout, env: Env) -> schema.Rollout:
+    return validate(schema.Rollout, merge({"max_turns": env.max_turns}, _set(rollout)), "rollout")
+
+
+def _optimizer(settings: Settings, given: Layer) -> schema.Optimizer:
+    lr = settings.optimizer.lr
+    if settings.lora.rank == 0 and given.get("optimizer", {}).get("lr") is None:
+        lr = schema.ALL_WEIGHTS_LR  # an environment's rate, meant for LoRA, would wreck the model
+    return settings.optimizer.model_copy(update={"lr": schema.LORA_LR if lr is None else lr})
+
+
+def _eval(settings: Settings) -> schema.Eval:
+    temperature = 0.0 if settings.eval.draws == 1 else settings.sampling.temperature
+    return schema.Eval(**{"temperature": temperature, **_set(settings.eval)})
+
+
+def _set(table: schema.Table) -> Layer:
+    return table.model_dump(exclude_none=True)

@@ -1,0 +1,90 @@
+"""Which rewards a run uses: the environment's own, the settings' tables, and `--reward`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from grpohub.api.env import Env
+from grpohub.api.errors import UsageError, did_you_mean
+from grpohub.api.parts import Reward
+from grpohub.api.validation import validate
+from grpohub.hub.files import absolute, label_of
+from grpohub.hub.parts import check_options
+from grpohub.hub.scope import Scope
+from grpohub.settings.layers import Layer, merge
+from grpohub.settings.schema import RewardSettings
+
+
+def choose_rewards(values: Layer, flags: Sequence[str]) -> Layer:
+    """Apply NAME[=WEIGHT] flags: only the rewards that they name remain, with their options."""
+    tables = values.get("rewards", {})
+    chosen = {}
+    for flag in flags:
+        name, equals, weight = flag.rpartition("=")
+        name = name if equals else flag
+        label = label_of(name)
+        if label in chosen:
+            raise UsageError(
+                f"--reward names {label!r} twice; to use one reward twice, give it two labels: "
+                f"--set rewards.LABEL.name={name}"
+            )
+        table = {"weight": weight if equals else 1.0} | ({"name": name} if label != name else {})
+        earlier = {label: tables.get(label, {})} if isinstance(tables, Mapping) else {}
+        chosen |= merge(earlier, {label: table})
+    return {**values, "rewards": chosen, "default_rewards": False}
+
+
+def resolve_rewards(
+    env: Env,
+    tables: Mapping[str, RewardSettings],
+    defaults: bool,
+    scope: Scope,
+    typed: Mapping[str, str],
+) -> dict[str, tuple[Callable[..., Any], RewardSettings]]:
+    """Each reward's function or class, and its full settings, by label."""
+    if not isinstance(env.rewards, Mapping):
+        raise UsageError(
+            f"{type(env).__name__}.rewards must be a dict such as {{'exact-match': 1.0}}, "
+            f"not {env.rewards!r}."
+        )
+    labels = dict.fromkeys([*(env.rewards if defaults else ()), *tables])
+    if not labels:
+        raise UsageError(
+            f"{type(env).__name__} has no rewards; set its `rewards`, or pass --reward NAME."
+        )
+    resolved = {}
+    for label in labels:
+        given = tables[label].model_dump(exclude_unset=True) if label in tables else {}
+        source, own = _own(label, env.rewards.get(label, 1.0))
+        if name := given.get("name"):
+            if not isinstance(source, str) or label_of(name) != label_of(source):
+                own = {"weight": own["weight"]}  # the options belong to another reward
+            source = name
+        part = _find(source, scope, label, env) if isinstance(source, str) else source
+        table = f"rewards.{label}"
+        settings = validate(RewardSettings, merge(own, given), table, typed)
+        options = check_options(part, settings.options, table, typed)
+        if clash := options.keys() & RewardSettings.model_fields.keys():
+            raise UsageError(
+                f"the reward {label!r} has an option {clash.pop()!r}, which is a key that grpohub "
+                "keeps for itself; rename the argument."
+            )
+        name = absolute(source) if isinstance(source, str) else None
+        resolved[label] = part, settings.model_copy(update={**options, "name": name})
+    return resolved
+
+
+def _own(label: str, value: float | Reward) -> tuple[str | Callable[..., Any], Layer]:
+    if isinstance(value, Reward):
+        return value.source, {"weight": value.weight, **value.options}
+    return label, {"weight": value}
+
+
+def _find(name: str, scope: Scope, label: str, env: Env) -> Callable[..., Any]:
+    try:
+        return scope.find("rewards", name)
+    except UsageError as error:
+        # A misspelt label of the environment's own is no registered name, so nothing suggests it.
+        hint = did_you_mean(label, set(env.rewards) - {label}, cutoff=0.8)
+        if name == label and hint != "." and label not in env.rewards:
+            raise UsageError(f"unknown reward {label!r}{hint}") from error
+        raise

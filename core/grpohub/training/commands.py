@@ -1,0 +1,45 @@
+"""Training and evaluating from a plan: what the command line and the Python calls share."""
+
+import logging
+from pathlib import Path
+
+from grpohub.rollout.playing import Player, solver
+from grpohub.runs.folder import RunFolder, check_free, fresh_path
+from grpohub.settings.plan import Plan
+from grpohub.settings.saving import to_toml
+from grpohub.training.measures import Evaluation, summarise
+from grpohub.training.parts import build_arena, held_out_draws
+from grpohub.training.progress import Progress
+from grpohub.training.results import Result
+from grpohub.training.setup import Setup
+from grpohub.training.sources import find_source
+
+log = logging.getLogger(__name__)
+
+
+def run_training(plan: Plan, out: Path | None, progress: Progress) -> Result:
+    """The folder is made last, so a run that cannot start leaves nothing behind."""
+    if out is not None:
+        check_free(out := out.expanduser())
+    setup = Setup(plan)
+    from grpohub.training.loop import run
+
+    hardware = setup.actor.policy.network.placement.describe()
+    folder = RunFolder(out or fresh_path(plan.label), to_toml(setup.settings), hardware)
+    title = f"{plan.settings.model} on {plan.label} ({hardware['device']}, {hardware['precision']})"
+    progress.start(title, setup.settings.steps, folder.path)
+    return run(setup, folder, progress)
+
+
+def run_evaluation(plan: Plan, solve: bool = False) -> Evaluation:
+    settings, draws = plan.settings, held_out_draws(plan)
+    source = None if solve else find_source(plan)[0]
+    arena = build_arena(plan)
+    player: Player = solver
+    if source is not None:
+        from grpohub.training.actor import Actor
+
+        if settings.eval.draws > 1 and not settings.eval.temperature:
+            log.warning("At eval.temperature = 0 all draws are the same; raise it for best-of-k.")
+        player = Actor(settings, source, frozen=True).player(settings.eval.temperature or 0.0)
+    return summarise(arena.play(draws, settings.eval.draws, player))

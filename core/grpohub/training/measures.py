@@ -1,0 +1,95 @@
+"""Summing up scored groups, for a training step and for an evaluation."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpohub.api.values import Episode
+from grpohub.rollout.arena import Group
+
+Metrics = dict[str, Any]
+"""One line of metrics.jsonl: a number for each key, or None where there is nothing to measure."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Scores on held-out tasks. Every task counts the same; unscored episodes do not count."""
+
+    reward: float | None
+    """The mean, or None if nothing could be scored."""
+    stderr: float | None
+    """The standard error of that mean across tasks."""
+    best_of_k: float | None
+    """The mean of each task's best draw."""
+    rewards: dict[str, float | None]
+    """Each reward's mean before weighting, by label."""
+    metrics: dict[str, float | None]
+    """The mean of each of the environment's metrics."""
+    tasks: int
+    draws: int
+    unscored: int
+    episodes: list[Episode] = field(repr=False)
+
+
+def summarise(groups: Sequence[Group]) -> Evaluation:
+    episodes = [episode for group in groups for episode in group.episodes]
+    by_task = [[e.reward for e in group.episodes if e.reward is not None] for group in groups]
+    means = [statistics.fmean(rewards) for rewards in by_task if rewards]
+    return Evaluation(
+        reward=_mean(means),
+        stderr=statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
+        best_of_k=_mean(max(rewards) for rewards in by_task if rewards),
+        rewards=_means([_means([e.rewards for e in group.episodes]) for group in groups]),
+        metrics=_means([_means([e.metrics for e in group.episodes]) for group in groups]),
+        tasks=len(groups),
+        draws=len(groups[0].episodes),
+        unscored=sum(episode.reward is None for episode in episodes),
+        episodes=episodes,
+    )
+
+
+def evaluation_metrics(evaluation: Evaluation) -> Metrics:
+    # The fixed keys come last, so that an environment's metric cannot replace one.
+    return {
+        **_under("eval", evaluation.metrics),
+        **_under("eval/rewards", evaluation.rewards),
+        "eval/reward": evaluation.reward,
+        "eval/stderr": evaluation.stderr,
+        "eval/best_of_k": evaluation.best_of_k,
+        "eval/unscored": evaluation.unscored,
+    }
+
+
+def rollout_metrics(groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    branches = [branch for group in groups for own in group.branches for branch in own]
+    logprobs = [logprob for branch in branches for logprob in branch.logprobs]
+    return {
+        "reward/mean": _mean(rewards),
+        "reward/std": statistics.pstdev(rewards) if rewards else None,
+        "reward/unscored": len(episodes) - len(rewards),
+        **_under("rewards", _means([episode.rewards for episode in episodes])),
+        **_under("metrics", _means([episode.metrics for episode in episodes])),
+        # Estimated from the samples, so that it covers the groups that are not trained on.
+        "entropy": _mean(-logprob for logprob in logprobs),
+        "tokens/sampled": len(logprobs),
+        "episodes/turns": _mean(len(episode.turn_tokens) for episode in episodes),
+        "episodes/cut_off": _mean(episode.cut_off for episode in episodes),
+    }
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
+
+
+def _means(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: _mean(row.get(name) for row in rows) for name in names}
+
+
+def _under(prefix: str, values: Mapping[str, float | None]) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -1,0 +1,85 @@
+"""Building the parts that a plan names. None of them needs a model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from grpohub.api.env import Env
+from grpohub.api.errors import UsageError, blame
+from grpohub.api.parts import mark_of
+from grpohub.hub.files import absolute, label_of
+from grpohub.hub.parts import ADVANTAGE_INPUTS, Advantage, bind, check_options
+from grpohub.rollout.arena import Arena
+from grpohub.rollout.game import Rules
+from grpohub.rollout.scoring import Criterion, Scorer
+from grpohub.rollout.tasks import Draw, Split, held_out
+from grpohub.settings.plan import Plan
+from grpohub.settings.schema import Algorithm
+
+
+def build_arena(plan: Plan, instance: Env | None = None) -> Arena:
+    """Each game gets a new environment, unless `instance` is given."""
+    settings, cls, config = plan.settings, type(plan.env), plan.env.config
+    criteria = [
+        Criterion(
+            label,
+            bind(plan.rewards[label], table.options, f"rewards.{label}"),
+            per_group=mark_of(plan.rewards[label]) == "group_reward",
+            weight=table.weight,
+            timeout=table.timeout,
+            on_failure=table.on_failure,
+        )
+        for label, table in settings.rewards.items()
+    ]
+    rollout = settings.rollout
+    rules = Rules(
+        build=lambda: cls(config) if instance is None else instance,
+        max_turns=rollout.max_turns or plan.env.max_turns,
+        timeout=rollout.timeout,
+        system=settings.chat.system,
+        token_limit=settings.sampling.max_tokens,
+    )
+    return Arena(
+        rules, Scorer(criteria, rollout.concurrency), rollout.concurrency, rollout.lockstep
+    )
+
+
+def held_out_draws(plan: Plan) -> list[Draw]:
+    settings = plan.settings
+    return held_out(Split(plan.env, "eval"), settings.eval.tasks, settings.seed, plan.label)
+
+
+def build_algorithm(plan: Plan) -> tuple[Advantage, Callable[..., Any], dict[str, Any]]:
+    """The advantage, the loss, and their settings with every option filled in."""
+    chosen = plan.settings.algorithm
+    function, advantages = _chosen(plan, "advantages", chosen.advantage, ADVANTAGE_INPUTS)
+    advantage = Advantage(chosen.advantage, function)
+    if plan.settings.batch.group_size == 1 and not _teaches_alone(advantage):
+        raise UsageError(
+            f"the advantage {chosen.advantage!r} compares episodes of one task, so nothing can be "
+            "learned with batch.group_size = 1; make it 2 or more."
+        )
+    loss, losses = _chosen(plan, "losses", chosen.loss)
+    names = Algorithm(advantage=absolute(chosen.advantage), loss=absolute(chosen.loss))
+    return advantage, loss, {"algorithm": names, "advantages": advantages, "losses": losses}
+
+
+def _chosen(
+    plan: Plan, kind: str, name: str, supplied: Sequence[str] = ()
+) -> tuple[Callable[..., Any], dict[str, Any]]:
+    """Tables for parts that were not chosen are checked too, so that a typo cannot hide there."""
+    label, tables = label_of(name), getattr(plan.settings, kind)
+    parts = {label: plan.scope.find(kind, name)}
+    parts |= {other: plan.scope.find(kind, other) for other in tables if other != label}
+    options = {
+        key: check_options(part, tables.get(key, {}), f"{kind}.{key}", plan.given.typed, supplied)
+        for key, part in parts.items()
+    }
+    return bind(parts[label], options[label], f"{kind}.{label}"), {label: options[label]}
+
+
+def _teaches_alone(advantage: Advantage) -> bool:
+    if advantage.takes("episodes"):
+        return True
+    state: dict[str, Any] = {}
+    with blame(f"the advantage {advantage.name!r} fails on a group of one"):
+        return any(advantage([reward], state=state).any() for reward in (0.0, 1.0, -1.0))

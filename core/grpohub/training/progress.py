@@ -1,0 +1,58 @@
+"""Telling the user how a run is going, in plain lines."""
+
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from grpohub.training.measures import Metrics
+
+
+class Progress:
+    """Says nothing. Subclasses show a run's start and each line of its metrics."""
+
+    def start(self, title: str, steps: int, folder: Path) -> None:
+        pass
+
+    def step(self, metrics: Metrics) -> None:
+        pass
+
+
+class PlainProgress(Progress):
+    """One line on standard error for each step and each evaluation."""
+
+    def start(self, title: str, steps: int, folder: Path) -> None:
+        self.steps, self._began = steps, time.monotonic()
+        self.say(f"Training {title} for {steps} steps, into {folder}")
+
+    def step(self, metrics: Metrics) -> None:
+        if metrics["step"] == 0:
+            self._began = time.monotonic()
+        else:
+            self.show_step(metrics["step"], self._status(metrics))
+        if "eval/reward" in metrics:
+            score = with_error(metrics["eval/reward"], metrics["eval/stderr"])
+            self.say(f"step {metrics['step']}/{self.steps}  held-out reward {score}")
+
+    def show_step(self, step: int, status: str) -> None:
+        self.say(f"step {step}/{self.steps}  {status}")
+
+    def say(self, line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+
+    def _status(self, metrics: Metrics) -> str:
+        step, seconds, unscored = metrics["step"], metrics["time/step"], metrics["reward/unscored"]
+        left = (time.monotonic() - self._began) / step * (self.steps - step)
+        return (
+            f"reward {number(metrics['reward/mean'])}{f' ({unscored} unscored)' * bool(unscored)}  "
+            f"{seconds:.1f} s/step  {metrics['tokens/sampled'] / seconds:.0f} tokens/s  "
+            f"{timedelta(seconds=round(left))} left"
+        )
+
+
+def number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def with_error(mean: float | None, stderr: float | None) -> str:
+    return number(mean) + ("" if stderr is None else f" ± {stderr:.3f}")

@@ -1,0 +1,47 @@
+"""Everything that a run needs, built so that mistakes show before the model loads."""
+
+from grpohub.rollout.tasks import Split, TaskOrder, warn_of_overlap
+from grpohub.settings.plan import Plan
+from grpohub.training.parts import build_algorithm, build_arena, held_out_draws
+from grpohub.training.sources import find_source, lora_settings
+from grpohub.training.watch import Watch
+
+TOKEN_BUDGET = {"cpu": 768}
+TOKEN_BUDGET_ON_GPU = 4096
+
+
+class Setup:
+    """The stages of one run, joined. `settings` has every value filled in."""
+
+    def __init__(self, plan: Plan) -> None:
+        source, model = find_source(plan)
+        self.label = plan.label
+        self.order = TaskOrder(Split(plan.env, "train"), plan.settings.seed, plan.label)
+        self.held_out = held_out_draws(plan) if plan.settings.eval.every else []
+        warn_of_overlap(self.order.split, self.held_out)
+        self.advantage, loss, algorithm = build_algorithm(plan)
+        filled = {"model": model, "lora": lora_settings(plan, source), **algorithm}
+        settings = plan.settings.model_copy(update=filled)
+        self.arena, self.watch = build_arena(plan), Watch(settings)
+
+        # These take seconds to import, which a mistake above should not have to wait for.
+        from grpohub.learning.learner import Learner
+        from grpohub.learning.optimizer import Optimizer
+        from grpohub.training.actor import Actor
+
+        self.actor = Actor(settings, source)
+        self.player = self.actor.player(settings.sampling.temperature)
+        self.eval_player = self.actor.player(settings.eval.temperature or 0.0)
+        network, tree = self.actor.policy.network, settings.learner.prefix_tree
+        budget = settings.learner.token_budget or TOKEN_BUDGET.get(
+            network.placement.device.type, TOKEN_BUDGET_ON_GPU
+        )
+        self.learner = Learner(network, loss, settings.sampling.temperature, budget, tree)
+        self.optimizer = Optimizer(
+            self.actor.policy.trainable.values(), **settings.optimizer.model_dump(exclude={"name"})
+        )
+        filled = {
+            "learner": settings.learner.model_copy(update={"token_budget": budget}),
+            "rollout": settings.rollout.model_copy(update={"max_context": self.actor.max_context}),
+        }
+        self.settings = settings.model_copy(update=filled)

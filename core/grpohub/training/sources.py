@@ -1,0 +1,95 @@
+"""What `--model` means: a plugin, a run, a checkpoint, a folder, or a name on the hub."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pydantic
+
+from grpohub.api.errors import UsageError, did_you_mean
+from grpohub.hub.files import absolute, split_reference
+from grpohub.hub.registry import registry
+from grpohub.policy.source import Source
+from grpohub.runs import checkpoints
+from grpohub.settings import schema
+from grpohub.settings.plan import Plan
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class _AdapterConfig(pydantic.BaseModel):
+    base_model_name_or_path: str | None = None
+    r: int
+    target_modules: str | list[str] = "all-linear"
+
+
+def find_source(plan: Plan) -> tuple[Source, str]:
+    """The source, and a name for it that holds from any directory and however a run goes on."""
+    name = plan.settings.model
+    if split_reference(name) or registry().claims("models", name):
+        factory = plan.scope.find("models", name)
+        return Source(absolute(name), factory, plan.settings.seed), absolute(name)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        folder = (checkpoints.latest(path) if (path / "run.json").exists() else path).resolve()
+        return _from_folder(folder, plan), str(folder)
+    hint = did_you_mean(name, registry().names("models"), cutoff=0.8)
+    if path.exists() or not _HUB_NAME.fullmatch(name):
+        raise UsageError(
+            f"there is no model folder {name!r}{hint} --model takes a model on the Hugging Face "
+            "hub, a model's folder, a run folder, or a model in `grpohub list`."
+        )
+    if hint != "." and "/" not in name:
+        raise UsageError(f"unknown model {name!r}{hint} See: grpohub list")
+    return Source(name), name
+
+
+def _from_folder(folder: Path, plan: Plan) -> Source:
+    state = checkpoints.read_state(folder) if (folder / checkpoints.STATE).exists() else None
+    adapter = _adapter_config(folder)
+    if state and state.plugin_seed is not None:
+        source = Source(state.base, plan.scope.find("models", state.base), state.plugin_seed)
+        if adapter:
+            return replace(source, weights=state.plugin_weights, adapter=folder)
+        return replace(source, weights=folder)
+    if adapter and (base := state.base if state else adapter.base_model_name_or_path):
+        return Source(base, adapter=folder)
+    if not (folder / "config.json").exists():
+        raise UsageError(
+            f"{folder} holds no model, adapter or run: it has no config.json, adapter_config.json "
+            "that names a base model, or run.json."
+        )
+    return Source(str(folder))
+
+
+def _adapter_config(folder: Path) -> _AdapterConfig | None:
+    path = folder / "adapter_config.json"
+    return checkpoints.read_record(_AdapterConfig, path) if path.exists() else None
+
+
+def lora_settings(plan: Plan, source: Source) -> schema.Lora:
+    """Training goes on with a source's own adapter, so that each checkpoint stands on the base."""
+    asked = plan.settings.lora
+    if source.adapter is None or asked.rank == 0 or not (config := _adapter_config(source.adapter)):
+        return asked
+    ours = (source.adapter / checkpoints.STATE).exists()
+    targets = checkpoints.read_state(source.adapter).lora_targets if ours else None
+    own = schema.Lora(rank=config.r, targets=targets or config.target_modules)
+    for key in plan.given.values.get("lora", {}):
+        if getattr(asked, key) != getattr(own, key):
+            raise UsageError(
+                f"the adapter in {source.adapter} has lora.{key} = {getattr(own, key)!r}, which "
+                "training on from it cannot change. Drop that setting, or --set lora.rank=0 to "
+                "merge the adapter and train all weights."
+            )
+    return own
+
+
+def checkpoint_state(step: int, source: Source, lora: schema.Lora) -> checkpoints.State:
+    return checkpoints.State(
+        step=step,
+        base=source.base,
+        plugin_seed=source.seed if source.factory else None,
+        plugin_weights=source.weights,
+        lora_targets=lora.targets if lora.rank else None,
+    )

@@ -1,0 +1,37 @@
+"""The alarms that stop a run."""
+
+from collections.abc import Sequence
+
+from grpohub.api.errors import RunError
+from grpohub.rollout.arena import Group
+from grpohub.settings.schema import Settings
+
+BLIND_STEPS = 3
+
+
+class Watch:
+    """Raises `RunError` before a step would train on wrong numbers, or go on with nothing."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._max_kl, self._patience = settings.sampling.max_kl, min(BLIND_STEPS, settings.steps)
+        self._blind = 0
+
+    def check_scored(self, groups: Sequence[Group]) -> None:
+        episodes = [episode for group in groups for episode in group.episodes]
+        usable = any(e.reward is not None and e.completion_ids for e in episodes)
+        self._blind = 0 if usable else self._blind + 1
+        if self._blind >= self._patience:
+            cause = episodes[0].error or "the prompt leaves no room within rollout.max_context"
+            raise RunError(
+                f"no reply could be scored in {self._blind} step{'s' * (self._blind > 1)} running, "
+                f"so there is nothing to learn from. The last cause: {cause}"
+            )
+
+    def check_gap(self, kl: float | None) -> None:
+        if kl is not None and not kl <= self._max_kl:
+            raise RunError(
+                f"the sampler and the learner disagree: staleness/kl is {kl:.3g}, over "
+                f"sampling.max_kl = {self._max_kl:g}. The sampler's weights are stale, or the "
+                "model is not causal. If bfloat16 rounding is the cause, --set precision=float32 "
+                "or raise the limit."
+            )

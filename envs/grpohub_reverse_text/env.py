@@ -1,0 +1,104 @@
+"""Reversing words or letters."""
+
+import random
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+
+import grpohub as gh
+from grpohub_reverse_text.words import WORDS
+
+Length = Annotated[int, pydantic.Field(ge=2, le=64)]
+
+TASKS = {"train": 100_000, "eval": 256}
+LENGTHS = {"word": (3, 4), "letter": (3, 6), "char": (3, 6)}
+INSTRUCTIONS = {
+    "word": "Reverse the order of these words",
+    "letter": "Reverse the order of these letters",
+    "char": "Write this backwards, character by character",
+}
+
+
+class ReverseText(gh.SingleTurnEnv):
+    """Write a text backwards: its words, its spaced letters, or its characters.
+
+    Evaluation uses only words that training never sees.
+    """
+
+    class Config(gh.EnvConfig):
+        unit: Literal["word", "letter", "char"] = "word"
+        """What to reverse: `word` (the order of words), `letter` (spaced letters) or `char`."""
+        min_length: Length | None = None
+        """The fewest units in a text. 3, if not given."""
+        max_length: Length | None = None
+        """The most units in a text. If not given, 4 words or 6 letters."""
+        tags: bool = False
+        """Whether the answer must stand in <answer> tags, which adds the reward `format`."""
+
+        @property
+        def lengths(self) -> range:
+            low, high = LENGTHS[self.unit]
+            low = self.min_length or min(low, self.max_length or low)
+            return range(low, (self.max_length or max(low, high)) + 1)
+
+        @pydantic.model_validator(mode="after")
+        def _has_a_length(self) -> Self:
+            if not self.lengths:
+                raise ValueError("min_length must not exceed max_length")
+            return self
+
+    config: Config
+
+    def __init__(self, config: Config | None = None) -> None:
+        super().__init__(config)
+        tags, longest = self.config.tags, self.config.lengths[-1]
+        tag = "answer" if tags else ""
+        self.rewards = {
+            "similarity": gh.Reward("similarity", tag=tag),
+            "exact-match": gh.Reward("exact-match", weight=0.0, tag=tag),
+        } | ({"format": gh.Reward("format", weight=0.2)} if tags else {})
+        self.defaults = {
+            "steps": 60,
+            "optimizer.lr": 3e-4,
+            "sampling.max_tokens": 4
+            + longest * (2 if self.config.unit == "word" else 1)
+            + 10 * tags,
+        }
+
+    def tasks(self, split: str) -> Sequence[gh.Task]:
+        return _Tasks(self.config, split)
+
+    def solve(self) -> str:
+        return f"<answer>{self.task.answer}</answer>" if self.config.tags else self.task.answer
+
+
+class _Tasks(Sequence[gh.Task]):
+    """Each task is generated from its number when it is asked for."""
+
+    def __init__(self, config: ReverseText.Config, split: str) -> None:
+        self._config, self._split = config, split
+
+    def __len__(self) -> int:
+        return TASKS[self._split]
+
+    def __getitem__(self, index: Any) -> Any:
+        number = range(len(self))[index]
+        if isinstance(number, range):
+            return [self[n] for n in number]
+        name, unit = f"{self._split}-{number}", self._config.unit
+        units, separator = self._units(random.Random(name)), "" if unit == "char" else " "
+        text = separator.join(units)
+        prompt = f"{INSTRUCTIONS[unit]}: {text}"
+        if self._config.tags:
+            prompt += "\nPut the answer between <answer> and </answer>."
+        return gh.Task(name, prompt, separator.join(reversed(units)), {"text": text})
+
+    def _units(self, dice: random.Random) -> list[str]:
+        words, length = WORDS[self._split], dice.choice(self._config.lengths)
+        if self._config.unit == "word":
+            return dice.sample(words, length)
+        if fitting := [word for word in words if len(word) == length]:
+            return list(dice.choice(fitting))
+        # No word of this split is as long or as short, so words are run together and cut.
+        return list("".join(dice.sample(words, length))[:length])
