@@ -37,7 +37,8 @@ def bind(part: Callable[..., Any], options: Mapping[str, Any], table: str) -> Ca
     if not inspect.isclass(part):
         return functools.partial(part, **options)
     with blame(f"{table!r} could not be built"):
-        return part(**options)
+        built: Any = part(**options)
+    return built
 
 
 @dataclass(frozen=True)

@@ -31,22 +31,33 @@ class Sample:
 def tree_batches(groups: Sequence[Sequence[Sample]], budget: int) -> Iterator[list[Sample]]:
     """Batches of at most `budget` distinct tokens. A group is split only if it cannot fit one."""
     batch: list[Sample] = []
-    tree, largest = PrefixTree(), 0
+    tree = PrefixTree()
     for group in groups:
-        # In sorted order, episodes with the longest shared prefix lie next to each other.
-        ordered = sorted(group, key=lambda sample: sample.inputs)
-        together = _grow(PrefixTree(), ordered) <= budget
-        for unit in [ordered] if together else [[sample] for sample in ordered]:
-            largest = max(largest, 0 if together else _grow(PrefixTree(), unit))
-            limit = budget if largest <= budget else OVERSIZE_ALLOWANCE * largest
-            if _grow(tree, unit) > limit and batch:
+        for part in _parts(group, budget):
+            # Different groups share little, so filling the budget with them would only cost memory.
+            if _grow(tree, part) > budget // 2 and batch:
                 yield batch
                 batch, tree = [], PrefixTree()
-                size = _grow(tree, unit)
-                largest = 0 if together else size
-            batch += unit
+                _grow(tree, part)
+            batch += part
     if batch:
         yield batch
+
+
+def _parts(group: Sequence[Sample], budget: int) -> Iterator[list[Sample]]:
+    part: list[Sample] = []
+    tree, limit = PrefixTree(), float(budget)
+    # In sorted order, episodes with the longest shared prefix lie next to each other.
+    for sample in sorted(group, key=lambda sample: sample.inputs):
+        if part and _grow(tree, [sample]) > limit:
+            yield part
+            part, tree = [], PrefixTree()
+        if not part:
+            alone = _grow(tree, [sample])
+            limit = budget if alone <= budget else OVERSIZE_ALLOWANCE * alone
+        part.append(sample)
+    if part:
+        yield part
 
 
 def _grow(tree: PrefixTree, samples: Sequence[Sample]) -> int:

@@ -5,16 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.checkpoint import checkpoint
 
+from grpohub.learning import head
 from grpohub.learning.batches import Sample
 from grpohub.policy.attention import TreePass
 from grpohub.policy.layout import Layout
 from grpohub.policy.network import Network
 from grpohub.policy.tree import PrefixTree
-
-HEAD_ROWS = {"cpu": 128}
-HEAD_ROWS_ON_GPU = 1024
 
 
 def token_logprobs(
@@ -32,7 +29,7 @@ def token_logprobs(
     ]
     distinct = {pair: index for index, pair in enumerate(dict.fromkeys(pairs))}
     rows, targets = torch.tensor(list(distinct), device=states.device).T
-    scores = _head(network, states.index_select(0, rows), targets, temperature)
+    scores = head.score(network, states.index_select(0, rows), targets, temperature)
     order = torch.tensor([distinct[pair] for pair in pairs], device=states.device)
     counts = [len(sample.logprobs) for sample in samples]
     logprobs, entropy = (
@@ -55,22 +52,3 @@ def _plain_states(network: Network, inputs: list[list[int]]) -> tuple[Tensor, li
     states = network.states(ids.to(network.placement.device))
     width = ids.shape[1]
     return states.flatten(0, 1), [range(i * width, (i + 1) * width) for i in range(len(inputs))]
-
-
-def _head(
-    network: Network, states: Tensor, targets: Tensor, temperature: float
-) -> tuple[Tensor, Tensor]:
-    """Runs in chunks that the backward pass recomputes, so one chunk's logits exist at a time."""
-
-    def score(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        logprobs = (network.logits(states) / temperature).log_softmax(-1)
-        entropy = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)
-        return logprobs.gather(1, targets[:, None])[:, 0], entropy
-
-    size = HEAD_ROWS.get(states.device.type, HEAD_ROWS_ON_GPU)
-    chunks = [
-        checkpoint(score, *chunk, use_reentrant=False)
-        for chunk in zip(states.split(size), targets.split(size), strict=True)
-    ]
-    logprobs, entropies = zip(*chunks, strict=True)
-    return torch.cat(logprobs), torch.cat(entropies)

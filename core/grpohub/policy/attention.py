@@ -55,7 +55,7 @@ def _tree_attention(
     if attention_mask is not None or any(others.get(name) is not None for name in _UNSUPPORTED):
         raise NotImplementedError("its attention has a mask, bias or sink of its own")
     # Under autocast, rotary embeddings leave queries and keys wider than values.
-    query, key, value = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
     tree_pass.bytes_per_token += key[0].nbytes + value[0].nbytes
     if tree_pass.store is not None:
         layer = len(tree_pass.windows)

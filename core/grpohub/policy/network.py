@@ -28,6 +28,14 @@ class Network:
     def _parameters(self) -> set[str]:
         return set(inspect.signature(self.model.forward).parameters)
 
+    @cached_property
+    def head_trains(self) -> bool:
+        """Whether `logits` uses any trainable weight."""
+        body = f"{self.model.base_model_prefix}."
+        named = self.model.named_parameters(remove_duplicate=False)
+        outside = (p for name, p in named if not name.startswith(body))
+        return self.body_output is not None and any(p.requires_grad for p in outside)
+
     def call(self, ids: Tensor, **arguments: Any) -> Any:
         """The model's own forward pass. A plugin model need not take the optional arguments."""
         optional = {"use_cache", "logits_to_keep"} - self._parameters
@@ -56,7 +64,7 @@ class Network:
                 )
         finally:
             config._attn_implementation = own
-        return output.last_hidden_state[0]
+        return output.last_hidden_state.squeeze(0)
 
     def logits(self, states: Tensor) -> Tensor:
         """[positions, width] to float32 [positions, vocabulary].
@@ -70,6 +78,6 @@ class Network:
         body.forward = lambda *args, **kwargs: output
         try:
             ids = torch.zeros(1, len(states), dtype=torch.long, device=states.device)
-            return self.call(ids).logits[0].float()
+            return self.call(ids).logits.squeeze(0).float()
         finally:
             del body.forward

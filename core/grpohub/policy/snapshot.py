@@ -1,8 +1,10 @@
 """The sampler's own copy of a policy, which changes only at a hand-over."""
 
 import copy
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 from peft.tuners import lora
@@ -11,76 +13,88 @@ from torch import Tensor, nn
 from grpohub.policy.network import Network
 from grpohub.policy.policy import Weights
 
-FEW_ROWS = range(4, 129)
-
-
-class _DecodeLinear(nn.Linear):
-    """A linear layer for the few rows of a decoding step."""
-
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
-        self.weight = nn.Parameter(weight, requires_grad=False)
-        self.register_parameter("bias", None if bias is None else nn.Parameter(bias, False))
-
-    def forward(self, input: Tensor) -> Tensor:
-        rows = input.reshape(-1, self.in_features)
-        if not input.is_cpu or len(rows) not in FEW_ROWS:
-            return super().forward(input)
-        # CPU libraries repack the right-hand matrix on every call, so it must be the small one.
-        output = torch.mm(self.weight, rows.T).T.contiguous().view(*input.shape[:-1], -1)
-        return output if self.bias is None else output.add_(self.bias)
+TYPICAL_ROWS = 32
 
 
 class Snapshot:
     """Shares the policy's frozen weights and copies the rest.
 
-    In float32 an adapter is merged into the copy. In bfloat16 it stays apart, because merging
-    would round small updates away.
+    In float32 an adapter is merged for decoding, into a copy. In bfloat16 it stays apart, because
+    merging would round small updates away.
     """
 
     def __init__(self, network: Network) -> None:
         self.version: int | None = None
-        self._merged: dict[str, tuple[lora.Linear, _DecodeLinear]] = {}
-        model = network.model
-        # `deepcopy` takes whatever its memo holds for an object in place of copying it.
-        memo: dict[int, object] = {id(p): p for p in model.parameters() if not p.requires_grad}
-        if network.placement.dtype == torch.float32:
-            for name, layer in _linear_layers(model):
-                memo[id(layer)] = self._stand_in(name, layer, memo)
-        self.network = replace(network, model=copy.deepcopy(model, memo))
-        self._parameters = dict(self.network.model.named_parameters(remove_duplicate=False))
-
-    def _stand_in(self, name: str, layer: nn.Module, memo: dict[int, object]) -> _DecodeLinear:
-        if not isinstance(layer, lora.Linear):
-            return _DecodeLinear(*copy.deepcopy((layer.weight, layer.bias), memo))  # type: ignore[arg-type]
-        merged = _DecodeLinear(torch.empty_like(layer.weight), layer.bias)
-        self._merged[name] = (layer, merged)
-        return merged
+        # `deepcopy` takes what its memo holds for an object in place of copying it.
+        frozen = {id(p): p for p in network.model.parameters() if not p.requires_grad}
+        self.network = replace(network, model=copy.deepcopy(network.model, frozen))
+        self._parameters = dict(self.network.model.named_parameters())
+        exact = network.placement.dtype == torch.float32
+        self._layers = list(_linear_layers(self.network.model)) if exact else []
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
-        tensors = dict(weights.tensors)
-        for name, (layer, merged) in self._merged.items():
-            down, up = (tensors.pop(f"{name}.lora_{half}.default.weight") for half in "AB")
-            torch.addmm(layer.weight, up, down, alpha=layer.scaling["default"], out=merged.weight)
-        for name, tensor in tensors.items():
+        self.release()
+        for name, tensor in weights.tensors.items():
             self._parameters[name].copy_(tensor)
         self.version = weights.version
 
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """Give each linear layer a faster `forward`, which costs a copy of its weight."""
+        for layer in self._layers:
+            if "forward" not in vars(layer):
+                layer.forward = _product(_merged_weight(layer), layer.bias)
 
-def _linear_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    def release(self) -> None:
+        """Free those copies."""
+        for layer in self._layers:
+            vars(layer).pop("forward", None)
+
+
+def _linear_layers(module: nn.Module) -> Iterator[Any]:
     """Plain linear layers, and those with a plain LoRA adapter. Other adapters are left whole."""
-    for name, child in module.named_children():
+    for child in module.children():
         if type(child) is nn.Linear or _is_plain_lora(child):
-            yield prefix + name, child
+            yield child
         elif not isinstance(child, lora.LoraLayer):
-            yield from _linear_layers(child, f"{prefix}{name}.")
+            yield from _linear_layers(child)
 
 
-def _is_plain_lora(layer: nn.Module) -> bool:
+def _is_plain_lora(layer: Any) -> bool:
     return (
         type(layer) is lora.Linear
         and type(layer.base_layer) is nn.Linear
         and not layer.lora_variant
-        and sum(p.requires_grad for p in layer.parameters()) == 2
+        and layer.lora_B["default"].bias is None
     )
+
+
+def _merged_weight(layer: Any) -> Tensor:
+    if type(layer) is nn.Linear:
+        return layer.weight
+    up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
+    return torch.addmm(layer.weight, up, down, alpha=layer.scaling["default"])
+
+
+def _product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if weight.is_cpu and _can_pack():
+        return _packed_product(weight, bias)
+    return lambda x: nn.functional.linear(x, weight, bias)
+
+
+def _packed_product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A CPU library rearranges the weight on every call, unless that was done beforehand."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, packed, bias, "none", [], "")
+
+
+@functools.cache
+def _can_pack() -> bool:
+    """The operators are private to torch, and some builds lack them."""
+    weight, x = torch.arange(6.0).view(2, 3), torch.ones(1, 3)
+    try:
+        return torch.equal(_packed_product(weight, None)(x), x @ weight.T)
+    except (AttributeError, RuntimeError):
+        return False

@@ -38,13 +38,15 @@ class LocalSampler:
         self._snapshot.load(weights)
 
     def release(self) -> None:
-        """Free the cache, so that the learner can have its memory."""
+        """Free what the next `sample` can build again, so that the learner has the memory."""
+        self._snapshot.release()
         if self.engine is not None:
             self.engine.clear()
 
     @torch.inference_mode()
     def sample(self, requests: Sequence[Request]) -> list[Completion]:
         rows = [Row(request) for request in requests]
+        self._snapshot.prepare()
         if self.engine is None:
             decode_simply(self._snapshot.network, rows, self._max_rows)
         elif rows:

@@ -17,7 +17,7 @@ from grpohub.settings.schema import RewardSettings
 def choose_rewards(values: Layer, flags: Sequence[str]) -> Layer:
     """Apply NAME[=WEIGHT] flags: only the rewards that they name remain, with their options."""
     tables = values.get("rewards", {})
-    chosen = {}
+    chosen: Layer = {}
     for flag in flags:
         name, equals, weight = flag.rpartition("=")
         name = name if equals else flag

@@ -85,4 +85,4 @@ def _plan(
         rewards = [f"{name}={weight}" for name, weight in rewards.items()]
     names = [rewards] if isinstance(rewards, str) else rewards
     name = None if model is None else str(model)
-    return make_plan(env, gather(config, names, settings or {}, model=name, **flags))
+    return make_plan(env, gather(config, names, settings or {}, {}, model=name, **flags))

@@ -7,7 +7,7 @@ from grpohub.training.sources import find_source, lora_settings
 from grpohub.training.watch import Watch
 
 TOKEN_BUDGET = {"cpu": 768}
-TOKEN_BUDGET_ON_GPU = 4096
+TOKEN_BUDGET_ON_GPU = 8192
 
 
 class Setup:

@@ -1,0 +1,119 @@
+"""Time training steps of grpohub and of TRL on the CPU, taking turns.
+
+Each trainer has a process of its own, so that its peak memory is its own. Only one works at a
+time, one step each, so that a machine whose speed drifts slows all of them alike.
+"""
+
+import functools
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Annotated
+
+import rich.box
+import rich.console
+import rich.table
+import typer
+
+from workloads import WORKLOADS
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    tokens: int
+    peak_bytes: int
+
+
+def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int | None) -> None:
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    warnings.simplefilter("ignore", FutureWarning)
+    sys.stdout = sys.stderr
+    if micro_batch is None:
+        import with_grpohub
+
+        train = functools.partial(with_grpohub.train)
+    else:
+        import with_trl
+
+        train = functools.partial(with_trl.train, micro_batch=micro_batch)
+
+    def step_done(tokens: int) -> None:
+        nonlocal began
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        unit = 1 if sys.platform == "darwin" else 1024
+        pipe.send(Step(time.perf_counter() - began, tokens, peak * unit))
+        pipe.recv()
+        began = time.perf_counter()
+
+    out = Path(pipe.recv())
+    began = time.perf_counter()
+    # One step more than is asked for, so that saving at the end is not timed.
+    train(WORKLOADS[name], model, steps + 1, out, step_done)
+
+
+def measure(name: str, model: str, steps: int, micro_batches: list[int]) -> dict[str, list[Step]]:
+    """Each trainer's steps, without the first, which loads the model and warms it up."""
+    context = multiprocessing.get_context("spawn")
+    trainers = {"grpohub": None} | {f"TRL, micro-batch {size}": size for size in micro_batches}
+    pipes, taken = {}, {label: list[Step]() for label in trainers}
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            for label, size in trainers.items():
+                pipes[label], theirs = context.Pipe()
+                context.Process(target=_work, args=(theirs, name, model, steps + 1, size)).start()
+                theirs.close()
+            for _ in range(steps + 1):
+                for label, pipe in pipes.items():
+                    pipe.send(str(Path(scratch, label)))
+                    taken[label].append(pipe.recv())
+                    print(f"{name}, {label}: {taken[label][-1].seconds:.1f} s", file=sys.stderr)
+        finally:
+            for process in multiprocessing.active_children():
+                process.kill()
+                process.join()
+    return {label: own[1:] for label, own in taken.items()}
+
+
+def main(
+    workload: Annotated[list[str], typer.Option(help="Repeatable.")] = list(WORKLOADS),  # noqa: B006
+    steps: Annotated[int, typer.Option(help="Timed steps, after one to warm up.")] = 3,
+    trl_micro_batch: Annotated[list[int], typer.Option(help="Sizes to try.")] = [2, 4, 8],  # noqa: B006
+    model: Annotated[str, typer.Option(help="A model with the ChatML template.")] = MODEL,
+) -> None:
+    """Print each trainer's median step, and grpohub's ratios to each of TRL's settings."""
+    if unknown := set(workload) - set(WORKLOADS):
+        raise typer.BadParameter(f"{unknown.pop()!r} is none of {', '.join(WORKLOADS)}")
+    columns = ("workload", "trainer", "s/step", "tokens/step", "peak GB", "speed-up", "memory")
+    table = rich.table.Table(*columns, box=rich.box.MARKDOWN)
+    for name in workload:
+        results = measure(name, model, steps, trl_micro_batch)
+        seconds = {k: statistics.median(s.seconds for s in own) for k, own in results.items()}
+        peak = {label: own[-1].peak_bytes for label, own in results.items()}
+        fastest = min(list(seconds)[1:], key=seconds.__getitem__)
+        for label, own in results.items():
+            ratios = (seconds[label] / seconds["grpohub"], peak["grpohub"] / peak[label])
+            table.add_row(
+                name,
+                label + " (fastest)" * (label == fastest),
+                f"{seconds[label]:.1f}",
+                f"{statistics.mean(step.tokens for step in own):.0f}",
+                f"{peak[label] / 1e9:.2f}",
+                *(f"{ratio:.2f}x" * (label != "grpohub") for ratio in ratios),
+            )
+    rich.console.Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,48 @@
+"""A workload trained by grpohub."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+import grpohub as gh
+import workloads
+from grpohub.settings.plan import gather, make_plan
+from grpohub.training.commands import run_training
+from grpohub.training.progress import Progress
+from workloads import Workload
+
+
+def train(
+    workload: Workload, model: str, steps: int, out: Path, step_done: Callable[[int], None]
+) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+
+    class Talk(gh.Env):
+        max_turns = workload.turns
+        rewards = {"random": gh.Reward(lambda episode: workloads.random_reward())}
+
+        def tasks(self, split: str) -> Sequence[gh.Task]:
+            numbers = range(steps * workload.prompts)
+            return [gh.Task(str(n), workloads.prompt(workload, n, tokenizer)) for n in numbers]
+
+        def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+            return workloads.observation(workload, action), 0.0, False, False, {}
+
+    class Report(Progress):
+        def step(self, metrics: dict[str, Any]) -> None:
+            step_done(metrics["tokens/sampled"])
+
+    settings = {
+        "batch.prompts": workload.prompts,
+        "batch.group_size": workload.group_size,
+        "sampling.max_tokens": workload.new_tokens,
+        "lora.rank": workloads.LORA_RANK,
+        "optimizer.lr": workloads.LEARNING_RATE,
+        "eval.every": 0,
+        "device": "cpu",
+    }
+    run_training(
+        make_plan(Talk, gather(settings=settings, model=model, steps=steps)), out, Report()
+    )

@@ -1,0 +1,97 @@
+"""A workload trained by TRL's GRPOTrainer."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import datasets
+import peft
+import torch
+import transformers
+import trl
+
+import workloads
+from workloads import Workload
+
+
+def train(
+    workload: Workload,
+    model: str,
+    steps: int,
+    out: Path,
+    step_done: Callable[[int], None],
+    micro_batch: int,
+) -> None:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    texts = (workloads.prompt(workload, n, tokenizer) for n in range(steps * workload.prompts))
+    sampled: list[int] = []
+
+    def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
+        sampled.append(sum(columns.get("sampled") or map(len, completion_ids)))
+        return [workloads.random_reward() for _ in completion_ids]
+
+    class Report(transformers.TrainerCallback):
+        def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+            step_done(sampled[-1])
+
+    config = trl.GRPOConfig(
+        output_dir=str(out),
+        max_steps=steps,
+        num_generations=workload.group_size,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=workload.prompts * workload.group_size // micro_batch,
+        max_completion_length=workload.new_tokens,
+        learning_rate=workloads.LEARNING_RATE,
+        model_init_kwargs={"dtype": torch.float32},
+        use_cpu=True,
+        # Both are on by default, and both slow a CPU down.
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        logging_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    rank = workloads.LORA_RANK
+    trl.GRPOTrainer(
+        model,
+        reward,
+        config,
+        datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": t}]} for t in texts]),
+        peft_config=peft.LoraConfig(
+            r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        ),
+        rollout_func=functools.partial(_converse, workload) if workload.turns > 1 else None,
+        callbacks=[Report()],
+    ).train()
+
+
+@torch.no_grad()
+def _converse(workload: Workload, prompts: list[Any], trainer: Any) -> dict[str, Any]:
+    """The same conversation as grpohub's, with one batched `generate` for each turn."""
+    tokenizer, eos = trainer.processing_class, trainer.processing_class.eos_token_id
+    starts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
+    tails: list[list[int]] = [[] for _ in starts]
+    masks: list[list[int]] = [[] for _ in starts]
+    for turn in range(1, workload.turns + 1):
+        rows = [start + tail for start, tail in zip(starts, tails, strict=True)]
+        batch = tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt")
+        output = trainer.model.generate(**batch, generation_config=trainer.generation_config)
+        replies = output[:, batch["input_ids"].shape[1] :].tolist()
+        for tail, mask, reply in zip(tails, masks, replies, strict=True):
+            text, added = reply[: reply.index(eos)] if eos in reply else reply, []
+            reply = reply[: len(text) + 1]
+            if turn < workload.turns:
+                said = workloads.observation(workload, tokenizer.decode(text))
+                markup = f"\n<|im_start|>user\n{said}<|im_end|>\n<|im_start|>assistant\n"
+                added = [eos] * (eos not in reply) + tokenizer.encode(markup)
+            tail += reply + added
+            mask += [1] * len(reply) + [0] * len(added)
+    return {
+        "prompt_ids": starts,
+        "completion_ids": tails,
+        "logprobs": None,
+        "env_mask": masks,
+        "sampled": [sum(mask) for mask in masks],
+    }

@@ -1,0 +1,57 @@
+"""The workloads, and the prompts, observations and rewards that both trainers get."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+LORA_RANK = 16
+LEARNING_RATE = 1e-5
+_FILLER = "river stone cloud paper green horse window music garden table silver winter".split()  # noqa: SIM905
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    prompt_tokens: int
+    new_tokens: int
+    turns: int = 1
+    observation_tokens: int = 0
+    group_size: int = 8
+
+
+WORKLOADS = {
+    "short": Workload(prompts=4, prompt_tokens=46, new_tokens=32),
+    "long": Workload(prompts=2, prompt_tokens=290, new_tokens=32),
+    "multi-turn": Workload(
+        prompts=2, prompt_tokens=150, new_tokens=8, turns=4, observation_tokens=20
+    ),
+}
+
+
+def words(count: int, seed: str) -> str:
+    """Random words of one token each, so that different prompts share only the system message."""
+    return " ".join(random.Random(seed).choices(_FILLER, k=count))
+
+
+def prompt(workload: Workload, number: int, tokenizer: Any) -> str:
+    """A user message that makes `prompt_tokens` tokens with the chat template around it."""
+
+    def text(count: int) -> str:
+        return f"{words(count, f'prompt {number}')}. Tell a story with these."
+
+    messages = [{"role": "user", "content": text(1)}]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    return text(max(1, 1 + workload.prompt_tokens - len(ids)))
+
+
+def observation(workload: Workload, reply: str) -> str:
+    """Depends on the reply, as an environment's would."""
+    return words(workload.observation_tokens, reply)
+
+
+_dice = random.Random(0)
+
+
+def random_reward() -> float:
+    """Rewards that always differ, so that no group is dropped."""
+    return _dice.random()
