@@ -49,6 +49,9 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
 
         train = functools.partial(with_trl.train, micro_batch=micro_batch)
 
+    out = Path(pipe.recv())
+    began = time.perf_counter()
+
     def step_done(tokens: int) -> None:
         nonlocal began
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -57,8 +60,6 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
         pipe.recv()
         began = time.perf_counter()
 
-    out = Path(pipe.recv())
-    began = time.perf_counter()
     # One step more than is asked for, so that saving at the end is not timed.
     train(WORKLOADS[name], model, steps + 1, out, step_done)
 
@@ -89,7 +90,7 @@ def measure(name: str, model: str, steps: int, micro_batches: list[int]) -> dict
 def main(
     workload: Annotated[list[str], typer.Option(help="Repeatable.")] = list(WORKLOADS),  # noqa: B006
     steps: Annotated[int, typer.Option(help="Timed steps, after one to warm up.")] = 3,
-    trl_micro_batch: Annotated[list[int], typer.Option(help="Sizes to try.")] = [2, 4, 8],  # noqa: B006
+    trl_micro_batch: Annotated[list[int], typer.Option(help="Sizes to try.")] = [4, 8],  # noqa: B006
     model: Annotated[str, typer.Option(help="A model with the ChatML template.")] = MODEL,
 ) -> None:
     """Print each trainer's median step, and grpohub's ratios to each of TRL's settings."""

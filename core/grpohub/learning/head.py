@@ -7,7 +7,7 @@ from torch import Tensor
 
 from grpohub.policy.network import Network
 
-ROWS = {"cpu": 128}
+ROWS = {"cpu": 96}
 ROWS_ON_GPU = 1024
 
 
@@ -43,6 +43,7 @@ class _Score(torch.autograd.Function):
             if keep:
                 (slope,) = torch.autograd.grad(logits, chunk, _minus_target(p, target))
                 slopes.append(slope / -temperature)
+            del logits, log_p, p
         entropy = torch.cat(entropies)
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(states, targets, entropy, torch.cat(slopes) if keep else None)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from grpohub.api.errors import UsageError, blame
+from grpohub.policy.adapters import fuse_adapters
 from grpohub.policy.device import Placement
 from grpohub.policy.loading import load_base, seeded
 from grpohub.policy.probe import probe
@@ -63,6 +64,7 @@ class Policy:
             model.requires_grad_(False)
         # Dropout stays off: with it, the learner would score a policy that nothing sampled from.
         model.to(placement.device).eval()
+        fuse_adapters(model)
         self.network = probe(model, placement, len(self.tokenizer))
 
     @property

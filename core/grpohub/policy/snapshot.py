@@ -10,6 +10,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from grpohub.policy.adapters import is_plain_lora, merged_weight
 from grpohub.policy.network import Network
 from grpohub.policy.policy import Weights
 
@@ -31,6 +32,7 @@ class Snapshot:
         self._parameters = dict(self.network.model.named_parameters())
         exact = network.placement.dtype == torch.float32
         self._layers = list(_linear_layers(self.network.model)) if exact else []
+        self._replaced: dict[Any, Callable[..., Tensor]] = {}
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
@@ -43,38 +45,25 @@ class Snapshot:
     def prepare(self) -> None:
         """Give each linear layer a faster `forward`, which costs a copy of its weight."""
         for layer in self._layers:
-            if "forward" not in vars(layer):
-                layer.forward = _product(_merged_weight(layer), layer.bias)
+            if layer not in self._replaced:
+                weight = merged_weight(layer) if is_plain_lora(layer) else layer.weight
+                self._replaced[layer] = layer.forward
+                layer.forward = _product(weight, layer.bias)
 
     def release(self) -> None:
         """Free those copies."""
-        for layer in self._layers:
-            vars(layer).pop("forward", None)
+        while self._replaced:
+            layer, forward = self._replaced.popitem()
+            layer.forward = forward
 
 
 def _linear_layers(module: nn.Module) -> Iterator[Any]:
     """Plain linear layers, and those with a plain LoRA adapter. Other adapters are left whole."""
     for child in module.children():
-        if type(child) is nn.Linear or _is_plain_lora(child):
+        if type(child) is nn.Linear or is_plain_lora(child):
             yield child
         elif not isinstance(child, lora.LoraLayer):
             yield from _linear_layers(child)
-
-
-def _is_plain_lora(layer: Any) -> bool:
-    return (
-        type(layer) is lora.Linear
-        and type(layer.base_layer) is nn.Linear
-        and not layer.lora_variant
-        and layer.lora_B["default"].bias is None
-    )
-
-
-def _merged_weight(layer: Any) -> Tensor:
-    if type(layer) is nn.Linear:
-        return layer.weight
-    up, down = layer.lora_B["default"].weight, layer.lora_A["default"].weight
-    return torch.addmm(layer.weight, up, down, alpha=layer.scaling["default"])
 
 
 def _product(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:

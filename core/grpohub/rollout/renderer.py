@@ -16,7 +16,9 @@ def renderer_config(name: str) -> Any:
     try:
         import renderers
     except ImportError as error:
-        raise UsageError("the setting chat.renderer needs: pip install renderers") from error
+        raise UsageError(
+            f"the setting chat.renderer needs the extra grpohub[renderers]: {error}"
+        ) from error
     with blame("setting 'chat.renderer'"):
         return renderers.config_from_name(name)
 
@@ -55,6 +57,8 @@ class _DefusingTokenizer:
         return self._codec.encode(text) if tokenize else text
 
     def __getattr__(self, name: str) -> Any:
+        if name == "__call__":  # which would encode without the codec
+            raise AttributeError(name)
         return getattr(self._codec.tokenizer, name)
 
 

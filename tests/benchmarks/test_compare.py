@@ -1,0 +1,29 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tiny
+
+SCRIPT = Path(__file__).parents[2] / "benchmarks/compare.py"
+
+
+def test_the_benchmark_gives_both_trainers_the_same_conversation(tmp_path):
+    pytest.importorskip("trl")
+    llama = tiny.save_model("llama", tmp_path, max_position_embeddings=4096)
+    options = [
+        "--workload",
+        "multi-turn",
+        "--steps",
+        "1",
+        "--trl-micro-batch",
+        "8",
+        "--model",
+        llama,
+    ]
+    done = subprocess.run([sys.executable, SCRIPT, *options], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    ours, theirs = (line.split("|") for line in done.stdout.splitlines() if "multi-turn" in line)
+    most = 2 * 8 * 4 * 8
+    assert [int(ours[4]), int(theirs[4])] == pytest.approx([most, most], rel=0.1)

@@ -1,0 +1,81 @@
+import functools
+import json
+import logging
+import sys
+import textwrap
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+
+from grpohub.cli.main import main
+from grpohub.hub.registry import registry
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The folder of the tiny model with this name."""
+    import tiny
+
+    return functools.cache(lambda name: tiny.save_model(name, tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture
+def llama(folder_of):
+    return str(folder_of("llama"))
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    """Every test runs in an empty folder, with logging as it was."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    logger = logging.getLogger("grpohub")
+    for name in ("handlers", "propagate"):
+        monkeypatch.setattr(logger, name, getattr(logger, name))
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """Run the command line in this process. An exception other than an exit fails the test."""
+
+    def run(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["grpohub", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        out, err = capfd.readouterr()
+        return SimpleNamespace(code=exit.value.code or 0, out=out, err=err)
+
+    return run
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lay out a distribution on the path as an installer would."""
+    site, modules = tmp_path / "site", []
+    site.mkdir()
+
+    def lay_out(name, entry_points, **sources):
+        info = site / f"{name.replace('-', '_')}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(entry_points)
+        for module, source in sources.items():
+            (site / f"{module}.py").write_text(textwrap.dedent(source))
+            modules.append(module)
+        monkeypatch.syspath_prepend(site)
+        registry.cache_clear()
+
+    yield lay_out
+    registry.cache_clear()
+    for module in modules:
+        sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def read_lines():
+    return lambda path: [json.loads(line) for line in path.read_text().splitlines()]

@@ -1,0 +1,49 @@
+import pytest
+
+import grpohub as gh
+
+UNITS = ["word", "letter", "char"]
+
+
+@pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.parametrize("length", [2, 5, 30])
+def test_the_answer_is_the_text_reversed_at_the_asked_length(unit, length):
+    env = gh.make("reverse-text", unit=unit, min_length=length, max_length=length)
+    for task in env.tasks("train")[:20]:
+        split = list if unit == "char" else str.split
+        assert task.prompt.endswith(task.data["text"])
+        assert split(task.answer) == split(task.data["text"])[::-1]
+        assert len(split(task.answer)) == length
+
+
+@pytest.mark.parametrize("unit", UNITS)
+def test_evaluation_words_never_appear_in_training(unit):
+    def words(tasks):
+        texts = [task.data["text"] for task in tasks]
+        return set(" ".join(texts).split() if unit == "word" else texts)
+
+    env = gh.make("reverse-text", unit=unit)
+    held_out = words(env.tasks("eval"))
+    assert len(held_out) > 40
+    assert not held_out & words(env.tasks("train")[:5000])
+
+
+@pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.parametrize(("tags", "full"), [(False, 1.0), (True, 1.2)])
+def test_solve_earns_the_full_reward(unit, tags, full):
+    evaluation = gh.evaluate(
+        "reverse-text", solve=True, settings={"env": {"unit": unit, "tags": tags}}
+    )
+    assert evaluation.reward == pytest.approx(full)
+    assert set(evaluation.rewards.values()) == {1}
+
+
+def test_with_tags_a_bare_answer_earns_nothing():
+    env = gh.make("reverse-text", tags=True)
+    task = env.tasks("eval")[0]
+    assert gh.play(env, task, [task.answer]).reward == 0
+
+
+def test_lengths_that_leave_nothing_are_refused():
+    with pytest.raises(gh.UsageError, match="must not exceed"):
+        gh.make("reverse-text", min_length=5, max_length=4)

@@ -1,0 +1,78 @@
+"""One batch through TRL's GRPOTrainer and through the learner."""
+
+import pytest
+import torch
+import transformers
+
+import grpohub as gh
+import tiny
+from grpohub.api.tokens import Branch
+from grpohub.learning.batches import Sample
+from grpohub.learning.learner import Learner
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+REWARDS = [0.0, 1.0, 0.25, 0.5, 1.0, 1.0, 0.0, 0.9]
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_advantages_loss_and_gradient_equal_trls(name, device, folder_of, tmp_path):
+    policy = tiny.load_policy(name, folder_of, rank=0, device=device)
+    if name == "no-cache":
+        policy.network.model.__class__ = tiny.RecurrentWithGenerate
+        policy.network.model.generation_config = transformers.GenerationConfig()
+    generator = torch.Generator().manual_seed(0)
+    prompts = torch.randint(3, 200, (2, 7), generator=generator).repeat_interleave(4, 0).tolist()
+    replies = [torch.randint(3, 200, (n,), generator=generator).tolist() for n in range(2, 10)]
+    config = trl.GRPOConfig(
+        output_dir=str(tmp_path),
+        per_device_train_batch_size=8,
+        num_generations=4,
+        temperature=0.7,
+        router_aux_loss_coef=0.0,
+        bf16=False,
+        gradient_checkpointing=False,
+        use_cpu=device == "cpu",
+        report_to="none",
+    )
+    trainer = trl.GRPOTrainer(
+        policy.network.model,
+        lambda **columns: REWARDS,
+        config,
+        datasets.Dataset.from_dict({"prompt": ["a", "b"]}),
+        processing_class=policy.tokenizer,
+        rollout_func=lambda *_: {
+            "prompt_ids": prompts,
+            "completion_ids": replies,
+            "logprobs": None,
+        },
+    )
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    batch = trainer._generate_and_score_completions([{"prompt": p} for p in "aaaabbbb"])
+    # Sampler log-probs some way off the learner's, so that the clip acts on both sides.
+    old = torch.zeros(batch["completion_ids"].shape, device=device)
+    for row, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
+        exact = tiny.plain_logprobs(policy, prompt + reply, 0.7).detach()[len(prompt) - 1 :]
+        noise = 0.3 * torch.randn(len(reply), generator=generator).to(device)
+        old[row, : len(reply)] = exact[range(len(reply)), reply] + noise
+    expected_loss = trainer._compute_loss(trainer.model, {**batch, "old_per_token_logps": old})
+    expected_loss.backward()
+    expected = tiny.take_gradient(policy)
+
+    policy = tiny.load_policy(name, folder_of, rank=0, device=device)
+    advantages = [a for n in (0, 4) for a in gh.get_advantage("grpo")(REWARDS[n : n + 4])]
+    samples = [
+        Sample([Branch(p + r, list(range(7, 7 + len(r))), logprobs[: len(r)])], advantage)
+        for p, r, logprobs, advantage in zip(
+            prompts, replies, old.tolist(), advantages, strict=True
+        )
+    ]
+    learner = Learner(policy.network, gh.get_loss("ppo"), 0.7, token_budget=30)
+    metrics = learner.backward([samples[:4], samples[4:]])
+    assert advantages == pytest.approx(batch["advantages"].tolist(), abs=1e-6)
+    assert 0 < metrics["loss/clipped"] < 1
+    assert metrics["loss"] == pytest.approx(expected_loss.item(), abs=1e-5)
+    assert tiny.relative_error(tiny.take_gradient(policy), expected) < 1e-5

@@ -1,0 +1,155 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+
+import grpohub as gh
+import tiny
+from grpohub.api.tokens import with_turn
+from grpohub.learning.batches import Sample
+from grpohub.learning.logprobs import token_logprobs
+from grpohub.policy import snapshot
+from grpohub.sampling import engine
+from grpohub.sampling.local import LocalSampler
+from grpohub.sampling.protocol import Request
+from grpohub.sampling.rows import Row, draw
+
+STOPS = frozenset(range(0, 300, 9))
+
+
+def requests(temperature=1.0, lengths=(9, 14, 9), max_tokens=8, stop_ids=STOPS):
+    dice = random.Random(1)
+    prompts = [[5, 6, 7] + [dice.randrange(3, 250) for _ in range(n - 3)] for n in lengths]
+    return [
+        Request(prompt, max_tokens, temperature, 10 * group + member, stop_ids)
+        for group, prompt in enumerate(prompts)
+        for member in range(4)
+    ]
+
+
+def plain(policy, request, completion):
+    rows = tiny.plain_logprobs(policy, request.prompt + completion.ids, request.temperature)
+    return rows[len(request.prompt) - 1 :][range(len(completion.ids)), completion.ids].tolist()
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("temperature", [0.7, 1.0])
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_logprobs_equal_the_learners_over_several_turns(name, rank, temperature, device, folder_of):
+    policy = tiny.load_policy(name, folder_of, rank, device)
+    sampler, turn = LocalSampler(policy, max_rows=5), requests(temperature)
+    episodes = [[] for _ in turn]
+    for number in range(3):
+        for index, (request, done) in enumerate(zip(turn, sampler.sample(turn), strict=True)):
+            assert done.logprobs == pytest.approx(plain(policy, request, done), abs=1e-3)
+            episodes[index] = with_turn(episodes[index], request.prompt, done.ids, done.logprobs)
+            prompt = request.prompt + done.ids + [20 + number] * (1 + index % 3)
+            turn[index] = replace(request, prompt=prompt, seed=request.seed + 100)
+    samples = [Sample(branches, 1.0) for branches in episodes]
+    tree = name in tiny.WITH_TREE
+    learned, _ = token_logprobs(policy.network, samples, temperature, tree=tree)
+    for row, sample in zip(learned.tolist(), samples, strict=True):
+        assert row[: len(sample.logprobs)] == pytest.approx(sample.logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_greedy_output_equals_generate(name, device, folder_of):
+    policy = tiny.load_policy(name, folder_of, device=device)
+    asked = requests(temperature=0.0, lengths=(9, 14, 4, 30), max_tokens=16)[::2]
+    completions = LocalSampler(policy).sample(asked)
+    model = policy.network.model
+    if name == "no-cache":
+        model.__class__ = tiny.RecurrentWithGenerate
+        model.generation_config = transformers.GenerationConfig(use_cache=False)
+    for request, completion in zip(asked, completions, strict=True):
+        ids = torch.tensor([request.prompt], device=device)
+        options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": sorted(STOPS)}
+        output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        assert completion.ids == output[0, len(request.prompt) :].tolist()
+        assert completion.cut_off == (completion.ids[-1] not in STOPS)
+
+
+def test_tokens_are_drawn_in_proportion_and_never_without_mass():
+    logits = torch.tensor([-torch.inf, 0.0, 1.0, -torch.inf, 2.0, -torch.inf])
+    rows = [Row(Request([1], 1, 0.7, seed, STOPS)) for seed in range(20_000)]
+    draw(rows, logits.expand(len(rows), -1))
+    shares = torch.tensor([row.ids[-1] for row in rows]).bincount(minlength=6) / len(rows)
+    assert shares.tolist() == pytest.approx((logits / 0.7).softmax(0).tolist(), abs=0.01)
+    assert shares[[0, 3, 5]].sum() == 0
+
+
+def test_logits_that_are_not_finite_stop_the_run():
+    with pytest.raises(gh.RunError, match="not finite"):
+        draw([Row(Request([1], 1, 1.0, 0, STOPS))], torch.tensor([[0.0, torch.nan]]))
+
+
+@pytest.mark.parametrize(("rows", "tokens", "prefill"), [(1, 999, 999), (64, 70, 999), (3, 1, 4)])
+def test_limits_on_rows_cache_and_prefill_change_no_sample(
+    rows, tokens, prefill, folder_of, monkeypatch
+):
+    policy, asked = tiny.load_policy("gemma2", folder_of), requests(lengths=(9, 40, 9, 25))
+    expected = LocalSampler(policy).sample(asked)
+    monkeypatch.setattr(engine, "PREFILL_TOKENS", prefill)
+    sampler = LocalSampler(policy, rows, tokens * policy.network.cache_bytes_per_token)
+    for _ in range(2):
+        for found, wanted in zip(sampler.sample(asked), expected, strict=True):
+            assert found.ids == wanted.ids
+            assert found.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+
+
+def test_each_distinct_prefix_is_computed_once_across_turns(folder_of):
+    sampler, turn = LocalSampler(tiny.load_policy("llama", folder_of)), requests(temperature=0.3)
+    for _ in range(3):
+        whole = [r.prompt + c.ids for r, c in zip(turn, sampler.sample(turn), strict=True)]
+        turn = [replace(r, prompt=[*ids, 8, 8]) for r, ids in zip(turn, whole, strict=True)]
+    prefixes = {tuple(ids[:n]) for ids in whole for n in range(1, len(ids))}
+    assert sampler.engine.tokens_computed == len(prefixes)
+
+
+def test_it_samples_the_same_where_torch_cannot_pack_weights(folder_of, monkeypatch):
+    policy, asked = tiny.load_policy("llama", folder_of), requests()
+    expected = [completion.ids for completion in LocalSampler(policy).sample(asked)]
+    monkeypatch.setattr(torch.ops, "mkldnn", None)
+    monkeypatch.setattr(snapshot, "_can_pack", snapshot._can_pack.__wrapped__)
+    assert [completion.ids for completion in LocalSampler(policy).sample(asked)] == expected
+
+
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
+@pytest.mark.parametrize("name", ["llama", "moe", "qwen3.5", "no-cache"])
+def test_its_weights_change_at_a_hand_over_and_only_then(name, rank, folder_of):
+    policy, asked = tiny.load_policy(name, folder_of, rank), requests()[:1]
+    sampler = LocalSampler(policy)
+    (before,) = sampler.sample(asked)
+    policy.version += 1
+    tiny.nudge(policy, 0.05)
+    sampler.release()
+    assert sampler.sample(asked) == [before]
+    sampler.load(policy.weights())
+    (after,) = sampler.sample(asked)
+    assert (sampler.version, after != before) == (1, True)
+    assert after.logprobs == pytest.approx(plain(policy, asked[0], after), abs=1e-3)
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("name", tiny.MODELS)
+def test_a_tiny_update_reaches_it_in_bfloat16(name, device, folder_of):
+    policy = tiny.load_policy(name, folder_of, device=device, precision="bfloat16")
+    assert (policy.network.no_tree is None) == (name in tiny.WITH_TREE)
+    assert {p.dtype for p in policy.trainable.values()} == {torch.float32}
+    halves = [p.data for key, p in policy.trainable.items() if "lora_B" in key]
+    for half in halves:
+        half.zero_()
+    sampler, asked = LocalSampler(policy), requests(stop_ids=frozenset())
+    before = sampler.sample(asked)
+    for half in halves:
+        half += 4e-5  # Adam's first step at this rate
+    sampler.load(policy.weights())
+    assert [c.logprobs for c in sampler.sample(asked)] != [c.logprobs for c in before]
+    # Rounding would hide most of a merged update from the output, so look at what it holds too.
+    held = dict(sampler._snapshot.network.model.named_parameters())
+    assert all(torch.equal(held[key], value) for key, value in policy.trainable.items())
+    assert not sampler._snapshot._replaced
