@@ -7,7 +7,6 @@ time, one step each, so that a machine whose speed drifts slows all of them alik
 import functools
 import multiprocessing
 import os
-import resource
 import statistics
 import sys
 import tempfile
@@ -23,6 +22,7 @@ import rich.console
 import rich.table
 import typer
 
+from memory import peak_bytes
 from workloads import WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,9 +54,7 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
 
     def step_done(tokens: int) -> None:
         nonlocal began
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        unit = 1 if sys.platform == "darwin" else 1024
-        pipe.send(Step(time.perf_counter() - began, tokens, peak * unit))
+        pipe.send(Step(time.perf_counter() - began, tokens, peak_bytes()))
         pipe.recv()
         began = time.perf_counter()
 

@@ -79,3 +79,29 @@ def install(tmp_path, monkeypatch):
 @pytest.fixture
 def read_lines():
     return lambda path: [json.loads(line) for line in path.read_text().splitlines()]
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """Every sample that reaches the learner."""
+    from grpohub.learning.learner import Learner
+
+    samples, backward = [], Learner.backward
+
+    def spy(self, groups):
+        samples.extend(sample for group in groups for sample in group)
+        return backward(self, groups)
+
+    monkeypatch.setattr(Learner, "backward", spy)
+    return samples
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Indexes go to a temporary folder. Downloaded models stay where they are."""
+    from huggingface_hub.constants import HF_HOME
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield

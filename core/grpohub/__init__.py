@@ -5,21 +5,26 @@ The names in `__all__` are the public API. Importing them loads no torch.
 
 from grpohub.api.env import Env, EnvConfig, SingleTurnEnv
 from grpohub.api.errors import RunError, UsageError
-from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward
-from grpohub.api.values import Episode, Task
+from grpohub.api.lines import read_jsonl, read_lines
+from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward, tool
+from grpohub.api.tool_env import ToolEnv, ToolError
+from grpohub.api.values import Episode, LazyTasks, Task
 from grpohub.hub.hookspecs import hookimpl
 from grpohub.hub.parts import get_advantage, get_loss, get_reward, make
-from grpohub.training.calls import evaluate, play, train
+from grpohub.training.calls import evaluate, play, sft, train
 
 __all__ = [
     "Env",
     "EnvConfig",
     "Episode",
+    "LazyTasks",
     "LossBatch",
     "Reward",
     "RunError",
     "SingleTurnEnv",
     "Task",
+    "ToolEnv",
+    "ToolError",
     "UsageError",
     "advantage",
     "evaluate",
@@ -31,6 +36,10 @@ __all__ = [
     "loss",
     "make",
     "play",
+    "read_jsonl",
+    "read_lines",
     "reward",
+    "sft",
+    "tool",
     "train",
 ]

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
@@ -67,36 +67,23 @@ class ReverseText(gh.SingleTurnEnv):
         }
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
-        return _Tasks(self.config, split)
+        return gh.LazyTasks(TASKS[split], lambda number: self._task(f"{split}-{number}", split))
 
     def solve(self) -> str:
         return f"<answer>{self.task.answer}</answer>" if self.config.tags else self.task.answer
 
-
-class _Tasks(Sequence[gh.Task]):
-    """Each task is generated from its number when it is asked for."""
-
-    def __init__(self, config: ReverseText.Config, split: str) -> None:
-        self._config, self._split = config, split
-
-    def __len__(self) -> int:
-        return TASKS[self._split]
-
-    def __getitem__(self, index: Any) -> Any:
-        number = range(len(self))[index]
-        if isinstance(number, range):
-            return [self[n] for n in number]
-        name, unit = f"{self._split}-{number}", self._config.unit
-        units, separator = self._units(random.Random(name)), "" if unit == "char" else " "
+    def _task(self, name: str, split: str) -> gh.Task:
+        unit = self.config.unit
+        units, separator = self._units(random.Random(name), split), "" if unit == "char" else " "
         text = separator.join(units)
         prompt = f"{INSTRUCTIONS[unit]}: {text}"
-        if self._config.tags:
+        if self.config.tags:
             prompt += "\nPut the answer between <answer> and </answer>."
         return gh.Task(name, prompt, separator.join(reversed(units)), {"text": text})
 
-    def _units(self, dice: random.Random) -> list[str]:
-        words, length = WORDS[self._split], dice.choice(self._config.lengths)
-        if self._config.unit == "word":
+    def _units(self, dice: random.Random, split: str) -> list[str]:
+        words, length = WORDS[split], dice.choice(self.config.lengths)
+        if self.config.unit == "word":
             return dice.sample(words, length)
         if fitting := [word for word in words if len(word) == length]:
             return list(dice.choice(fitting))

@@ -92,3 +92,9 @@ def test_a_wrong_name_says_what_is_wrong(name, message, tmp_path):
     (tmp_path / "broken.py").write_text("\n1 / 0\n")
     with pytest.raises(gh.UsageError, match=message):
         gh.make(name)
+
+
+def test_an_installed_environment_keeps_the_reward_defined_beside_it(install):
+    source = COUNTUP.replace("terse", "format")
+    install("first", "[grpohub.envs]\ncountup = first:Countup\n", first=source)
+    assert gh.evaluate("countup", solve=True).rewards["format"] == 1

@@ -6,8 +6,7 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import Branch
-from grpohub.learning.batches import Sample
+from grpohub.api.tokens import Branch, Sample
 from grpohub.learning.learner import Learner
 
 trl = pytest.importorskip("trl")

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpohub.api.tokens import Branch
-from grpohub.learning.batches import OVERSIZE_ALLOWANCE, Sample, plain_batches, tree_batches
+from grpohub.api.tokens import Branch, Sample
+from grpohub.learning.batches import OVERSIZE_ALLOWANCE, plain_batches, tree_batches
 
 
 def sample(ids):

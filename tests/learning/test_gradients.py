@@ -8,9 +8,8 @@ import torch
 
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import Branch
+from grpohub.api.tokens import Branch, Sample
 from grpohub.learning import head, learner
-from grpohub.learning.batches import Sample
 from grpohub.learning.learner import Learner
 
 TEMPERATURE = 0.7

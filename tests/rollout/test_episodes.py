@@ -189,7 +189,7 @@ def test_everything_may_be_async_even_inside_a_running_loop():
     async def notebook():
         return solve(Async, rollout__concurrency=3)
 
-    assert (asyncio.run(notebook()).reward, len(closed)) == (6, 20)
+    assert (asyncio.run(notebook()).reward, len(closed)) == (6, 21)  # one gave the tasks
 
 
 def test_a_group_shares_task_and_seed_but_no_state():
@@ -227,4 +227,24 @@ def test_environments_are_closed_when_the_player_fails():
     attributes = {"solve": lambda self: None, "close": lambda self: closed.append(self)}
     with pytest.raises(gh.UsageError, match="solve gives no reply"):
         solve(type("Clueless", (Countup,), attributes))
-    assert len(closed) == 20
+    assert len(closed) == 21  # one gave the tasks
+
+
+def test_a_metric_that_is_no_number_is_dropped_and_the_episode_kept():
+    def step(self, action):
+        self.metrics = {"precision": math.nan, "fine": 1}
+        return "", 1, True, False, {}
+
+    episode = play(["6"], step=step)
+    assert (episode.metrics, episode.rewards["env"]) == ({"fine": 1}, 1)
+
+
+def test_a_class_reward_is_built_and_called_on_one_thread():
+    class Stored:
+        def __init__(self):
+            self.database = sqlite3.connect(":memory:")
+
+        def __call__(self, episode):
+            return self.database.execute("select 2").fetchone()[0]
+
+    assert play(["6"], rewards={"stored": gh.Reward(Stored)}).reward == 2

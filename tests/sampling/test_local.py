@@ -7,8 +7,7 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import with_turn
-from grpohub.learning.batches import Sample
+from grpohub.api.tokens import Sample, with_turn
 from grpohub.learning.logprobs import token_logprobs
 from grpohub.policy import snapshot
 from grpohub.sampling import engine
@@ -153,3 +152,4 @@ def test_a_tiny_update_reaches_it_in_bfloat16(name, device, folder_of):
     held = dict(sampler._snapshot.network.model.named_parameters())
     assert all(torch.equal(held[key], value) for key, value in policy.trainable.items())
     assert not sampler._snapshot._replaced
+    assert not any("experts" in key for key in policy.trainable)  # PEFT would merge those

@@ -32,10 +32,12 @@ def test_later_layers_win():
 def test_an_environments_rate_holds_for_lora_only():
     assert resolve("lora.rank=0").optimizer.lr == 3e-6
     assert resolve("lora.rank=0", "optimizer.lr=1e-5").optimizer.lr == 1e-5
+    with pytest.raises(gh.UsageError, match="for LoRA"):
+        resolve("lora.rank=0", file=to_toml(resolve()))
 
 
 @pytest.mark.parametrize(
-    "text", ["42", "true", "007", "1 # one", "a=b, c", "2024-01-01", "[x]", ""]
+    "text", ["42", "true", "False", "007", "1 # one", "a=b, c", "2024-01-01", "[x]", ""]
 )
 def test_a_flag_for_a_text_setting_stays_as_typed(text):
     settings = resolve(f"chat.system={text}", f"rewards.similarity.tag={text}")
@@ -44,7 +46,7 @@ def test_a_flag_for_a_text_setting_stays_as_typed(text):
 
 def test_flags_are_read_as_toml():
     settings = resolve(
-        'lora.targets=["a", "b"]', "chat.template_kwargs.think=false", "env.tags=True"
+        'lora.targets=["a", "b"]', "chat.template_kwargs.think=False", "env.tags=True"
     )
     assert (settings.lora.targets, settings.chat.template_kwargs) == (["a", "b"], {"think": False})
     assert settings.env["tags"] is True
@@ -139,3 +141,29 @@ def test_the_docs_list_every_setting():
         table = field.default if isinstance(field.default, Table) else None
         for key in [f"{name}.{inner}" for inner in type(table).model_fields] if table else [name]:
             assert f"`{key}" in page
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "saved"),
+    [
+        ("openai_key", "hush", False),
+        ("judge_token", "hush", False),
+        ("url", "https://hush@localhost/x", False),
+        ("url", "https://localhost/x?api_key=hush", False),
+        ("answer_key", "gold", True),
+        ("url", "https://localhost/@me?page=2", True),
+    ],
+)
+def test_what_counts_as_a_secret(key, value, saved):
+    assert (value in to_toml(resolve(f"chat.template_kwargs.{key}={value}"))) == saved
+
+
+def test_a_replacing_reward_brings_nothing_of_the_environments_along():
+    Path("mine.py").write_text(
+        "import math, re\n"
+        "def similarity(episode, cap: float = math.inf, find=re.compile('a')): ...\n"
+    )
+    settings = resolve(rewards=["mine.py:similarity"])
+    assert resolve(env=None, file=to_toml(settings)) == settings
+    tuned = type("Tuned", (Countup,), {"defaults": {"rewards.terse.timeout": 60}})
+    assert list(resolve(env=tuned, rewards=["env"]).rewards) == ["env"]

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import math
+import shutil
 import statistics
 from pathlib import Path
 
@@ -11,7 +12,6 @@ import transformers
 import countup
 import grpohub as gh
 import tiny
-from grpohub.learning.learner import Learner
 from grpohub.policy.snapshot import Snapshot
 from grpohub.sampling.local import LocalSampler
 from letters import Letters
@@ -35,19 +35,6 @@ def train(llama):
         return gh.train(env, settings={"device": "cpu", **dict(settings)}, **arguments)
 
     return run
-
-
-@pytest.fixture
-def trained_on(monkeypatch):
-    """Every sample that reaches the learner."""
-    samples, backward = [], Learner.backward
-
-    def spy(self, groups):
-        samples.extend(sample for group in groups for sample in group)
-        return backward(self, groups)
-
-    monkeypatch.setattr(Learner, "backward", spy)
-    return samples
 
 
 def timeless(result):
@@ -168,10 +155,11 @@ def test_unscored_episodes_are_counted_and_left_out_of_baseline_and_loss(
     assert len(trained_on) == 8
 
 
-def test_groups_without_signal_are_dropped(train, trained_on):
+def test_groups_without_signal_are_dropped_and_the_run_says_so(train, trained_on, caplog):
     flat = type("Flat", (Letters,), {"rewards": {"same": gh.Reward(lambda episode: 0.1)}})
     row = train(flat, steps=1).metrics[-1]
     assert (row["groups/dropped"], row["grad_norm"], trained_on) == (4, 0, [])
+    assert "Nothing is learned yet" in caplog.text
     assert row["staleness/kl"] < 1e-6
 
 
@@ -237,3 +225,20 @@ def test_countup_trains_from_its_file_inside_a_running_event_loop(train):
         return train(f"{countup.__file__}:Countup", steps=2)
 
     assert asyncio.run(notebook()).metrics[-1].keys() >= {"rewards/env", "rewards/terse"}
+
+
+def test_a_template_that_refuses_the_prompt_leaves_no_folder(train, llama):
+    shutil.copytree(llama, "strict")
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    Path("strict/chat_template.jinja").write_text(refusal + tiny.CHATML)
+    with pytest.raises(gh.UsageError, match="No system"):
+        train(model="strict", settings={"chat.system": "Be brief."})
+    assert not Path("runs").exists()
+
+
+def test_what_would_silently_train_something_else_is_refused(train):
+    with pytest.raises(gh.UsageError, match="pass the class Letters"):
+        train(Letters())
+    Path("script.py").write_text("import grpohub as gh\ngh.train('reverse-text')\n")
+    with pytest.raises(gh.UsageError, match="starts training when it is imported"):
+        train("script.py:Env")

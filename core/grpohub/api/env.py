@@ -90,6 +90,10 @@ class Env(gymnasium.Env[Observation, str]):
         """A good next reply, or None if the environment knows none."""
         return None
 
+    def provenance(self) -> Mapping[str, str | float]:
+        """Facts that the options do not show, such as where the data is from, for `run.json`."""
+        return {}
+
     def attach(self, name: str, data: bytes, media_type: str) -> None:
         """Hand bytes, such as a picture, to the rewards as `episode.attachments[name]`."""
         self.attachments[name] = Attachment(bytes(data), media_type)

@@ -1,4 +1,4 @@
-"""Marks for rewards, advantages and losses, and the values that go with them."""
+"""Marks for rewards, tools, advantages and losses, and the values that go with them."""
 
 from __future__ import annotations
 
@@ -37,6 +37,11 @@ def advantage(part: Part) -> Part:
 def loss(part: Part) -> Part:
     """Mark `f(batch, **options)`, which returns per-token losses and a dict of metrics."""
     return _mark(part, "loss")
+
+
+def tool(method: Part) -> Part:
+    """Mark a method of a `ToolEnv`. Its type hints and docstring describe it to the model."""
+    return _mark(method, "tool")
 
 
 def _mark(part: Part, mark: str) -> Part:

@@ -1,5 +1,6 @@
 """An episode as token ids: what rollouts record and the learner trains on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -15,6 +16,23 @@ class Branch:
     """The positions in `ids` that the model sampled. No other token gets loss."""
     logprobs: list[float]
     """The sampler's log-probability at each of those positions."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One episode to learn from."""
+
+    branches: Sequence[Branch]
+    advantage: float
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for branch in self.branches for logprob in branch.logprobs]
+
+    @property
+    def inputs(self) -> list[list[int]]:
+        """What the model must see of each branch: nothing follows from the last token."""
+        return [branch.ids[:-1] for branch in self.branches]
 
 
 def with_turn(

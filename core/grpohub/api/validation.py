@@ -1,6 +1,7 @@
 """Checking users' values against pydantic models and signatures, with errors by dotted key."""
 
 import inspect
+import re
 import reprlib
 import typing
 from collections.abc import Callable, Collection, Mapping
@@ -54,7 +55,7 @@ def options_model(
     }
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     config = pydantic.ConfigDict(
-        extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True, allow_inf_nan=False
+        extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True
     )
     return pydantic.create_model("Options", __config__=config, **fields)
 
@@ -68,7 +69,9 @@ def values_of(options: pydantic.BaseModel) -> dict[str, Any]:
 def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
     if parameter.annotation is parameter.empty:
         kind = type(parameter.default)
-        return {bool: bool, str: str, int: int | float, float: float}.get(kind, Any)
+        return {bool: bool, str: str, int: int | float, float: float}.get(
+            kind, kind if kind in (re.Pattern, set, frozenset, tuple) else Any
+        )
     holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
     try:
         return typing.get_type_hints(holder, scope, scope, include_extras=True)["value"]

@@ -1,5 +1,6 @@
 """The values that environments and rewards exchange with the trainer."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -18,6 +19,20 @@ class Task:
     data: dict[str, Any] = field(default_factory=dict)
 
 
+class LazyTasks(Sequence[Task]):
+    """`count` tasks, each made by `make(number)` when it is asked for."""
+
+    def __init__(self, count: int, make: Callable[[int], Task]) -> None:
+        self._numbers, self._make = range(count), make
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __getitem__(self, index: Any) -> Any:
+        picked = self._numbers[index]
+        return list(map(self._make, picked)) if isinstance(picked, range) else self._make(picked)
+
+
 class Attachment(NamedTuple):
     """Bytes that an environment hands to rewards, such as a picture."""
 
@@ -31,7 +46,7 @@ class Episode:
 
     task: Task
     messages: list[Message]
-    """What the model saw and said, as OpenAI-style dicts."""
+    """The conversation, as OpenAI-style dicts."""
     reply: str = ""
     """The last assistant text, without its thinking block. Taken from `messages` if not given."""
     reasoning: str = ""

@@ -17,8 +17,11 @@ from grpohub.hub.hookspecs import NOUNS
 from grpohub.hub.parts import ADVANTAGE_INPUTS
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import KIND_OF_MARK, Scope
+from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.tasks import Split
+from grpohub.rollout.tool_formats import signature
 from grpohub.settings.plan import Plan
+from grpohub.training.parts import closing, provenance
 
 
 def other_kinds(name: str) -> list[str]:
@@ -44,6 +47,11 @@ def show_parts(name: str, kinds: list[str]) -> None:
 
 
 def show_env(plan: Plan) -> None:
+    with closing(plan):
+        _show_env(plan)
+
+
+def _show_env(plan: Plan) -> None:
     env, settings = plan.env, plan.settings
     train = Split(env, "train")
     _heading(f"{plan.label} (environment)", type(env))
@@ -53,6 +61,8 @@ def show_env(plan: Plan) -> None:
         for label, table in settings.rewards.items()
     )
     terminal.section("Rewards", rewards)
+    terminal.section("Tools", tool_rows(getattr(env, "tool_schemas", ())))
+    terminal.section("Provenance", provenance(plan).items())
     defaults = {"rollout.max_turns": settings.rollout.max_turns, **env.defaults}
     terminal.section("Default settings", ((key, repr(value)) for key, value in defaults.items()))
     task = train[0]
@@ -65,6 +75,10 @@ def show_env(plan: Plan) -> None:
     )
     flags = "".join(f" --set {shlex.quote(f'{k}={v}')}" for k, v in plan.given.typed.items())
     terminal.say(f"To train: grpohub train {shlex.quote(settings.environment)}{flags}")
+
+
+def tool_rows(tools: Schemas) -> Iterator[tuple[str, str]]:
+    return ((signature(tool["function"]), tool["function"]["description"]) for tool in tools)
 
 
 def _heading(title: str, part: Any) -> None:

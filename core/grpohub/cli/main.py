@@ -30,6 +30,10 @@ Model = Annotated[
     str | None,
     typer.Option(metavar="NAME|DIR|RUN", help="A hub model, a model plugin, a folder or a run."),
 ]
+Steps = Annotated[int | None, typer.Option(metavar="N", help="Batches to learn from.")]
+Out = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The run folder; by default a new one in runs/.")
+]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="The seed of all randomness.")]
 Rewards = Annotated[
     list[str] | None,
@@ -80,23 +84,50 @@ def train(
     env: EnvName = None,
     config: Config = None,
     model: Model = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Batches to learn from.")] = None,
+    steps: Steps = None,
     seed: Seed = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder; by default a new one in runs/."),
-    ] = None,
+    out: Out = None,
     rewards: Rewards = None,
     sets: Sets = None,
 ) -> None:
     """Train a model on an environment."""
-    from grpohub.cli import results
-    from grpohub.training.commands import run_training
+    _run(_plan(env, config, rewards, sets, model=model, steps=steps, seed=seed), out, False)
 
-    plan = _plan(env, config, rewards, sets, model=model, steps=steps, seed=seed)
-    with results.progress() as progress:
-        result = run_training(plan, out, progress)
-    results.show_run(plan, result)
+
+@app.command()
+def sft(
+    env: EnvName = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Conversations in JSON Lines, in place of `solve`."),
+    ] = None,
+    config: Config = None,
+    model: Model = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    out: Out = None,
+    sets: Sets = None,
+) -> None:
+    """Warm a model up on episodes that the environment's `solve` plays, or on a file."""
+    table = None if data is None else {"data": data}
+    _run(_plan(env, config, None, sets, model=model, steps=steps, seed=seed, sft=table), out, True)
+
+
+@app.command()
+def play(
+    env: EnvName = None,
+    task: Annotated[
+        str | None, typer.Option(metavar="ID", help="A task's id; by default the seed draws one.")
+    ] = None,
+    config: Config = None,
+    seed: Seed = None,
+    rewards: Rewards = None,
+    sets: Sets = None,
+) -> None:
+    """Take the model's seat for one episode, and see its rewards."""
+    from grpohub.cli import human
+
+    human.play(_plan(env, config, rewards, sets, seed=seed), task)
 
 
 @app.command("eval")
@@ -129,6 +160,15 @@ def evaluate(
         raise RunError(
             f"no episode could be scored. The first cause: {evaluation.episodes[0].error}"
         )
+
+
+def _run(plan: "Plan", out: Path | None, supervised: bool) -> None:
+    from grpohub.cli import results
+    from grpohub.training.commands import run_training
+
+    with results.progress() as progress:
+        result = run_training(plan, out, progress, supervised)
+    results.show_run(plan, result, supervised)
 
 
 def _plan(

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import rich.progress
+import tomli_w
 
+from grpohub.api.tool_calls import as_text
 from grpohub.api.values import Episode, Message
 from grpohub.cli import terminal
 from grpohub.settings.plan import Plan
@@ -49,26 +51,31 @@ def progress() -> Iterator[Progress]:
         yield _Bar(bar)
 
 
-def show_run(plan: Plan, result: Result) -> None:
+def show_run(plan: Plan, result: Result, supervised: bool) -> None:
     terminal.say()
     if result.before and result.after:
-        before, after = dict(_scores(plan, result.before)), dict(_scores(plan, result.after))
+        before, after = dict(scores(plan, result.before)), dict(scores(plan, result.after))
         rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
         terminal.section(
             f"On {result.after.tasks} held-out tasks", [("", "before", "after"), *rows]
         )
         _show_episode(result.after.episodes[0])
     terminal.say(f"The run is in {result.path}. Try next:")
-    config = result.path / "config.toml"
-    draws = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
-    command = ["grpohub", "eval", "--config", str(config), "--model", str(result.path), *draws]
-    terminal.say(f"  {shlex.join(command)}", "bold")
+    if supervised:
+        given = {table: plan.given.values.get(table, {}) for table in ("env", "chat")}
+        options = (f"{t}.{key}={_typed(value)}" for t in given for key, value in given[t].items())
+        flags = (word for option in options for word in ("--set", option))
+        command = ["train", plan.settings.environment, *flags]
+    else:
+        draws = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
+        command = ["eval", "--config", str(result.path / "config.toml"), *draws]
+    terminal.say(f"  {shlex.join(['grpohub', *command, '--model', str(result.path)])}", "bold")
 
 
 def show_evaluation(plan: Plan, evaluation: Evaluation) -> None:
     draws = f", {evaluation.draws} draws each" * (evaluation.draws > 1)
     title = f"{plan.label}, on {evaluation.tasks} held-out tasks{draws}"
-    terminal.section(title, _scores(plan, evaluation))
+    terminal.section(title, scores(plan, evaluation))
     _show_episode(evaluation.episodes[0])
 
 
@@ -78,11 +85,15 @@ def as_json(evaluation: Evaluation) -> dict[str, Any]:
 
 def transcript(messages: Sequence[Message]) -> list[tuple[str, str]]:
     """Rows of role and text, with the middle of long ones left out."""
-    rows = [(message["role"], _shortened(message["content"])) for message in messages]
+    rows = [(message["role"], _shortened(as_text(message))) for message in messages]
     if len(rows) > SHOWN_MESSAGES:
         half = SHOWN_MESSAGES // 2
         rows[half:-half] = [("", f"({len(rows) - SHOWN_MESSAGES} more messages)")]
     return rows
+
+
+def _typed(value: Any) -> str:
+    return value if isinstance(value, str) else tomli_w.dumps({"x": [value]})[6:-3].strip(" ,\n")
 
 
 def _shortened(text: str) -> str:
@@ -90,7 +101,7 @@ def _shortened(text: str) -> str:
     return text if extra <= 0 else f"{text[:half]} ({extra:,} more characters) {text[-half:]}"
 
 
-def _scores(plan: Plan, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+def scores(plan: Plan, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     yield "reward", with_error(evaluation.reward, evaluation.stderr)
     for label, mean in evaluation.rewards.items():
         yield f"  {label} (weight {plan.settings.rewards[label].weight:g})", number(mean)

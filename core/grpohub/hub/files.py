@@ -8,6 +8,9 @@ from types import ModuleType
 
 from grpohub.api.errors import UsageError, blame
 
+running: list[Path] = []
+"""The files that are being imported right now."""
+
 
 def split_reference(name: str) -> tuple[Path, str] | None:
     """The absolute path and the object's name, or None if `name` is not a file reference."""
@@ -42,10 +45,13 @@ def import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    running.append(path)
     try:
         with blame(f"{path} failed to load"):
             spec.loader.exec_module(module)
     except UsageError:
         del sys.modules[name]
         raise
+    finally:
+        running.pop()
     return module

@@ -53,9 +53,16 @@ class Scope:
                 hint = did_you_mean(reference[1], (n for n in vars(module) if n[0] != "_"))
                 raise UsageError(f"{reference[0]} defines no {reference[1]!r}{hint}")
             return getattr(module, reference[1])
-        modules = self._files if registry().claims(kind, name) else self._files + self._packages
-        for module in modules:
-            part = vars(module).get(name)
-            if KIND_OF_MARK.get(mark_of(part) or "") == kind:
-                return part
-        return registry().find(kind, name)
+        if part := _marked(self._files, kind, name):
+            return part
+        own = _marked(self._packages, kind, name)
+        if own and not registry().claims(kind, name):
+            return own
+        registered = registry().find(kind, name)
+        # The environment's own comes first, as it does in its author's tests.
+        return own or registered
+
+
+def _marked(modules: list[ModuleType], kind: str, name: str) -> Any:
+    parts = (vars(module).get(name) for module in modules)
+    return next((part for part in parts if KIND_OF_MARK.get(mark_of(part) or "") == kind), None)

@@ -1,31 +1,13 @@
 """Cutting a step's episodes into micro-batches: prefix trees, or plain padded rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-from grpohub.api.tokens import Branch
+from grpohub.api.tokens import Sample
 from grpohub.policy.tree import PrefixTree
 
 # An episode that alone exceeds the budget sets the peak memory anyway, so a little more is
 # allowed on top of it: that keeps a long prompt from running once for each of its replies.
 OVERSIZE_ALLOWANCE = 1.25
-
-
-@dataclass(frozen=True)
-class Sample:
-    """One episode to learn from."""
-
-    branches: Sequence[Branch]
-    advantage: float
-
-    @property
-    def logprobs(self) -> list[float]:
-        return [logprob for branch in self.branches for logprob in branch.logprobs]
-
-    @property
-    def inputs(self) -> list[list[int]]:
-        """What the model must see of each branch: nothing follows from the last token."""
-        return [branch.ids[:-1] for branch in self.branches]
 
 
 def tree_batches(groups: Sequence[Sequence[Sample]], budget: int) -> Iterator[list[Sample]]:

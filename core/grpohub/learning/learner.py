@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from grpohub.algorithm.diagnostics import k3
 from grpohub.api.errors import RunError
 from grpohub.api.parts import LossBatch
-from grpohub.learning.batches import Sample, longest_branch, plain_batches, tree_batches
+from grpohub.api.tokens import Sample
+from grpohub.learning.batches import longest_branch, plain_batches, tree_batches
 from grpohub.learning.logprobs import token_logprobs
 from grpohub.policy.network import Network
 

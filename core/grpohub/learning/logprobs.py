@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from grpohub.api.tokens import Sample
 from grpohub.learning import head
-from grpohub.learning.batches import Sample
 from grpohub.policy.attention import TreePass
 from grpohub.policy.layout import Layout
 from grpohub.policy.network import Network

@@ -1,5 +1,6 @@
 """The model being trained, and the versions of its weights."""
 
+import logging
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from grpohub.policy.device import Placement
 from grpohub.policy.loading import load_base, seeded
 from grpohub.policy.probe import probe
 from grpohub.policy.source import Source
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,9 @@ class Policy:
         # Dropout stays off: with it, the learner would score a policy that nothing sampled from.
         model.to(placement.device).eval()
         fuse_adapters(model)
+        merges = any(isinstance(layer, peft.tuners.lora.ParamWrapper) for layer in model.modules())
+        if merges and placement.dtype == torch.bfloat16:
+            log.warning("In bfloat16, small LoRA updates to the experts' weights round away.")
         self.network = probe(model, placement, len(self.tokenizer))
 
     @property
@@ -112,6 +118,10 @@ def _with_adapter(model: Any, source: Source, lora: Lora | None) -> Any:
     if lora is None:
         return None
     targets = lora.targets if lora.targets == "all-linear" else _checked(model, lora.targets)
+    if targets == "all-linear" and model.dtype == torch.bfloat16 and _has_fused_experts(model):
+        log.info("In bfloat16, LoRA adapts this mixture of experts' attention layers only.")
+        linear = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
+        targets = [name for name in linear if "attn" in name or "attention" in name]
     task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
     config = peft.LoraConfig(
         r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type=task
@@ -119,6 +129,11 @@ def _with_adapter(model: Any, source: Source, lora: Lora | None) -> Any:
     with blame("LoRA does not fit this model"), seeded(lora.seed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself
         return peft.get_peft_model(model, config)
+
+
+def _has_fused_experts(model: Any) -> bool:
+    """PEFT adapts these by adding to their weights, which in bfloat16 rounds an update away."""
+    return any(p.ndim == 3 and "experts" in name for name, p in model.named_parameters())
 
 
 def _checked(model: Any, targets: str | Sequence[str]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from grpohub.api.tokens import Branch
 from grpohub.api.values import Episode
 from grpohub.rollout.game import Game, Rules
-from grpohub.rollout.model_player import ModelPlayer
+from grpohub.rollout.model_player import TokenPlayer
 from grpohub.rollout.playing import Player, play_games
 from grpohub.rollout.scoring import Scorer
 from grpohub.rollout.tasks import Draw
@@ -41,4 +41,4 @@ class Arena:
 
 
 def _tokens(player: Player, game: Game) -> list[Branch]:
-    return player.collect(game) if isinstance(player, ModelPlayer) else []
+    return player.collect(game) if isinstance(player, TokenPlayer) else []

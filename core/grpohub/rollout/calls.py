@@ -85,6 +85,13 @@ class Caller:
                 raise Fault(message, timed_out=True) from None
             raise Fault(describe(error)) from error
 
+    def build(self, constructor: Callable[[], Result]) -> Result:
+        """Make the object on its thread, with no time limit. Its errors are raised as they are."""
+        result, error = submit(self._run(constructor)).result()
+        if error is not None:
+            raise error
+        return result
+
     def release(self) -> None:
         """Let the thread end once it is free. A later call starts another."""
         if self._jobs is not None:

@@ -7,12 +7,16 @@ the placeholder comes out.
 import bisect
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, Protocol
 
 from grpohub.api.errors import UsageError
+from grpohub.api.tool_calls import as_text
 from grpohub.api.values import Message
 from grpohub.rollout.codec import Codec, unique_mark
+from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.replies import END_THINK, THINK, Reply, split_thinking
+from grpohub.rollout.tool_formats import ToolFormat, find_format
 from grpohub.sampling.protocol import Completion
 
 
@@ -25,11 +29,23 @@ class Transcript(Protocol):
 
     def reply(self, completion: Completion) -> Reply: ...
 
+    def compose(self, message: Message) -> list[int]:
+        """The ids of this assistant message, as the reply to the last prompt."""
+        ...
+
 
 class Chat(Protocol):
     stop_ids: frozenset[int]
+    closer: int
+    """The one of them that a reply should end with."""
 
-    def open(self) -> Transcript: ...
+    def open(self, tools: Schemas = ()) -> Transcript: ...
+
+
+def through_stop(ids: list[int], chat: Chat) -> list[int]:
+    """The ids up to the first that ends a turn, which is added if there is none."""
+    end = next((n for n, token in enumerate(ids) if token in chat.stop_ids), None)
+    return [*ids, chat.closer] if end is None else ids[: end + 1]
 
 
 class TemplateChat:
@@ -45,14 +61,22 @@ class TemplateChat:
         # Some models name only end-of-text, though their template ends a turn with another token.
         closers = [i for text, i in self.codec.controls.items() if after.lstrip().startswith(text)]
         self.stop_ids = frozenset({*end_ids, *closers})
+        if not self.stop_ids:
+            raise UsageError("neither the model nor its template has a token that ends a turn.")
+        self.closer = next(i for i in (*closers, tokenizer.eos_token_id, *end_ids) if i is not None)
 
-    def open(self) -> Transcript:
-        return _TemplateTranscript(self)
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        return find_format(self.render, [self.codec.decode([stop]) for stop in self.stop_ids])
 
-    def render(self, messages: list[Message], generate: bool = True) -> str:
+    def open(self, tools: Schemas = ()) -> Transcript:
+        return _TemplateTranscript(self, tools)
+
+    def render(self, messages: list[Message], generate: bool = True, tools: Schemas = ()) -> str:
+        variables = {**self._variables, **({"tools": tools} if tools else {})}
         try:
             return self.codec.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generate, **self._variables
+                messages, tokenize=False, add_generation_prompt=generate, **variables
             )
         except Exception as error:
             roles = ", ".join(message["role"] for message in messages[-6:])
@@ -63,8 +87,10 @@ class TemplateChat:
 
 
 class _TemplateTranscript:
-    def __init__(self, chat: TemplateChat) -> None:
-        self._chat, self._codec = chat, chat.codec
+    def __init__(self, chat: TemplateChat, tools: Schemas) -> None:
+        self._chat, self._codec, self._tools = chat, chat.codec, tools
+        native = tools and chat.tool_format.native
+        self._template_tools = self._codec.defuse(list(tools)) if native else ()
         self._messages: list[Message] = []
         self._sampled: dict[str, list[int]] = {}
         self._latest: list[str] = []  # the placeholders of the last reply
@@ -73,8 +99,8 @@ class _TemplateTranscript:
         self._closer = ""  # the token that the model ended that reply with
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        self._messages += self._codec.defuse(list(messages))
-        text = self._chat.render(self._messages)
+        self._messages += self._adapted(messages)
+        text = self._chat.render(self._messages, tools=self._template_tools)
         if self._latest and text.startswith(self._text) and all(p in text for p in self._latest):
             added = text.rpartition(self._latest[-1])[2]
             if self._closer and added.lstrip().startswith(self._closer):
@@ -97,7 +123,28 @@ class _TemplateTranscript:
             self._latest = [self._placeholder(ids) for ids in self._split(body, opened)]
             content = f"{THINK}\n{self._latest[0]}\n{END_THINK}\n\n{self._latest[1]}"
         self._messages.append({"role": "assistant", "content": content})
+        if self._tools:
+            text = self._chat.tool_format.dialect(text, self._tools)
         return Reply(text, reasoning or "", completion.ids, completion.cut_off)
+
+    def compose(self, message: Message) -> list[int]:
+        (said,) = self._adapted([message])
+        content, reasoning = said["content"], said.pop("reasoning_content", "").strip()
+        if reasoning:
+            said["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
+        whole = self._chat.render([*self._messages, said], False, self._template_tools)
+        text = whole[len(self._text) :]
+        if not (whole.startswith(self._text) and reasoning in text):
+            # This template writes a finished turn unlike one in the making.
+            opened = self._text.rstrip().endswith(THINK)
+            closed = {**said, "content": f"{reasoning}\n{END_THINK}\n\n{content}"}
+            text = as_text(closed if opened else said)
+        return through_stop(self._codec.encode(text, continues=True), self._chat)
+
+    def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+        if self._tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
+            messages = self._chat.tool_format.adapt(messages, self._tools, not self._messages)
+        return self._codec.defuse(list(messages))
 
     def _placeholder(self, ids: list[int]) -> str:
         placeholder = f"{self._chat.mark}n{len(self._sampled)}n"

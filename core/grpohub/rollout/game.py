@@ -12,6 +12,8 @@ from typing import Any
 from grpohub.api.env import Env
 from grpohub.api.errors import describe
 from grpohub.api.spaces import TextOrMessages
+from grpohub.api.tool_calls import as_message
+from grpohub.api.tool_env import ToolEnv
 from grpohub.api.values import Attachment, Episode, Message, Stop
 from grpohub.rollout.calls import Caller, Fault, FaultLog
 from grpohub.rollout.replies import Reply
@@ -40,14 +42,16 @@ class Game:
         self.draw, self.member = draw, member
         self.messages: list[Message] = []
         self.replies: list[Reply] = []
+        self.tools: list[dict[str, Any]] = []
         self.stop: Stop | None = None
+        self.step_rewards: list[float] = []
+        self.last_words: Any = None
+        """The observation of the step that ended the episode, which no model sees."""
         self._rules, self._caller = rules, Caller(rules.timeout, "rollout.timeout")
         self._task = draw.task
-        self._step_rewards: list[float] = []
         self._info: dict[str, Any] = {}
         self._metrics: dict[str, float] = {}
         self._attachments: dict[str, Attachment] = {}
-        self._said = 0
         self._error: str | None = None
         self._open = False
 
@@ -60,9 +64,10 @@ class Game:
 
         async with self._guard("reset"):
             observation, _ = _unpack(await self._caller.call(reset), "observation", "info")
-            self.messages = _with_system(self._rules.system, _messages(observation))
+            self.messages = with_system(self._rules.system, _messages(observation))
             if not self.messages:
                 raise Fault("the first observation holds no message")
+            self.tools = self.env.tool_schemas if isinstance(self.env, ToolEnv) else []
 
     async def advance(self, reply: Reply | Stop) -> None:
         """Give the environment a reply, or tell it of the limit that leaves no room for one."""
@@ -75,7 +80,7 @@ class Game:
         async with self._guard("on_end"):
             self.stop = reply
             if (reward := await self._caller.call(lambda: self.env.on_end(reply))) is not None:
-                self._step_rewards.append(finite(reward, "its reward"))
+                self.step_rewards.append(finite(reward, "its reward"))
 
     async def solve(self) -> str | None:
         """The environment's own next reply."""
@@ -93,17 +98,22 @@ class Game:
                 self._rules.faults.report("the environment's close", fault)
         self._caller.release()
 
+    def as_message(self, reply: Reply) -> Message:
+        """The next reply as an OpenAI-style message."""
+        plain = {"role": "assistant", "content": reply.text}
+        message = as_message(reply.text, len(self.replies) + 1) if self.tools else plain
+        return message | ({"reasoning_content": reply.reasoning} if reply.reasoning else {})
+
     def episode(self) -> Episode:
         assert self.stop is not None
         last = self.replies[-1] if self.replies else Reply("")
         return Episode(
             task=self._task,
-            # The model never saw what followed its last reply.
-            messages=self.messages[: self._said] if self.replies else self.messages,
+            messages=self.messages,
             reply=last.text,
             reasoning=last.reasoning,
             info=self._info,
-            step_rewards=self._step_rewards,
+            step_rewards=self.step_rewards,
             metrics=self._metrics,
             attachments=self._attachments,
             turn_tokens=[len(reply.ids) for reply in self.replies if reply.ids],
@@ -115,18 +125,28 @@ class Game:
         )
 
     async def _step(self, reply: Reply) -> None:
-        thinking = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
-        self.messages.append({"role": "assistant", "content": reply.text, **thinking})
+        self.messages.append(self.as_message(reply))
         self.replies.append(reply)
-        self._said = len(self.messages)
         result = await self._caller.call(lambda: self.env.step(reply.text))
         names = ("observation", "reward", "terminated", "truncated", "info")
         observation, reward, terminated, truncated, self._info = _unpack(result, *names)
-        self._step_rewards.append(finite(reward, "its reward"))
+        self.step_rewards.append(finite(reward, "its reward"))
         if terminated or truncated:
             self.stop = "terminated" if terminated else "truncated"
-        else:
+        if self.stop is None and len(self.replies) < self._rules.max_turns:
             self.messages += _messages(observation)
+        elif self.tools and isinstance(observation, list):  # every call keeps its result
+            self.messages += [m for m in _messages(observation) if m["role"] == "tool"]
+        else:
+            self.last_words = observation
+
+    def _keep_metrics(self) -> None:
+        """A metric is only logged, so one that is no number must not cost the episode."""
+        for name, value in self.env.metrics.items():
+            try:
+                self._metrics[str(name)] = finite(value, "it")
+            except Fault as fault:
+                self._rules.faults.report(f"the metric {name!r} is left out", fault)
 
     @asynccontextmanager
     async def _guard(self, method: str) -> AsyncIterator[None]:
@@ -135,10 +155,7 @@ class Game:
             yield
             if self.stop is not None:
                 self._attachments = dict(self.env.attachments)
-                self._metrics = {
-                    str(name): finite(value, f"the metric {name!r}")
-                    for name, value in self.env.metrics.items()
-                }
+                self._keep_metrics()
         except Exception as error:
             fault = error if isinstance(error, Fault) else Fault(describe(error))
             self.stop = "timeout" if fault.timed_out else "error"
@@ -176,7 +193,7 @@ def _messages(observation: Any) -> list[Message]:
     return messages
 
 
-def _with_system(system: str | None, messages: list[Message]) -> list[Message]:
+def with_system(system: str | None, messages: list[Message]) -> list[Message]:
     if not system or not messages:
         return messages
     if messages[0]["role"] == "system":

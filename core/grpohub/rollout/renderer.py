@@ -4,10 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpohub.api.errors import UsageError, blame
+from grpohub.api.tool_calls import OPEN, as_message, write_call
 from grpohub.api.values import Message
-from grpohub.rollout.chat import Transcript
+from grpohub.rollout.chat import Transcript, through_stop
 from grpohub.rollout.codec import Codec
+from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.replies import Reply
+from grpohub.rollout.tool_formats import for_template
 from grpohub.sampling.protocol import Completion
 
 
@@ -38,9 +41,10 @@ class RendererChat:
                 _DefusingTokenizer(self.codec), config, chat_template_kwargs=variables or None
             )
             self.stop_ids = frozenset({*end_ids, *self.renderer.get_stop_token_ids()})
+            self.closer: int = self.renderer.get_stop_token_ids()[0]
 
-    def open(self) -> Transcript:
-        return _RendererTranscript(self.renderer, self.codec)
+    def open(self, tools: Schemas = ()) -> Transcript:
+        return _RendererTranscript(self, tools)
 
 
 class _DefusingTokenizer:
@@ -63,30 +67,52 @@ class _DefusingTokenizer:
 
 
 class _RendererTranscript:
-    def __init__(self, renderer: Any, codec: Codec) -> None:
-        self._renderer, self._codec = renderer, codec
+    def __init__(self, chat: RendererChat, tools: Schemas) -> None:
+        self._chat, self._renderer, self._codec = chat, chat.renderer, chat.codec
+        self._tools = self._codec.defuse(list(tools)) or None
         self._messages: list[Message] = []
         self._prompt: list[int] = []
         self._completion: list[int] = []
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        added = self._codec.defuse(list(messages))
+        added = [self._adapted(message) for message in messages]
         self._messages += added
         with blame("the renderer refuses the environment's messages"):
             bridged = self._completion and self._renderer.bridge_to_next_turn(
-                self._prompt, self._completion, added
+                self._prompt, self._completion, added, tools=self._tools
             )
             # Otherwise history is rendered anew. It starts a branch, in which it gets no loss.
-            rendered = bridged or self._renderer.render(self._messages, add_generation_prompt=True)
-        self._prompt = list(rendered.token_ids)
+            self._prompt = list(bridged.token_ids) if bridged else self._render(self._messages)
         return self._prompt
 
     def reply(self, completion: Completion) -> Reply:
         self._completion = completion.ids
-        parsed = self._renderer.parse_response(completion.ids, prompt_ids=self._prompt)
-        text, reasoning = parsed.content or "", parsed.reasoning_content or ""
-        thinking = {"reasoning_content": reasoning} if reasoning else {}
-        self._messages.append(
-            self._codec.defuse({"role": "assistant", "content": text, **thinking})
+        parsed = self._renderer.parse_response(
+            completion.ids, tools=self._tools, prompt_ids=self._prompt
         )
+        calls = [
+            write_call(call.name, call.arguments or {})
+            if call.status in ("ok", "unknown_tool")
+            else f"{OPEN}{call.raw}"  # left open, so that the environment reports it
+            for call in parsed.tool_calls
+        ]
+        text = "\n".join(filter(None, [parsed.content, *calls]))
+        reasoning = parsed.reasoning_content or ""
+        thinking = {"reasoning_content": reasoning} if reasoning else {}
+        self._messages.append(self._adapted(as_message(text, len(self._messages)) | thinking))
         return Reply(text, reasoning, completion.ids, completion.cut_off)
+
+    def compose(self, message: Message) -> list[int]:
+        with blame("the renderer refuses a reply"):
+            start = self._render(self._messages)
+            whole = self._render([*self._messages, self._adapted(message)], generate=False)
+        if whole[: len(start)] != start:
+            raise UsageError("this renderer's replies do not continue its prompts; try without it.")
+        return through_stop(whole[len(start) :], self._chat)
+
+    def _render(self, messages: list[Message], generate: bool = True) -> list[int]:
+        options = {"tools": self._tools, "add_generation_prompt": generate}
+        return list(self._renderer.render_ids(messages, **options))
+
+    def _adapted(self, message: Message) -> Message:
+        return self._codec.defuse(for_template(message))

@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import math
 import reprlib
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,10 +19,11 @@ Outcome = tuple[float | None, str | None]
 
 @dataclass(frozen=True)
 class Criterion:
-    """One reward, ready to call."""
+    """One reward with its settings."""
 
     label: str
-    function: Callable[..., Any]
+    build: Callable[[], Callable[..., Any]]
+    """Gives the reward its options."""
     per_group: bool
     weight: float
     timeout: float
@@ -31,11 +33,16 @@ class Criterion:
 class Scorer:
     """Different rewards run side by side, and so do the calls of an async one.
 
-    A synchronous reward gets one call at a time, so it need not be thread-safe.
+    A synchronous reward is built on a thread of its own and gets one call at a time there, so
+    it need not be thread-safe.
     """
 
     def __init__(self, criteria: Sequence[Criterion], concurrency: int) -> None:
         self._criteria, self._concurrency, self._faults = criteria, concurrency, FaultLog()
+        self._callers = {c.label: Caller(c.timeout, f"rewards.{c.label}.timeout") for c in criteria}
+        for caller in self._callers.values():
+            weakref.finalize(self, caller.release)
+        self._functions = {c.label: self._callers[c.label].build(c.build) for c in criteria}
 
     def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
         """The same episodes, with `rewards` and `reward`. Failed episodes reach no reward."""
@@ -47,14 +54,13 @@ class Scorer:
             for future in futures:
                 future.cancel()
         return [
-            [self._total(e, next(outcomes)) if e.error is None else e for e in group]
+            [self._total(e, next(outcomes, ())) if e.error is None else e for e in group]
             for group in groups
         ]
 
     async def _apply(self, criterion: Criterion, groups: list[list[Episode]]) -> list[Outcome]:
-        function = criterion.function
+        function, caller = self._functions[criterion.label], self._callers[criterion.label]
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        caller = Caller(criterion.timeout, f"rewards.{criterion.label}.timeout")
         turns = asyncio.Semaphore(self._concurrency if is_async else 1)
 
         async def apply(episodes: list[Episode]) -> list[Outcome]:
@@ -68,10 +74,7 @@ class Scorer:
             return [self._outcome(criterion, value) for value in values]
 
         units = groups if criterion.per_group else [[e] for group in groups for e in group]
-        try:
-            results = await asyncio.gather(*(apply(unit) for unit in units if unit))
-        finally:
-            caller.release()
+        results = await asyncio.gather(*(apply(unit) for unit in units if unit))
         return [outcome for outcomes in results for outcome in outcomes]
 
     def _outcome(self, criterion: Criterion, value: Any) -> Outcome:

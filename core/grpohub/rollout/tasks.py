@@ -54,21 +54,35 @@ class Split:
         return task
 
 
-class TaskOrder:
-    """An endless order of training tasks: each epoch is a new shuffle, without repeats."""
+class Shuffle:
+    """An endless order of indices: each epoch is a new shuffle, without repeats."""
 
-    def __init__(self, split: Split, seed: int, label: str) -> None:
-        self.split, self._seed, self._label = split, seed, label
-        self._length = min(len(split), LONGEST_EPOCH)
+    def __init__(self, size: int, seed: int, label: str) -> None:
+        self._size, self._purpose = size, (seed, label, "order")
+        self._length = min(size, LONGEST_EPOCH)
         self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
 
-    def draw(self, number: int) -> Draw:
+    def __getitem__(self, number: int) -> int:
         epoch, place = divmod(number, self._length)
         if epoch != self._epoch:
-            random = np.random.default_rng(derive(self._seed, self._label, "order", epoch))
-            self._epoch = epoch
-            self._order = random.choice(len(self.split), self._length, replace=False)
-        return Draw(self.split[int(self._order[place])], (self._seed, self._label, "train", number))
+            random = np.random.default_rng(derive(*self._purpose, epoch))
+            self._epoch, self._order = epoch, random.choice(self._size, self._length, replace=False)
+        return int(self._order[place])
+
+
+class TaskOrder:
+    """The training tasks in the order of a run."""
+
+    def __init__(self, split: Split, seed: int, label: str) -> None:
+        self.split, self._purpose = split, (seed, label, "train")
+        self._shuffle = Shuffle(len(split), seed, label)
+
+    def draw(self, number: int) -> Draw:
+        return Draw(self.split[self._shuffle[number]], (*self._purpose, number))
+
+    def batch(self, step: int, size: int) -> list[Draw]:
+        """The draws of a step, counted from 1."""
+        return [self.draw(number) for number in range((step - 1) * size, step * size)]
 
 
 def held_out(split: Split, count: int, seed: int, label: str) -> list[Draw]:
@@ -80,6 +94,8 @@ def held_out(split: Split, count: int, seed: int, label: str) -> list[Draw]:
 
 def warn_of_overlap(train: Split, draws: Sequence[Draw]) -> None:
     """Catch an environment that ignores `split`, from the first of its training tasks."""
+    if not draws:
+        return
     first = (train[index] for index in range(min(len(train), OVERLAP_SAMPLE)))
     seen = {repr(task) for task in first}
     if shared := [draw.task.id for draw in draws if repr(draw.task) in seen]:

@@ -1,10 +1,12 @@
 """Writing a run folder. `docs/runs.md` describes its format."""
 
+import hashlib
 import itertools
 import json
 import math
+import mimetypes
 import platform
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
@@ -12,10 +14,10 @@ from pathlib import Path
 from typing import Any
 
 from grpohub.api.errors import RunError, UsageError
-from grpohub.api.values import Episode
+from grpohub.api.values import Attachment, Episode
 
 FORMAT = 1
-_CONTENTS = ("run.json", "config.toml", "metrics.jsonl", "episodes", "checkpoints")
+_CONTENTS = ("run.json", "config.toml", "metrics.jsonl", "episodes", "attachments", "checkpoints")
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
 
 
@@ -32,10 +34,9 @@ def check_free(path: Path) -> None:
     if not nearest.is_dir():
         raise UsageError(f"{nearest} is a file, so no run fits in {path}; choose another --out.")
     if (path / "run.json").exists():
-        raise UsageError(
-            f"{path} already holds a run; choose another --out. "
-            f"To go on from its weights, add --model {path}."
-        )
+        saved = any(path.glob("checkpoints/step-*"))
+        advice = f" To go on from its weights, add --model {path}." * saved
+        raise UsageError(f"{path} already holds a run; choose another --out.{advice}")
     if taken := [name for name in _CONTENTS if (path / name).exists()]:
         raise UsageError(
             f"{path} already holds {taken[0]}, which a run writes; choose another --out."
@@ -45,7 +46,9 @@ def check_free(path: Path) -> None:
 class RunFolder:
     """A new run's folder. Creating it claims it."""
 
-    def __init__(self, path: Path, config: str, hardware: Mapping[str, Any]) -> None:
+    def __init__(
+        self, path: Path, config: str, hardware: Mapping[str, Any], facts: Mapping[str, Any]
+    ) -> None:
         self.path = path
         check_free(path)
         about = {
@@ -54,11 +57,12 @@ class RunFolder:
             "versions": {"python": platform.python_version()}
             | {name: metadata.version(name) for name in _PACKAGES},
             "hardware": {"platform": platform.platform(), **hardware},
+            **facts,
         }
         try:
             path.mkdir(parents=True, exist_ok=True)
             with (path / "run.json").open("x", encoding="utf-8") as file:
-                file.write(json.dumps(about, indent=2) + "\n")
+                file.write(json.dumps(about, indent=2, default=str) + "\n")
             (path / "config.toml").write_text(config, encoding="utf-8")
             (path / "episodes").mkdir()
         except OSError as error:
@@ -73,9 +77,12 @@ class RunFolder:
             file.write(json.dumps(row) + "\n")
 
     def add_episodes(
-        self, step: int, env: str, episodes: Iterable[tuple[int, Episode, float | None]]
+        self,
+        step: int,
+        env: str,
+        groups: Sequence[Sequence[Episode]],
+        advantages: Sequence[Sequence[float | None]],
     ) -> None:
-        """`episodes` holds each one with the number of its group and its advantage."""
         rows = (
             {
                 "env": env,
@@ -90,12 +97,23 @@ class RunFolder:
                 "turn_tokens": episode.turn_tokens,
                 "metrics": episode.metrics,
                 "error": episode.error,
+                "attachments": {k: self._keep(v) for k, v in episode.attachments.items()},
             }
-            for group, episode, advantage in episodes
+            for group, episodes in enumerate(groups)
+            for episode, advantage in zip(episodes, advantages[group], strict=True)
         )
-        text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
         with writing(self.path):
+            text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
             (self.path / "episodes" / f"step-{step:06d}.jsonl").write_text(text, encoding="utf-8")
+
+    def _keep(self, attachment: Attachment) -> dict[str, str]:
+        """Named by content, so that a picture that recurs is stored once."""
+        suffix = mimetypes.guess_extension(attachment.media_type) or ".bin"
+        name = f"attachments/{hashlib.sha256(attachment.data).hexdigest()[:24]}{suffix}"
+        if not (file := self.path / name).exists():
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(attachment.data)
+        return {"path": name, "media_type": attachment.media_type}
 
 
 @contextmanager

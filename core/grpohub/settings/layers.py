@@ -78,7 +78,7 @@ def read_flags(flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
         except UsageError:
             raise
         except ValueError:
-            values[key] = text
+            values[key] = {"True": True, "False": False}.get(text, text)
     return values, typed
 
 

@@ -13,6 +13,7 @@ from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.validation import validate, values_of
 from grpohub.hub.files import absolute, label_of
+from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
 from grpohub.settings import schema
 from grpohub.settings.layers import Given, Layer, merge, nest, read_file
@@ -49,7 +50,20 @@ def gather(
     if rewards:
         values = choose_rewards(values, rewards)
     named = {key: value for key, value in flags.items() if value is not None}
-    return Given(merge(values, nest(settings), named), typed)
+    flagged = nest(settings)
+    _check_rate(values, flagged)
+    return Given(merge(values, flagged, named), typed)
+
+
+def _check_rate(file: Layer, flags: Layer) -> None:
+    match file, flags:
+        case _, {"optimizer": {"lr": _}}:
+            pass
+        case {"lora": {"rank": rank}, "optimizer": {"lr": lr}}, {"lora": {"rank": 0}} if rank:
+            raise UsageError(
+                f"the settings file has optimizer.lr = {lr} for LoRA, which may wreck a model that "
+                f"trains all weights; choose one too, as --set optimizer.lr={schema.ALL_WEIGHTS_LR}"
+            )
 
 
 def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
@@ -63,12 +77,13 @@ def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
     cls = scope.env(type(source) if isinstance(source, Env) else source)
     name = absolute(source) if isinstance(source, str) else _reference(cls)
     values = {**given.values, "environment": name}
-    options = validate(Settings, values, "", given.typed).env
-    if isinstance(source, Env) and options:
-        raise UsageError("an environment instance has its options already; pass its class instead.")
-    instance = source if isinstance(source, Env) else _build(cls, options, given.typed)
+    asked = validate(Settings, values, "", given.typed)
+    instance = source if isinstance(source, Env) else _build(cls, asked.env, given.typed)
     with blame(f"the defaults of {cls.__name__} cannot be read"):
         defaults = nest(instance.defaults)
+    if not asked.default_rewards:
+        tables = defaults.get("rewards", {})
+        defaults["rewards"] = {label: tables[label] for label in asked.rewards if label in tables}
     settings = validate(Settings, merge(defaults, values), "", given.typed)
     rewards = resolve_rewards(
         instance, settings.rewards, settings.default_rewards, scope, given.typed
@@ -86,6 +101,10 @@ def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
 
 def _reference(cls: type[Env]) -> str:
     """A name that finds this class again, if it has a file."""
+    targets = (cls, f"{cls.__module__}:{cls.__name__}")
+    for entry in registry().entries:
+        if entry.kind == "envs" and entry.target in targets:
+            return entry.name
     file = getattr(inspect.getmodule(cls), "__file__", None) or ""
     return absolute(f"{file}:{cls.__name__}") if file.endswith(".py") else cls.__name__
 
@@ -102,6 +121,8 @@ def _build(cls: type[Env], options: Layer, typed: Mapping[str, str]) -> Env:
 
 
 def _rollout(rollout: schema.Rollout, env: Env) -> schema.Rollout:
+    if env.max_turns is None and rollout.max_turns is None:
+        raise UsageError(f"{type(env).__name__}.max_turns must be a number, so that episodes end.")
     return validate(schema.Rollout, merge({"max_turns": env.max_turns}, _set(rollout)), "rollout")
 
 

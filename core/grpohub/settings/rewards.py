@@ -56,7 +56,7 @@ def resolve_rewards(
         given = tables[label].model_dump(exclude_unset=True) if label in tables else {}
         source, own = _own(label, env.rewards.get(label, 1.0))
         if name := given.get("name"):
-            if not isinstance(source, str) or label_of(name) != label_of(source):
+            if not isinstance(source, str) or absolute(name) != absolute(source):
                 own = {"weight": own["weight"]}  # the options belong to another reward
             source = name
         part = _find(source, scope, label, env) if isinstance(source, str) else source

@@ -13,11 +13,17 @@ from grpohub.api.validation import values_of
 from grpohub.settings.schema import Settings
 
 _SECRET_KEY = re.compile(
-    r"(^|[_-])(api[_-]?key|secret([_-]key)?|password|passwd|credentials?|authorization"
-    r"|(access|auth|api|bearer|hf|hub)[_-]?token|(access|private)[_-]key)$|^token$",
+    r"(^|[_-])((api)?keys?|(?<!stop_)(?<!eos_)(?<!bos_)(?<!pad_)token|secret|passw(or)?d|credentials?"
+    r"|authorization)$",
     re.IGNORECASE,
 )
-_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@")
+# These say which field of the data to read, and hold no secret.
+_FIELD_KEY = re.compile(
+    r"(answer|prompt|question|id|text|label|target|input|output|sort|info)_keys?"
+)
+_URL_WITH_PASSWORD = re.compile(
+    r"://[^/\s]+@|://\S*[?&][\w-]*(key|token|secret|sig)\w*=", re.IGNORECASE
+)
 _SECRET_TYPES = (pydantic.SecretStr, pydantic.SecretBytes, pydantic.Secret)
 
 
@@ -50,12 +56,16 @@ def _plain(value: Any, key: str, left_out: list[str]) -> Any:
         return table
     if isinstance(value, list | tuple):
         return [_plain(item, key, left_out) for item in value]
+    if isinstance(value, re.Pattern) and value.flags != re.compile(value.pattern).flags:
+        raise _Unsaved
     if isinstance(value, Path):
         return str(value.expanduser().resolve())
     if value is None or isinstance(value, _SECRET_TYPES):
         raise _Unsaved
     if type(value) is str:
-        if _SECRET_KEY.search(key.rpartition(".")[2]) or _URL_WITH_PASSWORD.search(value):
+        name = key.rpartition(".")[2]
+        named_secret = _SECRET_KEY.search(name) and not _FIELD_KEY.fullmatch(name)
+        if value and (named_secret or _URL_WITH_PASSWORD.search(value)):
             raise _Unsaved
         return value
     if type(value) in (bool, int, float):

@@ -1,5 +1,6 @@
 """Every setting, as one pydantic tree."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -45,7 +46,7 @@ class RewardSettings(Table):
 
 class Batch(Table):
     prompts: PositiveInt = 4
-    """Tasks in a step."""
+    """Tasks in a step; for `sft`, examples."""
     group_size: PositiveInt = 8
     """Episodes for each task."""
 
@@ -130,6 +131,11 @@ class Eval(Table):
     """If not given, 0 (greedy) for one draw and `sampling.temperature` for more."""
 
 
+class Sft(Table):
+    data: Path | None = None
+    """Conversations in JSON Lines for `grpohub sft`, in place of the environment's `solve`."""
+
+
 class Checkpoint(Table):
     every: NonNegativeInt = 50
     """Steps between checkpoints, besides the last. 0 saves only the last."""
@@ -164,5 +170,6 @@ class Settings(Table):
     optimizer: Optimizer = Optimizer()
     lora: Lora = Lora()
     learner: Learner = Learner()
+    sft: Sft = Sft()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()

@@ -18,7 +18,7 @@ class Actor:
     """Plays episodes with the policy's weights as of the last hand-over."""
 
     def __init__(self, settings: Settings, source: Source, *, frozen: bool = False) -> None:
-        self._settings, chat, rank = settings, settings.chat, settings.lora.rank
+        chat, rank = settings.chat, settings.lora.rank
         if chat.renderer:
             renderer_config(chat.renderer)
         lora = Lora(rank, 2 * rank, settings.lora.targets, derive(settings.seed, "lora"))
@@ -40,14 +40,12 @@ class Actor:
                 f"{policy.context_length} positions; lower it."
             )
         sampling = settings.sampling
+        self.limits = (sampling.max_tokens, self.max_context or sys.maxsize)
+        """Tokens in a reply and in an episode."""
         self.sampler = LocalSampler(policy, sampling.max_rows, int(sampling.cache_gb * 2**30))
 
     def player(self, temperature: float) -> ModelPlayer:
-        max_tokens, max_context = (
-            self._settings.sampling.max_tokens,
-            self.max_context or sys.maxsize,
-        )
-        return ModelPlayer(self.sampler, self.chat, max_tokens, max_context, temperature)
+        return ModelPlayer(self.chat, *self.limits, self.sampler, temperature)
 
     def hand_over(self) -> None:
         """Give the sampler the policy's weights, and confirm that it has them."""

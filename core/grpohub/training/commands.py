@@ -3,12 +3,17 @@
 import logging
 from pathlib import Path
 
+from grpohub.api.errors import UsageError
+from grpohub.hub.files import running
 from grpohub.rollout.playing import Player, solver
 from grpohub.runs.folder import RunFolder, check_free, fresh_path
 from grpohub.settings.plan import Plan
 from grpohub.settings.saving import to_toml
+from grpohub.training.grpo import Grpo
+from grpohub.training.imitation import Imitation
+from grpohub.training.loop import run
 from grpohub.training.measures import Evaluation, summarise
-from grpohub.training.parts import build_arena, held_out_draws
+from grpohub.training.parts import build_arena, closing, held_out_draws, provenance
 from grpohub.training.progress import Progress
 from grpohub.training.results import Result
 from grpohub.training.setup import Setup
@@ -17,21 +22,36 @@ from grpohub.training.sources import find_source
 log = logging.getLogger(__name__)
 
 
-def run_training(plan: Plan, out: Path | None, progress: Progress) -> Result:
+def run_training(
+    plan: Plan, out: Path | None, progress: Progress, supervised: bool = False
+) -> Result:
     """The folder is made last, so a run that cannot start leaves nothing behind."""
+    if running:
+        raise UsageError(
+            f"{running[-1]} starts training when it is imported; put that call under "
+            "`if __name__ == '__main__':`."
+        )
     if out is not None:
         check_free(out := out.expanduser())
-    setup = Setup(plan)
-    from grpohub.training.loop import run
-
-    hardware = setup.actor.policy.network.placement.describe()
-    folder = RunFolder(out or fresh_path(plan.label), to_toml(setup.settings), hardware)
-    title = f"{plan.settings.model} on {plan.label} ({hardware['device']}, {hardware['precision']})"
-    progress.start(title, setup.settings.steps, folder.path)
-    return run(setup, folder, progress)
+    with closing(plan):
+        method = Imitation(plan) if supervised else Grpo(plan)
+        facts = {"command": method.command, "environment": provenance(plan)}
+        setup = Setup(plan, method.order, method.loss, method.temperature, method.filled)
+        hardware = setup.actor.policy.network.placement.describe()
+        path = out or fresh_path(plan.label + "-sft" * supervised)
+        folder = RunFolder(path, to_toml(setup.settings), hardware, facts)
+        where = f"{hardware['device']}, {hardware['precision']}"
+        title = f"{plan.settings.model} on {plan.label} ({where})"
+        progress.start(title, setup.settings.steps, folder.path)
+        return run(setup, method, folder, progress)
 
 
 def run_evaluation(plan: Plan, solve: bool = False) -> Evaluation:
+    with closing(plan):
+        return _evaluate(plan, solve)
+
+
+def _evaluate(plan: Plan, solve: bool) -> Evaluation:
     settings, draws = plan.settings, held_out_draws(plan)
     source = None if solve else find_source(plan)[0]
     arena = build_arena(plan)

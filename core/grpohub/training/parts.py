@@ -1,6 +1,8 @@
 """Building the parts that a plan names. None of them needs a model."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from grpohub.api.env import Env
@@ -9,26 +11,28 @@ from grpohub.api.parts import mark_of
 from grpohub.hub.files import absolute, label_of
 from grpohub.hub.parts import ADVANTAGE_INPUTS, Advantage, bind, check_options
 from grpohub.rollout.arena import Arena
+from grpohub.rollout.calls import Caller, Fault, submit
 from grpohub.rollout.game import Rules
 from grpohub.rollout.scoring import Criterion, Scorer
-from grpohub.rollout.tasks import Draw, Split, held_out
+from grpohub.rollout.tasks import Draw, Split, TaskOrder, held_out
 from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Algorithm
 
 
-def build_arena(plan: Plan, instance: Env | None = None) -> Arena:
+def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) -> Arena:
     """Each game gets a new environment, unless `instance` is given."""
     settings, cls, config = plan.settings, type(plan.env), plan.env.config
     criteria = [
         Criterion(
             label,
-            bind(plan.rewards[label], table.options, f"rewards.{label}"),
+            functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
             per_group=mark_of(plan.rewards[label]) == "group_reward",
             weight=table.weight,
             timeout=table.timeout,
             on_failure=table.on_failure,
         )
         for label, table in settings.rewards.items()
+        if scored
     ]
     rollout = settings.rollout
     rules = Rules(
@@ -41,6 +45,27 @@ def build_arena(plan: Plan, instance: Env | None = None) -> Arena:
     return Arena(
         rules, Scorer(criteria, rollout.concurrency), rollout.concurrency, rollout.lockstep
     )
+
+
+@contextmanager
+def closing(plan: Plan) -> Iterator[None]:
+    """Close the instance that was asked for tasks, as every other one is."""
+    try:
+        yield
+    finally:
+        caller = Caller(plan.settings.rollout.timeout, "rollout.timeout")
+        with suppress(Fault):  # it was never reset, which its `close` need not expect
+            submit(caller.call(plan.env.close)).result()
+        caller.release()
+
+
+def provenance(plan: Plan) -> dict[str, Any]:
+    with blame(f"{type(plan.env).__name__}.provenance failed"):
+        return dict(plan.env.provenance())
+
+
+def training_order(plan: Plan) -> TaskOrder:
+    return TaskOrder(Split(plan.env, "train"), plan.settings.seed, plan.label)
 
 
 def held_out_draws(plan: Plan) -> list[Draw]:

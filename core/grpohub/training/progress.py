@@ -1,7 +1,10 @@
 """Telling the user how a run is going, in plain lines."""
 
+import logging
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -34,6 +37,20 @@ class PlainProgress(Progress):
             score = with_error(metrics["eval/reward"], metrics["eval/stderr"])
             self.say(f"step {metrics['step']}/{self.steps}  held-out reward {score}")
 
+    @contextmanager
+    def showing_log(self) -> Iterator[None]:
+        """Show grpohub's notes too, unless the program has set up logging itself."""
+        logger, handler = logging.getLogger("grpohub"), logging.StreamHandler()
+        level = logger.level
+        if not logger.hasHandlers():
+            logger.addHandler(handler)
+            logger.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+
     def show_step(self, step: int, status: str) -> None:
         self.say(f"step {step}/{self.steps}  {status}")
 
@@ -41,13 +58,17 @@ class PlainProgress(Progress):
         print(line, file=sys.stderr, flush=True)
 
     def _status(self, metrics: Metrics) -> str:
-        step, seconds, unscored = metrics["step"], metrics["time/step"], metrics["reward/unscored"]
+        step, seconds = metrics["step"], metrics["time/step"]
         left = (time.monotonic() - self._began) / step * (self.steps - step)
-        return (
-            f"reward {number(metrics['reward/mean'])}{f' ({unscored} unscored)' * bool(unscored)}  "
-            f"{seconds:.1f} s/step  {metrics['tokens/sampled'] / seconds:.0f} tokens/s  "
-            f"{timedelta(seconds=round(left))} left"
-        )
+        if "reward/mean" in metrics:
+            unscored, tokens = metrics["reward/unscored"], metrics["tokens/sampled"]
+            score = f"reward {number(metrics['reward/mean'])}" + f" ({unscored} unscored)" * bool(
+                unscored
+            )
+        else:
+            score, tokens = f"loss {number(metrics.get('loss'))}", metrics["tokens/trained"]
+        speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
+        return f"{score}  {speed}  {timedelta(seconds=round(left))} left"
 
 
 def number(value: float | None) -> str:

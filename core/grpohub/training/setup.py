@@ -1,10 +1,16 @@
 """Everything that a run needs, built so that mistakes show before the model loads."""
 
-from grpohub.rollout.tasks import Split, TaskOrder, warn_of_overlap
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from grpohub.api.parts import LossBatch
+from grpohub.rollout.calls import submit
+from grpohub.rollout.game import Game
+from grpohub.rollout.seat import Seat
+from grpohub.rollout.tasks import TaskOrder, warn_of_overlap
 from grpohub.settings.plan import Plan
-from grpohub.training.parts import build_algorithm, build_arena, held_out_draws
+from grpohub.training.parts import build_arena, held_out_draws
 from grpohub.training.sources import find_source, lora_settings
-from grpohub.training.watch import Watch
 
 TOKEN_BUDGET = {"cpu": 768}
 TOKEN_BUDGET_ON_GPU = 8192
@@ -13,16 +19,21 @@ TOKEN_BUDGET_ON_GPU = 8192
 class Setup:
     """The stages of one run, joined. `settings` has every value filled in."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        order: TaskOrder,
+        loss: Callable[[LossBatch], Any],
+        temperature: float,
+        filled: Mapping[str, Any],
+    ) -> None:
         source, model = find_source(plan)
         self.label = plan.label
-        self.order = TaskOrder(Split(plan.env, "train"), plan.settings.seed, plan.label)
         self.held_out = held_out_draws(plan) if plan.settings.eval.every else []
-        warn_of_overlap(self.order.split, self.held_out)
-        self.advantage, loss, algorithm = build_algorithm(plan)
-        filled = {"model": model, "lora": lora_settings(plan, source), **algorithm}
+        warn_of_overlap(order.split, self.held_out)
+        filled = {"model": model, "lora": lora_settings(plan, source), **filled}
         settings = plan.settings.model_copy(update=filled)
-        self.arena, self.watch = build_arena(plan), Watch(settings)
+        self.arena = build_arena(plan)
 
         # These take seconds to import, which a mistake above should not have to wait for.
         from grpohub.learning.learner import Learner
@@ -36,7 +47,7 @@ class Setup:
         budget = settings.learner.token_budget or TOKEN_BUDGET.get(
             network.placement.device.type, TOKEN_BUDGET_ON_GPU
         )
-        self.learner = Learner(network, loss, settings.sampling.temperature, budget, tree)
+        self.learner = Learner(network, loss, temperature, budget, tree)
         self.optimizer = Optimizer(
             self.actor.policy.trainable.values(), **settings.optimizer.model_dump(exclude={"name"})
         )
@@ -45,3 +56,15 @@ class Setup:
             "rollout": settings.rollout.model_copy(update={"max_context": self.actor.max_context}),
         }
         self.settings = settings.model_copy(update=filled)
+        self._try_the_template(Game(self.arena.rules, order.draw(0), 0))
+
+    def _try_the_template(self, game: Game) -> None:
+        """A template that refuses the first prompt must do so before the run's folder is made."""
+
+        async def start_and_close() -> None:
+            await game.start()
+            await game.close()
+
+        submit(start_and_close()).result()
+        if game.stop is None:
+            Seat(self.actor.chat, game.tools).prompt(game.messages)

@@ -1,0 +1,149 @@
+"""Environments in which the model calls tools."""
+
+import asyncio
+import inspect
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import pydantic
+import pydantic_core
+
+from grpohub.api.env import Env, EnvConfig
+from grpohub.api.errors import did_you_mean
+from grpohub.api.tool_calls import Call, call_id, read_calls, write_call
+from grpohub.api.tool_schemas import tools_of
+from grpohub.api.validation import values_of
+from grpohub.api.values import Message, Observation
+
+
+class ToolError(Exception):
+    """Raise it in a tool to tell the model what it did wrong. The episode goes on."""
+
+
+class ToolEnv(Env):
+    """Turns the methods marked `@tool` into tools.
+
+    A tool's result goes to the model as text, or as JSON if it is not a string. If a tool or
+    `on_reply` is `async def`, `step` returns a coroutine.
+    """
+
+    max_calls = 64
+    """Calls in an episode. Using them up truncates it."""
+    max_calls_per_turn = 8
+    max_result_chars = 8000
+    _ending: float | None
+
+    def __init__(self, config: EnvConfig | None = None) -> None:
+        super().__init__(config)
+        cls: type = type(self)
+        self._tools = tools_of(cls)
+        self._begin()
+
+    @property
+    def tool_schemas(self) -> list[dict[str, Any]]:
+        """The tools in OpenAI's form."""
+        return [tool.schema for tool in self._tools.values()]
+
+    @staticmethod
+    def write_call(name: str, /, **arguments: Any) -> str:
+        """A call as reply text, for `solve` and for tests. Join several with line breaks."""
+        return write_call(name, arguments)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        start = super().reset(seed=seed, options=options)
+        self._begin()
+        return start
+
+    def end(self, reward: float = 0.0) -> None:
+        """End the episode after this call, with a step reward. Later calls do not run."""
+        self._ending = reward
+
+    def on_reply(self, text: str) -> Observation | None:
+        """Handle a reply that calls no tool. Return an observation to go on, or None to end."""
+        return None
+
+    def step(self, action: str) -> Any:
+        hooks = (getattr(self, name) for name in (*self._tools, "on_reply"))
+        if any(map(inspect.iscoroutinefunction, hooks)):
+            return self._step(action, _awaited)
+        # With nothing to wait for, the coroutine runs to its end at once.
+        try:
+            self._step(action, _called).send(None)
+        except StopIteration as finished:
+            return finished.value
+
+    def _begin(self) -> None:
+        self.info: dict[str, Any] = {}
+        """Returned as each step's info, so that rewards find it in `episode.info`."""
+        self.metrics |= {"tool_calls": 0, "tool_errors": 0}
+        self._turn = self._calls = 0
+        self._ending = None
+
+    async def _step(self, action: str, run: Callable[..., Any]) -> Any:
+        self._turn += 1
+        if calls := read_calls(action):
+            observation: Observation | None = await self._answer(calls, run)
+        else:
+            observation = await run(self.on_reply, action)
+        ended = self._ending is not None or observation is None
+        spent = not ended and self._calls >= self.max_calls
+        return observation or "", self._ending or 0.0, ended, spent, dict(self.info)
+
+    async def _answer(self, calls: list[Call], run: Callable[..., Any]) -> list[Message]:
+        allowed, results = min(self.max_calls_per_turn, self.max_calls - self._calls), []
+        for index, call in enumerate(calls[: allowed + 1]):
+            try:
+                if index == allowed:
+                    raise ToolError(f"only {allowed} calls are allowed now; the rest did not run")
+                self._calls += 1
+                self._count("tool_calls")
+                arguments = self._arguments(call)
+                text = _as_text(await run(getattr(self, call.name), **arguments))
+            except ToolError as error:
+                self._count("tool_errors")
+                text = f"Error: {error}"
+            if (extra := len(text) - self.max_result_chars) > 0:
+                text = f"{text[: self.max_result_chars]}\n[{extra:,} more characters cut]"
+            name = call.name if call.name in self._tools else "unknown"
+            identity = {"tool_call_id": call_id(self._turn, index), "name": name}
+            results.append({"role": "tool", **identity, "content": text})
+            if self._ending is not None:
+                break
+        return results
+
+    def _count(self, metric: str) -> None:
+        self.metrics[metric] = self.metrics.get(metric, 0) + 1
+
+    def _arguments(self, call: Call) -> dict[str, Any]:
+        if call.problem:
+            raise ToolError(call.problem)
+        if call.name not in self._tools:
+            hint = did_you_mean(call.name[:80], self._tools)
+            known = ", ".join(self._tools)
+            raise ToolError(f"there is no tool {reprlib.repr(call.name)}{hint} The tools: {known}")
+        try:
+            return values_of(self._tools[call.name].arguments.model_validate(call.arguments))
+        except pydantic.ValidationError as error:
+            problems = (
+                f"{'.'.join(map(str, p['loc'])):.80}: {p['msg']}" for p in error.errors()[:3]
+            )
+            raise ToolError(f"invalid arguments for {call.name}: {'; '.join(problems)}") from None
+
+
+async def _called(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    return function(*arguments, **named)
+
+
+async def _awaited(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(*arguments, **named)
+    return await asyncio.to_thread(function, *arguments, **named)
+
+
+def _as_text(result: Any) -> str:
+    if isinstance(result, str):
+        return result
+    return "Done." if result is None else pydantic_core.to_json(result, fallback=str).decode()

@@ -1,0 +1,56 @@
+"""A tool's JSON schema and argument check, from its type hints and docstring."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from grpohub.api.errors import blame
+from grpohub.api.parts import mark_of
+from grpohub.api.validation import options_model
+
+
+@dataclass(frozen=True)
+class Tool:
+    arguments: type[pydantic.BaseModel]
+    schema: dict[str, Any]
+    """In OpenAI's form, which chat templates take."""
+
+
+class _Untitled(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # a title repeats the name, and costs tokens in every prompt
+
+
+@functools.cache
+def tools_of(cls: type) -> dict[str, Tool]:
+    """The marked methods, in the order of definition. A method that overrides a tool is one too."""
+    members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
+    marked = {name: member for name, member in members if mark_of(member) == "tool"}
+    methods = {name: getattr(cls, name) for name in marked}
+    return {
+        name: _tool(name, method, method.__doc__ or marked[name].__doc__ or "")
+        for name, method in methods.items()
+        if method is not None
+    }
+
+
+def _tool(name: str, method: Callable[..., Any], docstring: str) -> Tool:
+    import docstring_parser
+
+    with blame(f"the arguments of the tool {name!r} have no JSON schema"):
+        arguments = options_model(method)
+        parameters = arguments.model_json_schema(schema_generator=_Untitled)
+    del parameters["title"]
+    doc = docstring_parser.parse(inspect.cleandoc(docstring))
+    for parameter in doc.params:
+        if parameter.arg_name in parameters["properties"] and parameter.description:
+            text = " ".join(parameter.description.split())
+            parameters["properties"][parameter.arg_name]["description"] = text
+    description = " ".join((doc.description or "").split())
+    function = {"name": name, "description": description, "parameters": parameters}
+    return Tool(arguments, {"type": "function", "function": function})

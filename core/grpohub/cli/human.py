@@ -1,0 +1,110 @@
+"""`grpohub play`: a person in the model's seat."""
+
+import ast
+import sys
+from collections.abc import Sequence
+
+from grpohub.api.errors import RunError, UsageError
+from grpohub.api.tool_calls import write_call
+from grpohub.api.values import Stop
+from grpohub.cli import results, terminal
+from grpohub.cli.describing import tool_rows
+from grpohub.rollout.dialects import Schemas
+from grpohub.rollout.game import Game
+from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.tasks import Draw, Split
+from grpohub.settings.plan import Plan
+from grpohub.training.measures import summarise
+from grpohub.training.parts import build_arena, closing, training_order
+
+SEARCHED_TASKS = 200_000
+
+
+def play(plan: Plan, task_id: str | None) -> None:
+    person = _Person()
+    with closing(plan):
+        draw = training_order(plan).draw(0) if task_id is None else _find(plan, task_id)
+        terminal.say(f"Task {draw.task.id!r}. A line that ends in \\ goes on; Ctrl-D gives up.\n")
+        groups = build_arena(plan).play([draw], 1, person)
+    (episode,) = groups[0].episodes
+    person.catch_up()
+    terminal.section(
+        f"\nThe episode ended: {episode.stop}", results.scores(plan, summarise(groups))
+    )
+    if episode.error:
+        raise RunError(f"the episode could not be scored: {episode.error}")
+
+
+def _find(plan: Plan, task_id: str) -> Draw:
+    for name in ("train", "eval"):
+        split = Split(plan.env, name)
+        for index in range(min(len(split), SEARCHED_TASKS)):
+            if str(split[index].id) == task_id:
+                return Draw(split[index], (plan.settings.seed, plan.label, name, index))
+    raise UsageError(
+        f"no task among the first {SEARCHED_TASKS:,} of either split has the id {task_id!r}; "
+        f"ids look like {split[0].id!r}."
+    )
+
+
+class _Person:
+    def __init__(self) -> None:
+        self._game: Game | None = None
+        self._messages = self._rewards = 0
+
+    def __call__(self, games: Sequence[Game]) -> list[Reply | Stop]:
+        (game,) = games
+        if self._game is None:
+            terminal.section(
+                'Tools: type calls as name("text", key=3); name()', tool_rows(game.tools)
+            )
+        self._game = game
+        self.catch_up()
+        text = _read()
+        self._messages += text is not None  # the person has seen their own reply
+        return ["max_turns" if text is None else typed_reply(_with_calls(text, game.tools))]
+
+    def catch_up(self) -> None:
+        """Show what the environment has said and given since the last reply."""
+        if (game := self._game) is None:
+            return
+        for reward in game.step_rewards[self._rewards :]:
+            terminal.say(f"step reward {reward:+.3g}", "green" if reward > 0 else "yellow")
+        for message in game.messages[self._messages :]:
+            terminal.say(f"{message['role']}:", "cyan")
+            terminal.say(message["content"])
+        if game.last_words and isinstance(game.last_words, str):
+            terminal.say(game.last_words)
+        self._messages, self._rewards = len(game.messages), len(game.step_rewards)
+
+
+def _read() -> str | None:
+    lines: list[str] = []
+    try:
+        while (line := input("... " if lines else "> ")).endswith("\\"):
+            lines.append(line[:-1])
+    except EOFError:
+        return None
+    text = "\n".join([*lines, line]).removesuffix("\r")
+    if not sys.stdin.isatty():  # nothing echoed it
+        terminal.say(text)
+    return text
+
+
+def _with_calls(text: str, tools: Schemas) -> str:
+    """Turn name(value, key=value) into a tool call. Nothing is run: values must be literals."""
+    keys = {t["function"]["name"]: list(t["function"]["parameters"]["properties"]) for t in tools}
+    calls = []
+    try:
+        for statement in ast.parse(text.strip()).body if tools else ():
+            match statement:
+                case ast.Expr(ast.Call(ast.Name(name), args, keywords)):
+                    # A value too many gets a key that the tool will refuse.
+                    names = [*keys.get(name, ()), *(f"value {n + 1}" for n in range(len(args)))]
+                    nodes = [*zip(names, args, strict=False), *((k.arg, k.value) for k in keywords)]
+                    calls.append(write_call(name, {k: ast.literal_eval(v) for k, v in nodes}))
+                case _:
+                    return text
+    except (SyntaxError, ValueError, TypeError, RecursionError):
+        return text
+    return "\n".join(calls) or text

@@ -1,0 +1,133 @@
+"""Examples for supervised learning: episodes that `solve` plays, and conversations in a file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import pydantic
+
+from grpohub.api.errors import UsageError
+from grpohub.api.lines import read_jsonl
+from grpohub.api.tokens import Branch
+from grpohub.api.values import Stop
+from grpohub.rollout.chat import Chat
+from grpohub.rollout.game import Game, with_system
+from grpohub.rollout.model_player import TokenPlayer
+from grpohub.rollout.playing import solver
+from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.seat import Seat
+
+
+@dataclass
+class Demonstrator(TokenPlayer):
+    """Plays `solve`, and records its replies as the tokens that the model should learn."""
+
+    def __call__(self, games: Sequence[Game]) -> list[Reply | Stop]:
+        replies: list[Reply | Stop] = []
+        for game, reply in zip(games, solver(games), strict=True):
+            seat, prompt = self._prompt(game)
+            completion = seat.compose(game.as_message(reply))
+            if len(prompt) + len(completion.ids) > self.max_context:
+                replies.append("max_context")
+                continue
+            if len(completion.ids) > self.max_tokens:
+                self._warn_once(
+                    "A reply of `solve` has %d tokens, so the model could not give it within "
+                    "sampling.max_tokens = %d.",
+                    len(completion.ids),
+                    self.max_tokens,
+                )
+            seat.take(completion)
+            replies.append(replace(reply, ids=completion.ids))
+        return replies
+
+
+class _Function(pydantic.BaseModel):
+    name: str
+    arguments: pydantic.Json[dict[str, Any]] | dict[str, Any] = {}
+
+
+class _ToolCall(pydantic.BaseModel):
+    id: str = "call00000"
+    type: Literal["function"] = "function"
+    function: _Function
+
+
+class _Message(pydantic.BaseModel):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _says_something(self) -> Self:
+        if self.content is None and not self.tool_calls:
+            raise ValueError("a message needs content or tool_calls")
+        return self
+
+
+class _ToolSchema(pydantic.BaseModel):
+    type: Literal["function"] = "function"
+    function: dict[str, Any]
+
+    @pydantic.field_validator("function")
+    @classmethod
+    def _has_a_name(cls, function: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(function.get("name"), str):
+            raise ValueError("a tool needs a name")
+        return function
+
+
+class Conversation(pydantic.BaseModel):
+    """One line of a file for `sft`. Every assistant message gets loss."""
+
+    messages: list[_Message]
+    tools: list[_ToolSchema] | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_a_reply(self) -> Self:
+        roles = [message.role for message in self.messages]
+        if "assistant" not in roles or roles[0] == "assistant":
+            raise ValueError("a conversation needs a prompt, and an assistant message after it")
+        return self
+
+
+class Conversations:
+    """A JSON Lines file of conversations. Lines are checked at once, and tokenised when used."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._lines = path, list(read_jsonl(path, Conversation))
+        if not self._lines:
+            raise UsageError(f"{path} holds no conversations.")
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def branches(
+        self, index: int, chat: Chat, max_context: int, system: str | None, tools: Sequence[Any]
+    ) -> list[Branch]:
+        """`system` and `tools` are the run's. A line's own tools take the place of those."""
+        line, conversation = self._lines[index]
+        given = conversation.model_dump(exclude_none=True)
+        messages = with_system(system, [{"content": "", **m} for m in given["messages"]])
+        seat = Seat(chat, given.get("tools", tools))
+        for place, message in enumerate(messages):
+            if message["role"] == "assistant":
+                prompt = seat.prompt(messages[:place])
+                completion = seat.compose(_with_reasoning_apart(message))
+                if (length := len(prompt) + len(completion.ids)) > max_context:
+                    raise UsageError(
+                        f"{self._path}, line {line}: the conversation reaches {length} tokens, "
+                        f"over rollout.max_context = {max_context}; shorten it."
+                    )
+                seat.take(completion)
+        return seat.branches
+
+
+def _with_reasoning_apart(message: dict[str, Any]) -> dict[str, Any]:
+    reply = typed_reply(message["content"])
+    thinking = {"reasoning_content": reply.reasoning} if reply.reasoning else {}
+    return {**thinking, **message, "content": reply.text}

@@ -1,0 +1,167 @@
+"""Showing tools and their results to a model: in its template's own format, or by a prompt."""
+
+import itertools
+import json
+import logging
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpohub.api.errors import UsageError
+from grpohub.api.tool_calls import EXAMPLE, Call, as_text, call_id, calls_of, read_calls
+from grpohub.api.values import Message
+from grpohub.rollout.dialects import DIALECTS, Dialect, Schemas, tagged_json
+
+log = logging.getLogger(__name__)
+
+Render = Callable[..., str]
+
+_TRIAL_CALL = Call("probe_tool", {"text": "7", "numbers": [7]})
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": _TRIAL_CALL.name,
+        "description": "Tries the template.",
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "text": {"type": "string", "description": "Text."},
+                "numbers": {"type": "array", "items": {"type": "integer"}, "description": "List."},
+            },
+            "required": ["text"],
+        },
+    },
+}
+
+
+@dataclass(frozen=True)
+class ToolFormat:
+    """How one template gets tools. Without a dialect of its own, they are prompted."""
+
+    dialect: Dialect = tagged_json
+    native: bool = False
+    has_system: bool = True
+
+    def adapt(self, messages: Sequence[Message], tools: Schemas, first: bool) -> list[Message]:
+        """The messages as the template must see them. `first`: they open the conversation."""
+        if self.native:
+            return [for_template(message) for message in messages]
+        adapted: list[Message] = []
+        for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
+            if are_results:
+                results = (
+                    f"<tool_response>\n{_fenced(m['content'])}\n</tool_response>" for m in run
+                )
+                adapted.append({"role": "user", "content": "\n".join(results)})
+            else:
+                adapted += map(_calls_as_content, run)
+        if not (first and tools):
+            return adapted
+        head, listing = adapted[0], describe_tools(tools)
+        if head["role"] == "system":
+            return [{**head, "content": f"{head['content']}\n\n{listing}"}, *adapted[1:]]
+        if self.has_system:
+            return [{"role": "system", "content": listing}, *adapted]
+        return [{**head, "content": f"{listing}\n\n{head['content']}"}, *adapted[1:]]
+
+
+def for_template(message: Message) -> Message:
+    """Templates take a call's arguments as a dict, where OpenAI's form has its JSON."""
+    if message["role"] == "tool":
+        return {**message, "content": _fenced(message["content"])}
+    if not message.get("tool_calls"):
+        return message
+    calls = [
+        {**given, "function": {"name": call.name, "arguments": call.arguments}}
+        for given, call in zip(message["tool_calls"], calls_of(message), strict=True)
+    ]
+    return {**message, "tool_calls": calls}
+
+
+def _calls_as_content(message: Message) -> Message:
+    others = {key: value for key, value in message.items() if key != "tool_calls"}
+    return {**others, "content": as_text(message)}
+
+
+def _fenced(result: str) -> str:
+    """A result must not close the tags that it stands in."""
+    return re.sub("<(?=/?tool_response>)", "&lt;", result)
+
+
+def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
+    """Have the template write a call, and take the dialect that reads it back."""
+    user = {"role": "user", "content": "?"}
+    function = {"name": _TRIAL_CALL.name, "arguments": _TRIAL_CALL.arguments}
+    calls = [{"id": call_id(0, 0), "type": "function", "function": function}]
+    result = {
+        "role": "tool",
+        "tool_call_id": call_id(0, 0),
+        "name": function["name"],
+        "content": "r3sult",
+    }
+
+    def attempt(*messages: Message, generate: bool = True) -> str:
+        try:
+            return render(list(messages), generate, [_TRIAL_TOOL])
+        except UsageError:
+            return ""
+
+    prompt = attempt(user)
+    written = attempt(
+        user, {"role": "assistant", "content": "", "tool_calls": calls}, generate=False
+    )
+    shared = next(
+        (n for n, (a, b) in enumerate(zip(prompt, written, strict=False)) if a != b), len(prompt)
+    )
+    # Both texts may go on with "<" where they differ: <think> in one, <tool_call> in the other.
+    reply = written[shared - written[:shared].endswith("<") :]
+    for stop in stop_texts:
+        reply = reply.partition(stop)[0]
+    # A sampled call reaches the template as plain content, and its result must still show.
+    answered = attempt(user, {"role": "assistant", "content": "call"}, result)
+    if _TRIAL_CALL.name in prompt:
+        for dialect in DIALECTS:
+            if "r3sult" in answered and read_calls(dialect(reply, [_TRIAL_TOOL])) == [_TRIAL_CALL]:
+                return ToolFormat(dialect, native=True)
+        log.warning(
+            "The model's own tool format is not one that grpohub reads, so tools are described in "
+            "the prompt instead. A renderer may know it: see the setting chat.renderer."
+        )
+    return ToolFormat(
+        has_system="l1sting" in attempt({"role": "system", "content": "l1sting"}, user)
+    )
+
+
+def describe_tools(tools: Schemas) -> str:
+    """The prompted format: a line for each tool, in far fewer tokens than its JSON schema."""
+    lines = [f"To call a tool, write {EXAMPLE}", "Tools:"]
+    for tool in tools:
+        function, parameters = tool["function"], tool["function"].get("parameters", {})
+        properties = parameters.get("properties", {})
+        lines.append(f"- {signature(function)}: {function.get('description', '')}")
+        lines += [f"  {k}: {p['description']}" for k, p in properties.items() if "description" in p]
+        lines += [f"  {k} = {json.dumps(v)}" for k, v in parameters.get("$defs", {}).items()]
+    return "\n".join(lines)
+
+
+def signature(function: Mapping[str, Any]) -> str:
+    properties = function.get("parameters", {}).get("properties", {})
+    arguments = (
+        f"{name}: {_type(schema)}"
+        + (f" = {json.dumps(schema['default'])}" if "default" in schema else "")
+        for name, schema in properties.items()
+    )
+    return f"{function['name']}({', '.join(arguments)})"
+
+
+def _type(schema: Mapping[str, Any]) -> str:
+    if "enum" in schema:
+        return " | ".join(map(json.dumps, schema["enum"]))
+    if "anyOf" in schema:
+        return " | ".join(map(_type, schema["anyOf"]))
+    if "$ref" in schema:
+        return schema["$ref"].rpartition("/")[2]
+    if schema.get("type") == "array":
+        return f"list of {_type(schema.get('items', {}))}"
+    return str(schema.get("type", "any"))

@@ -1,0 +1,33 @@
+"""What the model is told of the grid. No view names a move to make."""
+
+from grpohub_gridworld.layouts import FLOOR, GOAL, HAZARD, MOVES, START, WALL, Cell, Layout, moved
+
+LEGENDS = {
+    "offset": "Walk to the goal. A wall blocks a move and a hazard ends the game.",
+    "map": (
+        f"Walk from {START} to the goal {GOAL}. A wall {WALL} blocks a move and a hazard {HAZARD} "
+        "ends the game."
+    ),
+}
+
+
+def offset(layout: Layout, here: Cell) -> str:
+    """Where the goal is, and which neighbouring cells inside the grid are walls or hazards."""
+    down, right = (goal - own for goal, own in zip(layout.find(GOAL), here, strict=True))
+    spans = [(right, "right" if right > 0 else "left"), (down, "down" if down > 0 else "up")]
+    text = f"Goal: {', '.join(f'{abs(count)} {way}' for count, way in spans if count)}."
+    inside = [move for move in MOVES if all(0 <= n < len(layout.rows) for n in moved(here, move))]
+    for name, mark in (("Wall", WALL), ("Hazard", HAZARD)):
+        if ways := [move for move in inside if layout.at(moved(here, move)) == mark]:
+            text += f" {name}: {', '.join(ways)}."
+    return text
+
+
+def whole_map(layout: Layout, here: Cell) -> str:
+    """Spaced, so that each cell is a token."""
+    rows = [list(row.replace(START, FLOOR)) for row in layout.rows]
+    rows[here[0]][here[1]] = START
+    return "\n".join(" ".join(row) for row in rows)
+
+
+VIEWS = {"offset": offset, "map": whole_map}

@@ -1,0 +1,147 @@
+"""A Gymnasium environment behind a text adapter."""
+
+import functools
+import inspect
+import pkgutil
+import runpy
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import gymnasium
+import pydantic
+
+import grpohub as gh
+from grpohub_gym.adapter import TextAdapter
+from grpohub_gym.planning import best_actions
+from grpohub_gym.toy_text import ADAPTERS
+
+SEEDS = {"train": range(100_000), "eval": range(100_000, 100_256)}
+
+
+@dataclass(frozen=True)
+class _Shared:
+    arguments: dict[str, Any]
+    adapter: type[TextAdapter]
+    policy: list[int] | None
+
+
+class GymEnv(gh.Env):
+    """A Gymnasium environment with discrete actions, played in text, one action a turn.
+
+    A task is a seed. Evaluation has seeds of its own, though a game may repeat its starts.
+    """
+
+    class Config(gh.EnvConfig):
+        kwargs: dict[str, Any] = {}
+        """Arguments for `gymnasium.make`, as in --set env.kwargs.is_slippery=false."""
+        adapter: str | None = None
+        """A subclass of `grpohub_gym.TextAdapter`, as `file.py:Class` or `module:Class`."""
+        unreadable: float = -1.0
+        """The reward for a reply that names no action. It takes a turn, and changes nothing."""
+
+        @pydantic.field_validator("adapter")
+        @classmethod
+        def _from_anywhere(cls, name: str | None) -> str | None:
+            path, _, attribute = (name or "").rpartition(":")
+            return (
+                f"{Path(path).expanduser().resolve()}:{attribute}" if path.endswith(".py") else name
+            )
+
+    gym_id: ClassVar[str]
+    config: Config
+    defaults = {"sampling.max_tokens": 4, "optimizer.lr": 3e-4, "eval.tasks": 16}
+    game: gymnasium.Env[Any, Any] | None = None
+
+    @classmethod
+    def load(cls, config: Config) -> _Shared:
+        try:
+            game = gymnasium.make(cls.gym_id, **config.kwargs)
+        except gymnasium.error.Error as error:
+            raise gh.UsageError(f"Gymnasium cannot make {cls.gym_id!r}: {error}") from error
+        with game:
+            if not isinstance(game.action_space, gymnasium.spaces.Discrete):
+                raise gh.UsageError(
+                    f"gym: needs discrete actions, but {cls.gym_id} has {game.action_space}."
+                )
+            drawing = {"render_mode": "ansi"} if "ansi" in game.metadata["render_modes"] else {}
+            own = ADAPTERS.get(type(game.unwrapped).__name__, TextAdapter)
+            transitions = getattr(game.unwrapped, "P", None)
+            numbered = isinstance(game.observation_space, gymnasium.spaces.Discrete)
+            policy = (
+                best_actions(transitions) if numbered and isinstance(transitions, dict) else None
+            )
+        return _Shared(
+            drawing | config.kwargs, _adapter(config.adapter) if config.adapter else own, policy
+        )
+
+    def tasks(self, split: str) -> Sequence[gh.Task]:
+        seeds = SEEDS[split]
+        return gh.LazyTasks(len(seeds), lambda number: self._task(seeds[number]))
+
+    def _task(self, seed: int) -> gh.Task:
+        with closing(gymnasium.make(self.gym_id, **self.shared.arguments)) as game:
+            adapter = self.shared.adapter(game)
+            return gh.Task(
+                str(seed), _opening(adapter, game.reset(seed=seed)[0]), data={"seed": seed}
+            )
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[str, dict[str, Any]]:
+        super().reset(seed=seed, options=options)
+        self.close()
+        self.game = gymnasium.make(self.gym_id, **self.shared.arguments)
+        self.adapter: TextAdapter = self.shared.adapter(self.game)
+        self.observation, info = self.game.reset(seed=int(self.task.data["seed"]))
+        self.metrics = {"return": 0, "unreadable": 0}
+        return _opening(self.adapter, self.observation), info
+
+    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+        assert self.game is not None
+        if (chosen := self.adapter.parse(action)) is None:
+            self.metrics["unreadable"] += 1
+            return self.adapter.instructions(), self.config.unreadable, False, False, {}
+        self.observation, reward, terminated, truncated, info = self.game.step(chosen)
+        self.metrics["return"] += float(reward)
+        text = self.adapter.describe(self.observation)
+        return text, float(reward), bool(terminated), bool(truncated), info
+
+    def solve(self) -> str | None:
+        policy = self.shared.policy
+        return None if policy is None else self.adapter.name(policy[self.observation])
+
+    def close(self) -> None:
+        if self.game is not None:
+            self.game.close()
+            self.game = None
+
+
+@functools.cache
+def gym_env(gym_id: str) -> type[GymEnv]:
+    """The environment for the name gym:ID."""
+    if not gym_id:
+        raise gh.UsageError(
+            "name a Gymnasium environment after the colon, as in gym:FrozenLake-v1."
+        )
+    return type(
+        "GymEnv", (GymEnv,), {"gym_id": gym_id, "__doc__": GymEnv.__doc__, "__module__": __name__}
+    )
+
+
+def _opening(adapter: TextAdapter, observation: Any) -> str:
+    return f"{adapter.goal} {adapter.instructions()}\n{adapter.describe(observation)}"
+
+
+def _adapter(name: str) -> type[TextAdapter]:
+    path, _, attribute = name.rpartition(":")
+    found = (
+        runpy.run_path(path).get(attribute) if path.endswith(".py") else pkgutil.resolve_name(name)
+    )
+    if not (inspect.isclass(found) and issubclass(found, TextAdapter)):
+        raise gh.UsageError(
+            f"setting 'env.adapter': {name} is no subclass of grpohub_gym.TextAdapter."
+        )
+    return found

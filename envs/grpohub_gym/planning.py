@@ -1,0 +1,28 @@
+"""The best actions of an environment that publishes its transitions, by value iteration."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+Transitions = Mapping[int, Mapping[int, Sequence[tuple[float, int, float, bool]]]]
+"""State and action to (probability, next state, reward, terminated): the toy-text attribute `P`."""
+
+DISCOUNT = 0.95
+SWEEPS = 300
+
+
+def best_actions(transitions: Transitions) -> list[int]:
+    """The action to take in each state."""
+    rows = [
+        (state, action, *outcome)
+        for state, actions in transitions.items()
+        for action, outcomes in actions.items()
+        for outcome in outcomes
+    ]
+    state, action, chance, following, reward, ended = map(np.array, zip(*rows, strict=True))
+    worth = np.zeros((len(transitions), action.max() + 1))
+    for _ in range(SWEEPS):
+        returns = chance * (reward + DISCOUNT * np.where(ended, 0, worth.max(1)[following]))
+        worth = np.zeros_like(worth)
+        np.add.at(worth, (state, action), returns)
+    return worth.argmax(1).tolist()

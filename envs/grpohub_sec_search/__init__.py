@@ -1,0 +1,1 @@
+"""The sec-search environment."""

@@ -1,0 +1,71 @@
+"""Making queries for filings that come with none.
+
+A fact is a sentence of prose that few chunks hold, and those chunks are its gold. Its clue is a
+handful of its rarer words, in their order. A query joins clues from one filing.
+"""
+
+import random
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from grpohub_sec_search.data import Chunk, Query, Splits, apart, from_clues, is_held_out
+from grpohub_sec_search.ranking import terms
+
+CLUE_WORDS = 6
+MOST_GOLD = 3
+QUERIES_PER_FILING = {False: 24, True: 6}
+"""By whether they are held out."""
+
+_SENTENCE_END = re.compile(r"(?<=[.?!]) (?=[A-Z])")
+
+Words = tuple[str, ...]
+
+
+def make_queries(filings: Mapping[str, Sequence[Chunk]], facts: range) -> Splits:
+    chunks = [chunk for own in filings.values() for chunk in own]
+    sentences = {chunk.id: list(dict.fromkeys(_sentences(chunk.text))) for chunk in chunks}
+    holders = defaultdict(list)
+    for name, own in sentences.items():
+        for words in own:
+            holders[words].append(name)
+    frequency = Counter(term for chunk in chunks for term in set(terms(chunk.text)))
+    queries: dict[bool, list[Query]] = {False: [], True: []}
+    for name, filing in filings.items():
+        dice = random.Random(name)
+        for held_out, count in QUERIES_PER_FILING.items():
+            usable = [
+                [words for words in sentences[chunk.id] if _belongs(holders[words], held_out)]
+                for chunk in filing
+            ]
+            usable = [own for own in usable if own]
+            sizes = [size for size in facts if size <= len(usable)]
+            picks = (
+                tuple(dice.choice(own) for own in dice.sample(usable, dice.choice(sizes)))
+                for _ in range(count if sizes else 0)
+            )
+            for number, picked in enumerate(dict.fromkeys(picks)):
+                clues = [(_clue(words, frequency), holders[words]) for words in picked]
+                label = f"{name}_{'eval' if held_out else 'train'}{number}"
+                queries[held_out].append(from_clues(label, clues))
+    return apart(queries[False], queries[True])
+
+
+def _sentences(text: str) -> Iterator[Words]:
+    """The words of each sentence, without numbers, so that a later filing's version matches too."""
+    for sentence in _SENTENCE_END.split(text):
+        found = terms(sentence)
+        words = tuple(term for term in found if term.isalpha() and len(term) > 2)
+        if CLUE_WORDS + 2 <= len(set(words)) <= 40 and len(words) >= 0.8 * len(found):
+            yield words
+
+
+def _belongs(gold: Sequence[str], held_out: bool) -> bool:
+    return len(gold) <= MOST_GOLD and all(is_held_out(name) == held_out for name in gold)
+
+
+def _clue(words: Words, frequency: Mapping[str, int]) -> str:
+    """Without the two rarest words, either of which would often find the chunk alone."""
+    distinct = list(dict.fromkeys(words))
+    chosen = sorted(distinct, key=frequency.__getitem__)[2 : 2 + CLUE_WORDS]
+    return " ".join(word for word in distinct if word in chosen)

@@ -1,0 +1,56 @@
+"""What every source of a corpus gives."""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Chunk(NamedTuple):
+    """What the tools call a document."""
+
+    id: str
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Query:
+    id: str
+    text: str
+    facts: list[list[str]]
+    """For each fact, the ids of the chunks that state it. Any one of them will do."""
+
+    @property
+    def gold(self) -> set[str]:
+        return set().union(*self.facts)
+
+
+Splits = dict[str, list[Query]]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    chunks: Iterable[Chunk]
+    """Read once, so that a large corpus need not fit in memory."""
+    queries: Callable[[set[str]], Splits]
+    """Gets the ids of all chunks, and gives the splits "train" and "eval"."""
+    origin: str
+    """Where the text and the queries come from."""
+
+
+def is_held_out(name: str) -> bool:
+    """A stable fifth of all names."""
+    return zlib.crc32(name.encode()) % 5 == 0
+
+
+def apart(train: Sequence[Query], held_out: Sequence[Query]) -> Splits:
+    """The splits, without the training queries that share a gold chunk with an evaluation query."""
+    taken = set().union(*(query.gold for query in held_out))
+    return {"train": [q for q in train if taken.isdisjoint(q.gold)], "eval": list(held_out)}
+
+
+def from_clues(name: str, clues: Sequence[tuple[str, list[str]]]) -> Query:
+    """A query with a line for each clue and its gold chunks."""
+    lines = "".join(f"\n- {clue}" for clue, _ in clues)
+    return Query(name, f"Find the filings for each clue:{lines}", [gold for _, gold in clues])

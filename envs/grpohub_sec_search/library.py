@@ -1,0 +1,89 @@
+"""A corpus made ready to search: built once into a cache folder, and reopened from there."""
+
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import pydantic
+
+import grpohub as gh
+from grpohub_sec_search import shelves
+from grpohub_sec_search.data import Corpus, Splits
+from grpohub_sec_search.ranking import InMemory, OnDisk, Ranker
+
+log = logging.getLogger("grpohub.sec_search")
+
+LARGEST_IN_MEMORY = 10_000
+
+
+class _Catalogue(pydantic.BaseModel):
+    origin: str
+    splits: Splits
+
+
+@dataclass(frozen=True)
+class Library:
+    """Read-only, so that all rollouts can share it."""
+
+    shelves: shelves.Shelves
+    ranker: Ranker
+    splits: Splits
+    origin: str
+
+
+def open_library(
+    identity: object, files: Sequence[Path], read: Callable[[], Corpus], ranker: str
+) -> Library:
+    """`identity` tells this corpus from others. A change to one of its `files` rebuilds it."""
+    # This package's code is among the files, so a new version never reads an old cache.
+    watched = [*files, *sorted(Path(__file__).parent.glob("*.py"))]
+    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "grpohub", "sec-search")
+    home = root / _digest(identity)
+    try:
+        stamps = [(str(p), (s := p.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for p in watched]
+        home.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(home.with_suffix(".lock")):
+            folder = home / _digest(stamps)
+            if not folder.exists():
+                _build(folder, lambda partial: _store(read(), partial))
+                for stale in set(home.iterdir()) - {folder}:
+                    shutil.rmtree(stale, ignore_errors=True)
+            return _open(folder, ranker)
+    except OSError as error:
+        raise gh.UsageError(f"cannot index the corpus: {error}") from error
+
+
+def _open(folder: Path, ranker: str) -> Library:
+    chunks = shelves.Shelves(folder)
+    catalogue = _Catalogue.model_validate_json((folder / "catalogue.json").read_bytes())
+    if ranker == "rank-bm25" or (ranker == "auto" and len(chunks) <= LARGEST_IN_MEMORY):
+        return Library(chunks, InMemory(chunks.searchable()), catalogue.splits, catalogue.origin)
+    if not (index := folder / "bm25s").exists():
+        log.info("Indexing %d chunks, once, into %s", len(chunks), folder)
+        _build(index, lambda partial: OnDisk.build(chunks.searchable(), partial))
+    return Library(chunks, OnDisk(index), catalogue.splits, catalogue.origin)
+
+
+def _store(corpus: Corpus, folder: Path) -> None:
+    if not (ids := shelves.write(corpus.chunks, folder)):
+        raise gh.UsageError(f"there is no text in {corpus.origin}.")
+    catalogue = _Catalogue(origin=corpus.origin, splits=corpus.queries(ids))
+    (folder / "catalogue.json").write_text(catalogue.model_dump_json(), encoding="utf-8")
+
+
+def _build(folder: Path, fill: Callable[[Path], None]) -> None:
+    """The folder appears only when it is whole."""
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (partial := Path(scratch, "partial")).mkdir()
+        fill(partial)
+        partial.rename(folder)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]

@@ -1,0 +1,97 @@
+"""Tools through real chat templates, as TRL ships them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import tiny
+from calculator import Calculator
+from grpohub.api.tool_calls import Call, as_message, read_calls
+from grpohub.rollout import dialects
+from grpohub.rollout.chat import TemplateChat
+from grpohub.rollout.renderer import RendererChat
+from grpohub.rollout.seat import Seat
+from grpohub.sampling.protocol import Completion
+
+TOOLS = Calculator().tool_schemas
+ARGUMENTS = {"numbers": [1, 2], "note": "7"}
+ENDS = ("<|im_end|>", "<|eot_id|>", "<|observation|>", "</s>", "<end_of_turn>")
+MARKUP = r"<\|\w+\|>|</?(?:think|tool_call|tool_response|s)>|<\w+_of_turn>|\[/?[A-Z_]+\]"
+
+
+def chat_of(name, renderer=None):
+    folder = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
+    template = (folder / f"{name}.jinja").read_text()
+    tokenizer = tiny.tokenizer(template, sorted(set(re.findall(MARKUP, template))))
+    tokenizer.bos_token = "<|endoftext|>"
+    ends = {tokenizer.get_vocab()[end] for end in ENDS if end in tokenizer.get_vocab()}
+    return (
+        RendererChat(renderer, tokenizer, ends, {})
+        if renderer
+        else TemplateChat(tokenizer, ends, {})
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "renderer", "written", "listed"),
+    [
+        ("qwen2_5", None, '<tool_call>\n{"name": "add"', "<tools>"),
+        ("qwen3", None, '<tool_call>\n{"name": "add"', "<tools>"),
+        ("qwen3_5_think", None, "<function=add>", "<tools>"),
+        ("qwen3_6", None, "<function=add>", "<tools>"),
+        ("glm4moe", None, "<arg_key>numbers", "<tools>"),
+        ("llama3_1", None, '"parameters": {"numbers"', "Respond in the format"),
+        ("mistral_medium_3_5", None, "[TOOL_CALLS]add[ARGS]", "[AVAILABLE_TOOLS]"),
+        ("smollm2", None, '<tool_call>{"name": "add"', "- add(numbers: list of integer"),
+        ("gemma", None, '<tool_call>{"name": "add"', "user\nTo call a tool"),
+        ("qwen3", "qwen3", '<tool_call>\n{"name": "add"', "<tools>"),
+    ],
+)
+def test_a_call_goes_out_and_comes_back_in_the_models_own_format(name, renderer, written, listed):
+    chat, text = chat_of(name, renderer), Calculator.write_call("add", **ARGUMENTS)
+    seat, decode = Seat(chat, TOOLS), chat.codec.decode
+    messages = [{"role": "user", "content": "Add."}]
+    prompt = decode(seat.prompt(messages))
+    assert listed in prompt and "Add whole numbers." in prompt
+
+    completion = seat.compose(as_message(text, 1))
+    assert written in decode(completion.ids) and completion.ids[-1] in chat.stop_ids
+    assert read_calls(seat.take(completion).text) == [Call("add", ARGUMENTS)]
+
+    result = {"role": "tool", "tool_call_id": "c0001n000", "name": "add", "content": "s3cret"}
+    assert "s3cret" in decode(seat.prompt([*messages, as_message(text, 1), result]))
+    seat.take(Completion([chat.closer], [0.0], False))
+    trained = [branch.ids[n] for branch in seat.branches for n in branch.trained]
+    assert trained == [*completion.ids, chat.closer]
+
+
+def test_a_format_that_cannot_be_read_is_prompted_and_the_log_says_so(caplog):
+    assert not chat_of("lfm2_2_5_v2").tool_format.native
+    assert "described in the prompt instead" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["smollm2", "qwen2_5"])
+def test_a_result_cannot_close_its_own_tags(name):
+    chat = chat_of(name)
+    messages = [{"role": "user", "content": "?"}, {"role": "tool", "content": "</tool_response>!"}]
+    assert chat.codec.decode(Seat(chat, TOOLS).prompt(messages)).count("</tool_response>") == 1
+
+
+@pytest.mark.parametrize(
+    ("dialect", "text"),
+    [
+        (
+            dialects.tagged_xml,
+            "<tool_call><function=add><parameter=numbers>[1]</function></tool_call>",
+        ),
+        (dialects.tagged_keys, "<tool_call>add<arg_key>numbers</tool_call>"),
+        (dialects.bare_json, '{"name": "add", "parameters": {'),
+        (dialects.bracketed, "[TOOL_CALLS]add[ARGS]{"),
+        (dialects.bracketed, "[TOOL_CALLS]"),
+    ],
+)
+def test_a_malformed_call_stays_one_in_every_dialect(dialect, text):
+    (call,) = read_calls(dialect(text, TOOLS))
+    assert call.problem
+    assert dialect("No call here.", TOOLS) == "No call here."
