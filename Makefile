@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow lint benchmark
+.PHONY: setup demo test test-slow lint benchmark benchmark-search
 
 setup: $(READY)
 
@@ -28,3 +28,6 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-search: $(READY)
+	$(BIN)/python benchmarks/search.py

@@ -40,7 +40,7 @@ class GridWorld(gh.Env):
 
         @pydantic.model_validator(mode="after")
         def _leaves_room(self) -> Self:
-            if self.walls + self.hazards > 0.6:
+            if round(self.walls + self.hazards, 9) > 0.6:
                 raise ValueError("walls and hazards together must not exceed 0.6")
             return self
 

@@ -15,7 +15,7 @@ import pydantic
 
 import grpohub as gh
 from grpohub_gym.adapter import TextAdapter
-from grpohub_gym.planning import best_actions
+from grpohub_gym.planning import best_actions, worst_reward
 from grpohub_gym.toy_text import ADAPTERS
 
 SEEDS = {"train": range(100_000), "eval": range(100_000, 100_256)}
@@ -26,6 +26,7 @@ class _Shared:
     arguments: dict[str, Any]
     adapter: type[TextAdapter]
     policy: list[int] | None
+    unreadable: float
 
 
 class GymEnv(gh.Env):
@@ -39,8 +40,9 @@ class GymEnv(gh.Env):
         """Arguments for `gymnasium.make`, as in --set env.kwargs.is_slippery=false."""
         adapter: str | None = None
         """A subclass of `grpohub_gym.TextAdapter`, as `file.py:Class` or `module:Class`."""
-        unreadable: float = -1.0
-        """The reward for a reply that names no action. It takes a turn, and changes nothing."""
+        unreadable: float | None = None
+        """The reward for a reply that names no action. If not given, 1 less than the worst
+        reward in the game's table of transitions, or else -1."""
 
         @pydantic.field_validator("adapter")
         @classmethod
@@ -68,13 +70,18 @@ class GymEnv(gh.Env):
                 )
             drawing = {"render_mode": "ansi"} if "ansi" in game.metadata["render_modes"] else {}
             own = ADAPTERS.get(type(game.unwrapped).__name__, TextAdapter)
-            transitions = getattr(game.unwrapped, "P", None)
+            table = getattr(game.unwrapped, "P", None)
             numbered = isinstance(game.observation_space, gymnasium.spaces.Discrete)
-            policy = (
-                best_actions(transitions) if numbered and isinstance(transitions, dict) else None
-            )
+        transitions = table if numbered and isinstance(table, dict) else {}
+        # Saying nothing must not pay better than any move, or a policy learns to say nothing.
+        unreadable = (
+            worst_reward(transitions) - 1 if config.unreadable is None else config.unreadable
+        )
         return _Shared(
-            drawing | config.kwargs, _adapter(config.adapter) if config.adapter else own, policy
+            drawing | config.kwargs,
+            _adapter(config.adapter) if config.adapter else own,
+            best_actions(transitions) if transitions else None,
+            unreadable,
         )
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
@@ -103,7 +110,7 @@ class GymEnv(gh.Env):
         assert self.game is not None
         if (chosen := self.adapter.parse(action)) is None:
             self.metrics["unreadable"] += 1
-            return self.adapter.instructions(), self.config.unreadable, False, False, {}
+            return self.adapter.instructions(), self.shared.unreadable, False, False, {}
         self.observation, reward, terminated, truncated, info = self.game.step(chosen)
         self.metrics["return"] += float(reward)
         text = self.adapter.describe(self.observation)

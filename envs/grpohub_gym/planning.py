@@ -26,3 +26,9 @@ def best_actions(transitions: Transitions) -> list[int]:
         worth = np.zeros_like(worth)
         np.add.at(worth, (state, action), returns)
     return worth.argmax(1).tolist()
+
+
+def worst_reward(transitions: Transitions) -> float:
+    """The lowest reward of any move, or 0 if that is lower."""
+    moves = (outcomes for actions in transitions.values() for outcomes in actions.values())
+    return float(min([0, *(outcome[2] for outcomes in moves for outcome in outcomes)]))

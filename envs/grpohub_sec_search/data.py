@@ -1,9 +1,14 @@
 """What every source of a corpus gives."""
 
+import logging
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import grpohub as gh
+
+log = logging.getLogger("grpohub.sec_search")
 
 
 class Chunk(NamedTuple):
@@ -47,7 +52,13 @@ def is_held_out(name: str) -> bool:
 def apart(train: Sequence[Query], held_out: Sequence[Query]) -> Splits:
     """The splits, without the training queries that share a gold chunk with an evaluation query."""
     taken = set().union(*(query.gold for query in held_out))
-    return {"train": [q for q in train if taken.isdisjoint(q.gold)], "eval": list(held_out)}
+    kept = [query for query in train if taken.isdisjoint(query.gold)]
+    if train and not kept:
+        raise gh.UsageError("every training query shares a gold chunk with an evaluation query.")
+    if lost := len(train) - len(kept):
+        reason = "they share a gold chunk with an evaluation query"
+        log.warning("%d of %d training queries are left out: %s.", lost, len(train), reason)
+    return {"train": kept, "eval": list(held_out)}
 
 
 def from_clues(name: str, clues: Sequence[tuple[str, list[str]]]) -> Query:

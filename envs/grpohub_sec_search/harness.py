@@ -1,6 +1,5 @@
 """The SEC part of the Harness-1 training data (pat-jj/harness-1-train-data on the model hub)."""
 
-import logging
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,9 +9,7 @@ import polars as pl
 import pydantic
 
 import grpohub as gh
-from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, apart
-
-log = logging.getLogger("grpohub.sec_search")
+from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, apart, log
 
 NAME = "harness-1"
 REPOSITORY = "pat-jj/harness-1-train-data"

@@ -1,7 +1,6 @@
 """A corpus made ready to search: built once into a cache folder, and reopened from there."""
 
 import hashlib
-import logging
 import os
 import shutil
 import tempfile
@@ -14,16 +13,15 @@ import pydantic
 
 import grpohub as gh
 from grpohub_sec_search import shelves
-from grpohub_sec_search.data import Corpus, Splits
+from grpohub_sec_search.data import Corpus, Splits, log
 from grpohub_sec_search.ranking import InMemory, OnDisk, Ranker
-
-log = logging.getLogger("grpohub.sec_search")
 
 LARGEST_IN_MEMORY = 10_000
 
 
 class _Catalogue(pydantic.BaseModel):
     origin: str
+    chunks: int
     splits: Splits
 
 
@@ -59,21 +57,24 @@ def open_library(
         raise gh.UsageError(f"cannot index the corpus: {error}") from error
 
 
-def _open(folder: Path, ranker: str) -> Library:
-    chunks = shelves.Shelves(folder)
+def _open(folder: Path, choice: str) -> Library:
     catalogue = _Catalogue.model_validate_json((folder / "catalogue.json").read_bytes())
-    if ranker == "rank-bm25" or (ranker == "auto" and len(chunks) <= LARGEST_IN_MEMORY):
-        return Library(chunks, InMemory(chunks.searchable()), catalogue.splits, catalogue.origin)
-    if not (index := folder / "bm25s").exists():
-        log.info("Indexing %d chunks, once, into %s", len(chunks), folder)
-        _build(index, lambda partial: OnDisk.build(chunks.searchable(), partial))
-    return Library(chunks, OnDisk(index), catalogue.splits, catalogue.origin)
+    ranker: Ranker
+    if choice == "rank-bm25" or (choice == "auto" and catalogue.chunks <= LARGEST_IN_MEMORY):
+        ranker = InMemory(shelves.searchable(folder))
+    else:
+        if not (index := folder / "bm25s").exists():
+            log.info("Indexing %d chunks, once, into %s", catalogue.chunks, folder)
+            _build(index, lambda partial: OnDisk.build(shelves.searchable(folder), partial))
+        ranker = OnDisk(index)
+    # The text is loaded last, so that it does not add to the peak of indexing.
+    return Library(shelves.Shelves(folder), ranker, catalogue.splits, catalogue.origin)
 
 
 def _store(corpus: Corpus, folder: Path) -> None:
     if not (ids := shelves.write(corpus.chunks, folder)):
         raise gh.UsageError(f"there is no text in {corpus.origin}.")
-    catalogue = _Catalogue(origin=corpus.origin, splits=corpus.queries(ids))
+    catalogue = _Catalogue(origin=corpus.origin, chunks=len(ids), splits=corpus.queries(ids))
     (folder / "catalogue.json").write_text(catalogue.model_dump_json(), encoding="utf-8")
 
 

@@ -3,6 +3,7 @@
 import itertools
 import math
 import re
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -62,7 +63,7 @@ class OnDisk:
         import bm25s
 
         vocabulary: dict[str, int] = defaultdict(itertools.count().__next__)
-        numbered = [[vocabulary[term] for term in terms(text)] for text in texts]
+        numbered = [array("i", [vocabulary[term] for term in terms(text)]) for text in texts]
         index = bm25s.BM25(k1=K1, b=B, method="lucene")
         index.index((numbered, dict(vocabulary)), show_progress=False)
         index.save(folder, show_progress=False)

@@ -12,11 +12,14 @@ import grpohub as gh
 from grpohub_sec_search.data import Chunk
 
 SHELF = 4096
-"""Chunks in a file. A grep looks at its clock after each."""
+"""Chunks in a file."""
 GREP_SECONDS = 5.0
+# A grep looks at its clock between slices, and large counted repeats are what makes one slow.
+GREP_SLICE, MOST_REPEATS = 1024, 250
 
 _LITERALS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
-_NESTED_REPEAT = re.compile(r"[+*}][^(]*\)[+*{]")
+_NESTED_REPEAT = re.compile(r"(?:[+*]|,\})[^(]*\)[+*{]")
+_COUNT = re.compile(r"(\)?)\{(?:\d*,)?\s*(\d+),?\}")
 
 
 def write(chunks: Iterable[Chunk], folder: Path) -> set[str]:
@@ -31,11 +34,20 @@ def write(chunks: Iterable[Chunk], folder: Path) -> set[str]:
     return ids
 
 
+def searchable(folder: Path) -> Iterator[str]:
+    """Each chunk's title and text, with one file in memory at a time."""
+    return (f"{title} {text}" for table in _tables(folder) for _, title, text in table.iter_rows())
+
+
+def _tables(folder: Path) -> Iterator[pl.DataFrame]:
+    return map(pl.read_ipc, sorted(folder.glob("chunks-*.arrow")))
+
+
 class Shelves:
     """Chunks by row number."""
 
     def __init__(self, folder: Path) -> None:
-        self._tables = [pl.read_ipc(path) for path in sorted(folder.glob("chunks-*.arrow"))]
+        self._tables = list(_tables(folder))
 
     def __len__(self) -> int:
         return sum(map(len, self._tables))
@@ -43,35 +55,50 @@ class Shelves:
     def __getitem__(self, row: int) -> Chunk:
         return Chunk(*self._tables[row // SHELF].row(row % SHELF))
 
-    def searchable(self) -> Iterator[str]:
-        """Each chunk's title and text."""
-        return (f"{title} {text}" for table in self._tables for _, title, text in table.iter_rows())
-
     def grep(self, pattern: str, case_sensitive: bool, count: int) -> list[tuple[int, int]]:
         """The first rows whose text matches, each with the place of its first match.
 
         The engine (Rust's regex) never backtracks, and so has no look-around or back-references.
         """
-        if _NESTED_REPEAT.search(_LITERALS.sub("x", pattern)):
-            raise gh.ToolError("a repeat inside a repeated group, as in (a+)+, is not allowed")
-        pattern, deadline = (
-            pattern if case_sensitive else f"(?i){pattern}",
-            time.monotonic() + GREP_SECONDS,
-        )
-        found: list[tuple[int, int]] = []
-        try:
-            for number, table in enumerate(self._tables):
-                if time.monotonic() > deadline:
-                    raise gh.ToolError(
-                        f"the search took over {GREP_SECONDS:g} s; simplify the pattern"
-                    )
-                rows = table["text"].str.contains(pattern).arg_true()[: count - len(found)]
-                texts = table["text"].gather(rows)
-                for row, text, byte in zip(rows, texts, texts.str.find(pattern), strict=True):
-                    found.append((number * SHELF + row, len(text.encode()[:byte].decode())))
-                if len(found) == count:
-                    break
-        except pl.exceptions.PolarsError as error:
-            reason = str(error).partition("\n\n")[0].rpartition("error: ")[2]
-            raise gh.ToolError(f"the pattern cannot be used: {reason}") from None
+        _check(pattern)
+        pattern = pattern if case_sensitive else f"(?i){pattern}"
+        deadline, found = time.monotonic() + GREP_SECONDS, list[tuple[int, int]]()
+        for first, texts in self._slices():
+            if time.monotonic() > deadline:
+                raise gh.ToolError(f"the search took over {GREP_SECONDS:g} s; simplify the pattern")
+            found += [
+                (first + row, place) for row, place in _matches(texts, pattern, count - len(found))
+            ]
+            if len(found) == count:
+                break
         return found
+
+    def _slices(self) -> Iterator[tuple[int, pl.Series]]:
+        for number, table in enumerate(self._tables):
+            for start in range(0, len(table), GREP_SLICE):
+                yield number * SHELF + start, table["text"].slice(start, GREP_SLICE)
+
+
+def _check(pattern: str) -> None:
+    shape = _LITERALS.sub("x", pattern)
+    if _NESTED_REPEAT.search(shape):
+        raise gh.ToolError("an open repeat inside a repeated group, as in (a+)+, is not allowed")
+    repeats = 0
+    for group, count in _COUNT.findall(shape):
+        repeats = max(repeats, 1) * int(count) if group else repeats + int(count)
+    if repeats > MOST_REPEATS:
+        raise gh.ToolError(f"counted repeats must come to at most {MOST_REPEATS} in all")
+
+
+def _matches(texts: pl.Series, pattern: str, count: int) -> list[tuple[int, int]]:
+    try:
+        rows = texts.str.contains(pattern).arg_true()[:count]
+        hits = (
+            zip(rows, texts.gather(rows), texts.gather(rows).str.find(pattern), strict=True)
+            if len(rows)
+            else ()
+        )
+        return [(row, len(text.encode()[:byte].decode())) for row, text, byte in hits]
+    except pl.exceptions.PolarsError as error:
+        reason = str(error).partition("\n\n")[0].rpartition("error: ")[2]
+        raise gh.ToolError(f"the pattern cannot be used: {reason}") from None

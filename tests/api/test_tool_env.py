@@ -1,6 +1,7 @@
 import asyncio
 import json
 
+import pydantic
 import pytest
 from gymnasium.utils.env_checker import check_env
 from hypothesis import given
@@ -110,3 +111,27 @@ def test_tools_may_be_async():
 
     episode = play(call("wait", seconds=0) + RIGHT, wait=wait)
     assert (results(episode), episode.reward) == (["waited", "Done."], 1)
+
+
+def test_using_up_the_calls_does_not_escape_on_end():
+    episode = play(call("add", numbers=[1]), max_calls=1, on_end=lambda self, stop: -1.0)
+    assert (episode.stop, episode.reward) == ("truncated", -1)
+
+
+@pytest.mark.parametrize("value", ['"nan"', '"inf"', "1e999", "0"])
+def test_numbers_must_be_finite_and_within_their_field(value):
+    @gh.tool
+    def guess(self, x: float = pydantic.Field(5, ge=1)) -> None:
+        self.end(reward=x)
+
+    bad = f'<tool_call>{{"name": "guess", "arguments": {{"x": {value}}}}}</tool_call>'
+    episode = play(bad, call("guess"), guess=guess)
+    assert (episode.reward, episode.metrics["tool_errors"]) == (5, 1)
+
+
+def test_a_subclass_may_use_any_private_name_but_no_public_one_for_a_tool():
+    assert play(RIGHT, _answer="3", _count=0, _step=1, _calls=None).reward == 1
+    with pytest.raises(gh.UsageError, match="cannot be called 'close'"):
+        play(RIGHT, close=gh.tool(lambda self: None))
+    with pytest.raises(gh.UsageError, match="ordinary method"):
+        play(RIGHT, double=staticmethod(gh.tool(lambda x: 2 * x)))

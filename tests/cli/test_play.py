@@ -31,13 +31,14 @@ def test_tool_calls_are_typed_short_and_nothing_is_run(play):
     env = f"{calculator.__file__}:Calculator"
     shown = play('add([1, \\\n2], note="é")\nsubmit(3)\n', env, "--task", "1").out
     assert '{"sum":3,"note":"é"}' in shown and "step reward +1" in shown
-    assert "step reward +1" not in play("submit(int('3'))\n", env, "--task", "1").out
+    retyped = play("submit(int('3'))\nsubmit(3)\n", env, "--task", "1").out
+    assert retyped.index("cannot be read") < retyped.index("step reward +1")
 
 
 def test_giving_up_is_scored_and_a_wrong_task_is_refused(play):
     assert "max_turns" in play("", "reverse-text").out
     refused = play("", f"{calculator.__file__}:Calculator", "--task", "x")
-    assert (refused.code, "ids look like '4'" in refused.err) == (2, True)
+    assert (refused.code, "ids look like '0'" in refused.err) == (2, True)
 
 
 def test_sft_offers_a_next_command_that_goes_on_from_it(cli, llama):

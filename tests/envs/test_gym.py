@@ -19,7 +19,7 @@ def test_taxi_gives_the_rewards_of_the_game_itself():
     game.reset(seed=task.data["seed"])
     episode = gh.play(env, task, ["Go DOWN", "pickup!", "sideways", "left, then up"])
     first, second, third = (game.step(action)[1] for action in (0, 4, 3))
-    assert episode.step_rewards == [first, second, -1, third]
+    assert episode.step_rewards == [first, second, -11, third]
     assert episode.messages[0]["content"] == task.prompt
     assert all("\x1b" not in m["content"] for m in episode.messages)
 

@@ -10,9 +10,13 @@ from calculator import Calculator
 from grpohub.api.tool_calls import Call, as_message, read_calls
 from grpohub.rollout import dialects
 from grpohub.rollout.chat import TemplateChat
+from grpohub.rollout.demonstrations import Demonstrator
 from grpohub.rollout.renderer import RendererChat
 from grpohub.rollout.seat import Seat
 from grpohub.sampling.protocol import Completion
+from grpohub.settings.layers import Given
+from grpohub.settings.plan import make_plan
+from grpohub.training.parts import build_arena, training_order
 
 TOOLS = Calculator().tool_schemas
 ARGUMENTS = {"numbers": [1, 2], "note": "7"}
@@ -95,3 +99,21 @@ def test_a_malformed_call_stays_one_in_every_dialect(dialect, text):
     (call,) = read_calls(dialect(text, TOOLS))
     assert call.problem
     assert dialect("No call here.", TOOLS) == "No call here."
+
+
+def test_solve_is_shown_one_call_at_a_time_where_the_template_holds_only_one():
+    plan = make_plan("sec-search", Given())
+    player = Demonstrator(chat_of("llama3_1"), max_tokens=999, max_context=99_999)
+    (group,) = build_arena(plan).play(training_order(plan).batch(1, 1), 1, player)
+    replies = [m for m in group.episodes[0].messages if m["role"] == "assistant"]
+    assert {len(m["tool_calls"]) for m in replies} == {1}
+    assert (group.episodes[0].reward, group.episodes[0].stop) == (1, "terminated")
+
+
+def test_a_call_that_breaks_the_renderers_parser_is_only_malformed():
+    chat = chat_of("qwen3", "qwen3")
+    seat = Seat(chat, TOOLS)
+    seat.prompt([{"role": "user", "content": "?"}])
+    ids = chat.codec.encode(f"<tool_call>{'[' * 5000}</tool_call><|im_end|>")
+    (call,) = read_calls(seat.take(Completion(ids, [0.0] * len(ids), False)).text)
+    assert call.problem

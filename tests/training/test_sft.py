@@ -119,4 +119,4 @@ def test_a_broken_file_is_named_with_its_line(second_line, message, sft):
 
 def test_an_environment_without_solve_is_refused_before_a_model_loads():
     with pytest.raises(gh.UsageError, match="solve gives no reply"):
-        gh.sft(Letters, model="./absent")
+        gh.sft(Letters, model="owner/never-loaded")

@@ -54,7 +54,7 @@ def test_reward_rises(settings, device, train):
     result = train(steps=30, settings={**settings, "device": device})
     rewards = [row["reward/mean"] for row in result.metrics[1:]]
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.3
-    assert result.after.reward > max(0.85, result.before.reward)
+    assert result.after.reward > result.before.reward + 0.3
 
 
 def test_the_run_folder_holds_what_the_docs_say(train, read_lines):

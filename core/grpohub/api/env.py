@@ -83,7 +83,7 @@ class Env(gymnasium.Env[Observation, str]):
         raise NotImplementedError(f"{type(self).__name__} must define step(self, action)")
 
     def on_end(self, stop: Stop) -> float | None:
-        """Called when the limit on turns or context ends the episode. May return a step reward."""
+        """Called when a limit on turns or context ends the episode. May return a step reward."""
         return None
 
     def solve(self) -> str | None:

@@ -10,7 +10,7 @@ import pydantic
 import pydantic_core
 
 from grpohub.api.env import Env, EnvConfig
-from grpohub.api.errors import did_you_mean
+from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.tool_calls import Call, call_id, read_calls, write_call
 from grpohub.api.tool_schemas import tools_of
 from grpohub.api.validation import values_of
@@ -29,21 +29,25 @@ class ToolEnv(Env):
     """
 
     max_calls = 64
-    """Calls in an episode. Using them up truncates it."""
+    """Calls in an episode. Using them up truncates it, and calls `on_end`."""
     max_calls_per_turn = 8
     max_result_chars = 8000
-    _ending: float | None
+    # Private names are mangled, because subclasses use the likes of `_answer` and `_count`.
+    __ending: float | None
 
     def __init__(self, config: EnvConfig | None = None) -> None:
         super().__init__(config)
         cls: type = type(self)
-        self._tools = tools_of(cls)
-        self._begin()
+        self.__tools = tools_of(cls)
+        taken = {*dir(ToolEnv), *vars(self), "task", "info"}
+        if clash := taken.intersection(self.__tools):
+            raise UsageError(f"a tool cannot be called {clash.pop()!r}, which ToolEnv uses itself.")
+        self.__begin()
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
         """The tools in OpenAI's form."""
-        return [tool.schema for tool in self._tools.values()]
+        return [tool.schema for tool in self.__tools.values()]
 
     @staticmethod
     def write_call(name: str, /, **arguments: Any) -> str:
@@ -54,78 +58,79 @@ class ToolEnv(Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         start = super().reset(seed=seed, options=options)
-        self._begin()
+        self.__begin()
         return start
 
     def end(self, reward: float = 0.0) -> None:
         """End the episode after this call, with a step reward. Later calls do not run."""
-        self._ending = reward
+        self.__ending = reward
 
     def on_reply(self, text: str) -> Observation | None:
         """Handle a reply that calls no tool. Return an observation to go on, or None to end."""
         return None
 
     def step(self, action: str) -> Any:
-        hooks = (getattr(self, name) for name in (*self._tools, "on_reply"))
-        if any(map(inspect.iscoroutinefunction, hooks)):
-            return self._step(action, _awaited)
+        hooks = (getattr(self, name) for name in (*self.__tools, "on_reply", "on_end"))
+        if any(map(_is_async, hooks)):
+            return self.__step(action, _awaited)
         # With nothing to wait for, the coroutine runs to its end at once.
         try:
-            self._step(action, _called).send(None)
+            self.__step(action, _called).send(None)
         except StopIteration as finished:
             return finished.value
 
-    def _begin(self) -> None:
+    def __begin(self) -> None:
         self.info: dict[str, Any] = {}
         """Returned as each step's info, so that rewards find it in `episode.info`."""
         self.metrics |= {"tool_calls": 0, "tool_errors": 0}
-        self._turn = self._calls = 0
-        self._ending = None
+        self.__turn = self.__calls = 0
+        self.__ending = None
 
-    async def _step(self, action: str, run: Callable[..., Any]) -> Any:
-        self._turn += 1
+    async def __step(self, action: str, run: Callable[..., Any]) -> Any:
+        self.__turn += 1
         if calls := read_calls(action):
-            observation: Observation | None = await self._answer(calls, run)
+            observation: Observation | None = await self.__answer(calls, run)
         else:
             observation = await run(self.on_reply, action)
-        ended = self._ending is not None or observation is None
-        spent = not ended and self._calls >= self.max_calls
-        return observation or "", self._ending or 0.0, ended, spent, dict(self.info)
+        ended = self.__ending is not None or observation is None
+        spent = not ended and self.__calls >= self.max_calls
+        reward = await run(self.on_end, "truncated") if spent else self.__ending
+        return observation or "", reward or 0.0, ended, spent, dict(self.info)
 
-    async def _answer(self, calls: list[Call], run: Callable[..., Any]) -> list[Message]:
-        allowed, results = min(self.max_calls_per_turn, self.max_calls - self._calls), []
+    async def __answer(self, calls: list[Call], run: Callable[..., Any]) -> list[Message]:
+        allowed, results = min(self.max_calls_per_turn, self.max_calls - self.__calls), []
         for index, call in enumerate(calls[: allowed + 1]):
             try:
                 if index == allowed:
                     raise ToolError(f"only {allowed} calls are allowed now; the rest did not run")
-                self._calls += 1
-                self._count("tool_calls")
-                arguments = self._arguments(call)
+                self.__calls += 1
+                self.__count("tool_calls")
+                arguments = self.__arguments(call)
                 text = _as_text(await run(getattr(self, call.name), **arguments))
             except ToolError as error:
-                self._count("tool_errors")
+                self.__count("tool_errors")
                 text = f"Error: {error}"
             if (extra := len(text) - self.max_result_chars) > 0:
                 text = f"{text[: self.max_result_chars]}\n[{extra:,} more characters cut]"
-            name = call.name if call.name in self._tools else "unknown"
-            identity = {"tool_call_id": call_id(self._turn, index), "name": name}
+            name = call.name if call.name in self.__tools else "unknown"
+            identity = {"tool_call_id": call_id(self.__turn, index), "name": name}
             results.append({"role": "tool", **identity, "content": text})
-            if self._ending is not None:
+            if self.__ending is not None:
                 break
         return results
 
-    def _count(self, metric: str) -> None:
+    def __count(self, metric: str) -> None:
         self.metrics[metric] = self.metrics.get(metric, 0) + 1
 
-    def _arguments(self, call: Call) -> dict[str, Any]:
+    def __arguments(self, call: Call) -> dict[str, Any]:
         if call.problem:
             raise ToolError(call.problem)
-        if call.name not in self._tools:
-            hint = did_you_mean(call.name[:80], self._tools)
-            known = ", ".join(self._tools)
+        if call.name not in self.__tools:
+            hint = did_you_mean(call.name[:80], self.__tools)
+            known = ", ".join(self.__tools)
             raise ToolError(f"there is no tool {reprlib.repr(call.name)}{hint} The tools: {known}")
         try:
-            return values_of(self._tools[call.name].arguments.model_validate(call.arguments))
+            return values_of(self.__tools[call.name].arguments.model_validate(call.arguments))
         except pydantic.ValidationError as error:
             problems = (
                 f"{'.'.join(map(str, p['loc'])):.80}: {p['msg']}" for p in error.errors()[:3]
@@ -133,12 +138,16 @@ class ToolEnv(Env):
             raise ToolError(f"invalid arguments for {call.name}: {'; '.join(problems)}") from None
 
 
+def _is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+
+
 async def _called(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     return function(*arguments, **named)
 
 
 async def _awaited(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    if inspect.iscoroutinefunction(function):
+    if _is_async(function):
         return await function(*arguments, **named)
     return await asyncio.to_thread(function, *arguments, **named)
 

@@ -9,7 +9,7 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from grpohub.api.errors import blame
+from grpohub.api.errors import UsageError, blame
 from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
 
@@ -30,7 +30,14 @@ class _Untitled(GenerateJsonSchema):
 def tools_of(cls: type) -> dict[str, Tool]:
     """The marked methods, in the order of definition. A method that overrides a tool is one too."""
     members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
-    marked = {name: member for name, member in members if mark_of(member) == "tool"}
+    marked = {
+        name: member
+        for name, member in members
+        if "tool" in (mark_of(member), mark_of(getattr(member, "__func__", None)))
+    }
+    for name, member in marked.items():
+        if isinstance(member, staticmethod | classmethod):
+            raise UsageError(f"the tool {name!r} must be an ordinary method that takes self.")
     methods = {name: getattr(cls, name) for name in marked}
     return {
         name: _tool(name, method, method.__doc__ or marked[name].__doc__ or "")
@@ -43,7 +50,7 @@ def _tool(name: str, method: Callable[..., Any], docstring: str) -> Tool:
     import docstring_parser
 
     with blame(f"the arguments of the tool {name!r} have no JSON schema"):
-        arguments = options_model(method)
+        arguments = options_model(method, finite=True)
         parameters = arguments.model_json_schema(schema_generator=_Untitled)
     del parameters["title"]
     doc = docstring_parser.parse(inspect.cleandoc(docstring))

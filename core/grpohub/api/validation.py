@@ -35,27 +35,26 @@ def validate(
 
 
 def options_model(
-    part: Callable[..., Any], supplied: Collection[str] = ()
+    part: Callable[..., Any], supplied: Collection[str] = (), finite: bool = False
 ) -> type[pydantic.BaseModel]:
     """A model of a part's options: a class's arguments, or a function's after the first.
 
-    `supplied` names the arguments that the trainer passes itself.
+    `supplied` names arguments that the trainer passes. `finite` refuses NaN and infinity.
     """
     is_class = inspect.isclass(part)
     parameters = list(inspect.signature(part).parameters.values())[0 if is_class else 1 :]
     scope = getattr(inspect.getmodule(part), "__dict__", {})
     fields: dict[str, Any] = {
         # An alias lets an option have a name that pydantic reserves, such as `schema`.
-        f"option_{p.name}": (
-            _annotation(p, scope),
-            pydantic.Field(... if p.default is p.empty else p.default, alias=p.name),
-        )
+        f"option_{p.name}": _field(p, _annotation(p, scope))
         for p in parameters
         if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) and p.name not in supplied
     }
     open_ended = any(p.kind is p.VAR_KEYWORD for p in parameters)
     config = pydantic.ConfigDict(
-        extra="allow" if open_ended else "forbid", arbitrary_types_allowed=True
+        extra="allow" if open_ended else "forbid",
+        arbitrary_types_allowed=True,
+        allow_inf_nan=not finite,
     )
     return pydantic.create_model("Options", __config__=config, **fields)
 
@@ -64,6 +63,13 @@ def values_of(options: pydantic.BaseModel) -> dict[str, Any]:
     """A model's values as they are, under the names that users give them."""
     fields = type(options).model_fields
     return {(name in fields and fields[name].alias) or name: value for name, value in options}
+
+
+def _field(parameter: inspect.Parameter, annotation: Any) -> Any:
+    default, alias = parameter.default, pydantic.Field(alias=parameter.name)
+    if isinstance(default, pydantic.fields.FieldInfo):
+        return typing.Annotated[annotation, alias], default
+    return typing.Annotated[annotation, alias], ... if default is parameter.empty else default
 
 
 def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:

@@ -1,7 +1,9 @@
 """`grpohub play`: a person in the model's seat."""
 
 import ast
+import itertools
 import sys
+import time
 from collections.abc import Sequence
 
 from grpohub.api.errors import RunError, UsageError
@@ -17,7 +19,7 @@ from grpohub.settings.plan import Plan
 from grpohub.training.measures import summarise
 from grpohub.training.parts import build_arena, closing, training_order
 
-SEARCHED_TASKS = 200_000
+SEARCH_SECONDS = 10
 
 
 def play(plan: Plan, task_id: str | None) -> None:
@@ -36,15 +38,14 @@ def play(plan: Plan, task_id: str | None) -> None:
 
 
 def _find(plan: Plan, task_id: str) -> Draw:
-    for name in ("train", "eval"):
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for name in ("eval", "train"):
         split = Split(plan.env, name)
-        for index in range(min(len(split), SEARCHED_TASKS)):
+        for index in itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(split))):
             if str(split[index].id) == task_id:
                 return Draw(split[index], (plan.settings.seed, plan.label, name, index))
-    raise UsageError(
-        f"no task among the first {SEARCHED_TASKS:,} of either split has the id {task_id!r}; "
-        f"ids look like {split[0].id!r}."
-    )
+    among = f" in {SEARCH_SECONDS} s of looking" * (time.monotonic() >= deadline)
+    raise UsageError(f"no task {task_id!r} was found{among}; ids look like {split[0].id!r}.")
 
 
 class _Person:
@@ -60,9 +61,12 @@ class _Person:
             )
         self._game = game
         self.catch_up()
-        text = _read()
-        self._messages += text is not None  # the person has seen their own reply
-        return ["max_turns" if text is None else typed_reply(_with_calls(text, game.tools))]
+        while (text := _read()) is not None:
+            if (reply := _with_calls(text, game.tools)) is not None:
+                self._messages += 1  # the person has seen their own reply
+                return [typed_reply(reply)]
+            terminal.say('That call cannot be read; put text in quotes, as in name("text").')
+        return ["max_turns"]
 
     def catch_up(self) -> None:
         """Show what the environment has said and given since the last reply."""
@@ -91,8 +95,11 @@ def _read() -> str | None:
     return text
 
 
-def _with_calls(text: str, tools: Schemas) -> str:
-    """Turn name(value, key=value) into a tool call. Nothing is run: values must be literals."""
+def _with_calls(text: str, tools: Schemas) -> str | None:
+    """Turn name(value, key=value) into a tool call, or give None for a mistyped one.
+
+    Nothing is run: values must be literals.
+    """
     keys = {t["function"]["name"]: list(t["function"]["parameters"]["properties"]) for t in tools}
     calls = []
     try:
@@ -106,5 +113,5 @@ def _with_calls(text: str, tools: Schemas) -> str:
                 case _:
                     return text
     except (SyntaxError, ValueError, TypeError, RecursionError):
-        return text
+        return None if text.partition("(")[0].strip() in keys else text
     return "\n".join(calls) or text

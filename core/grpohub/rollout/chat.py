@@ -39,6 +39,11 @@ class Chat(Protocol):
     closer: int
     """The one of them that a reply should end with."""
 
+    @property
+    def one_call_a_turn(self) -> bool:
+        """Whether the format cannot hold several tool calls in one reply."""
+        ...
+
     def open(self, tools: Schemas = ()) -> Transcript: ...
 
 
@@ -68,6 +73,10 @@ class TemplateChat:
     @cached_property
     def tool_format(self) -> ToolFormat:
         return find_format(self.render, [self.codec.decode([stop]) for stop in self.stop_ids])
+
+    @property
+    def one_call_a_turn(self) -> bool:
+        return self.tool_format.one_call_a_turn
 
     def open(self, tools: Schemas = ()) -> Transcript:
         return _TemplateTranscript(self, tools)

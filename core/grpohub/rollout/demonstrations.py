@@ -10,6 +10,7 @@ import pydantic
 from grpohub.api.errors import UsageError
 from grpohub.api.lines import read_jsonl
 from grpohub.api.tokens import Branch
+from grpohub.api.tool_calls import CLOSE
 from grpohub.api.values import Stop
 from grpohub.rollout.chat import Chat
 from grpohub.rollout.game import Game, with_system
@@ -17,6 +18,7 @@ from grpohub.rollout.model_player import TokenPlayer
 from grpohub.rollout.playing import solver
 from grpohub.rollout.replies import Reply, typed_reply
 from grpohub.rollout.seat import Seat
+from grpohub.rollout.tool_formats import describe_tools
 
 
 @dataclass
@@ -27,6 +29,8 @@ class Demonstrator(TokenPlayer):
         replies: list[Reply | Stop] = []
         for game, reply in zip(games, solver(games), strict=True):
             seat, prompt = self._prompt(game)
+            if game.tools and self.chat.one_call_a_turn:  # `solve` is asked again for the others
+                reply = replace(reply, text="".join(reply.text.partition(CLOSE)[:2]))
             completion = seat.compose(game.as_message(reply))
             if len(prompt) + len(completion.ids) > self.max_context:
                 replies.append("max_context")
@@ -75,10 +79,20 @@ class _ToolSchema(pydantic.BaseModel):
 
     @pydantic.field_validator("function")
     @classmethod
-    def _has_a_name(cls, function: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(function.get("name"), str):
-            raise ValueError("a tool needs a name")
+    def _can_be_shown(cls, function: dict[str, Any]) -> dict[str, Any]:
+        function = _without_nulls(function)
+        try:
+            describe_tools([{"function": function}])
+        except (AttributeError, KeyError, TypeError):
+            raise ValueError("a tool needs a name, and a JSON schema as its parameters") from None
         return function
+
+
+def _without_nulls(value: Any) -> Any:
+    """Tables saved as JSON pad each object with the keys of all the others."""
+    if not isinstance(value, dict):
+        return value
+    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
 
 
 class Conversation(pydantic.BaseModel):

@@ -14,6 +14,8 @@ from grpohub.api.tool_calls import CLOSE, LONGEST_CALL, OPEN, write_call
 Schemas = Sequence[Mapping[str, Any]]
 Dialect = Callable[[str, Schemas], str]
 
+MOST_ARGUMENTS = 64
+
 _BLOCK = re.compile(f"{OPEN}((?:(?!{OPEN}).)*?){CLOSE}", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
 _XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
@@ -72,7 +74,13 @@ def _markup(
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
 
     def translate(block: re.Match[str]) -> str:
-        found = len(block[1]) <= LONGEST_CALL and function.fullmatch(block[1])
+        # The patterns are quadratic in tags that are opened and never closed.
+        opened = block[1].count("<parameter=") + block[1].count("<arg_key>")
+        found = (
+            len(block[1]) <= LONGEST_CALL
+            and opened <= MOST_ARGUMENTS
+            and function.fullmatch(block[1])
+        )
         if not found or parameter.sub("", found[2] or "").strip():
             return block[0]
         properties = schemas.get(found[1], {}).get("properties", {})

@@ -29,6 +29,8 @@ def renderer_config(name: str) -> Any:
 class RendererChat:
     """The renderer with this name."""
 
+    one_call_a_turn = False
+
     def __init__(
         self, name: str, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]
     ) -> None:
@@ -87,17 +89,10 @@ class _RendererTranscript:
 
     def reply(self, completion: Completion) -> Reply:
         self._completion = completion.ids
-        parsed = self._renderer.parse_response(
-            completion.ids, tools=self._tools, prompt_ids=self._prompt
-        )
-        calls = [
-            write_call(call.name, call.arguments or {})
-            if call.status in ("ok", "unknown_tool")
-            else f"{OPEN}{call.raw}"  # left open, so that the environment reports it
-            for call in parsed.tool_calls
-        ]
-        text = "\n".join(filter(None, [parsed.content, *calls]))
-        reasoning = parsed.reasoning_content or ""
+        try:
+            text, reasoning = self._parse(completion.ids)
+        except (RecursionError, ValueError):  # a call too deep or too large for its JSON parser
+            text, reasoning = OPEN, ""
         thinking = {"reasoning_content": reasoning} if reasoning else {}
         self._messages.append(self._adapted(as_message(text, len(self._messages)) | thinking))
         return Reply(text, reasoning, completion.ids, completion.cut_off)
@@ -109,6 +104,16 @@ class _RendererTranscript:
         if whole[: len(start)] != start:
             raise UsageError("this renderer's replies do not continue its prompts; try without it.")
         return through_stop(whole[len(start) :], self._chat)
+
+    def _parse(self, ids: list[int]) -> tuple[str, str]:
+        parsed = self._renderer.parse_response(ids, tools=self._tools, prompt_ids=self._prompt)
+        calls = [
+            write_call(call.name, call.arguments or {})
+            if call.status in ("ok", "unknown_tool")
+            else f"{OPEN}{call.raw}"  # left open, so that the environment reports it
+            for call in parsed.tool_calls
+        ]
+        return "\n".join(filter(None, [parsed.content, *calls])), parsed.reasoning_content or ""
 
     def _render(self, messages: list[Message], generate: bool = True) -> list[int]:
         options = {"tools": self._tools, "add_generation_prompt": generate}

@@ -42,6 +42,7 @@ class ToolFormat:
     dialect: Dialect = tagged_json
     native: bool = False
     has_system: bool = True
+    one_call_a_turn: bool = False
 
     def adapt(self, messages: Sequence[Message], tools: Schemas, first: bool) -> list[Message]:
         """The messages as the template must see them. `first`: they open the conversation."""
@@ -123,7 +124,9 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     if _TRIAL_CALL.name in prompt:
         for dialect in DIALECTS:
             if "r3sult" in answered and read_calls(dialect(reply, [_TRIAL_TOOL])) == [_TRIAL_CALL]:
-                return ToolFormat(dialect, native=True)
+                twice = {"role": "assistant", "content": "", "tool_calls": calls * 2}
+                single = not attempt(user, twice, generate=False)
+                return ToolFormat(dialect, native=True, one_call_a_turn=single)
         log.warning(
             "The model's own tool format is not one that grpohub reads, so tools are described in "
             "the prompt instead. A renderer may know it: see the setting chat.renderer."

@@ -34,9 +34,11 @@ def run_training(
     if out is not None:
         check_free(out := out.expanduser())
     with closing(plan):
+        source, model = find_source(plan)  # first, because a method imports torch
         method = Imitation(plan) if supervised else Grpo(plan)
         facts = {"command": method.command, "environment": provenance(plan)}
-        setup = Setup(plan, method.order, method.loss, method.temperature, method.filled)
+        filled = {"model": model, **method.filled}
+        setup = Setup(plan, source, method.order, method.loss, method.temperature, filled)
         hardware = setup.actor.policy.network.placement.describe()
         path = out or fresh_path(plan.label + "-sft" * supervised)
         folder = RunFolder(path, to_toml(setup.settings), hardware, facts)

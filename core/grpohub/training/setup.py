@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from grpohub.api.parts import LossBatch
+from grpohub.policy.source import Source
 from grpohub.rollout.calls import submit
 from grpohub.rollout.game import Game
 from grpohub.rollout.seat import Seat
 from grpohub.rollout.tasks import TaskOrder, warn_of_overlap
 from grpohub.settings.plan import Plan
 from grpohub.training.parts import build_arena, held_out_draws
-from grpohub.training.sources import find_source, lora_settings
+from grpohub.training.sources import lora_settings
 
 TOKEN_BUDGET = {"cpu": 768}
 TOKEN_BUDGET_ON_GPU = 8192
@@ -22,16 +23,16 @@ class Setup:
     def __init__(
         self,
         plan: Plan,
+        source: Source,
         order: TaskOrder,
         loss: Callable[[LossBatch], Any],
         temperature: float,
         filled: Mapping[str, Any],
     ) -> None:
-        source, model = find_source(plan)
         self.label = plan.label
         self.held_out = held_out_draws(plan) if plan.settings.eval.every else []
         warn_of_overlap(order.split, self.held_out)
-        filled = {"model": model, "lora": lora_settings(plan, source), **filled}
+        filled = {"lora": lora_settings(plan, source), **filled}
         settings = plan.settings.model_copy(update=filled)
         self.arena = build_arena(plan)
 

@@ -55,10 +55,11 @@ def test_solve_curates_only_what_its_searches_showed():
     ("with_facts", "facts"),
     [(True, [["a_0", "a_1"], ["a_2"]]), (False, [["a_0"], ["a_1"], ["a_2"]])],
 )
-def test_prepared_and_beir_folders_are_read_and_kept_apart(with_facts, facts):
+def test_prepared_and_beir_folders_are_read_and_kept_apart(with_facts, facts, caplog):
     splits = library(corpora.prepared(with_facts=with_facts)).splits
     assert [(query.id, query.facts) for query in splits["eval"]] == [("q2", facts)]
     assert [(query.id, query.facts) for query in splits["train"]] == [("q1", [["b_0"]])]
+    assert "1 of 2 training queries are left out" in caplog.text
 
 
 def test_files_saved_on_windows_give_the_same_corpus():
@@ -148,7 +149,7 @@ def test_on_real_filings_solve_beats_curating_the_top_thirty():
             for row in best(found.ranker.scores(terms(task.data["query"])), 30)
         ]
         lazy.append(gh.get_reward("f-beta")(gh.Episode(task, [], info={"curated": top})))
-    print(f"solve {solved.reward:.3f}, top 30 {sum(lazy) / len(lazy):.3f}")
+    print(f"solve {solved.reward:.3f}, top 30 {sum(lazy) / len(lazy):.3f}")  # see it with -rP
     assert solved.reward > max(0.8, sum(lazy) / len(lazy) + 0.2)
 
 

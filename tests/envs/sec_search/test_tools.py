@@ -58,7 +58,7 @@ def test_an_empty_set_is_penalised_and_an_unfinished_episode_is_graded(play):
 def test_results_show_id_title_score_and_a_snippet_around_the_match(play):
     search, grep = (
         call("bm25_search", query="zürich makes", k=25),
-        call("grep_corpus", pattern="MAKES"),
+        call("grep_corpus", pattern=r"MAKES( \d{1,3}(,\d{3})*)?"),
     )
     exact = call("grep_corpus", pattern="MAKES", case_sensitive=True)
     found, grepped, none, read = results(
@@ -83,7 +83,7 @@ def test_results_show_id_title_score_and_a_snippet_around_the_match(play):
         (call("grep_corpus", pattern="(.*a){25}b"), "repeat inside a repeated group"),
         (call("grep_corpus", pattern=r"(a|aa)+\1$"), "cannot be used"),
         (call("grep_corpus", pattern="("), "cannot be used"),
-        (call("grep_corpus", pattern=r"\w{90000}"), "cannot be used"),
+        (call("grep_corpus", pattern=r"(a.{90}){90}"), "at most 250"),
         (call("grep_corpus", pattern="x" * 161), "160"),
         (call("bm25_search", query=""), "words to search for"),
         (call("bm25_search", query="the ?"), "words to search for"),
