@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-slow lint benchmark benchmark-search
+.PHONY: setup demo test test-download test-slow lint benchmark benchmark-search
 
 setup: $(READY)
 
@@ -16,6 +16,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest
+
+test-download: $(READY)
+	$(BIN)/pytest -m download
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

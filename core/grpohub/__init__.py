@@ -5,6 +5,7 @@ The names in `__all__` are the public API. Importing them loads no torch.
 
 from grpohub.api.env import Env, EnvConfig, SingleTurnEnv
 from grpohub.api.errors import RunError, UsageError
+from grpohub.api.isolation import isolated
 from grpohub.api.lines import read_jsonl, read_lines
 from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward, tool
 from grpohub.api.tool_env import ToolEnv, ToolError
@@ -33,6 +34,7 @@ __all__ = [
     "get_reward",
     "group_reward",
     "hookimpl",
+    "isolated",
     "loss",
     "make",
     "play",

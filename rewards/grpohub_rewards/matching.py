@@ -1,10 +1,11 @@
 """Rewards that compare the reply with the task's answer."""
 
 import difflib
+import re
 import unicodedata
 
 import grpohub as gh
-from grpohub_rewards.tags import answer_in
+from grpohub_rewards.tags import answer_in, expected_of
 
 # difflib is quadratic. A reply this many times the answer's length could score 0.04 at most.
 LONGEST_REPLY = 50
@@ -32,12 +33,39 @@ def exact_match(episode: gh.Episode, tag: str = "", ignore_case: bool = False) -
     return float(given == expected)
 
 
-def _texts(episode: gh.Episode, tag: str, ignore_case: bool) -> tuple[str | None, str]:
-    if episode.task.answer is None:
-        raise ValueError(f"task {episode.task.id!r} has no answer to compare the reply with")
+@gh.reward
+def contains(
+    episode: gh.Episode,
+    text: str = "",
+    tag: str = "",
+    ignore_case: bool = False,
+    whole_words: bool = True,
+) -> float:
+    """1 if the reply holds `text`, or else the task's answer, and 0 if not.
 
+    With `whole_words`, 12 is not in 123 or in 12.5. A reply that lists many answers scores too.
+    """
+    given, expected = _texts(episode, tag, ignore_case, text)
+    if not expected:
+        raise ValueError(f"task {episode.task.id!r} has an empty answer, which every reply holds")
+    pattern = re.escape(expected)
+    if whole_words:
+        pattern = _edge(expected[0], r"(?<![^\W_])", r"(?<!\d[.,])") + pattern
+        pattern += _edge(expected[-1], r"(?![^\W_])", r"(?![.,]\d)")
+    return float(given is not None and bool(re.search(pattern, given)))
+
+
+def _edge(character: str, of_word: str, of_number: str) -> str:
+    # Chinese and Japanese put no spaces between words.
+    spaced = character.isalnum() and unicodedata.east_asian_width(character) != "W"
+    return of_word * spaced + of_number * character.isdecimal()
+
+
+def _texts(
+    episode: gh.Episode, tag: str, ignore_case: bool, expected: str = ""
+) -> tuple[str | None, str]:
     def normal(text: str) -> str:
         return unicodedata.normalize("NFC", text.casefold() if ignore_case else text)
 
     given = answer_in(episode.reply, tag)
-    return None if given is None else normal(given), normal(str(episode.task.answer).strip())
+    return None if given is None else normal(given), normal(expected or expected_of(episode))

@@ -16,6 +16,13 @@ def answer_in(reply: str, tag: str) -> str | None:
     return inside.strip() if closed and once else None
 
 
+def expected_of(episode: gh.Episode) -> str:
+    """The task's answer as text. A task without one is no fault of the reply, so this raises."""
+    if episode.task.answer is None:
+        raise ValueError(f"task {episode.task.id!r} has no answer to compare the reply with")
+    return str(episode.task.answer).strip()
+
+
 @gh.reward
 def well_formed(episode: gh.Episode, tag: str = "answer", strict: bool = False) -> float:
     """1 if the reply has one pair of tags with text inside, else 0.

@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
+import cloudpickle
+
 from grpohub.api.errors import UsageError, blame
 
 running: list[Path] = []
@@ -54,4 +56,5 @@ def import_file(path: Path) -> ModuleType:
         raise
     finally:
         running.pop()
+    cloudpickle.register_pickle_by_value(module)  # an isolated worker cannot import it by name
     return module

@@ -61,7 +61,7 @@ class Caller:
     unlike an executor's, so that a call that hangs cannot keep the process alive.
     """
 
-    def __init__(self, timeout: float, setting: str) -> None:
+    def __init__(self, timeout: float | None, setting: str) -> None:
         self._timeout, self._setting = timeout, setting
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
 

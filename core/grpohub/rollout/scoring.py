@@ -1,6 +1,7 @@
 """Scoring groups of episodes. A reward that fails gives None, never 0."""
 
 import asyncio
+import functools
 import inspect
 import math
 import reprlib
@@ -9,6 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from grpohub.api.errors import UsageError, blame
+from grpohub.api.isolation import Workers
 from grpohub.api.values import Episode
 from grpohub.rollout.calls import Caller, Fault, FaultLog, submit
 from grpohub.rollout.game import finite
@@ -27,22 +30,57 @@ class Criterion:
     per_group: bool
     weight: float
     timeout: float
+    isolate: bool
     on_failure: float | None
+
+
+class _Grader:
+    """One built reward, and the callers that take its calls."""
+
+    def __init__(self, criterion: Criterion, concurrency: int) -> None:
+        # An isolated reward keeps its own time, which leaves out the start of a new worker.
+        timeout = None if criterion.isolate else criterion.timeout
+        caller = functools.partial(Caller, timeout, f"rewards.{criterion.label}.timeout")
+        first = caller()
+        weakref.finalize(self, first.release)
+        function = _isolated(criterion) if criterion.isolate else first.build(criterion.build)
+        self._function = function
+        self._async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        count = getattr(function, "concurrency", concurrency if self._async else 1)
+        if not isinstance(count, int) or count < 1:
+            raise UsageError(f"the `concurrency` of reward {criterion.label!r} must be 1 or more.")
+        self._free: asyncio.LifoQueue[Caller] = asyncio.LifoQueue()
+        for other in (caller() for _ in range(count - 1)):
+            weakref.finalize(self, other.release)
+            self._free.put_nowait(other)
+        self._free.put_nowait(first)
+
+    async def call(self, argument: Episode | list[Episode]) -> Any:
+        """Its time limit starts with its turn."""
+        caller = await self._free.get()
+        try:
+            return await caller.call(lambda: self._function(argument), in_thread=not self._async)
+        finally:
+            self._free.put_nowait(caller)
+
+
+def _isolated(criterion: Criterion) -> Callable[..., Any]:
+    workers = Workers(criterion.build, criterion.timeout)
+    with blame(f"reward {criterion.label!r} cannot be isolated"):
+        workers.start()
+    return workers
 
 
 class Scorer:
     """Different rewards run side by side, and so do the calls of an async one.
 
     A synchronous reward is built on a thread of its own and gets one call at a time there, so
-    it need not be thread-safe.
+    it need not be thread-safe, unless its attribute `concurrency` asks for more.
     """
 
     def __init__(self, criteria: Sequence[Criterion], concurrency: int) -> None:
-        self._criteria, self._concurrency, self._faults = criteria, concurrency, FaultLog()
-        self._callers = {c.label: Caller(c.timeout, f"rewards.{c.label}.timeout") for c in criteria}
-        for caller in self._callers.values():
-            weakref.finalize(self, caller.release)
-        self._functions = {c.label: self._callers[c.label].build(c.build) for c in criteria}
+        self._criteria, self._faults = criteria, FaultLog()
+        self._graders = {c.label: _Grader(c, concurrency) for c in criteria}
 
     def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
         """The same episodes, with `rewards` and `reward`. Failed episodes reach no reward."""
@@ -59,15 +97,10 @@ class Scorer:
         ]
 
     async def _apply(self, criterion: Criterion, groups: list[list[Episode]]) -> list[Outcome]:
-        function, caller = self._functions[criterion.label], self._callers[criterion.label]
-        is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        turns = asyncio.Semaphore(self._concurrency if is_async else 1)
-
         async def apply(episodes: list[Episode]) -> list[Outcome]:
             argument = list(episodes) if criterion.per_group else episodes[0]
             try:
-                async with turns:
-                    result = await caller.call(lambda: function(argument), in_thread=not is_async)
+                result = await self._graders[criterion.label].call(argument)
                 values = _one_each(result, len(episodes)) if criterion.per_group else [result]
             except Fault as fault:
                 return [self._failed(criterion, fault)] * len(episodes)

@@ -1,6 +1,6 @@
 """Resolving what the user gave into a plan: every setting filled in, and every part found.
 
-Later wins: the core's defaults, the environment's, the TOML file, the flags.
+Later wins: the core's defaults, the rewards', the environment's, the TOML file, the flags.
 """
 
 import inspect
@@ -88,6 +88,8 @@ def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
     rewards = resolve_rewards(
         instance, settings.rewards, settings.default_rewards, scope, given.typed
     )
+    wishes = [_defaults_of(part) for part, table in rewards.values() if table.weight]
+    settings = validate(Settings, merge(*wishes, defaults, values), "", given.typed)
     filled = {
         "env": values_of(instance.config),
         "rewards": {label: table for label, (_, table) in rewards.items()},
@@ -97,6 +99,11 @@ def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
     }
     parts = {label: part for label, (part, _) in rewards.items()}
     return Plan(settings.model_copy(update=filled), given, scope, instance, parts)
+
+
+def _defaults_of(reward: Callable[..., Any]) -> Layer:
+    with blame(f"the defaults of {reward!r} cannot be read"):
+        return nest(getattr(reward, "defaults", {}))
 
 
 def _reference(cls: type[Env]) -> str:

@@ -35,6 +35,8 @@ class RewardSettings(Table):
     """Its factor in the sum. At 0 it is only tracked."""
     timeout: Seconds = 300
     """Seconds that one call may take."""
+    isolate: bool = False
+    """Whether it runs in a process of its own, which is killed when a call overruns."""
     on_failure: float | None = None
     """The value to use when it cannot score. Without one, the episode is left out."""
 

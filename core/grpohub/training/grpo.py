@@ -34,6 +34,7 @@ class Grpo:
         advantages = [self._advantages(group) for group in groups]
         folder.add_episodes(step, setup.label, [group.episodes for group in groups], advantages)
         self._watch.check_scored(groups)
+        self._watch.check_tracked(measured)
         return measured | self._learn(setup, groups, advantages)
 
     def _advantages(self, group: Group) -> list[float | None]:

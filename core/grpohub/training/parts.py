@@ -29,6 +29,7 @@ def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) ->
             per_group=mark_of(plan.rewards[label]) == "group_reward",
             weight=table.weight,
             timeout=table.timeout,
+            isolate=table.isolate,
             on_failure=table.on_failure,
         )
         for label, table in settings.rewards.items()

@@ -1,15 +1,19 @@
 """The alarms of a run."""
 
 import logging
+import statistics
 from collections.abc import Sequence
 
 from grpohub.api.errors import RunError
 from grpohub.rollout.arena import Group
 from grpohub.settings.schema import Settings
+from grpohub.training.measures import Metrics
 
 log = logging.getLogger(__name__)
 
 BLIND_STEPS = 3
+WINDOW = 3
+"""Steps whose mean counts as a level, so that one odd batch raises no alarm."""
 
 
 class Watch:
@@ -18,6 +22,9 @@ class Watch:
     def __init__(self, settings: Settings) -> None:
         self._max_kl, self._patience = settings.sampling.max_kl, min(BLIND_STEPS, settings.steps)
         self._blind = self._idle = 0
+        self._tracked = {
+            label: list[float]() for label, table in settings.rewards.items() if not table.weight
+        }
 
     def check_scored(self, groups: Sequence[Group]) -> None:
         episodes = [episode for group in groups for episode in group.episodes]
@@ -41,6 +48,22 @@ class Watch:
             else:
                 advice = "Try an easier level, a larger batch.group_size, or `grpohub sft` first."
             log.warning("Nothing is learned yet: no group's rewards have differed. %s", advice)
+
+    def check_tracked(self, metrics: Metrics) -> None:
+        """Warn, once for each, of a reward of weight 0 that falls to under half of its best."""
+        for label, means in list(self._tracked.items()):
+            if (mean := metrics.get(f"rewards/{label}")) is not None:
+                means.append(mean)
+            levels = [
+                statistics.fmean(means[n - WINDOW : n]) for n in range(WINDOW, len(means) + 1)
+            ]
+            if levels and levels[-1] < min(max(levels) / 2, max(levels) - 0.3):
+                del self._tracked[label]
+                log.warning(
+                    "The reward %r has collapsed, from %.2f to %.2f. It is only tracked; to train "
+                    "on it, --set rewards.%s.weight=0.1.",
+                    *(label, max(levels), levels[-1], label),
+                )
 
     def check_gap(self, kl: float | None) -> None:
         if kl is not None and not kl <= self._max_kl:

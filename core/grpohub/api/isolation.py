@@ -1,0 +1,174 @@
+"""Running a function in worker processes that can be killed."""
+
+import asyncio
+import contextlib
+import faulthandler
+import functools
+import inspect
+import os
+import pickle
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, wait
+from typing import Any, ParamSpec, TypeVar
+
+from grpohub.api.errors import RunError, UsageError, describe
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+MOST_WORKERS = 8
+START_SECONDS = 600
+
+
+def isolated(
+    function: Callable[Arguments, Result], timeout: float = 10.0, memory: int | None = None
+) -> Callable[Arguments, Result]:
+    """The function, run in worker processes that are killed when a call overruns.
+
+    A call raises `TimeoutError` after `timeout` seconds, `MemoryError` past `memory` bytes (on
+    Linux), and `ChildProcessError` if its worker crashes. The next call gets a new worker. It
+    contains faults, not malice: a worker has the user's rights.
+    """
+    if not timeout > 0 or not (memory is None or memory >= 2**20):
+        raise UsageError(
+            "isolated takes a timeout in seconds, above 0, and memory in bytes, at least 2**20; "
+            f"it got timeout={timeout!r} and memory={memory!r}."
+        )
+    workers = Workers(lambda: function, timeout, memory, min(MOST_WORKERS, os.cpu_count() or 1))
+
+    @functools.wraps(function)
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        return workers(*arguments, **options)
+
+    return call
+
+
+class Workers:
+    """Calls what `build` returns. Each worker builds it once, outside any call's time limit."""
+
+    def __init__(
+        self,
+        build: Callable[[], Callable[..., Any]],
+        timeout: float,
+        memory: int | None = None,
+        count: int = 1,
+    ) -> None:
+        # Last in, first out: a worker starts only when all earlier ones are busy.
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
+        for _ in range(count):
+            self._idle.put(_Worker(build, timeout, memory))
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        worker = self._idle.get()
+        try:
+            return worker.call(arguments, options)
+        finally:
+            self._idle.put(worker)
+
+    def start(self) -> None:
+        """Raise now what building would raise at the first call."""
+        self._idle.queue[-1].ready()
+
+
+class _Worker:
+    """One process. loky starts it without running the user's script again, as `spawn` would."""
+
+    def __init__(self, build: Callable[[], Any], timeout: float, memory: int | None) -> None:
+        self._build, self._timeout, self._memory = build, timeout, memory
+        self._pool: Any = None
+
+    def ready(self) -> None:
+        if self._pool is None:
+            self._start()
+        try:
+            self._started.result(START_SECONDS)
+        except BaseException as error:
+            self._kill()
+            if isinstance(error, Exception) and not isinstance(error, UsageError):
+                raise RunError(f"an isolated worker did not start: {describe(error)}") from error
+            raise
+
+    def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        self.ready()
+        try:
+            future = self._pool.submit(_call, arguments, options, self._timeout)
+            if wait([future], self._timeout).done:
+                return future.result()
+            failure: OSError = TimeoutError(f"no answer within {self._timeout:g} s")
+        except BrokenExecutor:
+            failure = ChildProcessError("its worker process crashed")
+        except KeyboardInterrupt:
+            self._kill()
+            raise
+        self._kill()
+        self._start()  # at once, so that the next call may find it ready
+        raise failure
+
+    def _start(self) -> None:
+        import cloudpickle
+        import loky
+
+        try:
+            payload = cloudpickle.dumps(self._build)
+        except Exception as error:
+            raise UsageError(
+                f"what is isolated must be picklable, with all that it refers to: {error}"
+            ) from error
+        arguments = (payload, self._memory, os.getpid())
+        self._pool = loky.ProcessPoolExecutor(1, initializer=_load, initargs=arguments)
+        self._started = self._pool.submit(_confirm)
+
+    def _kill(self) -> None:
+        self._pool.shutdown(kill_workers=True)
+        self._pool = None
+
+
+# What follows runs in the worker.
+
+_loaded: Any = None
+"""The function, or the error that building it raised."""
+
+
+def _load(payload: bytes, memory: int | None, parent: int) -> None:
+    global _loaded
+    import psutil
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    try:
+        _loaded = pickle.loads(payload)()
+    except BaseException as error:
+        _loaded = error
+    if memory is not None and hasattr(process := psutil.Process(), "rlimit"):
+        with contextlib.suppress(ValueError, psutil.AccessDenied):  # a lower limit holds already
+            process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + memory,) * 2)
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
+
+
+def _confirm() -> None:
+    if isinstance(_loaded, BaseException):
+        raise _loaded
+
+
+def _call(arguments: tuple[Any, ...], options: dict[str, Any], timeout: float) -> Any:
+    # Should the parent die, native code that holds the interpreter's lock must still end.
+    faulthandler.dump_traceback_later(min(timeout, 1e6) + 5, exit=True)
+    try:
+        result = _loaded(*arguments, **options)
+        return _loop().run(result) if inspect.iscoroutine(result) else result
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@functools.cache
+def _loop() -> asyncio.Runner:
+    return asyncio.Runner()

@@ -1,0 +1,1 @@
+"""Drawing described scenes in SVG."""

@@ -1,0 +1,66 @@
+"""Checking a picture against its figures by pixels alone, with no judge."""
+
+import functools
+import io
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageColor
+
+from grpohub_svg.figures import COLOURS, FILLS, PLACES, SHAPES, Figure, drawn
+from grpohub_svg.markup import Allowed, checked
+from grpohub_svg.rendering import rasterise
+
+LEAST_AREA, LEAST_OVERLAP, MOST_STRETCH = 0.01, 0.75, 1.5
+STENCIL = 32
+
+Mask = NDArray[np.bool_]
+
+_NAMES = (*COLOURS, "white")
+_PALETTE = np.array([ImageColor.getrgb(FILLS.get(name, name)) for name in _NAMES])
+
+
+def share_right(png: bytes, figures: Sequence[Figure]) -> float:
+    """The share of figures with the right colour, shape and place, at any size that shows."""
+    colours = _colours(png)
+    masks = [colours == _NAMES.index(figure.colour) for figure in figures]
+    right = sum(_shows(mask, figure) for mask, figure in zip(masks, figures, strict=True))
+    # Otherwise one picture with a shape in every colour would answer every task.
+    asked_for = sum(mask.sum() for mask in masks) > 0.5 * (colours != _NAMES.index("white")).sum()
+    return right / len(figures) if asked_for else 0.0
+
+
+def _colours(png: bytes) -> NDArray[np.intp]:
+    """Each pixel's nearest named colour. The soft edge of a shape counts as white."""
+    rgb = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), dtype=np.int32)
+    names = (_PALETTE**2).sum(-1) - 2 * rgb @ _PALETTE.T
+    nearest = names.argmin(-1)
+    flat = np.all([np.roll(nearest, n, axis) == nearest for n in (-1, 1) for axis in (0, 1)], 0)
+    return np.where(flat, nearest, _NAMES.index("white"))
+
+
+def _shows(mask: Mask, figure: Figure) -> bool:
+    if mask.mean() < LEAST_AREA:
+        return False
+    rows, columns = np.nonzero(mask)
+    if not 1 / MOST_STRETCH <= (np.ptp(rows) + 1) / (np.ptp(columns) + 1) <= MOST_STRETCH:
+        return False
+    centre = (100 * columns.mean() / len(mask), 100 * rows.mean() / len(mask))
+    if figure.place and math.dist(centre, PLACES[figure.place]) > 20:
+        return False
+    own = _stencil(mask)
+    overlaps = {s: (own & _reference(s)).sum() / (own | _reference(s)).sum() for s in SHAPES}
+    return bool(overlaps[figure.shape] >= max(LEAST_OVERLAP, *overlaps.values()))
+
+
+def _stencil(mask: Mask) -> Mask:
+    image = Image.fromarray(mask)
+    return np.asarray(image.crop(image.getbbox()).resize((STENCIL, STENCIL)))
+
+
+@functools.cache
+def _reference(shape: str) -> Mask:
+    png = rasterise(checked(drawn([Figure("black", shape)]), 224, Allowed()))
+    return _stencil(_colours(png) == _NAMES.index("black"))

@@ -1,0 +1,38 @@
+"""From a reply to a picture, with resvg in a process that can be killed."""
+
+import io
+
+import resvg_py
+from PIL import Image
+
+import grpohub as gh
+from grpohub_svg.markup import Allowed, BadDrawing, checked, drawing_in
+
+SECONDS, MEMORY = 1.0, 2**29
+FAINTEST = 245
+"""A picture with no channel darker than this is blank."""
+
+
+def rasterise(svg: str, fonts: bool = False) -> bytes:
+    """A PNG on white. Call it directly only with SVG that no model wrote."""
+    return resvg_py.svg_to_bytes(svg, background="white", dpi=96, skip_system_fonts=not fonts)
+
+
+# Limits on the markup are not enough: a 200-byte path with tiny dashes takes minutes.
+_rasterise_isolated = gh.isolated(rasterise, SECONDS, MEMORY)
+
+
+def render(reply: str, side: int, allowed: Allowed) -> bytes:
+    """The reply's drawing as a square PNG. Raises `BadDrawing` for whatever a reply can cause."""
+    svg = checked(drawing_in(reply), side, allowed)
+    try:
+        png = _rasterise_isolated(svg, allowed.text)
+    except TimeoutError:
+        raise BadDrawing(f"rendering took over {SECONDS:g} s") from None
+    except (MemoryError, ChildProcessError):
+        raise BadDrawing("the renderer crashed or ran out of memory") from None
+    except ValueError as error:
+        raise BadDrawing(f"the renderer refused it: {error}") from None
+    if min(Image.open(io.BytesIO(png)).convert("RGB").tobytes()) >= FAINTEST:
+        raise BadDrawing("the picture is blank")
+    return png

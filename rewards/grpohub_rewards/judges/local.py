@@ -1,0 +1,147 @@
+"""A judge that is a transformers model in this process."""
+
+import copy
+import functools
+import io
+import re
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+
+import grpohub as gh
+from grpohub_rewards.judges.verdicts import (
+    Chances,
+    JudgeFailed,
+    Picture,
+    Prompt,
+    TooLong,
+    from_rivals,
+)
+
+RIVALS = 100
+MOST_BLANKS = 3
+
+
+class LocalJudge:
+    """Reads the verdict from the probabilities of the first token that is not white space."""
+
+    concurrency = 1
+
+    def __init__(self, name: str, sees: bool, device: str) -> None:
+        self._name, self._lock = name, threading.Lock()
+        transformers.logging.disable_progress_bar()
+        auto = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
+        if not sees:
+            auto = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
+        try:
+            place = _device(device)
+            fast = place.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+            dtype = torch.bfloat16 if fast else torch.float32
+            self._model = auto[0].from_pretrained(name, dtype=dtype, trust_remote_code=False)
+            self._model.to(place).eval()
+            self._processor = auto[1].from_pretrained(name, trust_remote_code=False)
+        except Exception as error:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+            kind = "a model that takes images and text" if sees else "a causal language model"
+            raise gh.UsageError(
+                f"the judge {name!r} could not be loaded: {cause[:300]}\nIts `model` is {kind}, "
+                "on the Hugging Face hub or in a folder; for a server's model, set `url` too."
+            ) from error
+        if not getattr(self._processor, "chat_template", None):
+            raise gh.UsageError(
+                f"the judge {name!r} has no chat template; choose an instruct model."
+            )
+        self._sees, self._tokenizer = sees, getattr(self._processor, "tokenizer", self._processor)
+        images = getattr(self._processor, "image_processor", None)
+        if images is not None and hasattr(images, "do_image_splitting"):
+            images.do_image_splitting = False  # tiles multiply the cost, and add nothing here
+        added = [token for token in self._tokenizer.get_added_vocab() if len(token.strip()) > 1]
+        self._control = re.compile("|".join(map(re.escape, added)) or r"(?!)")
+        self._pictures: list[Picture] = []
+        self._features: Any = None
+        if encode := getattr(self._model.base_model, "get_image_features", None):
+            self._model.base_model.get_image_features = functools.partial(self._encoded, encode)
+
+    def _encoded(self, encode: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Encoding a picture is most of a call, and a second question about it need not."""
+        if self._features is None:
+            self._features = encode(*arguments, **options)
+        return copy.deepcopy(self._features)
+
+    def check(self, verdicts: Sequence[str]) -> None:
+        for verdict in verdicts:
+            spellings = (self._tokenizer.tokenize(space + verdict) for space in ("", " "))
+            if not any(self._is_whole(tokens, verdict) for tokens in spellings):
+                raise gh.UsageError(
+                    f"the verdict {verdict!r} is not one token for the judge {self._name!r}; "
+                    "choose a shorter word or a digit."
+                )
+
+    def _is_whole(self, tokens: list[str], verdict: str) -> bool:
+        return self._tokenizer.convert_tokens_to_string(tokens[-1:]).strip() == verdict
+
+    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> Chances:
+        with self._lock:
+            if (pictures := [p for p in prompt if isinstance(p, Picture)]) != self._pictures:
+                self._pictures, self._features = pictures, None
+            try:
+                rivals = self._first_word(self._inputs(prompt))
+            except TooLong:
+                raise
+            except Exception as error:
+                raise JudgeFailed(f"{type(error).__name__}: {error}") from error
+        if (chances := from_rivals(rivals, verdicts)) is None:
+            raise JudgeFailed(f"it would say {rivals[0][0]!r}, and none of {list(verdicts)}")
+        return chances
+
+    def _inputs(self, prompt: Prompt) -> Any:
+        parts = [
+            {"type": "image", "image": Image.open(io.BytesIO(part.data)).convert("RGB")}
+            if isinstance(part, Picture)
+            else {"type": "text", "text": self._inert(part)}
+            for part in prompt
+        ]
+        content = parts if self._sees else self._inert("".join(map(str, prompt)))
+        inputs = self._processor.apply_chat_template(
+            [{"role": "user", "content": content}],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+            **({} if self._sees else {"enable_thinking": False}),
+        )
+        room = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
+        if room and inputs["input_ids"].shape[1] + MOST_BLANKS >= room:
+            raise TooLong
+        return inputs.to(self._model.device)
+
+    def _inert(self, text: str) -> str:
+        """A zero-width space keeps what looks like a control token from becoming one."""
+        return self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
+
+    @torch.inference_mode()
+    def _first_word(self, inputs: Any) -> list[tuple[str, float]]:
+        for _ in range(MOST_BLANKS + 1):
+            output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+            top = output.logits[0, -1].float().softmax(-1).topk(RIVALS)
+            texts = self._tokenizer.batch_decode(top.indices[:, None].tolist())
+            if texts[0].strip():
+                break
+            inputs = {"input_ids": top.indices[None, :1], "past_key_values": output.past_key_values}
+        return list(zip(texts, top.values.tolist(), strict=True))
+
+
+def _device(name: str) -> torch.device:
+    if name != "auto":
+        return torch.device(name)
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+@functools.cache
+def local_judge(name: str, sees: bool, device: str) -> LocalJudge:
+    """One copy of a model serves every reward that names it."""
+    return LocalJudge(name, sees, device)

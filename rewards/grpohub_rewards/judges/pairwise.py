@@ -1,0 +1,104 @@
+"""The judge that compares a group's episodes with each other."""
+
+import hashlib
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from pydantic import PositiveInt
+
+import grpohub as gh
+from grpohub_rewards.judges.panel import AS_DATA, Panel, delimited, prompt_of
+from grpohub_rewards.judges.verdicts import Picture, Prompt, TooLong
+
+VERDICTS = ("A", "B")
+
+Candidate = str | Picture
+
+
+@gh.group_reward
+@dataclass(kw_only=True, eq=False)
+class PairwiseJudge(Panel):
+    """Each episode's chance of winning against the others of its group, from 0 to 1.
+
+    Every pair is shown in both orders, which cancels a liking for one place. A group's mean stays
+    near 0.5, so track another reward to see progress.
+    """
+
+    max_pairs: PositiveInt = 28
+
+    def __post_init__(self) -> None:
+        if not self.question:
+            subject = "image" if self.image else "reply"
+            self.question = f"Which {subject} does better what the task asks?"
+            self.question = "The task: {prompt}\n" * bool(self.image) + self.question
+        self._connect(VERDICTS)
+
+    def __call__(self, episodes: list[gh.Episode]) -> list[float | None]:
+        if not episodes:
+            return []
+        task = episodes[0].task
+        instruction = self._instruction(self.question, task, VERDICTS)
+        candidates = [self._candidate(episode) for episode in episodes]
+        # Seated by content, so that the order of a group does not choose its pairs.
+        present = sorted(
+            (n for n, candidate in enumerate(candidates) if candidate is not None),
+            key=lambda n: hashlib.sha256(ascii(candidates[n]).encode()).digest(),
+        )
+        pairs = [(present[a], present[b]) for a, b in _pairs(len(present), self.max_pairs)]
+
+        def play(pair: tuple[int, int]) -> float | None:
+            first, second = (candidates[n] or "" for n in pair)
+            return self._first_wins(task, first, second, instruction)
+
+        with ThreadPoolExecutor(self.concurrency) as pool:
+            outcomes = list(pool.map(play, pairs))
+        results: dict[int, list[float]] = {n: [] for n in present}
+        for (first, second), outcome in zip(pairs, outcomes, strict=True):
+            if outcome is not None:
+                results[first].append(outcome)
+                results[second].append(1 - outcome)
+        return [_share(results.get(n), len(present), len(episodes)) for n in range(len(episodes))]
+
+    def _first_wins(
+        self, task: gh.Task, first: Candidate, second: Candidate, instruction: str
+    ) -> float | None:
+        if first == second:
+            return 0.5
+        try:
+            forth = self._ask(_prompt(task, first, second, instruction), VERDICTS)
+            back = forth and self._ask(_prompt(task, second, first, instruction), VERDICTS)
+        except TooLong:
+            sizes = [len(text) if isinstance(text, str) else 0 for text in (first, second)]
+            return 0.5 if sizes[0] == sizes[1] else float(sizes[0] < sizes[1])
+        return (forth["A"] + back["B"]) / 2 if forth and back else None
+
+
+def _pairs(count: int, most: int) -> Iterator[tuple[int, int]]:
+    """Neighbours on a ring, then those two apart, and so on: whole rounds, and at least one."""
+    for distance in range(1, count // 2 + 1):
+        starts = range(count // 2 if 2 * distance == count else count)
+        most -= len(starts)
+        if most < 0 and distance > 1:
+            return
+        yield from ((start, (start + distance) % count) for start in starts)
+
+
+def _share(results: list[float] | None, present: int, size: int) -> float | None:
+    """An episode with nothing to judge loses to all the others."""
+    if results is None:
+        return 0.0
+    if present == 1:
+        return 1.0 if size > 1 else 0.5
+    if not results:
+        return None
+    return (statistics.fmean(results) * (present - 1) + size - present) / (size - 1)
+
+
+def _prompt(task: gh.Task, first: Candidate, second: Candidate, instruction: str) -> Prompt:
+    if isinstance(first, str) and isinstance(second, str):
+        shown = delimited("task", prompt_of(task))
+        shown += delimited("reply_A", first) + delimited("reply_B", second)
+        return (f"{AS_DATA}\n{shown}{instruction}",)
+    return "Image A:", first, "Image B:", second, instruction

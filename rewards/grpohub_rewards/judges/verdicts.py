@@ -1,0 +1,87 @@
+"""What a judge is asked, and reading a verdict from what it says."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import grpohub as gh
+
+LEAST_MASS = 0.01
+"""A judge that gives all verdicts together less than this is not answering the question."""
+
+_DECORATION = " \t\r\n*_`\"'()[]"
+
+
+@dataclass(frozen=True)
+class Picture:
+    data: bytes
+    media_type: str
+
+
+Prompt = tuple[str | Picture, ...]
+"""The parts of one user message."""
+
+Chances = dict[str, float]
+"""Each verdict's probability."""
+
+
+class JudgeFailed(Exception):
+    """No verdict was had. The message holds no secret."""
+
+
+class TooLong(Exception):
+    """The prompt does not fit the judge's context."""
+
+
+class Backend(Protocol):
+    concurrency: int
+
+    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> Chances: ...
+
+
+@dataclass(frozen=True)
+class Token:
+    text: str
+    rivals: Sequence[tuple[str, float]] = field(default_factory=list)
+    """The likeliest tokens in its place, with their probabilities."""
+
+
+def check_verdicts(scores: Mapping[str, float]) -> None:
+    names = [name.casefold() for name in scores]
+    overlap = any(a.startswith(b) for i, a in enumerate(names) for b in names[:i] + names[i + 1 :])
+    if len(names) < 2 or overlap or not all(name.isalnum() for name in names):
+        raise gh.UsageError(
+            "a judge's `verdicts` are two or more single words or digits, none the start of "
+            f"another, such as {{Yes = 1, No = 0}}; these are {list(scores)}."
+        )
+
+
+def from_rivals(rivals: Sequence[tuple[str, float]], verdicts: Sequence[str]) -> Chances | None:
+    """The verdicts' probabilities among themselves, whatever their case or leading space."""
+    mass = {v: sum(p for text, p in rivals if _bare(text) == v.casefold()) for v in verdicts}
+    total = sum(mass.values())
+    return {v: p / total for v, p in mass.items()} if total >= LEAST_MASS else None
+
+
+def from_reply(text: str, tokens: Sequence[Token], verdicts: Sequence[str]) -> Chances:
+    """A verdict counts where it ends the reply on its own, or else where it opens it."""
+    answer = text.rpartition("</think>")[2].strip()
+    last = _bare(re.split(r"[\n:]", answer.rstrip(".! \n"))[-1])
+    first = _bare(re.split(r"[\n,:;!]|\.(?!\d)", answer, maxsplit=1)[0])
+    known = {verdict.casefold(): verdict for verdict in verdicts}
+    word = last if last in known else first
+    if word not in known or "<think>" in answer:
+        raise JudgeFailed(f"its reply names none of the verdicts {list(verdicts)}: {text[:80]!r}")
+    spoken = [token for token in tokens if _bare(token.text) == word]
+    # After a thinking block, only the last mention is sure to be the verdict.
+    placed = last in known or "</think>" not in text
+    if spoken and placed:
+        chances = from_rivals(spoken[-1 if last in known else 0].rivals, verdicts)
+        if chances is not None:
+            return chances
+    return {verdict: float(verdict == known[word]) for verdict in verdicts}
+
+
+def _bare(text: str) -> str:
+    return text.strip(_DECORATION + ".!").casefold()

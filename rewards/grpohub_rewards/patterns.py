@@ -1,0 +1,32 @@
+"""The reward for matching a regular expression."""
+
+import regex
+
+import grpohub as gh
+from grpohub_rewards.tags import answer_in
+
+SECONDS = 1.0
+
+
+@gh.reward
+class Regex:
+    """1 if `pattern` matches somewhere in the reply, or with `full` all of it, else 0.
+
+    A reply that keeps the pattern busy for over a second scores 0.
+    """
+
+    def __init__(
+        self, pattern: str, full: bool = False, tag: str = "", ignore_case: bool = False
+    ) -> None:
+        try:
+            compiled = regex.compile(pattern, regex.IGNORECASE if ignore_case else 0)
+        except regex.error as error:
+            raise gh.UsageError(f"the pattern {pattern!r} is not valid: {error}.") from error
+        self._match, self._tag = compiled.fullmatch if full else compiled.search, tag
+
+    def __call__(self, episode: gh.Episode) -> float:
+        given = answer_in(episode.reply, self._tag)
+        try:
+            return float(given is not None and bool(self._match(given, timeout=SECONDS)))
+        except (TimeoutError, MemoryError):
+            return 0.0
