@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-download test-slow lint benchmark benchmark-search
+.PHONY: setup demo test test-download test-slow lint benchmark benchmark-batch benchmark-search
 
 setup: $(READY)
 
@@ -31,6 +31,9 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-batch: $(READY)
+	$(BIN)/python benchmarks/batch.py
 
 benchmark-search: $(READY)
 	$(BIN)/python benchmarks/search.py

@@ -8,7 +8,8 @@ import transformers
 
 import grpohub as gh
 import workloads
-from grpohub.settings.plan import gather, make_plan
+from grpohub.settings.mix import make_mix
+from grpohub.settings.plan import gather
 from grpohub.training.commands import run_training
 from grpohub.training.progress import Progress
 from workloads import Workload
@@ -43,6 +44,5 @@ def train(
         "eval.every": 0,
         "device": "cpu",
     }
-    run_training(
-        make_plan(Talk, gather(settings=settings, model=model, steps=steps)), out, Report()
-    )
+    mix = make_mix([(Talk, None)], gather(settings=settings, model=model, steps=steps))
+    run_training(mix, out, Report())

@@ -88,9 +88,9 @@ def trained_on(monkeypatch):
 
     samples, backward = [], Learner.backward
 
-    def spy(self, groups):
+    def spy(self, groups, *others):
         samples.extend(sample for group in groups for sample in group)
-        return backward(self, groups)
+        return backward(self, groups, *others)
 
     monkeypatch.setattr(Learner, "backward", spy)
     return samples

@@ -8,6 +8,9 @@ import torch
 import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
+from grpohub.algorithm.objective import Objective
+from grpohub.learning.learner import Learner
+from grpohub.learning.reader import Reader
 from grpohub.policy.device import choose_placement
 from grpohub.policy.policy import Lora, Policy
 from grpohub.policy.source import Source
@@ -176,6 +179,11 @@ def plain_logprobs(policy, ids, temperature=1.0):
             input_ids=torch.tensor([ids], device=network.placement.device)
         ).logits
     return (logits[0, :-1].float() / temperature).log_softmax(-1)
+
+
+def learner(network, loss, temperature, token_budget, prefix_tree=True, average="token", **terms):
+    reader = Reader(network, temperature, token_budget, prefix_tree)
+    return Learner(reader, Objective(loss, **terms), average)
 
 
 def take_gradient(policy):

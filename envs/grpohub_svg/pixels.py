@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageColor
+from PIL import Image
 
-from grpohub_svg.figures import COLOURS, FILLS, PLACES, SHAPES, Figure, drawn
+from grpohub_svg.figures import COLOURS, PLACES, SHAPES, Figure, drawn
 from grpohub_svg.markup import Allowed, checked
 from grpohub_svg.rendering import rasterise
 
@@ -19,7 +19,16 @@ STENCIL = 32
 Mask = NDArray[np.bool_]
 
 _NAMES = (*COLOURS, "white")
-_PALETTE = np.array([ImageColor.getrgb(FILLS.get(name, name)) for name in _NAMES])
+_HUES = {
+    15: "red",
+    45: "orange",
+    70: "yellow",
+    170: "green",
+    260: "blue",
+    315: "purple",
+    345: "pink",
+}
+"""Each colour under the angle where it ends. Red comes round again."""
 
 
 def share_right(png: bytes, figures: Sequence[Figure]) -> float:
@@ -33,10 +42,19 @@ def share_right(png: bytes, figures: Sequence[Figure]) -> float:
 
 
 def _colours(png: bytes) -> NDArray[np.intp]:
-    """Each pixel's nearest named colour. The soft edge of a shape counts as white."""
-    rgb = np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), dtype=np.int32)
-    names = (_PALETTE**2).sum(-1) - 2 * rgb @ _PALETTE.T
-    nearest = names.argmin(-1)
+    """Each pixel's colour by name, over a range of shades. A shape's soft edge counts as white."""
+    hsv = np.asarray(Image.open(io.BytesIO(png)).convert("RGB").convert("HSV")) / 255
+    angle, saturation, value = 360 * hsv[..., 0], hsv[..., 1], hsv[..., 2]
+    rules = [
+        ("black", value < 0.25),
+        ("white", (saturation < 0.15) & (value > 0.9)),
+        ("gray", saturation < 0.15),
+        ("brown", ((angle < 45) | (angle >= 345)) & (value < 0.68)),
+        ("pink", ((angle < 15) | (angle >= 345)) & (saturation < 0.5)),
+        *((name, angle < end) for end, name in _HUES.items()),
+    ]
+    names, conditions = zip(*rules, strict=True)
+    nearest = np.select(conditions, list(map(_NAMES.index, names)), _NAMES.index("red"))
     flat = np.all([np.roll(nearest, n, axis) == nearest for n in (-1, 1) for axis in (0, 1)], 0)
     return np.where(flat, nearest, _NAMES.index("white"))
 

@@ -1,9 +1,12 @@
 """From a reply to a picture, with resvg in a process that can be killed."""
 
 import io
+import tempfile
+from pathlib import Path
+from typing import Any
 
 import resvg_py
-from PIL import Image
+from PIL import Image, ImageFont
 
 import grpohub as gh
 from grpohub_svg.markup import Allowed, BadDrawing, checked, drawing_in
@@ -13,9 +16,18 @@ FAINTEST = 245
 """A picture with no channel darker than this is blank."""
 
 
-def rasterise(svg: str, fonts: bool = False) -> bytes:
+def rasterise(svg: str, text: bool = False) -> bytes:
     """A PNG on white. Call it directly only with SVG that no model wrote."""
-    return resvg_py.svg_to_bytes(svg, background="white", dpi=96, skip_system_fonts=not fonts)
+    options: dict[str, Any] = {"background": "white", "dpi": 96, "skip_system_fonts": True}
+    if not text:
+        return resvg_py.svg_to_bytes(svg, **options)
+    # All text is set in the font that comes with Pillow, so that it is the same on every machine.
+    font: Any = ImageFont.load_default(size=16)
+    kinds = ("font", "serif", "sans_serif", "cursive", "fantasy", "monospace")
+    options |= {f"{kind}_family": font.getname()[0] for kind in kinds}
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "font.otf")).write_bytes(font.font_bytes)
+        return resvg_py.svg_to_bytes(svg, font_files=[str(file)], **options)
 
 
 # Limits on the markup are not enough: a 200-byte path with tiny dashes takes minutes.

@@ -5,6 +5,7 @@ import re
 import unicodedata
 
 import grpohub as gh
+from grpohub_rewards.spelling import composed
 from grpohub_rewards.tags import answer_in, expected_of
 
 # difflib is quadratic. A reply this many times the answer's length could score 0.04 at most.
@@ -43,15 +44,17 @@ def contains(
 ) -> float:
     """1 if the reply holds `text`, or else the task's answer, and 0 if not.
 
-    With `whole_words`, 12 is not in 123 or in 12.5. A reply that lists many answers scores too.
+    With `whole_words`, 12 is not in 123, -12 or 12.5. A reply that lists many answers scores too.
     """
     given, expected = _texts(episode, tag, ignore_case, text)
     if not expected:
         raise ValueError(f"task {episode.task.id!r} has an empty answer, which every reply holds")
     pattern = re.escape(expected)
     if whole_words:
-        pattern = _edge(expected[0], r"(?<![^\W_])", r"(?<!\d[.,])") + pattern
-        pattern += _edge(expected[-1], r"(?![^\W_])", r"(?![.,]\d)")
+        pattern = (
+            _edge(expected[0], r"(?<![^\W_])", r"(?<!\d[.,/])(?<!(?<![\w)])[-.\u2212])") + pattern
+        )
+        pattern += _edge(expected[-1], r"(?![^\W_])", r"(?![.,/]\d)")
     return float(given is not None and bool(re.search(pattern, given)))
 
 
@@ -65,7 +68,7 @@ def _texts(
     episode: gh.Episode, tag: str, ignore_case: bool, expected: str = ""
 ) -> tuple[str | None, str]:
     def normal(text: str) -> str:
-        return unicodedata.normalize("NFC", text.casefold() if ignore_case else text)
+        return composed(text.casefold() if ignore_case else text)
 
     given = answer_in(episode.reply, tag)
     return None if given is None else normal(given), normal(expected or expected_of(episode))

@@ -13,6 +13,7 @@ MOST_CHARACTERS, LARGEST_EXPONENT = 1000, 1000
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?"
 # After a word or a number, a hyphen is no minus sign.
 _NUMBER = re.compile(rf"((?<![\w)])-)?[$€£]?({_DECIMAL})(?:/({_DECIMAL}))?")
+_FRACTION = re.compile(r"\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
 
 
 @gh.reward
@@ -38,7 +39,9 @@ def numeric(
 
 
 def _plain(text: str) -> str:
-    return text.replace("\N{MINUS SIGN}", "-")
+    """Without typeset minus signs, and LaTeX's ways to write a number."""
+    text = re.sub(r"[\u2212\u2013]", "-", text).replace("{,}", ",").replace("\\$", "$")
+    return _FRACTION.sub(lambda match: f"{match[1]}/{match[2]}", text)
 
 
 def _value(match: re.Match[str] | None) -> Fraction | None:

@@ -1,16 +1,16 @@
 """Rewards for how a reply is written, whatever it says."""
 
-import unicodedata
-
 import regex
 from pydantic import PositiveInt
 
 import grpohub as gh
+from grpohub_rewards.spelling import composed
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # A run without spaces is cut up, so that it cannot hide its repeats as one long word.
 _UNIT = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]{{1,12}}|\S")
 _PIECE = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
+_MARKUP = regex.compile(r"```\w*|<\?xml[^<>]*>")
 _AROUND = r"[\p{P}`]{0,3}"
 _WORD = regex.compile(rf"{_AROUND}((?:[\p{{L}}\p{{M}}]{{1,24}}['\u2019/-]?){{1,4}}+){_AROUND}")
 _NOTATION = regex.compile(
@@ -53,7 +53,7 @@ def legibility(episode: gh.Episode, before: str = "", empty: float | None = 0.0)
     text = episode.reasoning or episode.reply
     if before:
         text = f"{episode.reasoning} {episode.reply.partition(before)[0]}"
-    if not (pieces := _PIECE.findall(unicodedata.normalize("NFC", text).casefold())):
+    if not (pieces := _PIECE.findall(composed(_MARKUP.sub(" ", text)).casefold())):
         return empty
     words = [piece for piece in pieces if _is_word(piece)]
     in_words = sum(map(len, words))

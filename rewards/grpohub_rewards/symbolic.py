@@ -2,7 +2,9 @@
 
 import importlib.util
 import logging
+import re
 from collections.abc import Callable
+from decimal import Decimal
 
 from pydantic import PositiveFloat
 
@@ -30,6 +32,8 @@ class Math:
 
     def __call__(self, episode: gh.Episode) -> float:
         expected, given = expected_of(episode), answer_in(episode.reply, self._tag)
+        if re.fullmatch(r"-?[\d.]+e[-+]?\d{1,3}", expected):  # in LaTeX, that e is Euler's number
+            expected = f"{Decimal(expected):f}"
         try:
             # Inside a tag stands the answer alone, which need not be marked as mathematics.
             return float(

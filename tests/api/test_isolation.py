@@ -51,6 +51,7 @@ def test_each_kind_of_overrun_has_its_error_and_the_next_call_works():
     failures = {
         "9 ** 9 ** 9": TimeoutError,
         "os._exit(3)": ChildProcessError,
+        "__import__('sys').exit()": ChildProcessError,
         "1 / 0": ZeroDivisionError,
         **({"bytearray(2**28)": MemoryError} if sys.platform == "linux" else {}),
     }
@@ -99,3 +100,14 @@ def test_an_isolated_reward_that_spins_or_crashes_costs_only_its_episode(monkeyp
     assert all(cause in e.error for cause, e in zip(causes, episodes[1:4], strict=True))
     with pytest.raises(gh.UsageError, match="could not be built: ZeroDivisionError"):
         gh.evaluate("moody.py:Say", solve=True, settings={"rewards.Moody.bonus": 0})
+
+
+def test_a_call_under_way_does_not_hold_the_exit_up():
+    script = """
+import threading, time, grpohub as gh
+nap = gh.isolated(time.sleep, timeout=600)
+nap(0)
+threading.Thread(target=nap, args=(500,), daemon=True).start()
+time.sleep(0.2)
+"""
+    assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0

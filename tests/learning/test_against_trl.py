@@ -7,17 +7,39 @@ import transformers
 import grpohub as gh
 import tiny
 from grpohub.api.tokens import Branch, Sample
-from grpohub.learning.learner import Learner
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 
 REWARDS = [0.0, 1.0, 0.25, 0.5, 1.0, 1.0, 0.0, 0.9]
+LIMIT = 12
+
+# TRL's settings, and the same as an advantage, a loss with its options, and the learner's terms.
+VARIANTS = {
+    "default": ({}, "grpo", "ppo", {}, {}),
+    "dapo": ({"epsilon_high": 0.28}, "grpo", "ppo", {"high": 0.28}, {}),
+    "grpo": (
+        {"loss_type": "grpo", "use_bias_correction_kl": False},
+        *("grpo", "ppo", {}, {"average": "sequence", "kl_weight": 0.3}),
+    ),
+    "dr-grpo": (
+        {"loss_type": "dr_grpo", "scale_rewards": "none", "max_completion_length": LIMIT},
+        *("dr-grpo", "ppo", {}, {"average": "constant"}),
+    ),
+    "gspo": (
+        {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
+        *("grpo", "gspo", {"low": 0.05, "high": 0.05}, {"average": "sequence"}),
+    ),
+    "cispo": ({"loss_type": "cispo", "epsilon_high": 1.2}, "grpo", "cispo", {"cap": 1.2}, {}),
+    "entropy": ({"entropy_coef": 0.2}, "grpo", "ppo", {}, {"entropy_bonus": 0.2}),
+}
+CASES = [(name, "default") for name in tiny.MODELS] + [("llama", v) for v in list(VARIANTS)[1:]]
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
-@pytest.mark.parametrize("name", tiny.MODELS)
-def test_advantages_loss_and_gradient_equal_trls(name, device, folder_of, tmp_path):
+@pytest.mark.parametrize(("name", "variant"), CASES)
+def test_advantages_loss_and_gradient_equal_trls(name, variant, device, folder_of, tmp_path):
+    theirs, advantage, loss, options, terms = VARIANTS[variant]
     policy = tiny.load_policy(name, folder_of, rank=0, device=device)
     if name == "no-cache":
         policy.network.model.__class__ = tiny.RecurrentWithGenerate
@@ -35,6 +57,7 @@ def test_advantages_loss_and_gradient_equal_trls(name, device, folder_of, tmp_pa
         gradient_checkpointing=False,
         use_cpu=device == "cpu",
         report_to="none",
+        **theirs,
     )
     trainer = trl.GRPOTrainer(
         policy.network.model,
@@ -57,21 +80,33 @@ def test_advantages_loss_and_gradient_equal_trls(name, device, folder_of, tmp_pa
         exact = tiny.plain_logprobs(policy, prompt + reply, 0.7).detach()[len(prompt) - 1 :]
         noise = 0.3 * torch.randn(len(reply), generator=generator).to(device)
         old[row, : len(reply)] = exact[range(len(reply)), reply] + noise
-    expected_loss = trainer._compute_loss(trainer.model, {**batch, "old_per_token_logps": old})
+    reference = old + 0.3 * torch.randn(old.shape, generator=generator).to(device)
+    trainer.beta = terms.get("kl_weight", 0.0)
+    inputs = {**batch, "old_per_token_logps": old, "ref_per_token_logps": reference}
+    expected_loss = trainer._compute_loss(trainer.model, inputs)
     expected_loss.backward()
     expected = tiny.take_gradient(policy)
 
     policy = tiny.load_policy(name, folder_of, rank=0, device=device)
-    advantages = [a for n in (0, 4) for a in gh.get_advantage("grpo")(REWARDS[n : n + 4])]
+    advantages = [a for n in (0, 4) for a in gh.get_advantage(advantage)(REWARDS[n : n + 4])]
     samples = [
-        Sample([Branch(p + r, list(range(7, 7 + len(r))), logprobs[: len(r)])], advantage)
-        for p, r, logprobs, advantage in zip(
-            prompts, replies, old.tolist(), advantages, strict=True
+        Sample(
+            [
+                Branch(
+                    prompts[n] + reply,
+                    list(range(7, 7 + len(reply))),
+                    old[n, : len(reply)].tolist(),
+                )
+            ],
+            advantages[n],
+            token_limit=LIMIT,
+            ref_logprobs=reference[n, : len(reply)].tolist(),
         )
+        for n, reply in enumerate(replies)
     ]
-    learner = Learner(policy.network, gh.get_loss("ppo"), 0.7, token_budget=30)
+    learner = tiny.learner(policy.network, gh.get_loss(loss, **options), 0.7, 30, **terms)
     metrics = learner.backward([samples[:4], samples[4:]])
     assert advantages == pytest.approx(batch["advantages"].tolist(), abs=1e-6)
-    assert 0 < metrics["loss/clipped"] < 1
+    assert 0 < metrics["loss/capped" if loss == "cispo" else "loss/clipped"] < 1
     assert metrics["loss"] == pytest.approx(expected_loss.item(), abs=1e-5)
     assert tiny.relative_error(tiny.take_gradient(policy), expected) < 1e-5

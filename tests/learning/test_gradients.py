@@ -9,8 +9,7 @@ import torch
 import grpohub as gh
 import tiny
 from grpohub.api.tokens import Branch, Sample
-from grpohub.learning import head, learner
-from grpohub.learning.learner import Learner
+from grpohub.learning import head, reader
 
 TEMPERATURE = 0.7
 
@@ -61,7 +60,9 @@ def reference(policy, groups, entropy_bonus=0.0):
 
 
 def assert_same(policy, groups, expected, budget, loss=None, prefix_tree=True):
-    subject = Learner(policy.network, loss or gh.get_loss("ppo"), TEMPERATURE, budget, prefix_tree)
+    subject = tiny.learner(
+        policy.network, loss or gh.get_loss("ppo"), TEMPERATURE, budget, prefix_tree
+    )
     assert subject.backward(groups)["loss"] == pytest.approx(expected[0], rel=1e-4)
     assert tiny.relative_error(tiny.take_gradient(policy), expected[1]) < 1e-5
 
@@ -97,7 +98,7 @@ def test_a_loss_can_use_the_gradient_of_the_entropy(name, rank, folder_of):
 
 
 def test_very_long_episodes_take_plain_batches_and_the_log_says_so(folder_of, monkeypatch, caplog):
-    monkeypatch.setattr(learner, "LONGEST_TREE_EPISODE", 22)
+    monkeypatch.setattr(reader, "LONGEST_TREE_EPISODE", 22)
     policy, groups = tiny.load_policy("llama", folder_of), groups_of_episodes()
     with caplog.at_level(logging.INFO, "grpohub"):
         assert_same(policy, groups, reference(policy, groups), 100)
@@ -107,7 +108,7 @@ def test_very_long_episodes_take_plain_batches_and_the_log_says_so(folder_of, mo
 def test_linear_attention_takes_plain_batches_and_the_log_says_so(folder_of, caplog):
     network = tiny.load_policy("qwen3.5", folder_of).network
     with caplog.at_level(logging.INFO, "grpohub"):
-        Learner(network, gh.get_loss("ppo"), 1.0, 100)
+        tiny.learner(network, gh.get_loss("ppo"), 1.0, 100)
     assert "plain batches, not a prefix tree: it has linear_attention layers" in caplog.text
 
 
@@ -115,13 +116,13 @@ def test_a_shared_prefix_runs_once(folder_of):
     policy, groups, fed = tiny.load_policy("llama", folder_of), groups_of_episodes(), []
     embedding = policy.network.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel()))
-    Learner(policy.network, gh.get_loss("ppo"), 1.0, 10_000).backward(groups)
+    tiny.learner(policy.network, gh.get_loss("ppo"), 1.0, 10_000).backward(groups)
     branches = [branch for group in groups for sample in group for branch in sample.branches]
     assert fed == [len({tuple(b.ids[:n]) for b in branches for n in range(1, len(b.ids))})]
 
 
 def test_a_loss_that_averages_by_itself_is_refused(folder_of):
     network = tiny.load_policy("llama", folder_of).network
-    subject = Learner(network, lambda batch: (batch.logprobs.mean(), {}), 1.0, 100)
+    subject = tiny.learner(network, lambda batch: (batch.logprobs.mean(), {}), 1.0, 100)
     with pytest.raises(gh.RunError, match=r"shape \[episodes, tokens\]"):
         subject.backward(groups_of_episodes())

@@ -74,6 +74,10 @@ def episode(reply="4", **attachments):
         (completion("No, it is 5.", {"No": 0.6, "Yes": 0.4}, {", it is 5.": 1}), 0.4),
         (completion("No slip.\nVerdict: Yes", {"No": 1}, {" Yes": 0.7, " No": 0.3}), 0.7),
         (completion("yes."), 1),
+        (completion("Yes - it does"), 1),
+        (completion("**Answer: Yes**\n\nBecause"), 1),
+        (completion("Yes\n\nErrors found: No"), 1),
+        ((200, {"choices": [{"message": {"content": "So\nNo"}, "finish_reason": "length"}]}), None),
         (completion("<think>Yes. Or?</think>\nNo"), 0),
         (completion("No doubt it is right"), None),
         (completion("<think>Maybe: Yes"), None),
@@ -95,6 +99,26 @@ def test_a_rubric_gives_the_expected_grade_and_can_quote_the_task(server):
     assert "On sums: 5 if it says 4." in server.texts()[0]
     with pytest.raises(ValueError, match=r"no \{topik\} for the judge; it has topic"):
         server.judge(question="{topik}?")(episode())
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("5\n\nReasons:\n1.", 1),
+        ("4/5", 0.75),
+        ("Grade: 2\nIt", 0.25),
+        ("1. It is", None),
+        ("3.5", None),
+    ],
+)
+def test_a_grade_is_not_confused_with_other_numbers(server, text, expected):
+    server.script = [completion(text)]
+    assert server.judge(rubric="Grade it.")(episode()) == expected
+
+
+def test_latex_and_doubled_braces_stay_in_a_rubric(server):
+    server.judge(question=r"\frac{a}{b} \boxed{answer} x^{n} {1} {{x}} {answer}?")(episode())
+    assert r"\frac{a}{b} \boxed{answer} x^{n} {1} {x} 4?" in server.texts()[0]
 
 
 @pytest.mark.parametrize("fault", [429, 500, "hang"])

@@ -28,6 +28,8 @@ def score(name, reply, answer=None, **options):
         ("It is 123", 12, {}, 0),
         ("It is 12.5", 12, {}, 0),
         ("It is 3.12", 12, {}, 0),
+        ("-12, .12, 1/12 or 12/5", 12, {}, 0),
+        ("pages 3-12", 12, {}, 1),
         ("It is 123", 12, {"whole_words": False}, 1),
         ("in PARIS, I think", "Paris", {}, 0),
         ("in PARIS, I think", "Paris", {"ignore_case": True}, 1),
@@ -58,6 +60,9 @@ def test_regex():
         ("$1,234.50", "1234.5", {}, 1),
         ("1,2,3", 3, {}, 1),
         ("3/4", 0.75, {}, 1),
+        (r"\frac{1}{2}", 0.5, {}, 1),
+        (r"\boxed{1{,}000}", 1000, {}, 1),
+        ("\N{EN DASH}5", -5, {}, 1),
         ("1e-7", 1e-7, {}, 1),
         (".5", "1/2", {}, 1),
         ("x = \N{MINUS SIGN}5", -5, {}, 1),
@@ -92,6 +97,7 @@ def test_math():
         ("It is $(x+1)^2$", "x^2+2x+1", 1),
         ("The answer is 3", 4, 0),
         ("", 4, 0),
+        ("$0.00001$", 1e-5, 1),
         ("The answer is 4", 4, 1),
     ]
     assert [equal(episode(reply, answer)) for reply, answer, _ in cases] == [c[2] for c in cases]
@@ -161,7 +167,7 @@ def test_symbols_and_stammering_are_not(text):
 def test_legibility_reads_the_reasoning_and_not_the_answer():
     assert gh.get_reward("legibility")(episode("▓▓", reasoning="Plain words.")) == 1
     assert score("legibility", "Plain words. <svg ▓▓", before="<svg") == 1
-    assert score("legibility", "<svg words", before="<svg", empty=None) is None
+    assert score("legibility", "```xml\n<svg words", before="<svg", empty=None) is None
 
 
 @settings(max_examples=60)

@@ -104,7 +104,7 @@ def test_a_malformed_call_stays_one_in_every_dialect(dialect, text):
 def test_solve_is_shown_one_call_at_a_time_where_the_template_holds_only_one():
     plan = make_plan("sec-search", Given())
     player = Demonstrator(chat_of("llama3_1"), max_tokens=999, max_context=99_999)
-    (group,) = build_arena(plan).play(training_order(plan).batch(1, 1), 1, player)
+    (group,) = build_arena(plan).play([training_order(plan).draw(0)], 1, player)
     replies = [m for m in group.episodes[0].messages if m["role"] == "assistant"]
     assert {len(m["tool_calls"]) for m in replies} == {1}
     assert (group.episodes[0].reward, group.episodes[0].stop) == (1, "terminated")

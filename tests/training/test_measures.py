@@ -10,7 +10,7 @@ def group(*rewards):
     episodes = [
         gh.Episode(task, [], reward=r, rewards={"x": r}, metrics={"reward": 9}) for r in rewards
     ]
-    return Group(episodes, [[] for _ in rewards])
+    return Group("env", episodes, [[] for _ in rewards])
 
 
 def test_mean_standard_error_and_best_of_k_equal_values_worked_by_hand():

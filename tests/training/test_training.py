@@ -28,15 +28,6 @@ FIXED_KEYS = {
 }
 
 
-@pytest.fixture
-def train(llama):
-    def run(env=Letters, settings=(), **arguments):
-        arguments = {"model": llama, "quiet": True, **arguments}
-        return gh.train(env, settings={"device": "cpu", **dict(settings)}, **arguments)
-
-    return run
-
-
 def timeless(result):
     return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in result.metrics]
 
@@ -159,7 +150,7 @@ def test_groups_without_signal_are_dropped_and_the_run_says_so(train, trained_on
     flat = type("Flat", (Letters,), {"rewards": {"same": gh.Reward(lambda episode: 0.1)}})
     row = train(flat, steps=1).metrics[-1]
     assert (row["groups/dropped"], row["grad_norm"], trained_on) == (4, 0, [])
-    assert "Nothing is learned yet" in caplog.text
+    assert "Every rollout earns the same reward, 0.1" in caplog.text
     assert row["staleness/kl"] < 1e-6
 
 

@@ -1,9 +1,47 @@
 """Measures of how far two policies are apart."""
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from grpohub.api.parts import LossBatch
 
 
 def k3(log_ratio: Tensor) -> Tensor:
     """The per-token KL estimate exp(d) - d - 1, with d clamped so that it cannot overflow."""
     d = log_ratio.clamp(-20, 20)
     return d.expm1() - d
+
+
+class Staleness:
+    """How far a step's tokens are from the sampler, and what a clip to this range would remove."""
+
+    def __init__(self, low: float, high: float) -> None:
+        self._range = (1 - low, 1 + high)
+        self._tokens: list[Tensor] = []
+
+    def add(self, batch: LossBatch, ranks: list[int]) -> None:
+        """`ranks` has each episode's place in its group, from 1 for the highest reward."""
+        log_ratio = batch.logprobs.detach() - batch.sampler_logprobs
+        places = log_ratio.new_tensor(ranks)[:, None].expand_as(log_ratio)
+        columns = torch.stack([log_ratio, batch.advantages, places])
+        self._tokens.append(columns[:, batch.mask.bool()].cpu())
+
+    def metrics(self) -> dict[str, float | None]:
+        if not self._tokens:
+            return {}
+        log_ratio, advantage, rank = torch.cat(self._tokens, 1).double().numpy()
+        ratio, mass = np.exp(log_ratio.clip(max=20)), np.abs(advantage)
+        below, above = ratio < self._range[0], ratio > self._range[1]
+        removed = mass * np.where(advantage > 0, above, below)
+        parts = {"": mass >= 0, "/positive": advantage > 0, "/negative": advantage < 0}
+        parts |= {f"/rank_{place:.0f}": rank == place for place in np.unique(rank)}
+        values: dict[str, float | None] = {
+            "ratio_p95": float(np.quantile(ratio, 0.95)),
+            "ratio_p99": float(np.quantile(ratio, 0.99)),
+            "clip_rate": float((below | above).mean()),
+        }
+        for name, part in parts.items():
+            total = mass[part].sum()
+            values[f"clipped_mass{name}"] = float(removed[part].sum() / total) if total else None
+        return {f"staleness/{name}": value for name, value in values.items()}

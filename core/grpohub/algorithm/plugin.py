@@ -5,9 +5,10 @@ from grpohub.hub.hookspecs import hookimpl
 
 @hookimpl
 def grpohub_advantages() -> dict[str, str]:
-    return {"grpo": "grpohub.algorithm.advantages:grpo"}
+    names = ("grpo", "dr-grpo", "rloo", "tailrl", "psr", "nsr", "w-reinforce", "running-baseline")
+    return {name: f"grpohub.algorithm.advantages:{name.replace('-', '_')}" for name in names}
 
 
 @hookimpl
 def grpohub_losses() -> dict[str, str]:
-    return {"ppo": "grpohub.algorithm.losses:ppo"}
+    return {name: f"grpohub.algorithm.losses:{name}" for name in ("ppo", "gspo", "cispo")}

@@ -1,6 +1,7 @@
 """Running a function in worker processes that can be killed."""
 
 import asyncio
+import atexit
 import contextlib
 import faulthandler
 import functools
@@ -11,6 +12,7 @@ import queue
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, wait
 from typing import Any, ParamSpec, TypeVar
@@ -121,10 +123,20 @@ class _Worker:
         arguments = (payload, self._memory, os.getpid())
         self._pool = loky.ProcessPoolExecutor(1, initializer=_load, initargs=arguments)
         self._started = self._pool.submit(_confirm)
+        _pools().add(self._pool)
 
     def _kill(self) -> None:
         self._pool.shutdown(kill_workers=True)
         self._pool = None
+
+
+@functools.cache
+def _pools() -> weakref.WeakSet[Any]:
+    """Killed at exit, ahead of loky's own hook, which would wait for a call that is under way."""
+    pools = weakref.WeakSet[Any]()
+    at_exit = getattr(threading, "_register_atexit", atexit.register)
+    at_exit(lambda: [pool.shutdown(kill_workers=True) for pool in list(pools)])
+    return pools
 
 
 # What follows runs in the worker.
@@ -137,7 +149,7 @@ def _load(payload: bytes, memory: int | None, parent: int) -> None:
     global _loaded
     import psutil
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     try:
         _loaded = pickle.loads(payload)()
@@ -165,6 +177,10 @@ def _call(arguments: tuple[Any, ...], options: dict[str, Any], timeout: float) -
     try:
         result = _loaded(*arguments, **options)
         return _loop().run(result) if inspect.iscoroutine(result) else result
+    except Exception:
+        raise
+    except BaseException as error:  # an exit, or a panic in Rust, must not end the parent
+        raise ChildProcessError(f"its worker process crashed: {error!r}") from None
     finally:
         faulthandler.cancel_dump_traceback_later()
 

@@ -77,7 +77,8 @@ class LossBatch:
     logprobs: Tensor
     """Under the weights being trained, at the sampling temperature. Carries the gradient."""
     old_logprobs: Tensor
-    """The denominator of the policy ratio: the sampler's log-probs."""
+    """The denominator of the policy ratio: the sampler's log-probs or, with a mismatch
+    correction, the learner's at the start of the step."""
     sampler_logprobs: Tensor
     advantages: Tensor
     mask: Tensor
@@ -85,4 +86,4 @@ class LossBatch:
     entropy: Tensor
     """Of the whole distribution at each token. Carries a gradient too."""
     ref_logprobs: Tensor | None = None
-    """None in a run without a reference model."""
+    """None unless `kl.weight` is above 0."""

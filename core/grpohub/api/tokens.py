@@ -24,6 +24,15 @@ class Sample:
 
     branches: Sequence[Branch]
     advantage: float
+    rank: int = 1
+    """Its place in its group by reward, from 1 for the highest."""
+    token_limit: int = 1
+    """The most tokens that it could have sampled."""
+    token_advantages: Sequence[float] | None = None
+    """One for each sampled token, on top of `advantage`."""
+    start_logprobs: Sequence[float] | None = None
+    """The learner's before the step's first update, where a later update needs them."""
+    ref_logprobs: Sequence[float] | None = None
 
     @property
     def logprobs(self) -> list[float]:

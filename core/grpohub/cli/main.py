@@ -10,7 +10,8 @@ from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
 
 if TYPE_CHECKING:
-    from grpohub.settings.plan import Plan
+    from grpohub.settings.layers import Given
+    from grpohub.settings.mix import Mix
 
 app = typer.Typer(
     help="Train language models with GRPO on any installed environment.",
@@ -24,6 +25,13 @@ app = typer.Typer(
 EnvName = Annotated[
     str | None,
     typer.Argument(metavar="ENV", help="A name from `grpohub list`, or path/to/file.py:Class."),
+]
+Envs = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="ENV[=WEIGHT]...",
+        help="A name from `grpohub list`, or path/to/file.py:Class. Several make a mix.",
+    ),
 ]
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings.")]
 Model = Annotated[
@@ -72,17 +80,22 @@ def info(
 ) -> None:
     """Describe an environment (options, rewards, a sample task) or another part."""
     from grpohub.cli import describing
+    from grpohub.settings.mix import make_one
 
     if kinds := describing.other_kinds(name):
         describing.show_parts(name, kinds)
     else:
-        describing.show_env(_plan(name, None, None, sets))
+        describing.show_env(make_one(name, _given(None, None, sets)))
 
 
 @app.command()
 def train(
-    env: EnvName = None,
+    envs: Envs = None,
     config: Config = None,
+    preset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="grpo, dr-grpo, dapo, gspo, cispo, nsr or tailrl."),
+    ] = None,
     model: Model = None,
     steps: Steps = None,
     seed: Seed = None,
@@ -90,13 +103,14 @@ def train(
     rewards: Rewards = None,
     sets: Sets = None,
 ) -> None:
-    """Train a model on an environment."""
-    _run(_plan(env, config, rewards, sets, model=model, steps=steps, seed=seed), out, False)
+    """Train a model on an environment, or on a mix of them."""
+    given = _given(config, rewards, sets, model=model, steps=steps, seed=seed, preset=preset)
+    _run(_mix(envs, given), out, False)
 
 
 @app.command()
 def sft(
-    env: EnvName = None,
+    envs: Envs = None,
     data: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Conversations in JSON Lines, in place of `solve`."),
@@ -110,7 +124,8 @@ def sft(
 ) -> None:
     """Warm a model up on episodes that the environment's `solve` plays, or on a file."""
     table = None if data is None else {"data": data}
-    _run(_plan(env, config, None, sets, model=model, steps=steps, seed=seed, sft=table), out, True)
+    given = _given(config, None, sets, model=model, steps=steps, seed=seed, sft=table)
+    _run(_mix(envs, given), out, True)
 
 
 @app.command()
@@ -126,13 +141,14 @@ def play(
 ) -> None:
     """Take the model's seat for one episode, and see its rewards."""
     from grpohub.cli import human
+    from grpohub.settings.mix import make_one
 
-    human.play(_plan(env, config, rewards, sets, seed=seed), task)
+    human.play(make_one(env, _given(config, rewards, sets, seed=seed)), task)
 
 
 @app.command("eval")
 def evaluate(
-    env: EnvName = None,
+    envs: Envs = None,
     config: Config = None,
     model: Model = None,
     solve: Annotated[
@@ -150,38 +166,39 @@ def evaluate(
     if solve and model is not None:
         raise UsageError("give --model or --solve, not both.")
     with terminal.stdout_reserved():
-        plan = _plan(env, config, rewards, sets, model=model, seed=seed)
-        evaluation = run_evaluation(plan, solve)
+        mix = _mix(envs, _given(config, rewards, sets, model=model, seed=seed), others_allowed=True)
+        evaluation = run_evaluation(mix, solve)
     if as_json:
         terminal.print_json(results.as_json(evaluation))
     else:
-        results.show_evaluation(plan, evaluation)
+        results.show_evaluation(mix, evaluation)
     if evaluation.reward is None:
-        raise RunError(
-            f"no episode could be scored. The first cause: {evaluation.episodes[0].error}"
-        )
+        cause = next(episode.error for episode in evaluation.episodes if episode.error)
+        raise RunError(f"no episode could be scored. The first cause: {cause}")
 
 
-def _run(plan: "Plan", out: Path | None, supervised: bool) -> None:
+def _run(mix: "Mix", out: Path | None, supervised: bool) -> None:
     from grpohub.cli import results
     from grpohub.training.commands import run_training
 
     with results.progress() as progress:
-        result = run_training(plan, out, progress, supervised)
-    results.show_run(plan, result, supervised)
+        result = run_training(mix, out, progress, supervised)
+    results.show_run(mix, result, supervised)
 
 
-def _plan(
-    env: str | None,
-    config: Path | None,
-    rewards: list[str] | None,
-    sets: list[str] | None,
-    **flags: Any,
-) -> "Plan":
+def _given(
+    config: Path | None, rewards: list[str] | None, sets: list[str] | None, **flags: Any
+) -> "Given":
     from grpohub.settings.layers import read_flags
-    from grpohub.settings.plan import gather, make_plan
+    from grpohub.settings.plan import gather
 
-    return make_plan(env, gather(config, rewards or (), *read_flags(sets or ()), **flags))
+    return gather(config, rewards or (), *read_flags(sets or ()), **flags)
+
+
+def _mix(envs: list[str] | None, given: "Given", others_allowed: bool = False) -> "Mix":
+    from grpohub.settings.mix import make_mix, read_arguments
+
+    return make_mix(read_arguments(envs or ()), given, others_allowed)
 
 
 def main() -> None:

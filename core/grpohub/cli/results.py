@@ -12,6 +12,9 @@ import tomli_w
 from grpohub.api.tool_calls import as_text
 from grpohub.api.values import Episode, Message
 from grpohub.cli import terminal
+from grpohub.hub.files import label_of
+from grpohub.settings.layers import flatten
+from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
 from grpohub.training.measures import Evaluation
 from grpohub.training.progress import PlainProgress, Progress, number, with_error
@@ -51,36 +54,51 @@ def progress() -> Iterator[Progress]:
         yield _Bar(bar)
 
 
-def show_run(plan: Plan, result: Result, supervised: bool) -> None:
+def show_run(mix: Mix, result: Result, supervised: bool) -> None:
     terminal.say()
-    if result.before and result.after:
-        before, after = dict(scores(plan, result.before)), dict(scores(plan, result.after))
+    for plan in mix.plans if result.before and result.after else ():
+        first, last = (_own(plan, evaluation) for evaluation in (result.before, result.after))
+        before, after = dict(scores(plan, first)), dict(scores(plan, last))
         rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
-        terminal.section(
-            f"On {result.after.tasks} held-out tasks", [("", "before", "after"), *rows]
-        )
-        _show_episode(result.after.episodes[0])
+        title = f"{plan.label}, on {last.tasks} held-out tasks"
+        terminal.section(title, [("", "before", "after"), *rows])
+        _show_episode(last.episodes[0])
     terminal.say(f"The run is in {result.path}. Try next:")
     if supervised:
-        given = {table: plan.given.values.get(table, {}) for table in ("env", "chat")}
-        options = (f"{t}.{key}={_typed(value)}" for t in given for key, value in given[t].items())
-        flags = (word for option in options for word in ("--set", option))
-        command = ["train", plan.settings.environment, *flags]
+        given = {key: mix.given.values.get(key, {}) for key in ("env", "chat", "envs")}
+        flags = (
+            f for k, value in flatten(given).items() for f in ("--set", f"{k}={_typed(value)}")
+        )
+        command = ["train", *_arguments(mix), *flags]
     else:
         draws = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
         command = ["eval", "--config", str(result.path / "config.toml"), *draws]
     terminal.say(f"  {shlex.join(['grpohub', *command, '--model', str(result.path)])}", "bold")
 
 
-def show_evaluation(plan: Plan, evaluation: Evaluation) -> None:
+def _arguments(mix: Mix) -> Iterator[str]:
+    for plan, weight in zip(mix.plans, mix.weights, strict=True):
+        name = plan.settings.environment
+        yield (name if label_of(name) == plan.label else plan.label) + f"={weight:g}" * mix.labelled
+
+
+def show_evaluation(mix: Mix, evaluation: Evaluation) -> None:
     draws = f", {evaluation.draws} draws each" * (evaluation.draws > 1)
-    title = f"{plan.label}, on {evaluation.tasks} held-out tasks{draws}"
-    terminal.section(title, scores(plan, evaluation))
-    _show_episode(evaluation.episodes[0])
+    for plan in mix.plans:
+        own = _own(plan, evaluation)
+        terminal.section(f"{plan.label}, on {own.tasks} held-out tasks{draws}", scores(plan, own))
+        _show_episode(own.episodes[0])
+    if len(mix.plans) > 1:
+        terminal.say(f"Reward of the mix: {with_error(evaluation.reward, evaluation.stderr)}")
+
+
+def _own(plan: Plan, evaluation: Any) -> Evaluation:
+    return evaluation.envs.get(plan.label, evaluation)
 
 
 def as_json(evaluation: Evaluation) -> dict[str, Any]:
-    return {name: value for name, value in vars(evaluation).items() if name != "episodes"}
+    fields = {name: value for name, value in vars(evaluation).items() if name != "episodes"}
+    return fields | {"envs": {label: as_json(own) for label, own in evaluation.envs.items()}}
 
 
 def transcript(messages: Sequence[Message]) -> list[tuple[str, str]]:

@@ -62,6 +62,8 @@ class Advantage:
         episodes: Sequence[Episode] = (),
         state: dict[str, Any] | None = None,
     ) -> NDArray[np.float64]:
+        if not len(rewards):
+            return np.zeros(0)
         inputs = {"episodes": list(episodes), "state": self.state if state is None else state}
         wanted = {name: value for name, value in inputs.items() if self.takes(name)}
         result = self.function(np.array(rewards, dtype=np.float64), **wanted)

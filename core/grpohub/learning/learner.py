@@ -1,91 +1,93 @@
-"""One step's gradient, accumulated over micro-batches."""
+"""One update's gradient, accumulated over micro-batches."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from grpohub.algorithm.diagnostics import k3
-from grpohub.api.errors import RunError
+from grpohub.algorithm.diagnostics import Staleness, k3
+from grpohub.algorithm.objective import Objective
 from grpohub.api.parts import LossBatch
 from grpohub.api.tokens import Sample
-from grpohub.learning.batches import longest_branch, plain_batches, tree_batches
-from grpohub.learning.logprobs import token_logprobs
-from grpohub.policy.network import Network
+from grpohub.learning.reader import Groups, Reader
 
-log = logging.getLogger(__name__)
+Divisor = Callable[[Sample], int]
 
-# Past this length a tree's masks and gathered keys cost more than a causal kernel that needs none.
-LONGEST_TREE_EPISODE = 4096
+
+def _by_token(samples: Sequence[Sample]) -> Divisor:
+    tokens = sum(len(sample.logprobs) for sample in samples)
+    return lambda sample: tokens
+
+
+def _by_sequence(samples: Sequence[Sample]) -> Divisor:
+    return lambda sample: len(samples) * len(sample.logprobs)
+
+
+def _by_constant(samples: Sequence[Sample]) -> Divisor:
+    limits = sum(sample.token_limit for sample in samples)
+    return lambda sample: limits
+
+
+AVERAGES = {"token": _by_token, "sequence": _by_sequence, "constant": _by_constant}
+"""From all of an update's episodes to what each one's summed loss is divided by."""
 
 
 class Learner:
-    """Computes the loss, averaged over all trained tokens of a step, and its gradient."""
+    """Computes the loss, averaged over the whole update however it is cut, and its gradient."""
 
-    def __init__(
-        self,
-        network: Network,
-        loss: Callable[[LossBatch], Any],
-        temperature: float,
-        token_budget: int,
-        prefix_tree: bool = True,
-    ) -> None:
-        self._network, self._loss = network, loss
-        self._temperature, self._budget = temperature, token_budget
-        self._tree = prefix_tree and not network.no_tree
-        self._told_of_long_episodes = False
-        if prefix_tree and network.no_tree:
-            log.info("Learning from plain batches, not a prefix tree: %s.", network.no_tree)
+    def __init__(self, reader: Reader, objective: Objective, average: str = "token") -> None:
+        self.reader, self._objective, self._average = reader, objective, AVERAGES[average]
 
-    def backward(self, groups: Sequence[Sequence[Sample]]) -> dict[str, float]:
-        """Add the step's gradient to the parameters' `grad`, and return its metrics."""
-        tokens = sum(len(sample.logprobs) for group in groups for sample in group)
+    def backward(self, groups: Groups, staleness: Staleness | None = None) -> dict[str, float]:
+        """Add the gradient to the parameters' `grad`. The loss's metrics are means over tokens."""
+        everything = [sample for group in groups for sample in group]
+        tokens, divisor = sum(len(s.logprobs) for s in everything), self._average(everything)
         means: dict[str, Any] = defaultdict(float)
-        for samples, tree in self._micro_batches(groups):
-            batch = self._loss_batch(samples, tree)
-            losses, metrics = _checked(self._loss(batch), batch)
-            (_total(losses, batch) / tokens).backward()
+        for samples, logprobs, entropy in self.reader.passes(groups):
+            batch = _loss_batch(samples, logprobs, entropy)
+            losses, metrics = self._objective(batch)
+            loss = _total(losses / losses.new_tensor([[divisor(s)] for s in samples]), batch)
+            loss.backward()
+            means["loss"] += loss.detach()
             values = {f"loss/{name}": value for name, value in metrics.items()}
-            for name, value in {"loss": losses, "staleness/kl": _gap(batch), **values}.items():
+            for name, value in {"staleness/kl": _gap(batch), **values}.items():
                 means[name] += _total(value, batch).detach() / tokens
+            if staleness is not None:
+                staleness.add(batch, [sample.rank for sample in samples])
         return {name: float(mean) for name, mean in means.items()} | {"tokens/trained": tokens}
 
     @torch.no_grad()
-    def staleness(self, sample: Sample) -> float:
+    def gap(self, sample: Sample) -> float:
         """`staleness/kl` of one episode, for a step that trains on nothing."""
-        batch = self._loss_batch([sample], tree=False)
-        return float(_gap(batch).mean())
+        return float(_gap(_loss_batch(*next(self.reader.passes([[sample]])))).mean())
 
-    def _micro_batches(
-        self, groups: Sequence[Sequence[Sample]]
-    ) -> Iterator[tuple[list[Sample], bool]]:
-        limit = LONGEST_TREE_EPISODE if self._tree else 0
-        short = [[s for s in group if longest_branch(s) <= limit] for group in groups]
-        long = [s for group in groups for s in group if longest_branch(s) > limit]
-        if self._tree and long and not self._told_of_long_episodes:
-            log.info("Episodes over %d tokens are learned from plain batches.", limit)
-            self._told_of_long_episodes = True
-        yield from ((batch, True) for batch in tree_batches(short, self._budget))
-        yield from ((batch, False) for batch in plain_batches(long, self._budget))
 
-    def _loss_batch(self, samples: Sequence[Sample], tree: bool) -> LossBatch:
-        logprobs, entropy = token_logprobs(self._network, samples, self._temperature, tree=tree)
-        rows = [torch.tensor(sample.logprobs) for sample in samples]
-        sampled = pad_sequence(rows, batch_first=True).to(logprobs)
-        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True).to(logprobs)
-        advantages = logprobs.new_tensor([sample.advantage for sample in samples])[:, None] * mask
-        return LossBatch(
-            logprobs=logprobs,
-            old_logprobs=sampled,
-            sampler_logprobs=sampled,
-            advantages=advantages,
-            mask=mask,
-            entropy=entropy,
-        )
+def _loss_batch(samples: Sequence[Sample], logprobs: Tensor, entropy: Tensor) -> LossBatch:
+    def padded(rows: Sequence[Sequence[float] | None]) -> Tensor | None:
+        if all(row is None for row in rows):
+            return None
+        tensors = [torch.tensor([*(row or ())], dtype=logprobs.dtype) for row in rows]
+        # The first row gives the full width, which a row that is None would not.
+        return pad_sequence([torch.zeros(logprobs.shape[1]), *tensors], True)[1:].to(logprobs)
+
+    sampled = padded([sample.logprobs for sample in samples])
+    mask = padded([[1.0] * len(sample.logprobs) for sample in samples])
+    assert sampled is not None and mask is not None
+    advantages = logprobs.new_tensor([[sample.advantage] for sample in samples]) * mask
+    taught = padded([sample.token_advantages for sample in samples])
+    start = padded([sample.start_logprobs for sample in samples])
+    return LossBatch(
+        logprobs=logprobs,
+        old_logprobs=logprobs.detach() if start is None else start,
+        sampler_logprobs=sampled,
+        advantages=advantages if taught is None else advantages + taught,
+        mask=mask,
+        entropy=entropy,
+        ref_logprobs=padded([sample.ref_logprobs for sample in samples]),
+    )
 
 
 def _gap(batch: LossBatch) -> Tensor:
@@ -95,15 +97,3 @@ def _gap(batch: LossBatch) -> Tensor:
 def _total(value: Tensor | float, batch: LossBatch) -> Tensor:
     """The sum over trained tokens. A single number counts once for each of them."""
     return torch.where(batch.mask.bool(), value, 0.0).sum()
-
-
-def _checked(result: Any, batch: LossBatch) -> tuple[Tensor, Mapping[str, Tensor | float]]:
-    match result:
-        case (Tensor() as losses, Mapping() as metrics) if (
-            losses.shape == batch.mask.shape and losses.requires_grad
-        ):
-            return losses, metrics
-    raise RunError(
-        "a loss must return (losses, metrics): a tensor of shape [episodes, tokens] that depends "
-        "on batch.logprobs, and a dict. The learner does the averaging."
-    )

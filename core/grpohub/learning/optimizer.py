@@ -1,44 +1,79 @@
-"""AdamW with warm-up and gradient clipping."""
+"""AdamW or Muon, with a schedule and gradient clipping."""
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 log = logging.getLogger(__name__)
 
+SCHEDULES: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+"""From the share of the run that is done to the share of the rate that is left."""
+
+# Muon divides a matrix by its norm or by this. Its default would shrink tightly clipped ones.
+MUON_EPS = 1e-18
+
 
 class Optimizer:
-    """Applies accumulated gradients. The rate rises linearly over the first `warmup` updates."""
+    """Applies accumulated gradients. Muon takes `matrices`, and AdamW the other parameters."""
 
     def __init__(
-        self, parameters: Iterable[Tensor], lr: float, warmup: int, weight_decay: float, clip: float
+        self,
+        parameters: Iterable[Tensor],
+        matrices: Sequence[Tensor] = (),
+        *,
+        lr: float,
+        warmup: int = 0,
+        schedule: str = "constant",
+        weight_decay: float = 0.0,
+        eps: float = 1e-8,
+        clip: float = 0.0,
+        clip_by: str = "whole",
     ) -> None:
         self._parameters = list(parameters)
-        self._lr, self._warmup, self._clip = lr, warmup, clip
-        self._adamw = torch.optim.AdamW(self._parameters, lr, weight_decay=weight_decay, fused=True)
+        self._lr, self._warmup, self._schedule = lr, warmup, SCHEDULES[schedule]
+        self._clip, self._clip_each = clip, clip_by == "parameter"
+        self._engines: list[torch.optim.Optimizer] = []
+        if matrices:  # at AdamW's size of update, so that one rate suits both
+            options = {"eps": MUON_EPS, "adjust_lr_fn": "match_rms_adamw"}
+            self._engines.append(torch.optim.Muon(matrices, lr, weight_decay, **options))  # type: ignore[arg-type]
+        taken = set(map(id, matrices))
+        if rest := [parameter for parameter in self._parameters if id(parameter) not in taken]:
+            self._engines.append(
+                torch.optim.AdamW(rest, lr, eps=eps, weight_decay=weight_decay, fused=True)
+            )
         self.updates = 0
 
-    @property
-    def lr(self) -> float:
-        """The rate of the next update."""
-        return self._lr * min(1.0, (self.updates + 1) / max(self._warmup, 1))
+    def lr(self, done: float) -> float:
+        """The rate of the next update, when this share of the run is done."""
+        return self._lr * min(1.0, (self.updates + 1) / max(self._warmup, 1)) * self._schedule(done)
 
-    def step(self) -> float:
+    def step(self, done: float = 0.0) -> float:
         """Update the weights if there is a finite gradient. Returns its norm before clipping."""
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if not gradients:
             return 0.0
-        norm = torch.nn.utils.get_total_norm(gradients)
+        norms = torch.stack([torch.linalg.vector_norm(gradient) for gradient in gradients])
+        norm = torch.linalg.vector_norm(norms)
         if math.isfinite(norm):
             if self._clip:
-                torch.nn.utils.clip_grads_with_norm_(self._parameters, self._clip, norm)
-            self._adamw.param_groups[0]["lr"] = self.lr
-            self._adamw.step()
+                # torch's clip adds 1e-6 to the norm, which is wrong by far for a clip that small.
+                sizes = norms if self._clip_each else norm.expand_as(norms)
+                scales = self._clip / sizes.clamp(min=self._clip)
+                for gradient, scale in zip(gradients, scales, strict=True):
+                    gradient.mul_(scale)
+            for engine in self._engines:
+                engine.param_groups[0]["lr"] = self.lr(done)
+                engine.step()
             self.updates += 1
         else:
-            log.warning("The gradient is not finite, so this step's update is skipped.")
-        self._adamw.zero_grad()
+            log.warning("The gradient is not finite, so this update is skipped.")
+        for engine in self._engines:
+            engine.zero_grad()
         return float(norm)

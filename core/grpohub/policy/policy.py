@@ -2,7 +2,8 @@
 
 import logging
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,10 @@ class Weights:
 
     version: int
     tensors: Mapping[str, Tensor]
+
+    def kept(self) -> "Weights":
+        """A copy that no update changes, and that takes none of a GPU's memory."""
+        return Weights(self.version, {k: v.to("cpu", copy=True) for k, v in self.tensors.items()})
 
 
 @dataclass(frozen=True)
@@ -78,6 +83,22 @@ class Policy:
         return {name: p for name, p in self.network.model.named_parameters() if p.requires_grad}
 
     @property
+    def matrices(self) -> list[Tensor]:
+        """The trainable 2-D weights, without the embeddings and the output head."""
+        modules = list(self.network.model.modules())
+        tables = [m for m in modules if isinstance(m, torch.nn.Embedding)]
+        vocabularies = {table.num_embeddings for table in tables}
+        # By their size, which also finds a plugin's head, and the adapters around them.
+        ends = [
+            m
+            for m in modules
+            if isinstance(getattr(m, "base_layer", m), torch.nn.Embedding)
+            or getattr(m, "out_features", None) in vocabularies
+        ]
+        outer = {id(p) for module in ends for p in module.parameters()}
+        return [p for p in self.trainable.values() if p.ndim == 2 and id(p) not in outer]
+
+    @property
     def context_length(self) -> int | None:
         return getattr(self.network.model.config.get_text_config(), "max_position_embeddings", None)
 
@@ -94,6 +115,19 @@ class Policy:
     def weights(self) -> Weights:
         """The current version. Its tensors change with the next update."""
         return Weights(self.version, {name: p.detach() for name, p in self.trainable.items()})
+
+    @contextmanager
+    def wearing(self, weights: Weights) -> Iterator[None]:
+        """Run with other values of the trainable weights, which with LoRA are just the adapter."""
+        trainable = self.trainable
+        own = {name: parameter.data for name, parameter in trainable.items()}
+        try:
+            for name, parameter in trainable.items():
+                parameter.data = weights.tensors[name].to(parameter.device)
+            yield
+        finally:
+            for name, parameter in trainable.items():
+                parameter.data = own[name]
 
     def save(self, folder: Path) -> None:
         """Write what PEFT or transformers loads with `from_pretrained`."""

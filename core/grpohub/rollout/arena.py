@@ -16,6 +16,8 @@ from grpohub.rollout.tasks import Draw
 class Group:
     """The scored episodes of one task, and each one's tokens."""
 
+    env: str
+    """The environment's label."""
     episodes: list[Episode]
     branches: list[list[Branch]]
 
@@ -24,6 +26,7 @@ class Group:
 class Arena:
     """One environment with its rules and rewards."""
 
+    label: str
     rules: Rules
     scorer: Scorer
     concurrency: int
@@ -35,7 +38,7 @@ class Arena:
         play_games(games, player, self.concurrency, self.lockstep)
         scored = self.scorer.score([[game.episode() for game in table] for table in tables])
         return [
-            Group(episodes, [_tokens(player, game) for game in table])
+            Group(self.label, episodes, [_tokens(player, game) for game in table])
             for episodes, table in zip(scored, tables, strict=True)
         ]
 

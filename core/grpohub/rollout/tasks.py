@@ -71,18 +71,17 @@ class Shuffle:
 
 
 class TaskOrder:
-    """The training tasks in the order of a run."""
+    """The training tasks in the order of a run. `among` limits it to those indices of the split."""
 
-    def __init__(self, split: Split, seed: int, label: str) -> None:
+    def __init__(
+        self, split: Split, seed: int, label: str, among: Sequence[int] | None = None
+    ) -> None:
         self.split, self._purpose = split, (seed, label, "train")
-        self._shuffle = Shuffle(len(split), seed, label)
+        self._among = range(len(split)) if among is None else among
+        self._shuffle = Shuffle(len(self._among), seed, label)
 
     def draw(self, number: int) -> Draw:
-        return Draw(self.split[self._shuffle[number]], (*self._purpose, number))
-
-    def batch(self, step: int, size: int) -> list[Draw]:
-        """The draws of a step, counted from 1."""
-        return [self.draw(number) for number in range((step - 1) * size, step * size)]
+        return Draw(self.split[self._among[self._shuffle[number]]], (*self._purpose, number))
 
 
 def held_out(split: Split, count: int, seed: int, label: str) -> list[Draw]:

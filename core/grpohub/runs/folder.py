@@ -17,7 +17,16 @@ from grpohub.api.errors import RunError, UsageError
 from grpohub.api.values import Attachment, Episode
 
 FORMAT = 1
-_CONTENTS = ("run.json", "config.toml", "metrics.jsonl", "episodes", "attachments", "checkpoints")
+DIFFICULTY = "difficulty.jsonl"
+_CONTENTS = (
+    "run.json",
+    "config.toml",
+    "metrics.jsonl",
+    DIFFICULTY,
+    "episodes",
+    "attachments",
+    "checkpoints",
+)
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
 
 
@@ -79,10 +88,10 @@ class RunFolder:
     def add_episodes(
         self,
         step: int,
-        env: str,
-        groups: Sequence[Sequence[Episode]],
+        groups: Sequence[tuple[str, Sequence[Episode]]],
         advantages: Sequence[Sequence[float | None]],
     ) -> None:
+        """Each group comes with its environment's label."""
         rows = (
             {
                 "env": env,
@@ -99,12 +108,16 @@ class RunFolder:
                 "error": episode.error,
                 "attachments": {k: self._keep(v) for k, v in episode.attachments.items()},
             }
-            for group, episodes in enumerate(groups)
+            for group, (env, episodes) in enumerate(groups)
             for episode, advantage in zip(episodes, advantages[group], strict=True)
         )
         with writing(self.path):
             text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
             (self.path / "episodes" / f"step-{step:06d}.jsonl").write_text(text, encoding="utf-8")
+
+    def add_difficulty(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        with writing(self.path), (self.path / DIFFICULTY).open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(row) + "\n" for row in rows)
 
     def _keep(self, attachment: Attachment) -> dict[str, str]:
         """Named by content, so that a picture that recurs is stored once."""

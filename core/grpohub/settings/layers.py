@@ -46,6 +46,15 @@ def nest(dotted: Mapping[str, Any]) -> Layer:
     return merge(*layers)
 
 
+def flatten(layer: Mapping[str, Any], prefix: str = "") -> Layer:
+    """{"a": {"b": 1}} as {"a.b": 1}."""
+    flat: Layer = {}
+    for key, value in layer.items():
+        inner = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{key}.") if inner else {f"{prefix}{key}": value}
+    return flat
+
+
 def read_file(path: Path) -> Layer:
     """A TOML file in UTF-8, with or without a byte-order mark."""
     try:

@@ -1,6 +1,6 @@
 """Resolving what the user gave into a plan: every setting filled in, and every part found.
 
-Later wins: the core's defaults, the rewards', the environment's, the TOML file, the flags.
+Later wins: the core's defaults, the rewards', the environment's, a preset, the file, the flags.
 """
 
 import inspect
@@ -17,6 +17,7 @@ from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
 from grpohub.settings import schema
 from grpohub.settings.layers import Given, Layer, merge, nest, read_file
+from grpohub.settings.presets import preset
 from grpohub.settings.rewards import choose_rewards, resolve_rewards
 from grpohub.settings.schema import Settings
 
@@ -32,10 +33,7 @@ class Plan:
     """An instance to ask for tasks. It plays no episode."""
     rewards: Mapping[str, Callable[..., Any]]
     """Each label's function or class. Its options are in `settings.rewards`."""
-
-    @property
-    def label(self) -> str:
-        return label_of(self.settings.environment)
+    label: str
 
 
 def gather(
@@ -73,32 +71,47 @@ def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
         raise UsageError(
             "name an environment, as in: grpohub train reverse-text. See: grpohub list"
         )
-    scope = Scope()
-    cls = scope.env(type(source) if isinstance(source, Env) else source)
-    name = absolute(source) if isinstance(source, str) else _reference(cls)
-    values = {**given.values, "environment": name}
-    asked = validate(Settings, values, "", given.typed)
-    instance = source if isinstance(source, Env) else _build(cls, asked.env, given.typed)
-    with blame(f"the defaults of {cls.__name__} cannot be read"):
-        defaults = nest(instance.defaults)
-    if not asked.default_rewards:
-        tables = defaults.get("rewards", {})
-        defaults["rewards"] = {label: tables[label] for label in asked.rewards if label in tables}
-    settings = validate(Settings, merge(defaults, values), "", given.typed)
-    rewards = resolve_rewards(
-        instance, settings.rewards, settings.default_rewards, scope, given.typed
-    )
-    wishes = [_defaults_of(part) for part, table in rewards.values() if table.weight]
-    settings = validate(Settings, merge(*wishes, defaults, values), "", given.typed)
-    filled = {
-        "env": values_of(instance.config),
-        "rewards": {label: table for label, (_, table) in rewards.items()},
-        "rollout": _rollout(settings.rollout, instance),
-        "optimizer": _optimizer(settings, values),
-        "eval": _eval(settings),
-    }
-    parts = {label: part for label, (part, _) in rewards.items()}
-    return Plan(settings.model_copy(update=filled), given, scope, instance, parts)
+    draft = Draft(source, given)
+    return draft.plan(draft.defaults)
+
+
+class Draft:
+    """An environment with its rewards, and the `defaults` that they ask for."""
+
+    def __init__(self, source: str | type[Env] | Env, given: Given, label: str = "") -> None:
+        self._given, self._scope, typed = given, Scope(), given.typed
+        cls = self._scope.env(type(source) if isinstance(source, Env) else source)
+        name = absolute(source) if isinstance(source, str) else _reference(cls)
+        self._label, self._values = label or label_of(name), {**given.values, "environment": name}
+        asked = validate(Settings, self._values, "", typed)
+        self._env = env = source if isinstance(source, Env) else _build(cls, asked.env, typed)
+        with blame(f"the defaults of {cls.__name__} cannot be read"):
+            defaults = nest(env.defaults)
+        if not asked.default_rewards:
+            tables = defaults.get("rewards", {})
+            defaults["rewards"] = {key: tables[key] for key in asked.rewards if key in tables}
+        settings = validate(Settings, merge(defaults, self._values), "", typed)
+        self._rewards = resolve_rewards(
+            env, settings.rewards, settings.default_rewards, self._scope, typed
+        )
+        wishes = [_defaults_of(part) for part, table in self._rewards.values() if table.weight]
+        self.defaults = merge(*wishes, defaults)
+
+    def plan(self, defaults: Layer) -> Plan:
+        chosen = preset(self._values.get("preset", defaults.get("preset")))
+        settings = validate(Settings, merge(defaults, chosen, self._values), "", self._given.typed)
+        filled = {
+            "env": values_of(self._env.config),
+            "rewards": {label: table for label, (_, table) in self._rewards.items()},
+            "rollout": _rollout(settings.rollout, self._env),
+            "sampling": _sampling(settings.sampling),
+            "algorithm": _algorithm(settings.algorithm),
+            "optimizer": _optimizer(settings, self._values),
+            "eval": _eval(settings),
+        }
+        parts = {label: part for label, (part, _) in self._rewards.items()}
+        settings = settings.model_copy(update=filled)
+        return Plan(settings, self._given, self._scope, self._env, parts, self._label)
 
 
 def _defaults_of(reward: Callable[..., Any]) -> Layer:
@@ -131,6 +144,16 @@ def _rollout(rollout: schema.Rollout, env: Env) -> schema.Rollout:
     if env.max_turns is None and rollout.max_turns is None:
         raise UsageError(f"{type(env).__name__}.max_turns must be a number, so that episodes end.")
     return validate(schema.Rollout, merge({"max_turns": env.max_turns}, _set(rollout)), "rollout")
+
+
+def _sampling(sampling: schema.Sampling) -> schema.Sampling:
+    # Weights drift about in step with the lag, and the KL grows with the square of the drift.
+    return schema.Sampling(**{"max_kl": 0.05 * (1 + sampling.lag) ** 2, **_set(sampling)})
+
+
+def _algorithm(algorithm: schema.Algorithm) -> schema.Algorithm:
+    high = {"tis": 2.0, "icepop": 5.0}.get(algorithm.correction)
+    return schema.Algorithm(**{"correction_high": high, **_set(algorithm)})
 
 
 def _optimizer(settings: Settings, given: Layer) -> schema.Optimizer:

@@ -31,7 +31,7 @@ class _Unsaved(Exception):
     """A value that is secret, or that TOML cannot hold."""
 
 
-def to_toml(settings: Settings) -> str:
+def to_toml(settings: Settings | Mapping[str, Any]) -> str:
     """A file that `--config` accepts. Its first lines name any setting that was left out."""
     left_out: list[str] = []
     text = tomli_w.dumps(_plain(settings, "", left_out))

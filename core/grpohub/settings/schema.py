@@ -51,6 +51,25 @@ class Batch(Table):
     """Tasks in a step; for `sft`, examples."""
     group_size: PositiveInt = 8
     """Episodes for each task."""
+    drop: bool = True
+    """Whether a group whose advantages are all zero is left out of the loss."""
+    refill: bool = False
+    """Whether new tasks are played in place of dropped groups."""
+    max_refills: PositiveInt = 8
+    """Rounds of refilling in one step."""
+    mask_overlong: bool = False
+    """Whether an episode that ran into a token limit gets no loss. It stays in the baseline."""
+
+
+class Difficulty(Table):
+    tasks: NonNegativeInt = 0
+    """Training tasks to measure with the starting model. Only those in range are trained on."""
+    file: Path | None = None
+    """Measurements to use instead, such as an earlier run's `difficulty.jsonl`."""
+    above: float = 0.0
+    """A task's mean reward must be over this."""
+    below: float = 1.0
+    """A task's mean reward must be under this."""
 
 
 class Rollout(Table):
@@ -80,8 +99,10 @@ class Sampling(Table):
     """Tokens in one reply."""
     temperature: PositiveFloat = 1.0
     """For training rollouts. The learner uses it too."""
-    max_kl: PositiveFloat = 0.05
-    """The run stops if `staleness/kl` exceeds this."""
+    lag: NonNegativeInt = 0
+    """Training rollouts come from the weights this many updates old."""
+    max_kl: PositiveFloat | None = None
+    """The run stops if `staleness/kl` exceeds this. If not given, 0.05 (1 + lag) squared."""
     max_rows: PositiveInt = 64
     """Replies decoded at once."""
     cache_gb: PositiveFloat = 2.0
@@ -93,19 +114,55 @@ class Algorithm(Table):
     """Its options go under `advantages.<name>`."""
     loss: str = "ppo"
     """Its options go under `losses.<name>`."""
+    average: Literal["token", "sequence", "constant"] = "token"
+    """Over all tokens; in each episode and then over episodes; or over their token limits."""
+    correction: Literal["none", "tis", "icepop"] = "none"
+    """A weight for k, the learner over the sampler: k up to a bound, or k within bounds else 0."""
+    correction_low: NonNegativeFloat = 0.5
+    """IcePop's lower bound."""
+    correction_high: PositiveFloat | None = None
+    """The upper bound. If not given, 2 for `tis` and 5 for `icepop`."""
+    entropy_bonus: float = 0.0
+    """Each token's entropy times this is taken off its loss."""
+    minibatches: PositiveInt = 1
+    """Updates that a batch's groups are divided among."""
+    epochs: PositiveInt = 1
+    """Passes over a batch."""
+
+
+class Kl(Table):
+    weight: NonNegativeFloat = 0.0
+    """The factor of a penalty for leaving the reference, which is the run's starting weights."""
+    refresh: NonNegativeInt = 0
+    """Steps after which the current weights become the reference. 0 is never."""
+
+
+class Teacher(Table):
+    model: Annotated[str, Field(min_length=1)] | None = None
+    """A model to distil, named as `model` is. It must have the student's tokenizer."""
+    weight: NonNegativeFloat = 1.0
+    """The factor of each token's advantage, the teacher's log-prob less the student's."""
+    reward_weight: NonNegativeFloat = 1.0
+    """The factor of the reward's advantage beside a teacher. 0 distils alone."""
 
 
 class Optimizer(Table):
-    name: Literal["adamw"] = "adamw"
-    """The optimiser."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """`muon` takes the weight matrices, and leaves embeddings, head and vectors to AdamW."""
     lr: NonNegativeFloat | None = None
     """If not given, 1e-4 for LoRA and 3e-6 for all weights."""
     warmup: NonNegativeInt = 5
     """Updates over which the rate rises linearly."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 over the run's steps."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's decoupled decay."""
+    """Decoupled decay."""
+    eps: PositiveFloat = 1e-8
+    """AdamW's. It damps updates once a tight clip makes gradients as small as this."""
     clip: NonNegativeFloat = 1.0
-    """The largest norm of the whole gradient. 0 turns clipping off."""
+    """The largest norm of the gradient. 0 turns clipping off."""
+    clip_by: Literal["whole", "parameter"] = "whole"
+    """Whether `clip` holds for the whole gradient, or for each parameter tensor's."""
 
 
 class Lora(Table):
@@ -146,8 +203,10 @@ class Checkpoint(Table):
 
 
 class Settings(Table):
-    environment: str
+    environment: str = ""
     """The environment's name, or `file.py:Class`."""
+    preset: str | None = None
+    """A named set of the algorithm's settings."""
     model: Annotated[str, Field(min_length=1)] = DEFAULT_MODEL
     """A model on the hub, a folder, a run, or a model plugin."""
     steps: PositiveInt = 100
@@ -163,15 +222,19 @@ class Settings(Table):
     env: dict[str, Any] = {}
     rewards: dict[str, RewardSettings] = {}
     batch: Batch = Batch()
+    difficulty: Difficulty = Difficulty()
     rollout: Rollout = Rollout()
     chat: Chat = Chat()
     sampling: Sampling = Sampling()
     algorithm: Algorithm = Algorithm()
     advantages: dict[str, dict[str, Any]] = {}
     losses: dict[str, dict[str, Any]] = {}
+    kl: Kl = Kl()
+    teacher: Teacher = Teacher()
     optimizer: Optimizer = Optimizer()
     lora: Lora = Lora()
     learner: Learner = Learner()
     sft: Sft = Sft()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    envs: dict[str, dict[str, Any]] = {}

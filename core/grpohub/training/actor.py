@@ -1,10 +1,11 @@
 """A loaded model with its sampler and chat format."""
 
 import sys
+from collections import deque
 
 from grpohub.api.errors import RunError, UsageError
 from grpohub.policy.device import choose_placement
-from grpohub.policy.policy import Lora, Policy
+from grpohub.policy.policy import Lora, Policy, Weights
 from grpohub.policy.source import Source
 from grpohub.rollout.chat import Chat, TemplateChat
 from grpohub.rollout.model_player import ModelPlayer
@@ -33,25 +34,41 @@ class Actor:
         self.chat: Chat = (
             RendererChat(chat.renderer, *arguments) if chat.renderer else TemplateChat(*arguments)
         )
-        self.max_context = settings.rollout.max_context or policy.context_length
-        if self.max_context and self.max_context > (policy.context_length or sys.maxsize):
-            raise UsageError(
-                f"rollout.max_context is {self.max_context}, but the model has only "
-                f"{policy.context_length} positions; lower it."
-            )
         sampling = settings.sampling
-        self.limits = (sampling.max_tokens, self.max_context or sys.maxsize)
-        """Tokens in a reply and in an episode."""
         self.sampler = LocalSampler(policy, sampling.max_rows, int(sampling.cache_gb * 2**30))
+        self._lag = 0 if frozen else sampling.lag
+        self.history: deque[Weights] = deque(maxlen=self._lag + 1)
+        """With a lag, copies of the newest versions, from the one that rollouts use."""
+        self.remember()
 
-    def player(self, temperature: float) -> ModelPlayer:
-        return ModelPlayer(self.chat, *self.limits, self.sampler, temperature)
+    def max_context(self, settings: Settings) -> int | None:
+        asked, positions = settings.rollout.max_context, self.policy.context_length
+        if asked and positions and asked > positions:
+            raise UsageError(
+                f"rollout.max_context is {asked}, but the model has only {positions} positions; "
+                "lower it."
+            )
+        return asked or positions
 
-    def hand_over(self) -> None:
-        """Give the sampler the policy's weights, and confirm that it has them."""
-        self.sampler.load(self.policy.weights())
-        if self.sampler.version != self.policy.version:
+    def limits(self, settings: Settings) -> tuple[int, int]:
+        """Tokens in one environment's replies, and in its episodes."""
+        return settings.sampling.max_tokens, self.max_context(settings) or sys.maxsize
+
+    def player(self, settings: Settings, temperature: float) -> ModelPlayer:
+        return ModelPlayer(self.chat, *self.limits(settings), self.sampler, temperature)
+
+    def remember(self) -> None:
+        """Call after each update."""
+        if self._lag:
+            self.history.append(self.policy.weights().kept())
+
+    def hand_over(self, lagged: bool = True) -> None:
+        """Give the sampler the lagged weights or the newest, and confirm that it has them."""
+        weights = self.history[0] if lagged and self._lag else self.policy.weights()
+        if self.sampler.version != weights.version:
+            self.sampler.load(weights)
+        if self.sampler.version != weights.version:
             raise RunError(
                 f"the sampler is left on stale weights: it has version {self.sampler.version} "
-                f"after being handed version {self.policy.version}."
+                f"after being handed version {weights.version}."
             )

@@ -11,15 +11,16 @@ from grpohub.api.errors import UsageError
 from grpohub.api.values import Episode, Task
 
 if TYPE_CHECKING:
-    from grpohub.settings.plan import Plan
+    from grpohub.settings.mix import Mix
     from grpohub.training.measures import Evaluation
     from grpohub.training.results import Result
 
 Rewards = Sequence[str] | Mapping[str, float]
+Envs = str | type[Env] | Sequence[str | type[Env]] | Mapping[Any, float] | None
 
 
 def train(
-    env: str | type[Env] | None = None,
+    env: Envs = None,
     *,
     model: str | Path | None = None,
     steps: int | None = None,
@@ -30,13 +31,16 @@ def train(
     settings: Mapping[str, Any] | None = None,
     quiet: bool = False,
 ) -> Result:
-    """What `grpohub train` does. `settings` holds what `--set` would, as {"batch.prompts": 8}."""
-    plan = _plan(env, config, rewards, settings, model=model, steps=steps, seed=seed)
-    return _run(plan, out, quiet, supervised=False)
+    """What `grpohub train` does. `settings` holds what `--set` would, as {"batch.prompts": 8}.
+
+    For a mix, `env` is a list, or a dict of weights.
+    """
+    mix = _mix(env, config, rewards, settings, model=model, steps=steps, seed=seed)
+    return _run(mix, out, quiet, supervised=False)
 
 
 def sft(
-    env: str | type[Env] | None = None,
+    env: Envs = None,
     *,
     data: str | Path | None = None,
     model: str | Path | None = None,
@@ -49,12 +53,12 @@ def sft(
 ) -> Result:
     """What `grpohub sft` does."""
     settings = {**(settings or {}), **({"sft.data": data} if data else {})}
-    plan = _plan(env, config, (), settings, model=model, steps=steps, seed=seed)
-    return _run(plan, out, quiet, supervised=True)
+    mix = _mix(env, config, (), settings, model=model, steps=steps, seed=seed)
+    return _run(mix, out, quiet, supervised=True)
 
 
 def evaluate(
-    env: str | type[Env] | None = None,
+    env: Envs = None,
     *,
     model: str | Path | None = None,
     solve: bool = False,
@@ -68,7 +72,7 @@ def evaluate(
 
     if solve and model is not None:
         raise UsageError("give a model or solve=True, not both.")
-    return run_evaluation(_plan(env, config, rewards, settings, model=model, seed=seed), solve)
+    return run_evaluation(_mix(env, config, rewards, settings, model, True, seed=seed), solve)
 
 
 def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Episode:
@@ -87,26 +91,28 @@ def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Epis
     return group.episodes[0]
 
 
-def _run(plan: Plan, out: str | Path | None, quiet: bool, supervised: bool) -> Result:
+def _run(mix: Mix, out: str | Path | None, quiet: bool, supervised: bool) -> Result:
     from grpohub.training.commands import run_training
     from grpohub.training.progress import PlainProgress, Progress
 
     path = None if out is None else Path(out)
     if quiet:
-        return run_training(plan, path, Progress(), supervised)
+        return run_training(mix, path, Progress(), supervised)
     with (progress := PlainProgress()).showing_log():
-        return run_training(plan, path, progress, supervised)
+        return run_training(mix, path, progress, supervised)
 
 
-def _plan(
-    env: str | type[Env] | None,
+def _mix(
+    env: Envs,
     config: str | Path | None,
     rewards: Rewards,
     settings: Mapping[str, Any] | None,
     model: str | Path | None = None,
+    others_allowed: bool = False,
     **flags: int | None,
-) -> Plan:
-    from grpohub.settings.plan import gather, make_plan
+) -> Mix:
+    from grpohub.settings.mix import make_mix
+    from grpohub.settings.plan import gather
 
     if isinstance(env, Env):
         raise UsageError(
@@ -117,4 +123,8 @@ def _plan(
         rewards = [f"{name}={weight}" for name, weight in rewards.items()]
     names = [rewards] if isinstance(rewards, str) else rewards
     name = None if model is None else str(model)
-    return make_plan(env, gather(config, names, settings or {}, {}, model=name, **flags))
+    given = gather(config, names, settings or {}, {}, model=name, **flags)
+    if isinstance(env, Mapping):
+        return make_mix(list(env.items()), given, others_allowed)
+    sources: Any = [] if env is None else env if isinstance(env, list | tuple) else [env]
+    return make_mix([(source, None) for source in sources], given, others_allowed)

@@ -1,4 +1,4 @@
-"""Training and evaluating from a plan: what the command line and the Python calls share."""
+"""Training and evaluating from plans: what the command line and the Python calls share."""
 
 import logging
 from pathlib import Path
@@ -7,12 +7,13 @@ from grpohub.api.errors import UsageError
 from grpohub.hub.files import running
 from grpohub.rollout.playing import Player, solver
 from grpohub.runs.folder import RunFolder, check_free, fresh_path
-from grpohub.settings.plan import Plan
+from grpohub.settings.mix import Mix
 from grpohub.settings.saving import to_toml
+from grpohub.training.curriculum import Curriculum
 from grpohub.training.grpo import Grpo
 from grpohub.training.imitation import Imitation
-from grpohub.training.loop import run
-from grpohub.training.measures import Evaluation, summarise
+from grpohub.training.loop import Method, run
+from grpohub.training.measures import Evaluation, blend, summarise
 from grpohub.training.parts import build_arena, closing, held_out_draws, provenance
 from grpohub.training.progress import Progress
 from grpohub.training.results import Result
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def run_training(
-    plan: Plan, out: Path | None, progress: Progress, supervised: bool = False
+    mix: Mix, out: Path | None, progress: Progress, supervised: bool = False
 ) -> Result:
     """The folder is made last, so a run that cannot start leaves nothing behind."""
     if running:
@@ -33,35 +34,42 @@ def run_training(
         )
     if out is not None:
         check_free(out := out.expanduser())
-    with closing(plan):
-        source, model = find_source(plan)  # first, because a method imports torch
-        method = Imitation(plan) if supervised else Grpo(plan)
-        facts = {"command": method.command, "environment": provenance(plan)}
-        filled = {"model": model, **method.filled}
-        setup = Setup(plan, source, method.order, method.loss, method.temperature, filled)
+    with closing(*mix.plans):
+        source, model = find_source(mix.plans[0], mix.settings.model)
+        curriculum = Curriculum(mix)
+        method: Method = Imitation(curriculum) if supervised else Grpo(curriculum)
+        origins = {plan.label: provenance(plan) for plan in mix.plans}
+        facts = {"envs": origins} if mix.labelled else {"environment": origins[mix.label]}
+        setup = Setup(mix, curriculum, source, {"model": model, **method.filled})
+        method.prepare(setup)
         hardware = setup.actor.policy.network.placement.describe()
-        path = out or fresh_path(plan.label + "-sft" * supervised)
-        folder = RunFolder(path, to_toml(setup.settings), hardware, facts)
-        where = f"{hardware['device']}, {hardware['precision']}"
-        title = f"{plan.settings.model} on {plan.label} ({where})"
+        path = out or fresh_path(mix.label + "-sft" * supervised)
+        config = to_toml(setup.config(method.own))
+        folder = RunFolder(path, config, hardware, {"command": method.command, **facts})
+        title = (
+            f"{mix.settings.model} on {mix.label} ({hardware['device']}, {hardware['precision']})"
+        )
         progress.start(title, setup.settings.steps, folder.path)
         return run(setup, method, folder, progress)
 
 
-def run_evaluation(plan: Plan, solve: bool = False) -> Evaluation:
-    with closing(plan):
-        return _evaluate(plan, solve)
+def run_evaluation(mix: Mix, solve: bool = False) -> Evaluation:
+    with closing(*mix.plans):
+        settings, draws = mix.settings, [held_out_draws(plan) for plan in mix.plans]
+        source = None if solve else find_source(mix.plans[0], settings.model)[0]
+        arenas = [build_arena(plan) for plan in mix.plans]
+        players: list[Player] = [solver] * len(arenas)
+        if source is not None:
+            from grpohub.training.actor import Actor
 
-
-def _evaluate(plan: Plan, solve: bool) -> Evaluation:
-    settings, draws = plan.settings, held_out_draws(plan)
-    source = None if solve else find_source(plan)[0]
-    arena = build_arena(plan)
-    player: Player = solver
-    if source is not None:
-        from grpohub.training.actor import Actor
-
-        if settings.eval.draws > 1 and not settings.eval.temperature:
-            log.warning("At eval.temperature = 0 all draws are the same; raise it for best-of-k.")
-        player = Actor(settings, source, frozen=True).player(settings.eval.temperature or 0.0)
-    return summarise(arena.play(draws, settings.eval.draws, player))
+            if settings.eval.draws > 1 and not settings.eval.temperature:
+                log.warning(
+                    "At eval.temperature = 0 all draws are the same; raise it for best-of-k."
+                )
+            actor, temperature = Actor(settings, source, frozen=True), settings.eval.temperature
+            players = [actor.player(plan.settings, temperature or 0.0) for plan in mix.plans]
+        envs = {
+            arena.label: summarise(arena.play(own, settings.eval.draws, player))
+            for arena, own, player in zip(arenas, draws, players, strict=True)
+        }
+        return blend(envs, mix.weights) if mix.labelled else envs[mix.label]

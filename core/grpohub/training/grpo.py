@@ -1,64 +1,83 @@
 """A step of GRPO: sample groups, score them, and learn from their advantages."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from grpohub.api.errors import UsageError
-from grpohub.api.tokens import Sample
-from grpohub.rollout.arena import Group
 from grpohub.runs.folder import RunFolder
-from grpohub.settings.plan import Plan
-from grpohub.training.measures import Metrics, rollout_metrics
-from grpohub.training.parts import build_algorithm, training_order
+from grpohub.settings.sense import check_sense
+from grpohub.training import difficulty
+from grpohub.training.advice import Advice
+from grpohub.training.collecting import Collector, Lesson
+from grpohub.training.curriculum import Curriculum
+from grpohub.training.measures import Metrics, by_env, rollout_metrics
+from grpohub.training.parts import build_algorithm
 from grpohub.training.setup import Setup
+from grpohub.training.teachers import Teachers
 from grpohub.training.watch import Watch
 
 
 class Grpo:
     command = "train"
+    filled: Mapping[str, Any]
+    own: Mapping[str, Mapping[str, Any]]
 
-    def __init__(self, plan: Plan) -> None:
-        if plan.settings.sft.data is not None:
+    def __init__(self, curriculum: Curriculum) -> None:
+        courses = curriculum.trained
+        for course in courses:
+            check_sense(settings := course.plan.settings)
+            if path := settings.difficulty.file:
+                difficulty.narrow(course, difficulty.read(path.expanduser(), course))
+        if settings.sft.data is not None:
             raise UsageError("the setting sft.data is for `grpohub sft`; remove it to train.")
-        self.order, self.temperature = training_order(plan), plan.settings.sampling.temperature
-        self._advantage, self.loss, self.filled = build_algorithm(plan)
-        self._watch = Watch(plan.settings)
+        self._teachers = Teachers(courses)
+        self.own = {label: {"teacher": table} for label, table in self._teachers.settings.items()}
+        taught = len(self.own) == len(courses)
+        self._advantage, self._loss, self.filled = build_algorithm(courses[0].plan, taught)
+        self._watch = Watch(settings)
 
-    def backward(self, setup: Setup, step: int, folder: RunFolder) -> Metrics:
-        batch, began = setup.settings.batch, time.perf_counter()
-        groups = setup.arena.play(
-            self.order.batch(step, batch.prompts), batch.group_size, setup.player
-        )
-        setup.actor.sampler.release()
-        measured = rollout_metrics(groups) | {"time/rollout": time.perf_counter() - began}
-        advantages = [self._advantages(group) for group in groups]
-        folder.add_episodes(step, setup.label, [group.episodes for group in groups], advantages)
-        self._watch.check_scored(groups)
-        self._watch.check_tracked(measured)
-        return measured | self._learn(setup, groups, advantages)
+    def prepare(self, setup: Setup) -> None:
+        from grpohub.training.updating import Updater
 
-    def _advantages(self, group: Group) -> list[float | None]:
-        """Unscored episodes get none, and are no part of the others' baseline."""
-        scored = [episode for episode in group.episodes if episode.reward is not None]
-        rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
-        values = iter(self._advantage(rewards, scored).tolist() if scored else ())
-        return [None if episode.reward is None else next(values) for episode in group.episodes]
+        self._setup, settings, curriculum = setup, setup.settings, setup.curriculum
+        self._teachers.load(setup)
+        self._updater = Updater(setup, self._loss, self._watch.check_gap)
+        players = {
+            course: setup.actor.player(course.plan.settings, settings.sampling.temperature)
+            for course in curriculum.trained
+        }
+        self._collector = Collector(curriculum, players, self._advantage, settings.batch)
+        self._advice = {c.label: Advice(c.plan, setup.labelled) for c in curriculum.trained}
+        self._measured: list[difficulty.Measurement] = []
+        for course in (c for c in curriculum.trained if c.plan.settings.difficulty.tasks):
+            difficulty.narrow(course, rows := difficulty.measure(course, players[course]))
+            self._measured += rows
 
-    def _learn(
-        self, setup: Setup, groups: Sequence[Group], advantages: Sequence[list[float | None]]
-    ) -> Metrics:
-        samples = [
-            [
-                Sample(b, a)
-                for b, a in zip(group.branches, values, strict=True)
-                if b and a is not None
-            ]
-            for group, values in zip(groups, advantages, strict=True)
-        ]
-        kept = [group for group in samples if any(sample.advantage for sample in group)]
-        self._watch.check_signal(groups, len(kept), setup.optimizer.updates)
-        metrics: Metrics = {"staleness/kl": None, **setup.learner.backward(kept)}
-        if not kept and (spare := next((sample for group in samples for sample in group), None)):
-            metrics["staleness/kl"] = setup.learner.staleness(spare)
-        self._watch.check_gap(metrics["staleness/kl"])
-        return metrics | {"groups/dropped": len(groups) - len(kept)}
+    def step(self, step: int, folder: RunFolder) -> Metrics:
+        if step == 1 and self._measured:
+            folder.add_difficulty([row.model_dump() for row in self._measured])
+        began = time.perf_counter()
+        lessons = self._collector.collect()
+        self._setup.actor.sampler.release()
+        metrics = self._measures(lessons) | {"time/rollout": time.perf_counter() - began}
+        groups = [(lesson.group.env, lesson.group.episodes) for lesson in lessons]
+        folder.add_episodes(step, groups, [lesson.advantages for lesson in lessons])
+        self._watch.check_lessons(lessons)
+        samples, taught = self._teachers.advise([lesson for lesson in lessons if lesson.kept])
+        spare = next((sample for lesson in lessons for sample in lesson.samples), None)
+        lag = self._setup.actor.policy.version - (self._setup.actor.sampler.version or 0)
+        return metrics | taught | self._updater.learn(step, samples, spare) | {"staleness/lag": lag}
+
+    def _measures(self, lessons: Sequence[Lesson]) -> Metrics:
+        each = {}
+        for label, advice in self._advice.items():
+            if own := [lesson for lesson in lessons if lesson.group.env == label]:
+                each[label] = _summary(own)
+                advice.hear([lesson.group for lesson in own], each[label])
+        return _summary(lessons) | by_env(each if self._setup.labelled else {})
+
+
+def _summary(lessons: Sequence[Lesson]) -> Metrics:
+    counts = {"groups/played": len(lessons), "groups/dropped": sum(not x.kept for x in lessons)}
+    return rollout_metrics([lesson.group for lesson in lessons]) | counts

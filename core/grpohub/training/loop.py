@@ -1,12 +1,12 @@
 """The training loop."""
 
 import time
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from grpohub.runs import checkpoints
 from grpohub.runs.folder import RunFolder
-from grpohub.training import measures
-from grpohub.training.measures import Evaluation, Metrics
+from grpohub.training.measures import Evaluation, Metrics, evaluation_metrics
 from grpohub.training.progress import Progress
 from grpohub.training.results import Result
 from grpohub.training.setup import Setup
@@ -14,11 +14,19 @@ from grpohub.training.sources import checkpoint_state
 
 
 class Method(Protocol):
-    """A way to get a gradient: GRPO, or imitation."""
+    """A way to learn: GRPO, or imitation. Building one checks all that needs no model."""
 
-    def backward(self, setup: Setup, step: int, folder: RunFolder) -> Metrics:
-        """Leave this step's gradient on the weights."""
-        ...
+    command: str
+    filled: Mapping[str, Any]
+    """The run-wide settings that it has resolved."""
+    own: Mapping[str, Mapping[str, Any]]
+    """And those of single environments, by label."""
+
+    def prepare(self, setup: Setup) -> None:
+        """Build what needs the model."""
+
+    def step(self, step: int, folder: RunFolder) -> Metrics:
+        """Learn from one batch."""
 
 
 def run(setup: Setup, method: Method, folder: RunFolder, progress: Progress) -> Result:
@@ -33,9 +41,8 @@ def run(setup: Setup, method: Method, folder: RunFolder, progress: Progress) -> 
             state = checkpoint_state(step, policy.source, settings.lora)
             saved = checkpoints.save(folder.path, state, policy.save, settings.checkpoint.keep)
         if settings.eval.every and (last or _due(step, settings.eval.every)):
-            groups = setup.arena.play(setup.held_out, settings.eval.draws, setup.eval_player)
-            evaluations[1:] = [measures.summarise(groups)]  # the first and the latest
-            metrics |= measures.evaluation_metrics(evaluations[-1])
+            evaluations[1:] = [setup.evaluate()]  # the first and the latest
+            metrics |= evaluation_metrics(evaluations[-1])
         folder.add_metrics(metrics)
         progress.step(metrics)
         history.append(metrics)
@@ -45,9 +52,7 @@ def run(setup: Setup, method: Method, folder: RunFolder, progress: Progress) -> 
 
 def _step(setup: Setup, method: Method, step: int, folder: RunFolder) -> Metrics:
     began = time.perf_counter()
-    metrics = method.backward(setup, step, folder) | {"lr": setup.optimizer.lr}
-    metrics["grad_norm"] = setup.optimizer.step()
-    setup.actor.policy.version = setup.optimizer.updates
+    metrics = method.step(step, folder)
     setup.actor.hand_over()
     return metrics | {"time/step": time.perf_counter() - began}
 

@@ -31,22 +31,48 @@ class Evaluation:
     draws: int
     unscored: int
     episodes: list[Episode] = field(repr=False)
+    envs: "dict[str, Evaluation]" = field(default_factory=dict)
+    """For a mix, each environment's own, by label."""
 
 
 def summarise(groups: Sequence[Group]) -> Evaluation:
     episodes = [episode for group in groups for episode in group.episodes]
     by_task = [[e.reward for e in group.episodes if e.reward is not None] for group in groups]
-    means = [statistics.fmean(rewards) for rewards in by_task if rewards]
+    scores = [statistics.fmean(rewards) for rewards in by_task if rewards]
     return Evaluation(
-        reward=_mean(means),
-        stderr=statistics.stdev(means) / math.sqrt(len(means)) if len(means) > 1 else None,
+        reward=_mean(scores),
+        stderr=statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else None,
         best_of_k=_mean(max(rewards) for rewards in by_task if rewards),
-        rewards=_means([_means([e.rewards for e in group.episodes]) for group in groups]),
-        metrics=_means([_means([e.metrics for e in group.episodes]) for group in groups]),
+        rewards=means([means([e.rewards for e in group.episodes]) for group in groups]),
+        metrics=means([means([e.metrics for e in group.episodes]) for group in groups]),
         tasks=len(groups),
         draws=len(groups[0].episodes),
         unscored=sum(episode.reward is None for episode in episodes),
         episodes=episodes,
+    )
+
+
+def blend(envs: Mapping[str, Evaluation], weights: Sequence[float]) -> Evaluation:
+    """A mix's evaluation, in which each environment counts by its weight."""
+    counted = [(weight, own) for weight, own in zip(weights, envs.values(), strict=True) if weight]
+    total = sum(weights)
+
+    def terms(name: str) -> list[float] | None:
+        values = [(weight / total, getattr(own, name)) for weight, own in counted]
+        return None if any(v is None for _, v in values) else [share * v for share, v in values]
+
+    rewards, errors, bests = map(terms, ("reward", "stderr", "best_of_k"))
+    return Evaluation(
+        reward=math.fsum(rewards) if rewards else None,
+        stderr=math.hypot(*errors) if errors else None,
+        best_of_k=math.fsum(bests) if bests else None,
+        rewards={},
+        metrics={},
+        tasks=sum(own.tasks for own in envs.values()),
+        draws=counted[0][1].draws,
+        unscored=sum(own.unscored for own in envs.values()),
+        episodes=[episode for own in envs.values() for episode in own.episodes],
+        envs=dict(envs),
     )
 
 
@@ -59,6 +85,7 @@ def evaluation_metrics(evaluation: Evaluation) -> Metrics:
         "eval/stderr": evaluation.stderr,
         "eval/best_of_k": evaluation.best_of_k,
         "eval/unscored": evaluation.unscored,
+        **by_env({label: evaluation_metrics(own) for label, own in evaluation.envs.items()}),
     }
 
 
@@ -71,8 +98,8 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         "reward/mean": _mean(rewards),
         "reward/std": statistics.pstdev(rewards) if rewards else None,
         "reward/unscored": len(episodes) - len(rewards),
-        **_under("rewards", _means([episode.rewards for episode in episodes])),
-        **_under("metrics", _means([episode.metrics for episode in episodes])),
+        **_under("rewards", means([episode.rewards for episode in episodes])),
+        **_under("metrics", means([episode.metrics for episode in episodes])),
         # Estimated from the samples, so that it covers the groups that are not trained on.
         "entropy": _mean(-logprob for logprob in logprobs),
         "tokens/sampled": len(logprobs),
@@ -81,12 +108,16 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
     }
 
 
+def by_env(metrics: Mapping[str, Metrics]) -> Metrics:
+    return {f"env/{label}/{k}": v for label, own in metrics.items() for k, v in own.items()}
+
+
 def _mean(values: Iterable[float | None]) -> float | None:
     present = [value for value in values if value is not None]
     return statistics.fmean(present) if present else None
 
 
-def _means(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+def means(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
     names = dict.fromkeys(name for row in rows for name in row)
     return {name: _mean(row.get(name) for row in rows) for name in names}
 

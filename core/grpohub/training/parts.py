@@ -16,7 +16,6 @@ from grpohub.rollout.game import Rules
 from grpohub.rollout.scoring import Criterion, Scorer
 from grpohub.rollout.tasks import Draw, Split, TaskOrder, held_out
 from grpohub.settings.plan import Plan
-from grpohub.settings.schema import Algorithm
 
 
 def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) -> Arena:
@@ -43,21 +42,21 @@ def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) ->
         system=settings.chat.system,
         token_limit=settings.sampling.max_tokens,
     )
-    return Arena(
-        rules, Scorer(criteria, rollout.concurrency), rollout.concurrency, rollout.lockstep
-    )
+    scorer = Scorer(criteria, rollout.concurrency)
+    return Arena(plan.label, rules, scorer, rollout.concurrency, rollout.lockstep)
 
 
 @contextmanager
-def closing(plan: Plan) -> Iterator[None]:
-    """Close the instance that was asked for tasks, as every other one is."""
+def closing(*plans: Plan) -> Iterator[None]:
+    """Close the instances that were asked for tasks, as every other one is."""
     try:
         yield
     finally:
-        caller = Caller(plan.settings.rollout.timeout, "rollout.timeout")
-        with suppress(Fault):  # it was never reset, which its `close` need not expect
-            submit(caller.call(plan.env.close)).result()
-        caller.release()
+        for plan in plans:
+            caller = Caller(plan.settings.rollout.timeout, "rollout.timeout")
+            with suppress(Fault):  # it was never reset, which its `close` need not expect
+                submit(caller.call(plan.env.close)).result()
+            caller.release()
 
 
 def provenance(plan: Plan) -> dict[str, Any]:
@@ -74,18 +73,26 @@ def held_out_draws(plan: Plan) -> list[Draw]:
     return held_out(Split(plan.env, "eval"), settings.eval.tasks, settings.seed, plan.label)
 
 
-def build_algorithm(plan: Plan) -> tuple[Advantage, Callable[..., Any], dict[str, Any]]:
-    """The advantage, the loss, and their settings with every option filled in."""
+def build_algorithm(
+    plan: Plan, taught: bool
+) -> tuple[Advantage, Callable[..., Any], dict[str, Any]]:
+    """The advantage, the loss, and their settings with every option filled in.
+
+    `taught` says that every environment has a teacher, and so needs nothing of the advantage.
+    """
     chosen = plan.settings.algorithm
     function, advantages = _chosen(plan, "advantages", chosen.advantage, ADVANTAGE_INPUTS)
     advantage = Advantage(chosen.advantage, function)
-    if plan.settings.batch.group_size == 1 and not _teaches_alone(advantage):
+    if plan.settings.batch.group_size == 1 and not (taught or _teaches_alone(advantage)):
         raise UsageError(
             f"the advantage {chosen.advantage!r} compares episodes of one task, so nothing can be "
-            "learned with batch.group_size = 1; make it 2 or more."
+            "learned with batch.group_size = 1; make it 2 or more, or "
+            "--set algorithm.advantage=running-baseline."
         )
     loss, losses = _chosen(plan, "losses", chosen.loss)
-    names = Algorithm(advantage=absolute(chosen.advantage), loss=absolute(chosen.loss))
+    names = chosen.model_copy(
+        update={"advantage": absolute(chosen.advantage), "loss": absolute(chosen.loss)}
+    )
     return advantage, loss, {"algorithm": names, "advantages": advantages, "losses": losses}
 
 
@@ -108,4 +115,4 @@ def _teaches_alone(advantage: Advantage) -> bool:
         return True
     state: dict[str, Any] = {}
     with blame(f"the advantage {advantage.name!r} fails on a group of one"):
-        return any(advantage([reward], state=state).any() for reward in (0.0, 1.0, -1.0))
+        return any(advantage([reward], state=state).any() for reward in (0.0, 1.0, -1.0, 1e9, -1e9))

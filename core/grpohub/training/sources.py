@@ -23,9 +23,8 @@ class _AdapterConfig(pydantic.BaseModel):
     target_modules: str | list[str] = "all-linear"
 
 
-def find_source(plan: Plan) -> tuple[Source, str]:
+def find_source(plan: Plan, name: str) -> tuple[Source, str]:
     """The source, and a name for it that holds from any directory and however a run goes on."""
-    name = plan.settings.model
     if split_reference(name) or registry().claims("models", name):
         factory = plan.scope.find("models", name)
         return Source(absolute(name), factory, plan.settings.seed), absolute(name)

@@ -1,33 +1,24 @@
-"""The alarms of a run."""
+"""The alarms that stop a run."""
 
-import logging
-import statistics
+import math
 from collections.abc import Sequence
 
 from grpohub.api.errors import RunError
-from grpohub.rollout.arena import Group
 from grpohub.settings.schema import Settings
-from grpohub.training.measures import Metrics
-
-log = logging.getLogger(__name__)
+from grpohub.training.collecting import Lesson
 
 BLIND_STEPS = 3
-WINDOW = 3
-"""Steps whose mean counts as a level, so that one odd batch raises no alarm."""
 
 
 class Watch:
     """Raises `RunError` before a step would train on wrong numbers, or go on with nothing."""
 
     def __init__(self, settings: Settings) -> None:
-        self._max_kl, self._patience = settings.sampling.max_kl, min(BLIND_STEPS, settings.steps)
-        self._blind = self._idle = 0
-        self._tracked = {
-            label: list[float]() for label, table in settings.rewards.items() if not table.weight
-        }
+        self._settings, self._patience = settings, min(BLIND_STEPS, settings.steps)
+        self._blind = self._barren = 0
 
-    def check_scored(self, groups: Sequence[Group]) -> None:
-        episodes = [episode for group in groups for episode in group.episodes]
+    def check_lessons(self, lessons: Sequence[Lesson]) -> None:
+        episodes = [episode for lesson in lessons for episode in lesson.group.episodes]
         usable = any(e.reward is not None and e.completion_ids for e in episodes)
         self._blind = 0 if usable else self._blind + 1
         if self._blind >= self._patience:
@@ -36,40 +27,27 @@ class Watch:
                 f"no reply could be scored in {self._blind} step{'s' * (self._blind > 1)} running, "
                 f"so there is nothing to learn from. The last cause: {cause}"
             )
+        self._barren = 0 if any(lesson.kept for lesson in lessons) else self._barren + 1
+        if self._settings.batch.refill and self._barren >= BLIND_STEPS:
+            rewards = [episode.reward for episode in episodes if episode.reward is not None]
+            cause = "every episode was overlong, and so masked; raise sampling.max_tokens"
+            if any(lesson.samples for lesson in lessons):
+                cause = f"rewards run from {min(rewards):.3g} to {max(rewards):.3g}, so the tasks "
+                cause += "are too hard or already learned; change their level"
+            raise RunError(
+                f"refilling found no group with anything to learn in {self._barren} steps running, "
+                f"of {len(lessons)} groups each: {cause}."
+            )
 
-    def check_signal(self, groups: Sequence[Group], kept: int, updates: int) -> None:
-        """Warn, once, of a run that has not begun to learn."""
-        self._idle += not (kept or updates)
-        if self._idle == self._patience and not (kept or updates):
-            episodes = [episode for group in groups for episode in group.episodes]
-            if all(episode.cut_off and not episode.reply for episode in episodes):
-                advice = "Every reply was cut off while thinking: raise sampling.max_tokens, or "
-                advice += "--set chat.template_kwargs.enable_thinking=false."
-            else:
-                advice = "Try an easier level, a larger batch.group_size, or `grpohub sft` first."
-            log.warning("Nothing is learned yet: no group's rewards have differed. %s", advice)
-
-    def check_tracked(self, metrics: Metrics) -> None:
-        """Warn, once for each, of a reward of weight 0 that falls to under half of its best."""
-        for label, means in list(self._tracked.items()):
-            if (mean := metrics.get(f"rewards/{label}")) is not None:
-                means.append(mean)
-            levels = [
-                statistics.fmean(means[n - WINDOW : n]) for n in range(WINDOW, len(means) + 1)
-            ]
-            if levels and levels[-1] < min(max(levels) / 2, max(levels) - 0.3):
-                del self._tracked[label]
-                log.warning(
-                    "The reward %r has collapsed, from %.2f to %.2f. It is only tracked; to train "
-                    "on it, --set rewards.%s.weight=0.1.",
-                    *(label, max(levels), levels[-1], label),
-                )
-
-    def check_gap(self, kl: float | None) -> None:
-        if kl is not None and not kl <= self._max_kl:
+    def check_gap(self, kl: float) -> None:
+        sampling = self._settings.sampling
+        if not kl <= (sampling.max_kl or math.inf):
+            cause = "The sampler's weights are stale, or the model is not causal. If bfloat16 "
+            cause += "rounding is the cause, --set precision=float32 or raise the limit."
+            if sampling.lag:
+                cause = "The weights move too far within sampling.lag updates; lower that or "
+                cause += "optimizer.lr, or raise the limit."
             raise RunError(
                 f"the sampler and the learner disagree: staleness/kl is {kl:.3g}, over "
-                f"sampling.max_kl = {self._max_kl:g}. The sampler's weights are stale, or the "
-                "model is not causal. If bfloat16 rounding is the cause, --set precision=float32 "
-                "or raise the limit."
+                f"sampling.max_kl = {sampling.max_kl:g}. {cause}"
             )

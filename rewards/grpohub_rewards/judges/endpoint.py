@@ -74,7 +74,7 @@ class Endpoint:
             # Servers quote a key that they refuse.
             raise JudgeFailed(self._without_secrets(message)[:300]) from None
 
-    def _complete(self, prompt: Prompt) -> tuple[str, list[Token]]:
+    def _complete(self, prompt: Prompt) -> tuple[str, list[Token], bool]:
         pictured = any(isinstance(part, Picture) for part in prompt)
         content: Any = list(map(_part, prompt)) if pictured else "".join(map(str, prompt))
         with self._turns:
@@ -91,7 +91,8 @@ class Endpoint:
             Token(t.token, [(r.token, math.exp(r.logprob)) for r in t.top_logprobs or ()])
             for t in (choice.logprobs and choice.logprobs.content) or ()
         ]
-        return self._without_secrets(choice.message.content or ""), tokens
+        text = self._without_secrets(choice.message.content or "")
+        return text, tokens, choice.finish_reason != "length"
 
     def _without_secrets(self, text: str) -> str:
         # A stand-in such as "x" is no secret, and hiding it would garble every verdict.

@@ -3,8 +3,8 @@
 import hashlib
 import statistics
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 
 from pydantic import PositiveInt
 
@@ -34,6 +34,8 @@ class PairwiseJudge(Panel):
             self.question = f"Which {subject} does better what the task asks?"
             self.question = "The task: {prompt}\n" * bool(self.image) + self.question
         self._connect(VERDICTS)
+        # One group at a time fills the back end, and none spends its time limit waiting.
+        self.concurrency = 1
 
     def __call__(self, episodes: list[gh.Episode]) -> list[float | None]:
         if not episodes:
@@ -52,8 +54,9 @@ class PairwiseJudge(Panel):
             first, second = (candidates[n] or "" for n in pair)
             return self._first_wins(task, first, second, instruction)
 
-        with ThreadPoolExecutor(self.concurrency) as pool:
-            outcomes = list(pool.map(play, pairs))
+        # Its threads are daemons, unlike an executor's, so a server that hangs holds no exit up.
+        with ThreadPool(self._backend.concurrency) as pool:
+            outcomes = pool.map(play, pairs, chunksize=1)
         results: dict[int, list[float]] = {n: [] for n in present}
         for (first, second), outcome in zip(pairs, outcomes, strict=True):
             if outcome is not None:

@@ -10,7 +10,8 @@ import grpohub as gh
 LEAST_MASS = 0.01
 """A judge that gives all verdicts together less than this is not answering the question."""
 
-_DECORATION = " \t\r\n*_`\"'()[]"
+_DECORATION = re.compile(r"[*_`#\"'()\[\]]")
+_LABEL = r"(?:final )?(?:answer|verdict|grade|score|rating)\s*(?::|is)\s*"
 
 
 @dataclass(frozen=True)
@@ -64,24 +65,31 @@ def from_rivals(rivals: Sequence[tuple[str, float]], verdicts: Sequence[str]) ->
     return {v: p / total for v, p in mass.items()} if total >= LEAST_MASS else None
 
 
-def from_reply(text: str, tokens: Sequence[Token], verdicts: Sequence[str]) -> Chances:
-    """A verdict counts where it ends the reply on its own, or else where it opens it."""
-    answer = text.rpartition("</think>")[2].strip()
-    last = _bare(re.split(r"[\n:]", answer.rstrip(".! \n"))[-1])
-    first = _bare(re.split(r"[\n,:;!]|\.(?!\d)", answer, maxsplit=1)[0])
+def from_reply(text: str, tokens: Sequence[Token], whole: bool, verdicts: Sequence[str]) -> Chances:
+    """A labelled last line counts first, then the opening, then a last line of the verdict alone.
+
+    The end of a reply that is not `whole` means nothing.
+    """
+    thought, _, answer = text.rpartition("</think>")
     known = {verdict.casefold(): verdict for verdict in verdicts}
-    word = last if last in known else first
-    if word not in known or "<think>" in answer:
+    lines = _DECORATION.sub("", answer).casefold().strip().splitlines() or [""]
+    word = rf"(?:reply |image )?({'|'.join(map(re.escape, known))})(?:/\d+)?"
+    labelled = whole and re.search(rf"\b{_LABEL}{word}[.!]?\s*$", lines[-1])
+    # "1. The reply" opens a list, and "No doubt" is no No.
+    opening = re.match(
+        rf"(?:{_LABEL})?{word}\s*(?:$|[,:;!]|[-\u2013\u2014] |(?<!\d)\.|\.$)", lines[0]
+    )
+    closing = whole and re.fullmatch(rf"\s*{word}[.!]?\s*", lines[-1])
+    if not (found := labelled or opening or closing) or "<think>" in answer:
         raise JudgeFailed(f"its reply names none of the verdicts {list(verdicts)}: {text[:80]!r}")
-    spoken = [token for token in tokens if _bare(token.text) == word]
-    # After a thinking block, only the last mention is sure to be the verdict.
-    placed = last in known or "</think>" not in text
-    if spoken and placed:
-        chances = from_rivals(spoken[-1 if last in known else 0].rivals, verdicts)
+    spoken = [token for token in tokens if _bare(token.text) == found[1]]
+    # After a thinking block, the first of several mentions need not be the verdict.
+    if spoken and not (found is opening and thought and len(spoken) > 1):
+        chances = from_rivals(spoken[0 if found is opening else -1].rivals, verdicts)
         if chances is not None:
             return chances
-    return {verdict: float(verdict == known[word]) for verdict in verdicts}
+    return {verdict: float(verdict == known[found[1]]) for verdict in verdicts}
 
 
 def _bare(text: str) -> str:
-    return text.strip(_DECORATION + ".!").casefold()
+    return _DECORATION.sub("", text).strip().rstrip(".!").casefold()

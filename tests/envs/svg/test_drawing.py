@@ -71,3 +71,18 @@ def test_the_pictures_are_saved_with_the_run(llama, read_lines):
     run = gh.sft("svg", model=llama, steps=1, settings=settings, quiet=True).path
     saved = read_lines(run / "episodes/step-000001.jsonl")[0]["attachments"]["drawing"]
     assert (run / saved["path"]).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("colour", "fill"),
+    [
+        ("green", "#4CAF50"),
+        ("blue", "#3498db"),
+        ("purple", "#9b59b6"),
+        ("gray", "#ccc"),
+        ("brown", "brown"),
+    ],
+)
+def test_the_pixel_check_takes_other_shades(colour, fill):
+    task = gh.Task("t", "?", data={"figures": [[colour, "circle"]]})
+    assert step(drawn([Figure(fill, "circle")]).replace("saddle", ""), task)[2] == 1

@@ -43,6 +43,11 @@ def doubling(levels):
         svg(f'<defs><g id="b">{BOX}</g></defs><use xlink:href="#b"/>'),
         svg(f'<g id="loop">{BOX}<use href="#loop"/></g>'),
         svg(f"<svg>{BOX}</svg>"),
+        svg('<rect width="200" height="200" fill="red"/>', 'viewbox="0 0 400 400"'),
+        svg(f"<!-- -- Sky -- --><title>Sun & moon</title><metadata><x/></metadata>{BOX}"),
+        svg('<style>.a{fill:red}</style><rect class="a" width="50" height="50"><animate/></rect>'),
+        svg('<path d="M50 0H100V100H0V50H50z" fill="#fff"/>', 'style="background: red"'),
+        svg(BOX) + f"\n- `{svg('...')}` defines the canvas",
         f'Use an <svg> tag. Not {svg("<g/>")}, but:\n```xml\n<?xml version="1.0"?>{svg(BOX)}\n```',
     ],
 )
@@ -79,7 +84,9 @@ def test_a_wide_drawing_is_centred_on_the_square_canvas():
         ),
         (svg("<text>a red circle</text>"), "<text> is not allowed"),
         (svg("<script>alert(1)</script>"), "<script> is not allowed"),
-        (svg("<style>@import 'a.css'</style>"), "<style> is not allowed"),
+        (svg("<style>@import 'a.css'</style>"), "a file or a URL"),
+        (svg('<circle r="40" filter="drop-shadow(9999999999 0)"/>'), "crashed"),
+        (svg('<filter><feImage href="#a"/></filter>'), "<feImage> is not allowed"),
         (svg(BOX, 'onload="alert(1)"'), "scripts"),
         (svg('<image href="a.png"/>'), "<image> is not allowed"),
         (svg('<use href="a.svg#b"/>'), "a file or a URL"),
@@ -106,3 +113,9 @@ def test_allowed_images_are_embedded_ones_only():
     href = f"data:image/png;base64,{base64.b64encode(png('red')).decode()}"
     image = picture(svg(f'<image href="{href}" width="100" height="100"/>'), images=True)
     assert image.getpixel((50, 50)) == RED
+
+
+@pytest.mark.parametrize("font", ["", 'font-family="Arial"', 'font-family="sans-serif"'])
+def test_allowed_text_is_drawn(font):
+    image = picture(svg(f'<text y="80" font-size="90" fill="red" {font}>H</text>'), text=True)
+    assert RED in {colour for _, colour in image.getcolors()}

@@ -1,0 +1,70 @@
+"""A run's whole per-token loss: the chosen one, with the terms that go with any of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpohub.algorithm.diagnostics import k3
+from grpohub.api.errors import RunError
+from grpohub.api.parts import LossBatch
+
+Loss = Callable[[LossBatch], Any]
+Correction = Callable[[Tensor], Tensor]
+"""From k, the learner at the step's start over the sampler, to a token's weight."""
+
+
+def tis(k: Tensor, low: float, high: float) -> Tensor:
+    """Truncated importance sampling: min(k, high)."""
+    return k.clamp(max=high)
+
+
+def icepop(k: Tensor, low: float, high: float) -> Tensor:
+    """k inside [low, high], and 0 outside."""
+    return torch.where((low <= k) & (k <= high), k, 0.0)
+
+
+CORRECTIONS = {"tis": tis, "icepop": icepop}
+
+
+@dataclass(frozen=True)
+class Objective:
+    """weight(k) x loss + kl_weight x k3 - entropy_bonus x entropy, each only if it is on."""
+
+    loss: Loss
+    correction: Correction | None = None
+    kl_weight: float = 0.0
+    entropy_bonus: float = 0.0
+
+    def __call__(self, batch: LossBatch) -> tuple[Tensor, dict[str, Tensor | float]]:
+        """`batch.old_logprobs` are the learner's at the step's start."""
+        if self.correction is None:
+            losses, metrics = _checked(
+                self.loss, replace(batch, old_logprobs=batch.sampler_logprobs)
+            )
+        else:
+            losses, metrics = _checked(self.loss, batch)
+            k = (batch.old_logprobs - batch.sampler_logprobs).exp()
+            weight = self.correction(k)
+            losses, metrics["corrected"] = losses * weight, (weight != k).float()
+        if self.kl_weight:
+            assert batch.ref_logprobs is not None
+            metrics["kl"] = kl = k3(batch.ref_logprobs - batch.logprobs)
+            losses = losses + self.kl_weight * kl
+        if self.entropy_bonus:
+            losses = losses - self.entropy_bonus * batch.entropy
+        return losses, metrics
+
+
+def _checked(loss: Loss, batch: LossBatch) -> tuple[Tensor, dict[str, Tensor | float]]:
+    match loss(batch):
+        case (Tensor() as losses, Mapping() as metrics) if (
+            losses.shape == batch.mask.shape and losses.requires_grad
+        ):
+            return losses, dict(metrics)
+    raise RunError(
+        "a loss must return (losses, metrics): a tensor of shape [episodes, tokens] that depends "
+        "on batch.logprobs, and a dict. The learner does the averaging."
+    )

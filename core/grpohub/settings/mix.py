@@ -1,0 +1,194 @@
+"""Resolving a run's environments: one, or several by weight, each with a plan of its own."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+
+from grpohub.api.env import Env
+from grpohub.api.errors import UsageError, did_you_mean
+from grpohub.api.validation import validate, values_of
+from grpohub.hub.files import label_of
+from grpohub.settings.layers import Given, Layer, flatten, merge, nest
+from grpohub.settings.plan import Draft, Plan, make_plan
+from grpohub.settings.schema import Settings, Table
+
+log = logging.getLogger(__name__)
+
+OWN = (
+    *("env", "default_rewards", "rewards", "rollout", "difficulty", "teacher"),
+    *("sampling.max_tokens", "chat.system"),
+)
+"""What each environment of a mix has for itself. Everything else is run-wide."""
+
+Source = str | type[Env]
+Asked = Sequence[tuple[Source, float | str | None]]
+"""Environments or labels, each with its weight if one was given."""
+
+
+class _Entry(Table):
+    name: str
+    weight: pydantic.NonNegativeFloat = 1.0
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The plans agree on every run-wide setting."""
+
+    plans: list[Plan]
+    weights: list[float]
+    given: Given
+    labelled: bool
+    """Whether the environments are under `envs`, and have metrics of their own."""
+
+    @property
+    def settings(self) -> Settings:
+        """To read run-wide settings from."""
+        return self.plans[0].settings
+
+    @property
+    def label(self) -> str:
+        return "+".join(plan.label for plan in self.plans)
+
+    def joined(self, own: Sequence[Settings]) -> Layer:
+        """Each plan's settings as one tree that repeats the run."""
+        trees = [_tree(settings) for settings in own]
+        if not self.labelled:
+            return {key: value for key, value in trees[0].items() if key != "envs"}
+        envs = {
+            plan.label: {"name": tree["environment"], "weight": weight, **_split(tree)[0]}
+            for plan, weight, tree in zip(self.plans, self.weights, trees, strict=True)
+        }
+        shared = _split(trees[0])[1]
+        return {key: value for key, value in shared.items() if key != "environment"} | {
+            "envs": envs
+        }
+
+
+def read_arguments(arguments: Sequence[str]) -> Asked:
+    """NAME[=WEIGHT] arguments."""
+    parts = (argument.rpartition("=") for argument in arguments)
+    return [(name, weight) if name and ":" not in weight else (name + equals + weight, None)
+            for name, equals, weight in parts]  # fmt: skip
+
+
+def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
+    """With `others_allowed`, `asked` may pick some of the environments under `envs`."""
+    tables = validate(Settings, given.values, "", given.typed).envs
+    if not tables and len(asked) < 2:
+        if asked and asked[0][1] is not None:
+            _check_weights([validate(_Entry, {"name": "", "weight": asked[0][1]}, "ENV").weight])
+        return Mix([make_plan(asked[0][0] if asked else None, given)], [1.0], given, False)
+    if not asked and given.values.get("environment"):
+        raise UsageError("the settings have both `environment` and `envs`; keep one of them.")
+    if options := given.values.get("env"):
+        key = next(iter(options))
+        raise UsageError(f"in a mix, env.{key} must say whose it is: envs.LABEL.env.{key}.")
+    drafts, weights = {}, []
+    for label, (source, table) in _entries(asked, tables, others_allowed).items():
+        head: Layer = {key: table.pop(key) for key in ("name", "weight") if key in table}
+        entry = validate(_Entry, {"name": label, **head}, f"envs.{label}")
+        if stray := flatten(_split(table)[1]):
+            raise UsageError(
+                f"envs.{label}.{next(iter(stray))} is not a setting of one environment. Those "
+                f"are: name, weight, {', '.join(OWN)}."
+            )
+        with _in_table(label):
+            own = _given_to(label, table, given)
+            drafts[label] = Draft(entry.name if "name" in head else source, own, label)
+        weights.append(entry.weight)
+    _check_weights(weights)
+    shared = _agreed({label: _split(draft.defaults)[1] for label, draft in drafts.items()}, given)
+    plans = []
+    for label, draft in drafts.items():
+        with _in_table(label):
+            plans.append(draft.plan(merge(shared, _split(draft.defaults)[0])))
+    return Mix(plans, weights, given, True)
+
+
+def make_one(name: str | None, given: Given) -> Plan:
+    """The plan of one environment, which may be picked from a mix."""
+    plan, *others = make_mix([(name, None)] if name else [], given, others_allowed=True).plans
+    if others:
+        raise UsageError(f"the settings are a mix; name one environment, such as {plan.label}.")
+    return plan
+
+
+def _entries(
+    asked: Asked, tables: Mapping[str, Layer], others_allowed: bool
+) -> dict[str, tuple[Source, Layer]]:
+    entries: dict[str, tuple[Source, Layer]] = {}
+    for source, weight in asked or [(label, None) for label in tables]:
+        label = label_of(source) if isinstance(source, str) else source.__name__
+        if label in entries:
+            raise UsageError(
+                f"{label!r} is named twice. To mix an environment with itself, give it labels: "
+                f"a b --set envs.a.name={label} --set envs.b.name={label}"
+            )
+        table = {**tables.get(label, {}), **({} if weight is None else {"weight": weight})}
+        if source != label:  # a file or a class says more than a saved name
+            table.pop("name", None)
+        entries[label] = source, table
+    unasked = [label for label in tables if label not in entries]
+    if unasked and not (others_allowed and entries.keys() <= tables.keys()):
+        hint = did_you_mean(unasked[0], entries)
+        raise UsageError(
+            f"there are settings for envs.{unasked[0]}, which is none of the environments "
+            f"named{hint} Name all of them, or none."
+        )
+    return entries
+
+
+def _check_weights(weights: Sequence[float]) -> None:
+    if not any(weights):
+        raise UsageError("every environment has weight 0; give at least one a weight above it.")
+
+
+def _given_to(label: str, table: Layer, given: Given) -> Given:
+    """What stands outside `envs` holds for every environment, unless its own table differs."""
+    shared = {key: value for key, value in given.values.items() if key != "envs"}
+    typed = {key.removeprefix(f"envs.{label}."): text for key, text in given.typed.items()}
+    return Given(merge(shared, table), typed)
+
+
+def _agreed(defaults: Mapping[str, Layer], given: Given) -> Layer:
+    wishes: dict[str, dict[str, Any]] = {}
+    for label, layer in defaults.items():
+        for key, value in flatten(layer).items():
+            wishes.setdefault(key, {})[label] = value
+    agreed = {}
+    for key, by_label in wishes.items():
+        first, *others = by_label.values()
+        if all(other == first for other in others):
+            agreed[key] = first
+        elif key not in flatten(given.values):
+            values = ", ".join(f"{label} {value!r}" for label, value in by_label.items())
+            log.info("The defaults of %s disagree (%s), so grpohub's own holds.", key, values)
+    return nest(agreed)
+
+
+def _tree(settings: Settings) -> Layer:
+    tables = values_of(settings).items()
+    return {key: values_of(value) if isinstance(value, Table) else value for key, value in tables}
+
+
+def _split(layer: Layer) -> tuple[Layer, Layer]:
+    """An environment's own settings, and the run-wide ones."""
+    own: Layer = {key: value for key, value in layer.items() if key in OWN}
+    shared = {key: value for key, value in layer.items() if key not in OWN}
+    for table, _, key in (dotted.partition(".") for dotted in OWN if "." in dotted):
+        if isinstance(shared.get(table), Mapping) and key in shared[table]:
+            shared[table] = dict(shared[table])
+            own[table] = {key: shared[table].pop(key)}
+    return own, shared
+
+
+@contextmanager
+def _in_table(label: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"in envs.{label}: {error}") from error

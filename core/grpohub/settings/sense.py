@@ -1,0 +1,42 @@
+"""Refusing settings that are each valid, but make no sense together."""
+
+from collections.abc import Iterator
+
+from grpohub.api.errors import UsageError
+from grpohub.settings import schema
+from grpohub.settings.schema import Settings
+
+
+def check_sense(settings: Settings) -> None:
+    if reasons := list(_objections(settings)):
+        raise UsageError(" ".join(reasons))
+
+
+def _objections(settings: Settings) -> Iterator[str]:
+    batch, algorithm = settings.batch, settings.algorithm
+    difficulty, teacher = settings.difficulty, settings.teacher
+    if algorithm.minibatches > batch.prompts:
+        yield (
+            f"algorithm.minibatches = {algorithm.minibatches} cannot divide a batch of "
+            f"{batch.prompts} groups; lower it, or raise batch.prompts."
+        )
+    if batch.refill and not batch.drop:
+        yield "batch.refill replaces dropped groups, but batch.drop is off; change one of them."
+    if settings.kl.refresh and not settings.kl.weight:
+        yield "kl.refresh does nothing while kl.weight is 0; set a weight, such as 0.04."
+    high = algorithm.correction_high
+    if algorithm.correction == "none" and high is not None:
+        yield "algorithm.correction_high does nothing until algorithm.correction is set."
+    low = algorithm.correction_low if algorithm.correction == "icepop" else 0
+    if high is not None and not low <= 1 <= high:
+        yield "algorithm.correction_low and correction_high must lie on either side of 1."
+    if teacher.model is None and teacher != schema.Teacher():
+        yield "the weights under `teacher` do nothing without teacher.model."
+    if not (teacher.weight or teacher.reward_weight):
+        yield "teacher.weight and teacher.reward_weight are both 0, so nothing would be learned."
+    if difficulty.tasks and difficulty.file:
+        yield "give difficulty.tasks to measure, or difficulty.file to read, not both."
+    if not (difficulty.tasks or difficulty.file) and difficulty != schema.Difficulty():
+        yield "a range under `difficulty` needs difficulty.tasks or difficulty.file."
+    if difficulty.above >= difficulty.below:
+        yield "difficulty.above must be less than difficulty.below."

@@ -1,0 +1,46 @@
+import pytest
+
+import grpohub as gh
+from grpohub.rollout.arena import Group
+from grpohub.settings.plan import gather, make_plan
+from grpohub.training.advice import Advice
+from letters import Letters
+
+HEALTHY = {
+    "rewards": [[0, 1]] * 4,
+    "entropy": 2.0,
+    "episodes/cut_off": 0.1,
+    "rewards/legibility": 1,
+}
+
+
+def warnings_for(steps, caplog):
+    settings = {"steps": 100, "rewards.legibility.weight": 0}
+    advice = Advice(make_plan(Letters, gather(settings=settings)), named=True)
+    for step in ({**HEALTHY, **changes} for changes in steps):
+        episodes = [
+            [gh.Episode(gh.Task("t", "?"), [], reward=r) for r in g] for g in step["rewards"]
+        ]
+        advice.hear([Group("Letters", own, []) for own in episodes], {**step, "groups/played": 4})
+    return [record.getMessage() for record in caplog.records]
+
+
+@pytest.mark.parametrize(
+    ("trouble", "start", "advice"),
+    [
+        ({"rewards": [[0, 0]] * 4}, "No rollout earns reward", "grpohub sft"),
+        ({"rewards": [[1, 1]] * 4}, "Every rollout earns the same reward, 1", "harder level"),
+        ({"rewards": [[0, 0], [1, 1]] * 2}, "Groups have stopped varying", "batch.refill"),
+        ({"episodes/cut_off": 0.8}, "Most replies are cut off", "sampling.max_tokens = 4"),
+        ({"entropy": 0.001}, "Entropy has collapsed, from 2.00 to 0.00", "entropy_bonus"),
+        ({"rewards/legibility": 0.2}, "The reward 'legibility' has collapsed", "weight = 0.1"),
+    ],
+)
+def test_a_trouble_that_lasts_is_told_once_with_advice(trouble, start, advice, caplog):
+    (message,) = warnings_for([{}] * 12 + [trouble] * 30, caplog)
+    assert message.startswith(f"Letters: {start}") and advice in message
+
+
+def test_a_trouble_that_passes_is_not_told(caplog):
+    bad = {"rewards": [[0, 0]], "entropy": 0, "episodes/cut_off": 1, "rewards/legibility": 0}
+    assert warnings_for([{}, {}, bad] * 10, caplog) == []
