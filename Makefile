@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: setup demo test test-download test-slow lint benchmark benchmark-batch benchmark-search
+.PHONY: setup demo test test-long test-slow lint benchmark benchmark-batch benchmark-endurance benchmark-search
 
 setup: $(READY)
 
@@ -17,8 +17,8 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest
 
-test-download: $(READY)
-	$(BIN)/pytest -m download
+test-long: $(READY)
+	$(BIN)/pytest -m long
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
@@ -34,6 +34,9 @@ benchmark: $(READY)
 
 benchmark-batch: $(READY)
 	$(BIN)/python benchmarks/batch.py
+
+benchmark-endurance: $(READY)
+	$(BIN)/python benchmarks/endurance.py
 
 benchmark-search: $(READY)
 	$(BIN)/python benchmarks/search.py

@@ -8,10 +8,9 @@ import transformers
 
 import grpohub as gh
 import workloads
-from grpohub.settings.mix import make_mix
 from grpohub.settings.plan import gather
-from grpohub.training.commands import run_training
 from grpohub.training.progress import Progress
+from grpohub.training.starting import Start
 from workloads import Workload
 
 
@@ -44,5 +43,5 @@ def train(
         "eval.every": 0,
         "device": "cpu",
     }
-    mix = make_mix([(Talk, None)], gather(settings=settings, model=model, steps=steps))
-    run_training(mix, out, Report())
+    given = gather(settings=settings, model=model, steps=steps)
+    Start("train", [(Talk, None)], given, out).run(Report())

@@ -184,6 +184,7 @@ def test_a_teacher_with_another_tokenizer_is_refused_before_training(train, llam
         ({"kl.refresh": 5}, "while kl.weight is 0"),
         ({"algorithm.correction_high": 3}, "until algorithm.correction is set"),
         ({"algorithm": {"correction": "icepop", "correction_low": 2}}, "either side of 1"),
+        ({"batch.max_refills": 3}, "unless batch.refill is on"),
         ({"teacher.reward_weight": 0}, "without teacher.model"),
         ({"teacher.model": "./absent"}, "'teacher.model': there is no model folder"),
         ({"difficulty.below": 0.5}, "needs difficulty.tasks"),

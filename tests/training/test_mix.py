@@ -117,3 +117,20 @@ def test_sft_takes_a_mix_too(llama, read_lines):
 def test_mistakes_get_one_message(arguments, message, cli):
     done = cli("train", *arguments.split())
     assert (done.code, message in done.err) == (2, True), done.err
+
+
+def test_flags_win_over_a_saved_mix_and_a_preset_cannot_lose_to_it(train, cli):
+    config = train([Letters, Capitals], steps=1, settings={"eval.every": 0}).path / "config.toml"
+    again = train(None, config=config, rewards=["length"], settings={"sampling.max_tokens": 2})
+    for table in tomllib.loads((again.path / "config.toml").read_text())["envs"].values():
+        assert (table["sampling"]["max_tokens"], list(table["rewards"])) == (2, ["length"])
+    refused = cli("train", "--config", config, "--preset=dr-grpo")
+    assert refused.code == 2 and "overrides algorithm.advantage, algorithm.average" in refused.err
+
+
+def test_an_environment_of_weight_0_changes_nothing_and_can_be_evaluated_alone(train, llama):
+    other = type("Other", (Letters,), {"defaults": {"batch.prompts": 1, "sampling.max_tokens": 2}})
+    result = train({other: 0, Letters: 1}, steps=1)
+    assert result.metrics[1]["groups/played"] == 4
+    alone = gh.evaluate(other, config=result.path / "config.toml", model=result.path)
+    assert alone.reward == result.after.envs["Other"].reward

@@ -49,7 +49,12 @@ def test_reward_rises(settings, device, train):
 
 
 def test_the_run_folder_holds_what_the_docs_say(train, read_lines):
-    settings = {"eval.every": 2, "checkpoint.every": 1, "batch.prompts": 2, "batch.group_size": 3}
+    settings = {
+        "eval.every": 2,
+        "checkpoint": {"every": 1, "best": False},
+        "batch.prompts": 2,
+        "batch.group_size": 3,
+    }
     result = train(out="run", settings=settings)
     run = Path("run")
     assert json.loads((run / "run.json").read_text())["format"] == 1

@@ -14,7 +14,7 @@ def k3(log_ratio: Tensor) -> Tensor:
 
 
 class Staleness:
-    """How far a step's tokens are from the sampler, and what a clip to this range would remove."""
+    """How far a step's ratios are from 1, and what a clip to this range would remove."""
 
     def __init__(self, low: float, high: float) -> None:
         self._range = (1 - low, 1 + high)
@@ -22,7 +22,7 @@ class Staleness:
 
     def add(self, batch: LossBatch, ranks: list[int]) -> None:
         """`ranks` has each episode's place in its group, from 1 for the highest reward."""
-        log_ratio = batch.logprobs.detach() - batch.sampler_logprobs
+        log_ratio = batch.logprobs.detach() - batch.old_logprobs
         places = log_ratio.new_tensor(ranks)[:, None].expand_as(log_ratio)
         columns = torch.stack([log_ratio, batch.advantages, places])
         self._tokens.append(columns[:, batch.mask.bool()].cpu())

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from grpohub.algorithm.diagnostics import k3
-from grpohub.api.errors import RunError
+from grpohub.api.errors import RunError, describe
 from grpohub.api.parts import LossBatch
 
 Loss = Callable[[LossBatch], Any]
@@ -38,14 +38,13 @@ class Objective:
     kl_weight: float = 0.0
     entropy_bonus: float = 0.0
 
+    def as_seen(self, batch: LossBatch) -> LossBatch:
+        """`old_logprobs` are the learner's at the step's start only under a correction."""
+        return batch if self.correction else replace(batch, old_logprobs=batch.sampler_logprobs)
+
     def __call__(self, batch: LossBatch) -> tuple[Tensor, dict[str, Tensor | float]]:
-        """`batch.old_logprobs` are the learner's at the step's start."""
-        if self.correction is None:
-            losses, metrics = _checked(
-                self.loss, replace(batch, old_logprobs=batch.sampler_logprobs)
-            )
-        else:
-            losses, metrics = _checked(self.loss, batch)
+        losses, metrics = _checked(self.loss, self.as_seen(batch))
+        if self.correction is not None:
             k = (batch.old_logprobs - batch.sampler_logprobs).exp()
             weight = self.correction(k)
             losses, metrics["corrected"] = losses * weight, (weight != k).float()
@@ -59,12 +58,24 @@ class Objective:
 
 
 def _checked(loss: Loss, batch: LossBatch) -> tuple[Tensor, dict[str, Tensor | float]]:
-    match loss(batch):
+    try:
+        result = loss(batch)
+    except Exception as error:
+        raise RunError(f"the loss failed: {describe(error)}") from error
+    match result:
         case (Tensor() as losses, Mapping() as metrics) if (
-            losses.shape == batch.mask.shape and losses.requires_grad
+            losses.shape == batch.mask.shape
+            and losses.requires_grad
+            and all(_is_metric(value, batch) for value in metrics.values())
         ):
             return losses, dict(metrics)
     raise RunError(
         "a loss must return (losses, metrics): a tensor of shape [episodes, tokens] that depends "
-        "on batch.logprobs, and a dict. The learner does the averaging."
+        "on batch.logprobs, and a dict of numbers or of such tensors. The learner averages them."
     )
+
+
+def _is_metric(value: Any, batch: LossBatch) -> bool:
+    if isinstance(value, Tensor):
+        return value.shape in ((), batch.mask.shape, (len(batch.mask), 1))
+    return isinstance(value, int | float)

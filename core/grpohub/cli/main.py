@@ -1,5 +1,6 @@
 """The commands and their arguments. Each imports its work when it runs, so help is instant."""
 
+import dataclasses
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,6 @@ from grpohub.cli import terminal
 
 if TYPE_CHECKING:
     from grpohub.settings.layers import Given
-    from grpohub.settings.mix import Mix
 
 app = typer.Typer(
     help="Train language models with GRPO on any installed environment.",
@@ -52,6 +52,13 @@ Rewards = Annotated[
 Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A setting, as batch.prompts=8. Repeatable."),
+]
+Resume = Annotated[
+    bool, typer.Option("--resume", help="Go on with the run in --out, from its newest checkpoint.")
+]
+Trackers = Annotated[
+    list[str] | None,
+    typer.Option("--tracker", metavar="NAME", help="tensorboard, wandb or a plugin. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
 
@@ -102,10 +109,12 @@ def train(
     out: Out = None,
     rewards: Rewards = None,
     sets: Sets = None,
+    trackers: Trackers = None,
+    resume: Resume = False,
 ) -> None:
     """Train a model on an environment, or on a mix of them."""
     given = _given(config, rewards, sets, model=model, steps=steps, seed=seed, preset=preset)
-    _run(_mix(envs, given), out, False)
+    _run("train", envs, given, trackers, out, resume)
 
 
 @app.command()
@@ -121,11 +130,13 @@ def sft(
     seed: Seed = None,
     out: Out = None,
     sets: Sets = None,
+    trackers: Trackers = None,
+    resume: Resume = False,
 ) -> None:
     """Warm a model up on episodes that the environment's `solve` plays, or on a file."""
     table = None if data is None else {"data": data}
     given = _given(config, None, sets, model=model, steps=steps, seed=seed, sft=table)
-    _run(_mix(envs, given), out, True)
+    _run("sft", envs, given, trackers, out, resume)
 
 
 @app.command()
@@ -161,15 +172,18 @@ def evaluate(
 ) -> None:
     """Score a model on an environment's held-out tasks."""
     from grpohub.cli import results
-    from grpohub.training.commands import run_evaluation
+    from grpohub.settings.mix import make_mix, read_arguments
+    from grpohub.training.evaluating import run_evaluation
+    from grpohub.training.measures import as_json as json_of
 
     if solve and model is not None:
         raise UsageError("give --model or --solve, not both.")
     with terminal.stdout_reserved():
-        mix = _mix(envs, _given(config, rewards, sets, model=model, seed=seed), others_allowed=True)
+        given = _given(config, rewards, sets, model=model, seed=seed)
+        mix = make_mix(read_arguments(envs or ()), given, others_allowed=True)
         evaluation = run_evaluation(mix, solve)
     if as_json:
-        terminal.print_json(results.as_json(evaluation))
+        terminal.print_json(json_of(evaluation))
     else:
         results.show_evaluation(mix, evaluation)
     if evaluation.reward is None:
@@ -177,13 +191,49 @@ def evaluate(
         raise RunError(f"no episode could be scored. The first cause: {cause}")
 
 
-def _run(mix: "Mix", out: Path | None, supervised: bool) -> None:
-    from grpohub.cli import results
-    from grpohub.training.commands import run_training
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished or running.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("report.html"),
+) -> None:
+    """Write one HTML file with the curves and episodes of some runs. It works offline."""
+    from grpohub.report.page import write_report
 
+    write_report(runs, out)
+    terminal.say(f"The report is in {out}.")
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or one of its checkpoints.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Write a run's merged weights, tokenizer and model card, for transformers and vLLM."""
+    from grpohub.training import exporting
+
+    terminal.say(f"{exporting.export(run, out)} is exported to {out}.")
+
+
+def _run(
+    command: str,
+    envs: list[str] | None,
+    given: "Given",
+    trackers: list[str] | None,
+    out: Path | None,
+    resume: bool,
+) -> None:
+    from grpohub.cli import results
+    from grpohub.settings.layers import merge
+    from grpohub.settings.mix import read_arguments
+    from grpohub.training.starting import Start
+
+    if trackers:
+        tables = {"trackers": {name: dict[str, Any]() for name in trackers}}
+        given = dataclasses.replace(given, values=merge(tables, given.values))
+    start = Start(command, read_arguments(envs or ()), given, out, resume)
     with results.progress() as progress:
-        result = run_training(mix, out, progress, supervised)
-    results.show_run(mix, result, supervised)
+        result = start.run(progress)
+    results.show_run(start.mix, result, command == "sft")
 
 
 def _given(
@@ -193,12 +243,6 @@ def _given(
     from grpohub.settings.plan import gather
 
     return gather(config, rewards or (), *read_flags(sets or ()), **flags)
-
-
-def _mix(envs: list[str] | None, given: "Given", others_allowed: bool = False) -> "Mix":
-    from grpohub.settings.mix import make_mix, read_arguments
-
-    return make_mix(read_arguments(envs or ()), given, others_allowed)
 
 
 def main() -> None:

@@ -33,9 +33,9 @@ class _Bar(_Lines):
     def __init__(self, bar: rich.progress.Progress) -> None:
         self._bar, self._task = bar, bar.add_task("loading", total=None)
 
-    def start(self, title: str, steps: int, folder: Path) -> None:
-        super().start(title, steps, folder)
-        self._bar.update(self._task, total=steps, description=f"0/{steps}")
+    def start(self, title: str, steps: int, folder: Path, done: int) -> None:
+        super().start(title, steps, folder, done)
+        self._bar.update(self._task, total=steps, completed=done, description=f"{done}/{steps}")
 
     def show_step(self, step: int, status: str) -> None:
         self._bar.update(self._task, completed=step, description=f"{step}/{self.steps}  {status}")
@@ -62,7 +62,10 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
         rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
         title = f"{plan.label}, on {last.tasks} held-out tasks"
         terminal.section(title, [("", "before", "after"), *rows])
-        _show_episode(last.episodes[0])
+        for episode in last.episodes[:1]:
+            _show_episode(episode)
+    if result.best not in (None, result.checkpoint):
+        terminal.say(f"The best held-out reward was that of {result.best}.")
     terminal.say(f"The run is in {result.path}. Try next:")
     if supervised:
         given = {key: mix.given.values.get(key, {}) for key in ("env", "chat", "envs")}
@@ -74,6 +77,8 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
         draws = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
         command = ["eval", "--config", str(result.path / "config.toml"), *draws]
     terminal.say(f"  {shlex.join(['grpohub', *command, '--model', str(result.path)])}", "bold")
+    report = ["report", str(result.path), "--out", str(result.path / "report.html")]
+    terminal.say(f"  {shlex.join(['grpohub', *report])}", "bold")
 
 
 def _arguments(mix: Mix) -> Iterator[str]:
@@ -94,11 +99,6 @@ def show_evaluation(mix: Mix, evaluation: Evaluation) -> None:
 
 def _own(plan: Plan, evaluation: Any) -> Evaluation:
     return evaluation.envs.get(plan.label, evaluation)
-
-
-def as_json(evaluation: Evaluation) -> dict[str, Any]:
-    fields = {name: value for name, value in vars(evaluation).items() if name != "episodes"}
-    return fields | {"envs": {label: as_json(own) for label, own in evaluation.envs.items()}}
 
 
 def transcript(messages: Sequence[Message]) -> list[tuple[str, str]]:

@@ -53,5 +53,5 @@ def grpohub_models() -> dict[str, Any]:
 
 @hookspec
 def grpohub_trackers() -> dict[str, Any]:
-    """Destinations for a run's metrics."""
+    """Classes with `log(step, metrics, episodes)`, and optionally `start` and `close`."""
     raise NotImplementedError

@@ -1,6 +1,7 @@
 """What a name means in one run: a part of the user's own files, or an installed one."""
 
 import inspect
+from collections.abc import Iterable
 from types import ModuleType
 from typing import Any
 
@@ -25,6 +26,15 @@ class Scope:
     def __init__(self) -> None:
         self._files: list[ModuleType] = []
         self._packages: list[ModuleType] = []
+
+    @classmethod
+    def of_all(cls, scopes: Iterable["Scope"]) -> "Scope":
+        """For a part that a mix's environments share, and that any of them may bring."""
+        joined = cls()
+        for scope in scopes:
+            joined._files += scope._files
+            joined._packages += scope._packages
+        return joined
 
     def env(self, source: str | type[Env]) -> type[Env]:
         """An environment's class. The rewards defined beside it need no registration."""

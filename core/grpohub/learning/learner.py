@@ -56,7 +56,7 @@ class Learner:
             for name, value in {"staleness/kl": _gap(batch), **values}.items():
                 means[name] += _total(value, batch).detach() / tokens
             if staleness is not None:
-                staleness.add(batch, [sample.rank for sample in samples])
+                staleness.add(self._objective.as_seen(batch), [sample.rank for sample in samples])
         return {name: float(mean) for name, mean in means.items()} | {"tokens/trained": tokens}
 
     @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -77,3 +77,20 @@ class Optimizer:
         for engine in self._engines:
             engine.zero_grad()
         return float(norm)
+
+    def tensors(self, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Its state, under the parameters' names."""
+        return {
+            f"{name}/{key}": value
+            for name, parameter in named.items()
+            for engine in self._engines
+            for key, value in engine.state.get(parameter, {}).items()
+        }
+
+    def restore(self, named: Mapping[str, Tensor], tensors: Mapping[str, Tensor]) -> None:
+        """Raises `KeyError` for the state of a parameter that is not here."""
+        owners = {id(p): e for e in self._engines for p in e.param_groups[0]["params"]}
+        for key, value in tensors.items():
+            name, _, field = key.rpartition("/")
+            parameter = named[name]
+            owners[id(parameter)].state[parameter][field] = value.to(parameter.device)

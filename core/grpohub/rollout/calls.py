@@ -1,6 +1,8 @@
 """Calling plugin code, synchronous or not, under a time limit."""
 
 import asyncio
+import contextlib
+import ctypes
 import functools
 import inspect
 import logging
@@ -9,13 +11,18 @@ import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from grpohub.api.errors import describe
+from grpohub.rollout import sentinel
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
+
+CLOSING_SECONDS = 5.0
+"""How long a run that is stopping waits for environments, which may be what blocks it."""
 
 
 @functools.cache
@@ -54,6 +61,16 @@ class FaultLog:
         return f"{culprit}: {fault}"
 
 
+@dataclass(frozen=True)
+class Suspect:
+    """A plugin that runs in the trainer's process, for messages about it."""
+
+    name: str
+    setting: str
+    """Of its time limit."""
+    cure: str
+
+
 class Caller:
     """Runs one plugin object's synchronous calls on one thread, and awaits the others.
 
@@ -61,12 +78,19 @@ class Caller:
     unlike an executor's, so that a call that hangs cannot keep the process alive.
     """
 
-    def __init__(self, timeout: float | None, setting: str) -> None:
-        self._timeout, self._setting = timeout, setting
+    def __init__(self, timeout: float | None = None, suspect: Suspect | None = None) -> None:
+        self._timeout, self._suspect = timeout, suspect
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+        self._thread: threading.Thread | None = None
 
     async def call(self, function: Callable[[], Any], *, in_thread: bool = True) -> Any:
         """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
+        if self._suspect is None or self._timeout is None:
+            return await self._call(function, in_thread)
+        with sentinel.on_duty(self._suspect.name, self._suspect.cure, self._timeout):
+            return await self._call(function, in_thread)
+
+    async def _call(self, function: Callable[[], Any], in_thread: bool) -> Any:
         limit = asyncio.timeout(self._timeout)
         try:
             async with limit:
@@ -74,14 +98,18 @@ class Caller:
                 if error is not None:
                     raise error
                 return await result if inspect.isawaitable(result) else result
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # a plugin may exit, or panic in Rust
             task = asyncio.current_task()
             if task is not None and task.cancelling():
                 self.release()
                 raise
             if limit.expired():
-                self.release()
-                message = f"no answer within {self._timeout:g} s; see the setting {self._setting}"
+                self._abandon()
+                message = f"no answer within {self._timeout:g} s"
+                if suspect := self._suspect:
+                    message += f"; see the setting {suspect.setting}. {suspect.cure}"
                 raise Fault(message, timed_out=True) from None
             raise Fault(describe(error)) from error
 
@@ -98,10 +126,18 @@ class Caller:
             self._jobs.put(None)
             self._jobs = None
 
+    def _abandon(self) -> None:
+        """A loop in Python is ended, or it would slow the run for good. Native code goes on."""
+        if self._jobs is not None and self._thread and self._thread.is_alive():
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+        self.release()
+
     async def _run(self, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
         if self._jobs is None:
             self._jobs = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(self._jobs,), daemon=True).start()
+            self._thread = threading.Thread(target=_serve, args=(self._jobs,), daemon=True)
+            self._thread.start()
         outcome: Future[tuple[Any, BaseException | None]] = Future()
 
         def job() -> None:
@@ -116,5 +152,6 @@ class Caller:
 
 
 def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    while (job := jobs.get()) is not None:
-        job()
+    with contextlib.suppress(SystemExit):  # it was abandoned
+        while (job := jobs.get()) is not None:
+            job()

@@ -15,7 +15,7 @@ from grpohub.api.spaces import TextOrMessages
 from grpohub.api.tool_calls import as_message
 from grpohub.api.tool_env import ToolEnv
 from grpohub.api.values import Attachment, Episode, Message, Stop
-from grpohub.rollout.calls import Caller, Fault, FaultLog
+from grpohub.rollout.calls import Caller, Fault, FaultLog, Suspect
 from grpohub.rollout.replies import Reply
 from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import Draw
@@ -30,6 +30,7 @@ class Rules:
     timeout: float
     system: str | None = None
     token_limit: int | None = None
+    name: str = ""
     faults: FaultLog = field(default_factory=FaultLog)
 
 
@@ -47,7 +48,7 @@ class Game:
         self.step_rewards: list[float] = []
         self.last_words: Any = None
         """The observation of the step that ended the episode, which no model sees."""
-        self._rules, self._caller = rules, Caller(rules.timeout, "rollout.timeout")
+        self._rules, self._caller = rules, Caller(rules.timeout, _suspect(rules.name))
         self._task = draw.task
         self._info: dict[str, Any] = {}
         self._metrics: dict[str, float] = {}
@@ -162,6 +163,11 @@ class Game:
             self._error = self._rules.faults.report(f"the environment's {method}", fault)
         if self.stop is not None:
             await self.close()
+
+
+def _suspect(name: str) -> Suspect:
+    cure = "To contain work that can spin or crash, run it through gh.isolated."
+    return Suspect(f"the environment {name!r}", "rollout.timeout", cure)
 
 
 def finite(value: Any, what: str) -> float:

@@ -6,7 +6,7 @@ from concurrent.futures import ALL_COMPLETED, FIRST_COMPLETED, Future, wait
 
 from grpohub.api.errors import UsageError
 from grpohub.api.values import Stop
-from grpohub.rollout.calls import Fault, submit
+from grpohub.rollout.calls import CLOSING_SECONDS, Fault, submit
 from grpohub.rollout.game import Game
 from grpohub.rollout.replies import Reply, typed_reply
 
@@ -35,7 +35,7 @@ def play_games(games: Sequence[Game], player: Player, concurrency: int, lockstep
     except BaseException:
         for future in busy.values():
             future.cancel()
-        wait([submit(game.close()) for game in games])
+        wait([submit(game.close()) for game in games], CLOSING_SECONDS)
         raise
 
 

@@ -5,6 +5,7 @@ import functools
 import inspect
 import math
 import reprlib
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from typing import Any
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.isolation import Workers
 from grpohub.api.values import Episode
-from grpohub.rollout.calls import Caller, Fault, FaultLog, submit
+from grpohub.rollout.calls import Caller, Fault, FaultLog, Suspect, submit
 from grpohub.rollout.game import finite
 
 Outcome = tuple[float | None, str | None]
@@ -39,8 +40,12 @@ class _Grader:
 
     def __init__(self, criterion: Criterion, concurrency: int) -> None:
         # An isolated reward keeps its own time, which leaves out the start of a new worker.
-        timeout = None if criterion.isolate else criterion.timeout
-        caller = functools.partial(Caller, timeout, f"rewards.{criterion.label}.timeout")
+        table = f"rewards.{criterion.label}"
+        cure = f"To contain it, add --set {table}.isolate=true."
+        suspect = Suspect(f"the reward {criterion.label!r}", f"{table}.timeout", cure)
+        caller = (
+            Caller if criterion.isolate else functools.partial(Caller, criterion.timeout, suspect)
+        )
         first = caller()
         weakref.finalize(self, first.release)
         function = _isolated(criterion) if criterion.isolate else first.build(criterion.build)
@@ -81,16 +86,20 @@ class Scorer:
     def __init__(self, criteria: Sequence[Criterion], concurrency: int) -> None:
         self._criteria, self._faults = criteria, FaultLog()
         self._graders = {c.label: _Grader(c, concurrency) for c in criteria}
+        self.seconds = 0.0
+        """Spent in scoring so far."""
 
     def score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
         """The same episodes, with `rewards` and `reward`. Failed episodes reach no reward."""
         whole = [[episode for episode in group if episode.error is None] for group in groups]
+        began = time.perf_counter()
         futures = [submit(self._apply(criterion, whole)) for criterion in self._criteria]
         try:
             outcomes = zip(*(future.result() for future in futures), strict=True)
         finally:
             for future in futures:
                 future.cancel()
+        self.seconds += time.perf_counter() - began
         return [
             [self._total(e, next(outcomes, ())) if e.error is None else e for e in group]
             for group in groups

@@ -3,16 +3,37 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import pydantic
 
-from grpohub.api.errors import UsageError
-from grpohub.runs.folder import FORMAT, writing
+from grpohub.api.errors import RunError, UsageError, describe
+from grpohub.runs import disk
+from grpohub.runs.reading import FORMAT, check_format, read_record
 
-STATE = "state.json"
+STATE, TENSORS = "state.json", "training.safetensors"
 
-Record = TypeVar("Record", bound=pydantic.BaseModel)
+
+class Best(pydantic.BaseModel):
+    step: int
+    reward: float
+
+
+class Training(pydantic.BaseModel):
+    """What resuming needs, besides tensors."""
+
+    updates: int = 0
+    drawn: dict[str, int] = {}
+    """Tasks drawn so far, by environment."""
+    advantages: dict[str, dict[str, Any]] = {}
+    """The advantage's state, by environment."""
+    lagged: list[int] = []
+    """The versions of the weights that are kept for `sampling.lag`."""
+    pending: dict[str, Any] | None = None
+    """The step's metrics, if the run stopped before their line was written."""
+    evaluations: list[dict[str, Any]] = []
+    """The first and the latest, without their episodes."""
+    best: Best | None = None
 
 
 class State(pydantic.BaseModel):
@@ -27,53 +48,60 @@ class State(pydantic.BaseModel):
     plugin_weights: Path | None = None
     """The trained weights that the plugin's model had before this run, if any."""
     lora_targets: str | list[str] | None = None
+    training: Training = Training()
 
 
-def save(run: Path, state: State, write_weights: Callable[[Path], None], keep: int) -> Path:
+def path_of(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:06d}"
+
+
+def save(run: Path, state: State, write_tensors: Callable[[Path], None], keep: int) -> Path:
     """A checkpoint gets its name only when it is whole, and only then do older ones go."""
-    final = run / "checkpoints" / f"step-{state.step:06d}"
-    partial = final.with_name(f".{final.name}.partial")
-    with writing(run):
-        try:
-            partial.mkdir(parents=True)
-            write_weights(partial)
-            (partial / STATE).write_text(state.model_dump_json(indent=2) + "\n", encoding="utf-8")
-            partial.rename(final)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        for old in _all(run)[:-keep]:
-            shutil.rmtree(old)
+    final, text = path_of(run, state.step), state.model_dump_json(indent=2) + "\n"
+    with disk.writing(run):
+        if final.exists():  # a step's tensors never change
+            disk.write_whole(final / STATE, text)
+        else:
+            _write(final, text, write_tensors)
+        prune(run, state, keep)
     return final
 
 
+def _write(final: Path, state: str, write_tensors: Callable[[Path], None]) -> None:
+    draft = disk.partial(final)
+    try:
+        draft.mkdir(parents=True)
+        write_tensors(draft)
+        (draft / STATE).write_text(state, encoding="utf-8")
+        for file in filter(Path.is_file, draft.rglob("*")):
+            disk.sync(file)
+        draft.rename(final)
+    except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
+        raise RunError(f"cannot write {final}: {describe(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def prune(run: Path, newest: State, keep: int) -> None:
+    best = newest.training.best
+    for old in every(run)[:-keep]:
+        if best is None or old != path_of(run, best.step):
+            shutil.rmtree(old.rename(disk.partial(old)))
+
+
 def latest(run: Path) -> Path:
-    if not (found := _all(run)):
+    if not (found := every(run)):
         raise UsageError(f"the run {run} has no checkpoint yet; see the setting checkpoint.every.")
     return found[-1]
 
 
 def read_state(checkpoint: Path) -> State:
-    path = checkpoint / STATE
-    state = read_record(State, path)
-    if state.format > FORMAT:
-        raise UsageError(f"{path} has format {state.format}; upgrade grpohub to read it.")
+    state = read_record(State, checkpoint / STATE)
+    check_format(checkpoint / STATE, state.format)
     return state
 
 
-def read_record(model: type[Record], path: Path) -> Record:
-    """One of a checkpoint's JSON files."""
-    try:
-        return model.model_validate_json(path.read_text(encoding="utf-8-sig"))
-    except pydantic.ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise UsageError(
-            f"{path} is damaged: {place}{': ' * bool(place)}{problem['msg']}."
-        ) from error
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"cannot read {path}: {error}.") from error
-
-
-def _all(run: Path) -> list[Path]:
+def every(run: Path) -> list[Path]:
+    """From the oldest to the newest."""
     named = (path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal())
     return sorted(named, key=lambda path: int(path.name[5:]))

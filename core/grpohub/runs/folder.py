@@ -6,28 +6,26 @@ import json
 import math
 import mimetypes
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from grpohub.api.errors import RunError, UsageError
-from grpohub.api.values import Attachment, Episode
+import filelock
 
-FORMAT = 1
+from grpohub.api.errors import UsageError
+from grpohub.api.values import Attachment, Episode
+from grpohub.runs import disk
+from grpohub.runs.reading import FORMAT, episode_files, read_metrics
+
 DIFFICULTY = "difficulty.jsonl"
-_CONTENTS = (
-    "run.json",
-    "config.toml",
-    "metrics.jsonl",
-    DIFFICULTY,
-    "episodes",
-    "attachments",
-    "checkpoints",
-)
+_CONTENTS = ("config.toml", "metrics.jsonl", DIFFICULTY, "episodes", "attachments", "checkpoints")
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
+
+Row = Mapping[str, Any]
 
 
 def fresh_path(label: str) -> Path:
@@ -43,23 +41,38 @@ def check_free(path: Path) -> None:
     if not nearest.is_dir():
         raise UsageError(f"{nearest} is a file, so no run fits in {path}; choose another --out.")
     if (path / "run.json").exists():
-        saved = any(path.glob("checkpoints/step-*"))
-        advice = f" To go on from its weights, add --model {path}." * saved
-        raise UsageError(f"{path} already holds a run; choose another --out.{advice}")
+        raise UsageError(f"{path} already holds a run; add --resume, or choose another --out.")
     if taken := [name for name in _CONTENTS if (path / name).exists()]:
         raise UsageError(
             f"{path} already holds {taken[0]}, which a run writes; choose another --out."
         )
 
 
-class RunFolder:
-    """A new run's folder. Creating it claims it."""
+@contextmanager
+def locked(path: Path) -> Iterator["RunFolder"]:
+    """The folder, for this process alone. The system frees the lock however the process ends."""
+    lock = filelock.FileLock(path / ".lock", timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except filelock.Timeout:
+        raise UsageError(f"another run is writing {path}; stop it, or wait for it.") from None
+    except OSError as error:
+        raise UsageError(f"cannot write to {path}: {error}; choose another --out.") from error
+    try:
+        yield RunFolder(path)
+    finally:
+        lock.release()
 
-    def __init__(
-        self, path: Path, config: str, hardware: Mapping[str, Any], facts: Mapping[str, Any]
-    ) -> None:
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        check_free(path)
+        self.episodes: list[Row] = []
+        """The lines of the last step that had any."""
+
+    def start(self, hardware: Row, facts: Row) -> None:
+        check_free(self.path)
         about = {
             "format": FORMAT,
             "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -68,22 +81,34 @@ class RunFolder:
             "hardware": {"platform": platform.platform(), **hardware},
             **facts,
         }
-        try:
-            path.mkdir(parents=True, exist_ok=True)
-            with (path / "run.json").open("x", encoding="utf-8") as file:
-                file.write(json.dumps(about, indent=2, default=str) + "\n")
-            (path / "config.toml").write_text(config, encoding="utf-8")
-            (path / "episodes").mkdir()
-        except OSError as error:
-            raise UsageError(
-                f"cannot start a run in {path}: {error}; choose another --out."
-            ) from error
+        self._write("run.json", json.dumps(about, indent=2, default=str) + "\n")
+
+    def set_config(self, config: str) -> None:
+        self._write("config.toml", config)
+
+    def rewind(self, next_line: int, learned: int) -> None:
+        """Drop what a stopped run wrote past its checkpoint, and what it left half written."""
+        rows = [row for row in read_metrics(self.path) if row["step"] < next_line]
+        self._write("metrics.jsonl", _lines(rows))
+        with disk.writing(self.path):
+            for step, file in episode_files(self.path).items():
+                if step > learned:
+                    file.unlink()
+            for pattern in (disk.PARTIAL, f"*/{disk.PARTIAL}", f"checkpoints/*/{disk.PARTIAL}"):
+                for path in list(self.path.glob(pattern)):
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def add_metrics(self, metrics: Mapping[str, float | None]) -> None:
         # JSON has no NaN or infinity.
         row = {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
-        with writing(self.path), (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(row) + "\n")
+        path = self.path / "metrics.jsonl"
+        with disk.writing(self.path), path.open("a", encoding="utf-8") as file:
+            file.write(_lines([row]))
+
+    def sync_metrics(self) -> None:
+        """Before a checkpoint, whose steps must have their lines after a power cut too."""
+        with disk.writing(self.path):
+            disk.sync(self.path / "metrics.jsonl")
 
     def add_episodes(
         self,
@@ -92,7 +117,7 @@ class RunFolder:
         advantages: Sequence[Sequence[float | None]],
     ) -> None:
         """Each group comes with its environment's label."""
-        rows = (
+        self.episodes = [
             {
                 "env": env,
                 "task_id": str(episode.task.id),
@@ -106,32 +131,29 @@ class RunFolder:
                 "turn_tokens": episode.turn_tokens,
                 "metrics": episode.metrics,
                 "error": episode.error,
-                "attachments": {k: self._keep(v) for k, v in episode.attachments.items()},
+                "attachments": {str(k): self._keep(v) for k, v in episode.attachments.items()},
             }
             for group, (env, episodes) in enumerate(groups)
             for episode, advantage in zip(episodes, advantages[group], strict=True)
-        )
-        with writing(self.path):
-            text = "".join(json.dumps(row, default=str) + "\n" for row in rows)
-            (self.path / "episodes" / f"step-{step:06d}.jsonl").write_text(text, encoding="utf-8")
+        ]
+        self._write(f"episodes/step-{step:06d}.jsonl", _lines(self.episodes), durable=False)
 
-    def add_difficulty(self, rows: Sequence[Mapping[str, Any]]) -> None:
-        with writing(self.path), (self.path / DIFFICULTY).open("a", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
+    def set_difficulty(self, rows: Iterable[Row]) -> None:
+        self._write(DIFFICULTY, _lines(rows))
 
     def _keep(self, attachment: Attachment) -> dict[str, str]:
         """Named by content, so that a picture that recurs is stored once."""
         suffix = mimetypes.guess_extension(attachment.media_type) or ".bin"
         name = f"attachments/{hashlib.sha256(attachment.data).hexdigest()[:24]}{suffix}"
-        if not (file := self.path / name).exists():
-            file.parent.mkdir(exist_ok=True)
-            file.write_bytes(attachment.data)
+        if not (self.path / name).exists():
+            self._write(name, attachment.data, durable=False)
         return {"path": name, "media_type": attachment.media_type}
 
+    def _write(self, name: str, data: bytes | str, durable: bool = True) -> None:
+        with disk.writing(self.path):
+            (self.path / name).parent.mkdir(exist_ok=True)
+            disk.write_whole(self.path / name, data, durable)
 
-@contextmanager
-def writing(run: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(f"cannot write to {run}: {error}") from error
+
+def _lines(rows: Iterable[Row]) -> str:
+    return "".join(json.dumps(row, default=str) + "\n" for row in rows)

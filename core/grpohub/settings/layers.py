@@ -21,6 +21,8 @@ class Given:
     values: Layer = field(default_factory=dict)
     typed: Mapping[str, str] = field(default_factory=dict)
     """The text of each `--set` flag, by key."""
+    flags: Layer = field(default_factory=dict)
+    """The part of `values` that is not from a file."""
 
 
 def merge(*layers: Mapping[str, Any]) -> Layer:

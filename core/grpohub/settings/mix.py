@@ -14,6 +14,7 @@ from grpohub.api.validation import validate, values_of
 from grpohub.hub.files import label_of
 from grpohub.settings.layers import Given, Layer, flatten, merge, nest
 from grpohub.settings.plan import Draft, Plan, make_plan
+from grpohub.settings.rewards import rewards_as_in
 from grpohub.settings.schema import Settings, Table
 
 log = logging.getLogger(__name__)
@@ -53,16 +54,16 @@ class Mix:
     def label(self) -> str:
         return "+".join(plan.label for plan in self.plans)
 
-    def joined(self, own: Sequence[Settings]) -> Layer:
-        """Each plan's settings as one tree that repeats the run."""
-        trees = [_tree(settings) for settings in own]
+    def joined(self, filled: Mapping[str, Layer]) -> Layer:
+        """One tree that repeats the run. `filled` has each plan's resolved values, by label."""
+        trees = [_tree(plan.settings.model_copy(update=filled[plan.label])) for plan in self.plans]
         if not self.labelled:
             return {key: value for key, value in trees[0].items() if key != "envs"}
         envs = {
-            plan.label: {"name": tree["environment"], "weight": weight, **_split(tree)[0]}
+            plan.label: {"name": tree["environment"], "weight": weight, **split_own(tree)[0]}
             for plan, weight, tree in zip(self.plans, self.weights, trees, strict=True)
         }
-        shared = _split(trees[0])[1]
+        shared = split_own(trees[0])[1]
         return {key: value for key, value in shared.items() if key != "environment"} | {
             "envs": envs
         }
@@ -91,7 +92,7 @@ def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
     for label, (source, table) in _entries(asked, tables, others_allowed).items():
         head: Layer = {key: table.pop(key) for key in ("name", "weight") if key in table}
         entry = validate(_Entry, {"name": label, **head}, f"envs.{label}")
-        if stray := flatten(_split(table)[1]):
+        if stray := flatten(split_own(table)[1]):
             raise UsageError(
                 f"envs.{label}.{next(iter(stray))} is not a setting of one environment. Those "
                 f"are: name, weight, {', '.join(OWN)}."
@@ -100,12 +101,19 @@ def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
             own = _given_to(label, table, given)
             drafts[label] = Draft(entry.name if "name" in head else source, own, label)
         weights.append(entry.weight)
+    if others_allowed and not any(weights):  # picked from a mix that only evaluated them
+        weights = [1.0] * len(weights)
     _check_weights(weights)
-    shared = _agreed({label: _split(draft.defaults)[1] for label, draft in drafts.items()}, given)
+    trained = {
+        label: d for (label, d), weight in zip(drafts.items(), weights, strict=True) if weight
+    }
+    shared = _agreed(
+        {label: split_own(draft.defaults)[1] for label, draft in trained.items()}, given
+    )
     plans = []
     for label, draft in drafts.items():
         with _in_table(label):
-            plans.append(draft.plan(merge(shared, _split(draft.defaults)[0])))
+            plans.append(draft.plan(merge(shared, split_own(draft.defaults)[0])))
     return Mix(plans, weights, given, True)
 
 
@@ -148,10 +156,15 @@ def _check_weights(weights: Sequence[float]) -> None:
 
 
 def _given_to(label: str, table: Layer, given: Given) -> Given:
-    """What stands outside `envs` holds for every environment, unless its own table differs."""
+    """What stands outside `envs` holds for every environment, unless its own table differs.
+
+    Flags win over the file all the same.
+    """
     shared = {key: value for key, value in given.values.items() if key != "envs"}
     typed = {key.removeprefix(f"envs.{label}."): text for key, text in given.typed.items()}
-    return Given(merge(shared, table), typed)
+    tables = given.flags.get("envs", {})
+    flagged = [split_own(layer)[0] for layer in (given.flags, tables.get(label, {}))]
+    return Given(merge(shared, rewards_as_in(table, given.flags), *flagged), typed)
 
 
 def _agreed(defaults: Mapping[str, Layer], given: Given) -> Layer:
@@ -175,7 +188,7 @@ def _tree(settings: Settings) -> Layer:
     return {key: values_of(value) if isinstance(value, Table) else value for key, value in tables}
 
 
-def _split(layer: Layer) -> tuple[Layer, Layer]:
+def split_own(layer: Layer) -> tuple[Layer, Layer]:
     """An environment's own settings, and the run-wide ones."""
     own: Layer = {key: value for key, value in layer.items() if key in OWN}
     shared = {key: value for key, value in layer.items() if key not in OWN}

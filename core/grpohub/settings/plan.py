@@ -16,7 +16,7 @@ from grpohub.hub.files import absolute, label_of
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
 from grpohub.settings import schema
-from grpohub.settings.layers import Given, Layer, merge, nest, read_file
+from grpohub.settings.layers import Given, Layer, flatten, merge, nest, read_file
 from grpohub.settings.presets import preset
 from grpohub.settings.rewards import choose_rewards, resolve_rewards
 from grpohub.settings.schema import Settings
@@ -50,7 +50,22 @@ def gather(
     named = {key: value for key, value in flags.items() if value is not None}
     flagged = nest(settings)
     _check_rate(values, flagged)
-    return Given(merge(values, flagged, named), typed)
+    top = merge(choose_rewards({}, rewards) if rewards else {}, flagged, named)
+    _check_preset(values, top)
+    return Given(merge(values, flagged, named), typed, top)
+
+
+def _check_preset(file: Layer, flags: Layer) -> None:
+    if isinstance(name := flags.get("preset"), str):
+        saved, given = flatten(file), flatten(flags)
+        wanted = flatten(preset(name)).items()
+        if lost := [
+            key for key, value in wanted if saved.get(key, value) != value and key not in given
+        ]:
+            raise UsageError(
+                f"the settings file overrides {', '.join(lost)} of the preset {name!r}, so the run "
+                "would not be what it is called. Remove them from the file, or --set them."
+            )
 
 
 def _check_rate(file: Layer, flags: Layer) -> None:

@@ -19,7 +19,8 @@ PRESETS = {
     # DAPO, arXiv 2503.14476
     "dapo": _preset("grpo", "ppo", "token", {"losses.ppo.high": 0.28, "batch.refill": True}),
     # Group Sequence Policy Optimization, arXiv 2507.18071
-    "gspo": _preset("grpo", "gspo", "sequence"),
+    # Its clip is so narrow that, without a correction, it would act on the sampler's rounding.
+    "gspo": _preset("grpo", "gspo", "sequence", {"algorithm.correction": "tis"}),
     # MiniMax-M1, arXiv 2506.13585
     "cispo": _preset("grpo", "cispo", "token"),
     # The Surprising Effectiveness of Negative Reinforcement, arXiv 2506.01347

@@ -33,6 +33,18 @@ def choose_rewards(values: Layer, flags: Sequence[str]) -> Layer:
     return {**values, "rewards": chosen, "default_rewards": False}
 
 
+def rewards_as_in(values: Layer, flags: Layer) -> Layer:
+    """`values` without the rewards that `--reward`, which names all of them, leaves out."""
+    named, tables = flags.get("rewards"), values.get("rewards")
+    if (
+        flags.get("default_rewards") is False
+        and isinstance(named, dict)
+        and isinstance(tables, dict)
+    ):
+        return {**values, "rewards": {label: tables[label] for label in tables if label in named}}
+    return values
+
+
 def resolve_rewards(
     env: Env,
     tables: Mapping[str, RewardSettings],

@@ -140,7 +140,7 @@ class Kl(Table):
 class Teacher(Table):
     model: Annotated[str, Field(min_length=1)] | None = None
     """A model to distil, named as `model` is. It must have the student's tokenizer."""
-    weight: NonNegativeFloat = 1.0
+    weight: PositiveFloat = 1.0
     """The factor of each token's advantage, the teacher's log-prob less the student's."""
     reward_weight: NonNegativeFloat = 1.0
     """The factor of the reward's advantage beside a teacher. 0 distils alone."""
@@ -200,6 +200,8 @@ class Checkpoint(Table):
     """Steps between checkpoints, besides the last. 0 saves only the last."""
     keep: PositiveInt = 2
     """How many of the newest to keep."""
+    best: bool = True
+    """Whether the weights with the highest held-out reward are saved and kept too."""
 
 
 class Settings(Table):
@@ -237,4 +239,5 @@ class Settings(Table):
     sft: Sft = Sft()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    trackers: dict[str, dict[str, Any]] = {}
     envs: dict[str, dict[str, Any]] = {}

@@ -27,13 +27,18 @@ def _objections(settings: Settings) -> Iterator[str]:
     high = algorithm.correction_high
     if algorithm.correction == "none" and high is not None:
         yield "algorithm.correction_high does nothing until algorithm.correction is set."
+    if (
+        algorithm.correction != "icepop"
+        and algorithm.correction_low != schema.Algorithm().correction_low
+    ):
+        yield "algorithm.correction_low does nothing unless algorithm.correction is icepop."
+    if not batch.refill and batch.max_refills != schema.Batch().max_refills:
+        yield "batch.max_refills does nothing unless batch.refill is on."
     low = algorithm.correction_low if algorithm.correction == "icepop" else 0
     if high is not None and not low <= 1 <= high:
         yield "algorithm.correction_low and correction_high must lie on either side of 1."
     if teacher.model is None and teacher != schema.Teacher():
         yield "the weights under `teacher` do nothing without teacher.model."
-    if not (teacher.weight or teacher.reward_weight):
-        yield "teacher.weight and teacher.reward_weight are both 0, so nothing would be learned."
     if difficulty.tasks and difficulty.file:
         yield "give difficulty.tasks to measure, or difficulty.file to read, not both."
     if not (difficulty.tasks or difficulty.file) and difficulty != schema.Difficulty():

@@ -40,6 +40,16 @@ class Actor:
         self.history: deque[Weights] = deque(maxlen=self._lag + 1)
         """With a lag, copies of the newest versions, from the one that rollouts use."""
         self.remember()
+        self.reference: Weights | None = None
+        """What the KL penalty measures from."""
+
+    def restore(self, version: int, history: list[Weights], reference: Weights | None) -> None:
+        """The policy was loaded from a checkpoint, after this many updates."""
+        self.policy.version, self.reference = version, reference
+        self.history.clear()
+        self.history.extend(history)
+        # What the sampler holds as version 0 is the checkpoint, which a lagged version 0 is not.
+        self.sampler.load(history[0] if history else self.policy.weights())
 
     def max_context(self, settings: Settings) -> int | None:
         asked, positions = settings.rollout.max_context, self.policy.context_length

@@ -70,9 +70,7 @@ class Advice:
             advice = "If that is the most there is, stop, or try a harder level; if not, warm up."
             yield "all", f"Every rollout earns the same reward, {max(rewards):g}. {advice}"
         elif len(self._steps) >= self._long and varied and fmean(varied) < 0.1:
-            advice = (
-                "Try difficulty.tasks to train on tasks whose rewards differ, batch.refill, or "
-            )
+            advice = "Try difficulty.tasks to leave the easiest and hardest out, batch.refill, or "
             advice += "a higher sampling.temperature."
             yield "same", f"Groups have stopped varying: {fmean(varied):.0%} of them do. {advice}"
 
@@ -84,9 +82,7 @@ class Advice:
             yield "cut", f"Most replies are cut off at {limit}. {advice}"
         peak, level = self._fall("entropy", LONG)
         if level < min(0.05, peak / 10):
-            advice = (
-                "If reward has room to rise, lower optimizer.lr, or try losses.ppo.high = 0.28, "
-            )
+            advice = "If reward has room to rise, lower optimizer.lr, or try "
             advice += "algorithm.entropy_bonus or kl.weight."
             yield "entropy", f"Entropy has collapsed, from {peak:.2f} to {level:.2f}. {advice}"
 

@@ -11,7 +11,8 @@ from grpohub.api.errors import UsageError
 from grpohub.api.values import Episode, Task
 
 if TYPE_CHECKING:
-    from grpohub.settings.mix import Mix
+    from grpohub.settings.layers import Given
+    from grpohub.settings.mix import Asked
     from grpohub.training.measures import Evaluation
     from grpohub.training.results import Result
 
@@ -29,14 +30,15 @@ def train(
     config: str | Path | None = None,
     rewards: Rewards = (),
     settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
     quiet: bool = False,
 ) -> Result:
     """What `grpohub train` does. `settings` holds what `--set` would, as {"batch.prompts": 8}.
 
     For a mix, `env` is a list, or a dict of weights.
     """
-    mix = _mix(env, config, rewards, settings, model=model, steps=steps, seed=seed)
-    return _run(mix, out, quiet, supervised=False)
+    given = _given(config, rewards, settings, model, steps=steps, seed=seed)
+    return _run("train", env, given, out, resume, quiet)
 
 
 def sft(
@@ -49,12 +51,13 @@ def sft(
     out: str | Path | None = None,
     config: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
     quiet: bool = False,
 ) -> Result:
     """What `grpohub sft` does."""
     settings = {**(settings or {}), **({"sft.data": data} if data else {})}
-    mix = _mix(env, config, (), settings, model=model, steps=steps, seed=seed)
-    return _run(mix, out, quiet, supervised=True)
+    given = _given(config, (), settings, model, steps=steps, seed=seed)
+    return _run("sft", env, given, out, resume, quiet)
 
 
 def evaluate(
@@ -68,11 +71,13 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """What `grpohub eval` does."""
-    from grpohub.training.commands import run_evaluation
+    from grpohub.settings.mix import make_mix
+    from grpohub.training.evaluating import run_evaluation
 
     if solve and model is not None:
         raise UsageError("give a model or solve=True, not both.")
-    return run_evaluation(_mix(env, config, rewards, settings, model, True, seed=seed), solve)
+    given = _given(config, rewards, settings, model, seed=seed)
+    return run_evaluation(make_mix(_asked(env), given, others_allowed=True), solve)
 
 
 def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Episode:
@@ -91,40 +96,41 @@ def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Epis
     return group.episodes[0]
 
 
-def _run(mix: Mix, out: str | Path | None, quiet: bool, supervised: bool) -> Result:
-    from grpohub.training.commands import run_training
+def _run(
+    command: str, env: Envs, given: Given, out: str | Path | None, resume: bool, quiet: bool
+) -> Result:
     from grpohub.training.progress import PlainProgress, Progress
+    from grpohub.training.starting import Start
 
-    path = None if out is None else Path(out)
+    arguments = (command, _asked(env), given, None if out is None else Path(out), resume)
     if quiet:
-        return run_training(mix, path, Progress(), supervised)
+        return Start(*arguments).run(Progress())
     with (progress := PlainProgress()).showing_log():
-        return run_training(mix, path, progress, supervised)
+        return Start(*arguments).run(progress)
 
 
-def _mix(
-    env: Envs,
+def _asked(env: Envs) -> Asked:
+    sources: Any = [] if env is None else env if isinstance(env, list | tuple | Mapping) else [env]
+    for instance in (source for source in sources if isinstance(source, Env)):
+        raise UsageError(
+            "each rollout builds its own environment, so an instance's state would be lost; pass "
+            f"the class {type(instance).__name__}, and its options as "
+            "settings={'env.NAME': VALUE}."
+        )
+    return list(env.items()) if isinstance(env, Mapping) else [(s, None) for s in sources]
+
+
+def _given(
     config: str | Path | None,
     rewards: Rewards,
     settings: Mapping[str, Any] | None,
-    model: str | Path | None = None,
-    others_allowed: bool = False,
+    model: str | Path | None,
     **flags: int | None,
-) -> Mix:
-    from grpohub.settings.mix import make_mix
+) -> Given:
     from grpohub.settings.plan import gather
 
-    if isinstance(env, Env):
-        raise UsageError(
-            "each rollout builds its own environment, so an instance's state would be lost; pass "
-            f"the class {type(env).__name__}, and its options as settings={{'env.NAME': VALUE}}."
-        )
     if isinstance(rewards, Mapping):
         rewards = [f"{name}={weight}" for name, weight in rewards.items()]
     names = [rewards] if isinstance(rewards, str) else rewards
     name = None if model is None else str(model)
-    given = gather(config, names, settings or {}, {}, model=name, **flags)
-    if isinstance(env, Mapping):
-        return make_mix(list(env.items()), given, others_allowed)
-    sources: Any = [] if env is None else env if isinstance(env, list | tuple) else [env]
-    return make_mix([(source, None) for source in sources], given, others_allowed)
+    return gather(config, names, settings or {}, {}, model=name, **flags)

@@ -36,8 +36,6 @@ class Collector:
     ) -> None:
         self._curriculum, self._players = curriculum, players
         self._advantage, self._batch = advantage, batch
-        self.states: dict[str, dict[str, Any]] = {c.label: {} for c in curriculum.trained}
-        """What the advantage keeps for each environment."""
 
     def collect(self) -> list[Lesson]:
         """Every group that was played, dropped ones too."""
@@ -51,7 +49,7 @@ class Collector:
 
     def _lesson(self, course: Course, group: Group) -> Lesson:
         settings, player = course.plan.settings, self._players[course]
-        advantages = group_advantages(self._advantage, group.episodes, self.states[group.env])
+        advantages = group_advantages(self._advantage, group.episodes, course.state)
         rewards = [episode.reward for episode in group.episodes if episode.reward is not None]
         limit = min(player.max_tokens * course.arena.rules.max_turns, player.max_context)
         samples = [

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from grpohub.rollout.arena import Arena
 from grpohub.rollout.tasks import Draw, TaskOrder, warn_of_overlap
@@ -20,6 +21,8 @@ class Course:
     order: TaskOrder
     held_out: list[Draw]
     arena: Arena
+    state: dict[str, Any] = field(default_factory=dict)
+    """What the advantage keeps for this environment."""
 
     @property
     def label(self) -> str:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from grpohub.api.errors import UsageError
@@ -23,18 +24,24 @@ class Grpo:
     filled: Mapping[str, Any]
     own: Mapping[str, Mapping[str, Any]]
 
-    def __init__(self, curriculum: Curriculum) -> None:
+    def __init__(self, curriculum: Curriculum, measured: Path | None = None) -> None:
+        """`measured` has the difficulty that this run found before it was resumed."""
         courses = curriculum.trained
         for course in courses:
             check_sense(settings := course.plan.settings)
-            if path := settings.difficulty.file:
+            if path := settings.difficulty.file or (
+                measured if settings.difficulty.tasks else None
+            ):
                 difficulty.narrow(course, difficulty.read(path.expanduser(), course))
+        self._to_measure = [c for c in courses if c.plan.settings.difficulty.tasks and not measured]
         if settings.sft.data is not None:
             raise UsageError("the setting sft.data is for `grpohub sft`; remove it to train.")
         self._teachers = Teachers(courses)
         self.own = {label: {"teacher": table} for label, table in self._teachers.settings.items()}
         taught = len(self.own) == len(courses)
-        self._advantage, self._loss, self.filled = build_algorithm(courses[0].plan, taught)
+        self._advantage, self._loss, self.filled = build_algorithm(
+            [c.plan for c in courses], taught
+        )
         self._watch = Watch(settings)
 
     def prepare(self, setup: Setup) -> None:
@@ -50,24 +57,30 @@ class Grpo:
         self._collector = Collector(curriculum, players, self._advantage, settings.batch)
         self._advice = {c.label: Advice(c.plan, setup.labelled) for c in curriculum.trained}
         self._measured: list[difficulty.Measurement] = []
-        for course in (c for c in curriculum.trained if c.plan.settings.difficulty.tasks):
+        for course in self._to_measure:
             difficulty.narrow(course, rows := difficulty.measure(course, players[course]))
             self._measured += rows
 
     def step(self, step: int, folder: RunFolder) -> Metrics:
         if step == 1 and self._measured:
-            folder.add_difficulty([row.model_dump() for row in self._measured])
-        began = time.perf_counter()
+            folder.set_difficulty(row.model_dump() for row in self._measured)
+        began, scoring = time.perf_counter(), self._scoring_seconds()
         lessons = self._collector.collect()
         self._setup.actor.sampler.release()
         metrics = self._measures(lessons) | {"time/rollout": time.perf_counter() - began}
+        metrics["time/score"] = self._scoring_seconds() - scoring
         groups = [(lesson.group.env, lesson.group.episodes) for lesson in lessons]
         folder.add_episodes(step, groups, [lesson.advantages for lesson in lessons])
         self._watch.check_lessons(lessons)
+        began = time.perf_counter()
         samples, taught = self._teachers.advise([lesson for lesson in lessons if lesson.kept])
         spare = next((sample for lesson in lessons for sample in lesson.samples), None)
         lag = self._setup.actor.policy.version - (self._setup.actor.sampler.version or 0)
-        return metrics | taught | self._updater.learn(step, samples, spare) | {"staleness/lag": lag}
+        metrics |= taught | self._updater.learn(step, samples, spare)
+        return metrics | {"staleness/lag": lag, "time/learn": time.perf_counter() - began}
+
+    def _scoring_seconds(self) -> float:
+        return sum(course.arena.scorer.seconds for course in self._setup.curriculum.trained)
 
     def _measures(self, lessons: Sequence[Lesson]) -> Metrics:
         each = {}

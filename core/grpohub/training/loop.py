@@ -4,13 +4,12 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from grpohub.runs import checkpoints
+from grpohub.rollout import sentinel
 from grpohub.runs.folder import RunFolder
-from grpohub.training.measures import Evaluation, Metrics, evaluation_metrics
+from grpohub.training.keeping import Keeper
+from grpohub.training.measures import Metrics, evaluation_metrics
 from grpohub.training.progress import Progress
-from grpohub.training.results import Result
 from grpohub.training.setup import Setup
-from grpohub.training.sources import checkpoint_state
 
 
 class Method(Protocol):
@@ -29,32 +28,45 @@ class Method(Protocol):
         """Learn from one batch."""
 
 
-def run(setup: Setup, method: Method, folder: RunFolder, progress: Progress) -> Result:
-    """Train for all steps, with evaluations and checkpoints."""
-    settings, policy = setup.settings, setup.actor.policy
-    history: list[Metrics] = []
-    evaluations: list[Evaluation] = []
-    for step in range(0 if settings.eval.every else 1, settings.steps + 1):
-        last = step == settings.steps
-        metrics: Metrics = {"step": step} | (_step(setup, method, step, folder) if step else {})
-        if step and (last or _due(step, settings.checkpoint.every)):
-            state = checkpoint_state(step, policy.source, settings.lora)
-            saved = checkpoints.save(folder.path, state, policy.save, settings.checkpoint.keep)
-        if settings.eval.every and (last or _due(step, settings.eval.every)):
-            evaluations[1:] = [setup.evaluate()]  # the first and the latest
-            metrics |= evaluation_metrics(evaluations[-1])
-        folder.add_metrics(metrics)
-        progress.step(metrics)
-        history.append(metrics)
-    before, after = evaluations or (None, None)
-    return Result(folder.path, saved, before, after, history)
+def run(
+    setup: Setup, method: Method, folder: RunFolder, keeper: Keeper, progress: Progress
+) -> None:
+    """Train for the steps that are left. However it stops, it saves what it can."""
+    with setup.interrupts.caught():
+        try:
+            with sentinel.watching(f"Then go on with: {keeper.resume_command}"):
+                for step in range(keeper.next_step, setup.settings.steps + 1):
+                    progress.step(_step(setup, method, folder, keeper, step))
+                    setup.interrupts.let_through()
+        except BaseException:
+            setup.interrupts.hold()
+            keeper.save_on_stop()
+            raise
 
 
-def _step(setup: Setup, method: Method, step: int, folder: RunFolder) -> Metrics:
-    began = time.perf_counter()
-    metrics = method.step(step, folder)
-    setup.actor.hand_over()
-    return metrics | {"time/step": time.perf_counter() - began}
+def _step(setup: Setup, method: Method, folder: RunFolder, keeper: Keeper, step: int) -> Metrics:
+    """Interrupts are held from a step's first update until the keeper knows of it."""
+    settings, last = setup.settings, step == setup.settings.steps
+    metrics = keeper.state.training.pending or {"step": step}
+    if step > keeper.state.step:
+        began = time.perf_counter()
+        metrics = {"step": step} | method.step(step, folder)
+        setup.interrupts.hold()
+        setup.actor.hand_over()
+        metrics["time/step"] = time.perf_counter() - began
+        keeper.mark(step, pending=metrics)
+    evaluation = None
+    if settings.eval.every and (last or _due(step, settings.eval.every)):
+        setup.interrupts.let_through()
+        evaluation = setup.evaluate()
+        metrics = metrics | evaluation_metrics(evaluation)
+    setup.interrupts.hold()
+    folder.add_metrics(metrics)
+    best = evaluation is not None and keeper.add_evaluation(step, evaluation)
+    keeper.mark(step)
+    if step and (last or best or _due(step, settings.checkpoint.every)):
+        keeper.save()
+    return metrics
 
 
 def _due(step: int, every: int) -> bool:

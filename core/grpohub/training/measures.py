@@ -52,6 +52,16 @@ def summarise(groups: Sequence[Group]) -> Evaluation:
     )
 
 
+def as_json(evaluation: Evaluation) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(evaluation).items() if name != "episodes"}
+    return fields | {"envs": {label: as_json(own) for label, own in evaluation.envs.items()}}
+
+
+def from_json(fields: Mapping[str, Any]) -> Evaluation:
+    envs = {label: from_json(own) for label, own in fields["envs"].items()}
+    return Evaluation(**{**fields, "envs": envs, "episodes": []})
+
+
 def blend(envs: Mapping[str, Evaluation], weights: Sequence[float]) -> Evaluation:
     """A mix's evaluation, in which each environment counts by its weight."""
     counted = [(weight, own) for weight, own in zip(weights, envs.values(), strict=True) if weight]
@@ -103,6 +113,7 @@ def rollout_metrics(groups: Sequence[Group]) -> Metrics:
         # Estimated from the samples, so that it covers the groups that are not trained on.
         "entropy": _mean(-logprob for logprob in logprobs),
         "tokens/sampled": len(logprobs),
+        "episodes/tokens": _mean(len(episode.completion_ids) for episode in episodes),
         "episodes/turns": _mean(len(episode.turn_tokens) for episode in episodes),
         "episodes/cut_off": _mean(episode.cut_off for episode in episodes),
     }

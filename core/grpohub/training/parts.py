@@ -1,8 +1,10 @@
 """Building the parts that a plan names. None of them needs a model."""
 
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from grpohub.api.env import Env
@@ -10,12 +12,15 @@ from grpohub.api.errors import UsageError, blame
 from grpohub.api.parts import mark_of
 from grpohub.hub.files import absolute, label_of
 from grpohub.hub.parts import ADVANTAGE_INPUTS, Advantage, bind, check_options
+from grpohub.hub.scope import Scope
 from grpohub.rollout.arena import Arena
-from grpohub.rollout.calls import Caller, Fault, submit
+from grpohub.rollout.calls import CLOSING_SECONDS, Caller, Fault, submit
 from grpohub.rollout.game import Rules
 from grpohub.rollout.scoring import Criterion, Scorer
 from grpohub.rollout.tasks import Draw, Split, TaskOrder, held_out
 from grpohub.settings.plan import Plan
+
+log = logging.getLogger(__name__)
 
 
 def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) -> Arena:
@@ -41,6 +46,7 @@ def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) ->
         timeout=rollout.timeout,
         system=settings.chat.system,
         token_limit=settings.sampling.max_tokens,
+        name=plan.label,
     )
     scorer = Scorer(criteria, rollout.concurrency)
     return Arena(plan.label, rules, scorer, rollout.concurrency, rollout.lockstep)
@@ -49,13 +55,16 @@ def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) ->
 @contextmanager
 def closing(*plans: Plan) -> Iterator[None]:
     """Close the instances that were asked for tasks, as every other one is."""
+    patience: float | None = CLOSING_SECONDS
     try:
         yield
+        patience = None
     finally:
         for plan in plans:
-            caller = Caller(plan.settings.rollout.timeout, "rollout.timeout")
-            with suppress(Fault):  # it was never reset, which its `close` need not expect
-                submit(caller.call(plan.env.close)).result()
+            caller = Caller(plan.settings.rollout.timeout)
+            # It was never reset, which its `close` need not expect.
+            with suppress(Fault, TimeoutError):
+                submit(caller.call(plan.env.close)).result(patience)
             caller.release()
 
 
@@ -74,12 +83,13 @@ def held_out_draws(plan: Plan) -> list[Draw]:
 
 
 def build_algorithm(
-    plan: Plan, taught: bool
+    plans: Sequence[Plan], taught: bool
 ) -> tuple[Advantage, Callable[..., Any], dict[str, Any]]:
     """The advantage, the loss, and their settings with every option filled in.
 
     `taught` says that every environment has a teacher, and so needs nothing of the advantage.
     """
+    plan = replace(plans[0], scope=Scope.of_all(own.scope for own in plans))
     chosen = plan.settings.algorithm
     function, advantages = _chosen(plan, "advantages", chosen.advantage, ADVANTAGE_INPUTS)
     advantage = Advantage(chosen.advantage, function)
@@ -107,6 +117,8 @@ def _chosen(
         key: check_options(part, tables.get(key, {}), f"{kind}.{key}", plan.given.typed, supplied)
         for key, part in parts.items()
     }
+    for other in plan.given.flags.get(kind, {}).keys() - {label}:
+        log.warning("The options under %s.%s do nothing, since %r is in use.", kind, other, label)
     return bind(parts[label], options[label], f"{kind}.{label}"), {label: options[label]}
 
 

@@ -14,7 +14,7 @@ from grpohub.training.measures import Metrics
 class Progress:
     """Says nothing. Subclasses show a run's start and each line of its metrics."""
 
-    def start(self, title: str, steps: int, folder: Path) -> None:
+    def start(self, title: str, steps: int, folder: Path, done: int) -> None:
         pass
 
     def step(self, metrics: Metrics) -> None:
@@ -24,9 +24,10 @@ class Progress:
 class PlainProgress(Progress):
     """One line on standard error for each step and each evaluation."""
 
-    def start(self, title: str, steps: int, folder: Path) -> None:
-        self.steps, self._began = steps, time.monotonic()
-        self.say(f"Training {title} for {steps} steps, into {folder}")
+    def start(self, title: str, steps: int, folder: Path, done: int) -> None:
+        self.steps, self._began, self._done = steps, time.monotonic(), done
+        verb = f"Resuming after step {done}: training" if done else "Training"
+        self.say(f"{verb} {title} for {steps} steps, into {folder}")
 
     def step(self, metrics: Metrics) -> None:
         if metrics["step"] == 0:
@@ -59,7 +60,7 @@ class PlainProgress(Progress):
 
     def _status(self, metrics: Metrics) -> str:
         step, seconds = metrics["step"], metrics["time/step"]
-        left = (time.monotonic() - self._began) / step * (self.steps - step)
+        left = (time.monotonic() - self._began) / max(step - self._done, 1) * (self.steps - step)
         if "reward/mean" in metrics:
             unscored, tokens = metrics["reward/unscored"], metrics["tokens/sampled"]
             score = f"reward {number(metrics['reward/mean'])}" + f" ({unscored} unscored)" * bool(

@@ -16,6 +16,8 @@ class Result:
     """The folder of the final weights."""
     before: Evaluation | None
     after: Evaluation | None
-    """Both are None when evaluation is off."""
+    """Both are None when evaluation is off. One from before a run was resumed has no episodes."""
     metrics: list[Metrics] = field(repr=False)
     """The lines of metrics.jsonl."""
+    best: Path | None = None
+    """The checkpoint with the highest held-out reward."""

@@ -11,6 +11,7 @@ from grpohub.rollout.seat import Seat
 from grpohub.settings.layers import Layer
 from grpohub.settings.mix import Mix
 from grpohub.training.curriculum import Course, Curriculum
+from grpohub.training.interrupts import Interrupts
 from grpohub.training.measures import Evaluation, Metrics, blend, summarise
 from grpohub.training.sources import lora_settings
 
@@ -28,7 +29,7 @@ class Setup:
     def __init__(
         self, mix: Mix, curriculum: Curriculum, source: Source, filled: Mapping[str, Any]
     ) -> None:
-        self._mix, self.curriculum = mix, curriculum
+        self._mix, self.curriculum, self.interrupts = mix, curriculum, Interrupts()
         self._filled = {"lora": lora_settings(mix.plans[0], source), **filled}
         settings = mix.settings.model_copy(update=self._filled)
 
@@ -62,12 +63,12 @@ class Setup:
 
     def config(self, own: Mapping[str, Mapping[str, Any]]) -> Layer:
         """Every setting, resolved. `own` has more values for some environments, by label."""
-        resolved = []
+        filled = {}
         for plan in self._mix.plans:
             context = {"max_context": self.actor.max_context(plan.settings)}
-            filled = {"rollout": plan.settings.rollout.model_copy(update=context), **self._filled}
-            resolved.append(plan.settings.model_copy(update={**filled, **own.get(plan.label, {})}))
-        return self._mix.joined(resolved)
+            rollout = plan.settings.rollout.model_copy(update=context)
+            filled[plan.label] = {"rollout": rollout, **self._filled, **own.get(plan.label, {})}
+        return self._mix.joined(filled)
 
     @property
     def labelled(self) -> bool:
@@ -80,6 +81,7 @@ class Setup:
 
     def update(self, step: int) -> Metrics:
         """Apply the gradient that is on the weights."""
+        self.interrupts.hold()
         done, policy = (step - 1) / self.settings.steps, self.actor.policy
         metrics = {"lr": self.optimizer.lr(done), "grad_norm": self.optimizer.step(done)}
         if policy.version != self.optimizer.updates:

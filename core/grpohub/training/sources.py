@@ -9,8 +9,10 @@ import pydantic
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.hub.files import absolute, split_reference
 from grpohub.hub.registry import registry
+from grpohub.hub.scope import Scope
 from grpohub.policy.source import Source
 from grpohub.runs import checkpoints
+from grpohub.runs.reading import read_record
 from grpohub.settings import schema
 from grpohub.settings.plan import Plan
 
@@ -31,7 +33,7 @@ def find_source(plan: Plan, name: str) -> tuple[Source, str]:
     path = Path(name).expanduser()
     if path.is_dir():
         folder = (checkpoints.latest(path) if (path / "run.json").exists() else path).resolve()
-        return _from_folder(folder, plan), str(folder)
+        return from_folder(folder, plan.scope), str(folder)
     hint = did_you_mean(name, registry().names("models"), cutoff=0.8)
     if path.exists() or not _HUB_NAME.fullmatch(name):
         raise UsageError(
@@ -43,11 +45,11 @@ def find_source(plan: Plan, name: str) -> tuple[Source, str]:
     return Source(name), name
 
 
-def _from_folder(folder: Path, plan: Plan) -> Source:
+def from_folder(folder: Path, scope: Scope) -> Source:
     state = checkpoints.read_state(folder) if (folder / checkpoints.STATE).exists() else None
     adapter = _adapter_config(folder)
     if state and state.plugin_seed is not None:
-        source = Source(state.base, plan.scope.find("models", state.base), state.plugin_seed)
+        source = Source(state.base, scope.find("models", state.base), state.plugin_seed)
         if adapter:
             return replace(source, weights=state.plugin_weights, adapter=folder)
         return replace(source, weights=folder)
@@ -63,7 +65,7 @@ def _from_folder(folder: Path, plan: Plan) -> Source:
 
 def _adapter_config(folder: Path) -> _AdapterConfig | None:
     path = folder / "adapter_config.json"
-    return checkpoints.read_record(_AdapterConfig, path) if path.exists() else None
+    return read_record(_AdapterConfig, path) if path.exists() else None
 
 
 def lora_settings(plan: Plan, source: Source) -> schema.Lora:

@@ -29,7 +29,7 @@ class Updater:
         objective = Objective(loss, correction, settings.kl.weight, algorithm.entropy_bonus)
         reader = setup.reader(self._policy.network, settings.sampling.temperature)
         self._learner = Learner(reader, objective, algorithm.average)
-        self.reference = self._policy.weights().kept() if settings.kl.weight else None
+        self._setup.actor.reference = self._policy.weights().kept() if settings.kl.weight else None
 
     def learn(self, step: int, groups: Groups, spare: Sample | None) -> Metrics:
         """With nothing to learn from, `spare` still shows whether the sampler is in step."""
@@ -44,7 +44,7 @@ class Updater:
                     self._check_gap(gap)
             rows.append(metrics | self._setup.update(step))
         if settings.kl.refresh and step % settings.kl.refresh == 0:
-            self.reference = self._policy.weights().kept()
+            self._setup.actor.reference = self._policy.weights().kept()
         trained = sum(row["tokens/trained"] for row in rows)
         return means(rows) | staleness.metrics() | {"staleness/kl": gap, "tokens/trained": trained}
 
@@ -60,8 +60,8 @@ class Updater:
         algorithm, read = self._setup.settings.algorithm, self._learner.reader.logprobs
         if algorithm.correction != "none" and algorithm.minibatches * algorithm.epochs > 1:
             groups = _with(groups, "start_logprobs", read(groups))
-        if self.reference is not None:
-            with self._policy.wearing(self.reference):
+        if self._setup.actor.reference is not None:
+            with self._policy.wearing(self._setup.actor.reference):
                 groups = _with(groups, "ref_logprobs", read(groups))
         return groups
 

@@ -1,9 +1,11 @@
 """The alarms that stop a run."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from grpohub.api.errors import RunError
+from grpohub.api.values import Episode
 from grpohub.settings.schema import Settings
 from grpohub.training.collecting import Lesson
 
@@ -15,28 +17,37 @@ class Watch:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._patience = settings, min(BLIND_STEPS, settings.steps)
-        self._blind = self._barren = 0
+        self._blind, self._barren = Counter[str](), 0
 
     def check_lessons(self, lessons: Sequence[Lesson]) -> None:
         episodes = [episode for lesson in lessons for episode in lesson.group.episodes]
-        usable = any(e.reward is not None and e.completion_ids for e in episodes)
-        self._blind = 0 if usable else self._blind + 1
-        if self._blind >= self._patience:
-            cause = episodes[0].error or "the prompt leaves no room within rollout.max_context"
-            raise RunError(
-                f"no reply could be scored in {self._blind} step{'s' * (self._blind > 1)} running, "
-                f"so there is nothing to learn from. The last cause: {cause}"
+        for label in dict.fromkeys(lesson.group.env for lesson in lessons):
+            self._check_scored(
+                label, [e for x in lessons if x.group.env == label for e in x.group.episodes]
             )
         self._barren = 0 if any(lesson.kept for lesson in lessons) else self._barren + 1
         if self._settings.batch.refill and self._barren >= BLIND_STEPS:
             rewards = [episode.reward for episode in episodes if episode.reward is not None]
-            cause = "every episode was overlong, and so masked; raise sampling.max_tokens"
+            cause = "every episode failed, or was overlong and so masked"
             if any(lesson.samples for lesson in lessons):
                 cause = f"rewards run from {min(rewards):.3g} to {max(rewards):.3g}, so the tasks "
                 cause += "are too hard or already learned; change their level"
             raise RunError(
                 f"refilling found no group with anything to learn in {self._barren} steps running, "
                 f"of {len(lessons)} groups each: {cause}."
+            )
+
+    def _check_scored(self, label: str, episodes: Sequence[Episode]) -> None:
+        lost = [
+            episode for episode in episodes if episode.reward is None or not episode.completion_ids
+        ]
+        self._blind[label] = steps = self._blind[label] + 1 if 2 * len(lost) > len(episodes) else 0
+        if steps >= self._patience:
+            no_room = "the prompt leaves no room within rollout.max_context"
+            ((cause, _),) = Counter(episode.error or no_room for episode in lost).most_common(1)
+            raise RunError(
+                f"most episodes of {label} have failed in {steps} step{'s' * (steps > 1)} running, "
+                f"lastly {len(lost)} of {len(episodes)}. The commonest cause: {cause}"
             )
 
     def check_gap(self, kl: float) -> None:

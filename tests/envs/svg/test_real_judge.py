@@ -35,7 +35,7 @@ def words_as_a_path(figure):
     return f'<svg viewBox="0 0 224 224"><path stroke="{figure.colour}" d="{"".join(dots)}"/></svg>'
 
 
-@pytest.mark.download
+@pytest.mark.long
 def test_the_right_drawing_wins_and_its_words_earn_no_more_than_a_blank():
     wanted = Figure("blue", "triangle")
     replies = {
@@ -54,7 +54,7 @@ def test_the_right_drawing_wins_and_its_words_earn_no_more_than_a_blank():
     assert gh.get_reward("judge", image="drawing", question=QUESTION)(played["path"]) > 0.3
 
 
-@pytest.mark.download
+@pytest.mark.long
 def test_a_local_judges_score_is_the_models_own_probability():
     import torch
     import transformers

@@ -1,0 +1,146 @@
+"""The episodes that fit in a report, spread over each run."""
+
+import base64
+import functools
+import io
+import itertools
+import json
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from grpohub.api.errors import UsageError
+from grpohub.report.loading import Run
+from grpohub.runs.reading import episode_files, read_rows
+
+BYTES = 10_000_000
+MOST_CHARACTERS = 20_000
+"""Of one message."""
+PICTURE_SIDE, MOST_PIXELS = 256, 25_000_000
+LEAST_STEPS = 8
+"""A step gives up some of its groups before a run shows fewer steps than this."""
+
+_FIELDS = ("env", "task_id", "group", "reward", "rewards", "advantage", "stop", "metrics", "error")
+
+
+class Gallery:
+    """The chosen episodes, with each distinct text and picture stored once."""
+
+    def __init__(self) -> None:
+        self.episodes: list[dict[str, Any]] = []
+        self.strings: dict[str, int] = {}
+        self.left_out: list[str] = []
+        self._size = self._shortened = self._unshown = 0
+
+    def add(self, runs: Sequence[Run]) -> None:
+        for number, run in enumerate(runs):
+            self._add_run(number, run, self._size + (BYTES - self._size) // (len(runs) - number))
+        if self._shortened:
+            limit = f"{MOST_CHARACTERS:,} characters"
+            self.left_out.append(f"{self._shortened:,} messages over {limit} lack their middle.")
+        if self._unshown:
+            what = "are missing, or neither pixels nor plain text, and are only named"
+            self.left_out.append(f"{self._unshown:,} attachments {what}.")
+        self.episodes.sort(key=lambda episode: (episode["run"], episode["step"]))
+
+    def _add_run(self, number: int, run: Run, limit: int) -> None:
+        files, whole, partly = episode_files(run.path), 0, 0
+        share = (limit - self._size) // max(min(len(files), LEAST_STEPS), 1)
+        picture = functools.cache(functools.partial(_attachment, run.path))
+        for step in _spread(list(files)):
+            if self._size >= limit:
+                break
+            stop, fits = min(limit, self._size + share), True
+            rows = read_rows(files[step], "group")
+            for _, group in itertools.groupby(rows, lambda row: row["group"]):
+                if not (fits := self._size < stop):
+                    break
+                try:
+                    shown = [self._episode(row, picture) for row in group]
+                except (KeyError, TypeError, AttributeError) as error:
+                    raise UsageError(f"{files[step]} is damaged: {error!r}.") from error
+                self.episodes += [{"run": number, "step": step, **own} for own in shown]
+            whole, partly = whole + fits, partly + (not fits)
+        if whole < len(files):
+            some = f", {partly:,} of them with only their first groups" * bool(partly)
+            self.left_out.append(
+                f"{run.name}: episodes of {whole + partly:,} of its {len(files):,} steps are here, "
+                f"spread over the run{some}. The run's folder has them all."
+            )
+
+    def _episode(self, row: Mapping[str, Any], read: Any) -> dict[str, Any]:
+        episode: dict[str, Any] = {field: row.get(field) for field in _FIELDS}
+        episode["messages"] = [
+            [role, self._number(self._short(text))]
+            for message in row["messages"]
+            for role, text in _parts(message)
+        ]
+        episode["attachments"] = []
+        for name, about in row.get("attachments", {}).items():
+            kind, content = read(about["path"], about["media_type"])
+            self._unshown += kind == "other"
+            episode["attachments"].append([name, kind, self._number(content)])
+        self._size += len(embedded(episode)) + 24
+        return episode
+
+    def _short(self, text: str) -> str:
+        if (extra := len(text) - MOST_CHARACTERS) <= 0:
+            return text
+        self._shortened += 1
+        half = MOST_CHARACTERS // 2
+        return f"{text[:half]}\n({extra:,} characters are left out)\n{text[-half:]}"
+
+    def _number(self, text: str) -> int:
+        if text not in self.strings:
+            self._size += len(embedded(text)) + 1
+        return self.strings.setdefault(text, len(self.strings))
+
+
+def embedded(value: Any) -> str:
+    """JSON that cannot end the script element that holds it. NaN becomes null."""
+    plain = json.loads(json.dumps(value, default=str), parse_constant=lambda name: None)
+    return json.dumps(plain, separators=(",", ":")).replace("<", "\\u003c")
+
+
+def _spread(steps: Sequence[int]) -> Iterator[int]:
+    """The last, the first, and then always the middle of the widest gap."""
+    yield from dict.fromkeys([*steps[-1:], *steps[:1]])
+    gaps = deque([(0, len(steps) - 1)])
+    while gaps:
+        low, high = gaps.popleft()
+        if high - low > 1:
+            yield steps[middle := (low + high) // 2]
+            gaps += [(low, middle), (middle, high)]
+
+
+def _parts(message: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    calls = message.get("tool_calls") or ()
+    if thinking := message.get("reasoning_content"):
+        yield "thinking", str(thinking)
+    if message.get("content") or not calls:
+        yield str(message["role"]), str(message.get("content") or "")
+    for call in calls:
+        yield "tool call", f"{call['function']['name']}({call['function'].get('arguments', '')})"
+
+
+def _attachment(run: Path, name: str, media_type: str) -> tuple[str, str]:
+    """A picture is decoded and written anew, so that only its pixels reach the page."""
+    path = (run / name).resolve()
+    try:
+        if path.parent != (run / "attachments").resolve():
+            return "other", media_type
+        if media_type == "text/plain":
+            with path.open(encoding="utf-8", errors="replace") as file:
+                return "text", file.read(MOST_CHARACTERS)
+        with Image.open(path, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
+            if image.width * image.height > MOST_PIXELS:
+                return "other", media_type
+            small, png = image.convert("RGBA"), io.BytesIO()
+        small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+        small.save(png, "PNG")
+        return "picture", base64.b64encode(png.getvalue()).decode()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return "other", media_type

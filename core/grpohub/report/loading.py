@@ -1,0 +1,59 @@
+"""The runs of a report, and which of them differ only by seed."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpohub.api.errors import UsageError
+from grpohub.runs.reading import About, read_about, read_metrics
+from grpohub.settings.layers import Layer, flatten, read_file
+
+MOST_RUNS = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    path: Path
+    about: About
+    settings: Layer
+    """By dotted key."""
+    rows: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Runs that differ only by seed."""
+
+    runs: list[Run]
+
+    @property
+    def name(self) -> str:
+        others = len(self.runs) - 1
+        return self.runs[0].name + f" and {others} more seed{'s' * (others > 1)}" * bool(others)
+
+
+def load_families(paths: Sequence[Path]) -> list[Family]:
+    places = {path.expanduser().resolve(): path.expanduser() for path in paths}
+    if len(places) > MOST_RUNS:
+        raise UsageError(f"a report takes at most {MOST_RUNS} runs, not {len(places)}.")
+    # Names hold as little of the path as tells the runs apart, for a page that is passed around.
+    root = Path(os.path.commonpath([place.parent for place in places]))
+    families: list[Family] = []
+    for place, path in places.items():
+        about, settings = read_about(path), flatten(read_file(path / "config.toml"))
+        run = Run(place.relative_to(root).as_posix(), path, about, settings, read_metrics(path))
+        if family := next((f for f in families if _is_other_seed(run, f)), None):
+            family.runs.append(run)
+        else:
+            families.append(Family([run]))
+    return families
+
+
+def _is_other_seed(run: Run, family: Family) -> bool:
+    first = family.runs[0]
+    same = {**run.settings, "seed": None} == {**first.settings, "seed": None}
+    new = all(other.settings.get("seed") != run.settings.get("seed") for other in family.runs)
+    return same and new and run.about.command == first.about.command

@@ -1,0 +1,40 @@
+"""Writing so that a crash or a full disk leaves a file whole, or as it was."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from grpohub.api.errors import RunError
+
+PARTIAL = ".*.partial"
+"""What is being written or removed. Readers ignore it, and resuming clears it away."""
+
+
+def partial(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_whole(path: Path, data: bytes | str, durable: bool = True) -> None:
+    """`durable` waits for the disk, so that the file outlives a power cut too."""
+    draft = partial(path)
+    try:
+        draft.write_bytes(data.encode() if isinstance(data, str) else data)
+        if durable:
+            sync(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    with path.open("r+b") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def writing(run: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write to {run}: {error}") from error

@@ -1,0 +1,82 @@
+"""Reading a run folder, which may be in use."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pydantic
+
+from grpohub.api.errors import UsageError
+
+FORMAT = 1
+
+Record = TypeVar("Record", bound=pydantic.BaseModel)
+
+
+class About(pydantic.BaseModel):
+    """What readers need of `run.json`."""
+
+    format: int
+    command: str = "train"
+    versions: dict[str, str] = {}
+    hardware: dict[str, Any] = {}
+
+
+def read_about(run: Path) -> About:
+    if not (path := run / "run.json").is_file():
+        inner = sorted(file.parent for file in run.glob("*/run.json"))
+        advice = f" Did you mean a run inside it, such as {inner[0]}?" if inner else ""
+        raise UsageError(f"{run} is not a run folder: it has no run.json.{advice}")
+    about = read_record(About, path)
+    check_format(path, about.format)
+    return about
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise UsageError(f"{path} has format {version}; upgrade grpohub to read it.")
+
+
+def read_record(model: type[Record], path: Path) -> Record:
+    """One of a run's JSON files."""
+    try:
+        return model.model_validate_json(path.read_text(encoding="utf-8-sig"))
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise UsageError(
+            f"{path} is damaged: {place}{': ' * bool(place)}{problem['msg']}."
+        ) from error
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read {path}: {error}.") from error
+
+
+def read_metrics(run: Path) -> list[dict[str, Any]]:
+    path = run / "metrics.jsonl"
+    return list(read_rows(path, "step")) if path.exists() else []
+
+
+def episode_files(run: Path) -> dict[int, Path]:
+    """By step, in order."""
+    files = (path for path in run.glob("episodes/step-*.jsonl") if path.stem[5:].isdecimal())
+    return dict(sorted((int(path.stem[5:]), path) for path in files))
+
+
+def read_rows(path: Path, number_key: str) -> Iterator[dict[str, Any]]:
+    """Objects that have a whole number under that key. A last line still being written is none."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            for number, line in enumerate(file, 1):
+                try:
+                    row = json.loads(line)
+                except (ValueError, RecursionError):
+                    if line.isspace() or not line.endswith("\n"):
+                        continue
+                    row = None
+                if not (isinstance(row, dict) and isinstance(row.get(number_key), int)):
+                    reason = f"it is no JSON object with a {number_key!r}"
+                    raise UsageError(f"{path} is damaged at line {number}: {reason}.")
+                yield row
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read {path}: {error}.") from error

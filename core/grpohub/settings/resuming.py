@@ -1,0 +1,50 @@
+"""The settings of a run that is resumed: its own, with only safe changes."""
+
+import fnmatch
+from pathlib import Path
+
+from grpohub.api.errors import UsageError
+from grpohub.hub.files import label_of
+from grpohub.settings.layers import Given, Layer, flatten, merge
+from grpohub.settings.mix import Asked
+from grpohub.settings.rewards import rewards_as_in
+
+SAFE = (
+    *("steps", "eval.every", "checkpoint.*", "trackers.*", "sampling.max_kl"),
+    *("rollout.timeout", "rewards.*.timeout", "rewards.*.isolate"),
+    # These change only how numbers are rounded.
+    *("device", "learner.*", "sampling.max_rows", "sampling.cache_gb", "rollout.concurrency"),
+)
+
+
+def on_top_of(saved: Layer, asked: Asked, given: Given, run: Path) -> Given:
+    """What was given, over the run's own settings, so that nothing need be given again."""
+    names = [label_of(s) if isinstance(s, str) else s.__name__ for s, _ in asked]
+    had = list(saved.get("envs", ())) or [label_of(saved.get("environment", ""))]
+    # A class may have been saved under its registered name.
+    if sorted(names) != sorted(had) and any(isinstance(source, str) for source, _ in asked):
+        raise UsageError(
+            f"{run} trains on {' '.join(had)}, not {' '.join(names)}: its `environment` cannot "
+            "change on --resume."
+        )
+    return Given(merge(rewards_as_in(saved, given.values), given.values), given.typed, given.values)
+
+
+def check_unchanged(saved: Layer, now: Layer, given: Given, run: Path) -> None:
+    """A key that is new and was not given is one that a later version of grpohub added."""
+    old, new, asked = flatten(saved), flatten(now), set(map(_own_key, flatten(given.values)))
+    keys = [*old, *(key for key in new if key not in old and _own_key(key) in asked)]
+    changes = [
+        f"{key} was {old.get(key, 'not set')!r:.80} and is now {new.get(key, 'not set')!r:.80}"
+        for key in keys
+        if old.get(key) != new.get(key) and not any(fnmatch.fnmatch(_own_key(key), k) for k in SAFE)
+    ]
+    if changes:
+        raise UsageError(
+            f"{run} cannot be resumed with other settings: {'; '.join(changes[:8])}. Leave them "
+            f"out, or start a new run from its weights with --model {run}."
+        )
+
+
+def _own_key(key: str) -> str:
+    return key.split(".", 2)[-1] if key.startswith("envs.") else key

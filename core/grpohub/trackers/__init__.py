@@ -1,0 +1,1 @@
+"""The bundled trackers. `docs/reports.md` says what a tracker is."""

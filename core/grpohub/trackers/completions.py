@@ -1,0 +1,33 @@
+"""What the bundled trackers share: their package, and a table of completions."""
+
+import importlib.util
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from grpohub.api.errors import UsageError
+from grpohub.api.tool_calls import as_text
+
+COLUMNS = ("env", "task", "reward", "advantage", "prompt", "completion")
+MOST_CHARACTERS = 10_000
+
+Episodes = Sequence[Mapping[str, Any]]
+
+
+def require(package: str) -> None:
+    if importlib.util.find_spec(package) is None:
+        raise UsageError(
+            f"the tracker needs the package {package}, which is in grpohub's extra of that name: "
+            f"pip install {package}"
+        )
+
+
+def completions(episodes: Episodes, count: int) -> list[list[Any]]:
+    """Rows of `COLUMNS`. A completion is everything from the first reply on."""
+    rows = []
+    for line in episodes[:count]:
+        texts = [f"{message['role']}: {as_text(message)}" for message in line["messages"]]
+        roles = [message["role"] for message in line["messages"]]
+        first = roles.index("assistant") if "assistant" in roles else len(roles)
+        halves = ("\n".join(half)[:MOST_CHARACTERS] for half in (texts[:first], texts[first:]))
+        rows.append([line["env"], line["task_id"], line["reward"], line["advantage"], *halves])
+    return rows
