@@ -1,6 +1,7 @@
 """A folder in the BEIR layout, with or without `fact_qrels/`."""
 
 import csv
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,9 @@ import grpohub as gh
 from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, apart, is_held_out
 
 EVAL_SPLITS = ("eval", "dev", "validation", "test")
+COLUMNS = ("query-id", "corpus-id", "score")
+
+_SCORE = pydantic.TypeAdapter(pydantic.FiniteFloat)
 
 Id = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 Facts = dict[str, list[list[str]]]
@@ -88,17 +92,19 @@ def _facts(folder: Path, split: str, texts: Mapping[str, str], ids: set[str]) ->
 
 
 def _qrels(path: Path) -> Iterator[tuple[int, str, list[str]]]:
+    places: list[int] = []  # from a header; without one, there are just the three columns
     for line, text in gh.read_lines(path):
         try:
-            cells = [cell.strip() for cell in next(csv.reader([text.rstrip()], delimiter="\t"))]
-            if not any(cells) or [cell.lower().replace("_", "-") for cell in cells[:2]] == [
-                "query-id",
-                "corpus-id",
-            ]:
+            cells = [cell.strip() for cell in next(csv.reader([text], delimiter="\t"))]
+            names = [re.sub("[_ ]", "-", cell.lower()) for cell in cells]
+            if set(names) >= set(COLUMNS[:2]):
+                places = [names.index(name) for name in COLUMNS] if "score" in names else []
                 continue
-            query, chunk, score = cells
-            relevant = float(score) > 0
-        except (ValueError, csv.Error):
+            if not any(cells):
+                continue
+            query, chunk, score = [cells[n] for n in places] or filter(None, cells)
+            relevant = _SCORE.validate_python(score) > 0
+        except (ValueError, IndexError, csv.Error):
             raise gh.UsageError(
                 f"{path}, line {line}: expected query-id, corpus-id and a number, separated by "
                 f"tabs, but found {text[:80]!r}."

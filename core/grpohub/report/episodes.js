@@ -4,7 +4,7 @@ const STRIPS = 8;
 const PICTURES_IN_A_STRIP = 16;
 
 const byId = (id) => document.getElementById(id);
-const figure = (value) => (typeof value === "number" ? String(Number(value.toPrecision(3))) : "none");
+const figure = (value) => (typeof value === "number" ? String(Number(value.toFixed(3))) : "none");
 const distinct = (episodes, field) => [...new Set(episodes.map((episode) => episode[field]))];
 const pictureOf = (episode) => episode.attachments.find(([, kind]) => kind === "picture");
 
@@ -74,7 +74,7 @@ function strip(episodes) {
     byId("episodes").scrollIntoView();
   });
   const figures = spaced(episodes, PICTURES_IN_A_STRIP).map((episode) => {
-    const captions = [episode.task_id, figure(episode.reward)].map((text) => make("figcaption", "", text));
+    const captions = [figure(episode.reward), episode.task_id].map((text) => make("figcaption", "", text));
     return Object.assign(make("figure", "", image(pictureOf(episode)), ...captions), { title: episode.task_id });
   });
   return make("div", "strip", button, ...figures);

@@ -69,6 +69,14 @@ def test_files_saved_on_windows_give_the_same_corpus():
     assert contents(library(saved)) == contents(library(clean))
 
 
+def test_the_columns_of_qrels_are_found_by_their_header():
+    clean, moved = (corpora.prepared(Path(name), with_facts=False) for name in ("clean", "moved"))
+    for path in moved.glob("qrels/*"):
+        rows = [line.split("\t") for line in path.read_text().splitlines()]
+        path.write_text("".join("\t".join(["note", *row[::-1]]) + "\n" for row in rows))
+    assert contents(library(moved)) == contents(library(clean))
+
+
 @pytest.mark.parametrize(
     ("name", "line", "message"),
     [
@@ -77,6 +85,7 @@ def test_files_saved_on_windows_give_the_same_corpus():
         ("corpus.jsonl", b'{"_id": "a_1", "text": ""}', "line 46: the id 'a_1' is on line 2 too"),
         ("queries.jsonl", b"\xff", "line 4: not UTF-8"),
         ("qrels/dev.tsv", b"q2,a_0,1", "line 6: expected query-id"),
+        ("qrels/dev.tsv", b"q2\ta_0\tNaN", "line 6: expected query-id"),
         ("qrels/dev.tsv", b"q2\tz_9\t1", "line 6: corpus.jsonl has no chunk 'z_9'"),
         ("qrels/train.tsv", b"q9\ta_0\t1", "line 5: queries.jsonl has no query 'q9'"),
     ],
