@@ -8,7 +8,7 @@ from grpohub.runs import checkpoints
 
 
 def save(run, step, write=lambda folder: None):
-    return checkpoints.save(run, checkpoints.State(step=step, base="base"), write, keep=1)
+    return checkpoints.save(run, checkpoints.State(step=step, base="base"), write)
 
 
 def test_a_failed_save_leaves_the_last_checkpoint_alone(tmp_path):

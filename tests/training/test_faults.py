@@ -34,7 +34,7 @@ def spin():
 
 
 def fail():
-    raise KeyError("no such thing")
+    raise KeyError("no such thing at https://me:hush@localhost/?api_key=hush")
 
 
 FAULTS = {
@@ -85,6 +85,7 @@ def test_a_run_in_which_most_episodes_fail_stops_with_the_cause_and_is_saved(tra
     with pytest.raises(gh.RunError, match=r"most episodes of Broken have failed.*no such thing"):
         train(broken, steps=50, out="run", settings={"eval.every": 0})
     assert Path("run/checkpoints/step-000002").is_dir()
+    assert "hush" not in Path("run/episodes/step-000001.jsonl").read_text()
 
 
 def test_a_gradient_that_is_not_finite_skips_its_update(train):

@@ -5,10 +5,12 @@ import shutil
 import signal
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 import grpohub as gh
 import letters
@@ -187,6 +189,56 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, monkeypatch):
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001"]
     gh.train(out="run", resume=True, quiet=True)
     assert contents("run") == contents("whole")
+
+
+def test_an_update_that_fails_half_way_is_not_saved(train, monkeypatch):
+    def out_of_memory():
+        raise MemoryError
+
+    settings = {"eval.every": 0, "lora.rank": 0, "optimizer.name": "muon"}
+    on_call(monkeypatch, torch.optim.AdamW, "step", 2, out_of_memory)
+    with pytest.raises(MemoryError):
+        train(out="run", settings=settings)
+    assert not Path("run/checkpoints").exists()
+
+
+def test_what_a_run_folder_does_not_keep_must_be_given_again(train):
+    class Private(Letters):
+        class Config(gh.EnvConfig):
+            cap: int | None = 5
+            api_key: str = ""
+            words: set[str] = {"b", "a", "c", "d"}
+
+    settings = {"env.cap": None, "env.api_key": "hush"}
+    train(Private, out="run", steps=1, settings=settings)
+    assert tomllib.loads(Path("run/config.toml").read_text())["env"] == {"words": list("abcd")}
+    with pytest.raises(gh.UsageError, match=r"started with env\.api_key, env\.cap, which"):
+        train(Private, out="run", steps=2, resume=True)
+    assert (
+        train(Private, out="run", steps=2, resume=True, settings=settings).metrics[2]["step"] == 2
+    )
+
+
+def test_a_run_whose_checkpoints_are_gone_keeps_its_history(train):
+    metrics = (train(out="run").path / "metrics.jsonl").read_text()
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(gh.UsageError, match="its checkpoints are gone"):
+        train(out="run", resume=True)
+    assert Path("run/metrics.jsonl").read_text() == metrics
+
+
+@pytest.mark.parametrize(
+    "envs", [["svg"], ["sec-search"], ["gym:FrozenLake-v1", "gridworld=2"]], ids=str
+)
+def test_the_bundled_environments_resume(envs, cli, llama):
+    sets = ["eval.every=0", "batch.prompts=2", "batch.group_size=2", "sampling.max_tokens=2"]
+    flags = [f"--set={flag}" for flag in (*sets, "rollout.max_turns=1")] + ["--reward=env"] * (
+        envs == ["svg"]
+    )
+    assert cli("train", *envs, *flags, f"--model={llama}", "--steps=1", "--out=run").code == 0
+    for steps, again in ((2, []), (3, [*envs, *flags])):
+        done = cli("train", *again, "--resume", "--out=run", f"--steps={steps}")
+        assert done.code == 0, done.err
 
 
 def test_a_run_folder_of_format_1_is_read_and_resumed(cli, install, read_lines):

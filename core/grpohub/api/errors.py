@@ -1,6 +1,7 @@
 """The two errors that grpohub raises on purpose, and the wording that they share."""
 
 import difflib
+import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,10 @@ _NOT_PLUGIN_CODE = (
     str(Path(__file__).parents[1]),
     "<frozen",
     sysconfig.get_path("stdlib") + "/importlib",
+)
+_CREDENTIAL = re.compile(
+    r"(://)[^/\s@]{1,500}(?=@)|([?&][\w-]{0,40}(?:key|token|secret|sig)\w{0,40}=)[^&\s'\"]+",
+    re.IGNORECASE,
 )
 
 
@@ -33,7 +38,9 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_PLUGIN_CODE)]
     place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {error}{place}"
+    # This reaches run folders, and an HTTP client's error quotes its URL.
+    message = _CREDENTIAL.sub(lambda found: f"{found[1] or found[2]}[hidden]", str(error))
+    return f"{type(error).__name__}: {message}{place}"
 
 
 @contextmanager

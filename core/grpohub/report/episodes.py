@@ -134,7 +134,9 @@ def _attachment(run: Path, name: str, media_type: str) -> tuple[str, str]:
             return "other", media_type
         if media_type == "text/plain":
             with path.open(encoding="utf-8", errors="replace") as file:
-                return "text", file.read(MOST_CHARACTERS)
+                return "text", file.read(MOST_CHARACTERS) + "\n(the rest is left out)" * bool(
+                    file.read(1)
+                )
         with Image.open(path, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
             if image.width * image.height > MOST_PIXELS:
                 return "other", media_type

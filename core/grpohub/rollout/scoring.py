@@ -26,6 +26,8 @@ class Criterion:
     """One reward with its settings."""
 
     label: str
+    table: str
+    """Its place in the settings."""
     build: Callable[[], Callable[..., Any]]
     """Gives the reward its options."""
     per_group: bool
@@ -40,7 +42,7 @@ class _Grader:
 
     def __init__(self, criterion: Criterion, concurrency: int) -> None:
         # An isolated reward keeps its own time, which leaves out the start of a new worker.
-        table = f"rewards.{criterion.label}"
+        table = criterion.table
         cure = f"To contain it, add --set {table}.isolate=true."
         suspect = Suspect(f"the reward {criterion.label!r}", f"{table}.timeout", cure)
         caller = (

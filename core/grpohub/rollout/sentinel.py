@@ -55,9 +55,12 @@ def _watch(parent: int, advice: str) -> None:
     import psutil
 
     calls: dict[int, list[Any]] = {}
+    quiet = 0.0  # a process that still starts and ends calls is only slow
 
     def listen() -> None:
+        nonlocal quiet
         for number, call in map(json.loads, sys.stdin):
+            quiet = 0.0
             calls.update({number: call}) if call else calls.pop(number, None)
 
     def tell(what: str, among: list[list[Any]]) -> None:
@@ -69,10 +72,12 @@ def _watch(parent: int, advice: str) -> None:
     # Ticks, not the clock, so that a suspended run or a sleeping laptop is not taken for frozen.
     while listener.is_alive():
         listener.join(TICK)
+        quiet += TICK
         with contextlib.suppress(psutil.NoSuchProcess):
             for call in list(calls.values()) if process.status() != psutil.STATUS_STOPPED else ():
                 call[2] -= TICK
-            if frozen := [call for call in list(calls.values()) if call[2] < -GRACE]:
+            frozen = [call for call in list(calls.values()) if call[2] < -GRACE]
+            if frozen and quiet > GRACE:
                 tell("{} blocks the whole process, long past its time limit.", frozen)
                 process.terminate()  # the run saves itself, if Python can still run
                 time.sleep(LAST_GRACE)

@@ -55,15 +55,14 @@ def path_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:06d}"
 
 
-def save(run: Path, state: State, write_tensors: Callable[[Path], None], keep: int) -> Path:
-    """A checkpoint gets its name only when it is whole, and only then do older ones go."""
+def save(run: Path, state: State, write_tensors: Callable[[Path], None]) -> Path:
+    """A checkpoint gets its name only when it is whole."""
     final, text = path_of(run, state.step), state.model_dump_json(indent=2) + "\n"
     with disk.writing(run):
         if final.exists():  # a step's tensors never change
             disk.write_whole(final / STATE, text)
         else:
             _write(final, text, write_tensors)
-        prune(run, state, keep)
     return final
 
 
@@ -86,7 +85,8 @@ def prune(run: Path, newest: State, keep: int) -> None:
     best = newest.training.best
     for old in every(run)[:-keep]:
         if best is None or old != path_of(run, best.step):
-            shutil.rmtree(old.rename(disk.partial(old)))
+            with disk.writing(run):
+                shutil.rmtree(old.rename(disk.partial(old)))
 
 
 def latest(run: Path) -> Path:

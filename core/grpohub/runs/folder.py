@@ -94,8 +94,8 @@ class RunFolder:
             for step, file in episode_files(self.path).items():
                 if step > learned:
                     file.unlink()
-            for pattern in (disk.PARTIAL, f"*/{disk.PARTIAL}", f"checkpoints/*/{disk.PARTIAL}"):
-                for path in list(self.path.glob(pattern)):
+            for place in ("episodes", "attachments", "checkpoints", "checkpoints/*"):
+                for path in list(self.path.glob(f"{place}/{disk.PARTIAL}")):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def add_metrics(self, metrics: Mapping[str, float | None]) -> None:

@@ -21,6 +21,8 @@ class About(pydantic.BaseModel):
     command: str = "train"
     versions: dict[str, str] = {}
     hardware: dict[str, Any] = {}
+    unsaved: list[str] = []
+    """The settings that were given, but that `config.toml` cannot or must not hold."""
 
 
 def read_about(run: Path) -> About:

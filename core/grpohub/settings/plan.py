@@ -34,6 +34,8 @@ class Plan:
     rewards: Mapping[str, Callable[..., Any]]
     """Each label's function or class. Its options are in `settings.rewards`."""
     label: str
+    table: str
+    """What goes before the key of one of this environment's own settings."""
 
 
 def gather(
@@ -98,6 +100,7 @@ class Draft:
         cls = self._scope.env(type(source) if isinstance(source, Env) else source)
         name = absolute(source) if isinstance(source, str) else _reference(cls)
         self._label, self._values = label or label_of(name), {**given.values, "environment": name}
+        self._table = f"envs.{label}." * bool(label)
         asked = validate(Settings, self._values, "", typed)
         self._env = env = source if isinstance(source, Env) else _build(cls, asked.env, typed)
         with blame(f"the defaults of {cls.__name__} cannot be read"):
@@ -126,7 +129,7 @@ class Draft:
         }
         parts = {label: part for label, (part, _) in self._rewards.items()}
         settings = settings.model_copy(update=filled)
-        return Plan(settings, self._given, self._scope, self._env, parts, self._label)
+        return Plan(settings, self._given, self._scope, self._env, parts, self._label, self._table)
 
 
 def _defaults_of(reward: Callable[..., Any]) -> Layer:

@@ -1,6 +1,7 @@
 """The settings of a run that is resumed: its own, with only safe changes."""
 
 import fnmatch
+from collections.abc import Sequence
 from pathlib import Path
 
 from grpohub.api.errors import UsageError
@@ -37,13 +38,38 @@ def check_unchanged(saved: Layer, now: Layer, given: Given, run: Path) -> None:
     changes = [
         f"{key} was {old.get(key, 'not set')!r:.80} and is now {new.get(key, 'not set')!r:.80}"
         for key in keys
-        if old.get(key) != new.get(key) and not any(fnmatch.fnmatch(_own_key(key), k) for k in SAFE)
+        if old.get(key) != new.get(key) and not _is_safe(key)
     ]
     if changes:
         raise UsageError(
             f"{run} cannot be resumed with other settings: {'; '.join(changes[:8])}. Leave them "
             f"out, or start a new run from its weights with --model {run}."
         )
+
+
+def unsaved(saved: Layer, given: Given) -> list[str]:
+    """Secrets, objects and None, which a resumed run would silently replace by defaults."""
+    kept = {"environment", *map(_own_key, flatten(saved))}
+    # The options of an advantage or a loss that is not in use are left out too, and not missed.
+    idle = tuple(
+        f"{kind}.{name}."
+        for kind in ("advantages", "losses")
+        for name in given.values.get(kind, {}).keys() - saved.get(kind, {}).keys()
+    )
+    lost = (key for key in flatten(given.values) if _own_key(key) not in kept)
+    return sorted(key for key in lost if not (_is_safe(key) or key.startswith(idle)))
+
+
+def check_given_again(keys: Sequence[str], given: Given, run: Path) -> None:
+    if missing := [key for key in keys if key not in flatten(given.values)]:
+        raise UsageError(
+            f"{run} was started with {', '.join(missing)}, which a run folder does not keep; give "
+            "the same again to resume it."
+        )
+
+
+def _is_safe(key: str) -> bool:
+    return any(fnmatch.fnmatch(_own_key(key), pattern) for pattern in SAFE)
 
 
 def _own_key(key: str) -> str:

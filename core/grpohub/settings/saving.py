@@ -54,6 +54,8 @@ def _plain(value: Any, key: str, left_out: list[str]) -> Any:
             except _Unsaved:
                 left_out.append(inner)
         return table
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=repr)  # its own order differs from process to process
     if isinstance(value, list | tuple):
         return [_plain(item, key, left_out) for item in value]
     if isinstance(value, re.Pattern) and value.flags != re.compile(value.pattern).flags:

@@ -239,5 +239,5 @@ class Settings(Table):
     sft: Sft = Sft()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
-    trackers: dict[str, dict[str, Any]] = {}
+    trackers: dict[str, dict[str, Any] | Literal[False]] = {}
     envs: dict[str, dict[str, Any]] = {}

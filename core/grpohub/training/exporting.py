@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from grpohub.api.errors import UsageError
+from grpohub.api.errors import RunError, UsageError, describe
 from grpohub.hub.files import label_of
 from grpohub.hub.scope import Scope
 from grpohub.runs import checkpoints, disk
@@ -71,12 +71,13 @@ def export(given: Path, out: Path) -> Path:
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
         scores=[row for row in scores if row["step"] in (0, step)],
     )
-    with disk.writing(out):
-        try:
-            model.save_pretrained(draft)
-            policy.tokenizer.save_pretrained(draft)
-            (draft / "README.md").write_text(card + "\n", encoding="utf-8")
-            draft.replace(out)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+    try:
+        model.save_pretrained(draft)
+        policy.tokenizer.save_pretrained(draft)
+        (draft / "README.md").write_text(card + "\n", encoding="utf-8")
+        draft.replace(out)
+    except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
+        raise RunError(f"cannot write {out}: {describe(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
     return checkpoint

@@ -48,6 +48,7 @@ class Keeper:
             best=self.state.training.best,
         )
         self.state = self.state.model_copy(update={"step": step, "training": training})
+        setup.changed = False
 
     def add_evaluation(self, step: int, evaluation: Evaluation) -> bool:
         """Whether these are the best weights so far, and should be kept."""
@@ -59,16 +60,17 @@ class Keeper:
             self.state.training.best = Best(step=step, reward=reward)
         return better
 
-    def save(self) -> None:
+    def save(self, prune: bool = True) -> None:
         self._folder.sync_metrics()
-        keep = self._setup.settings.checkpoint.keep
-        checkpoints.save(self._folder.path, self.state, self._write_tensors, keep)
+        checkpoints.save(self._folder.path, self.state, self._write_tensors)
+        if prune:
+            checkpoints.prune(self._folder.path, self.state, self._setup.settings.checkpoint.keep)
 
     def save_on_stop(self) -> None:
         """What was played since the mark is played again, unless it has changed the weights."""
         try:
-            if self.state.step and self.state.training.updates == self._setup.optimizer.updates:
-                self.save()
+            if self.state.step and not self._setup.changed:
+                self.save(prune=False)  # these may be the weights that went wrong
         except RunError as error:
             log.warning("The run could not be saved: %s", error)
         found = checkpoints.every(self._folder.path)

@@ -29,6 +29,7 @@ def build_arena(plan: Plan, instance: Env | None = None, scored: bool = True) ->
     criteria = [
         Criterion(
             label,
+            f"{plan.table}rewards.{label}",
             functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
             per_group=mark_of(plan.rewards[label]) == "group_reward",
             weight=table.weight,

@@ -30,6 +30,8 @@ class Setup:
         self, mix: Mix, curriculum: Curriculum, source: Source, filled: Mapping[str, Any]
     ) -> None:
         self._mix, self.curriculum, self.interrupts = mix, curriculum, Interrupts()
+        self.changed = False
+        """Whether an update has begun that no checkpoint could yet describe."""
         self._filled = {"lora": lora_settings(mix.plans[0], source), **filled}
         settings = mix.settings.model_copy(update=self._filled)
 
@@ -82,6 +84,7 @@ class Setup:
     def update(self, step: int) -> Metrics:
         """Apply the gradient that is on the weights."""
         self.interrupts.hold()
+        self.changed = True
         done, policy = (step - 1) / self.settings.steps, self.actor.policy
         metrics = {"lr": self.optimizer.lr(done), "grad_norm": self.optimizer.step(done)}
         if policy.version != self.optimizer.updates:

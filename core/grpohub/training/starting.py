@@ -1,6 +1,7 @@
 """Starting a run, or resuming one: what the command line and the Python calls share."""
 
 import logging
+import math
 import tomllib
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,12 +9,12 @@ from pathlib import Path
 from grpohub.api.errors import UsageError
 from grpohub.hub.files import running
 from grpohub.policy.source import Source
-from grpohub.runs import checkpoints
+from grpohub.runs import checkpoints, disk
 from grpohub.runs.folder import DIFFICULTY, RunFolder, check_free, fresh_path, locked
 from grpohub.runs.reading import read_about, read_metrics
 from grpohub.settings.layers import Given, Layer, read_file
 from grpohub.settings.mix import Asked, Mix, make_mix
-from grpohub.settings.resuming import check_unchanged, on_top_of
+from grpohub.settings.resuming import check_given_again, check_unchanged, on_top_of, unsaved
 from grpohub.settings.saving import to_toml
 from grpohub.training import loop
 from grpohub.training.curriculum import Curriculum
@@ -49,6 +50,7 @@ class Start:
         # A run that was killed in its first moment has no settings yet.
         if self._resumed and (config := self._resumed / "config.toml").exists():
             self._saved = read_file(config)
+            check_given_again(read_about(self._resumed).unsaved, given, self._resumed)
             given = on_top_of(self._saved, asked, given, self._resumed)
         self.mix: Mix = make_mix(asked, given)
 
@@ -72,24 +74,42 @@ class Start:
         with closing(*mix.plans), ExitStack() as stack:
             folder = stack.enter_context(locked(resumed)) if resumed else None
             checkpoint = checkpoints.every(resumed)[-1:] if resumed else []
+            if resumed and not checkpoint:
+                self._check_never_saved(resumed)
             setup, method, trackers = self._set_up(progress, *checkpoint)
             hardware = setup.actor.policy.network.placement.describe()
+            config = to_toml(setup.config(method.own))
             if folder is None:
                 origins = {plan.label: provenance(plan) for plan in mix.plans}
                 facts = {"envs": origins} if mix.labelled else {"environment": origins[mix.label]}
+                lost = unsaved(tomllib.loads(config), self._given)
                 path = self._out or fresh_path(mix.label + "-sft" * (self.command == "sft"))
                 folder = stack.enter_context(locked(path))
-                folder.start(hardware, {"command": self.command, **facts})
+                folder.start(hardware, {"command": self.command, **facts, "unsaved": lost})
             keeper = Keeper(setup, folder, self.command, *checkpoint)
-            folder.set_config(config := to_toml(setup.config(method.own)))
+            folder.set_config(config)
             folder.rewind(keeper.next_step, keeper.state.step)
-            checkpoints.prune(folder.path, keeper.state, setup.settings.checkpoint.keep)
+            if keeper.next_step > setup.settings.steps:  # it was killed at its very end
+                checkpoints.prune(folder.path, keeper.state, setup.settings.checkpoint.keep)
             where = f"{hardware['device']}, {hardware['precision']}"
             title = f"{mix.settings.model} on {mix.label} ({where})"
             progress.start(title, setup.settings.steps, folder.path, keeper.state.step)
             with trackers.following(folder, tomllib.loads(config), keeper.next_step):
                 loop.run(setup, method, folder, keeper, trackers)
             return _result(folder, keeper)
+
+    def _check_never_saved(self, run: Path) -> None:
+        """Starting over drops the history, which a run that lost its checkpoints must keep."""
+        done = max((row["step"] for row in read_metrics(run)), default=0)
+        every = self._saved.get("checkpoint", {}).get("every") or math.inf
+        saving = any(run.glob(f"checkpoints/{disk.PARTIAL}"))
+        if done > every or (done == self._saved.get("steps") and not saving):
+            raise UsageError(
+                f"{run} has made {done} steps, but its checkpoints are gone, so it cannot be "
+                "resumed; choose another --out."
+            )
+        if done:
+            log.warning("%s stopped before its first checkpoint, so it starts over.", run)
 
     def _set_up(
         self, progress: Progress, checkpoint: Path | None = None

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpohub.api.errors import UsageError
+from grpohub.hub.files import absolute, label_of
 from grpohub.hub.parts import bind, check_options
 from grpohub.rollout.calls import Caller, Fault, submit
 from grpohub.runs.folder import RunFolder
@@ -27,7 +28,10 @@ class Trackers(Progress):
     def __init__(self, plan: Plan, shown: Progress) -> None:
         self._shown, self._trackers, self.filled = shown, dict[str, Any](), dict[str, Any]()
         for name, options in plan.settings.trackers.items():
-            part, table = plan.scope.find("trackers", name), f"trackers.{name}"
+            if options is False:
+                continue
+            name = absolute(name)
+            part, table = plan.scope.find("trackers", name), f"trackers.{label_of(name)}"
             if not (isinstance(part, type) and hasattr(part, "log")):
                 raise UsageError(f"the tracker {name!r} must be a class with a method `log`.")
             self.filled[name] = check_options(part, options, table, plan.given.typed)
