@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+# Tiny models gain nothing from threads, so each core takes tests of its own.
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: setup demo test test-long test-slow lint benchmark benchmark-batch benchmark-endurance benchmark-search
 
@@ -15,10 +17,10 @@ demo: $(READY)
 	$(BIN)/grpohub train reverse-text
 
 test: $(READY)
-	$(BIN)/pytest
+	$(PARALLEL_PYTEST)
 
 test-long: $(READY)
-	$(BIN)/pytest -m long
+	$(PARALLEL_PYTEST) -m long
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow

@@ -100,6 +100,18 @@ def test_limits_on_rows_cache_and_prefill_change_no_sample(
             assert found.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
 
 
+def test_final_turns_free_their_cache_for_waiting_rows_and_change_no_sample(folder_of):
+    policy, asked = tiny.load_policy("llama", folder_of), requests(lengths=[9] * 20)
+    keeping, freeing = (LocalSampler(policy, max_rows=6) for _ in range(2))
+    expected = keeping.sample(asked)
+    found = freeing.sample([replace(request, final=True) for request in asked])
+    for completion, wanted in zip(found, expected, strict=True):
+        assert completion.ids == wanted.ids
+        assert completion.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
+    used = [len(s.engine._tree) + len(s.engine._tree._free) for s in (keeping, freeing)]
+    assert used[1] < used[0] / 4
+
+
 def test_each_distinct_prefix_is_computed_once_across_turns(folder_of):
     sampler, turn = LocalSampler(tiny.load_policy("llama", folder_of)), requests(temperature=0.3)
     for _ in range(3):

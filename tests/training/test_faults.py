@@ -96,6 +96,7 @@ def test_a_gradient_that_is_not_finite_skips_its_update(train):
     assert (result.metrics[-1]["grad_norm"], result.after) == (None, result.before)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("reward", "words"), [("crashes", "died during a call to"), ("freezes", "blocks the whole")]
 )

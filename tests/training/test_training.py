@@ -33,8 +33,7 @@ def timeless(result):
 
 
 def weights(result):
-    (file,) = result.checkpoint.glob("*.safetensors")
-    return file.read_bytes()
+    return (result.checkpoint / "adapter_model.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)

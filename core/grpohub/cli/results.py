@@ -67,6 +67,8 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
     if result.best not in (None, result.checkpoint):
         terminal.say(f"The best held-out reward was that of {result.best}.")
     terminal.say(f"The run is in {result.path}. Try next:")
+    report = ["report", str(result.path), "--out", str(result.path / "report.html")]
+    terminal.say(f"  {shlex.join(['grpohub', *report])}", "bold")
     if supervised:
         given = {key: mix.given.values.get(key, {}) for key in ("env", "chat", "envs")}
         flags = (
@@ -77,8 +79,6 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
         draws = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
         command = ["eval", "--config", str(result.path / "config.toml"), *draws]
     terminal.say(f"  {shlex.join(['grpohub', *command, '--model', str(result.path)])}", "bold")
-    report = ["report", str(result.path), "--out", str(result.path / "report.html")]
-    terminal.say(f"  {shlex.join(['grpohub', *report])}", "bold")
 
 
 def _arguments(mix: Mix) -> Iterator[str]:

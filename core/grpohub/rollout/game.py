@@ -56,6 +56,10 @@ class Game:
         self._error: str | None = None
         self._open = False
 
+    @property
+    def in_last_turn(self) -> bool:
+        return len(self.replies) + 1 >= self._rules.max_turns
+
     async def start(self) -> None:
         def reset() -> Any:
             # A copy, so that what one member does to its task cannot reach the next.

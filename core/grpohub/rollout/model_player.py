@@ -65,6 +65,6 @@ class ModelPlayer(TokenPlayer):
         _, prompt = self._prompt(game)
         room = min(self.max_tokens, self.max_context - len(prompt))
         seed = derive(*game.draw.purpose, game.member, len(game.replies))
-        return (
-            Request(prompt, room, self.temperature, seed, self.chat.stop_ids) if room > 0 else None
-        )
+        if room <= 0:
+            return None
+        return Request(prompt, room, self.temperature, seed, self.chat.stop_ids, game.in_last_turn)

@@ -33,13 +33,22 @@ class Engine:
         if longest > self._store.capacity:
             self._tree, self._store = PrefixTree(), KeyValueStore(longest)
         waiting, active = deque(rows), list[Row]()
+        final = all(row.request.final for row in rows)
         try:
             while waiting or active:
                 self._forward(active, self._plan(active, waiting))
-                active = [row for row in active if not row.finished]
+                count, active = len(active), [row for row in active if not row.finished]
+                # Waiting rows take the freed places, so memory does not grow with the batch.
+                if final and waiting and len(active) < count:
+                    self._drop_unneeded(active, waiting)
         except BaseException:
             self.clear()  # the tree may name nodes that were never computed
             raise
+
+    def _drop_unneeded(self, active: list[Row], waiting: deque[Row]) -> None:
+        for row in waiting:
+            self._tree.follow(row.path, row.ids)
+        self._tree.prune(row.path for row in (*active, *waiting))
 
     def _plan(self, active: list[Row], waiting: deque[Row]) -> list[Chain]:
         """Choose this pass's tokens, and move the rows that there is room for into `active`."""
@@ -64,9 +73,7 @@ class Engine:
         self._tree.follow(row.path, row.ids)
         if not self._fits([*active, row]):
             # First drop what no row needs; then, if nothing could run, what others will need.
-            for other in waiting:
-                self._tree.follow(other.path, other.ids)
-            self._tree.prune(other.path for other in (*active, *waiting))
+            self._drop_unneeded(active, waiting)
             if not active and not self._fits([row]):
                 self._tree.prune([row.path])
                 for other in list(waiting)[1:]:

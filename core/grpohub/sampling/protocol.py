@@ -15,6 +15,8 @@ class Request:
     """0 is greedy."""
     seed: int
     stop_ids: frozenset[int]
+    final: bool = False
+    """Whether it is known that no turn follows, so that nothing of it need stay cached."""
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class Grpo:
         for course in self._to_measure:
             difficulty.narrow(course, rows := difficulty.measure(course, players[course]))
             self._measured += rows
+        setup.actor.sampler.release()
 
     def step(self, step: int, folder: RunFolder) -> Metrics:
         if step == 1 and self._measured:

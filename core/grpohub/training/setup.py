@@ -100,6 +100,8 @@ class Setup:
             course.label: summarise(course.arena.play(course.held_out, draws, player))
             for course, player in self._eval_players.items()
         }
+        # What it left in the cache would change how the next step rounds.
+        self.actor.sampler.release()
         self.actor.hand_over()
         return blend(envs, self._mix.weights) if self.labelled else envs.popitem()[1]
 
