@@ -1,6 +1,7 @@
 import functools
 import json
 import logging
+import os
 import sys
 import textwrap
 import tomllib
@@ -15,6 +16,14 @@ from grpohub.hub.registry import registry
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_configure():
+    import torch
+
+    # Triton reads this when it is first imported, which transformers may cause.
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -2,41 +2,51 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpohub.api.tokens import Branch, Sample
-from grpohub.learning.batches import OVERSIZE_ALLOWANCE, plain_batches, tree_batches
+from grpohub.learning.batches import OVERSIZE_ALLOWANCE, plain_batches, tree_batches, units_of
 
 
-def sample(ids):
-    return Sample([Branch(ids, [len(ids) - 1], [0.0])], 1.0)
+def sample(branches):
+    return Sample([Branch(ids, [len(ids) - 1], [0.0]) for ids in branches], 1.0)
 
 
-def distinct(samples):
-    return len(
-        {tuple(ids[:n]) for s in samples for ids in s.inputs for n in range(1, len(ids) + 1)}
-    )
+def distinct(sequences):
+    return len({tuple(s.ids[:n]) for s in sequences for n in range(1, len(s.ids))})
 
 
-samples = st.lists(st.integers(0, 2), min_size=2, max_size=12).map(sample)
+def assert_holds_every_branch_once(batches, groups):
+    episodes = [episode for group in groups for episode in group]
+    expected = [
+        (number, offset, branch.ids)
+        for number, episode in enumerate(episodes)
+        for offset, branch in enumerate(episode.branches)
+    ]
+    found = [(s.episode, s.offset, s.ids.tolist()) for batch in batches for s in batch]
+    assert sorted(found) == expected
 
 
-@given(st.lists(st.lists(samples, max_size=6), max_size=4), st.integers(1, 60))
-def test_trees_hold_every_episode_once_and_keep_to_the_budget(groups, budget):
-    batches = list(tree_batches(groups, budget))
-    assert sorted(id(s) for b in batches for s in b) == sorted(id(s) for g in groups for s in g)
+branches = st.lists(st.integers(0, 2), min_size=2, max_size=12)
+samples = st.lists(branches, min_size=1, max_size=4).map(sample)
+groups = st.lists(st.lists(samples, max_size=6), max_size=4)
+
+
+@given(groups, st.integers(1, 60))
+def test_trees_hold_every_branch_once_and_keep_to_the_budget(groups, budget):
+    batches = list(tree_batches(units_of(groups, budget, tree=True), budget))
+    assert_holds_every_branch_once(batches, groups)
     for batch in batches:
-        largest = max(distinct([s]) for s in batch)
-        assert distinct(batch) <= (
-            budget if largest <= budget else OVERSIZE_ALLOWANCE * largest
-        ) or (len(batch) == 1)
+        longest = max(len(sequence.inputs) for sequence in batch)
+        assert distinct(batch) <= (budget if longest <= budget else OVERSIZE_ALLOWANCE * longest)
 
 
-@given(st.lists(samples, max_size=12), st.integers(1, 60))
-def test_plain_batches_count_their_padding(episodes, budget):
-    batches = list(plain_batches(episodes, budget))
-    assert sum(map(len, batches)) == len(episodes)
+@given(groups, st.integers(1, 60))
+def test_plain_batches_count_their_padding(groups, budget):
+    batches = list(plain_batches(units_of(groups, budget, tree=False), budget))
+    assert_holds_every_branch_once(batches, groups)
     for batch in batches:
-        assert len(batch) == 1 or len(batch) * max(len(s.branches[0].ids) for s in batch) <= budget
+        assert len(batch) == 1 or len(batch) * max(len(s.ids) for s in batch) <= budget
 
 
 def test_a_prompt_over_the_budget_is_still_shared_by_its_group():
-    group = [sample([7] * 100 + [n, n, n]) for n in range(8)]
-    assert list(tree_batches([group], budget=50)) == [group]
+    group = [sample([[7] * 100 + [n, n, n]]) for n in range(8)]
+    (batch,) = tree_batches(units_of([group], 50, tree=True), budget=50)
+    assert len(batch) == 8

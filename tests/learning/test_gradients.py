@@ -10,8 +10,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import grpohub as gh
 import tiny
 from episodes import groups_of_episodes
+from grpohub.algorithm.diagnostics import Staleness
 from grpohub.api.tokens import Branch, Sample
-from grpohub.learning import head, reader
+from grpohub.learning import head
+from grpohub.policy.attention import chains, varlen
 from grpohub.policy.layers import recompute_layers
 
 TEMPERATURE = 0.7
@@ -75,12 +77,16 @@ def test_a_loss_can_use_the_gradient_of_the_entropy(name, rank, folder_of, monke
     assert_same(policy, groups, reference(policy, groups, entropy_bonus=0.5), 60, with_bonus)
 
 
-def test_very_long_episodes_take_plain_batches_and_the_log_says_so(folder_of, monkeypatch, caplog):
-    monkeypatch.setattr(reader, "LONGEST_TREE_EPISODE", 22)
-    policy, groups = tiny.load_policy("llama", folder_of), groups_of_episodes()
-    with caplog.at_level(logging.INFO, "grpohub"):
-        assert_same(policy, groups, reference(policy, groups), 100)
-    assert "Episodes over 22 tokens are learned from plain batches" in caplog.text
+@pytest.mark.parametrize("keys_per_call", [10**6, 700])
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_long_chains_attend_without_tiles_and_give_the_same_gradient(
+    name, keys_per_call, folder_of, monkeypatch
+):
+    policy, groups = tiny.load_policy(name, folder_of), groups_of_episodes(prompt_length=300)
+    monkeypatch.setattr(chains, "LONGEST_TILED_CHAIN", 100)
+    monkeypatch.setattr(chains, "TiledAttention", None)
+    monkeypatch.setattr(varlen, "MAX_KEYS_PER_CALL", keys_per_call)
+    assert_same(policy, groups, reference(policy, groups), 10_000)
 
 
 def test_linear_attention_takes_plain_batches_and_the_log_says_so(folder_of, caplog):
@@ -175,3 +181,28 @@ def test_an_episode_of_16384_tokens_makes_no_tensor_of_its_square(device, tmp_pa
         subject.backward([[episode]])
     assert length * 32 <= largest.size < length**2 / 100
     assert tiny.take_gradient(policy).norm() > 0
+
+
+@pytest.mark.parametrize("prefix_tree", [True, False])
+@pytest.mark.parametrize("loss_name", ["ppo", "cispo", "gspo", "plugin"])
+def test_an_episode_split_between_micro_batches_gives_the_same_gradient_and_metrics(
+    loss_name, prefix_tree, folder_of
+):
+    def mixes_tokens(batch):
+        total = ((batch.logprobs + batch.entropy) * batch.mask).sum(-1, keepdim=True)
+        return total.square() * batch.advantages, {"total": total.detach()}
+
+    policy, groups = tiny.load_policy("llama", folder_of), groups_of_episodes()
+    options = {"low": 0.9, "high": 9.0} if loss_name == "gspo" else {}
+    loss = mixes_tokens if loss_name == "plugin" else gh.get_loss(loss_name, **options)
+
+    def learn(budget):
+        subject = tiny.learner(policy.network, loss, 0.7, budget, prefix_tree, "sequence")
+        staleness = Staleness(0.2, 0.2)
+        metrics = subject.backward([group[-1:] for group in groups], staleness)
+        return metrics | staleness.metrics([staleness.take()]), tiny.take_gradient(policy)
+
+    whole_metrics, whole_gradient = learn(10_000)
+    split_metrics, split_gradient = learn(1)
+    assert split_metrics == pytest.approx(whole_metrics, abs=1e-4)
+    assert tiny.relative_error(split_gradient, whole_gradient) < 1e-5

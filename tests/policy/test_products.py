@@ -5,6 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import tiny
 from grpohub.api.tokens import Branch, Sample
 from grpohub.learning import head
+from grpohub.learning.batches import sequences_of
 from grpohub.learning.logprobs import token_logprobs
 from grpohub.policy import products, snapshot
 from grpohub.sampling.local import LocalSampler
@@ -69,7 +70,7 @@ def test_the_learners_gradient_is_pefts_with_the_private_operators_or_without(
     expected = tiny.take_gradient(policy)
     sample = Sample([Branch(ids, list(range(1, 10)), [0.0] * 9)], 1.0)
     with torch.profiler.profile() as profile:
-        token_logprobs(policy.network, [sample], 1.0, tree=True)[0].sum().backward()
+        token_logprobs(policy.network, sequences_of(sample, 0), 1.0, tree=True)[0].sum().backward()
     assert tiny.relative_error(tiny.take_gradient(policy), expected) < 1e-5
     # 14 layers forward, all but the first three backward, and two for each of 3 x 5 tiles.
     calls = sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events())

@@ -11,7 +11,7 @@ import grpohub as gh
 import tiny
 from episodes import groups_of_episodes
 from grpohub.algorithm.objective import Objective
-from grpohub.learning.batches import shares
+from grpohub.learning.batches import shares, units_of
 from grpohub.learning.learner import Learner
 from grpohub.learning.reader import Reader
 from grpohub.learning.shards import Fsdp
@@ -26,13 +26,16 @@ def compare(folders, name, rank, device, recompute):
     parameters = list(sharded.trainable.values())
     if recompute:
         recompute_layers(sharded.model)
-    groups, loss = groups_of_episodes(), gh.get_loss("cispo")
+    groups, cispo = groups_of_episodes(), gh.get_loss("cispo")
     cases = {
         "uneven": (groups, 60, "token"),
         "split": (groups[:1], 30, "sequence"),
+        "branches apart": ([groups[0][-1:]], 1, "token"),
         "one rank empty": ([groups[0][:1]], 10_000, "constant"),
     }
     for case, (given, budget, average) in cases.items():
+        # GSPO's ratio is of the whole episode, whose branches here go to different ranks.
+        loss = gh.get_loss("gspo", low=0.9, high=9) if case == "branches apart" else cispo
         expected = tiny.learner(whole.network, loss, 0.7, 10_000, False, average).backward(given)
         gradient = tiny.take_gradient(whole)
         reader = Reader(sharded.network, 0.7, budget, True, shards)
@@ -42,7 +45,8 @@ def compare(folders, name, rank, device, recompute):
         found = torch.cat([shards.whole(p.grad).flatten() for p in parameters])
         sharded.model.zero_grad()
         plain = Reader(whole.network, 0.7, 10_000, False).logprobs(given)
-        own = shares(given, budget, shards.count, not sharded.network.no_tree)
+        tree = not sharded.network.no_tree
+        own = shares(units_of(given, budget, tree), budget, shards.count, tree)
         yield {
             "case": f"{name}, rank {rank}, {case}",
             "gradient": tiny.relative_error(found, gradient),

@@ -15,7 +15,7 @@ import letters
 import tiny
 import torchrun
 from grpohub.api.tokens import Branch, Sample
-from grpohub.learning.batches import shares
+from grpohub.learning.batches import shares, units_of
 
 FILE = f"{letters.__file__}:Letters"
 RANKS = {"cpu": 2, "cuda": min(2, torch.cuda.device_count())}
@@ -55,8 +55,9 @@ def test_shares_are_balanced_by_distinct_tokens_and_keep_groups_whole():
         return [Sample([Branch([*start, n, 0], [prompt], [0.0])], 1.0) for n in range(replies)]
 
     groups = [group(30, 8), group(92, 8), group(28, 2), group(30, 2)]  # 38, 100, 30 and 32 tokens
-    assert shares(groups, 200, 2, tree=True) == [[groups[1]], [groups[0], groups[3], groups[2]]]
-    assert [sum(map(len, own)) for own in shares(groups[1:2], 200, 2, tree=False)] == [4, 4]
+    units = units_of(groups, 200, tree=True)
+    assert shares(units, 200, 2, tree=True) == [[units[1]], [units[0], units[3], units[2]]]
+    assert [sum(map(len, own)) for own in shares(units[1:2], 200, 2, tree=False)] == [4, 4]
 
 
 @pytest.mark.long
@@ -66,13 +67,17 @@ def test_ranks_give_the_gradient_of_one_process(device, folder_of):
     script, ranks = Path(__file__).with_name("gradients.py"), RANKS[device]
     torchrun.finish(torchrun.start(script, json.dumps(folders), device, ranks=ranks))
     rows = json.loads(Path("gradients.json").read_text())
-    assert len(rows) == 30
+    assert len(rows) == 40
     for row in rows:
         worst = max(row["gradient"], row["norm"], row["logprobs"], row["loss"] / 10)
         assert worst < tiny.tolerance(row["case"], device), row
         assert row["held"] == pytest.approx(1 / ranks, abs=0.01)
     if ranks == 2:
-        assert [row["episodes"] for row in rows[:3:2]] == [[12, 6], [1, 0]]
+        assert [row["episodes"] for row in rows[:4] if "split" not in row["case"]] == [
+            [12, 6],
+            [1, 1],
+            [1, 0],
+        ]
 
 
 @pytest.mark.long

@@ -9,14 +9,11 @@ import transformers
 import grpohub as gh
 import tiny
 from grpohub.api.tokens import Sample, with_turn
-from grpohub.learning.logprobs import token_logprobs
-from grpohub.policy.attention import KeyValueStore, TreePass
-from grpohub.policy.layout import Layout
-from grpohub.policy.tree import PrefixTree
-from grpohub.sampling import engine, replay
+from grpohub.learning.reader import Reader
+from grpohub.sampling import cache_budget
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
-from grpohub.sampling.rows import Row, draw
+from grpohub.sampling.rows import Row, TokenDraw
 
 STOPS = frozenset(range(0, 300, 9))
 
@@ -29,6 +26,10 @@ def requests(temperature=1.0, lengths=(9, 14, 9), max_tokens=8, stop_ids=STOPS):
         for group, prompt in enumerate(prompts)
         for member in range(4)
     ]
+
+
+def draw(rows, logits):
+    TokenDraw(rows, logits.device).append_from(logits)
 
 
 def plain(policy, request, completion):
@@ -51,10 +52,9 @@ def test_logprobs_equal_the_learners_over_several_turns(name, rank, temperature,
             prompt = request.prompt + done.ids + [20 + number] * (1 + index % 3)
             turn[index] = replace(request, prompt=prompt, seed=request.seed + 100)
     samples = [Sample(branches, 1.0) for branches in episodes]
-    tree = name in tiny.WITH_TREE
-    learned, _ = token_logprobs(policy.network, samples, temperature, tree=tree)
-    for row, sample in zip(learned.tolist(), samples, strict=True):
-        assert row[: len(sample.logprobs)] == pytest.approx(sample.logprobs, abs=1e-3)
+    (learned,) = Reader(policy.network, temperature, 10_000).logprobs([samples])
+    for row, sample in zip(learned, samples, strict=True):
+        assert row == pytest.approx(sample.logprobs, abs=1e-3)
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -95,7 +95,7 @@ def test_limits_on_rows_cache_and_prefill_change_no_sample(
 ):
     policy, asked = tiny.load_policy("gemma2", folder_of), requests(lengths=(9, 40, 9, 25))
     expected = LocalSampler(policy).sample(asked)
-    monkeypatch.setattr(engine, "PREFILL_TOKENS", prefill)
+    monkeypatch.setattr(cache_budget, "PREFILL_TOKENS", prefill)
     sampler = LocalSampler(policy, rows, tokens * policy.network.cache_bytes_per_token)
     for _ in range(2):
         for found, wanted in zip(sampler.sample(asked), expected, strict=True):
@@ -111,7 +111,7 @@ def test_final_turns_free_their_cache_for_waiting_rows_and_change_no_sample(fold
     for completion, wanted in zip(found, expected, strict=True):
         assert completion.ids == wanted.ids
         assert completion.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
-    used = [len(s.engine._tree) + len(s.engine._tree._free) for s in (keeping, freeing)]
+    used = [sampler.engine.prefix_cache.slots_touched for sampler in (keeping, freeing)]
     assert used[1] < used[0] / 4
 
 
@@ -177,25 +177,6 @@ def test_in_bfloat16_it_agrees_with_the_learner_through_a_hand_over(name, rank, 
         sampler.load(policy.weights())
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
-def test_a_step_of_fixed_shape_equals_the_ordinary_one(name, folder_of):
-    network, tree, store = (
-        tiny.load_policy(name, folder_of).network,
-        PrefixTree(),
-        KeyValueStore(99),
-    )
-    prompts = [request.prompt for request in requests()[::4]]
-    chains = [tree.grow([], ids) for ids in prompts]
-    with torch.no_grad():
-        network.tree_states(TreePass(Layout.of_chains(chains, torch.device("cpu")), store))
-        chains = [tree.grow(c.path, [*ids, 8]) for c, ids in zip(chains, prompts, strict=True)]
-        table = torch.from_numpy(replay.row_table(chains))
-        found = network.tree_states(TreePass(Layout.of_rows(table), store))
-        expected = [network.states(torch.tensor([[*ids, 8]]))[0, -1] for ids in prompts]
-    assert table.shape == (8, 258)
-    assert tiny.relative_error(found[:3], torch.stack(expected)) < 1e-5
-
-
 @pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a GPU")
 def test_cuda_replays_graphs_and_waits_for_the_gpu_as_often_with_any_number_of_rows(folder_of):
     sampler, waits = LocalSampler(tiny.load_policy("llama", folder_of, device="cuda")), []
@@ -208,5 +189,5 @@ def test_cuda_replays_graphs_and_waits_for_the_gpu_as_often_with_any_number_of_r
             sampler.sample(asked)
             torch.cuda.set_sync_debug_mode("default")
         waits.append(sum("synchronizing CUDA operation" in str(w.message) for w in caught))
-    assert sampler.engine._replayer._graphs
+    assert sampler.engine.decoder.graphs.captured
     assert waits[0] >= 20 and waits[1] < 1.2 * waits[0]

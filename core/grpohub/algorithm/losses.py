@@ -4,12 +4,14 @@ import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
+from grpohub.algorithm.objective import per_token
 from grpohub.api.parts import LossBatch, loss
 
 Losses = tuple[Tensor, dict[str, Tensor]]
 
 
 @loss
+@per_token
 def ppo(batch: LossBatch, low: NonNegativeFloat = 0.2, high: NonNegativeFloat = 0.2) -> Losses:
     """-min(pA, clip(p, 1 - low, 1 + high) A), where p is the policy ratio. arXiv 1707.06347."""
     return _clipped(_ratio(batch.logprobs - batch.old_logprobs), batch.advantages, low, high)
@@ -27,6 +29,7 @@ def gspo(batch: LossBatch, low: NonNegativeFloat = 3e-4, high: NonNegativeFloat 
 
 
 @loss
+@per_token
 def cispo(batch: LossBatch, cap: PositiveFloat = 5.0) -> Losses:
     """-stopgrad(min(p, cap)) A log pi: no token loses its gradient. CISPO, arXiv 2506.13585."""
     ratio = _ratio(batch.logprobs - batch.old_logprobs).detach()

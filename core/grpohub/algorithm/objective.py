@@ -1,8 +1,9 @@
 """A run's whole per-token loss: the chosen one, with the terms that go with any of them."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,8 +13,11 @@ from grpohub.api.errors import RunError, describe
 from grpohub.api.parts import LossBatch
 
 Loss = Callable[[LossBatch], Any]
+LossFunction = TypeVar("LossFunction", bound=Callable[..., Any])
 Correction = Callable[[Tensor], Tensor]
 """From k, the learner at the step's start over the sampler, to a token's weight."""
+
+_PER_TOKEN = "__grpohub_per_token__"
 
 
 def tis(k: Tensor, low: float, high: float) -> Tensor:
@@ -29,6 +33,12 @@ def icepop(k: Tensor, low: float, high: float) -> Tensor:
 CORRECTIONS = {"tis": tis, "icepop": icepop}
 
 
+def per_token(loss: LossFunction) -> LossFunction:
+    """Mark a loss whose value and metrics at a token depend on no other token."""
+    vars(loss)[_PER_TOKEN] = True
+    return loss
+
+
 @dataclass(frozen=True)
 class Objective:
     """weight(k) x loss + kl_weight x k3 - entropy_bonus x entropy, each only if it is on."""
@@ -37,6 +47,12 @@ class Objective:
     correction: Correction | None = None
     kl_weight: float = 0.0
     entropy_bonus: float = 0.0
+
+    @property
+    def is_per_token(self) -> bool:
+        function = self.loss.func if isinstance(self.loss, functools.partial) else self.loss
+        # `functools.wraps` copies the mark to a wrapper, which may well mix tokens.
+        return hasattr(function, _PER_TOKEN) and not hasattr(function, "__wrapped__")
 
     def as_seen(self, batch: LossBatch) -> LossBatch:
         """`old_logprobs` are the learner's at the step's start only under a correction."""

@@ -1,5 +1,6 @@
 """An episode as token ids: what rollouts record and the learner trains on."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -36,12 +37,11 @@ class Sample:
 
     @property
     def logprobs(self) -> list[float]:
-        return [logprob for branch in self.branches for logprob in branch.logprobs]
+        return list(itertools.chain.from_iterable(branch.logprobs for branch in self.branches))
 
     @property
-    def inputs(self) -> list[list[int]]:
-        """What the model must see of each branch: nothing follows from the last token."""
-        return [branch.ids[:-1] for branch in self.branches]
+    def sampled_tokens(self) -> int:
+        return sum(len(branch.trained) for branch in self.branches)
 
 
 def with_turn(

@@ -35,9 +35,13 @@ class _Score(torch.autograd.Function):
     def forward(
         ctx: Any, states: Tensor, targets: Tensor, network: Network, temperature: float, keep: bool
     ) -> tuple[Tensor, Tensor]:
-        tiled = network.plain_head and states.is_cpu and network.placement.dtype == torch.float32
-        scores = _by_tiles if tiled else _by_whole_rows
-        chunks = _chunks(states, TILE[0] * tiled)
+        on_cpu_in_float32 = states.is_cpu and network.placement.dtype == torch.float32
+        if network.kernels.log_softmax is not None:
+            scores, chunks = _by_fused_kernel, _chunks(states)
+        elif network.plain_head and on_cpu_in_float32:
+            scores, chunks = _by_tiles, _chunks(states, TILE[0])
+        else:
+            scores, chunks = _by_whole_rows, _chunks(states)
         logprobs, entropies, slopes = zip(
             *(scores(network, states[rows], targets[rows], temperature, keep) for rows in chunks),
             strict=True,
@@ -82,6 +86,20 @@ def _by_whole_rows(
     if keep:
         slope = torch.autograd.grad(logits, states, _minus_target(p, target))[0] / -temperature
     return logprobs, entropy, slope
+
+
+def _by_fused_kernel(
+    network: Network, states: Tensor, targets: Tensor, temperature: float, keep: bool
+) -> tuple[Tensor, Tensor, Any]:
+    """The same for a head that is one matmul, without any float32 copy of the logits."""
+    assert network.kernels.log_softmax is not None
+    dtype = network.placement.dtype
+    weight = network.model.get_output_embeddings().weight.to(dtype)
+    logits = states.to(dtype) @ weight.T
+    # As a tensor, a new temperature does not make the kernel compile again.
+    divisor = torch.full((), temperature, device=states.device)
+    logprobs, entropy, by_logit = network.kernels.log_softmax(logits, targets, divisor)
+    return logprobs, entropy, (by_logit @ weight).float() / temperature if keep else None
 
 
 def _by_tiles(

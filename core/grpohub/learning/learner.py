@@ -1,29 +1,32 @@
 """One update's gradient, accumulated over micro-batches."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from grpohub.algorithm.diagnostics import Staleness, k3
 from grpohub.algorithm.objective import Objective
 from grpohub.api.parts import LossBatch
 from grpohub.api.tokens import Sample
-from grpohub.learning.reader import Groups, Reader
+from grpohub.learning.batches import MicroBatch
+from grpohub.learning.loss_batch import EpisodeLayout
+from grpohub.learning.reader import Groups, Reader, Scores
 
 Divisor = Callable[[Sample], int]
 
 
 def _by_token(samples: Sequence[Sample]) -> Divisor:
-    tokens = sum(len(sample.logprobs) for sample in samples)
+    tokens = sum(sample.sampled_tokens for sample in samples)
     return lambda sample: tokens
 
 
 def _by_sequence(samples: Sequence[Sample]) -> Divisor:
-    return lambda sample: len(samples) * len(sample.logprobs)
+    return lambda sample: len(samples) * sample.sampled_tokens
 
 
 def _by_constant(samples: Sequence[Sample]) -> Divisor:
@@ -43,56 +46,66 @@ class Learner:
 
     def backward(self, groups: Groups, staleness: Staleness | None = None) -> dict[str, float]:
         """Add the gradient to the parameters' `grad`. The loss's metrics are means over tokens."""
-        everything = [sample for group in groups for sample in group]
-        tokens, divisor = sum(len(s.logprobs) for s in everything), self._average(everything)
+        samples = [sample for group in groups for sample in group]
+        tokens = sum(sample.sampled_tokens for sample in samples)
+        divisor = self._average(samples)
+        micro_batches = self.reader.micro_batches(groups)
+        split_scores = self._scores_of_split_episodes(samples, micro_batches)
         means: dict[str, Any] = defaultdict(float)
-        for samples, logprobs, entropy in self.reader.passes(groups):
-            batch = _loss_batch(samples, logprobs, entropy)
+        for micro_batch, logprobs, entropy in self.reader.passes(micro_batches):
+            layout = EpisodeLayout(micro_batch, samples, logprobs.device)
+            batch = layout.loss_batch(logprobs, entropy, split_scores)
             losses, metrics = self._objective(batch)
-            loss = _total(losses / losses.new_tensor([[divisor(s)] for s in samples]), batch)
-            (loss * self.reader.shards.count).backward()  # ranks average their gradients
-            means["loss"] += loss.detach()
+            losses = losses / losses.new_tensor([[divisor(sample)] for sample in layout.samples])
+            # Ranks average their gradients, so each multiplies its own by their number.
+            (_total(losses, batch.mask) * self.reader.shards.count).backward()
+            means["loss"] += _total(losses.detach(), layout.computed)
             values = {f"loss/{name}": value for name, value in metrics.items()}
             for name, value in {"staleness/kl": _gap(batch), **values}.items():
-                means[name] += _total(value, batch).detach() / tokens
+                means[name] += _total(value, layout.computed).detach() / tokens
             if staleness is not None:
-                staleness.add(self._objective.as_seen(batch), [sample.rank for sample in samples])
+                computed = replace(self._objective.as_seen(batch), mask=layout.computed)
+                staleness.add(computed, [sample.rank for sample in layout.samples])
         totals: dict[str, float] = defaultdict(float)
-        for own in self.reader.shards.gather({name: float(mean) for name, mean in means.items()}):
-            for name, mean in own.items():
+        local_means = {name: float(mean) for name, mean in means.items()}
+        for rank_means in self.reader.shards.gather(local_means):
+            for name, mean in rank_means.items():
                 totals[name] += mean
         return {**totals, "tokens/trained": tokens}
 
+    def _scores_of_split_episodes(
+        self, samples: Sequence[Sample], micro_batches: Sequence[MicroBatch]
+    ) -> dict[int, Scores]:
+        """Values without a gradient for the episodes whose branches lie in several micro-batches.
 
-def _loss_batch(samples: Sequence[Sample], logprobs: Tensor, entropy: Tensor) -> LossBatch:
-    def padded(rows: Sequence[Sequence[float] | None]) -> Tensor | None:
-        if all(row is None for row in rows):
-            return None
-        tensors = [torch.tensor([*(row or ())], dtype=logprobs.dtype) for row in rows]
-        # The first row gives the full width, which a row that is None would not.
-        return pad_sequence([torch.zeros(logprobs.shape[1]), *tensors], True)[1:].to(logprobs)
+        A loss sees whole episodes, and each micro-batch takes the gradient of its own tokens.
+        That sums to the exact gradient, even of a loss that mixes tokens, as GSPO does.
+        """
+        local_split = {
+            episode
+            for batch in micro_batches
+            for episode, count in Counter(sequence.episode for sequence in batch).items()
+            if count < len(samples[episode].branches)
+        }
+        split = sorted(set().union(*self.reader.shards.gather(local_split)))
+        if not split:
+            return {}
+        if self._objective.is_per_token:
+            # No token's loss depends on another's values, so stand-ins save the extra pass.
+            return {episode: _sampler_scores(samples[episode]) for episode in split}
+        scores = self.reader.scores([[samples[episode] for episode in split]])
+        return dict(zip(split, scores, strict=True))
 
-    sampled = padded([sample.logprobs for sample in samples])
-    mask = padded([[1.0] * len(sample.logprobs) for sample in samples])
-    assert sampled is not None and mask is not None
-    advantages = logprobs.new_tensor([[sample.advantage] for sample in samples]) * mask
-    taught = padded([sample.token_advantages for sample in samples])
-    start = padded([sample.start_logprobs for sample in samples])
-    return LossBatch(
-        logprobs=logprobs,
-        old_logprobs=logprobs.detach() if start is None else start,
-        sampler_logprobs=sampled,
-        advantages=advantages if taught is None else advantages + taught,
-        mask=mask,
-        entropy=entropy,
-        ref_logprobs=padded([sample.ref_logprobs for sample in samples]),
-    )
+
+def _sampler_scores(sample: Sample) -> Scores:
+    logprobs = np.array(sample.logprobs, dtype=np.float32)
+    return np.stack([logprobs, np.zeros_like(logprobs)])
 
 
 def _gap(batch: LossBatch) -> Tensor:
     return k3(batch.logprobs.detach() - batch.sampler_logprobs)
 
 
-def _total(value: Tensor | float, batch: LossBatch) -> Tensor:
-    """The sum over trained tokens. A single number counts once for each of them."""
-    return torch.where(batch.mask.bool(), value, 0.0).sum()
+def _total(value: Tensor | float, mask: Tensor) -> Tensor:
+    """The sum over the mask's tokens. A single number counts once for each of them."""
+    return torch.where(mask.bool(), value, 0.0).sum()

@@ -1,6 +1,7 @@
 """How the learner's weights and work are spread: over one process, or over ranks with FSDP2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,7 @@ class Shards:
     """One process that holds everything. With more, all ranks must make the same calls."""
 
     count, number = 1, 0
+    is_sharded = False
 
     def run(self, forward: Callable[[], Value]) -> Value:
         """Around each pass through the model."""
@@ -40,6 +42,20 @@ class Shards:
         """A whole tensor, placed and cut as the parameter is."""
         return whole.to(parameter.device)
 
+    def whole_from_part(self, parameter: Tensor, part: Tensor) -> Tensor:
+        """The whole tensor, of which each rank gives a part that is cut as the parameter is."""
+        return part
+
+    @contextmanager
+    def substituted(self, parameter: Tensor, value: Tensor) -> Iterator[None]:
+        """Give this rank's part of the parameter another value, for passes without gradients."""
+        original = parameter.data
+        parameter.data = value.to(parameter.device)
+        try:
+            yield
+        finally:
+            parameter.data = original
+
 
 class _Root(nn.Module):
     """Holds the weights outside the layers for a whole pass, whose head runs in many chunks."""
@@ -54,6 +70,8 @@ class _Root(nn.Module):
 
 class Fsdp(Shards):
     """Shards the model in place, moving it to the device one layer at a time."""
+
+    is_sharded = True
 
     def __init__(self, model: nn.Module, placement: Placement) -> None:
         from torch.distributed import fsdp, tensor
@@ -98,3 +116,23 @@ class Fsdp(Shards):
         return self._tensors.distribute_tensor(
             whole, parameter.device_mesh, parameter.placements, src_data_rank=None
         )
+
+    def whole_from_part(self, parameter: Any, part: Tensor) -> Tensor:
+        return self._tensors.DTensor.from_local(
+            part.to(parameter.device),
+            parameter.device_mesh,
+            parameter.placements,
+            shape=parameter.shape,
+            stride=parameter.stride(),
+        ).full_tensor()
+
+    @contextmanager
+    def substituted(self, parameter: Tensor, value: Tensor) -> Iterator[None]:
+        # FSDP2 keeps views of each shard, so the values must change in place.
+        shard = self.local(parameter.detach())
+        original = shard.clone()
+        try:
+            shard.copy_(self.local(value))
+            yield
+        finally:
+            shard.copy_(original)

@@ -1,7 +1,7 @@
 """A policy with its optimiser and its reference: all that learning does to the weights."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from grpohub.learning.shards import Shards
 from grpohub.policy.layers import recompute_layers
 from grpohub.policy.memory import memory_for
 from grpohub.policy.policy import Policy
+from grpohub.policy.precision import compute_dtypes, copy_to_host
 
 Logprobs = list[list[list[float]]]
 
@@ -38,8 +39,18 @@ class Regimen:
 class Trainee:
     """With several ranks each has one, and all of them get the same calls."""
 
-    def __init__(self, policy: Policy, regimen: Regimen, shards: Shards | None = None) -> None:
-        self._policy, self._regimen, self._shards = policy, regimen, shards or Shards()
+    def __init__(
+        self,
+        policy: Policy,
+        regimen: Regimen,
+        shards: Shards | None = None,
+        unsharded: Policy | None = None,
+    ) -> None:
+        """Under FSDP, rank 0 also keeps `unsharded` up to date, for checkpoints and weight sync."""
+        self._policy = policy
+        self._regimen = regimen
+        self._shards = shards or Shards()
+        self._unsharded = unsharded
         self._parameters = policy.trainable
         if regimen.muon and not policy.matrices:
             raise UsageError(
@@ -79,7 +90,7 @@ class Trainee:
         return self._staleness.metrics(self._shards.gather(self._staleness.take()))
 
     def logprobs(self, groups: Groups, of_reference: bool = False) -> Logprobs:
-        with memory_for("learning"), self._wearing(self._reference if of_reference else None):
+        with memory_for("learning"), self._substituted(self._reference if of_reference else None):
             return self._learner.reader.logprobs(groups)
 
     def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
@@ -88,32 +99,36 @@ class Trainee:
             name: self._shards.like(parameter, tensors[name])
             for name, parameter in self._parameters.items()
         }
-        with memory_for("learning"), self._wearing(parts):
+        with memory_for("learning"), self._substituted(parts):
             return self._reader(1.0, prefix_tree=False).logprobs(groups)
 
     def step(self, done: float) -> tuple[dict[str, float], int]:
         """Apply the gradient. Returns its metrics, and how many updates have been made."""
         with memory_for("updating"):
             metrics = {"lr": self._optimizer.lr(done), "grad_norm": self._optimizer.step(done)}
+            if self._shards.is_sharded:
+                self._update_unsharded()
         return metrics, self._optimizer.updates
 
-    def keep_reference(self) -> None:
-        self._reference = {
-            name: self._shards.local(parameter.detach()).to("cpu", copy=True)
-            for name, parameter in self._parameters.items()
-        }
+    def fast_paths(self) -> list[str]:
+        network = self._policy.network
+        uses_tree = self._regimen.prefix_tree and not network.no_tree
+        tree = ["prefix tree", *network.kernels.names("varlen_attention")] if uses_tree else []
+        return [*tree, *network.kernels.names("rms_norm", "fuse_rotary", "swiglu", "log_softmax")]
 
-    def whole_weights(self) -> dict[str, Tensor]:
-        return self._for_first_rank({name: p.detach() for name, p in self._parameters.items()})
+    def keep_reference(self) -> None:
+        parts = {name: self._shards.local(p.detach()) for name, p in self._parameters.items()}
+        dtypes = compute_dtypes(self._policy.model, self._policy.placement.dtype)
+        self._reference.clear()
+        self._reference = copy_to_host(parts, dtypes)
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint needs besides the weights, the same for any number of ranks."""
-        state = self._for_first_rank(self._optimizer.tensors(self._parameters))
-        with self._wearing(self._reference or None):
-            reference = self.whole_weights() if self._reference else {}
-        return {f"optimizer/{key}": value for key, value in state.items()} | {
-            f"reference/{name}": value for name, value in reference.items()
-        }
+        """What a checkpoint needs besides the weights, the same for any number of ranks.
+
+        Only rank 0 gets them. Those on the CPU are not copies, so save them before the next step.
+        """
+        is_first_rank = self._shards.number == 0
+        return {key: tensor.cpu() for key, tensor in self._whole_state() if is_first_rank}
 
     def restore(self, file: Path, updates: int) -> None:
         """Take back what `tensors` gave. Raises `KeyError` if it is of other parameters."""
@@ -132,20 +147,23 @@ class Trainee:
         budget = self._regimen.token_budget
         return Reader(self._policy.network, temperature, budget, prefix_tree, self._shards)
 
-    def _for_first_rank(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        wholes = ((name, self._shards.whole(tensor)) for name, tensor in tensors.items())
-        return {name: t.to("cpu", copy=True) for name, t in wholes if not self._shards.number}
+    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
+        for key, value in self._optimizer.tensors(self._parameters).items():
+            yield f"optimizer/{key}", self._shards.whole(value)
+        for name, part in self._reference.items():
+            yield f"reference/{name}", self._shards.whole_from_part(self._parameters[name], part)
+
+    def _update_unsharded(self) -> None:
+        """Gather one tensor at a time, straight into its place."""
+        targets = {} if self._unsharded is None else self._unsharded.trainable
+        for name, parameter in self._parameters.items():
+            whole = self._shards.whole(parameter.detach())
+            if targets:
+                targets[name].detach().copy_(whole)
 
     @contextmanager
-    def _wearing(self, tensors: Mapping[str, Tensor] | None) -> Iterator[None]:
-        """In place, because FSDP2 keeps views of its own."""
-        local = self._shards.local
-        parts = {name: local(p.detach()) for name, p in self._parameters.items() if tensors}
-        own = {name: part.clone() for name, part in parts.items()}
-        try:
-            for name, part in parts.items():
-                part.copy_(local((tensors or own)[name]))
+    def _substituted(self, tensors: Mapping[str, Tensor] | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, value in (tensors or {}).items():
+                stack.enter_context(self._shards.substituted(self._parameters[name], value))
             yield
-        finally:
-            for name, part in parts.items():
-                part.copy_(own[name])

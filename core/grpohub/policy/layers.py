@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpohub.api.errors import UsageError
-from grpohub.policy.attention import attending
+from grpohub.policy.attention.interface import attending
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:

@@ -13,7 +13,7 @@ _ADVICE = {
     "over several GPUs with torchrun.",
     "sampling": "Lower sampling.cache_gb, sampling.max_rows or rollout.max_context.",
     "learning": "Lower learner.token_budget or rollout.max_context, or turn on "
-    "learner.activation_checkpointing. A micro-batch holds at least one whole episode.",
+    "learner.activation_checkpointing. A micro-batch holds at least one whole sequence.",
     "updating": "The optimiser's state does not fit: train an adapter, lower lora.rank, or shard "
     "the model over several GPUs with torchrun.",
 }

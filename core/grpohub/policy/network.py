@@ -1,15 +1,20 @@
 """The ways to run a model: on plain batches or a tree, with its output head apart."""
 
 import inspect
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from grpohub.policy.attention import IMPLEMENTATION, TreePass, attending
+from grpohub.policy.attention.chains import chain_pass
+from grpohub.policy.attention.interface import IMPLEMENTATION, AttentionSpec, TreePass, attending
+from grpohub.policy.attention.kv_cache import KVCache
 from grpohub.policy.device import Placement
+from grpohub.policy.kernels.catalog import Kernels
+from grpohub.policy.tree import Chain
 
 
 @dataclass(frozen=True)
@@ -22,12 +27,19 @@ class Network:
     """What the model's body returns, if the head can run apart from it."""
     no_tree: str | None = "it has not been probed"
     """Why this model cannot run on a prefix tree, or None if it can."""
-    cache_bytes_per_token: int = 0
+    attention_specs: tuple[AttentionSpec, ...] = ()
+    """One for each attention layer, if the model can run on a prefix tree."""
     plain_head: bool = False
     """Whether the logits are just the states times the output embeddings."""
+    kernels: Kernels = field(default_factory=Kernels)
+    """The fast kernels that passed their probes."""
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return sum(spec.bytes_per_token for spec in self.attention_specs)
 
     @cached_property
-    def _parameters(self) -> set[str]:
+    def forward_arguments(self) -> set[str]:
         return set(inspect.signature(self.model.forward).parameters)
 
     @cached_property
@@ -40,7 +52,7 @@ class Network:
 
     def call(self, ids: Tensor, **arguments: Any) -> Any:
         """The model's own forward pass. A plugin model need not take the optional arguments."""
-        optional = {"use_cache", "logits_to_keep"} - self._parameters
+        optional = {"use_cache", "logits_to_keep"} - self.forward_arguments
         arguments = {name: value for name, value in arguments.items() if name not in optional}
         with self.placement.autocast():
             return self.model(input_ids=ids, **arguments)
@@ -52,13 +64,18 @@ class Network:
         with self.placement.autocast():
             return self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
 
+    def chain_states(self, chains: Sequence[Chain], cache: KVCache | None = None) -> Tensor:
+        """The hidden states of the chains' new tokens: [tokens, hidden size]."""
+        kernel = self.kernels.varlen_attention
+        return self.tree_states(chain_pass(chains, self.placement.device, kernel, cache))
+
     def tree_states(self, tree_pass: TreePass) -> Tensor:
-        """The states of the tokens in the pass's layout: [tokens, width]."""
-        config, layout = self.model.config.get_text_config(), tree_pass.layout
+        """The hidden states of the pass's tokens: [tokens, hidden size]."""
+        config = self.model.config.get_text_config()
         with attending(config, IMPLEMENTATION), self.placement.autocast():
             output = self.model.base_model(
-                input_ids=layout.ids[None],
-                position_ids=layout.positions[None],
+                input_ids=tree_pass.ids[None],
+                position_ids=tree_pass.positions[None],
                 use_cache=False,
                 tree_pass=tree_pass,
             )

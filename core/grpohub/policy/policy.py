@@ -4,7 +4,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,12 @@ from torch import Tensor
 from grpohub.api.errors import UsageError, blame
 from grpohub.policy.adapters import fuse_adapters
 from grpohub.policy.device import Placement
+from grpohub.policy.kernels import catalog
+from grpohub.policy.kernels.patching import patch_layers
+from grpohub.policy.kernels.probes import probe_kernels
 from grpohub.policy.loading import load_base, seeded
 from grpohub.policy.memory import memory_for
+from grpohub.policy.precision import compute_dtypes, copy_to_host
 from grpohub.policy.probe import probe
 from grpohub.policy.source import Source
 
@@ -30,10 +34,6 @@ class Weights:
 
     version: int
     tensors: Mapping[str, Tensor]
-
-    def kept(self) -> "Weights":
-        """A copy that no update changes, and that takes none of a GPU's memory."""
-        return Weights(self.version, {k: v.to("cpu", copy=True) for k, v in self.tensors.items()})
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,10 @@ class Policy:
             self.probe()
 
     def probe(self) -> None:
-        self.network = probe(self.model, self.placement, len(self.tokenizer))
+        network = probe(self.model, self.placement, len(self.tokenizer))
+        kernels = probe_kernels(network, catalog.offered_kernels(self.placement))
+        patch_layers(self.model, kernels)
+        self.network = replace(network, kernels=kernels)
 
     @property
     def lora_rank(self) -> int:
@@ -135,11 +138,10 @@ class Policy:
         """The current version. Its tensors change with the next update."""
         return Weights(self.version, {name: p.detach() for name, p in self.trainable.items()})
 
-    @torch.no_grad()
-    def take(self, tensors: Mapping[str, Tensor]) -> None:
-        """Trainable weights that were updated elsewhere."""
-        for name, parameter in self.trainable.items():
-            parameter.copy_(tensors[name])
+    def copy_for_inference(self, weights: Weights) -> Weights:
+        """A copy on the CPU that no update changes, in the dtypes that the forward pass uses."""
+        dtypes = compute_dtypes(self.model, self.placement.dtype)
+        return Weights(weights.version, copy_to_host(weights.tensors, dtypes))
 
     def save(self, folder: Path) -> None:
         """Write what PEFT or transformers loads with `from_pretrained`."""

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpohub.policy.attention import TreePass
+from grpohub.policy.attention.chains import chain_pass
+from grpohub.policy.attention.interface import TreePass
 from grpohub.policy.device import Placement
-from grpohub.policy.layout import Layout
 from grpohub.policy.network import Network
 from grpohub.policy.tree import PrefixTree
 
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+LOGITS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+"""The largest relative error that rounding explains in the logits of a whole model."""
 
 
 @torch.no_grad()
@@ -38,7 +39,7 @@ def probe(model: Any, placement: Placement, vocabulary: int) -> Network:
         return replace(split, no_tree=str(error))
     except Exception as error:
         return replace(split, no_tree=f"its code fails on one ({type(error).__name__}: {error})")
-    return replace(split, no_tree=None, cache_bytes_per_token=tree_pass.bytes_per_token)
+    return replace(split, no_tree=None, attention_specs=tuple(tree_pass.specs))
 
 
 def _has_plain_head(network: Network, states: Tensor) -> bool:
@@ -55,21 +56,21 @@ def _try_tree(network: Network, rows: list[list[int]], expected: Tensor) -> Tree
     if unusual := kinds - {"full_attention", "sliding_attention"}:
         raise NotImplementedError(f"it has {' and '.join(sorted(unusual))} layers")
     tree = PrefixTree()
-    chains = [tree.grow([], row) for row in rows]
-    tree_pass = TreePass(Layout.of_chains(chains, network.placement.device))
+    chains = [tree.add(row) for row in rows]
+    tree_pass = chain_pass(chains, network.placement.device)
     states = network.tree_states(tree_pass)
-    if len(tree_pass.windows) < getattr(config, "num_hidden_layers", 1):
+    if len(tree_pass.specs) < getattr(config, "num_hidden_layers", 1):
         raise NotImplementedError("not all of its layers use transformers' attention interface")
     # The probe is shorter than any real window, so a window that is not passed on would not show.
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
-    if slides and not any(tree_pass.windows):
+    if slides and not any(spec.window for spec in tree_pass.specs):
         raise NotImplementedError("its layers do not pass on their sliding window")
-    nodes = [node for chain in chains for node in chain.path]
+    nodes = [node for chain in chains for node in chain.path.tolist()]
     _compare(network.logits(states[nodes]), expected, network.placement)
     return tree_pass
 
 
 def _compare(found: Tensor, expected: Tensor, placement: Placement) -> None:
     gap = float((found - expected).norm() / expected.norm())
-    if not gap <= _TOLERANCE[placement.dtype]:
+    if not gap <= LOGITS_TOLERANCE[placement.dtype]:
         raise NotImplementedError(f"its logits on a tree differ from plain ones by {gap:.2g}")

@@ -13,6 +13,7 @@ from grpohub.policy import products
 from grpohub.policy.adapters import beside, is_plain_lora, merged_weight
 from grpohub.policy.network import Network
 from grpohub.policy.policy import Weights
+from grpohub.policy.precision import compute_dtypes
 
 FEWEST_HALVED = 2**19
 """Weights of a layer. On a smaller one, running the adapter apart costs what halving gains."""
@@ -28,23 +29,33 @@ class Snapshot:
 
     def __init__(self, network: Network) -> None:
         self.version: int | None = None
-        # `deepcopy` takes what its memo holds for an object in place of copying it.
-        frozen = {id(p): p for p in network.model.parameters() if not p.requires_grad}
-        self.network = replace(network, model=copy.deepcopy(network.model, frozen))
-        self._parameters = dict(self.network.model.named_parameters())
+        model = _copy_for_inference(network.model, network.placement.dtype)
+        self.network = replace(network, model=model)
+        self._parameters = {name: [parameter] for name, parameter in model.named_parameters()}
         exact = network.placement.dtype == torch.float32
-        merges = exact and network.placement.device.type != "cuda"
-        layers = _linear_layers(self.network.model) if merges else ()
-        self._layers = [layer for layer in layers if not _halve(layer)]
         if not exact:
-            _round_once(self.network.model, network.placement.dtype)
+            self._untie_trained_head()
+        merges = exact and network.placement.device.type != "cuda"
+        layers = _linear_layers(model) if merges else ()
+        self._layers = [layer for layer in layers if not _halve(layer)]
         self._replaced: dict[Any, Callable[..., Tensor]] = {}
+
+    def _untie_trained_head(self) -> None:
+        """Autocast would otherwise round the float32 embedding table anew for every token."""
+        head = self.network.model.get_output_embeddings() if self.network.body_output else None
+        dtype = self.network.placement.dtype
+        if type(head) is not nn.Linear or head.weight.dtype == dtype:
+            return
+        copies = next(held for held in self._parameters.values() if held[0] is head.weight)
+        head.weight = nn.Parameter(head.weight.detach().to(dtype))
+        copies.append(head.weight)
 
     @torch.no_grad()
     def load(self, weights: Weights) -> None:
         self.release()
         for name, tensor in weights.tensors.items():
-            self._parameters[name].copy_(tensor)
+            for parameter in self._parameters[name]:
+                parameter.copy_(tensor)
         self.version = weights.version
 
     @torch.no_grad()
@@ -74,12 +85,15 @@ def _halve(layer: Any) -> bool:
     return True
 
 
-def _round_once(model: nn.Module, dtype: torch.dtype) -> None:
-    """Hold trainable linear layers in the type that autocast would round them to at every step."""
-    tables = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
-    for layer in (m for m in model.modules() if type(m) is nn.Linear):
-        if layer.weight.requires_grad and id(layer.weight) not in tables:
-            layer.to(dtype)
+def _copy_for_inference(model: nn.Module, dtype: torch.dtype) -> Any:
+    """Shares the frozen weights, and copies each trainable one straight into its compute dtype."""
+    dtypes = compute_dtypes(model, dtype)
+    # `deepcopy` takes what its memo holds for an object in place of copying it.
+    memo = {
+        id(p): nn.Parameter(p.detach().to(dtypes[name], copy=True)) if p.requires_grad else p
+        for name, p in model.named_parameters()
+    }
+    return copy.deepcopy(model, memo)
 
 
 def _linear_layers(module: nn.Module) -> Iterator[Any]:

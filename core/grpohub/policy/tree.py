@@ -1,54 +1,98 @@
-"""A prefix tree of tokens, which the sampler caches in and the learner trains on."""
+"""Finding the shared prefixes of token sequences, without a Python loop over their tokens."""
 
-from collections.abc import Iterable, MutableSequence, Sequence
+import bisect
+from collections.abc import Sequence
 from typing import NamedTuple
 
-ROOT = -1
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+# Big-endian bytes sort in the same order as the token ids do.
+_TOKEN = np.dtype(">i4")
 
 
 class Chain(NamedTuple):
     """Tokens to feed to the model: the last `len(tokens)` nodes on a path from the root."""
 
-    path: Sequence[int]
-    tokens: Sequence[int]
+    path: Ints
+    tokens: Ints
+
+
+def sequence_key(ids: Sequence[int] | Ints) -> bytes:
+    """Token ids as bytes, which hash and compare at the speed of C."""
+    return np.asarray(ids, dtype=_TOKEN).tobytes()
+
+
+def key_length(key: bytes) -> int:
+    """The number of tokens in a `sequence_key`."""
+    return len(key) // _TOKEN.itemsize
+
+
+def first_occurrences(values: Ints) -> tuple[Ints, Ints]:
+    """The index of each distinct value's first occurrence, and each value's place among those."""
+    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    in_order = np.sort(first)
+    return in_order, np.searchsorted(in_order, first[inverse])
+
+
+class PrefixIndex:
+    """A set of sequence keys, kept sorted so that the best match for a key is its neighbour."""
+
+    def __init__(self) -> None:
+        self._keys: list[bytes] = []
+
+    def add(self, key: bytes) -> None:
+        bisect.insort(self._keys, key)
+
+    def remove(self, key: bytes) -> None:
+        del self._keys[bisect.bisect_left(self._keys, key)]
+
+    def best_match(self, key: bytes) -> tuple[bytes | None, int]:
+        """The stored key that shares the longest prefix with this one, and that prefix's length."""
+        place = bisect.bisect_left(self._keys, key)
+        neighbours = self._keys[max(place - 1, 0) : place + 1]
+        matches = [(neighbour, _common_length(neighbour, key)) for neighbour in neighbours]
+        return max(matches, key=lambda match: match[1], default=(None, 0))
+
+    def longest_prefix_of(self, key: bytes) -> bytes | None:
+        """The longest stored key that this one starts with, or equals."""
+        while place := bisect.bisect_right(self._keys, key):
+            candidate = self._keys[place - 1]
+            if key.startswith(candidate):
+                return candidate
+            key = key[: _common_length(candidate, key) * _TOKEN.itemsize]
+        return None
 
 
 class PrefixTree:
-    """Gives each distinct prefix a node number. A path lists one sequence's nodes.
-
-    Numbers count up from 0, and those of pruned nodes are used again.
-    """
+    """Numbers the distinct prefixes of sequences from 0. A path lists one sequence's nodes."""
 
     def __init__(self) -> None:
-        self._children: dict[tuple[int, int], int] = {}
-        self._free: list[int] = []
+        self._index = PrefixIndex()
+        self._paths: dict[bytes, Ints] = {}
+        self._size = 0
 
     def __len__(self) -> int:
-        return len(self._children)
+        return self._size
 
-    def follow(self, path: MutableSequence[int], ids: Sequence[int]) -> None:
-        """Extend `path`, which covers the start of `ids`, as far as the tree already goes."""
-        node: int | None = path[-1] if path else ROOT
-        for position in range(len(path), len(ids)):
-            node = self._children.get((node, ids[position]))  # type: ignore[arg-type]
-            if node is None:
-                return
-            path.append(node)
-
-    def grow(
-        self, path: MutableSequence[int], ids: Sequence[int], limit: int | None = None
-    ) -> Chain:
-        """Extend `path` along `ids`, adding at most `limit` nodes. Returns the added ones."""
-        self.follow(path, ids)
-        tokens = ids[len(path) :][:limit]
-        for token in tokens:
-            node = self._free.pop() if self._free else len(self._children)
-            self._children[path[-1] if path else ROOT, token] = node
-            path.append(node)
+    def add(self, ids: Sequence[int] | Ints) -> Chain:
+        """Add a sequence. The chain holds its path, and the tokens that the tree did not have."""
+        key = sequence_key(ids)
+        match, shared = self._index.best_match(key)
+        tokens = np.asarray(ids[shared:], dtype=np.int64)
+        path = np.arange(self._size - shared, self._size + len(tokens))
+        if match is not None:
+            path[:shared] = self._paths[match][:shared]
+        if len(tokens):
+            self._index.add(key)
+            self._paths[key] = path
+            self._size += len(tokens)
         return Chain(path, tokens)
 
-    def prune(self, paths: Iterable[Sequence[int]]) -> None:
-        """Drop every node that lies on none of these paths."""
-        kept = set().union(*paths)
-        self._free += [node for node in self._children.values() if node not in kept]
-        self._children = {edge: node for edge, node in self._children.items() if node in kept}
+
+def _common_length(one: bytes, other: bytes) -> int:
+    length = min(key_length(one), key_length(other))
+    differs = np.frombuffer(one, np.int32, length) != np.frombuffer(other, np.int32, length)
+    return int(differs.argmax()) if differs.any() else length

@@ -170,13 +170,9 @@ class _TemplateTranscript:
 
     def _split(self, ids: list[int], opened: bool) -> tuple[list[int], list[int]]:
         """The ids inside a thinking block and those after it, without the tags."""
-        decode, places = self._codec.decode, range(len(ids) + 1)
-        start = (
-            0
-            if opened
-            else bisect.bisect_left(places, True, key=lambda n: THINK in decode(ids[:n]))
-        )
-        end = bisect.bisect_left(places, True, key=lambda n: END_THINK in decode(ids[:n]))
+        decode = self._codec.decode
+        start = 0 if opened else self._tokens_through(THINK, ids)
+        end = self._tokens_through(END_THINK, ids)
         if end > len(ids):
             return self._trimmed(ids[start:]), []
         tag = next(n for n in reversed(range(end)) if END_THINK in decode(ids[n:end]))
@@ -184,6 +180,20 @@ class _TemplateTranscript:
         after = end - bool(decode(ids[tag:end]).partition(END_THINK)[2].strip())
         return self._trimmed(ids[start:tag]), self._trimmed(ids[after:])
 
+    def _tokens_through(self, tag: str, ids: list[int]) -> int:
+        """The fewest leading tokens whose text has the tag, or one more than all if none has."""
+        decode = self._codec.decode
+        tag_id = self._codec.controls.get(tag)
+        # The model may have spelled the tag out in pieces before it used the tag's own token.
+        if tag_id in ids and tag not in decode(ids[: ids.index(tag_id)]):
+            return ids.index(tag_id) + 1
+        return bisect.bisect_left(range(len(ids) + 1), True, key=lambda n: tag in decode(ids[:n]))
+
     def _trimmed(self, ids: list[int]) -> list[int]:
-        inked = [n for n, token in enumerate(ids) if self._codec.decode([token]).strip()]
-        return ids[inked[0] : inked[-1] + 1] if inked else []
+        """The ids without the whitespace tokens at either end."""
+        start, end = 0, len(ids)
+        while start < end and not self._codec.decode([ids[start]]).strip():
+            start += 1
+        while start < end and not self._codec.decode([ids[end - 1]]).strip():
+            end -= 1
+        return ids[start:end]

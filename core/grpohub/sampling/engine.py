@@ -1,113 +1,223 @@
-"""Continuous batching over a prefix tree of cached keys and values.
+"""Continuous batching over a paged KV cache with prefix caching.
 
 Every distinct prefix is computed and stored once. So a group shares its prompt, rows that are
-still identical share a decoding step, and a later turn finds its history in the cache.
+still identical share their slots, and a later turn finds its history in the cache.
 """
 
 from collections import deque
+from collections.abc import Iterator
 from threading import Event
 
-from grpohub.policy.attention import KeyValueStore, TreePass
-from grpohub.policy.layout import Layout
-from grpohub.policy.network import Network
-from grpohub.policy.tree import Chain, PrefixTree
-from grpohub.sampling.replay import Replayer, can_replay
-from grpohub.sampling.rows import Row, draw
+import numpy as np
+import torch
 
-PREFILL_TOKENS = 1024
+from grpohub.policy.attention.kv_cache import KVCache
+from grpohub.policy.network import Network
+from grpohub.policy.tree import Chain, Ints, first_occurrences, sequence_key
+from grpohub.sampling.cache_budget import CacheBudget, prefill_tokens
+from grpohub.sampling.decoder_probe import choose_decoder
+from grpohub.sampling.decoders import DecodeStep, PageTable
+from grpohub.sampling.prefix_cache import PrefixCache
+from grpohub.sampling.rows import Row, TokenDraw
+
+NARROWEST_PAGE_TABLE = 4096
+"""A wider table needs new CUDA graphs, so its width starts high and doubles."""
 
 
 class Engine:
-    """Decodes at most `max_rows` rows at once, in a cache of `capacity` tokens."""
+    """Decodes at most `max_rows` rows at once.
 
-    def __init__(self, network: Network, max_rows: int, capacity: int) -> None:
-        self._network, self._max_rows, self._capacity = network, max_rows, capacity
+    A row is admitted only if the cache can hold it up to its token limit, so none is preempted.
+    The last token of a running row has a slot in the page table, but has not been computed yet.
+    """
+
+    def __init__(self, network: Network, max_rows: int, budget: CacheBudget) -> None:
+        self._network = network
+        self._device = network.placement.device
+        self._max_rows = max_rows
+        self._budget = budget
+        self.kv_cache = KVCache(network.attention_specs, self._device)
+        self.decoder, decoder_names = choose_decoder(network, self.kv_cache)
+        attention_names = network.kernels.names("varlen_attention")
+        self.fast_paths = ["prefix caching", *attention_names, *decoder_names]
         self.tokens_computed = 0
-        self._replays = can_replay(network)
-        self._allot(capacity)
+        self._page_table: PageTable = np.zeros((max_rows, 0), dtype=np.int32)
+        self._last_ids = np.zeros(max_rows, dtype=np.int64)
+        self._last_positions = np.zeros(max_rows, dtype=np.int64)
+        self.clear()
 
     def clear(self) -> None:
-        """Forget the cache, and free its memory unless graphs hold it."""
-        self._tree = PrefixTree()
-        if self._replayer is None:
-            self._allot(self._capacity)
+        """Forget what is cached, and free the cache's memory."""
+        self.kv_cache.release()
+        self.prefix_cache = PrefixCache(capacity=0)
+        self._running: dict[int, Row] = {}
+        """By their row of the page table, in the order of admission."""
+        self._free_table_rows = list(reversed(range(self._max_rows)))
+        self._reserved_slots = 0
+        """Those that the running rows may still need."""
+        self._disposable_prompt: bytes | None = None
 
-    def _allot(self, capacity: int) -> None:
-        self._tree, self._store = PrefixTree(), KeyValueStore(capacity)
-        self._replayer = Replayer(self._network, self._store) if self._replays else None
+    def sequences_that_fit(self, length: int) -> int:
+        """How many sequences of this length the cache could hold now, if they shared nothing."""
+        return self._budget.measure() // (length * self._network.cache_bytes_per_token)
 
     def run(self, rows: list[Row], stop: Event) -> None:
         """Decode until every row has finished."""
-        longest = max(len(row.ids) + row.request.max_tokens for row in rows)
-        if longest > self._store.capacity:
-            self._allot(longest)
-        waiting, active = deque(rows), list[Row]()
-        final = all(row.request.final for row in rows)
         try:
-            while (waiting or active) and not stop.is_set():
-                self._forward(active, self._plan(active, waiting))
-                count, active = len(active), [row for row in active if not row.finished]
-                # Waiting rows take the freed places, so memory does not grow with the batch.
-                if final and waiting and len(active) < count:
-                    self._drop_unneeded(active, waiting)
+            self._make_room(max(row.max_length for row in rows))
+            waiting = self._admission_order(rows)
+            running_after_admission = -1
+            while (waiting or self._running) and not stop.is_set():
+                # Only a row that finishes can make room for another.
+                if waiting and len(self._running) != running_after_admission:
+                    running_after_admission = self._admit(waiting)
+                if self._running:
+                    self._decode()
         except BaseException:
-            self.clear()  # the tree may name nodes that were never computed
+            # The prefix cache may name slots that were never computed.
+            self.clear()
             raise
 
-    def _drop_unneeded(self, active: list[Row], waiting: deque[Row]) -> None:
-        for row in waiting:
-            self._tree.follow(row.path, row.ids)
-        self._tree.prune(row.path for row in (*active, *waiting))
+    def _make_room(self, longest: int) -> None:
+        cache = self.prefix_cache
+        if not cache.capacity:
+            cache.capacity = self._budget.measure() // self._network.cache_bytes_per_token
+        cache.capacity = max(cache.capacity, longest)
+        if longest > self._page_table.shape[1]:
+            width = max(NARROWEST_PAGE_TABLE, 1 << (longest - 1).bit_length())
+            self._page_table = np.zeros((self._max_rows, width), dtype=np.int32)
 
-    def _plan(self, active: list[Row], waiting: deque[Row]) -> list[Chain]:
-        """Choose this pass's tokens, and move the rows that there is room for into `active`."""
-        chains: list[Chain] = []
-        fed: set[int] = set()
-        budget, index = PREFILL_TOKENS, 0
-        while index < len(active) or (budget > 0 and self._admit(active, waiting)):
-            row, index = active[index], index + 1
-            chain = self._tree.grow(row.path, row.ids, limit=max(budget, 1))
-            if not chain.tokens and row.path[-1] not in fed:
-                chain = Chain(row.path, row.ids[-1:])  # cached, but its logits are not
-            if chain.tokens:
-                chains.append(chain)
-                fed.update(row.path[-len(chain.tokens) :])
-                budget -= len(chain.tokens) - 1
-        return chains
+    def _admission_order(self, rows: list[Row]) -> deque[Row]:
+        """Rows that share a prefix are neighbours, so they find each other's slots."""
+        ordered = sorted(rows, key=lambda row: row.prompt_key)
+        cache = self.prefix_cache
+        if sum(row.max_length for row in rows) > cache.capacity:
+            # Rows whose history is cached go first, before the others can evict it.
+            ordered.sort(key=lambda row: -len(cache.match(row.prompt_key)))
+        return deque(ordered)
 
-    def _admit(self, active: list[Row], waiting: deque[Row]) -> bool:
-        if not waiting or len(active) >= self._max_rows:
-            return False
-        row = waiting[0]
-        self._tree.follow(row.path, row.ids)
-        if not self._fits([*active, row]):
-            # First drop what no row needs; then, if nothing could run, what others will need.
-            self._drop_unneeded(active, waiting)
-            if not active and not self._fits([row]):
-                self._tree.prune([row.path])
-                for other in list(waiting)[1:]:
-                    del other.path[:]
-        if not self._fits([*active, row]):
-            return False
-        active.append(waiting.popleft())
-        return True
+    def _admit(self, waiting: deque[Row]) -> int:
+        """Start the waiting rows that there is room for. Returns how many then were running."""
+        chains: dict[int, Chain] = {}
+        while waiting and self._free_table_rows:
+            chain = self._allocate_prompt(waiting[0])
+            if chain is None:
+                self._budget.note_shortage(len(self._running), len(waiting))
+                break
+            table_row = self._free_table_rows.pop()
+            row = self._running[table_row] = waiting.popleft()
+            self._page_table[table_row, : len(chain.path)] = chain.path
+            self._last_ids[table_row] = row.ids[-1]
+            self._last_positions[table_row] = len(row.ids) - 1
+            chains[table_row] = chain
+        running = len(self._running)
+        if chains:
+            self._grow_kv_cache()
+            longest = max(len(chain.path) for chain in chains.values())
+            self.decoder.load_rows(self._page_table, np.array(list(chains)), longest)
+            self._prefill(chains)
+        return running
 
-    def _fits(self, rows: list[Row]) -> bool:
-        """Whether the cache can hold these rows even if each runs to its token limit."""
-        needed = sum(len(r.request.prompt) + r.request.max_tokens - len(r.path) for r in rows)
-        return len(self._tree) + needed <= self._store.capacity
+    def _allocate_prompt(self, row: Row) -> Chain | None:
+        """Give the row's prompt its slots, if the row fits. The chain has the tokens to compute."""
+        cache = self.prefix_cache
+        cached = cache.match(row.prompt_key)
+        tokens = np.array(row.ids[len(cached) :], dtype=np.int64)
+        future_slots = row.request.max_tokens - 1
+        needed = cache.count_unpinned(cached) + len(tokens) + future_slots
+        if cache.slots_pinned + self._reserved_slots + needed > cache.capacity:
+            return None
+        self._reserved_slots += future_slots
+        cache.pin(cached)
+        if self._disposable_prompt not in (None, row.prompt_key):
+            cache.discard(self._disposable_prompt)
+        path = np.concatenate([cached, cache.allocate(np.ones_like(tokens))])
+        cache.insert(row.prompt_key, path)
+        # A last turn's prompt serves only the next row, so memory does not grow with the batch.
+        self._disposable_prompt = row.prompt_key if row.request.final else None
+        return Chain(path, tokens)
 
-    def _forward(self, active: list[Row], chains: list[Chain]) -> None:
-        states = self._replayer.states(chains) if self._replayer else None
-        if states is None:
-            layout = Layout.of_chains(chains, self._network.placement.device)
-            states = self._network.tree_states(TreePass(layout, self._store))
-        self.tokens_computed += len(states)
-        if ready := [row for row in active if len(row.path) == len(row.ids)]:
-            fed = [node for path, tokens in chains for node in path[-len(tokens) :]]
-            place = {node: index for index, node in enumerate(fed)}
-            ends = {node: i for i, node in enumerate(dict.fromkeys(row.path[-1] for row in ready))}
-            logits = self._network.logits(states[[place[node] for node in ends]])
-            if len(ends) < len(ready):
-                logits = logits[[ends[row.path[-1]] for row in ready]]
-            draw(ready, logits)
+    def _grow_kv_cache(self) -> None:
+        cache = self.prefix_cache
+        needed = max(cache.slots_touched, cache.slots_used + self._reserved_slots)
+        needed = min(needed, cache.capacity)
+        if needed > self.kv_cache.capacity:
+            self.kv_cache.grow(min(2 * needed, cache.capacity), cache.slots_touched)
+
+    def _prefill(self, chains: dict[int, Chain]) -> None:
+        """Compute the prompts' new tokens, and sample for the rows whose last token is among them.
+
+        A row whose whole prompt was cached gets its logits from the next decode step.
+        """
+        table_rows = np.array(list(chains))
+        last_slots = np.array([chain.path[-1] for chain in chains.values()])
+        last_states = []
+        places: dict[int, int] = {}
+        for part in _split_chains(list(chains.values()), prefill_tokens(self._device)):
+            states = self._network.chain_states(part, self.kv_cache)
+            self.tokens_computed += len(states)
+            slots = np.concatenate([path[-len(tokens) :] for path, tokens in part])
+            ends = np.flatnonzero(np.isin(slots, last_slots))
+            last_states.append(states[torch.from_numpy(ends)])
+            for slot in slots[ends].tolist():
+                places[slot] = len(places)
+        if places:
+            is_ready = np.isin(last_slots, list(places))
+            logits = self._network.logits(torch.cat(last_states))
+            logits = logits[[places[slot] for slot in last_slots[is_ready].tolist()]]
+            rows = [self._running[table_row] for table_row in table_rows[is_ready].tolist()]
+            tokens = TokenDraw(rows, self._device).append_from(logits)
+            self._advance(rows, table_rows[is_ready], tokens)
+
+    def _decode(self) -> None:
+        rows = list(self._running.values())
+        table_rows = np.array(list(self._running))
+        positions = self._last_positions[table_rows]
+        slots = self._page_table[table_rows, positions].astype(np.int64)
+        draw = TokenDraw(rows, self._device)
+        step = DecodeStep(self._last_ids[table_rows], positions, slots, table_rows)
+        logits, computed = self.decoder.decode(step)
+        self.tokens_computed += computed
+        self._advance(rows, table_rows, draw.append_from(logits))
+
+    def _advance(self, rows: list[Row], table_rows: Ints, tokens: Ints) -> None:
+        """Retire the rows that these tokens finished, and give the others' tokens a slot."""
+        finished = np.array([row.finished for row in rows])
+        for table_row in table_rows[finished].tolist():
+            self._retire(table_row)
+        table_rows = table_rows[~finished]
+        tokens = tokens[~finished]
+        positions = self._last_positions[table_rows]
+        parents = self._page_table[table_rows, positions].astype(np.int64)
+        _, places = first_occurrences(parents << 32 | tokens)
+        slots = self.prefix_cache.allocate(pins=np.bincount(places))
+        self._reserved_slots -= len(table_rows)
+        self._page_table[table_rows, positions + 1] = slots[places]
+        self._last_positions[table_rows] = positions + 1
+        self._last_ids[table_rows] = tokens
+
+    def _retire(self, table_row: int) -> None:
+        row = self._running.pop(table_row)
+        path = self._page_table[table_row, : len(row.ids) - 1].astype(np.int64)
+        if not row.request.final:
+            self.prefix_cache.insert(sequence_key(row.ids[:-1]), path)
+        self.prefix_cache.unpin(path)
+        self._reserved_slots -= row.max_length - len(row.ids)
+        self._free_table_rows.append(table_row)
+
+
+def _split_chains(chains: list[Chain], budget: int) -> Iterator[list[Chain]]:
+    """The chains' new tokens in order, in passes of at most `budget` tokens."""
+    part: list[Chain] = []
+    room = budget
+    for path, tokens in chains:
+        while len(tokens):
+            taken, tokens = tokens[:room], tokens[room:]
+            part.append(Chain(path[: len(path) - len(tokens)], taken))
+            room -= len(taken)
+            if not room:
+                yield part
+                part = []
+                room = budget
+    if part:
+        yield part

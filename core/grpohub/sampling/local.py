@@ -7,13 +7,17 @@ from concurrent.futures import CancelledError, Future
 
 import torch
 
+from grpohub.api.errors import describe
 from grpohub.policy.memory import memory_for
+from grpohub.policy.network import Network
 from grpohub.policy.policy import Policy, Weights
 from grpohub.policy.snapshot import Snapshot
+from grpohub.sampling.cache_budget import CacheBudget
 from grpohub.sampling.engine import Engine
+from grpohub.sampling.padded_engine import PaddedEngine
 from grpohub.sampling.protocol import Completion, Request
 from grpohub.sampling.rows import Row
-from grpohub.sampling.simple import decode_simply
+from grpohub.sampling.simple import SimpleEngine
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +25,35 @@ log = logging.getLogger(__name__)
 class LocalSampler:
     """Samples from its own copy of the policy's weights. Threads that call it take turns."""
 
-    def __init__(self, policy: Policy, max_rows: int = 64, cache_bytes: int = 2**31) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        max_rows: int = 64,
+        cache_bytes: int | None = None,
+        beside_learner: bool = False,
+    ) -> None:
+        """Without `cache_bytes` the cache sizes itself, and leaves room if `beside_learner`."""
+        self._turn = threading.RLock()
+        self._closed = threading.Event()
+        self._max_rows = max_rows
         with memory_for("loading"):
-            self._snapshot, self._max_rows = Snapshot(policy.network), max_rows
-        self._turn, self._closed = threading.RLock(), threading.Event()
-        network = self._snapshot.network
-        self.engine = None
-        if network.no_tree:
-            log.info("Sampling shares no prefixes with this model: %s.", network.no_tree)
-        else:
-            self.engine = Engine(network, max_rows, cache_bytes // network.cache_bytes_per_token)
-        self.load(policy.weights())
+            self._snapshot = Snapshot(policy.network)
+            self._snapshot.load(policy.weights())
+            self._network = self._snapshot.network
+            self._budget = CacheBudget(self._network, max_rows, cache_bytes, beside_learner)
+            self.engine = _choose_engine(self._network, max_rows, self._budget)
+
+    def describe(self, max_tokens: int) -> list[str]:
+        """Lines for the log: how many replies of this length fit, and which fast paths are on."""
+        fused = self._network.kernels.names("rms_norm", "fuse_rotary", "swiglu")
+        lines = [f"Sampler fast paths: {', '.join([*self.engine.fast_paths, *fused]) or 'none'}."]
+        if not isinstance(self.engine, SimpleEngine):
+            lines.append(
+                f"KV cache: up to {self._budget.measure() / 2**30:.1f} GB, which fits "
+                f"{self.engine.sequences_that_fit(max_tokens):,} sequences of {max_tokens:,} "
+                f"tokens. At most {self._max_rows} decode at once."
+            )
+        return lines
 
     @property
     def version(self) -> int | None:
@@ -47,8 +69,10 @@ class LocalSampler:
         """Free what the next `sample` can build again, so that the learner has the memory."""
         with self._turn:
             self._snapshot.release()
-            if self.engine is not None:
-                self.engine.clear()
+            self.engine.clear()
+            if self._network.placement.device.type == "cuda":
+                # A small tensor of the learner's would otherwise pin a large block of the cache's.
+                torch.cuda.empty_cache()
 
     def close(self) -> None:
         """Cancel what another thread is sampling."""
@@ -64,10 +88,24 @@ class LocalSampler:
         rows = [Row(request) for request in requests]
         with self._turn, torch.inference_mode(), memory_for("sampling"):
             self._snapshot.prepare()
-            if self.engine is None:
-                decode_simply(self._snapshot.network, rows, self._max_rows, self._closed)
-            elif rows:
+            if rows:
                 self.engine.run(rows, self._closed)
             if self._closed.is_set():
                 raise CancelledError
             return [row.completion(self.version) for row in rows]
+
+
+@torch.inference_mode()
+def _choose_engine(
+    network: Network, max_rows: int, budget: CacheBudget
+) -> Engine | PaddedEngine | SimpleEngine:
+    if network.no_tree is None:
+        return Engine(network, max_rows, budget)
+    log.info("Sampling uses no prefix tree with this model: %s.", network.no_tree)
+    # Third-party model code may fail in any way when it is called in a way it does not expect.
+    try:
+        return PaddedEngine(network, max_rows, budget)
+    except Exception as error:
+        cause = str(error) if isinstance(error, NotImplementedError) else describe(error)
+        log.info("Only prompts of equal length are batched, and no turn is cached: %s.", cause)
+        return SimpleEngine(network, max_rows)

@@ -1,6 +1,5 @@
-"""Replies in the making, and drawing their next tokens."""
+"""Completions in progress, and sampling their next tokens."""
 
-from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,7 +7,10 @@ import torch
 from torch import Tensor
 
 from grpohub.api.errors import RunError
+from grpohub.policy.tree import Ints, sequence_key
 from grpohub.sampling.protocol import Completion, Request
+
+VOCABULARY_BLOCK = 128
 
 
 class Row:
@@ -16,44 +18,88 @@ class Row:
 
     def __init__(self, request: Request) -> None:
         self.request = request
+        self.prompt_key = sequence_key(request.prompt)
         self.ids = list(request.prompt)
         self.logprobs: list[float] = []
-        self.path = array("q")
-        """The cache nodes of the tokens that the model has seen. numpy reads an array at once."""
-        self.random = np.random.default_rng(request.seed)
+        self.rng = np.random.default_rng(request.seed)
+        self.finished = False
 
     @property
-    def ended(self) -> bool:
-        return bool(self.logprobs) and self.ids[-1] in self.request.stop_ids
+    def max_length(self) -> int:
+        """The length of its prompt and completion if it runs to its token limit."""
+        return len(self.request.prompt) + self.request.max_tokens
 
-    @property
-    def finished(self) -> bool:
-        return self.ended or len(self.logprobs) >= self.request.max_tokens
+    def append(self, token: int, logprob: float) -> None:
+        self.ids.append(token)
+        self.logprobs.append(logprob)
+        request = self.request
+        self.finished = token in request.stop_ids or len(self.logprobs) >= request.max_tokens
 
     def completion(self, version: int | None) -> Completion:
         ids = self.ids[len(self.request.prompt) :]
-        return Completion(ids, self.logprobs, not self.ended, version)
+        cut_off = ids[-1] not in self.request.stop_ids
+        return Completion(ids, self.logprobs, cut_off, version)
 
 
-def draw(rows: Sequence[Row], logits: Tensor) -> None:
-    """Append a token to each row, from float32 `logits` [rows, vocabulary]."""
-    dice = [(row.request.temperature, 1 - row.random.random()) for row in rows]
-    temperature, uniform = torch.tensor(dice, device=logits.device).T[:, :, None]
-    greedy = temperature == 0
-    if any(row.request.temperature not in (0, 1) for row in rows):
-        logits = logits / temperature.masked_fill(greedy, 1)
-    probabilities = logits.softmax(-1)
-    # Inverse-CDF sampling needs no sort. `uniform` is in (0, 1], so the token has mass.
-    cumulative = probabilities.cumsum(-1)
-    tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:])
-    if any(row.request.temperature == 0 for row in rows):
-        tokens = torch.where(greedy, logits.argmax(-1, keepdim=True), tokens)
-    tokens = tokens.clamp_(max=logits.shape[1] - 1)
-    logprobs = probabilities.gather(1, tokens).log()[:, 0].tolist()
-    if not np.isfinite(logprobs).all():
-        raise RunError(
-            "the model's logits are not finite. If training caused that, lower optimizer.lr."
+class TokenDraw:
+    """One token for each of these rows.
+
+    Make it before the forward pass is launched: its copy to a GPU waits for all earlier work.
+    """
+
+    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
+        self._rows = rows
+        self._temperatures = np.array([row.request.temperature for row in rows])
+        uniforms = 1 - np.array([row.rng.random() for row in rows])
+        columns = np.stack([self._temperatures, uniforms]).astype(np.float32)
+        self._columns = torch.from_numpy(columns).to(device)[:, :, None]
+
+    def append_from(self, logits: Tensor) -> Ints:
+        """Append a token to each row from float32 `logits` [rows, vocabulary], and return them."""
+        greedy = self._temperatures == 0
+        tokens, logprobs = sample_tokens(
+            logits,
+            *self._columns,
+            any_scaled=bool((self._temperatures[~greedy] != 1).any()),
+            any_greedy=bool(greedy.any()),
         )
-    for row, token, logprob in zip(rows, tokens[:, 0].tolist(), logprobs, strict=True):
-        row.ids.append(token)
-        row.logprobs.append(logprob)
+        if not np.isfinite(logprobs).all():
+            raise RunError(
+                "the model's logits are not finite. If training caused that, lower optimizer.lr."
+            )
+        for row, token, logprob in zip(self._rows, tokens.tolist(), logprobs.tolist(), strict=True):
+            row.append(token, logprob)
+        return tokens
+
+
+def sample_tokens(
+    logits: Tensor, temperature: Tensor, uniform: Tensor, *, any_scaled: bool, any_greedy: bool
+) -> tuple[Ints, np.ndarray]:
+    """Each row's token and its log-prob. `temperature` and `uniform` are [rows, 1]."""
+    if any_scaled:
+        logits = logits / temperature.masked_fill(temperature == 0, 1)
+    probabilities = logits.softmax(-1)
+    tokens = _inverse_cdf(probabilities, uniform)
+    if any_greedy:
+        tokens = torch.where(temperature == 0, logits.argmax(-1, keepdim=True), tokens)
+    logprobs = probabilities.gather(1, tokens).log()
+    return tokens[:, 0].cpu().numpy(), logprobs[:, 0].cpu().numpy()
+
+
+def _inverse_cdf(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """Find a block of the vocabulary and then a token in it, which avoids one long serial sum.
+
+    `uniform` is in (0, 1], so the token has mass. The clamps keep NaN logits within bounds.
+    """
+    rows, vocabulary = probabilities.shape
+    if padding := -vocabulary % VOCABULARY_BLOCK:
+        probabilities = torch.nn.functional.pad(probabilities, (0, padding))
+    blocks = probabilities.view(rows, -1, VOCABULARY_BLOCK)
+    upper_bounds = blocks.sum(-1).cumsum(-1)
+    target = uniform * upper_bounds[:, -1:]
+    block = torch.searchsorted(upper_bounds, target).clamp_(max=blocks.shape[1] - 1)
+    lower = torch.nn.functional.pad(upper_bounds, (1, 0)).gather(1, block)
+    fraction = (target - lower) / (upper_bounds.gather(1, block) - lower)
+    within = blocks.gather(1, block[:, :, None].expand(rows, 1, VOCABULARY_BLOCK))[:, 0].cumsum(-1)
+    offset = torch.searchsorted(within, fraction * within[:, -1:])
+    return (block * VOCABULARY_BLOCK + offset).clamp_(max=vocabulary - 1)

@@ -123,9 +123,9 @@ class Sampling(Table):
     max_kl: PositiveFloat | None = None
     """The run stops if `staleness/kl` exceeds this. If not given, 0.05 (1 + lag) squared."""
     max_rows: PositiveInt | None = None
-    """Replies that the local sampler decodes at once. 64 on a CPU, 256 on a GPU."""
-    cache_gb: PositiveFloat = 2.0
-    """Its memory for cached keys and values. One longer episode still fits."""
+    """Replies that the local sampler decodes at once. 64 on a CPU, 512 on a GPU."""
+    cache_gb: PositiveFloat | None = None
+    """The most memory for its KV cache. On CUDA what is free, and elsewhere 2."""
 
     @property
     def urls(self) -> list[str]:

@@ -3,9 +3,11 @@
 import sys
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from grpohub.api.errors import RunError, UsageError
+from grpohub.policy.cpu_threads import yielding_to_other_processes
 from grpohub.policy.policy import Policy, Weights
 from grpohub.rollout.chat import Chat, TemplateChat
 from grpohub.rollout.model_player import ModelPlayer
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
     from grpohub.sampling.vllm.fingerprint import Read
     from grpohub.sampling.vllm.sampler import VllmSampler
 
-ROWS_ON_CPU, ROWS_ON_GPU = 64, 256
+ROWS_ON_CPU, ROWS_ON_GPU = 64, 512
 
 
 class Actor:
@@ -41,19 +43,30 @@ class Actor:
         self.remember()
         on_cpu = policy.placement.device.type == "cpu"
         self.max_rows = settings[0].sampling.max_rows or (ROWS_ON_CPU if on_cpu else ROWS_ON_GPU)
+        self._longest_reply = max(each.sampling.max_tokens for each in settings)
         self.sampler = self._start_sampler(settings, read)
+        self._stack = ExitStack()
+        if on_cpu:
+            self._stack.enter_context(yielding_to_other_processes())
 
     def _start_sampler(
         self, settings: Sequence[Settings], read: "Read"
     ) -> "LocalSampler | VllmSampler":
         sampling = settings[0].sampling
         if sampling.backend == "local":
-            return LocalSampler(self.policy, self.max_rows, int(sampling.cache_gb * 2**30))
+            cache_bytes = None if sampling.cache_gb is None else int(sampling.cache_gb * 2**30)
+            return LocalSampler(self.policy, self.max_rows, cache_bytes, sampling.overlap)
         from grpohub.training.serving import start_vllm
 
         sampler = start_vllm(self.policy, settings, read)
         self._positions = min(self._positions or sys.maxsize, sampler.context)
         return sampler
+
+    def describe_sampler(self) -> list[str]:
+        """Lines for the log. A vLLM server has a log of its own."""
+        if isinstance(self.sampler, LocalSampler):
+            return self.sampler.describe(self._longest_reply)
+        return []
 
     def restore(self, version: int, history: list[Weights]) -> None:
         """The policy was loaded from a checkpoint, after this many updates."""
@@ -82,7 +95,7 @@ class Actor:
     def remember(self) -> None:
         """Call after each update."""
         if self._lag:
-            self.history.append(self.policy.weights().kept())
+            self.history.append(self.policy.copy_for_inference(self.policy.weights()))
 
     def hand_over(self, lagged: bool = True) -> None:
         """Give the sampler the lagged weights or the newest, and confirm that it has them."""
@@ -101,4 +114,5 @@ class Actor:
             self.sampler.release()
 
     def close(self) -> None:
+        self._stack.close()
         self.sampler.close()

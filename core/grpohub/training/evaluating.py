@@ -74,4 +74,6 @@ def model_players(mix: Mix, source: Source, temperature: float, stack: ExitStack
     each = [plan.settings for plan in mix.plans]
     actor = Actor(policy, each, lambda groups, tensors: reader.logprobs(groups), lag=0)
     stack.callback(actor.close)
+    for line in actor.describe_sampler():
+        log.info("%s", line)
     return [actor.player(settings, temperature) for settings in each]

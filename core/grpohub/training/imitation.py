@@ -36,10 +36,10 @@ class Imitation:
                 build_arena(course.plan, scored=False).play([course.order.draw(0)], 1, solver)
 
     def prepare(self, setup: Setup) -> None:
-        from grpohub.algorithm.objective import Objective
+        from grpohub.algorithm.objective import Objective, per_token
 
         self._setup, actor = setup, setup.actor
-        setup.trainee.aim(Objective(_surprise), 1.0)
+        setup.trainee.aim(Objective(per_token(_surprise)), 1.0)
         self._players = {
             course: Demonstrator(actor.chat, *actor.limits(course.plan.settings))
             for course in setup.curriculum.trained

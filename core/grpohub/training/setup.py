@@ -1,5 +1,6 @@
 """Everything that a run needs, built so that mistakes show before the model loads."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ from grpohub.training.team import Team
 
 if TYPE_CHECKING:
     from grpohub.learning.trainee import Regimen
+
+log = logging.getLogger(__name__)
 
 TOKEN_BUDGET_ON_CPU, TOKEN_BUDGET_ON_GPU = 1280, 8192
 
@@ -52,7 +55,7 @@ class Setup:
         from grpohub.training.policies import policy_loader
 
         load, sampling = policy_loader(settings, source), settings.sampling
-        # Beside a team's shards this one is whole: it is what is saved and handed over.
+        # Under FSDP, rank 0 also keeps this unsharded copy for checkpoints and weight sync.
         policy = load()
         if team is None or sampling.backend == "local":
             policy.place()
@@ -63,7 +66,7 @@ class Setup:
         self.settings = settings.model_copy(update=self._filled)
         regimen = _regimen(self.settings)
         self.trainee = (
-            team.trainee(load, regimen, self.interrupts.deferred)
+            team.trainee(load, regimen, policy, self.interrupts.deferred)
             if team
             else Trainee(policy, regimen)
         )
@@ -93,6 +96,11 @@ class Setup:
         ranks = self._team.rank.count if self._team else 1
         return self.actor.policy.placement.describe() | {"ranks": ranks}
 
+    def log_fast_paths(self) -> None:
+        for line in self.actor.describe_sampler():
+            log.info("%s", line)
+        log.info("Learner fast paths: %s.", ", ".join(self.trainee.fast_paths()) or "none")
+
     def update(self, step: int) -> Metrics:
         """Apply the gradient that is on the weights."""
         self.interrupts.hold()
@@ -100,8 +108,6 @@ class Setup:
         metrics, updates = self.trainee.step((step - 1) / self.settings.steps)
         if policy.version != updates:
             policy.version = updates
-            if self._team:
-                policy.take(self.trainee.whole_weights())
             self.actor.remember()
         return metrics
 

@@ -96,6 +96,7 @@ class Start:
             where += f", {team.rank.count} ranks" if team else ""
             title = f"{mix.settings.model} on {mix.label} ({where})"
             progress.start(title, setup.settings.steps, folder.path, keeper.state.step)
+            setup.log_fast_paths()
             with trackers.following(folder, tomllib.loads(config), keeper.next_step):
                 loop.run(setup, method, folder, keeper, trackers)
             result = _result(folder, keeper)

@@ -40,11 +40,13 @@ class Team:
         self,
         load: Callable[[], Policy],
         regimen: Regimen,
+        unsharded: Policy,
         undisturbed: Callable[[], AbstractContextManager[None]],
     ) -> Trainee:
         """Stands for one trainee on each rank. `load` gives a policy that is not yet placed."""
         self._undisturbed = undisturbed
-        self._own = self._everywhere("start", (load, regimen), _sharded)
+        start = functools.partial(_sharded, unsharded=unsharded)
+        self._own = self._everywhere("start", (load, regimen), start)
         stand_in: Any = _StandIn(self._call)
         return stand_in
 
@@ -142,7 +144,9 @@ def follow_several() -> None:
             follow()
 
 
-def _sharded(load: Callable[[], Policy], regimen: Regimen) -> Trainee:
+def _sharded(
+    load: Callable[[], Policy], regimen: Regimen, unsharded: Policy | None = None
+) -> Trainee:
     import torch
 
     from grpohub.learning.shards import Fsdp
@@ -155,7 +159,7 @@ def _sharded(load: Callable[[], Policy], regimen: Regimen) -> Trainee:
     with memory_for("loading"), torch.no_grad():
         shards = Fsdp(policy.model, policy.placement)
         shards.run(policy.probe)
-    return Trainee(policy, regimen, shards)
+    return Trainee(policy, regimen, shards, unsharded)
 
 
 @functools.cache

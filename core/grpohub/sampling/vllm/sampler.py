@@ -70,6 +70,9 @@ class VllmSampler:
         kind: Any = "adapter" if policy.lora_rank else "all" if weights.tensors else "served"
         fingerprint = self._fingerprints.of(weights)
         edition = Edition(weights.version, kind, folder, self._fingerprints.ids, fingerprint)
+        if kind == "all" and policy.placement.precision != "float32":
+            # The server would round them as it loads, so the files need only be half as large.
+            weights = policy.copy_for_inference(weights)
         try:
             if weights.tensors:
                 # vLLM's CPU build goes on with its old head unless the files have one.

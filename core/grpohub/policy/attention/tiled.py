@@ -1,4 +1,4 @@
-"""Cutting one pass over a prefix tree into small attention problems.
+"""Attention along a prefix tree in small masked tiles, which suits short paths and any device.
 
 One mask over the whole tree would grow with its square. Here neighbouring tokens form a block
 that attends only to the nodes on its own paths, and blocks of like size share one padded call.
@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
+from grpohub.policy.attention.interface import AttentionSpec
 from grpohub.policy.tree import Chain
 
 BLOCK_QUERIES = 192
@@ -53,38 +55,47 @@ class Tile:
         return self._masks[window, repeats, dtype]
 
 
-@dataclass(frozen=True)
-class Layout:
-    """The tokens of one pass, and what each may attend to."""
+class TiledAttention:
+    """The attention of one forward pass over these chains."""
 
-    ids: Tensor
-    positions: Tensor
-    nodes: Tensor
-    tiles: list[Tile]
-
-    @classmethod
-    def of_chains(cls, chains: Sequence[Chain], device: torch.device) -> "Layout":
-        ids, positions, nodes = [], [], []
-        for path, tokens in chains:
-            first = len(path) - len(tokens)
-            ids += list(tokens)
-            positions += list(range(first, len(path)))
-            nodes += list(path[first:])
-        tiles, start = [], 0
+    def __init__(self, chains: Sequence[Chain], device: torch.device) -> None:
+        self._tiles: list[Tile] = []
         padding = PADDING_ON_CPU if device.type == "cpu" else PADDING_ON_GPU
+        start = 0
         for blocks in _tiles([_block(pieces) for pieces in _neighbours(chains)], padding):
-            tiles.append(_tile(blocks, start, device))
+            self._tiles.append(_tile(blocks, start, device))
             start += sum(len(block.distance) for block in blocks)
-        columns = torch.tensor([ids, positions, nodes], device=device)
-        return cls(columns[0], columns[1], columns[2], tiles)
 
-    @classmethod
-    def of_rows(cls, table: Tensor) -> "Layout":
-        """One token a row: its id, its position, then its padded path. The host reads no value."""
-        positions, paths = table[:, 1], table[:, 2:]
-        rows, depths = (torch.arange(size, device=table.device) for size in paths.shape)
-        tile = Tile(rows, paths.flatten(), rows, positions[:, None, None] - depths)
-        return cls(table[:, 0], positions, paths.gather(1, positions[:, None])[:, 0], [tile])
+    def __call__(self, spec: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """`query` has the chains' new tokens in order, and `keys` and `values` have every node."""
+        outputs = [_attend(tile, spec, query, keys, values) for tile in self._tiles]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _attend(
+    tile: Tile,
+    spec: AttentionSpec,
+    query: Tensor,  # [tokens, heads, head size]
+    keys: Tensor,  # [nodes, KV heads, head size]
+    values: Tensor,
+) -> Tensor:  # [the tile's tokens, heads, head size]
+    blocks, height, width = tile.distance.shape
+    repeats = spec.heads // spec.kv_heads
+    # Heads that share a KV head become extra queries, so keys are never repeated.
+    q = query.index_select(0, tile.queries).view(blocks, height, spec.kv_heads, repeats, -1)
+    q = q.transpose(1, 2).flatten(2, 3)  # [blocks, KV heads, height x repeats, head size]
+    k, v = (
+        x.index_select(0, tile.nodes).view(blocks, width, spec.kv_heads, -1).transpose(1, 2)
+        for x in (keys, values)
+    )
+    mask = tile.mask(spec.window, repeats, q.dtype)
+    if spec.softcap is None:
+        output = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=spec.scale)
+    else:
+        scores = torch.tanh(q @ k.transpose(2, 3) * (spec.scale / spec.softcap)) * spec.softcap
+        output = (scores + mask).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    output = output.unflatten(2, (height, repeats)).transpose(1, 2)
+    return output.reshape(blocks * height, spec.heads, -1).index_select(0, tile.real)
 
 
 def _tile(blocks: list[_Block], start: int, device: torch.device) -> Tile:
@@ -108,7 +119,7 @@ def _neighbours(chains: Sequence[Chain]) -> Iterator[list[_Piece]]:
     """Runs of consecutive tokens whose paths are short or mostly shared."""
     run: list[_Piece] = []
     for chain in chains:
-        whole = np.array(chain.path, dtype=np.int64)
+        whole = chain.path
         for first in range(len(whole) - len(chain.tokens), len(whole), BLOCK_QUERIES):
             path = whole[: first + BLOCK_QUERIES]
             piece = _Piece(path, len(path) - first)
@@ -132,6 +143,10 @@ def _joins(run: list[_Piece], piece: _Piece) -> bool:
 
 
 def _block(pieces: list[_Piece]) -> _Block:
+    if len(pieces) == 1:
+        path, queries = pieces[0]
+        depths = np.arange(len(path), dtype=np.int32)
+        return _Block(path, depths[-queries:, None] - depths)
     nodes = np.unique(np.concatenate([piece.path for piece in pieces]))
     rows = []
     for path, queries in pieces:

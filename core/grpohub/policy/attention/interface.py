@@ -1,0 +1,95 @@
+"""Plugging this package's attention into transformers' attention interface."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "grpohub_tree"
+_UNSUPPORTED = ("s_aux", "position_bias", "alibi", "indices")
+
+
+class AttentionSpec(NamedTuple):
+    """The shape and the options of one attention layer."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    scale: float
+    window: int | None = None
+    """A query sees this many keys, its own included. None is no limit."""
+    softcap: float | None = None
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.kv_heads * (self.key_size + self.value_size) * self.dtype.itemsize
+
+
+Attend = Callable[[int, AttentionSpec, Tensor, Tensor, Tensor], Tensor]
+"""From a layer's index, its spec and the new tokens' queries, keys and values, to its output.
+
+All four tensors are [tokens, heads or KV heads, head size].
+"""
+
+
+@dataclass
+class TreePass:
+    """The input of one forward pass: tokens packed into one row, and how they attend."""
+
+    ids: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    attend: Attend
+    specs: list[AttentionSpec] = field(default_factory=list)
+    """One for each attention layer that has run."""
+
+
+@contextmanager
+def attending(config: Any, implementation: str) -> Iterator[None]:
+    """Make the model of this config use another attention implementation."""
+    previous = config._attn_implementation
+    config._attn_implementation = implementation
+    try:
+        yield
+    finally:
+        config._attn_implementation = previous
+
+
+def _tree_attention(
+    module: torch.nn.Module,
+    query: Tensor,  # [1, heads, tokens, head size]
+    key: Tensor,  # [1, KV heads, tokens, head size]
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    tree_pass: TreePass,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or any(others.get(name) is not None for name in _UNSUPPORTED):
+        raise NotImplementedError("its attention has a mask, bias or sink of its own")
+    # Under autocast, rotary embeddings leave queries and keys in a wider dtype than values.
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(value.dtype) for x in (query, key, value))
+    spec = AttentionSpec(
+        heads=query.shape[1],
+        kv_heads=key.shape[1],
+        key_size=key.shape[2],
+        value_size=value.shape[2],
+        dtype=value.dtype,
+        scale=query.shape[2] ** -0.5 if scaling is None else scaling,
+        window=sliding_window,
+        softcap=softcap,
+    )
+    layer = len(tree_pass.specs)
+    tree_pass.specs.append(spec)
+    return tree_pass.attend(layer, spec, query, key, value)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _tree_attention)

@@ -1,0 +1,92 @@
+"""Keeping torch's CPU threads from spinning while other processes need the cores.
+
+OpenMP threads spin between operations, which is much faster than sleeping while the cores are
+free. Beside a busy process, each operation instead waits for a thread that has lost its core.
+
+libgomp reads its wait policy only at start-up. But its manual says that it spins only briefly
+while it has more threads than CPUs. So idle thread pools switch spinning off, and ending them
+switches it on again. The number of threads that compute stays the same, and so do the results.
+"""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import psutil
+import torch
+
+CHECK_SECONDS = 0.25
+TOLERATED_OVERLOAD = 0.3
+"""In cores. This much of other work may compete with torch's threads before they stop spinning."""
+_ELEMENTS_PER_THREAD = 2**16
+"""More than torch's grain size, so that an operation is shared among all threads."""
+
+
+@contextmanager
+def yielding_to_other_processes() -> Iterator[None]:
+    """Watch the CPUs' load, and stop the spinning for as long as they are oversubscribed."""
+    # Only torch's Linux builds use libgomp.
+    if sys.platform != "linux" or torch.get_num_threads() == 1:
+        yield
+        return
+    stop = threading.Event()
+    watcher = threading.Thread(
+        target=_watch, args=(torch.get_num_threads(), stop), name="grpohub-cpu-load", daemon=True
+    )
+    watcher.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        watcher.join()
+
+
+@contextmanager
+def no_spinning(threads: int, cpus: int) -> Iterator[None]:
+    """Hold enough idle OpenMP pools of `threads` threads to outnumber the CPUs."""
+    release = threading.Event()
+
+    def hold_pool() -> None:
+        torch.ones(threads * _ELEMENTS_PER_THREAD)
+        release.wait()
+
+    # libgomp counts the main thread, and each pool's threads but its first.
+    pools = max(0, (cpus - threads) // (threads - 1) + 1)
+    holders = [threading.Thread(target=hold_pool, daemon=True) for _ in range(pools)]
+    for holder in holders:
+        holder.start()
+    try:
+        yield
+    finally:
+        release.set()
+        for holder in holders:
+            holder.join()
+
+
+def _watch(threads: int, stop: threading.Event) -> None:
+    cpus = psutil.Process().cpu_affinity()
+    spare_cores = max(0, len(cpus) - threads)
+    was_oversubscribed = False
+    earlier = _seconds_used_by_others(cpus)
+    began = time.monotonic()
+    with ExitStack() as pools:
+        while not stop.wait(CHECK_SECONDS):
+            used = _seconds_used_by_others(cpus)
+            now = time.monotonic()
+            is_oversubscribed = (used - earlier) / (now - began) > spare_cores + TOLERATED_OVERLOAD
+            if is_oversubscribed and not was_oversubscribed:
+                pools.enter_context(no_spinning(threads, len(cpus)))
+            elif not is_oversubscribed:
+                pools.close()
+            was_oversubscribed = is_oversubscribed
+            earlier = used
+            began = now
+
+
+def _seconds_used_by_others(cpus: list[int]) -> float:
+    """A running total of the time that other processes have had on these CPUs."""
+    times = psutil.cpu_times(percpu=True)
+    busy = sum(t.user + t.nice + t.system for cpu, t in enumerate(times) if cpu in cpus)
+    return busy - time.process_time()

@@ -1,0 +1,101 @@
+"""The sampler's work at real batch sizes and lengths, counted on tiny models."""
+
+import logging
+import random
+from dataclasses import replace
+
+import pytest
+
+import counting
+import tiny
+from grpohub.rollout.chat import TemplateChat
+from grpohub.sampling.local import LocalSampler
+from grpohub.sampling.protocol import Completion, Request
+
+
+def random_requests(lengths, max_tokens):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(3, 250), k=length) for length in lengths]
+    return [Request(ids, max_tokens, 1.0, seed, frozenset()) for seed, ids in enumerate(prompts)]
+
+
+def test_a_decode_step_visits_no_cached_tokens_when_the_cache_is_full(folder_of):
+    policy = tiny.load_policy("llama", folder_of)
+    prompt_tokens, fitting_rows = 900, 8
+
+    def lines_for(max_tokens):
+        capacity = fitting_rows * (prompt_tokens + max_tokens)
+        sampler = LocalSampler(policy, 64, capacity * policy.network.cache_bytes_per_token)
+        with counting.python_lines() as lines:
+            sampler.sample(random_requests([prompt_tokens] * 2 * fitting_rows, max_tokens))
+        return lines.count
+
+    # The rows run in two waves, so 10 more tokens for each row are 20 more steps.
+    lines_per_step = (lines_for(20) - lines_for(10)) / 20
+    assert lines_per_step < fitting_rows * prompt_tokens / 5
+
+
+def test_a_hybrid_model_decodes_16_prompts_of_different_lengths_in_one_batch(folder_of):
+    policy = tiny.load_policy("qwen3.5", folder_of)
+    passes = counting.forward_passes(policy)
+    sampler = LocalSampler(policy)
+    passes.clear()
+    sampler.sample(random_requests(range(20, 36), max_tokens=12))
+    assert [rows for rows, tokens in passes if tokens == 1] == [16] * 11
+
+
+@pytest.mark.parametrize("rewritten", [False, True], ids=["appended", "thinking-dropped"])
+def test_a_hybrid_model_does_not_compute_its_history_again_in_a_later_turn(rewritten, folder_of):
+    policy = tiny.load_policy("qwen3.5", folder_of)
+    passes = counting.forward_passes(policy)
+    sampler = LocalSampler(policy)
+    first_turn = random_requests([200, 230, 260, 290], max_tokens=6)
+    second_turn = []
+    for request, completion in zip(first_turn, sampler.sample(first_turn), strict=True):
+        # Such a template also takes back the `<think>` and the newline that ended the prompt.
+        history = request.prompt[:-2] if rewritten else request.prompt + completion.ids
+        second_turn.append(replace(request, prompt=history + [7] * 10, max_tokens=1))
+    passes.clear()
+    completions = sampler.sample(second_turn)
+    assert sum(rows * tokens for rows, tokens in passes) == 4 * (16 if rewritten else 11)
+    for request, completion in zip(second_turn, completions, strict=True):
+        plain = tiny.plain_logprobs(policy, request.prompt + completion.ids)[-1, completion.ids]
+        assert completion.logprobs == pytest.approx(plain.tolist(), abs=1e-3)
+
+
+def test_rows_whose_history_is_cached_run_before_others_can_evict_it(folder_of):
+    policy = tiny.load_policy("llama", folder_of)
+    sampler = LocalSampler(policy, 4, 1700 * policy.network.cache_bytes_per_token)
+    first_turn = random_requests([100] * 20, max_tokens=2)
+    pairs = zip(first_turn, sampler.sample(first_turn), strict=True)
+    second_turn = [replace(r, prompt=[*r.prompt, *c.ids, 7]) for r, c in pairs]
+    before = sampler.engine.tokens_computed
+    sampler.sample(second_turn)
+    # The cache holds 16 of the 20 histories.
+    assert sampler.engine.tokens_computed - before < 6 * 100
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_the_log_says_once_that_the_cache_holds_rows_back(name, folder_of, caplog):
+    policy = tiny.load_policy(name, folder_of)
+    requests = random_requests([30] * 16, max_tokens=2)
+    with caplog.at_level(logging.INFO, "grpohub"):
+        LocalSampler(policy, max_rows=4).sample(requests)
+        assert "admits only" not in caplog.text
+        starved = LocalSampler(policy, cache_bytes=1)
+        starved.sample(requests)
+        starved.sample(requests)
+    assert caplog.text.count("The KV cache admits only 1 of 16 sequences at once") == 1
+
+
+@pytest.mark.parametrize("tags_are_tokens", [True, False])
+def test_a_thinking_reply_of_1000_tokens_takes_few_tokenizer_calls(tags_are_tokens, monkeypatch):
+    tokenizer = tiny.tokenizer(markup=["<think>", "</think>"] if tags_are_tokens else [])
+    transcript = TemplateChat(tokenizer, {tiny.END}, {}).open()
+    transcript.prompt([{"role": "user", "content": "hello"}])
+    ids = tokenizer.encode(f"<think>\n{'xz' * 450}\n</think>\n\n{'q' * 100}")
+    decode, calls = tokenizer.decode, []
+    monkeypatch.setattr(tokenizer, "decode", lambda *a, **k: calls.append(1) or decode(*a, **k))
+    reply = transcript.reply(Completion([*ids, tiny.END], [0.0] * (len(ids) + 1), cut_off=False))
+    assert (reply.reasoning, reply.text) == ("xz" * 450, "q" * 100)
+    assert len(calls) < 50
