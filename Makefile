@@ -6,9 +6,9 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxproc
 # For vLLM's CPU build: 1 GB of cache, and every core.
 ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_IFNAME=lo
 
-.PHONY: setup demo test test-long test-vllm test-slow lint gpu-check
+.PHONY: setup demo test test-long test-vllm test-slow lint gpu-check gpu-benchmark
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
-.PHONY: benchmark-sampler benchmark-search speedrun
+.PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
 
 setup: $(READY)
 
@@ -34,8 +34,13 @@ test-long: $(READY)
 test-vllm: $(READY) .venv-vllm/.ready
 	$(BIN)/pytest -m "vllm and not slow" tests/serving
 
+# Without a GPU this fails, so that skipped tests cannot pass for a check.
 gpu-check: $(READY)
-	$(BIN)/python benchmarks/gpu_check.py
+	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
+	$(BIN)/pytest --numprocesses 6 -m "not slow and not vllm" -k "cuda or decode_kernel"
+
+gpu-benchmark: $(READY)
+	$(BIN)/python benchmarks/gpu_compare.py
 
 test-slow: $(READY) .venv-vllm/.ready
 	$(BIN)/pytest -m slow
@@ -48,6 +53,12 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-host: $(READY)
+	$(BIN)/python benchmarks/host_work.py
+
+benchmark-contention: $(READY)
+	$(BIN)/python benchmarks/contention.py
 
 benchmark-growth: $(READY)
 	$(BIN)/python benchmarks/growth.py

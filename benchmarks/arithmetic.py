@@ -5,30 +5,51 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from grpohub.api.tokens import Sample
 from grpohub.policy.tree import PrefixTree
 
 SIDE, TRIES = 2048, 8
 
 
-def needed(config: Any, rank: int, samples: Sequence[Sample]) -> float:
+def needed(config: Any, rank: int, samples: Sequence[Sample], forward_passes: int = 2) -> float:
     """Floating-point operations to sample these episodes and to learn from them once, with LoRA.
 
-    Each distinct token goes forward twice and backward once. Frozen weights get no gradient, and
-    the head runs only where a token was sampled. Only matrix products count.
+    Each distinct token goes forward twice and backward once; learning alone is one forward pass.
+    Frozen weights get no gradient, and the head runs only where a token was sampled. Only matmuls
+    count.
     """
-    tree, depths, heads = PrefixTree(), dict[int, int](), set[int]()
+    tree = PrefixTree()
+    keys_attended = 0
+    predicting_nodes = []
     for branch in (branch for sample in samples for branch in sample.branches):
-        path = tree.grow([], branch.ids[:-1]).path
-        depths |= {node: depth for depth, node in enumerate(path, 1)}
-        heads |= {path[position - 1] for position in branch.trained}
-    width, inner = config.hidden_size, config.intermediate_size
-    keys = width // config.num_attention_heads * config.num_key_value_heads
-    shapes = [(width, width), (width, keys)] * 2 + [(width, inner)] * 3
-    layer = 3 * sum(a * b for a, b in shapes) + 3 * rank * sum(a + b for a, b in shapes)
-    attention = 4 * 2 * width * sum(depths.values())  # its backward pass costs double
-    body = config.num_hidden_layers * (len(depths) * layer + attention)
-    return 2 * (body + 3 * len(heads) * width * config.vocab_size)
+        path, tokens = tree.add(branch.ids[:-1])
+        keys_attended += int(np.arange(len(path) - len(tokens), len(path)).sum()) + len(tokens)
+        predicting_nodes.append(path[np.array(branch.trained) - 1])
+    passes = forward_passes + 1
+    shapes = _linear_shapes(config)
+    layer = passes * sum(a * b + rank * (a + b) for a, b in shapes)
+    # Attention is two matmuls, and its backward pass costs double.
+    attention = (passes + 1) * 2 * shapes[0][1] * keys_attended
+    body = config.num_hidden_layers * (len(tree) * layer + attention)
+    head_rows = len(np.unique(np.concatenate(predicting_nodes)))
+    return 2 * (body + passes * head_rows * config.hidden_size * config.vocab_size)
+
+
+def matmul_weights(config: Any) -> int:
+    """The weights of the layers and the head, which every decode step reads."""
+    layer = sum(a * b for a, b in _linear_shapes(config))
+    return config.num_hidden_layers * layer + config.hidden_size * config.vocab_size
+
+
+def _linear_shapes(config: Any) -> list[tuple[int, int]]:
+    """Those of one layer, from the query projection on."""
+    hidden = config.hidden_size
+    head_size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    queries = head_size * config.num_attention_heads
+    keys = head_size * config.num_key_value_heads
+    return [(hidden, queries), (hidden, keys)] * 2 + [(hidden, config.intermediate_size)] * 3
 
 
 def best_rate() -> float:

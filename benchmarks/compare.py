@@ -4,7 +4,6 @@ Each trainer has a process of its own, so that its peak memory is its own. Only 
 time, one step each, so that a machine whose speed drifts slows all of them alike.
 """
 
-import functools
 import multiprocessing
 import os
 import statistics
@@ -43,15 +42,6 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     warnings.simplefilter("ignore", FutureWarning)
     sys.stdout = sys.stderr
-    if micro_batch is None:
-        import with_grpohub
-
-        train = functools.partial(with_grpohub.train)
-    else:
-        import with_trl
-
-        train = functools.partial(with_trl.train, micro_batch=micro_batch)
-
     out = Path(pipe.recv())
     began = time.perf_counter()
 
@@ -62,7 +52,15 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
         began = time.perf_counter()
 
     # One step more than is asked for, so that saving at the end is not timed.
-    train(WORKLOADS[name], model, steps + 1, out, step_done)
+    job = (WORKLOADS[name], model, steps + 1, out)
+    if micro_batch is None:
+        import with_grpohub
+
+        with_grpohub.train_counting_operations(*job, step_done)
+    else:
+        import with_trl
+
+        with_trl.train(*job, lambda tokens, seconds: step_done(tokens), micro_batch)
 
 
 def measure(

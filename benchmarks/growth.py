@@ -39,7 +39,7 @@ def measure(workload: Workload, model: str, steps: int) -> tuple[float, float, f
             raise StopIteration
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(StopIteration):
-        with_grpohub.train(workload, model, steps + 2, Path(scratch), step_done)
+        with_grpohub.train_counting_operations(workload, model, steps + 2, Path(scratch), step_done)
     seconds = statistics.median(b - a for a, b in itertools.pairwise(ends))
     return seconds, statistics.median(operations[1:]), peaks[-1]
 

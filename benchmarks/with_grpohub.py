@@ -10,6 +10,7 @@ import transformers
 import arithmetic
 import grpohub as gh
 import workloads
+from grpohub.api.tokens import Sample
 from grpohub.learning.learner import Learner
 from grpohub.settings.plan import gather
 from grpohub.training.progress import Progress
@@ -18,10 +19,15 @@ from workloads import Workload
 
 
 def train(
-    workload: Workload, model: str, steps: int, out: Path, step_done: Callable[[int, float], None]
+    workload: Workload,
+    model: str,
+    steps: int,
+    out: Path,
+    on_step: Callable[[dict[str, Any], Sequence[Sample]], None],
+    device: str = "cpu",
 ) -> None:
+    """`on_step` gets each step's metrics, and the episodes that it learned from."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    config = transformers.AutoConfig.from_pretrained(model)
 
     class Talk(gh.Env):
         max_turns = workload.turns
@@ -36,10 +42,7 @@ def train(
 
     class Report(Progress):
         def step(self, metrics: dict[str, Any]) -> None:
-            samples = [sample for group in learner.call_args.args[1] for sample in group]
-            step_done(
-                metrics["tokens/sampled"], arithmetic.needed(config, workloads.LORA_RANK, samples)
-            )
+            on_step(metrics, [sample for group in learner.call_args.args[1] for sample in group])
 
     settings = {
         "batch.prompts": workload.prompts,
@@ -48,7 +51,7 @@ def train(
         "lora.rank": workloads.LORA_RANK,
         "optimizer.lr": workloads.LEARNING_RATE,
         "eval.every": 0,
-        "device": "cpu",
+        "device": device,
     }
     given = gather(settings=settings, model=model, steps=steps)
     # Only to see the tokens of each step.
@@ -56,3 +59,16 @@ def train(
         Learner, "backward", autospec=True, side_effect=Learner.backward
     ) as learner:
         Start("train", [(Talk, None)], given, out).run(Report())
+
+
+def train_counting_operations(
+    workload: Workload, model: str, steps: int, out: Path, step_done: Callable[[int, float], None]
+) -> None:
+    """`step_done` gets each step's sampled tokens, and the operations that the step needs."""
+    config = transformers.AutoConfig.from_pretrained(model)
+
+    def on_step(metrics: dict[str, Any], samples: Sequence[Sample]) -> None:
+        operations = arithmetic.needed(config, workloads.LORA_RANK, samples)
+        step_done(metrics["tokens/sampled"], operations)
+
+    train(workload, model, steps, out, on_step)

@@ -1,6 +1,7 @@
 """A workload trained by TRL's GRPOTrainer."""
 
 import functools
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,13 @@ def train(
     model: str,
     steps: int,
     out: Path,
-    step_done: Callable[[int], None],
+    step_done: Callable[[int, float], None],
     micro_batch: int,
+    device: str = "cpu",
+    checkpointing: bool = False,
 ) -> None:
+    """`step_done` gets each step's sampled tokens and its seconds."""
+    on_cpu = device == "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     texts = (workloads.prompt(workload, n, tokenizer) for n in range(steps * workload.prompts))
     sampled: list[int] = []
@@ -32,8 +37,13 @@ def train(
         return [workloads.random_reward() for _ in completion_ids]
 
     class Report(transformers.TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            self.began = time.perf_counter()
+
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            step_done(sampled[-1])
+            if not on_cpu:
+                torch.cuda.synchronize()
+            step_done(sampled[-1], time.perf_counter() - self.began)
 
     config = trl.GRPOConfig(
         output_dir=str(out),
@@ -43,11 +53,11 @@ def train(
         gradient_accumulation_steps=workload.prompts * workload.group_size // micro_batch,
         max_completion_length=workload.new_tokens,
         learning_rate=workloads.LEARNING_RATE,
-        model_init_kwargs={"dtype": torch.float32},
-        use_cpu=True,
+        model_init_kwargs={"dtype": torch.float32 if on_cpu else torch.bfloat16},
+        use_cpu=on_cpu,
         # Both are on by default, and both slow a CPU down.
-        bf16=False,
-        gradient_checkpointing=False,
+        bf16=not on_cpu,
+        gradient_checkpointing=checkpointing,
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
@@ -76,9 +86,7 @@ def _converse(workload: Workload, prompts: list[Any], trainer: Any) -> dict[str,
     masks: list[list[int]] = [[] for _ in starts]
     for turn in range(1, workload.turns + 1):
         rows = [start + tail for start, tail in zip(starts, tails, strict=True)]
-        batch = tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt")
-        output = trainer.model.generate(**batch, generation_config=trainer.generation_config)
-        replies = output[:, batch["input_ids"].shape[1] :].tolist()
+        replies = _generate(trainer, rows)
         for tail, mask, reply in zip(tails, masks, replies, strict=True):
             text, added = reply[: reply.index(eos)] if eos in reply else reply, []
             reply = reply[: len(text) + 1]
@@ -95,3 +103,23 @@ def _converse(workload: Workload, prompts: list[Any], trainer: Any) -> dict[str,
         "env_mask": masks,
         "sampled": [sum(mask) for mask in masks],
     }
+
+
+def _generate(trainer: Any, rows: list[list[int]]) -> list[list[int]]:
+    """All rows in one batch, or in halves if the device has no room for that."""
+    model = trainer.model
+    batch = trainer.processing_class.pad(
+        {"input_ids": rows}, padding_side="left", return_tensors="pt"
+    ).to(model.device)
+    was_training = model.training
+    try:
+        # In training mode, gradient checkpointing would turn the KV cache off.
+        output = model.eval().generate(**batch, generation_config=trainer.generation_config)
+        return output[:, batch["input_ids"].shape[1] :].tolist()
+    except torch.OutOfMemoryError:
+        if len(rows) == 1:
+            raise
+    finally:
+        model.train(was_training)
+    middle = len(rows) // 2
+    return _generate(trainer, rows[:middle]) + _generate(trainer, rows[middle:])

@@ -6,7 +6,7 @@ from typing import Any
 
 LORA_RANK = 16
 LEARNING_RATE = 1e-5
-_FILLER = "river stone cloud paper green horse window music garden table silver winter".split()  # noqa: SIM905
+FILLER = "river stone cloud paper green horse window music garden table silver winter".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,16 @@ class Workload:
     observation_tokens: int = 0
     group_size: int = 8
 
+    @property
+    def episodes(self) -> int:
+        return self.prompts * self.group_size
+
+    @property
+    def episode_tokens(self) -> int:
+        """Without the template's tokens between turns."""
+        observations = (self.turns - 1) * self.observation_tokens
+        return self.prompt_tokens + self.turns * self.new_tokens + observations
+
 
 WORKLOADS = {
     "short": Workload(prompts=4, prompt_tokens=46, new_tokens=32),
@@ -27,10 +37,19 @@ WORKLOADS = {
     ),
 }
 
+GPU_WORKLOADS = {
+    "speedrun": Workload(prompts=8, group_size=16, prompt_tokens=64, new_tokens=128),
+    "reasoning": Workload(prompts=16, prompt_tokens=200, new_tokens=512),
+    "documents": Workload(prompts=8, prompt_tokens=3000, new_tokens=128),
+    "agent": Workload(
+        prompts=8, prompt_tokens=1000, new_tokens=64, turns=6, observation_tokens=600
+    ),
+}
+
 
 def words(count: int, seed: str) -> str:
     """Random words of one token each, so that different prompts share only the system message."""
-    return " ".join(random.Random(seed).choices(_FILLER, k=count))
+    return " ".join(random.Random(seed).choices(FILLER, k=count))
 
 
 def prompt(workload: Workload, number: int, tokenizer: Any) -> str:
@@ -49,9 +68,9 @@ def observation(workload: Workload, reply: str) -> str:
     return words(workload.observation_tokens, reply)
 
 
-_dice = random.Random(0)
+_rng = random.Random(0)
 
 
 def random_reward() -> float:
     """Rewards that always differ, so that no group is dropped."""
-    return _dice.random()
+    return _rng.random()

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -38,7 +39,24 @@ def test_the_benchmark_gives_both_trainers_the_same_conversation(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.skipif("cuda" in tiny.DEVICES, reason="it would run at full size")
-def test_the_gpu_check_runs_at_toy_size():
-    done = subprocess.run([sys.executable, SCRIPT.with_name("gpu_check.py")], capture_output=True)
+def test_the_gpu_benchmark_runs_both_trainers_on_all_workloads_at_toy_size_offline():
+    done = subprocess.run(
+        [sys.executable, SCRIPT.with_name("gpu_compare.py")],
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert b" passed" in done.stdout and b"with activation checkpointing" in done.stdout
+    rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith("| toy")]
+    most_tokens = {"speedrun": 4 * 3, "reasoning": 4 * 7, "documents": 4 * 3, "agent": 4 * 6 * 2}
+    assert [row[2].strip() for row in rows] == list(most_tokens)
+    for row, most in zip(rows, most_tokens.values(), strict=True):
+        assert [int(row[6]), int(row[7])] == pytest.approx([most, most], rel=0.25)
+
+
+@pytest.mark.long
+def test_the_host_benchmark_runs_at_toy_size():
+    command = [sys.executable, SCRIPT.with_name("host_work.py"), "--episodes=16", "--tokens=20"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.count("19 steps of 16 rows") == 2, done.stdout + done.stderr
+    assert done.stdout.count("for 320 sampled tokens") == 2

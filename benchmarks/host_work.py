@@ -1,0 +1,174 @@
+"""The host's own work for 512 replies of 1,000 tokens: all the time that is not tensor arithmetic.
+
+On a GPU the host only launches the arithmetic, so this is the time that the GPU may sit idle.
+The model is tiny and runs on the CPU, and its time is left out. The CUDA path is measured with
+plain kernels in place of its two attention kernels, which changes nothing that the host does.
+"""
+
+import functools
+import random
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+from unittest import mock
+
+import torch
+import typer
+from torch import Tensor
+
+import grpohub as gh
+import random_models
+from grpohub.algorithm.diagnostics import Staleness
+from grpohub.algorithm.objective import Objective
+from grpohub.api.tokens import Sample, with_turn
+from grpohub.learning import head
+from grpohub.learning.learner import Learner
+from grpohub.learning.reader import Reader
+from grpohub.policy.attention.interface import AttentionSpec
+from grpohub.policy.attention.paged import PagedBatch
+from grpohub.policy.attention.varlen import plain_varlen
+from grpohub.policy.device import choose_placement
+from grpohub.policy.kernels.catalog import Kernels
+from grpohub.policy.network import Network
+from grpohub.policy.policy import Lora, Policy
+from grpohub.policy.source import Source
+from grpohub.sampling import rows
+from grpohub.sampling.engine import Engine
+from grpohub.sampling.local import LocalSampler
+from grpohub.sampling.protocol import Request
+from grpohub.training.setup import TOKEN_BUDGET_ON_GPU
+
+GROUP_SIZE, PROMPT_TOKENS = 8, 200
+ARITHMETIC = [
+    (Network, "tree_states"),
+    (Network, "logits"),
+    (rows, "sample_tokens"),
+    (head, "score"),
+    (Tensor, "backward"),
+]
+
+
+class HostClock:
+    """A clock that stands still inside the functions of `ARITHMETIC`."""
+
+    def __init__(self) -> None:
+        self._excluded = 0.0
+        self._depth = 0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._excluded
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for owner, name in ARITHMETIC:
+                stack.enter_context(mock.patch.object(owner, name, self._exclude(owner, name)))
+            yield
+
+    def _exclude(self, owner: object, name: str) -> Callable[..., Any]:
+        function = getattr(owner, name)
+
+        @functools.wraps(function)
+        def excluded(*arguments: Any, **options: Any) -> Any:
+            began = time.perf_counter()
+            self._depth += 1
+            result = function(*arguments, **options)
+            self._depth -= 1
+            if self._depth == 0:
+                self._excluded += time.perf_counter() - began
+            return result
+
+        return excluded
+
+
+def gathering_decode(
+    batch: PagedBatch, layer: int, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """The decode kernel's result, from a dense copy of each row's keys and values."""
+    paths = batch.page_table[batch.table_rows, : int(batch.positions.max()) + 1].long()
+    new_slots = paths.gather(1, batch.positions[:, None])
+    visible = torch.arange(paths.shape[1]) <= batch.positions[:, None]
+    paths = torch.where(visible, paths, new_slots)
+    keys, values = (
+        cached.index_select(0, paths.flatten()).unflatten(0, paths.shape).transpose(1, 2)
+        for cached in batch.cache.write(layer, new_slots[:, 0], key, value)
+    )
+    return torch.nn.functional.scaled_dot_product_attention(
+        query[:, :, None], keys, values, visible[:, None, None], scale=spec.scale, enable_gqa=True
+    )[:, :, 0]
+
+
+def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list[list[Sample]]:
+    """Sample with a cache that is full from the start, and with one more group waiting for room."""
+    rng = random.Random(0)
+    groups = episodes // GROUP_SIZE
+    capacity = groups * (PROMPT_TOKENS + GROUP_SIZE * (tokens - 1))
+    sampler = LocalSampler(policy, 2 * episodes, capacity * policy.network.cache_bytes_per_token)
+    earlier = [rng.choices(range(3, 500), k=tokens) for _ in range(capacity // tokens + 8)]
+    sampler.sample([Request(ids, 1, 1.0, 0, frozenset()) for ids in earlier])
+
+    prompts = [[3 + n, *rng.choices(range(3, 500), k=PROMPT_TOKENS - 1)] for n in range(groups + 1)]
+    requests = [
+        Request(prompts[n // GROUP_SIZE], tokens, 1.0, n, frozenset())
+        for n in range(episodes + GROUP_SIZE)
+    ]
+    step_seconds, batch_sizes, cache_fill = [], [], []
+    decode_step = Engine._decode
+
+    def timed_step(engine: Engine) -> None:
+        batch_size = len(engine._running)
+        began = clock.now()
+        decode_step(engine)
+        if batch_size > episodes / 2:
+            step_seconds.append(clock.now() - began)
+            batch_sizes.append(batch_size)
+            cache_fill.append(engine.prefix_cache.slots_used / capacity)
+
+    with mock.patch.object(Engine, "_decode", timed_step):
+        completions = sampler.sample(requests)
+    print(
+        f"  decode step: {1000 * statistics.mean(step_seconds):.2f} ms, the mean of "
+        f"{len(step_seconds)} steps of {min(batch_sizes)} rows with the cache at least "
+        f"{min(cache_fill):.1%} full"
+    )
+    samples = [
+        Sample(with_turn([], request.prompt, done.ids, done.logprobs), rng.random())
+        for request, done in zip(requests, completions, strict=True)
+    ]
+    return [samples[start : start + GROUP_SIZE] for start in range(0, episodes, GROUP_SIZE)]
+
+
+def learn(policy: Policy, clock: HostClock, groups: list[list[Sample]]) -> None:
+    reader = Reader(policy.network, 1.0, TOKEN_BUDGET_ON_GPU)
+    learner = Learner(reader, Objective(gh.get_loss("ppo")))
+    began = clock.now()
+    tokens = learner.backward(groups, Staleness(0.2, 0.2))["tokens/trained"]
+    print(f"  learner pass: {clock.now() - began:.2f} s for {tokens:,} sampled tokens")
+
+
+def main(
+    episodes: Annotated[int, typer.Option(min=2 * GROUP_SIZE)] = 512,
+    tokens: Annotated[int, typer.Option(min=3, help="In each reply.")] = 1000,
+) -> None:
+    """Print the host's time for a decode step and for a learner pass, on each path."""
+    paths = {
+        "The CUDA path": Kernels(varlen_attention=plain_varlen, decode_attention=gathering_decode),
+        "The plain path, which also builds attention masks": Kernels(),
+    }
+    clock = HostClock()
+    with tempfile.TemporaryDirectory() as folder, clock.installed():
+        random_models.save("toy", Path(folder))
+        policy = Policy(Source(folder), choose_placement("cpu"), Lora(16, 32, "all-linear", 0))
+        for name, kernels in paths.items():
+            print(name)
+            policy.network = replace(policy.network, kernels=kernels)
+            learn(policy, clock, decode(policy, clock, episodes, tokens))
+
+
+if __name__ == "__main__":
+    typer.run(main)
