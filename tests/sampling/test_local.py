@@ -13,7 +13,7 @@ from grpohub.learning.reader import Reader
 from grpohub.sampling import cache_budget
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
-from grpohub.sampling.rows import Row, TokenDraw
+from grpohub.sampling.rows import Row, append_tokens
 
 STOPS = frozenset(range(0, 300, 9))
 
@@ -29,7 +29,7 @@ def requests(temperature=1.0, lengths=(9, 14, 9), max_tokens=8, stop_ids=STOPS):
 
 
 def draw(rows, logits):
-    TokenDraw(rows, logits.device).append_from(logits)
+    append_tokens(rows, logits)
 
 
 def plain(policy, request, completion):

@@ -32,6 +32,10 @@ def key_length(key: bytes) -> int:
 
 def first_occurrences(values: Ints) -> tuple[Ints, Ints]:
     """The index of each distinct value's first occurrence, and each value's place among those."""
+    ordered = np.sort(values)
+    if (ordered[1:] != ordered[:-1]).all():
+        # Most decode steps end here, because sampled rows soon differ from each other.
+        return np.arange(len(values)), np.arange(len(values))
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     in_order = np.sort(first)
     return in_order, np.searchsorted(in_order, first[inverse])

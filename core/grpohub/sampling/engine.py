@@ -18,7 +18,8 @@ from grpohub.sampling.cache_budget import CacheBudget, prefill_tokens
 from grpohub.sampling.decoder_probe import choose_decoder
 from grpohub.sampling.decoders import DecodeStep, PageTable
 from grpohub.sampling.prefix_cache import PrefixCache
-from grpohub.sampling.rows import Row, TokenDraw
+from grpohub.sampling.rows import Row
+from grpohub.sampling.running_rows import RunningRows
 
 NARROWEST_PAGE_TABLE = 4096
 """A wider table needs new CUDA graphs, so its width starts high and doubles."""
@@ -43,6 +44,7 @@ class Engine:
         self.tokens_computed = 0
         self._page_table: PageTable = np.zeros((max_rows, 0), dtype=np.int32)
         self._last_ids = np.zeros(max_rows, dtype=np.int64)
+        self._last_slots = np.zeros(max_rows, dtype=np.int64)
         self._last_positions = np.zeros(max_rows, dtype=np.int64)
         self.clear()
 
@@ -50,9 +52,7 @@ class Engine:
         """Forget what is cached, and free the cache's memory."""
         self.kv_cache.release()
         self.prefix_cache = PrefixCache(capacity=0)
-        self._running: dict[int, Row] = {}
-        """By their row of the page table, in the order of admission."""
-        self._free_table_rows = list(reversed(range(self._max_rows)))
+        self._running = RunningRows(self._max_rows)
         self._reserved_slots = 0
         """Those that the running rows may still need."""
         self._disposable_prompt: bytes | None = None
@@ -99,15 +99,16 @@ class Engine:
     def _admit(self, waiting: deque[Row]) -> int:
         """Start the waiting rows that there is room for. Returns how many then were running."""
         chains: dict[int, Chain] = {}
-        while waiting and self._free_table_rows:
+        while waiting and not self._running.full:
             chain = self._allocate_prompt(waiting[0])
             if chain is None:
                 self._budget.note_shortage(len(self._running), len(waiting))
                 break
-            table_row = self._free_table_rows.pop()
-            row = self._running[table_row] = waiting.popleft()
+            row = waiting.popleft()
+            table_row = self._running.add(row)
             self._page_table[table_row, : len(chain.path)] = chain.path
             self._last_ids[table_row] = row.ids[-1]
+            self._last_slots[table_row] = chain.path[-1]
             self._last_positions[table_row] = len(row.ids) - 1
             chains[table_row] = chain
         running = len(self._running)
@@ -165,45 +166,43 @@ class Engine:
             is_ready = np.isin(last_slots, list(places))
             logits = self._network.logits(torch.cat(last_states))
             logits = logits[[places[slot] for slot in last_slots[is_ready].tolist()]]
-            rows = [self._running[table_row] for table_row in table_rows[is_ready].tolist()]
-            tokens = TokenDraw(rows, self._device).append_from(logits)
-            self._advance(rows, table_rows[is_ready], tokens)
+            draw = self._running.next_draw(table_rows[is_ready], self._device)
+            self._advance(table_rows[is_ready], *draw.sample(logits))
 
     def _decode(self) -> None:
-        rows = list(self._running.values())
-        table_rows = np.array(list(self._running))
+        table_rows = self._running.table_rows
         positions = self._last_positions[table_rows]
-        slots = self._page_table[table_rows, positions].astype(np.int64)
-        draw = TokenDraw(rows, self._device)
+        slots = self._last_slots[table_rows]
+        draw = self._running.next_draw(table_rows, self._device)
         step = DecodeStep(self._last_ids[table_rows], positions, slots, table_rows)
         logits, computed = self.decoder.decode(step)
         self.tokens_computed += computed
-        self._advance(rows, table_rows, draw.append_from(logits))
+        self._advance(table_rows, *draw.sample(logits))
 
-    def _advance(self, rows: list[Row], table_rows: Ints, tokens: Ints) -> None:
+    def _advance(self, table_rows: Ints, tokens: Ints, logprobs: np.ndarray) -> None:
         """Retire the rows that these tokens finished, and give the others' tokens a slot."""
-        finished = np.array([row.finished for row in rows])
+        finished = self._running.append(table_rows, tokens, logprobs)
         for table_row in table_rows[finished].tolist():
             self._retire(table_row)
         table_rows = table_rows[~finished]
         tokens = tokens[~finished]
         positions = self._last_positions[table_rows]
-        parents = self._page_table[table_rows, positions].astype(np.int64)
+        parents = self._last_slots[table_rows]
         _, places = first_occurrences(parents << 32 | tokens)
-        slots = self.prefix_cache.allocate(pins=np.bincount(places))
+        slots = self.prefix_cache.allocate(pins=np.bincount(places))[places]
         self._reserved_slots -= len(table_rows)
-        self._page_table[table_rows, positions + 1] = slots[places]
+        self._page_table[table_rows, positions + 1] = slots
+        self._last_slots[table_rows] = slots
         self._last_positions[table_rows] = positions + 1
         self._last_ids[table_rows] = tokens
 
     def _retire(self, table_row: int) -> None:
-        row = self._running.pop(table_row)
+        row = self._running.remove(table_row)
         path = self._page_table[table_row, : len(row.ids) - 1].astype(np.int64)
         if not row.request.final:
             self.prefix_cache.insert(sequence_key(row.ids[:-1]), path)
         self.prefix_cache.unpin(path)
         self._reserved_slots -= row.max_length - len(row.ids)
-        self._free_table_rows.append(table_row)
 
 
 def _split_chains(chains: list[Chain], budget: int) -> Iterator[list[Chain]]:

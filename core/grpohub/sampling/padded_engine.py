@@ -13,7 +13,7 @@ from grpohub.policy.network import Network
 from grpohub.policy.tree import PrefixIndex, sequence_key
 from grpohub.sampling.cache_budget import CacheBudget, prefill_tokens
 from grpohub.sampling.padded_cache import CacheState, PaddedModel
-from grpohub.sampling.rows import Row, TokenDraw
+from grpohub.sampling.rows import Row, append_tokens
 
 GENERATION_PROMPT_TOKENS = 8
 """A template that drops earlier thinking also rewrites the last few tokens of the earlier prompt.
@@ -96,7 +96,7 @@ class PaddedEngine:
                 running += admitted
             else:
                 logits, state = self._extend(state, [row.ids[-1:] for row in running])
-                TokenDraw(running, self._device).append_from(logits)
+                append_tokens(running, logits)
             running, state = self._retire_finished(running, state)
 
     def _prefill(self, rows: list[Row]) -> list[CacheState]:
@@ -114,7 +114,7 @@ class PaddedEngine:
             states[key] = state
         results = self._compute_up_to(prompts, states)
         logits = torch.stack([results[row.prompt_key][0] for row in rows])
-        TokenDraw(rows, self._device).append_from(logits)
+        append_tokens(rows, logits)
         return [results[row.prompt_key][1] for row in rows]
 
     def _compute_up_to(

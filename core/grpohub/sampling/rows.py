@@ -42,34 +42,43 @@ class Row:
 
 
 class TokenDraw:
-    """One token for each of these rows.
+    """One token for each row, given each row's temperature and a uniform number in (0, 1].
 
     Make it before the forward pass is launched: its copy to a GPU waits for all earlier work.
     """
 
-    def __init__(self, rows: Sequence[Row], device: torch.device) -> None:
-        self._rows = rows
-        self._temperatures = np.array([row.request.temperature for row in rows])
-        uniforms = 1 - np.array([row.rng.random() for row in rows])
-        columns = np.stack([self._temperatures, uniforms]).astype(np.float32)
-        self._columns = torch.from_numpy(columns).to(device)[:, :, None]
+    def __init__(
+        self, temperatures: np.ndarray, uniforms: np.ndarray, device: torch.device
+    ) -> None:
+        greedy = temperatures == 0
+        self._any_greedy = bool(greedy.any())
+        self._any_scaled = bool((temperatures[~greedy] != 1).any())
+        columns = np.array([temperatures, uniforms], dtype=np.float32)[:, :, None]
+        self._temperatures, self._uniforms = torch.from_numpy(columns).to(device).unbind()
 
-    def append_from(self, logits: Tensor) -> Ints:
-        """Append a token to each row from float32 `logits` [rows, vocabulary], and return them."""
-        greedy = self._temperatures == 0
+    def sample(self, logits: Tensor) -> tuple[Ints, np.ndarray]:
+        """The tokens and their log-probs, from float32 `logits` [rows, vocabulary]."""
         tokens, logprobs = sample_tokens(
             logits,
-            *self._columns,
-            any_scaled=bool((self._temperatures[~greedy] != 1).any()),
-            any_greedy=bool(greedy.any()),
+            self._temperatures,
+            self._uniforms,
+            any_scaled=self._any_scaled,
+            any_greedy=self._any_greedy,
         )
         if not np.isfinite(logprobs).all():
             raise RunError(
                 "the model's logits are not finite. If training caused that, lower optimizer.lr."
             )
-        for row, token, logprob in zip(self._rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            row.append(token, logprob)
-        return tokens
+        return tokens, logprobs
+
+
+def append_tokens(rows: Sequence[Row], logits: Tensor) -> None:
+    """Sample one more token for each row, from float32 `logits` [rows, vocabulary]."""
+    temperatures = np.array([row.request.temperature for row in rows])
+    uniforms = 1 - np.array([row.rng.random() for row in rows])
+    tokens, logprobs = TokenDraw(temperatures, uniforms, logits.device).sample(logits)
+    for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
+        row.append(token, logprob)
 
 
 def sample_tokens(

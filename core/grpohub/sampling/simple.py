@@ -8,7 +8,7 @@ import torch
 from transformers import Cache
 
 from grpohub.policy.network import Network
-from grpohub.sampling.rows import Row, TokenDraw
+from grpohub.sampling.rows import Row, append_tokens
 
 
 class SimpleEngine:
@@ -43,5 +43,4 @@ class SimpleEngine:
             # Models name their cache in several ways, but take it back under the name they gave it.
             cache = {name: held for name, held in vars(output).items() if isinstance(held, Cache)}
             live = [index for index, row in enumerate(rows) if not row.finished]
-            draw = TokenDraw([rows[index] for index in live], device)
-            draw.append_from(output.logits[live, -1].float())
+            append_tokens([rows[index] for index in live], output.logits[live, -1].float())

@@ -1,0 +1,78 @@
+"""The rows that are decoding, kept in arrays so that a decode step has no Python loop over them."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from grpohub.policy.tree import Ints
+from grpohub.sampling.rows import Row, TokenDraw
+
+
+class RunningRows:
+    """Each row has a table row while it runs. Its `Row` gets the sampled tokens when it leaves."""
+
+    def __init__(self, max_rows: int) -> None:
+        self._rows: dict[int, Row] = {}
+        self._free_table_rows = list(reversed(range(max_rows)))
+        self.table_rows = np.zeros(0, dtype=np.int64)
+        """Those in use, in the order of admission."""
+        self._stop_ids = np.zeros(0, dtype=np.int64)
+        self._temperatures = np.zeros(max_rows, dtype=np.float32)
+        self._max_tokens = np.zeros(max_rows, dtype=np.int64)
+        self._counts = np.zeros(max_rows, dtype=np.int64)
+        # These are [sampled tokens, table rows], so that a step touches neighbouring memory.
+        self._uniforms = np.zeros((0, max_rows), dtype=np.float32)
+        self._tokens = np.zeros((0, max_rows), dtype=np.int32)
+        self._logprobs = np.zeros((0, max_rows), dtype=np.float32)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    @property
+    def full(self) -> bool:
+        return not self._free_table_rows
+
+    def add(self, row: Row) -> int:
+        """Start a row, and return its table row."""
+        request = row.request
+        if (missing := request.max_tokens - len(self._tokens)) > 0:
+            padding = ((0, missing), (0, 0))
+            self._uniforms = np.pad(self._uniforms, padding)
+            self._tokens = np.pad(self._tokens, padding)
+            self._logprobs = np.pad(self._logprobs, padding)
+        table_row = self._free_table_rows.pop()
+        self._rows[table_row] = row
+        self.table_rows = np.append(self.table_rows, table_row)
+        self._stop_ids = np.union1d(self._stop_ids, np.fromiter(request.stop_ids, dtype=np.int64))
+        self._temperatures[table_row] = request.temperature
+        self._max_tokens[table_row] = request.max_tokens
+        self._counts[table_row] = 0
+        self._uniforms[: request.max_tokens, table_row] = 1 - row.rng.random(request.max_tokens)
+        return table_row
+
+    def next_draw(self, table_rows: Ints, device: torch.device) -> TokenDraw:
+        uniforms = self._uniforms[self._counts[table_rows], table_rows]
+        return TokenDraw(self._temperatures[table_rows], uniforms, device)
+
+    def append(self, table_rows: Ints, tokens: Ints, logprobs: np.ndarray) -> NDArray[np.bool_]:
+        """Record a token for each of these rows, and return which of them it finished."""
+        counts = self._counts[table_rows]
+        self._tokens[counts, table_rows] = tokens
+        self._logprobs[counts, table_rows] = logprobs
+        self._counts[table_rows] = counts + 1
+        finished: NDArray[np.bool_] = counts + 1 == self._max_tokens[table_rows]
+        may_stop = (tokens == self._stop_ids[:, None]).any(axis=0)
+        for index in may_stop.nonzero()[0]:
+            finished[index] |= tokens[index] in self._rows[table_rows[index]].request.stop_ids
+        return finished
+
+    def remove(self, table_row: int) -> Row:
+        """The finished row, with its sampled tokens."""
+        row = self._rows.pop(table_row)
+        count = self._counts[table_row]
+        row.ids += self._tokens[:count, table_row].tolist()
+        row.logprobs += self._logprobs[:count, table_row].tolist()
+        row.finished = True
+        self.table_rows = self.table_rows[self.table_rows != table_row]
+        self._free_table_rows.append(table_row)
+        return row
