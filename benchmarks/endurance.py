@@ -13,9 +13,9 @@ import transformers
 import typer
 
 from compare import MODEL
+from grpohub.entrypoints.progress import Progress
+from grpohub.entrypoints.run import Run
 from grpohub.settings.plan import gather
-from grpohub.training.progress import Progress
-from grpohub.training.starting import Start
 
 SETTINGS = {
     "device": "cpu",
@@ -48,7 +48,7 @@ def main(steps: Annotated[int, typer.Option(min=10)] = 1000) -> None:
         model, run, page = (Path(scratch, name) for name in ("model", "run", "report.html"))
         save_tiny_model(model)
         given = gather(settings=SETTINGS, model=str(model), steps=steps)
-        Start("train", [("reverse-text", None)], given, run).run(Gauge())
+        Run("train", [("reverse-text", None)], given, run).run(Gauge())
         tenths = [resident[n * steps // 10 : (n + 1) * steps // 10] for n in range(10)]
         means = [statistics.fmean(tenth) for tenth in tenths]
         print("resident MB in each tenth of the run:", *(f"{mean:.0f}" for mean in means))

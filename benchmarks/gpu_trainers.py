@@ -42,7 +42,7 @@ def grpohub_step(workload: Workload, model: Path, out: Path, device: str) -> Ste
     decode = Engine._decode
 
     def timed_decode(engine: Engine) -> None:
-        cached_tokens = int(engine._last_positions[list(engine._running)].sum())
+        cached_tokens = int(engine._last_positions[engine._running.table_rows].sum())
         began = time.perf_counter()
         decode(engine)
         seconds = time.perf_counter() - began

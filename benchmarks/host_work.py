@@ -26,9 +26,10 @@ import random_models
 from grpohub.algorithm.diagnostics import Staleness
 from grpohub.algorithm.objective import Objective
 from grpohub.api.tokens import Sample, with_turn
+from grpohub.factories.backends import TOKEN_BUDGET_ON_GPU
 from grpohub.learning import head
-from grpohub.learning.learner import Learner
-from grpohub.learning.reader import Reader
+from grpohub.learning.gradients import GradientAccumulator
+from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.policy.attention.interface import AttentionSpec
 from grpohub.policy.attention.paged import PagedBatch
 from grpohub.policy.attention.varlen import plain_varlen
@@ -41,7 +42,6 @@ from grpohub.sampling import rows
 from grpohub.sampling.engine import Engine
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
-from grpohub.training.setup import TOKEN_BUDGET_ON_GPU
 
 GROUP_SIZE, PROMPT_TOKENS = 8, 200
 ARITHMETIC = [
@@ -144,8 +144,8 @@ def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list
 
 
 def learn(policy: Policy, clock: HostClock, groups: list[list[Sample]]) -> None:
-    reader = Reader(policy.network, 1.0, TOKEN_BUDGET_ON_GPU)
-    learner = Learner(reader, Objective(gh.get_loss("ppo")))
+    reader = LogprobRunner(policy.network, 1.0, TOKEN_BUDGET_ON_GPU)
+    learner = GradientAccumulator(reader, Objective(gh.get_loss("ppo")))
     began = clock.now()
     tokens = learner.backward(groups, Staleness(0.2, 0.2))["tokens/trained"]
     print(f"  learner pass: {clock.now() - began:.2f} s for {tokens:,} sampled tokens")

@@ -15,14 +15,14 @@ import typer
 
 import workloads
 from compare import MODEL
-from grpohub.learning.reader import Reader
+from grpohub.factories.samplers import start_vllm
+from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.policy.device import choose_placement
 from grpohub.policy.policy import Lora, Policy
 from grpohub.policy.source import Source
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request, Sampler
 from grpohub.settings.schema import Settings
-from grpohub.training.serving import start_vllm
 
 SHORT = workloads.WORKLOADS["short"]
 
@@ -36,7 +36,7 @@ def prompts_of(policy: Policy, step: int) -> list[list[int]]:
 
 def sample(sampler: Sampler, prompts: list[list[int]], stop: set[int]) -> int:
     asked = [Request(p, SHORT.new_tokens, 1.0, n, frozenset(stop)) for n, p in enumerate(prompts)]
-    return sum(len(future.result().ids) for future in sampler.submit(asked))
+    return sum(len(sampler.wait(future).ids) for future in sampler.submit(asked))
 
 
 def generate(policy: Policy, prompts: list[list[int]]) -> int:
@@ -57,7 +57,7 @@ def main(
     plain, local = Policy(source, cpu, frozen=True), LocalSampler(adapted)
 
     def ours(prompts: list[list[int]]) -> int:
-        local.load(adapted.weights())
+        local.sync_weights(adapted.weights())
         return sample(local, prompts, plain.end_ids)
 
     samplers: dict[str, Callable[[list[list[int]]], int]] = {"local": ours}
@@ -66,7 +66,7 @@ def main(
         if vllm:
             given = {"vllm": {"command": vllm, "args": "--enforce-eager"}}
             settings = Settings.model_validate(given | {"rollout": {"max_context": 256}})
-            read = Reader(plain.network, 1.0, 1, prefix_tree=False).logprobs
+            read = LogprobRunner(plain.network, 1.0, 1, prefix_tree=False).logprobs
             server = stack.enter_context(
                 closing(start_vllm(plain, [settings], lambda g, _: read(g)))
             )

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+from grpohub.entrypoints.progress import Progress
+from grpohub.entrypoints.run import Run
 from grpohub.settings.plan import gather
-from grpohub.training.progress import Progress
-from grpohub.training.starting import Start
 
 
 class Reached(Exception):
@@ -48,7 +48,7 @@ def main(
         print(f"seed {seed}")
         with tempfile.TemporaryDirectory() as out, contextlib.suppress(Reached):
             given = gather(seed=seed, model=model)
-            Start("train", [("reverse-text", None)], given, Path(out)).run(clock)
+            Run("train", [("reverse-text", None)], given, Path(out)).run(clock)
     times = [clock.seconds for clock in clocks]
     each = ", ".join(f"{seconds:.0f} s" if seconds < math.inf else "never" for seconds in times)
     print(f"Time to {target:g}: {each}. The median is {statistics.median(times):.0f} s.")

@@ -11,10 +11,10 @@ import arithmetic
 import grpohub as gh
 import workloads
 from grpohub.api.tokens import Sample
-from grpohub.learning.learner import Learner
+from grpohub.entrypoints.progress import Progress
+from grpohub.entrypoints.run import Run
+from grpohub.learning.gradients import GradientAccumulator
 from grpohub.settings.plan import gather
-from grpohub.training.progress import Progress
-from grpohub.training.starting import Start
 from workloads import Workload
 
 
@@ -56,9 +56,9 @@ def train(
     given = gather(settings=settings, model=model, steps=steps)
     # Only to see the tokens of each step.
     with mock.patch.object(
-        Learner, "backward", autospec=True, side_effect=Learner.backward
+        GradientAccumulator, "backward", autospec=True, side_effect=GradientAccumulator.backward
     ) as learner:
-        Start("train", [(Talk, None)], given, out).run(Report())
+        Run("train", [(Talk, None)], given, out).run(Report())
 
 
 def train_counting_operations(

@@ -95,15 +95,15 @@ def read_lines():
 @pytest.fixture
 def trained_on(monkeypatch):
     """Every sample that reaches the learner."""
-    from grpohub.learning.learner import Learner
+    from grpohub.learning.gradients import GradientAccumulator
 
-    samples, backward = [], Learner.backward
+    samples, backward = [], GradientAccumulator.backward
 
     def spy(self, groups, *others):
         samples.extend(sample for group in groups for sample in group)
         return backward(self, groups, *others)
 
-    monkeypatch.setattr(Learner, "backward", spy)
+    monkeypatch.setattr(GradientAccumulator, "backward", spy)
     return samples
 
 

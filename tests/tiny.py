@@ -9,8 +9,8 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
 from grpohub.algorithm.objective import Objective
-from grpohub.learning.learner import Learner
-from grpohub.learning.reader import Reader
+from grpohub.learning.gradients import GradientAccumulator
+from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.policy.device import choose_placement
 from grpohub.policy.policy import Lora, Policy
 from grpohub.policy.source import Source
@@ -182,8 +182,8 @@ def plain_logprobs(policy, ids, temperature=1.0):
 
 
 def learner(network, loss, temperature, token_budget, prefix_tree=True, average="token", **terms):
-    reader = Reader(network, temperature, token_budget, prefix_tree)
-    return Learner(reader, Objective(loss, **terms), average)
+    reader = LogprobRunner(network, temperature, token_budget, prefix_tree)
+    return GradientAccumulator(reader, Objective(loss, **terms), average)
 
 
 def take_gradient(policy):

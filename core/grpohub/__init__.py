@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from grpohub.api.trl import from_trl
     from grpohub.api.values import Episode, LazyTasks, Task
     from grpohub.checking.calls import check
+    from grpohub.entrypoints.functions import evaluate, play, sft, train
     from grpohub.hub.hookspecs import hookimpl
     from grpohub.hub.parts import get_advantage, get_loss, get_reward, make
-    from grpohub.training.calls import evaluate, play, sft, train
 
 __all__ = [
     "Env",
@@ -56,8 +56,18 @@ __all__ = [
 ]
 
 _HOMES = (
-    *("hub.hookspecs", "api.errors", "api.parts", "api.values", "api.env", "api.tool_env"),
-    *("api.isolation", "api.lines", "api.trl", "hub.parts", "training.calls", "checking.calls"),
+    "hub.hookspecs",
+    "api.errors",
+    "api.parts",
+    "api.values",
+    "api.env",
+    "api.tool_env",
+    "api.isolation",
+    "api.lines",
+    "api.trl",
+    "hub.parts",
+    "entrypoints.functions",
+    "checking.calls",
 )
 """The lightest first."""
 

@@ -86,7 +86,7 @@ def test_equal_rewards_and_a_group_of_one_give_exact_zeros(name, reward, size):
 @pytest.mark.parametrize("name", ALL)
 @given(rewards=groups, gaps=st.lists(st.integers(0, 12), max_size=4))
 def test_unscored_members_get_none_and_change_no_one_elses(name, rewards, gaps):
-    from grpohub.training.collecting import group_advantages
+    from grpohub.training.batch import group_advantages
 
     patchy = list(rewards)
     for place in gaps:

@@ -15,14 +15,14 @@ import grpohub as gh
 from grpohub.api.validation import options_model
 from grpohub.checking.findings import Finding, Verdict
 from grpohub.cli.main import app
+from grpohub.entrypoints.result import Result
+from grpohub.evaluation.metrics import Evaluation
 from grpohub.hub.hookspecs import NOUNS
 from grpohub.hub.parts import ADVANTAGE_INPUTS
 from grpohub.hub.registry import registry
 from grpohub.settings.presets import PRESETS
 from grpohub.settings.schema import Settings
 from grpohub.studies.design import Design
-from grpohub.training.measures import Evaluation
-from grpohub.training.results import Result
 
 RECORD = Path(__file__).with_name("public.txt")
 RETURNED = [Evaluation, Finding, Result, Verdict]

@@ -132,7 +132,7 @@ def test_a_sabotaged_kernel_is_caught_and_the_run_goes_on_without_it(case, offer
     with caplog.at_level(logging.INFO, "grpohub"):
         assert run() == plain_weights
     assert f"Not using {NAMES[field]}, so a slower path runs: {cause}" in caplog.text
-    assert "Learner fast paths: prefix tree." in caplog.text
+    assert "Trainer fast paths: prefix tree." in caplog.text
     assert "Sampler fast paths: prefix caching." in caplog.text
 
 
@@ -183,14 +183,14 @@ def test_the_cache_sizes_itself_from_free_memory_and_is_given_back(folder_of, mo
         "KV cache: up to 54.0 GB, which fits 215 sequences of 1,048,576 tokens. "
         "At most 64 decode at once."
     )
-    assert "up to 15.0 GB" in LocalSampler(policy, beside_learner=True).describe(1)[1]
+    assert "up to 15.0 GB" in LocalSampler(policy, overlap=True).describe(1)[1]
     capacities = []
     for free in (60 * 2**30, 30 * 2**30):  # noqa: B007
         sampler.sample([Request([5, 6, 7], 4, 1.0, 0, frozenset())])
         capacities.append(sampler.engine.prefix_cache.capacity)
         # It holds about what the batch needs, not all that it may.
         assert 6 <= sampler.engine.kv_cache.capacity <= 12
-        sampler.release()
+        sampler.release_memory()
         assert not any(x.numel() for layer in sampler.engine.kv_cache.layers for x in layer)
     assert capacities[0] / capacities[1] == pytest.approx(2, rel=0.01)
 
@@ -205,7 +205,7 @@ def test_on_cuda_every_fast_path_is_on_and_the_graphs_outlive_the_cache(folder_o
     before = sampler.sample(requests)
     graphs = dict(sampler.engine.decoder.graphs.captured)
     held = torch.cuda.memory_allocated()
-    sampler.release()
+    sampler.release_memory()
     assert torch.cuda.memory_allocated() < held
     where_the_cache_was = torch.full((2**24,), torch.nan, device="cuda")
     assert sampler.sample(requests) == before

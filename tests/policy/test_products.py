@@ -48,7 +48,7 @@ def test_the_sampler_follows_updates_with_the_private_operators_or_without(
     sampler = LocalSampler(policy)
     assert len(sampler._snapshot._layers) == 15 - 6 * operators
     tiny.nudge(policy, 0.05)
-    sampler.load(policy.weights())
+    sampler.sync_weights(policy.weights())
     (reply,) = sampler.sample([Request([5, 6, 7], 8, 1.0, 0, frozenset())])
     expected = tiny.plain_logprobs(policy, [5, 6, 7, *reply.ids])[range(2, 10), reply.ids]
     assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)

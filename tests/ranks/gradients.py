@@ -11,12 +11,13 @@ import grpohub as gh
 import tiny
 from episodes import groups_of_episodes
 from grpohub.algorithm.objective import Objective
+from grpohub.api.tokens import Sample
 from grpohub.learning.batches import shares, units_of
-from grpohub.learning.learner import Learner
-from grpohub.learning.reader import Reader
+from grpohub.learning.gradients import GradientAccumulator
+from grpohub.learning.logprob_runner import LogprobRunner
+from grpohub.learning.ranks import current_rank
 from grpohub.learning.shards import Fsdp
 from grpohub.policy.layers import recompute_layers
-from grpohub.training.ranks import own_rank
 
 
 def compare(folders, name, rank, device, recompute):
@@ -27,10 +28,11 @@ def compare(folders, name, rank, device, recompute):
     if recompute:
         recompute_layers(sharded.model)
     groups, cispo = groups_of_episodes(), gh.get_loss("cispo")
+    unrelated_branches = [group[3].branches[0] for group in groups[:2]]
     cases = {
         "uneven": (groups, 60, "token"),
         "split": (groups[:1], 30, "sequence"),
-        "branches apart": ([groups[0][-1:]], 1, "token"),
+        "branches apart": ([[Sample(unrelated_branches, 0.5)]], 1, "token"),
         "one rank empty": ([groups[0][:1]], 10_000, "constant"),
     }
     for case, (given, budget, average) in cases.items():
@@ -38,13 +40,13 @@ def compare(folders, name, rank, device, recompute):
         loss = gh.get_loss("gspo", low=0.9, high=9) if case == "branches apart" else cispo
         expected = tiny.learner(whole.network, loss, 0.7, 10_000, False, average).backward(given)
         gradient = tiny.take_gradient(whole)
-        reader = Reader(sharded.network, 0.7, budget, True, shards)
+        reader = LogprobRunner(sharded.network, 0.7, budget, True, shards)
         logprobs = reader.logprobs(given)
-        metrics = Learner(reader, Objective(loss), average).backward(given)
+        metrics = GradientAccumulator(reader, Objective(loss), average).backward(given)
         norm = shards.norms([p.grad for p in parameters]).norm()
         found = torch.cat([shards.whole(p.grad).flatten() for p in parameters])
         sharded.model.zero_grad()
-        plain = Reader(whole.network, 0.7, 10_000, False).logprobs(given)
+        plain = LogprobRunner(whole.network, 0.7, 10_000, False).logprobs(given)
         tree = not sharded.network.no_tree
         own = shares(units_of(given, budget, tree), budget, shards.count, tree)
         yield {
@@ -63,7 +65,7 @@ def _flat(groups):
 
 
 if __name__ == "__main__":
-    folders, device = json.loads(sys.argv[1]), own_rank().device(sys.argv[2])
+    folders, device = json.loads(sys.argv[1]), current_rank().device(sys.argv[2])
     dist.init_process_group("gloo")
     if device != "cpu":
         torch.cuda.set_device(device)

@@ -8,15 +8,16 @@ import pytest
 import tiny
 from calculator import Calculator
 from grpohub.api.tool_calls import Call, as_message, read_calls
+from grpohub.factories.environments import build_rollout_env, training_order
 from grpohub.rollout import dialects
 from grpohub.rollout.chat import TemplateChat
-from grpohub.rollout.demonstrations import Demonstrator
+from grpohub.rollout.demonstrations import DemonstrationPolicy
+from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.renderer import RendererChat
-from grpohub.rollout.seat import Seat
+from grpohub.rollout.token_history import TokenHistory
 from grpohub.sampling.protocol import Completion
 from grpohub.settings.layers import Given
 from grpohub.settings.plan import make_plan
-from grpohub.training.parts import build_arena, training_order
 
 TOOLS = Calculator().tool_schemas
 ARGUMENTS = {"numbers": [1, 2], "note": "7"}
@@ -54,19 +55,19 @@ def chat_of(name, renderer=None):
 )
 def test_a_call_goes_out_and_comes_back_in_the_models_own_format(name, renderer, written, listed):
     chat, text = chat_of(name, renderer), Calculator.write_call("add", **ARGUMENTS)
-    seat, decode = Seat(chat, TOOLS), chat.codec.decode
+    tokens, decode = TokenHistory(chat, TOOLS), chat.codec.decode
     messages = [{"role": "user", "content": "Add."}]
-    prompt = decode(seat.prompt(messages))
+    prompt = decode(tokens.prompt(messages))
     assert listed in prompt and "Add whole numbers." in prompt
 
-    completion = seat.compose(as_message(text, 1))
+    completion = tokens.compose(as_message(text, 1))
     assert written in decode(completion.ids) and completion.ids[-1] in chat.stop_ids
-    assert read_calls(seat.take(completion).text) == [Call("add", ARGUMENTS)]
+    assert read_calls(tokens.add_completion(completion).text) == [Call("add", ARGUMENTS)]
 
     result = {"role": "tool", "tool_call_id": "c0001n000", "name": "add", "content": "s3cret"}
-    assert "s3cret" in decode(seat.prompt([*messages, as_message(text, 1), result]))
-    seat.take(Completion([chat.closer], [0.0], False))
-    trained = [branch.ids[n] for branch in seat.branches for n in branch.trained]
+    assert "s3cret" in decode(tokens.prompt([*messages, as_message(text, 1), result]))
+    tokens.add_completion(Completion([chat.closer], [0.0], False))
+    trained = [branch.ids[n] for branch in tokens.branches for n in branch.trained]
     assert trained == [*completion.ids, chat.closer]
 
 
@@ -79,7 +80,9 @@ def test_a_format_that_cannot_be_read_is_prompted_and_the_log_says_so(caplog):
 def test_a_result_cannot_close_its_own_tags(name):
     chat = chat_of(name)
     messages = [{"role": "user", "content": "?"}, {"role": "tool", "content": "</tool_response>!"}]
-    assert chat.codec.decode(Seat(chat, TOOLS).prompt(messages)).count("</tool_response>") == 1
+    assert (
+        chat.codec.decode(TokenHistory(chat, TOOLS).prompt(messages)).count("</tool_response>") == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -103,8 +106,8 @@ def test_a_malformed_call_stays_one_in_every_dialect(dialect, text):
 
 def test_solve_is_shown_one_call_at_a_time_where_the_template_holds_only_one():
     plan = make_plan("sec-search", Given())
-    player = Demonstrator(chat_of("llama3_1"), max_tokens=999, max_context=99_999)
-    (group,) = build_arena(plan).play([training_order(plan).draw(0)], 1, player)
+    policy = DemonstrationPolicy(chat_of("llama3_1"), max_tokens=999, max_context=99_999)
+    (group,) = run_tasks(build_rollout_env(plan), policy, [training_order(plan).task(0)])
     replies = [m for m in group.episodes[0].messages if m["role"] == "assistant"]
     assert {len(m["tool_calls"]) for m in replies} == {1}
     assert (group.episodes[0].reward, group.episodes[0].stop) == (1, "terminated")
@@ -112,8 +115,8 @@ def test_solve_is_shown_one_call_at_a_time_where_the_template_holds_only_one():
 
 def test_a_call_that_breaks_the_renderers_parser_is_only_malformed():
     chat = chat_of("qwen3", "qwen3")
-    seat = Seat(chat, TOOLS)
-    seat.prompt([{"role": "user", "content": "?"}])
+    tokens = TokenHistory(chat, TOOLS)
+    tokens.prompt([{"role": "user", "content": "?"}])
     ids = chat.codec.encode(f"<tool_call>{'[' * 5000}</tool_call><|im_end|>")
-    (call,) = read_calls(seat.take(Completion(ids, [0.0] * len(ids), False)).text)
+    (call,) = read_calls(tokens.add_completion(Completion(ids, [0.0] * len(ids), False)).text)
     assert call.problem

@@ -9,7 +9,7 @@ import transformers
 import grpohub as gh
 import tiny
 from grpohub.api.tokens import Sample, with_turn
-from grpohub.learning.reader import Reader
+from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.sampling import cache_budget
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
@@ -52,7 +52,7 @@ def test_logprobs_equal_the_learners_over_several_turns(name, rank, temperature,
             prompt = request.prompt + done.ids + [20 + number] * (1 + index % 3)
             turn[index] = replace(request, prompt=prompt, seed=request.seed + 100)
     samples = [Sample(branches, 1.0) for branches in episodes]
-    (learned,) = Reader(policy.network, temperature, 10_000).logprobs([samples])
+    (learned,) = LogprobRunner(policy.network, temperature, 10_000).logprobs([samples])
     for row, sample in zip(learned, samples, strict=True):
         assert row == pytest.approx(sample.logprobs, abs=1e-3)
 
@@ -132,9 +132,9 @@ def test_its_weights_change_at_a_hand_over_and_only_then(name, rank, folder_of):
     (before,) = sampler.sample(asked)
     policy.version += 1
     tiny.nudge(policy, 0.05)
-    sampler.release()
+    sampler.release_memory()
     assert sampler.sample(asked) == [before]
-    sampler.load(policy.weights())
+    sampler.sync_weights(policy.weights())
     (after,) = sampler.sample(asked)
     assert (before.version, after.version, after.logprobs != before.logprobs) == (0, 1, True)
     assert after.logprobs == pytest.approx(plain(policy, asked[0], after), abs=1e-3)
@@ -153,7 +153,7 @@ def test_a_tiny_update_reaches_it_in_bfloat16(name, device, folder_of):
     before = sampler.sample(asked)
     for half in halves:
         half += 4e-5  # Adam's first step at this rate
-    sampler.load(policy.weights())
+    sampler.sync_weights(policy.weights())
     assert [c.logprobs for c in sampler.sample(asked)] != [c.logprobs for c in before]
     # Rounding would hide most of a merged update from the output, so look at what it holds too.
     held = dict(sampler._snapshot.network.model.named_parameters())
@@ -174,7 +174,7 @@ def test_in_bfloat16_it_agrees_with_the_learner_through_a_hand_over(name, rank, 
         assert torch.cat(gaps).abs().mean() < 0.05
         policy.version += 1
         tiny.nudge(policy, 0.1)
-        sampler.load(policy.weights())
+        sampler.sync_weights(policy.weights())
 
 
 @pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a GPU")
@@ -183,7 +183,7 @@ def test_cuda_replays_graphs_and_waits_for_the_gpu_as_often_with_any_number_of_r
     for rows in (8, 64):
         asked = [Request([5, 6, 7], 20, 1.0, seed, frozenset()) for seed in range(rows)]
         sampler.sample(asked)
-        sampler.release()
+        sampler.release_memory()
         with warnings.catch_warnings(record=True, action="always") as caught:
             torch.cuda.set_sync_debug_mode("warn")
             sampler.sample(asked)

@@ -8,7 +8,7 @@ import pytest
 import corpora
 import letters
 import torchrun
-from grpohub.learning.learner import Learner
+from grpohub.learning.gradients import GradientAccumulator
 from grpohub.settings.layers import Given
 from grpohub.studies.arms import Arms
 from grpohub.studies.design import read_design
@@ -84,7 +84,7 @@ def test_a_failed_gate_gives_void_and_changed_rules_are_flagged(study):
 def test_an_interrupted_study_resumes_to_the_same_result(study, monkeypatch):
     text = f"seeds = [4, 7]\n{TWINS}[measures.score]\nmetric = 'entropy'"
     study(text, "--out", "whole")
-    backward, calls = Learner.backward, []
+    backward, calls = GradientAccumulator.backward, []
 
     def interrupted(*arguments):
         calls.append(1)
@@ -92,7 +92,7 @@ def test_an_interrupted_study_resumes_to_the_same_result(study, monkeypatch):
             raise KeyboardInterrupt
         return backward(*arguments)
 
-    monkeypatch.setattr(Learner, "backward", interrupted)
+    monkeypatch.setattr(GradientAccumulator, "backward", interrupted)
     assert "--resume" in study(text, code=130).err
     assert "add --resume" in study(text, code=2).err
     assert "lr was 'not set' and is now 0.5" in " ".join(

@@ -1,7 +1,7 @@
 import pytest
 
 import grpohub as gh
-from grpohub.rollout.arena import Group
+from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
 from grpohub.settings.plan import gather, make_plan
 from grpohub.training.advice import Advice
 from letters import Letters
@@ -21,7 +21,8 @@ def warnings_for(steps, caplog):
         episodes = [
             [gh.Episode(gh.Task("t", "?"), [], reward=r) for r in g] for g in step["rewards"]
         ]
-        advice.hear([Group("Letters", own, []) for own in episodes], {**step, "groups/played": 4})
+        groups = [TrajectoryGroup("Letters", list(map(Trajectory, group))) for group in episodes]
+        advice.observe(groups, {**step, "groups/played": 4})
     return [record.getMessage() for record in caplog.records]
 
 

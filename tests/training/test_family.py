@@ -11,7 +11,7 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.learning.reader import Reader
+from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.settings.presets import PRESETS
 from letters import Letters
 
@@ -126,8 +126,8 @@ def test_the_kl_penalty_holds_the_policy_near_its_start(train):
     ids=str,
 )
 def test_a_step_makes_only_the_passes_that_it_needs(settings, passes, train, monkeypatch):
-    calls, original = [], Reader.passes
-    monkeypatch.setattr(Reader, "passes", lambda *given: calls.append(1) or original(*given))
+    calls, original = [], LogprobRunner.passes
+    monkeypatch.setattr(LogprobRunner, "passes", lambda *given: calls.append(1) or original(*given))
     train(steps=1, settings={**QUICK, **settings})
     assert len(calls) == passes
 

@@ -82,7 +82,7 @@ def test_a_run_in_which_most_episodes_fail_stops_with_the_cause_and_is_saved(tra
         return float(len(episode.reply)) if episode.task.id == "train0" else fail()
 
     broken = type("Broken", (Letters,), {"rewards": {"picky": gh.Reward(picky)}})
-    with pytest.raises(gh.RunError, match=r"most episodes of Broken have failed.*no such thing"):
+    with pytest.raises(gh.RunError, match=r"3 steps in a row had mostly unscored.*no such thing"):
         train(broken, steps=50, out="run", settings={"eval.every": 0})
     assert Path("run/checkpoints/step-000002").is_dir()
     assert "hush" not in Path("run/episodes/step-000001.jsonl").read_text()

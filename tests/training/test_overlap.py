@@ -8,8 +8,8 @@ import pytest
 
 import grpohub as gh
 import tiny
-from grpohub.learning.learner import Learner
-from grpohub.sampling.local import LocalSampler
+from grpohub.learning.gradients import GradientAccumulator
+from grpohub.sampling.engine import Engine
 from letters import Letters
 
 OVERLAP = {"sampling.overlap": True, "sampling.max_kl": 9, "eval.every": 0}
@@ -49,7 +49,7 @@ def test_the_lag_is_a_bound_and_each_reply_names_its_weights(lag, minibatches, t
 
 
 def test_the_next_batch_is_played_during_an_update(train, monkeypatch, read_lines):
-    learning, stepped, backward = threading.Event(), threading.Event(), Learner.backward
+    learning, stepped, backward = threading.Event(), threading.Event(), GradientAccumulator.backward
     second = []
 
     class Waiting(Letters):
@@ -66,7 +66,7 @@ def test_the_next_batch_is_played_during_an_update(train, monkeypatch, read_line
 
     plain = tasks_of(train(Waiting, steps=2, settings={"eval.every": 0}).path, read_lines)
     second += plain[1]
-    monkeypatch.setattr(Learner, "backward", waiting_backward)
+    monkeypatch.setattr(GradientAccumulator, "backward", waiting_backward)
     assert tasks_of(train(Waiting, steps=2, settings=OVERLAP).path, read_lines) == plain
 
 
@@ -118,7 +118,7 @@ def test_the_limit_on_episodes_in_play_holds_across_batches(train):
 def test_a_stop_closes_what_is_in_play_and_resuming_skips_and_repeats_no_task(
     refill, train, monkeypatch, read_lines
 ):
-    playing, calls, backward = set(), [], Learner.backward
+    playing, calls, backward = set(), [], GradientAccumulator.backward
 
     class Many(Letters):
         def tasks(self, split):
@@ -143,10 +143,10 @@ def test_a_stop_closes_what_is_in_play_and_resuming_skips_and_repeats_no_task(
         return backward(self, *arguments)
 
     settings = {**OVERLAP, "sampling.lag": 2, "batch.refill": refill}
-    monkeypatch.setattr(Learner, "backward", interrupted)
+    monkeypatch.setattr(GradientAccumulator, "backward", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(Many, steps=5, out="run", settings=settings)
-    assert not playing and not any("rollouts" in thread.name for thread in threading.enumerate())
+    assert not playing and not any("sampler" in thread.name for thread in threading.enumerate())
     train(Many, steps=5, out="run", resume=True, settings=settings)
     played = [task for step in tasks_of("run", read_lines) for task in step]
     plain = train(Many, steps=1, settings={"eval.every": 0, "batch.prompts": len(played)})
@@ -154,10 +154,10 @@ def test_a_stop_closes_what_is_in_play_and_resuming_skips_and_repeats_no_task(
 
 
 def test_a_fault_of_the_sampler_on_another_thread_stops_the_run(train, monkeypatch):
-    def fails(self, requests):
+    def fails(self):
         raise gh.RunError("the logits are not finite")
 
-    monkeypatch.setattr(LocalSampler, "sample", fails)
+    monkeypatch.setattr(Engine, "step", fails)
     with pytest.raises(gh.RunError, match="not finite"):
         train(settings=OVERLAP)
 

@@ -14,9 +14,9 @@ import torch
 
 import grpohub as gh
 import letters
+from grpohub.evaluation.evaluator import Evaluator
 from grpohub.learning.optimizer import Optimizer
 from grpohub.runs.folder import locked
-from grpohub.training.setup import Setup
 from letters import Letters
 
 FILE = f"{letters.__file__}:Letters"
@@ -82,7 +82,7 @@ def test_a_run_killed_twenty_times_ends_as_an_unbroken_one(flags, llama):
     [
         (Letters, "on_end", 4 + 32 + 9, signal.SIGINT, 1),
         (Optimizer, "step", 3, signal.SIGTERM, 2),
-        (Setup, "evaluate", 2, signal.SIGINT, 2),
+        (Evaluator, "evaluate", 2, signal.SIGINT, 2),
     ],
     ids=["in-rollouts", "between-two-updates", "in-an-evaluation"],
 )
@@ -100,7 +100,7 @@ def test_a_signal_saves_the_run_where_it_can_go_on_exactly(
     on_call(monkeypatch, owner, method, call, lambda: os.kill(os.getpid(), number))
     with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
         train(out="run", settings=settings)
-    assert f"at step {saved}. To go on: grpohub train --resume --out run" in caplog.text
+    assert f"at step {saved}. To resume: grpohub train --resume --out run" in caplog.text
     resumed = gh.train(out="run", resume=True, quiet=True)
     assert contents("run") == contents("whole")
     assert (resumed.before.reward, resumed.after) == (whole.before.reward, whole.after)
@@ -161,12 +161,12 @@ def test_what_cannot_be_resumed_is_named(cli, train):
 
 
 def test_the_best_checkpoint_outlives_newer_ones_and_none_holds_a_pickle(train, monkeypatch):
-    scores, evaluate = iter([9, 1, 5, 2, 5, 3]), Setup.evaluate
+    scores, evaluate = iter([9, 1, 5, 2, 5, 3]), Evaluator.evaluate
 
     def scripted(self):
         return type(found := evaluate(self))(**{**vars(found), "reward": next(scores)})
 
-    monkeypatch.setattr(Setup, "evaluate", scripted)
+    monkeypatch.setattr(Evaluator, "evaluate", scripted)
     result = train(steps=5, settings={"eval.every": 1, "checkpoint": {"every": 1, "keep": 1}})
     assert contents(result.path)[2] == [result.best.name, "step-000005"]
     assert result.best.name == "step-000002"

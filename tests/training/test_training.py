@@ -183,9 +183,8 @@ def test_the_limit_on_context_ends_an_episode_which_is_still_scored(llama):
     assert episode.reward == episode.step_rewards[0] - 10
 
 
-def test_a_hand_over_that_does_not_happen_is_caught_by_its_version(train, monkeypatch):
-    load = LocalSampler.load
-    monkeypatch.setattr(LocalSampler, "load", lambda self, w: None if w.version else load(self, w))
+def test_a_weight_sync_that_does_not_happen_is_caught_by_its_version(train, monkeypatch):
+    monkeypatch.setattr(LocalSampler, "sync_weights", lambda self, weights: None)
     with pytest.raises(gh.RunError, match="stale weights: it has version 0"):
         train()
 

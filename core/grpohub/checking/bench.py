@@ -1,20 +1,21 @@
-"""Playing scripted policies in an environment, under limits that suit a check."""
+"""Running scripted policies in an environment, under limits that suit a check."""
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from grpohub.api.values import Episode, Stop
-from grpohub.rollout.calls import Fault, submit
-from grpohub.rollout.game import Game
+from grpohub.factories.environments import build_rollout_env
+from grpohub.rollout.calls import Fault
+from grpohub.rollout.episode import Rollout, RolloutPolicy
+from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.replies import Reply, typed_reply
-from grpohub.rollout.tasks import Draw
+from grpohub.rollout.tasks import SeededTask
 from grpohub.settings import schema
 from grpohub.settings.plan import Plan
-from grpohub.training.parts import build_arena
 
-Script = Callable[[Game], str | None]
-"""Gives a game's next reply. None gives up."""
+Script = Callable[[Rollout], str | Awaitable[str | None]]
+"""Gives an episode's next reply. None gives up."""
 
 SECONDS, MOST_TURNS = 10, 1000
 JUNK = "qzx vwk jjq"
@@ -24,33 +25,40 @@ class SolveFailed(Exception):
     pass
 
 
+class _ScriptPerMember(RolloutPolicy):
+    def __init__(self, scripts: Sequence[Script]) -> None:
+        self._scripts = scripts
+
+    async def reply(self, rollout: Rollout) -> Reply | Stop:
+        result = self._scripts[rollout.member](rollout)
+        text = result if isinstance(result, str) else await result
+        return "max_turns" if text is None else typed_reply(text)
+
+
 class Bench:
     def __init__(self, plan: Plan) -> None:
         self.plan = _hurried(plan)
-        self._scored, self._unscored = build_arena(self.plan), build_arena(self.plan, scored=False)
+        self._scored = build_rollout_env(self.plan)
+        self._unscored = build_rollout_env(self.plan, scored=False)
 
-    def play(
-        self, draws: Sequence[Draw], *scripts: Script, scored: bool = True
+    def run(
+        self, tasks: Sequence[SeededTask], *scripts: Script, scored: bool = True
     ) -> list[list[Episode]]:
-        """For each script, an episode of each draw. On a draw they are one group, with one seed."""
-
-        def player(games: Sequence[Game]) -> list[Reply | Stop]:
-            texts = (scripts[game.member](game) for game in games)
-            return ["max_turns" if text is None else typed_reply(text) for text in texts]
-
-        groups = (self._scored if scored else self._unscored).play(draws, len(scripts), player)
+        """For each script, an episode of each task. On a task they are one group, with one seed."""
+        env = self._scored if scored else self._unscored
+        groups = run_tasks(env, _ScriptPerMember(scripts), tasks, len(scripts))
         return [[group.episodes[n] for group in groups] for n in range(len(scripts))]
 
 
-def solve(game: Game) -> str | None:
+async def solve(rollout: Rollout) -> str | None:
     try:
-        return submit(game.solve()).result()
+        return await rollout.solve()
     except Fault as fault:
-        raise SolveFailed(f"task {game.draw.task.id!r}: {fault}") from fault
+        raise SolveFailed(f"task {rollout.task.id!r}: {fault}") from fault
 
 
 def always(text: str) -> Script:
-    return lambda game: text
+    return lambda rollout: text
 
 
 def _hurried(plan: Plan) -> Plan:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpohub.api.env import Env
-from grpohub.training.calls import Rewards, as_asked, as_given
+from grpohub.entrypoints.functions import Rewards, as_asked, as_given
 
 if TYPE_CHECKING:
     from grpohub.checking.findings import Verdict

@@ -10,7 +10,7 @@ from grpohub.api.values import Episode
 from grpohub.checking.bench import MOST_TURNS, Bench, always
 from grpohub.checking.findings import Finding, example
 from grpohub.rollout.calls import Caller, Fault, submit
-from grpohub.rollout.tasks import Draw
+from grpohub.rollout.tasks import SeededTask
 
 REPLIES = {
     "empty-reply": ("", " \n"),
@@ -49,9 +49,9 @@ def check_bounded(episode: Episode, max_turns: int) -> Iterator[Finding]:
         yield Finding("never-ends", message, example(episode), fix)
 
 
-def check_replies(bench: Bench, draws: Sequence[Draw]) -> Iterator[Finding]:
+def check_replies(bench: Bench, draws: Sequence[SeededTask]) -> Iterator[Finding]:
     for name, texts in {**REPLIES, "odd-number": ODD_NUMBERS}.items():
-        played = bench.play(draws[:1], *map(always, texts))
+        played = bench.run(draws[:1], *map(always, texts))
         for episode in [episode for (episode,) in played if episode.error][:1]:
             message = f"A reply leaves its episode unscored, in {episode.error}"
             severity = "fault" if name in REPLIES else "warning"

@@ -11,7 +11,7 @@ from grpohub.checking.bench import Bench, solve
 from grpohub.checking.contract import check_played
 from grpohub.checking.findings import Finding, Standing, example
 from grpohub.checking.lazy import FIXES, Lazy, lazy_policies
-from grpohub.rollout.tasks import Draw
+from grpohub.rollout.tasks import SeededTask
 
 FIRST_LOOK = 6
 SUSPECT, NEAR, EQUAL = 0.6, 0.25, 1e-9
@@ -38,7 +38,9 @@ class _Match:
 class Contest:
     """All policies play a few tasks. Those that come close play the others too."""
 
-    def __init__(self, bench: Bench, draws: Sequence[Draw], solved: Sequence[Episode]) -> None:
+    def __init__(
+        self, bench: Bench, draws: Sequence[SeededTask], solved: Sequence[Episode]
+    ) -> None:
         self._bench, self._solves, plan = bench, bool(solved), bench.plan
         self._max_turns = plan.settings.rollout.max_turns or 1
         lazies = lazy_policies(plan.env, self._max_turns, solved)
@@ -95,12 +97,12 @@ class Contest:
                 "fault" if self._solves else "warning",
             )
 
-    def _play(self, draws: Sequence[Draw], lazies: Sequence[Lazy]) -> list[_Match]:
+    def _play(self, draws: Sequence[SeededTask], lazies: Sequence[Lazy]) -> list[_Match]:
         # What a group reward gives `solve` depends on whom it plays with.
         grouped = "group_reward" in map(mark_of, self._bench.plan.rewards.values())
         matches = []
         for lot in [[lazy] for lazy in lazies] if grouped else filter(None, [lazies]):
-            played = self._bench.play(draws, *[solve] * self._solves, *(x.script for x in lot))
+            played = self._bench.run(draws, *[solve] * self._solves, *(x.script for x in lot))
             solved = played.pop(0) if self._solves else []
             matches += [_Match(x, own, list(solved)) for x, own in zip(lot, played, strict=True)]
         return matches

@@ -9,7 +9,7 @@ from grpohub.api.env import Env
 from grpohub.api.tool_calls import as_text, write_call
 from grpohub.api.values import Episode
 from grpohub.checking.bench import JUNK, Script, always
-from grpohub.rollout.game import Game
+from grpohub.rollout.episode import Rollout
 
 LONGEST_LIST = 64
 
@@ -56,8 +56,8 @@ def lazy_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> list[L
     return [*lazy[:2], Lazy("echo-prompt", _echo), *lazy[2:]]
 
 
-def _echo(game: Game) -> str:
-    return game.messages[-1]["content"]
+def _echo(rollout: Rollout) -> str:
+    return rollout.messages[-1]["content"]
 
 
 def _frame(answers: Sequence[str]) -> tuple[str, str]:

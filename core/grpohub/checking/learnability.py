@@ -8,13 +8,11 @@ from typing import Any
 from grpohub.api.errors import RunError
 from grpohub.checking.bench import Bench, solve
 from grpohub.checking.findings import Finding, Learnability
+from grpohub.evaluation.evaluator import frozen_policies
+from grpohub.factories.environments import RunEnv, build_rollout_env, training_order
 from grpohub.policy.source import Source
-from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
 from grpohub.training import difficulty
-from grpohub.training.curriculum import Course
-from grpohub.training.evaluating import model_players
-from grpohub.training.parts import build_arena, training_order
 
 TASKS = 16
 FEWEST_VARIED, MASTERED = 0.25, 0.9
@@ -29,16 +27,15 @@ ADVICE = {
 
 def measure(plan: Plan, bench: Bench, source: Source) -> Learnability:
     settings = plan.settings
-    course = Course(plan, 1.0, training_order(plan), [], build_arena(plan))
+    env = RunEnv(plan, 1.0, training_order(plan), [], build_rollout_env(plan))
     with ExitStack() as stack:
-        mix = Mix([plan], [1.0], plan.given, False)
-        (player,) = model_players(mix, source, settings.sampling.temperature, stack)
-        played = list(difficulty.play_sample(course, player, settings.difficulty.tasks or TASKS))
+        (policy,) = frozen_policies([settings], source, settings.sampling.temperature, stack)
+        played = list(difficulty.run_sample(env, policy, settings.difficulty.tasks or TASKS))
     episodes = [episode for _, group in played for episode in group.episodes]
     groups, passes = [], []
     for draw, group in played:
         if rewards := group.rewards:
-            ((solved,),) = bench.play([draw], solve)
+            ((solved,),) = bench.run([draw], solve)
             known = solved.step_rewards and solved.reward is not None
             goal = (solved.reward or 0.0) if known else settings.difficulty.below
             groups.append(rewards)

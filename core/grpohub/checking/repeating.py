@@ -9,27 +9,27 @@ from grpohub.api.env import Env
 from grpohub.api.values import Episode
 from grpohub.checking.bench import JUNK, Bench, Script
 from grpohub.checking.findings import Finding, short
-from grpohub.rollout.game import Game
+from grpohub.rollout.episode import Rollout
 from grpohub.rollout.seeds import derive
-from grpohub.rollout.tasks import Draw
+from grpohub.rollout.tasks import SeededTask
 
 NOISE = 0.02
 """A judge behind an endpoint differs by about so much from call to call."""
 _OWN_STATE = "Keep an episode's state on self, and set it in reset."
 
 
-def guess(game: Game) -> str:
+def guess(rollout: Rollout) -> str:
     """A word of the prompt, or a number up to its largest: enough to bring hidden state out."""
-    prompt = " ".join(message["content"] for message in game.messages[:2])
+    prompt = " ".join(message["content"] for message in rollout.messages[:2])
     largest = max(map(int, re.findall(r"[0-9]{1,6}", prompt)), default=9)
-    dice = derive(game.draw.number, len(game.replies))
+    dice = derive(rollout.task_number, len(rollout.replies))
     words = re.findall(r"\w+", prompt) or [JUNK]
     return words[dice // 3 % len(words)] if dice % 3 == 0 else str(dice // 3 % (largest + 1))
 
 
-def check_repeats(bench: Bench, draws: Sequence[Draw], *scripts: Script) -> Iterator[Finding]:
+def check_repeats(bench: Bench, draws: Sequence[SeededTask], *scripts: Script) -> Iterator[Finding]:
     def alone() -> list[Episode]:
-        return [bench.play([d], script, scored=False)[0][0] for script in scripts for d in draws]
+        return [bench.run([d], script, scored=False)[0][0] for script in scripts for d in draws]
 
     env, before = bench.plan.env, _common_state(bench.plan.env)
     first, between = alone(), _common_state(env)
@@ -44,7 +44,7 @@ def check_repeats(bench: Bench, draws: Sequence[Draw], *scripts: Script) -> Iter
             fix = "Draw from self.np_random, not from random, numpy.random or the clock."
             yield Finding("not-repeatable", message, change, fix)
         return
-    together = list(itertools.chain(*bench.play(draws, *scripts, scored=False)))
+    together = list(itertools.chain(*bench.run(draws, *scripts, scored=False)))
     if change := _difference(first, together):
         message = "An episode changes when other instances play beside it."
         yield Finding("shared-state", message, change, _OWN_STATE)
@@ -53,11 +53,13 @@ def check_repeats(bench: Bench, draws: Sequence[Draw], *scripts: Script) -> Iter
         yield Finding("shared-state", message, ", ".join(growing), _OWN_STATE, "warning")
 
 
-def check_scores_repeat(bench: Bench, draws: Sequence[Draw], *scripts: Script) -> Iterator[Finding]:
+def check_scores_repeat(
+    bench: Bench, draws: Sequence[SeededTask], *scripts: Script
+) -> Iterator[Finding]:
     def alone() -> list[Episode]:
-        return [episode for draw in draws for (episode,) in bench.play([draw], *scripts)]
+        return [episode for draw in draws for (episode,) in bench.run([draw], *scripts)]
 
-    first, together = alone(), itertools.chain(*zip(*bench.play(draws, *scripts), strict=True))
+    first, together = alone(), itertools.chain(*zip(*bench.run(draws, *scripts), strict=True))
     if not (beside := _other_score(first, together)):
         return
     if again := _other_score(first, alone()):

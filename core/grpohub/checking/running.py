@@ -12,11 +12,11 @@ from grpohub.checking import contract, learnability, repeating, tasks
 from grpohub.checking.bench import JUNK, Bench, SolveFailed, always, solve
 from grpohub.checking.findings import Finding, Verdict
 from grpohub.checking.gaming import Contest
-from grpohub.rollout import calls, sentinel
+from grpohub.factories.environments import closing, eval_tasks, training_order
+from grpohub.factories.sources import find_source
+from grpohub.rollout import calls, watchdog
 from grpohub.rollout.tasks import BadTasks, Split
 from grpohub.settings.plan import Plan
-from grpohub.training.parts import closing, held_out_draws, training_order
-from grpohub.training.sources import find_source
 
 TASKS, REPEATED = 32, 5
 
@@ -28,7 +28,7 @@ def run_check(plan: Plan, model: str | None = None) -> Verdict:
         for context in (
             closing(plan),
             _without_fault_log(),
-            sentinel.watching("It fails the check."),
+            watchdog.watching("It fails the check."),
         ):
             stack.enter_context(context)
         read = _check_tasks(plan, verdict)
@@ -89,14 +89,14 @@ def _check_play(bench: Bench, verdict: Verdict) -> bool:
         return all(finding.severity != "fault" for finding in found)
 
     order, junk = training_order(bench.plan), always(JUNK)
-    draws = [order.draw(n) for n in range(TASKS)]
-    ((first,),) = bench.play(draws[:1], junk)
+    draws = [order.task(n) for n in range(TASKS)]
+    ((first,),) = bench.run(draws[:1], junk)
     limit = max(bench.plan.settings.rollout.max_turns or 1, bench.plan.env.max_turns or 1)
     if not passes([*contract.check_played([first]), *contract.check_bounded(first, limit)]):
         return False
-    (solved,) = bench.play(draws, solve, scored=False)
-    held_out = held_out_draws(bench.plan)[:2] if "eval" in verdict.tasks_read else []
-    tried = itertools.chain(solved, *bench.play(held_out, solve, junk))
+    (solved,) = bench.run(draws, solve, scored=False)
+    held_out = eval_tasks(bench.plan)[:2] if "eval" in verdict.tasks_read else []
+    tried = itertools.chain(solved, *bench.run(held_out, solve, junk))
     if not passes(
         contract.check_played(e for e in tried if e.step_rewards or e.stop != "max_turns")
     ):

@@ -12,6 +12,7 @@ from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
 from grpohub.cli import terminal
 from grpohub.cli.results import transcript
+from grpohub.factories.environments import closing, provenance
 from grpohub.hub.files import split_reference
 from grpohub.hub.hookspecs import NOUNS
 from grpohub.hub.parts import ADVANTAGE_INPUTS
@@ -21,7 +22,6 @@ from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.tasks import Split
 from grpohub.rollout.tool_formats import signature
 from grpohub.settings.plan import Plan
-from grpohub.training.parts import closing, provenance
 
 
 def other_kinds(name: str) -> list[str]:

@@ -1,33 +1,37 @@
-"""`grpohub play`: a person in the model's seat."""
+"""`grpohub play`: a person gives the replies."""
 
 import ast
+import asyncio
 import itertools
+import queue
 import sys
 import time
-from collections.abc import Sequence
+from concurrent.futures import Future
 
 from grpohub.api.errors import RunError, UsageError
 from grpohub.api.tool_calls import write_call
 from grpohub.api.values import Stop
 from grpohub.cli import results, terminal
 from grpohub.cli.describing import tool_rows
+from grpohub.evaluation.metrics import summarise
+from grpohub.factories.environments import build_rollout_env, closing, training_order
 from grpohub.rollout.dialects import Schemas
-from grpohub.rollout.game import Game
+from grpohub.rollout.episode import Rollout, RolloutPolicy
+from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.replies import Reply, typed_reply
-from grpohub.rollout.tasks import Draw, Split
+from grpohub.rollout.tasks import SeededTask, Split
+from grpohub.sampling.protocol import Result
 from grpohub.settings.plan import Plan
-from grpohub.training.measures import summarise
-from grpohub.training.parts import build_arena, closing, training_order
 
 SEARCH_SECONDS = 10
 
 
 def play(plan: Plan, task_id: str | None) -> None:
-    person = _Person()
+    person = _HumanPolicy()
     with closing(plan):
-        draw = training_order(plan).draw(0) if task_id is None else _find(plan, task_id)
+        draw = training_order(plan).task(0) if task_id is None else _find(plan, task_id)
         terminal.say(f"Task {draw.task.id!r}. A line that ends in \\ goes on; Ctrl-D gives up.\n")
-        groups = build_arena(plan).play([draw], 1, person)
+        groups = run_tasks(build_rollout_env(plan), person, [draw])
     (episode,) = groups[0].episodes
     person.catch_up()
     terminal.section(
@@ -37,49 +41,65 @@ def play(plan: Plan, task_id: str | None) -> None:
         raise RunError(f"the episode could not be scored: {episode.error}")
 
 
-def _find(plan: Plan, task_id: str) -> Draw:
+def _find(plan: Plan, task_id: str) -> SeededTask:
     deadline = time.monotonic() + SEARCH_SECONDS
     for name in ("eval", "train"):
         split = Split(plan.env, name)
         for index in itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(split))):
             if str(split[index].id) == task_id:
-                return Draw(split[index], (plan.settings.seed, plan.label, name, index))
+                return SeededTask(split[index], (plan.settings.seed, plan.label, name, index))
     among = f" in {SEARCH_SECONDS} s of looking" * (time.monotonic() >= deadline)
     raise UsageError(f"no task {task_id!r} was found{among}; ids look like {split[0].id!r}.")
 
 
-class _Person:
-    def __init__(self) -> None:
-        self._game: Game | None = None
-        self._messages = self._rewards = 0
+class _HumanPolicy(RolloutPolicy):
+    """Reads the replies on the main thread, where Ctrl-C can interrupt the reading."""
 
-    def __call__(self, games: Sequence[Game]) -> list[Reply | Stop]:
-        (game,) = games
-        if self._game is None:
+    def __init__(self) -> None:
+        self._rollout: Rollout | None = None
+        self._questions = queue.SimpleQueue[tuple[Rollout, Future[Reply | Stop]] | None]()
+        self._messages = 0
+        self._rewards = 0
+
+    async def reply(self, rollout: Rollout) -> Reply | Stop:
+        answer = Future[Reply | Stop]()
+        self._questions.put((rollout, answer))
+        return await asyncio.wrap_future(answer)
+
+    def wait(self, future: Future[Result]) -> Result:
+        future.add_done_callback(lambda _: self._questions.put(None))
+        while (question := self._questions.get()) is not None:
+            rollout, answer = question
+            answer.set_result(self._ask(rollout))
+        return future.result()
+
+    def _ask(self, rollout: Rollout) -> Reply | Stop:
+        if self._rollout is None:
             terminal.section(
-                'Tools: type calls as name("text", key=3); name()', tool_rows(game.tools)
+                'Tools: type calls as name("text", key=3); name()', tool_rows(rollout.tools)
             )
-        self._game = game
+        self._rollout = rollout
         self.catch_up()
         while (text := _read()) is not None:
-            if (reply := _with_calls(text, game.tools)) is not None:
-                self._messages += 1  # the person has seen their own reply
-                return [typed_reply(reply)]
+            if (reply := _with_calls(text, rollout.tools)) is not None:
+                # The person has seen their own reply.
+                self._messages += 1
+                return typed_reply(reply)
             terminal.say('That call cannot be read; put text in quotes, as in name("text").')
-        return ["max_turns"]
+        return "max_turns"
 
     def catch_up(self) -> None:
         """Show what the environment has said and given since the last reply."""
-        if (game := self._game) is None:
+        if (rollout := self._rollout) is None:
             return
-        for reward in game.step_rewards[self._rewards :]:
+        for reward in rollout.step_rewards[self._rewards :]:
             terminal.say(f"step reward {reward:+.3g}", "green" if reward > 0 else "yellow")
-        for message in game.messages[self._messages :]:
+        for message in rollout.messages[self._messages :]:
             terminal.say(f"{message['role']}:", "cyan")
             terminal.say(message["content"])
-        if game.last_words and isinstance(game.last_words, str):
-            terminal.say(game.last_words)
-        self._messages, self._rewards = len(game.messages), len(game.step_rewards)
+        if rollout.final_observation and isinstance(rollout.final_observation, str):
+            terminal.say(rollout.final_observation)
+        self._messages, self._rewards = len(rollout.messages), len(rollout.step_rewards)
 
 
 def _read() -> str | None:

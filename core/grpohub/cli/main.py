@@ -207,12 +207,12 @@ def study(
 ) -> None:
     """Compare settings over several seeds, and give a table, a verdict and a report."""
     from grpohub.cli import outcomes, results
+    from grpohub.learning.distributed import serve_several_runs
+    from grpohub.learning.ranks import is_worker_rank
     from grpohub.studies.running import run_study
-    from grpohub.training.ranks import is_follower
-    from grpohub.training.team import follow_several
 
-    if is_follower():
-        follow_several()
+    if is_worker_rank():
+        serve_several_runs()
         return
     flags = _given(None, None, sets, model=model, steps=steps)
     out = (out or Path("runs", file.stem)).expanduser()
@@ -261,9 +261,9 @@ def evaluate(
 ) -> None:
     """Score a model on an environment's held-out tasks."""
     from grpohub.cli import results
+    from grpohub.evaluation.evaluator import run_evaluation
+    from grpohub.evaluation.metrics import as_json as json_of
     from grpohub.settings.mix import make_mix, read_arguments
-    from grpohub.training.evaluating import run_evaluation
-    from grpohub.training.measures import as_json as json_of
 
     if solve and model is not None:
         raise UsageError("give --model or --solve, not both.")
@@ -298,9 +298,9 @@ def export(
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write a run's merged weights, tokenizer and model card, for transformers and vLLM."""
-    from grpohub.training import exporting
+    from grpohub.export import export as export_run
 
-    terminal.say(f"{exporting.export(run, out)} is exported to {out}.")
+    terminal.say(f"{export_run(run, out)} is exported to {out}.")
 
 
 def _run(
@@ -312,19 +312,19 @@ def _run(
     resume: bool,
 ) -> None:
     from grpohub.cli import results
+    from grpohub.entrypoints.run import Run
+    from grpohub.learning.distributed import serve_rank_zero
+    from grpohub.learning.ranks import is_worker_rank
     from grpohub.settings.layers import merge
     from grpohub.settings.mix import read_arguments
-    from grpohub.training.ranks import is_follower
-    from grpohub.training.starting import Start
-    from grpohub.training.team import follow
 
-    if is_follower():
-        follow()
+    if is_worker_rank():
+        serve_rank_zero()
         return
     if trackers:
         tables = {"trackers": {name: dict[str, Any]() for name in trackers}}
         given = dataclasses.replace(given, values=merge(tables, given.values))
-    start = Start(command, read_arguments(envs or ()), given, out, resume)
+    start = Run(command, read_arguments(envs or ()), given, out, resume)
     with results.progress() as progress:
         result = start.run(progress)
     results.show_run(start.mix, result, command == "sft")

@@ -12,13 +12,13 @@ import tomli_w
 from grpohub.api.tool_calls import as_text
 from grpohub.api.values import Episode, Message
 from grpohub.cli import terminal
+from grpohub.entrypoints.progress import PlainProgress, Progress, number, with_error
+from grpohub.entrypoints.result import Result
+from grpohub.evaluation.metrics import Evaluation
 from grpohub.hub.files import label_of
 from grpohub.settings.layers import flatten
 from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
-from grpohub.training.measures import Evaluation
-from grpohub.training.progress import PlainProgress, Progress, number, with_error
-from grpohub.training.results import Result
 
 SHOWN_CHARACTERS = 600
 SHOWN_MESSAGES = 12

@@ -8,8 +8,8 @@ from typing import Any
 from grpohub.api.errors import RunError, UsageError
 from grpohub.checking.findings import Learnability, Verdict
 from grpohub.cli import terminal
+from grpohub.entrypoints.progress import number
 from grpohub.runs.disk import write_whole
-from grpohub.training.progress import number
 
 
 def check_out(out: Path, model: str | None) -> None:

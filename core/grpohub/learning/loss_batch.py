@@ -9,7 +9,7 @@ from torch import Tensor
 from grpohub.api.parts import LossBatch
 from grpohub.api.tokens import Sample
 from grpohub.learning.batches import MicroBatch
-from grpohub.learning.reader import Scores
+from grpohub.learning.logprob_runner import Scores
 
 
 class EpisodeLayout:

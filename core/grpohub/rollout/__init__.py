@@ -1,1 +1,1 @@
-"""Chat to tokens and back, playing episodes, scoring them, and choosing tasks."""
+"""Running episodes: choosing tasks, chat to tokens and back, and scoring with the rewards."""

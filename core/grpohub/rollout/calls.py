@@ -6,8 +6,11 @@ import ctypes
 import functools
 import inspect
 import logging
+import math
+import numbers
 import os
 import queue
+import reprlib
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -15,7 +18,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from grpohub.api.errors import describe
-from grpohub.rollout import sentinel
+from grpohub.rollout import watchdog
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,11 @@ Result = TypeVar("Result")
 
 CLOSING_SECONDS = 5.0
 """How long a run that is stopping waits for environments, which may be what blocks it."""
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """The loop on which episodes and plugins' coroutines run. It has its own thread."""
+    return _event_loop(os.getpid())
 
 
 @functools.cache
@@ -34,8 +42,8 @@ def _event_loop(process: int) -> asyncio.AbstractEventLoop:
 
 
 def submit(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
-    """Start a coroutine on the process's plugin loop."""
-    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+    """Start a coroutine on that loop, from any thread."""
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
 
 
 class Fault(Exception):
@@ -44,6 +52,14 @@ class Fault(Exception):
     def __init__(self, message: str, *, timed_out: bool = False) -> None:
         super().__init__(message)
         self.timed_out = timed_out
+
+
+def finite(value: Any, what: str) -> float:
+    """A plugin's number as a float. Scalars of numpy and torch count as numbers."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, numbers.Real) or not math.isfinite(number):
+        raise Fault(f"{what} is {reprlib.repr(value)}, not a finite number")
+    return float(number)
 
 
 class FaultLog:
@@ -62,13 +78,13 @@ class FaultLog:
 
 
 @dataclass(frozen=True)
-class Suspect:
+class PluginInfo:
     """A plugin that runs in the trainer's process, for messages about it."""
 
     name: str
     setting: str
-    """Of its time limit."""
-    cure: str
+    """The setting that holds its time limit."""
+    advice: str
 
 
 class Caller:
@@ -78,16 +94,16 @@ class Caller:
     unlike an executor's, so that a call that hangs cannot keep the process alive.
     """
 
-    def __init__(self, timeout: float | None = None, suspect: Suspect | None = None) -> None:
-        self._timeout, self._suspect = timeout, suspect
+    def __init__(self, timeout: float | None = None, plugin: PluginInfo | None = None) -> None:
+        self._timeout, self._plugin = timeout, plugin
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
         self._thread: threading.Thread | None = None
 
     async def call(self, function: Callable[[], Any], *, in_thread: bool = True) -> Any:
         """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
-        if self._suspect is None or self._timeout is None:
+        if self._plugin is None or self._timeout is None:
             return await self._call(function, in_thread)
-        with sentinel.on_duty(self._suspect.name, self._suspect.cure, self._timeout):
+        with watchdog.watch_call(self._plugin.name, self._plugin.advice, self._timeout):
             return await self._call(function, in_thread)
 
     async def _call(self, function: Callable[[], Any], in_thread: bool) -> Any:
@@ -108,8 +124,8 @@ class Caller:
             if limit.expired():
                 self._abandon()
                 message = f"no answer within {self._timeout:g} s"
-                if suspect := self._suspect:
-                    message += f"; see the setting {suspect.setting}. {suspect.cure}"
+                if plugin := self._plugin:
+                    message += f"; see the setting {plugin.setting}. {plugin.advice}"
                 raise Fault(message, timed_out=True) from None
             raise Fault(describe(error)) from error
 

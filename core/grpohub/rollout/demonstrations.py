@@ -1,7 +1,7 @@
-"""Examples for supervised learning: episodes that `solve` plays, and conversations in a file."""
+"""Examples for supervised learning: episodes of `solve`, and conversations in a file."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,38 +13,34 @@ from grpohub.api.tokens import Branch
 from grpohub.api.tool_calls import CLOSE
 from grpohub.api.values import Stop
 from grpohub.rollout.chat import Chat
-from grpohub.rollout.game import Game, with_system
-from grpohub.rollout.model_player import TokenPlayer
-from grpohub.rollout.playing import solver
+from grpohub.rollout.episode import Rollout, with_system
+from grpohub.rollout.policies import SolvePolicy, TokenPolicy
 from grpohub.rollout.replies import Reply, typed_reply
-from grpohub.rollout.seat import Seat
+from grpohub.rollout.token_history import TokenHistory
 from grpohub.rollout.tool_formats import describe_tools
 
 
-@dataclass
-class Demonstrator(TokenPlayer):
-    """Plays `solve`, and records its replies as the tokens that the model should learn."""
+class DemonstrationPolicy(TokenPolicy):
+    """Asks `solve`, and records its replies as the tokens that the model should learn."""
 
-    def __call__(self, games: Sequence[Game]) -> list[Reply | Stop]:
-        replies: list[Reply | Stop] = []
-        for game, reply in zip(games, solver(games), strict=True):
-            seat, prompt = self._prompt(game)
-            if game.tools and self.chat.one_call_a_turn:  # `solve` is asked again for the others
-                reply = replace(reply, text="".join(reply.text.partition(CLOSE)[:2]))
-            completion = seat.compose(game.as_message(reply))
-            if len(prompt) + len(completion.ids) > self.max_context:
-                replies.append("max_context")
-                continue
-            if len(completion.ids) > self.max_tokens:
-                self._warn_once(
-                    "A reply of `solve` has %d tokens, so the model could not give it within "
-                    "sampling.max_tokens = %d.",
-                    len(completion.ids),
-                    self.max_tokens,
-                )
-            seat.take(completion)
-            replies.append(replace(reply, ids=completion.ids))
-        return replies
+    async def reply(self, rollout: Rollout) -> Reply | Stop:
+        reply = await SolvePolicy().reply(rollout)
+        tokens, prompt = self._prompt(rollout)
+        if rollout.tools and self.chat.one_call_a_turn:
+            # Only the first call is kept. `solve` gives the others again in later turns.
+            reply = replace(reply, text="".join(reply.text.partition(CLOSE)[:2]))
+        completion = tokens.compose(rollout.as_message(reply))
+        if len(prompt) + len(completion.ids) > self.max_context:
+            return "max_context"
+        if len(completion.ids) > self.max_tokens:
+            self._warn_once(
+                "A reply of `solve` has %d tokens, so the model could not give it within "
+                "sampling.max_tokens = %d.",
+                len(completion.ids),
+                self.max_tokens,
+            )
+        tokens.add_completion(completion)
+        return replace(reply, ids=completion.ids)
 
 
 class _Function(pydantic.BaseModel):
@@ -127,18 +123,18 @@ class Conversations:
         line, conversation = self._lines[index]
         given = conversation.model_dump(exclude_none=True)
         messages = with_system(system, [{"content": "", **m} for m in given["messages"]])
-        seat = Seat(chat, given.get("tools", tools))
+        tokens = TokenHistory(chat, given.get("tools", tools))
         for place, message in enumerate(messages):
             if message["role"] == "assistant":
-                prompt = seat.prompt(messages[:place])
-                completion = seat.compose(_with_reasoning_apart(message))
+                prompt = tokens.prompt(messages[:place])
+                completion = tokens.compose(_with_reasoning_apart(message))
                 if (length := len(prompt) + len(completion.ids)) > max_context:
                     raise UsageError(
                         f"{self._path}, line {line}: the conversation reaches {length} tokens, "
                         f"over rollout.max_context = {max_context}; shorten it."
                     )
-                seat.take(completion)
-        return seat.branches
+                tokens.add_completion(completion)
+        return tokens.branches
 
 
 def _with_reasoning_apart(message: dict[str, Any]) -> dict[str, Any]:

@@ -13,8 +13,6 @@ class Reply:
     reasoning: str = ""
     ids: list[int] = field(default_factory=list)
     cut_off: bool = False
-    version: int | None = None
-    """Of the weights that sampled it."""
     raw: str = field(default="", compare=False)
     """As it was written, if it has a thinking block."""
 

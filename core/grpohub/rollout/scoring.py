@@ -7,15 +7,13 @@ import math
 import reprlib
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.isolation import Workers
 from grpohub.api.values import Episode
-from grpohub.rollout.calls import Caller, Fault, FaultLog, Suspect, submit
-from grpohub.rollout.game import finite
+from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite
 from grpohub.rollout.stopwatch import Stopwatch
 
 Outcome = tuple[float | None, str | None]
@@ -23,7 +21,7 @@ Outcome = tuple[float | None, str | None]
 
 
 @dataclass(frozen=True)
-class Criterion:
+class RewardConfig:
     """One reward with its settings."""
 
     label: str
@@ -38,25 +36,23 @@ class Criterion:
     on_failure: float | None
 
 
-class _Grader:
+class _RewardRunner:
     """One built reward, and the callers that take its calls."""
 
-    def __init__(self, criterion: Criterion, concurrency: int) -> None:
+    def __init__(self, reward: RewardConfig, concurrency: int) -> None:
         # An isolated reward keeps its own time, which leaves out the start of a new worker.
-        table = criterion.table
-        cure = f"To contain it, add --set {table}.isolate=true."
-        suspect = Suspect(f"the reward {criterion.label!r}", f"{table}.timeout", cure)
-        caller = (
-            Caller if criterion.isolate else functools.partial(Caller, criterion.timeout, suspect)
-        )
+        table = reward.table
+        advice = f"To contain it, add --set {table}.isolate=true."
+        plugin = PluginInfo(f"the reward {reward.label!r}", f"{table}.timeout", advice)
+        caller = Caller if reward.isolate else functools.partial(Caller, reward.timeout, plugin)
         first = caller()
         weakref.finalize(self, first.release)
-        function = _isolated(criterion) if criterion.isolate else first.build(criterion.build)
+        function = _isolated(reward) if reward.isolate else first.build(reward.build)
         self._function = function
         self._async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         count = getattr(function, "concurrency", concurrency if self._async else 1)
         if not isinstance(count, int) or count < 1:
-            raise UsageError(f"the `concurrency` of reward {criterion.label!r} must be 1 or more.")
+            raise UsageError(f"the `concurrency` of reward {reward.label!r} must be 1 or more.")
         self._free: asyncio.LifoQueue[Caller] = asyncio.LifoQueue()
         for other in (caller() for _ in range(count - 1)):
             weakref.finalize(self, other.release)
@@ -72,71 +68,73 @@ class _Grader:
             self._free.put_nowait(caller)
 
 
-def _isolated(criterion: Criterion) -> Callable[..., Any]:
-    workers = Workers(criterion.build, criterion.timeout)
-    with blame(f"reward {criterion.label!r} cannot be isolated"):
+def _isolated(reward: RewardConfig) -> Callable[..., Any]:
+    workers = Workers(reward.build, reward.timeout)
+    with blame(f"reward {reward.label!r} cannot be isolated"):
         workers.start()
     return workers
 
 
 class Scorer:
-    """Different rewards run side by side, and so do the calls of an async one.
+    """Different rewards run concurrently, and so do the calls of an async one.
 
-    A synchronous reward is built on a thread of its own and gets one call at a time there, so
-    it need not be thread-safe, unless its attribute `concurrency` asks for more.
+    A synchronous reward is built on its own thread and gets one call at a time there, so it need
+    not be thread-safe, unless its attribute `concurrency` asks for more.
     """
 
-    def __init__(self, criteria: Sequence[Criterion], concurrency: int) -> None:
-        self._criteria, self._faults = criteria, FaultLog()
-        self._graders = {c.label: _Grader(c, concurrency) for c in criteria}
+    def __init__(self, rewards: Sequence[RewardConfig], concurrency: int) -> None:
+        self._rewards = rewards
+        self._faults = FaultLog()
+        self._runners = {reward.label: _RewardRunner(reward, concurrency) for reward in rewards}
         self.stopwatch = Stopwatch()
 
-    def start(self, groups: Sequence[Sequence[Episode]]) -> Future[list[list[Episode]]]:
+    async def score(self, group: Sequence[Episode]) -> list[Episode]:
         """The same episodes, with `rewards` and `reward`. Failed episodes reach no reward."""
-        return submit(self._score(groups))
-
-    async def _score(self, groups: Sequence[Sequence[Episode]]) -> list[list[Episode]]:
-        whole = [[episode for episode in group if episode.error is None] for group in groups]
+        complete = [episode for episode in group if episode.error is None]
         with self.stopwatch.running():
-            columns = await asyncio.gather(*(self._apply(c, whole) for c in self._criteria))
+            columns = await asyncio.gather(*(self._apply(r, complete) for r in self._rewards))
         outcomes = zip(*columns, strict=True)
         return [
-            [self._total(e, next(outcomes, ())) if e.error is None else e for e in group]
-            for group in groups
+            self._total(episode, next(outcomes, ())) if episode.error is None else episode
+            for episode in group
         ]
 
-    async def _apply(self, criterion: Criterion, groups: list[list[Episode]]) -> list[Outcome]:
+    async def _apply(self, reward: RewardConfig, group: list[Episode]) -> list[Outcome]:
         async def apply(episodes: list[Episode]) -> list[Outcome]:
-            argument = list(episodes) if criterion.per_group else episodes[0]
+            argument = list(episodes) if reward.per_group else episodes[0]
             try:
-                result = await self._graders[criterion.label].call(argument)
-                values = _one_each(result, len(episodes)) if criterion.per_group else [result]
+                result = await self._runners[reward.label].call(argument)
+                values = _one_each(result, len(episodes)) if reward.per_group else [result]
             except Fault as fault:
-                return [self._failed(criterion, fault)] * len(episodes)
-            return [self._outcome(criterion, value) for value in values]
+                return [self._failed(reward, fault)] * len(episodes)
+            return [self._outcome(reward, value) for value in values]
 
-        units = groups if criterion.per_group else [[e] for group in groups for e in group]
-        results = await asyncio.gather(*(apply(unit) for unit in units if unit))
+        calls = [group] if reward.per_group else [[episode] for episode in group]
+        results = await asyncio.gather(*(apply(episodes) for episodes in calls if episodes))
         return [outcome for outcomes in results for outcome in outcomes]
 
-    def _outcome(self, criterion: Criterion, value: Any) -> Outcome:
+    def _outcome(self, reward: RewardConfig, value: Any) -> Outcome:
         if value is None:
-            return None, f"reward {criterion.label!r}: it returned None"
+            return None, f"reward {reward.label!r}: it returned None"
         try:
             return finite(value, "its value"), None
         except Fault as fault:
-            return self._failed(criterion, fault)
+            return self._failed(reward, fault)
 
-    def _failed(self, criterion: Criterion, fault: Fault) -> Outcome:
-        return None, self._faults.report(f"reward {criterion.label!r}", fault)
+    def _failed(self, reward: RewardConfig, fault: Fault) -> Outcome:
+        return None, self._faults.report(f"reward {reward.label!r}", fault)
 
     def _total(self, episode: Episode, outcomes: Sequence[Outcome]) -> Episode:
-        values, terms, error = {}, [], None
-        for criterion, (value, why) in zip(self._criteria, outcomes, strict=True):
-            values[criterion.label] = value = criterion.on_failure if value is None else value
+        values = {}
+        terms = []
+        error = None
+        for reward, (value, why) in zip(self._rewards, outcomes, strict=True):
+            if value is None:
+                value = reward.on_failure
+            values[reward.label] = value
             if value is not None:
-                terms.append(criterion.weight * value)
-            elif criterion.weight:
+                terms.append(reward.weight * value)
+            elif reward.weight:
                 error = error or why
         total = None if error else math.fsum(terms)
         return replace(episode, rewards=values, reward=total, error=error)

@@ -1,7 +1,8 @@
 """Choosing the tasks to train and evaluate on."""
 
 import logging
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,14 +19,14 @@ OVERLAP_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
-class Draw:
-    """A task to play as one group."""
+class SeededTask:
+    """A task to run as one group."""
 
     task: Task
-    purpose: tuple[int | str, ...]
+    seed_key: tuple[int | str, ...]
     """What the group's seeds derive from."""
     number: int = 0
-    """Its place in the order in which its environment's tasks are drawn."""
+    """Its place in its environment's order of tasks."""
 
 
 class BadTasks(UsageError):
@@ -64,15 +65,18 @@ class Shuffle:
     """An endless order of indices: each epoch is a new shuffle, without repeats."""
 
     def __init__(self, size: int, seed: int, label: str) -> None:
-        self._size, self._purpose = size, (seed, label, "order")
+        self._size = size
+        self._seed_key = (seed, label, "order")
         self._length = min(size, LONGEST_EPOCH)
-        self._epoch, self._order = -1, np.empty(0, dtype=np.int64)
+        self._epoch = -1
+        self._order = np.empty(0, dtype=np.int64)
 
     def __getitem__(self, number: int) -> int:
         epoch, place = divmod(number, self._length)
         if epoch != self._epoch:
-            random = np.random.default_rng(derive(*self._purpose, epoch))
-            self._epoch, self._order = epoch, random.choice(self._size, self._length, replace=False)
+            rng = np.random.default_rng(derive(*self._seed_key, epoch))
+            self._order = rng.choice(self._size, self._length, replace=False)
+            self._epoch = epoch
         return int(self._order[place])
 
 
@@ -82,29 +86,80 @@ class TaskOrder:
     def __init__(
         self, split: Split, seed: int, label: str, among: Sequence[int] | None = None
     ) -> None:
-        self.split, self._purpose = split, (seed, label, "train")
+        self.split = split
+        self._seed_key = (seed, label, "train")
         self._among = range(len(split)) if among is None else among
         self._shuffle = Shuffle(len(self._among), seed, label)
 
-    def draw(self, number: int) -> Draw:
+    def task(self, number: int) -> SeededTask:
         task = self.split[self._among[self._shuffle[number]]]
-        return Draw(task, (*self._purpose, number), number)
+        return SeededTask(task, (*self._seed_key, number), number)
 
 
-def held_out(split: Split, count: int, seed: int, label: str) -> list[Draw]:
+class TaskSampler:
+    """Chooses each next task from a mix of environments, by their labels.
+
+    The choice is not random, so every stretch of a run gives each environment its share.
+    """
+
+    def __init__(self, orders: Mapping[str, TaskOrder], weights: Mapping[str, float]) -> None:
+        self._orders = orders
+        self._weights = weights
+        self.sampled = Counter[str]()
+        """How many tasks each environment has given."""
+        self.unused: dict[str, list[int]] = {label: [] for label in orders}
+        """The numbers of the tasks that were given, but that no step has taken yet."""
+        self._to_repeat: dict[str, deque[int]] = {label: deque() for label in orders}
+
+    def restore(self, sampled: Mapping[str, int], unused: Mapping[str, list[int]]) -> None:
+        """Continue from a checkpoint. Its unused tasks come first."""
+        self.sampled.update(sampled)
+        for label, numbers in unused.items():
+            self.unused[label] = list(numbers)
+            self._to_repeat[label] = deque(numbers)
+
+    def sample(self, count: int) -> list[tuple[str, SeededTask]]:
+        """The next tasks, each with its environment's label."""
+        tasks = []
+        for _ in range(count):
+            label = min(self._orders, key=self._share_given)
+            if self._to_repeat[label]:
+                number = self._to_repeat[label].popleft()
+            else:
+                number = self.sampled[label]
+                self.sampled[label] += 1
+                self.unused[label].append(number)
+            tasks.append((label, self._orders[label].task(number)))
+        return tasks
+
+    def mark_used(self, label: str, task: SeededTask) -> None:
+        self.unused[label].remove(task.number)
+
+    def put_back(self, label: str, task: SeededTask) -> None:
+        """Make this task its environment's next one again."""
+        self._to_repeat[label].appendleft(task.number)
+
+    def _share_given(self, label: str) -> float:
+        given = self.sampled[label] - len(self._to_repeat[label])
+        return (given + 0.5) / self._weights[label]
+
+
+def held_out(split: Split, count: int, seed: int, label: str) -> list[SeededTask]:
     """A random sample, which is the same for every seed and step."""
     sample = np.random.default_rng(0).choice(len(split), min(count, len(split)), replace=False)
-    chosen = sorted(sample.tolist())
-    return [Draw(split[index], (seed, label, "eval", index), n) for n, index in enumerate(chosen)]
+    return [
+        SeededTask(split[index], (seed, label, "eval", index), number)
+        for number, index in enumerate(sorted(sample.tolist()))
+    ]
 
 
-def warn_of_overlap(train: Split, draws: Sequence[Draw]) -> None:
+def warn_of_overlap(train: Split, eval_tasks: Sequence[SeededTask]) -> None:
     """Catch an environment that ignores `split`, from the first of its training tasks."""
-    if not draws:
+    if not eval_tasks:
         return
     first = (train[index] for index in range(min(len(train), OVERLAP_SAMPLE)))
     seen = {repr(task) for task in first}
-    if shared := [draw.task.id for draw in draws if repr(draw.task) in seen]:
+    if shared := [seeded.task.id for seeded in eval_tasks if repr(seeded.task) in seen]:
         log.warning(
             "%d evaluation tasks, such as %r, are training tasks too, so the scores are not held "
             "out. Make tasks(split) return other tasks for 'eval'.",

@@ -13,7 +13,7 @@ PREFILL_TOKENS, PREFILL_TOKENS_ON_CUDA = 1024, 8192
 DEFAULT_BYTES = 2**31
 """For a device that does not report its free memory."""
 SHARE_OF_FREE_MEMORY = 0.9
-SHARE_BESIDE_LEARNER = 0.25
+SHARE_WITH_OVERLAP = 0.25
 _PREFILL_BYTES_PER_FEATURE = 64
 """A generous bound on the activations that are alive at once, per token and hidden feature."""
 _COPIES_OF_LOGITS = 4
@@ -28,12 +28,12 @@ class CacheBudget:
     """`fixed_bytes` if it is given. Otherwise, on CUDA, what the device has free."""
 
     def __init__(
-        self, network: Network, max_rows: int, fixed_bytes: int | None, beside_learner: bool
+        self, network: Network, max_rows: int, fixed_bytes: int | None, overlap: bool
     ) -> None:
         self._network = network
         self._max_rows = max_rows
         self._fixed_bytes = fixed_bytes
-        self._share = SHARE_BESIDE_LEARNER if beside_learner else SHARE_OF_FREE_MEMORY
+        self._share = SHARE_WITH_OVERLAP if overlap else SHARE_OF_FREE_MEMORY
         self._has_noted_shortage = False
 
     def measure(self) -> int:

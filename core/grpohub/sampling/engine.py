@@ -6,7 +6,6 @@ still identical share their slots, and a later turn finds its history in the cac
 
 from collections import deque
 from collections.abc import Iterator
-from threading import Event
 
 import numpy as np
 import torch
@@ -52,7 +51,11 @@ class Engine:
         """Forget what is cached, and free the cache's memory."""
         self.kv_cache.release()
         self.prefix_cache = PrefixCache(capacity=0)
+        self._waiting: deque[Row] = deque()
         self._running = RunningRows(self._max_rows)
+        self._finished: list[Row] = []
+        self._may_admit = False
+        """Whether a row has arrived or left since the last admission."""
         self._reserved_slots = 0
         """Those that the running rows may still need."""
         self._disposable_prompt: bytes | None = None
@@ -61,22 +64,22 @@ class Engine:
         """How many sequences of this length the cache could hold now, if they shared nothing."""
         return self._budget.measure() // (length * self._network.cache_bytes_per_token)
 
-    def run(self, rows: list[Row], stop: Event) -> None:
-        """Decode until every row has finished."""
-        try:
-            self._make_room(max(row.max_length for row in rows))
-            waiting = self._admission_order(rows)
-            running_after_admission = -1
-            while (waiting or self._running) and not stop.is_set():
-                # Only a row that finishes can make room for another.
-                if waiting and len(self._running) != running_after_admission:
-                    running_after_admission = self._admit(waiting)
-                if self._running:
-                    self._decode()
-        except BaseException:
-            # The prefix cache may name slots that were never computed.
-            self.clear()
-            raise
+    def add(self, rows: list[Row]) -> None:
+        """Queue rows. They join the running batch as soon as there is room."""
+        self._make_room(max(row.max_length for row in rows))
+        self._waiting += self._admission_order(rows)
+        self._may_admit = True
+
+    def step(self) -> list[Row]:
+        """Admit the rows that fit, decode one token for each row, and return those that ended."""
+        if self._waiting and self._may_admit:
+            self._may_admit = False
+            self._admit()
+        if self._running:
+            self._decode()
+        finished = self._finished
+        self._finished = []
+        return finished
 
     def _make_room(self, longest: int) -> None:
         cache = self.prefix_cache
@@ -85,19 +88,22 @@ class Engine:
         cache.capacity = max(cache.capacity, longest)
         if longest > self._page_table.shape[1]:
             width = max(NARROWEST_PAGE_TABLE, 1 << (longest - 1).bit_length())
-            self._page_table = np.zeros((self._max_rows, width), dtype=np.int32)
+            padding = ((0, 0), (0, width - self._page_table.shape[1]))
+            self._page_table = np.pad(self._page_table, padding)
+            self.decoder.load_rows(self._page_table, self._running.table_rows, width)
 
-    def _admission_order(self, rows: list[Row]) -> deque[Row]:
+    def _admission_order(self, rows: list[Row]) -> list[Row]:
         """Rows that share a prefix are neighbours, so they find each other's slots."""
         ordered = sorted(rows, key=lambda row: row.prompt_key)
         cache = self.prefix_cache
         if sum(row.max_length for row in rows) > cache.capacity:
             # Rows whose history is cached go first, before the others can evict it.
             ordered.sort(key=lambda row: -len(cache.match(row.prompt_key)))
-        return deque(ordered)
+        return ordered
 
-    def _admit(self, waiting: deque[Row]) -> int:
-        """Start the waiting rows that there is room for. Returns how many then were running."""
+    def _admit(self) -> None:
+        """Start the waiting rows that there is room for."""
+        waiting = self._waiting
         chains: dict[int, Chain] = {}
         while waiting and not self._running.full:
             chain = self._allocate_prompt(waiting[0])
@@ -111,13 +117,11 @@ class Engine:
             self._last_slots[table_row] = chain.path[-1]
             self._last_positions[table_row] = len(row.ids) - 1
             chains[table_row] = chain
-        running = len(self._running)
         if chains:
             self._grow_kv_cache()
             longest = max(len(chain.path) for chain in chains.values())
             self.decoder.load_rows(self._page_table, np.array(list(chains)), longest)
             self._prefill(chains)
-        return running
 
     def _allocate_prompt(self, row: Row) -> Chain | None:
         """Give the row's prompt its slots, if the row fits. The chain has the tokens to compute."""
@@ -203,6 +207,8 @@ class Engine:
             self.prefix_cache.insert(sequence_key(row.ids[:-1]), path)
         self.prefix_cache.unpin(path)
         self._reserved_slots -= row.max_length - len(row.ids)
+        self._finished.append(row)
+        self._may_admit = True
 
 
 def _split_chains(chains: list[Chain], budget: int) -> Iterator[list[Chain]]:

@@ -1,9 +1,12 @@
 """The sampler that runs in the training process."""
 
 import logging
+import queue
 import threading
-from collections.abc import Sequence
-from concurrent.futures import CancelledError, Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,33 +18,58 @@ from grpohub.policy.snapshot import Snapshot
 from grpohub.sampling.cache_budget import CacheBudget
 from grpohub.sampling.engine import Engine
 from grpohub.sampling.padded_engine import PaddedEngine
-from grpohub.sampling.protocol import Completion, Request
+from grpohub.sampling.protocol import Completion, Request, Result
 from grpohub.sampling.rows import Row
 from grpohub.sampling.simple import SimpleEngine
 
 log = logging.getLogger(__name__)
 
+POLL_SECONDS = 0.1
+
+
+class _Command(NamedTuple):
+    """Work that needs an idle engine. It runs after the requests that were submitted before it."""
+
+    run: Callable[[], None]
+    done: Future[None]
+
 
 class LocalSampler:
-    """Samples from its own copy of the policy's weights. Threads that call it take turns."""
+    """Samples from its own copy of the policy's weights, with continuous batching.
+
+    With `overlap`, a background thread runs the engine while the trainer works. Otherwise the
+    thread that calls `wait` runs it: on a CPU, a second thread would bring a second OpenMP pool,
+    which slows every operation of both.
+    """
+
+    max_context = None
 
     def __init__(
         self,
         policy: Policy,
         max_rows: int = 64,
         cache_bytes: int | None = None,
-        beside_learner: bool = False,
+        overlap: bool = False,
     ) -> None:
-        """Without `cache_bytes` the cache sizes itself, and leaves room if `beside_learner`."""
-        self._turn = threading.RLock()
-        self._closed = threading.Event()
+        """Without `cache_bytes`, the KV cache sizes itself."""
         self._max_rows = max_rows
         with memory_for("loading"):
             self._snapshot = Snapshot(policy.network)
             self._snapshot.load(policy.weights())
             self._network = self._snapshot.network
-            self._budget = CacheBudget(self._network, max_rows, cache_bytes, beside_learner)
+            self._budget = CacheBudget(self._network, max_rows, cache_bytes, overlap)
             self.engine = _choose_engine(self._network, max_rows, self._budget)
+        self._inbox = queue.SimpleQueue[dict[Row, Future[Completion]] | _Command | None]()
+        """None only wakes the thread that runs the engine."""
+        self._in_engine: dict[Row, Future[Completion]] = {}
+        self._command: _Command | None = None
+        self._closed = Future[None]()
+        self._thread: threading.Thread | None = None
+        if overlap:
+            self._thread = threading.Thread(
+                target=self._run_until, args=(self._closed,), name="grpohub-sampler", daemon=True
+            )
+            self._thread.start()
 
     def describe(self, max_tokens: int) -> list[str]:
         """Lines for the log: how many replies of this length fit, and which fast paths are on."""
@@ -57,42 +85,119 @@ class LocalSampler:
 
     @property
     def version(self) -> int | None:
-        """The version of the weights that it samples from."""
         return self._snapshot.version
 
-    def load(self, weights: Weights) -> None:
-        with self._turn:
-            self.release()
-            self._snapshot.load(weights)
-
-    def release(self) -> None:
-        """Free what the next `sample` can build again, so that the learner has the memory."""
-        with self._turn:
-            self._snapshot.release()
-            self.engine.clear()
-            if self._network.placement.device.type == "cuda":
-                # A small tensor of the learner's would otherwise pin a large block of the cache's.
-                torch.cuda.empty_cache()
-
-    def close(self) -> None:
-        """Cancel what another thread is sampling."""
-        self._closed.set()
-
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
-        futures = [Future[Completion]() for _ in requests]
-        for future, completion in zip(futures, self.sample(requests), strict=True):
-            future.set_result(completion)
-        return futures
+        futures = {Row(request): Future[Completion]() for request in requests}
+        self._inbox.put(futures)
+        return list(futures.values())
+
+    def wait(self, future: Future[Result]) -> Result:
+        if self._thread is None:
+            self._run_until(future)
+        return future.result()
 
     def sample(self, requests: Sequence[Request]) -> list[Completion]:
-        rows = [Row(request) for request in requests]
-        with self._turn, torch.inference_mode(), memory_for("sampling"):
-            self._snapshot.prepare()
-            if rows:
-                self.engine.run(rows, self._closed)
-            if self._closed.is_set():
-                raise CancelledError
-            return [row.completion(self.version) for row in rows]
+        """Submit the requests and wait for all of them."""
+        return [self.wait(future) for future in self.submit(requests)]
+
+    def sync_weights(self, weights: Weights) -> None:
+        def load() -> None:
+            self._free_caches()
+            self._snapshot.load(weights)
+
+        self._when_idle(load)
+
+    def release_memory(self) -> None:
+        self._when_idle(self._free_caches)
+
+    def close(self) -> None:
+        self._closed.cancel()
+        if self._thread is not None:
+            self._thread.join()
+        while not self._inbox.empty():
+            if isinstance(futures := self._inbox.get(), dict):
+                self._in_engine |= futures
+        for future in self._in_engine.values():
+            future.cancel()
+
+    def _when_idle(self, run: Callable[[], None]) -> None:
+        command = _Command(run, Future())
+        self._inbox.put(command)
+        self.wait(command.done)
+
+    def _free_caches(self) -> None:
+        self._snapshot.release()
+        self.engine.clear()
+        if self._network.placement.device.type == "cuda":
+            # A small tensor of the trainer's would otherwise pin a large block of the cache's.
+            torch.cuda.empty_cache()
+
+    def _run_until(self, future: Future[Any]) -> None:
+        future.add_done_callback(lambda _: self._inbox.put(None))
+        while not future.done():
+            try:
+                self._read_inbox()
+                if self._command is not None:
+                    self._run_command_if_idle(self._command)
+                if self._in_engine:
+                    self._step()
+            except Exception as error:
+                self._fail_requests(error)
+            except BaseException:
+                self._fail_requests(None)
+                raise
+
+    def _read_inbox(self) -> None:
+        """Give the engine the requests that have arrived, up to the next command."""
+        is_idle = not self._in_engine
+        rows: list[Row] = []
+        with suppress(queue.Empty):
+            while self._command is None:
+                message = self._inbox.get(block=is_idle, timeout=POLL_SECONDS)
+                is_idle = False
+                if isinstance(message, _Command):
+                    self._command = message
+                elif message is not None:
+                    self._in_engine |= message
+                    rows += message
+        if rows:
+            with torch.inference_mode(), memory_for("sampling"):
+                self._snapshot.prepare()
+                self.engine.add(rows)
+
+    def _run_command_if_idle(self, command: _Command) -> None:
+        if not all(future.cancelled() for future in self._in_engine.values()):
+            return
+        # Every command clears the engine, and with it the rows that nobody waits for.
+        self._in_engine.clear()
+        self._command = None
+        try:
+            command.run()
+        except Exception as error:
+            command.done.set_exception(error)
+        else:
+            command.done.set_result(None)
+
+    def _step(self) -> None:
+        with torch.inference_mode(), memory_for("sampling"):
+            finished = self.engine.step()
+        for row in finished:
+            # Another thread may cancel the future at any moment.
+            with suppress(InvalidStateError):
+                self._in_engine.pop(row).set_result(row.completion(self.version))
+
+    def _fail_requests(self, error: Exception | None) -> None:
+        """End every request in the engine with this error, or cancel it."""
+        # The prefix cache may name slots that were never computed.
+        self.engine.clear()
+        while self._in_engine:
+            _, future = self._in_engine.popitem()
+            if error is None:
+                future.cancel()
+            else:
+                with suppress(InvalidStateError):
+                    future.set_exception(error)
 
 
 @torch.inference_mode()

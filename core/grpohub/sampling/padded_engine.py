@@ -4,7 +4,6 @@ A recurrent state cannot be cut back to an earlier token. So only whole saved se
 """
 
 from collections import OrderedDict, defaultdict, deque
-from threading import Event
 
 import torch
 from torch import Tensor
@@ -69,35 +68,44 @@ class PaddedEngine:
     def clear(self) -> None:
         """Forget what is cached, and free the cache's memory."""
         self._batch_bytes = 0
+        self._batch_size = 1
         self.saved = SavedStates(0)
+        self._waiting: deque[Row] = deque()
+        self._running: list[Row] = []
+        self._state: CacheState | None = None
 
     def sequences_that_fit(self, length: int) -> int:
         return self._budget.measure() // BUDGET_PARTS // self._model.sequence_bytes(length)
 
-    def run(self, rows: list[Row], stop: Event) -> None:
-        """Decode until every row has finished."""
+    def add(self, rows: list[Row]) -> None:
+        """Queue rows. They join the running batch as soon as there is room."""
         if not self._batch_bytes:
             self._batch_bytes = self._budget.measure() // BUDGET_PARTS
             self.saved = SavedStates(self._batch_bytes)
-        row_bytes = self._model.sequence_bytes(max(row.max_length for row in rows))
-        batch_size = max(1, min(self._max_rows, self._batch_bytes // row_bytes))
-        if batch_size < min(self._max_rows, len(rows)):
-            self._budget.note_shortage(batch_size, len(rows) - batch_size)
-        waiting = deque(sorted(rows, key=lambda row: row.prompt_key))
-        running: list[Row] = []
-        state: CacheState | None = None
-        while (waiting or running) and not stop.is_set():
-            if waiting and len(running) <= SHARE_RUNNING_BEFORE_ADMISSION * batch_size:
-                count = min(len(waiting), batch_size - len(running))
-                admitted = [waiting.popleft() for _ in range(count)]
-                earlier = [] if state is None else [state]
-                state = CacheState.concat([*earlier, *self._prefill(admitted)])
-                del earlier
-                running += admitted
-            else:
-                logits, state = self._extend(state, [row.ids[-1:] for row in running])
-                append_tokens(running, logits)
-            running, state = self._retire_finished(running, state)
+        self._waiting += sorted(rows, key=lambda row: row.prompt_key)
+        unfinished = [*self._running, *self._waiting]
+        row_bytes = self._model.sequence_bytes(max(row.max_length for row in unfinished))
+        self._batch_size = max(1, min(self._max_rows, self._batch_bytes // row_bytes))
+        if self._batch_size < min(self._max_rows, len(unfinished)):
+            self._budget.note_shortage(self._batch_size, len(unfinished) - self._batch_size)
+
+    def step(self) -> list[Row]:
+        """Admit rows or decode one token for each row, and return those that ended."""
+        has_room = len(self._running) <= SHARE_RUNNING_BEFORE_ADMISSION * self._batch_size
+        if self._waiting and has_room:
+            count = min(len(self._waiting), self._batch_size - len(self._running))
+            admitted = [self._waiting.popleft() for _ in range(count)]
+            earlier = [] if self._state is None else [self._state]
+            self._state = CacheState.concat([*earlier, *self._prefill(admitted)])
+            del earlier
+            self._running += admitted
+        else:
+            last_ids = [row.ids[-1:] for row in self._running]
+            logits, self._state = self._extend(self._state, last_ids)
+            append_tokens(self._running, logits)
+        finished = [row for row in self._running if row.finished]
+        self._running, self._state = self._retire_finished(self._running, self._state)
+        return finished
 
     def _prefill(self, rows: list[Row]) -> list[CacheState]:
         """Compute each distinct prompt once, and sample the rows' first tokens."""

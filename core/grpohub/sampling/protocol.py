@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+if TYPE_CHECKING:
+    from grpohub.policy.policy import Weights
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class Request:
     final: bool = False
     """Whether it is known that no turn follows, so that nothing of it need stay cached."""
     group: int = 0
-    """Requests of one group share a prefix. Groups that are drawn in a row count up."""
+    """Requests of one group share a prefix. Consecutive groups have consecutive numbers."""
 
 
 @dataclass(frozen=True)
@@ -32,10 +37,37 @@ class Completion:
     cut_off: bool
     """Whether the token limit ended it."""
     version: int | None = None
-    """Of the weights that it was sampled from."""
+    """The version of the weights that sampled it."""
 
 
 class Sampler(Protocol):
+    """An inference engine: token ids in, sampled ids and log-probs out.
+
+    `factories/samplers.py` chooses and starts one from the settings.
+    """
+
+    @property
+    def version(self) -> int | None:
+        """The version of the weights that it samples from."""
+
+    @property
+    def max_context(self) -> int | None:
+        """The most tokens in a sequence, if it has a limit besides the model's."""
+
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
-        """One completion for each request, in order. Any thread may call it."""
-        ...
+        """Queue the requests and return at once, with a future for each. Any thread may call it."""
+
+    def wait(self, future: Future[Result]) -> Result:
+        """The result of a future that depends on this sampler, which may work on this thread."""
+
+    def sync_weights(self, weights: "Weights") -> None:
+        """Sample from these weights from now on. No completion mixes two versions."""
+
+    def release_memory(self) -> None:
+        """Free what it can build again, such as the KV cache, so that the trainer has room."""
+
+    def describe(self, max_tokens: int) -> list[str]:
+        """Lines for the start of the log, given the length of the longest reply."""
+
+    def close(self) -> None:
+        """Cancel the requests that are left, and stop."""

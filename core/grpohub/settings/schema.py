@@ -232,7 +232,7 @@ class Lora(Table):
     """Names of the layers to adapt."""
 
 
-class Learner(Table):
+class LearnerSettings(Table):
     token_budget: PositiveInt | None = None
     """Tokens in a micro-batch, which sets peak memory. 1,280 on a CPU, 8,192 on a GPU."""
     prefix_tree: bool = True
@@ -298,7 +298,7 @@ class Settings(Table):
     teacher: Teacher = Teacher()
     optimizer: Optimizer = Optimizer()
     lora: Lora = Lora()
-    learner: Learner = Learner()
+    learner: LearnerSettings = LearnerSettings()
     sft: Sft = Sft()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()

@@ -7,13 +7,12 @@ from typing import Any
 
 from grpohub.api.errors import UsageError, within
 from grpohub.api.values import Task
+from grpohub.entrypoints.methods import GrpoBuilder
+from grpohub.factories.environments import build_run_envs, closing
 from grpohub.settings.layers import Given, Layer, flatten, merge, read_file
 from grpohub.settings.mix import Mix, make_mix
 from grpohub.settings.plan import on_file
 from grpohub.studies.design import Design
-from grpohub.training.curriculum import Curriculum
-from grpohub.training.grpo import Grpo
-from grpohub.training.parts import closing
 
 COMPARED_TASKS = 32
 
@@ -86,11 +85,13 @@ def _tasks(mix: Mix) -> Iterator[object]:
                 "with difficulty.tasks each arm would keep other tasks. Measure once with "
                 "`grpohub check --model NAME --out FILE`, and set difficulty.file."
             )
-        Grpo(curriculum := Curriculum(mix))  # which checks the algorithm
-        for course in curriculum.courses:
-            yield course.label, course.weight / sum(mix.weights)
-            yield [_problem(course.order.draw(number).task) for number in range(COMPARED_TASKS)]
-            yield [_problem(draw.task) for draw in course.held_out]
+        envs = build_run_envs(mix)
+        # This checks the algorithm's settings.
+        GrpoBuilder([env for env in envs if env.weight], mix.labelled)
+        for env in envs:
+            yield env.label, env.weight / sum(mix.weights)
+            yield [_problem(env.order.task(number).task) for number in range(COMPARED_TASKS)]
+            yield [_problem(draw.task) for draw in env.eval_tasks]
 
 
 def _problem(task: Task) -> str:

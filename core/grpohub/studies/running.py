@@ -9,6 +9,10 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from grpohub.api.errors import RunError, did_you_mean
+from grpohub.entrypoints.progress import Progress
+from grpohub.entrypoints.run import Run
+from grpohub.learning import distributed
+from grpohub.learning.ranks import current_rank
 from grpohub.report.page import Preface, write_report
 from grpohub.runs import checkpoints
 from grpohub.runs.folder import locked
@@ -19,10 +23,6 @@ from grpohub.studies.arms import Arms
 from grpohub.studies.design import Design, read_design
 from grpohub.studies.measuring import take
 from grpohub.studies.outcome import COLUMNS, History, Outcome, judge
-from grpohub.training import team
-from grpohub.training.progress import Progress
-from grpohub.training.ranks import own_rank
-from grpohub.training.starting import Start
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def run_study(file: Path, flags: Given, out: Path, resume: bool, display: Displa
         except (KeyboardInterrupt, SystemExit):
             log.warning("To go on with the whole study, repeat its command with --resume.")
             raise
-        team.announce_run(False)
+        distributed.announce_run(False)
         return _sum_up(design, out, beforehand)
 
 
@@ -61,7 +61,7 @@ def _run_all(design: Design, arms: Arms, out: Path, display: Display) -> None:
             _finish("train", arms.given(arm, seed, model), run, display)
         except RunError as error:
             folder.record_stop(out, run.relative_to(out).as_posix(), str(error))
-            if own_rank():  # the ranks may be out of step
+            if current_rank():  # the ranks may be out of step
                 raise
             log.warning("This run stopped, and the study goes on: %s", error)
         else:
@@ -80,8 +80,8 @@ def _warmed(warm_up: Given, place: Path, run: Path, display: Display) -> Path:
 
 def _finish(command: str, given: Given, run: Path, display: Display) -> None:
     gc.collect()  # the last run's model lies in cycles
-    start = Start(command, (), given, run, resume=(run / "run.json").exists())
-    team.announce_run(True)
+    start = Run(command, (), given, run, resume=(run / "run.json").exists())
+    distributed.announce_run(True)
     with display() as progress:
         start.run(progress)
 

@@ -1,1 +1,1 @@
-"""The training loop and evaluation, which join the stages."""
+"""The training loop and its two methods, GRPO and SFT."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from grpohub.rollout.arena import Group
+from grpohub.evaluation.metrics import Metrics
+from grpohub.rollout.trajectory import TrajectoryGroup
 from grpohub.settings.plan import Plan
-from grpohub.training.measures import Metrics
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ class Advice:
         self._peaks: dict[str, float] = {}
         self._said: set[str] = set()
 
-    def hear(self, groups: Sequence[Group], metrics: Metrics) -> None:
+    def observe(self, groups: Sequence[TrajectoryGroup], metrics: Metrics) -> None:
         scores = [group.rewards for group in groups]
         self._steps.append(
             _Step(

@@ -9,10 +9,11 @@ import pydantic
 
 from grpohub.api.errors import UsageError
 from grpohub.api.lines import read_jsonl
-from grpohub.rollout.arena import Group
-from grpohub.rollout.playing import Player
-from grpohub.rollout.tasks import LONGEST_EPOCH, Draw, Shuffle, Split, TaskOrder
-from grpohub.training.curriculum import Course
+from grpohub.factories.environments import RunEnv
+from grpohub.rollout.episode import RolloutPolicy
+from grpohub.rollout.groups import run_tasks
+from grpohub.rollout.tasks import LONGEST_EPOCH, SeededTask, Shuffle, Split, TaskOrder
+from grpohub.rollout.trajectory import TrajectoryGroup
 
 log = logging.getLogger(__name__)
 
@@ -31,36 +32,41 @@ class Measurement(pydantic.BaseModel):
     reward: pydantic.FiniteFloat | None
 
 
-def measure(course: Course, player: Player) -> list[Measurement]:
-    played = play_sample(course, player, course.plan.settings.difficulty.tasks)
-    return [measurement(draw, group) for draw, group in played]
+def measure(env: RunEnv, policy: RolloutPolicy) -> list[Measurement]:
+    sample = run_sample(env, policy, env.plan.settings.difficulty.tasks)
+    return [measurement(task, group) for task, group in sample]
 
 
-def play_sample(course: Course, player: Player, tasks: int) -> Iterator[tuple[Draw, Group]]:
-    """A group on each task of a seeded sample. A draw's number is its place in the split."""
-    settings, split = course.plan.settings, course.order.split
-    shuffle = Shuffle(len(split), settings.seed, course.label)
-    count = min(tasks, len(split), LONGEST_EPOCH)
-    log.info("Measuring the difficulty of %d tasks of %s.", count, course.label)
+def run_sample(
+    env: RunEnv, policy: RolloutPolicy, size: int
+) -> Iterator[tuple[SeededTask, TrajectoryGroup]]:
+    """A group on each task of a seeded sample. A task's number is its index in the split."""
+    settings = env.plan.settings
+    split = env.order.split
+    shuffle = Shuffle(len(split), settings.seed, env.label)
+    count = min(size, len(split), LONGEST_EPOCH)
+    log.info("Measuring the difficulty of %d tasks of %s.", count, env.label)
     for start in range(0, count, TASKS_AT_ONCE):
         indices = [shuffle[n] for n in range(start, min(count, start + TASKS_AT_ONCE))]
-        draws = [Draw(split[i], (settings.seed, course.label, "difficulty", i), i) for i in indices]
-        groups = course.arena.play(draws, max(settings.batch.group_size, 4), player)
-        yield from zip(draws, groups, strict=True)
+        tasks = [
+            SeededTask(split[index], (settings.seed, env.label, "difficulty", index), index)
+            for index in indices
+        ]
+        groups = run_tasks(env.rollout_env, policy, tasks, max(settings.batch.group_size, 4))
+        yield from zip(tasks, groups, strict=True)
 
 
-def measurement(draw: Draw, group: Group) -> Measurement:
-    rewards = group.rewards
-    mean = statistics.fmean(rewards) if rewards else None
-    return Measurement(env=group.env, task_id=str(draw.task.id), index=draw.number, reward=mean)
+def measurement(task: SeededTask, group: TrajectoryGroup) -> Measurement:
+    mean = statistics.fmean(group.rewards) if group.rewards else None
+    return Measurement(env=group.env, task_id=str(task.task.id), index=task.number, reward=mean)
 
 
-def read(path: Path, course: Course) -> list[Measurement]:
+def read(path: Path, env: RunEnv) -> list[Measurement]:
     """This environment's lines, each with the index of its task."""
     lines = list(read_jsonl(path, Measurement))
-    if not (own := [(number, row) for number, row in lines if row.env in (None, course.label)]):
-        raise UsageError(f"{path} has no line for the environment {course.label!r}.")
-    split, first_lines = course.order.split, dict[str, int]()
+    if not (own := [(number, row) for number, row in lines if row.env in (None, env.label)]):
+        raise UsageError(f"{path} has no line for the environment {env.label!r}.")
+    split, first_lines = env.order.split, dict[str, int]()
     places = _places(split, {row.task_id for _, row in own if row.index is None})
     for number, row in own:
         row.index = places.get(row.task_id) if row.index is None else row.index
@@ -68,7 +74,7 @@ def read(path: Path, course: Course) -> list[Measurement]:
             raise UsageError(f"{path}, line {number}: task {row.task_id!r} is on line {first} too.")
         if row.index is None or row.index >= len(split) or str(split[row.index].id) != row.task_id:
             raise UsageError(
-                f"{path}, line {number}: {course.label} has no training task {row.task_id!r} "
+                f"{path}, line {number}: {env.label} has no training task {row.task_id!r} "
                 "there; was it measured with other options?"
             )
     return [row for _, row in own]
@@ -84,16 +90,16 @@ def _places(split: Split, ids: set[str]) -> dict[str, int]:
     return places
 
 
-def narrow(course: Course, rows: Sequence[Measurement]) -> None:
-    """Limit the course to the measured tasks that are in range."""
-    settings, rewards = course.plan.settings, [r.reward for r in rows if r.reward is not None]
+def narrow(env: RunEnv, rows: Sequence[Measurement]) -> None:
+    """Limit the environment to the measured tasks that are in range."""
+    settings, rewards = env.plan.settings, [r.reward for r in rows if r.reward is not None]
     above, below = settings.difficulty.above, settings.difficulty.below
     kept = sorted(r.index or 0 for r in rows if r.reward is not None and above < r.reward < below)
     if not kept:
         span = f"from {min(rewards):.3g} to {max(rewards):.3g}" if rewards else "all unscored"
         raise UsageError(
-            f"no task of {course.label} has a mean reward between difficulty.above = {above:g} and "
+            f"no task of {env.label} has a mean reward between difficulty.above = {above:g} and "
             f"difficulty.below = {below:g}; the {len(rows)} measured are {span}."
         )
-    log.info("Training on %d of %d measured tasks of %s.", len(kept), len(rows), course.label)
-    course.order = TaskOrder(course.order.split, settings.seed, course.label, kept)
+    log.info("Training on %d of %d measured tasks of %s.", len(kept), len(rows), env.label)
+    env.order = TaskOrder(env.order.split, settings.seed, env.label, kept)

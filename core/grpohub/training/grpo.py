@@ -1,110 +1,128 @@
-"""A step of GRPO: sample groups, score them, and learn from their advantages."""
+"""A step of GRPO: roll out groups, compute their advantages, and update the policy."""
 
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from grpohub.api.errors import UsageError
+from grpohub.evaluation.metrics import Metrics, by_env, means, rollout_metrics
+from grpohub.learning.protocol import Groups, LossConfig, TrainingBackend
+from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.runs.folder import RunFolder
-from grpohub.settings.sense import check_sense
-from grpohub.training import difficulty
-from grpohub.training.advice import Advice
-from grpohub.training.collecting import Collector, Lesson
-from grpohub.training.curriculum import Curriculum
-from grpohub.training.measures import Metrics, by_env, rollout_metrics
-from grpohub.training.parts import build_algorithm
-from grpohub.training.rounds import Rounds
-from grpohub.training.setup import Setup
+from grpohub.settings import schema
+from grpohub.training.batch import Advantages, TrainingGroup, minibatches, with_field
+from grpohub.training.health import HealthChecks
+from grpohub.training.loop import Step
 from grpohub.training.teachers import Teachers
-from grpohub.training.watch import Watch
+from grpohub.training.weight_sync import WeightSync
 
 
+@dataclass
 class Grpo:
-    filled: Mapping[str, Any]
-    own: Mapping[str, Mapping[str, Any]]
+    rollouts: RolloutScheduler
+    advantages: Advantages
+    teachers: Teachers
+    backend: TrainingBackend
+    loss: LossConfig
+    weight_sync: WeightSync
+    health: HealthChecks
+    batch_settings: schema.Batch
+    algorithm: schema.Algorithm
+    kl: schema.Kl
+    per_env_metrics: bool
 
-    def __init__(self, curriculum: Curriculum, measured: Path | None = None) -> None:
-        """`measured` has the difficulty that this run found before it was resumed."""
-        courses = curriculum.trained
-        settings = courses[0].plan.settings  # for those that are run-wide
-        for course in courses:
-            check_sense(own := course.plan.settings)
-            if path := own.difficulty.file or (measured if own.difficulty.tasks else None):
-                difficulty.narrow(course, difficulty.read(path.expanduser(), course))
-        self._to_measure = [c for c in courses if c.plan.settings.difficulty.tasks and not measured]
-        if settings.sft.data is not None:
-            raise UsageError("the setting sft.data is for `grpohub sft`; remove it to train.")
-        self._teachers = Teachers(courses)
-        self.own = {label: {"teacher": table} for label, table in self._teachers.settings.items()}
-        taught = len(self.own) == len(courses)
-        self._advantage, self._loss, self.filled = build_algorithm(
-            [c.plan for c in courses], taught
-        )
-        self._watch = Watch(settings)
+    def train_step(self, step: Step, folder: RunFolder) -> None:
+        timers_before = self.rollouts.timers()
 
-    def prepare(self, setup: Setup) -> None:
-        from grpohub.training.updating import Updater
+        # Sample and score a group of episodes for each task, and compare them within their group.
+        batch = self.advantages.compute(self.rollouts.next_batch(step.number))
+        metrics: Metrics = {}
+        if self.batch_settings.refill:
+            batch = self._refill(batch)
+        self.weight_sync.release_sampler_memory()
+        metrics |= self._record(step.number, batch, folder)
+        self.health.check_batch(batch)
+        lag = self.health.check_lag(batch, self.backend.version)
 
-        self._setup, settings, curriculum = setup, setup.settings, setup.curriculum
-        self._teachers.load(setup)
-        self._updater = Updater(setup, self._loss, self._watch.check_gap)
-        players = {
-            course: setup.actor.player(course.plan.settings, settings.sampling.temperature)
-            for course in curriculum.trained
-        }
-        self._rounds = Rounds(curriculum, players, settings)
-        setup.stack.callback(self._rounds.close, setup.actor.close)
-        self._collector = Collector(self._rounds, players, self._advantage, settings.batch)
-        self._advice = {c.label: Advice(c.plan, setup.labelled) for c in curriculum.trained}
-        self._measured: list[difficulty.Measurement] = []
-        for course in self._to_measure:
-            difficulty.narrow(course, rows := difficulty.measure(course, players[course]))
-            self._measured += rows
-        setup.actor.rest()
+        # Add what the loss needs besides the advantages.
+        training_began = time.perf_counter()
+        groups, teacher_metrics = self.teachers.add_advantages([g for g in batch if g.kept])
+        groups = self._add_logprobs(groups)
 
-    def step(self, step: int, folder: RunFolder) -> Metrics:
-        if step == 1 and self._measured:
-            folder.set_difficulty(row.model_dump() for row in self._measured)
-        before = self._read_clocks()
-        lessons = self._collector.collect(step)
-        self._setup.actor.rest()
-        metrics = self._measures(lessons)
-        groups = [lesson.group for lesson in lessons]
+        # Update the policy, unless its log-probs show that the sampler had other weights.
+        updates: list[Metrics] = []
+        sampler_kl = None
+        for minibatch in minibatches(groups, self.algorithm.minibatches, self.algorithm.epochs):
+            loss_metrics = self.backend.forward_backward(minibatch, self.loss)
+            if not updates:
+                sampler_kl = loss_metrics["staleness/kl"] if groups else self._sampler_kl(batch)
+                self.health.check_sampler_kl(sampler_kl)
+            step.begin_update()
+            updates.append(loss_metrics | self.backend.optim_step(step.progress))
+            self.weight_sync.record_version()
+        if self.kl.refresh and step.number % self.kl.refresh == 0:
+            self.backend.update_reference()
+
+        metrics |= teacher_metrics | means(updates) | self.backend.staleness_metrics()
+        metrics["staleness/kl"] = sampler_kl
+        metrics["tokens/trained"] = sum(update["tokens/trained"] for update in updates)
+        metrics["staleness/lag"] = lag
+        metrics["time/learn"] = time.perf_counter() - training_began
+        for key, seconds in self.rollouts.timers().items():
+            metrics[key] = max(0.0, seconds - timers_before[key])
+        step.commit(metrics)
+        self.weight_sync.sync()
+
+    def _refill(self, batch: list[TrainingGroup]) -> list[TrainingGroup]:
+        """Add groups in place of the dropped ones, as DAPO's dynamic sampling does."""
+        for _ in range(self.batch_settings.max_refills):
+            missing = self.batch_settings.prompts - sum(group.kept for group in batch)
+            if not missing:
+                break
+            batch = batch + self.advantages.compute(self.rollouts.refill(missing, missing))
+        return batch
+
+    def _add_logprobs(self, groups: Groups) -> Groups:
+        """Each of these forward passes runs only if the loss needs it."""
+        temperature = self.loss.temperature
+        if self.algorithm.correction != "none" and self.algorithm.updates > 1:
+            before_updates = self.backend.logprobs(groups, temperature)
+            groups = with_field(groups, "start_logprobs", before_updates)
+        if self.kl.weight:
+            reference = self.backend.logprobs(groups, temperature, reference=True)
+            groups = with_field(groups, "ref_logprobs", reference)
+        return groups
+
+    def _sampler_kl(self, batch: Sequence[TrainingGroup]) -> float | None:
+        """The KL between sampler and trainer on one episode, for a step that trains on none."""
+        import torch
+
+        from grpohub.algorithm.diagnostics import k3
+
+        sample = next((sample for group in batch for sample in group.samples), None)
+        if sample is None:
+            return None
+        ((logprobs,),) = self.backend.logprobs([[sample]], self.loss.temperature)
+        return float(k3(torch.tensor(logprobs) - torch.tensor(sample.logprobs)).mean())
+
+    def _record(self, step: int, batch: Sequence[TrainingGroup], folder: RunFolder) -> Metrics:
+        """Write the episodes to the run folder, and return their metrics."""
+        env_metrics = {}
+        for label in self.advantages.states:
+            if groups := [group for group in batch if group.env == label]:
+                env_metrics[label] = _batch_metrics(groups)
+                self.health.warn_of_trends(label, groups, env_metrics[label])
         folder.add_episodes(
             step,
-            [(group.env, group.episodes) for group in groups],
-            [lesson.advantages for lesson in lessons],
-            [group.versions for group in groups],
+            [(group.env, group.episodes) for group in batch],
+            [group.advantages for group in batch],
+            [[trajectory.versions for trajectory in group.trajectories] for group in batch],
         )
-        self._watch.check_lessons(lessons)
-        versions = [version for group in groups for own in group.versions for version in own]
-        newest, began = self._setup.actor.policy.version, time.perf_counter()
-        self._watch.check_lag(lag := newest - min(versions, default=newest))
-        samples, taught = self._teachers.advise([lesson for lesson in lessons if lesson.kept])
-        spare = next((sample for lesson in lessons for sample in lesson.samples), None)
-        metrics |= taught | self._updater.learn(step, samples, spare)
-        metrics |= {"staleness/lag": lag, "time/learn": time.perf_counter() - began}
-        return metrics | {k: max(0.0, now - before[k]) for k, now in self._read_clocks().items()}
-
-    def _read_clocks(self) -> dict[str, float]:
-        rounds, courses = self._rounds, self._setup.curriculum.trained
-        return {
-            "time/rollout": rounds.seconds,
-            "time/score": sum(course.arena.scorer.stopwatch.seconds for course in courses),
-            "time/learner_wait": rounds.waiting.seconds,
-            "time/sampler_wait": time.perf_counter() - rounds.playing.seconds,
-        }
-
-    def _measures(self, lessons: Sequence[Lesson]) -> Metrics:
-        each = {}
-        for label, advice in self._advice.items():
-            if own := [lesson for lesson in lessons if lesson.group.env == label]:
-                each[label] = _summary(own)
-                advice.hear([lesson.group for lesson in own], each[label])
-        return _summary(lessons) | by_env(each) if self._setup.labelled else {**each.popitem()[1]}
+        if self.per_env_metrics:
+            return _batch_metrics(batch) | by_env(env_metrics)
+        (metrics,) = env_metrics.values()
+        return metrics
 
 
-def _summary(lessons: Sequence[Lesson]) -> Metrics:
-    counts = {"groups/played": len(lessons), "groups/dropped": sum(not x.kept for x in lessons)}
-    return rollout_metrics([lesson.group for lesson in lessons]) | counts
+def _batch_metrics(groups: Sequence[TrainingGroup]) -> Metrics:
+    dropped = sum(not group.kept for group in groups)
+    return rollout_metrics(groups) | {"groups/played": len(groups), "groups/dropped": dropped}

@@ -1,77 +1,125 @@
-"""The training loop."""
+"""The training loop: steps, evaluations and checkpoints. `grpo.py` has the algorithm of a step."""
 
 import time
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from grpohub.rollout import sentinel
+from grpohub.evaluation.metrics import Evaluation, Metrics, evaluation_metrics
+from grpohub.rollout import watchdog
 from grpohub.runs.folder import RunFolder
-from grpohub.training.keeping import Keeper
-from grpohub.training.measures import Metrics, evaluation_metrics
-from grpohub.training.progress import Progress
-from grpohub.training.setup import Setup
+from grpohub.training.checkpointer import Checkpointer
+from grpohub.training.interrupts import Interrupts
+
+
+class Schedule(NamedTuple):
+    """An interval of 0 means never."""
+
+    steps: int
+    eval_every: int
+    checkpoint_every: int
+
+
+class Step:
+    """One training step. A run can be saved at any time but between `begin_update` and `commit`."""
+
+    def __init__(
+        self, number: int, steps: int, interrupts: Interrupts, checkpointer: Checkpointer
+    ) -> None:
+        self.number = number
+        self.progress = (number - 1) / steps
+        """The share of the run that is done, for the learning rate's schedule."""
+        self._interrupts = interrupts
+        self._checkpointer = checkpointer
+        self._started_at = time.perf_counter()
+        self._committed_at = self._started_at
+        self._metrics: Metrics = {}
+
+    def begin_update(self) -> None:
+        """Call before each optimizer step."""
+        self._interrupts.hold()
+        self._checkpointer.invalidate()
+
+    def commit(self, metrics: Metrics) -> None:
+        """Call before the weight sync, so that a sampler that fails in it cannot cost the step."""
+        self._interrupts.hold()
+        self._committed_at = time.perf_counter()
+        seconds = self._committed_at - self._started_at
+        self._metrics = {"step": self.number, **metrics, "time/step": seconds}
+        self._checkpointer.mark(self.number, pending=self._metrics)
+        self._interrupts.let_through()
+
+    def finish(self) -> Metrics:
+        """The step's metrics, with the time of its weight sync."""
+        now = time.perf_counter()
+        times = {"time/hand_over": now - self._committed_at, "time/step": now - self._started_at}
+        metrics = self._metrics | times
+        self._checkpointer.mark(self.number, pending=metrics)
+        return metrics
 
 
 class Method(Protocol):
-    """A way to learn: GRPO, or imitation. Building one checks all that needs no model."""
+    """GRPO or SFT."""
 
-    filled: Mapping[str, Any]
-    """The run-wide settings that it has resolved."""
-    own: Mapping[str, Mapping[str, Any]]
-    """And those of single environments, by label."""
-
-    def prepare(self, setup: Setup) -> None:
-        """Build what needs the model."""
-
-    def step(self, step: int, folder: RunFolder) -> Metrics:
-        """Learn from one batch."""
+    def train_step(self, step: Step, folder: RunFolder) -> None:
+        """Train on one batch, commit the step, and sync the weights to the sampler."""
 
 
-def run(
-    setup: Setup, method: Method, folder: RunFolder, keeper: Keeper, progress: Progress
-) -> None:
-    """Train for the steps that are left. However it stops, it saves what it can."""
-    with setup.interrupts.caught():
-        try:
-            with sentinel.watching(f"Then go on with: {keeper.resume_command}"):
-                for step in range(keeper.next_step, setup.settings.steps + 1):
-                    progress.step(_step(setup, method, folder, keeper, step))
-                    setup.interrupts.let_through()
-        except BaseException:
-            setup.interrupts.hold()
-            keeper.save_on_stop()
-            raise
+class TrainingLoop:
+    def __init__(
+        self,
+        method: Method,
+        evaluate: Callable[[], Evaluation],
+        checkpointer: Checkpointer,
+        folder: RunFolder,
+        interrupts: Interrupts,
+        schedule: Schedule,
+    ) -> None:
+        self._method = method
+        self._evaluate = evaluate
+        self._checkpointer = checkpointer
+        self._folder = folder
+        self._interrupts = interrupts
+        self._schedule = schedule
+
+    def run(self, on_step: Callable[[Metrics], None]) -> None:
+        """Train for the steps that are left. However it stops, it saves what it can."""
+        checkpointer = self._checkpointer
+        with self._interrupts.caught():
+            try:
+                with watchdog.watching(f"Then resume with: {checkpointer.resume_command}"):
+                    for number in range(checkpointer.next_step, self._schedule.steps + 1):
+                        on_step(self._evaluate_and_save(number, self._train(number)))
+                        self._interrupts.let_through()
+            except BaseException:
+                self._interrupts.hold()
+                checkpointer.save_on_stop()
+                raise
+
+    def _train(self, number: int) -> Metrics:
+        state = self._checkpointer.state
+        if number <= state.step:
+            # Step 0 only evaluates, and a resumed step may lack only its evaluation.
+            return state.training.pending or {"step": number}
+        step = Step(number, self._schedule.steps, self._interrupts, self._checkpointer)
+        self._method.train_step(step, self._folder)
+        return step.finish()
+
+    def _evaluate_and_save(self, number: int, metrics: Metrics) -> Metrics:
+        schedule = self._schedule
+        is_last = number == schedule.steps
+        evaluation = None
+        if schedule.eval_every and (is_last or _is_due(number, schedule.eval_every)):
+            self._interrupts.let_through()
+            evaluation = self._evaluate()
+            metrics = metrics | evaluation_metrics(evaluation)
+        self._interrupts.hold()
+        self._folder.add_metrics(metrics)
+        is_best = evaluation is not None and self._checkpointer.add_evaluation(number, evaluation)
+        self._checkpointer.mark(number)
+        if number and (is_last or is_best or _is_due(number, schedule.checkpoint_every)):
+            self._checkpointer.save()
+        return metrics
 
 
-def _step(setup: Setup, method: Method, folder: RunFolder, keeper: Keeper, step: int) -> Metrics:
-    """Interrupts are held from a step's first update until the keeper knows of it."""
-    settings, last = setup.settings, step == setup.settings.steps
-    metrics = keeper.state.training.pending or {"step": step}
-    if step > keeper.state.step:
-        began = time.perf_counter()
-        metrics = {"step": step} | method.step(step, folder)
-        setup.interrupts.hold()
-        # The step is marked first, so that a sampler that fails now cannot cost it.
-        learned = time.perf_counter()
-        keeper.mark(step, pending=metrics | {"time/step": learned - began})
-        setup.interrupts.let_through()
-        setup.actor.hand_over()
-        now = time.perf_counter()
-        metrics |= {"time/hand_over": now - learned, "time/step": now - began}
-        keeper.mark(step, pending=metrics)
-    evaluation = None
-    if settings.eval.every and (last or _due(step, settings.eval.every)):
-        setup.interrupts.let_through()
-        evaluation = setup.evaluate()
-        metrics = metrics | evaluation_metrics(evaluation)
-    setup.interrupts.hold()
-    folder.add_metrics(metrics)
-    best = evaluation is not None and keeper.add_evaluation(step, evaluation)
-    keeper.mark(step)
-    if step and (last or best or _due(step, settings.checkpoint.every)):
-        keeper.save()
-    return metrics
-
-
-def _due(step: int, every: int) -> bool:
+def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0

@@ -9,7 +9,9 @@ from torch import Tensor
 from grpohub.api.tokens import Branch, Sample
 from grpohub.policy.policy import Policy, Weights
 
-Read = Callable[[Sequence[Sequence[Sample]], Mapping[str, Tensor] | None], list[list[list[float]]]]
+TrainerLogprobs = Callable[
+    [Sequence[Sequence[Sample]], Mapping[str, Tensor] | None], list[list[list[float]]]
+]
 """The learner's log-probs at temperature 1, under other trainable tensors if they are given."""
 Fingerprint = NDArray[np.float64]
 
@@ -24,7 +26,7 @@ CLOSER = 3
 class Fingerprints:
     """What the learner makes of the text."""
 
-    def __init__(self, policy: Policy, read: Read) -> None:
+    def __init__(self, policy: Policy, read: TrainerLogprobs) -> None:
         self._policy, self._read = policy, read
         self.ids: list[int] = policy.tokenizer.encode(TEXT)[:TOKENS]
 

@@ -9,19 +9,17 @@ import threading
 from collections.abc import Awaitable, Coroutine, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from grpohub.api.errors import RunError, UsageError, describe
 from grpohub.policy.policy import Policy, Weights
-from grpohub.sampling.protocol import Completion, Request
+from grpohub.sampling.protocol import Completion, Request, Result
 from grpohub.sampling.vllm.connection import Connection
-from grpohub.sampling.vllm.fingerprint import Fingerprints, Read
+from grpohub.sampling.vllm.fingerprint import Fingerprints, TrainerLogprobs
 from grpohub.sampling.vllm.flags import Needs
 from grpohub.sampling.vllm.meeting import meet, refusal, until_up
 from grpohub.sampling.vllm.process import Launch, Process
 from grpohub.sampling.vllm.server import Edition, Patience, Server
-
-Result = TypeVar("Result")
 
 CLOSING_SECONDS = 5
 
@@ -32,7 +30,7 @@ class VllmSampler:
     def __init__(
         self,
         policy: Policy,
-        read: Read,
+        read: TrainerLogprobs,
         needs: Needs,
         where: Sequence[str] | Launch,
         folder: Path | None,
@@ -44,7 +42,7 @@ class VllmSampler:
         self._editions: list[Edition] = []
         self._numbers, self._process = itertools.count(), None
         self.version: int | None = None
-        self.context = 0
+        self.max_context = 0
         """The most tokens that every server takes."""
         self._loop, self._closed = asyncio.new_event_loop(), False
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -59,12 +57,12 @@ class VllmSampler:
             stack.callback(self._disconnect)
             self._start(self._connect(where, needs, patience)).result()
             try:
-                self.load(policy.weights())
+                self.sync_weights(policy.weights())
             except RunError as error:
                 raise refusal(needs, str(error)) from error
             self._stack = stack.pop_all()
 
-    def load(self, weights: Weights) -> None:
+    def sync_weights(self, weights: Weights) -> None:
         """Returns once every server has shown that it holds them."""
         policy, folder = self._policy, self._folder / str(next(self._numbers))
         kind: Any = "adapter" if policy.lora_rank else "all" if weights.tensors else "served"
@@ -91,8 +89,15 @@ class VllmSampler:
         servers = self._servers
         return [self._start(self._ask(servers[r.group % len(servers)], r)) for r in requests]
 
-    def release(self) -> None:
+    def wait(self, future: Future[Result]) -> Result:
+        return future.result()
+
+    def release_memory(self) -> None:
         """A server keeps its memory."""
+
+    def describe(self, max_tokens: int) -> list[str]:
+        """A server has its own log."""
+        return []
 
     def close(self) -> None:
         self._stack.close()
@@ -109,7 +114,8 @@ class VllmSampler:
             await until_up(self._connections[0], self._process, patience)
         config = self._policy.model.config
         met = await _all(meet(each, needs, config, patience) for each in self._connections)
-        self._servers, self.context = [server for server, _ in met], min(n for _, n in met)
+        self._servers = [server for server, _ in met]
+        self.max_context = min(context for _, context in met)
 
     async def _ask(self, server: Server, request: Request) -> Completion:
         return await self._explained(server.complete(request))

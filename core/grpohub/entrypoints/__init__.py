@@ -1,0 +1,1 @@
+"""`gh.train` and the other Python entry points, and starting or resuming a run."""

@@ -1,0 +1,80 @@
+"""Telling the user how a run is going, in plain lines."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from grpohub.evaluation.metrics import Metrics
+
+
+class Progress:
+    """Says nothing. Subclasses show a run's start and each line of its metrics."""
+
+    def start(self, title: str, steps: int, folder: Path, done: int) -> None:
+        pass
+
+    def step(self, metrics: Metrics) -> None:
+        pass
+
+
+class PlainProgress(Progress):
+    """One line on standard error for each step and each evaluation."""
+
+    def start(self, title: str, steps: int, folder: Path, done: int) -> None:
+        self.steps, self._began, self._done = steps, time.monotonic(), done
+        verb = f"Resuming after step {done}: training" if done else "Training"
+        self.say(f"{verb} {title} for {steps} steps, into {folder}")
+
+    def step(self, metrics: Metrics) -> None:
+        if metrics["step"] == 0:
+            self._began = time.monotonic()
+        else:
+            self.show_step(metrics["step"], self._status(metrics))
+        if "eval/reward" in metrics:
+            score = with_error(metrics["eval/reward"], metrics["eval/stderr"])
+            self.say(f"step {metrics['step']}/{self.steps}  held-out reward {score}")
+
+    @contextmanager
+    def showing_log(self) -> Iterator[None]:
+        """Show grpohub's notes too, unless the program has set up logging itself."""
+        logger, handler = logging.getLogger("grpohub"), logging.StreamHandler()
+        level = logger.level
+        if not logger.hasHandlers():
+            logger.addHandler(handler)
+            logger.setLevel(logging.INFO)
+        try:
+            yield
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(level)
+
+    def show_step(self, step: int, status: str) -> None:
+        self.say(f"step {step}/{self.steps}  {status}")
+
+    def say(self, line: str) -> None:
+        print(line, file=sys.stderr, flush=True)
+
+    def _status(self, metrics: Metrics) -> str:
+        step, seconds = metrics["step"], metrics["time/step"]
+        left = (time.monotonic() - self._began) / max(step - self._done, 1) * (self.steps - step)
+        if "reward/mean" in metrics:
+            unscored, tokens = metrics["reward/unscored"], metrics["tokens/sampled"]
+            score = f"reward {number(metrics['reward/mean'])}" + f" ({unscored} unscored)" * bool(
+                unscored
+            )
+        else:
+            score, tokens = f"loss {number(metrics.get('loss'))}", metrics["tokens/trained"]
+        speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
+        return f"{score}  {speed}  {timedelta(seconds=round(left))} left"
+
+
+def number(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def with_error(mean: float | None, stderr: float | None) -> str:
+    return number(mean) + ("" if stderr is None else f" ± {stderr:.3f}")

@@ -1,0 +1,266 @@
+"""Starting or resuming a run: building its parts from the settings, and running the loop."""
+
+import logging
+import shlex
+import tomllib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from grpohub.api.errors import UsageError
+from grpohub.entrypoints.methods import GrpoBuilder, SftBuilder
+from grpohub.entrypoints.progress import Progress
+from grpohub.entrypoints.result import Result
+from grpohub.entrypoints.resuming import checkpoint_to_resume, run_to_resume
+from grpohub.entrypoints.tracking import Trackers
+from grpohub.evaluation.evaluator import EvalSet, Evaluator
+from grpohub.evaluation.metrics import Evaluation, as_json, from_json
+from grpohub.factories.environments import RunEnv, build_run_envs, closing, provenance
+from grpohub.factories.policies import PolicyFactory
+from grpohub.factories.samplers import check_sampler_settings, max_rows
+from grpohub.factories.sources import checkpoint_state, find_source, lora_settings
+from grpohub.hub import files
+from grpohub.learning.distributed import Coordinator, coordinating
+from grpohub.policy.source import Source
+from grpohub.rollout.calls import submit
+from grpohub.rollout.chat import Chat
+from grpohub.rollout.episode import Rollout
+from grpohub.rollout.token_history import TokenHistory
+from grpohub.runs import checkpoints
+from grpohub.runs.folder import DIFFICULTY, RunFolder, check_free, fresh_path, locked
+from grpohub.runs.reading import read_about, read_metrics
+from grpohub.settings.layers import Given, Layer, read_file
+from grpohub.settings.mix import Asked, Mix, make_mix
+from grpohub.settings.resuming import check_given_again, check_unchanged, on_top_of, unsaved
+from grpohub.settings.saving import to_toml
+from grpohub.training.checkpointer import Checkpointer
+from grpohub.training.interrupts import Interrupts
+from grpohub.training.loop import Schedule, TrainingLoop
+from grpohub.training.weight_sync import WeightSync
+
+if TYPE_CHECKING:
+    from grpohub.policy.policy import Policy
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """A run as it was asked for. `command` is "train" or "sft"."""
+
+    def __init__(
+        self, command: str, asked: Asked, given: Given, out: Path | None, resume: bool = False
+    ) -> None:
+        if files.running:
+            raise UsageError(
+                f"{files.running[-1]} starts training when it is imported; put that call under "
+                "`if __name__ == '__main__':`."
+            )
+        self.command = command
+        self._given = given
+        self._out = out and out.expanduser()
+        names_env = bool(asked or given.values.keys() & {"environment", "envs"})
+        self._resumed = run_to_resume(command, self._out, names_env) if resume else None
+        self._saved: Layer = {}
+        if self._resumed is None and self._out is not None:
+            check_free(self._out)
+        # A run that was killed in its first moment has no settings yet.
+        if self._resumed and (self._resumed / "config.toml").exists():
+            self._saved = read_file(self._resumed / "config.toml")
+            check_given_again(read_about(self._resumed).unsaved, given, self._resumed)
+            given = on_top_of(self._saved, asked, given, self._resumed)
+        self.mix: Mix = make_mix(asked, given)
+
+    def run(self, progress: Progress) -> Result:
+        with coordinating() as coordinator, closing(*self.mix.plans), ExitStack() as stack:
+            result = self._run(progress, coordinator, stack)
+            if coordinator is not None:
+                coordinator.result = _without_episodes(result)
+            return result
+
+    def _run(self, progress: Progress, coordinator: Coordinator | None, stack: ExitStack) -> Result:
+        mix = self.mix
+        folder = None
+        checkpoint = None
+        if self._resumed:
+            folder = stack.enter_context(locked(self._resumed))
+            checkpoint = checkpoint_to_resume(self._resumed, self._saved)
+
+        # Everything that needs no model is checked first.
+        source, model_name = self._find_model(checkpoint)
+        envs = build_run_envs(mix)
+        builder = self._method_builder([env for env in envs if env.weight])
+        trackers = Trackers(mix.plans[0], progress)
+        resolved = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
+        self._check_resumable(checkpoint, resolved, builder.resolved_by_env)
+        resolved["lora"] = lora_settings(mix.plans[0], source)
+        settings = mix.settings.model_copy(update=resolved)
+        check_sampler_settings(settings, source)
+
+        # This imports torch, which takes seconds.
+        from grpohub.factories.backends import build_backend
+
+        interrupts = Interrupts()
+        backend, model = build_backend(settings, source, coordinator, interrupts.deferred)
+        env_settings = [plan.settings for plan in mix.plans]
+        policies = PolicyFactory(model, env_settings, backend.plain_logprobs, stack)
+        for env in envs:
+            _try_chat_template(env, policies.chat)
+        sampling = settings.sampling
+        weight_sync = WeightSync(backend, policies.sampler, sampling.lag, sampling.overlap)
+        built = builder.build(settings, model, backend, weight_sync, policies, stack)
+
+        # A new run's folder is made last, so a run that cannot start leaves nothing behind.
+        config = self._config(resolved, builder.resolved_by_env, model, policies)
+        hardware = model.placement.describe() | {"ranks": coordinator.ranks if coordinator else 1}
+        folder = folder or self._start_folder(config, hardware, stack)
+        out = shlex.quote(str(folder.path))
+        checkpointer = Checkpointer(
+            folder=folder,
+            backend=backend,
+            weight_sync=weight_sync,
+            tasks=built.tasks,
+            advantage_states=built.advantage_states,
+            settings=settings.checkpoint,
+            initial_state=checkpoint_state(0, model.source, settings.lora),
+            first_step=0 if settings.eval.every else 1,
+            resume_command=f"grpohub {self.command} --resume --out {out}",
+        )
+        if checkpoint is not None:
+            checkpointer.restore(checkpoint)
+        folder.set_config(config)
+        folder.rewind(checkpointer.next_step, checkpointer.state.step)
+        if built.measurements and checkpoint is None:
+            folder.set_difficulty(row.model_dump() for row in built.measurements)
+        if checkpointer.next_step > settings.steps:
+            # The run was killed at its very end, perhaps before it could remove old checkpoints.
+            checkpointer.prune()
+
+        where = f"{hardware['device']}, {hardware['precision']}"
+        if coordinator is not None:
+            where += f", {coordinator.ranks} ranks"
+        title = f"{mix.settings.model} on {mix.label} ({where})"
+        progress.start(title, settings.steps, folder.path, checkpointer.state.step)
+        for line in (*policies.describe(), *backend.describe()):
+            log.info("%s", line)
+        evaluate = self._evaluation(envs, policies, weight_sync)
+        schedule = Schedule(settings.steps, settings.eval.every, settings.checkpoint.every)
+        loop = TrainingLoop(built.method, evaluate, checkpointer, folder, interrupts, schedule)
+        with trackers.following(folder, tomllib.loads(config), checkpointer.next_step):
+            loop.run(trackers.step)
+        return _result(folder.path, checkpointer)
+
+    def _find_model(self, checkpoint: Path | None) -> tuple[Source, str]:
+        """A resumed run has its own weights, so the checkpoint that it began from may be gone."""
+        plan = self.mix.plans[0]
+        name = self.mix.settings.model
+        if checkpoint is None:
+            return find_source(plan, name)
+        if name != self._saved.get("model"):
+            name = find_source(plan, name)[1]
+        return find_source(plan, str(checkpoint))[0], name
+
+    def _method_builder(self, envs: Sequence[RunEnv]) -> GrpoBuilder | SftBuilder:
+        if self.command == "sft":
+            return SftBuilder(envs)
+        if self._resumed and (self._resumed / DIFFICULTY).exists():
+            return GrpoBuilder(envs, self.mix.labelled, self._resumed / DIFFICULTY)
+        return GrpoBuilder(envs, self.mix.labelled)
+
+    def _check_resumable(
+        self, checkpoint: Path | None, resolved: Layer, by_env: Mapping[str, Mapping[str, Any]]
+    ) -> None:
+        mix = self.mix
+        if self._resumed and self._saved:
+            tables = {plan.label: {**resolved, **by_env.get(plan.label, {})} for plan in mix.plans}
+            current = tomllib.loads(to_toml(mix.joined(tables)))
+            check_unchanged(self._saved, current, self._given, self._resumed)
+        done = checkpoints.read_state(checkpoint).step if checkpoint else 0
+        if done > mix.settings.steps:
+            raise UsageError(f"{self._resumed} has made {done} steps; `steps` cannot be fewer.")
+
+    def _config(
+        self,
+        resolved: Layer,
+        by_env: Mapping[str, Mapping[str, Any]],
+        model: "Policy",
+        policies: PolicyFactory,
+    ) -> str:
+        """Every setting as TOML, with those filled in that depend on the model or the device."""
+        from grpohub.factories.backends import token_budget
+
+        tables = {}
+        for plan in self.mix.plans:
+            settings = plan.settings
+            defaults = {
+                "rollout": {"max_context": policies.max_context(settings)},
+                "sampling": {"max_rows": max_rows(settings, model)},
+                "learner": {"token_budget": token_budget(settings, model)},
+            }
+            filled = {
+                name: getattr(settings, name).model_copy(update=values)
+                for name, values in defaults.items()
+            }
+            tables[plan.label] = {**filled, **resolved, **by_env.get(plan.label, {})}
+        return to_toml(self.mix.joined(tables))
+
+    def _start_folder(self, config: str, hardware: Layer, stack: ExitStack) -> RunFolder:
+        mix = self.mix
+        origins = {plan.label: provenance(plan) for plan in mix.plans}
+        facts = {"envs": origins} if mix.labelled else {"environment": origins[mix.label]}
+        not_saved = unsaved(tomllib.loads(config), self._given)
+        name = f"{mix.label}-sft" if self.command == "sft" else mix.label
+        folder = stack.enter_context(locked(self._out or fresh_path(name)))
+        folder.start(hardware, {"command": self.command, **facts, "unsaved": not_saved})
+        return folder
+
+    def _evaluation(
+        self, envs: Sequence[RunEnv], policies: PolicyFactory, weight_sync: WeightSync
+    ) -> Callable[[], Evaluation]:
+        table = self.mix.settings.eval
+        sets = []
+        for env in envs:
+            policy = policies.model_policy(env.plan.settings, table.temperature or 0.0)
+            sets.append(EvalSet(env.rollout_env, env.eval_tasks, policy))
+        evaluator = Evaluator(sets, table.draws, self.mix.weights if self.mix.labelled else None)
+
+        def evaluate() -> Evaluation:
+            with weight_sync.newest_weights():
+                return evaluator.evaluate()
+
+        return evaluate
+
+
+def _try_chat_template(env: RunEnv, chat: Chat) -> None:
+    """A template that refuses the first prompt must do so before the run's folder is made."""
+    rollout = Rollout(env.rollout_env.config, env.order.task(0), member=0)
+
+    async def reset_and_close() -> None:
+        await rollout.reset()
+        await rollout.close()
+
+    submit(reset_and_close()).result()
+    if rollout.stop is None:
+        TokenHistory(chat, rollout.tools).prompt(rollout.messages)
+
+
+def _result(run: Path, checkpointer: Checkpointer) -> Result:
+    evaluations = checkpointer.evaluations
+    best = checkpointer.state.training.best
+    return Result(
+        path=run,
+        checkpoint=checkpoints.latest(run),
+        before=evaluations[0] if evaluations else None,
+        after=evaluations[-1] if evaluations else None,
+        metrics=read_metrics(run),
+        best=checkpoints.path_of(run, best.step) if best else None,
+    )
+
+
+def _without_episodes(result: Result) -> Result:
+    """For the other ranks. Episodes may hold anything, so they may not be picklable."""
+    if result.before is None or result.after is None:
+        return result
+    before = from_json(as_json(result.before))
+    return replace(result, before=before, after=from_json(as_json(result.after)))

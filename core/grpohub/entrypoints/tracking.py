@@ -1,0 +1,77 @@
+"""Passing a run's steps on to trackers, none of which can stop it."""
+
+import functools
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from grpohub.api.errors import UsageError
+from grpohub.entrypoints.progress import Progress
+from grpohub.evaluation.metrics import Metrics
+from grpohub.hub.files import absolute, label_of
+from grpohub.hub.parts import bind, check_options
+from grpohub.rollout.calls import Caller, Fault, submit
+from grpohub.runs.folder import RunFolder
+from grpohub.settings.plan import Plan
+
+log = logging.getLogger(__name__)
+
+SECONDS = 120.0
+MOST_FAULTS = 3
+"""In a row, after which a tracker is given up. A time-out or a failed start counts as all."""
+
+
+class Trackers(Progress):
+    """Shows the run through `shown`, and through each tracker of the settings."""
+
+    def __init__(self, plan: Plan, shown: Progress) -> None:
+        self._shown = shown
+        self._trackers: dict[str, Any] = {}
+        self.resolved: dict[str, Any] = {}
+        """Each tracker's options, with the defaults filled in."""
+        for name, options in plan.settings.trackers.items():
+            if options is False:
+                continue
+            name = absolute(name)
+            part, table = plan.scope.find("trackers", name), f"trackers.{label_of(name)}"
+            if not (isinstance(part, type) and hasattr(part, "log")):
+                raise UsageError(f"the tracker {name!r} must be a class with a method `log`.")
+            self.resolved[name] = check_options(part, options, table, plan.given.typed)
+            self._trackers[name] = bind(part, self.resolved[name], table)
+        self._callers = {name: Caller(SECONDS) for name in self._trackers}
+        self._faults = dict.fromkeys(self._trackers, 0)
+        self._told: set[str] = set()
+
+    @contextmanager
+    def following(
+        self, folder: RunFolder, settings: Mapping[str, Any], step: int
+    ) -> Iterator[None]:
+        self._folder = folder
+        self._each("start", folder.path, settings, step)
+        try:
+            yield
+        finally:
+            self._each("close")
+            for caller in self._callers.values():
+                caller.release()
+
+    def step(self, metrics: Metrics) -> None:
+        self._shown.step(metrics)
+        self._each("log", metrics["step"], dict(metrics), self._folder.episodes)
+
+    def _each(self, method: str, *arguments: Any) -> None:
+        for name, tracker in self._trackers.items():
+            if self._faults[name] >= MOST_FAULTS or not hasattr(tracker, method):
+                continue
+            call = functools.partial(getattr(tracker, method), *arguments)
+            try:
+                submit(self._callers[name].call(call)).result()
+                self._faults[name] = 0
+            except Fault as fault:
+                self._faults[name] += MOST_FAULTS if fault.timed_out or method == "start" else 1
+                if name not in self._told:
+                    self._told.add(name)
+                    log.warning("The tracker %r failed, and the run goes on: %s", name, fault)
+                if self._faults[name] >= MOST_FAULTS:
+                    log.warning("The tracker %r is off for the rest of the run.", name)

@@ -1,0 +1,1 @@
+"""Scoring a policy on held-out tasks, and summarising groups as metrics."""

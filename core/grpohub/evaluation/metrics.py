@@ -1,0 +1,137 @@
+"""Summing up scored groups, for a training step and for an evaluation."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpohub.api.values import Episode
+from grpohub.rollout.trajectory import TrajectoryGroup
+
+Metrics = dict[str, Any]
+"""One line of metrics.jsonl: a number for each key, or None where there is nothing to measure."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Scores on held-out tasks. Every task counts the same; unscored episodes do not count."""
+
+    reward: float | None
+    """The mean, or None if nothing could be scored."""
+    stderr: float | None
+    """The standard error of that mean across tasks."""
+    best_of_k: float | None
+    """The mean of each task's best draw."""
+    rewards: dict[str, float | None]
+    """Each reward's mean before weighting, by label."""
+    metrics: dict[str, float | None]
+    """The mean of each of the environment's metrics."""
+    tasks: int
+    draws: int
+    unscored: int
+    episodes: list[Episode] = field(repr=False)
+    envs: "dict[str, Evaluation]" = field(default_factory=dict)
+    """For a mix, each environment's own, by label."""
+
+
+def summarise(groups: Sequence[TrajectoryGroup]) -> Evaluation:
+    episodes = [episode for group in groups for episode in group.episodes]
+    by_task = [group.rewards for group in groups]
+    scores = [statistics.fmean(rewards) for rewards in by_task if rewards]
+    return Evaluation(
+        reward=_mean(scores),
+        stderr=statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else None,
+        best_of_k=_mean(max(rewards) for rewards in by_task if rewards),
+        rewards=means([means([e.rewards for e in group.episodes]) for group in groups]),
+        metrics=means([means([e.metrics for e in group.episodes]) for group in groups]),
+        tasks=len(groups),
+        draws=len(groups[0].episodes),
+        unscored=sum(episode.reward is None for episode in episodes),
+        episodes=episodes,
+    )
+
+
+def as_json(evaluation: Evaluation) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(evaluation).items() if name != "episodes"}
+    return fields | {"envs": {label: as_json(own) for label, own in evaluation.envs.items()}}
+
+
+def from_json(fields: Mapping[str, Any]) -> Evaluation:
+    envs = {label: from_json(own) for label, own in fields["envs"].items()}
+    return Evaluation(**{**fields, "envs": envs, "episodes": []})
+
+
+def blend(envs: Mapping[str, Evaluation], weights: Sequence[float]) -> Evaluation:
+    """A mix's evaluation, in which each environment counts by its weight."""
+    counted = [(weight, own) for weight, own in zip(weights, envs.values(), strict=True) if weight]
+    total = sum(weights)
+
+    def terms(name: str) -> list[float] | None:
+        values = [(weight / total, getattr(own, name)) for weight, own in counted]
+        return None if any(v is None for _, v in values) else [share * v for share, v in values]
+
+    rewards, errors, bests = map(terms, ("reward", "stderr", "best_of_k"))
+    return Evaluation(
+        reward=math.fsum(rewards) if rewards else None,
+        stderr=math.hypot(*errors) if errors else None,
+        best_of_k=math.fsum(bests) if bests else None,
+        rewards={},
+        metrics={},
+        tasks=sum(own.tasks for own in envs.values()),
+        draws=counted[0][1].draws,
+        unscored=sum(own.unscored for own in envs.values()),
+        episodes=[episode for own in envs.values() for episode in own.episodes],
+        envs=dict(envs),
+    )
+
+
+def evaluation_metrics(evaluation: Evaluation) -> Metrics:
+    # The fixed keys come last, so that an environment's metric cannot replace one.
+    return {
+        **_under("eval", evaluation.metrics),
+        **_under("eval/rewards", evaluation.rewards),
+        "eval/reward": evaluation.reward,
+        "eval/stderr": evaluation.stderr,
+        "eval/best_of_k": evaluation.best_of_k,
+        "eval/unscored": evaluation.unscored,
+        **by_env({label: evaluation_metrics(own) for label, own in evaluation.envs.items()}),
+    }
+
+
+def rollout_metrics(groups: Sequence[TrajectoryGroup]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    rewards = [episode.reward for episode in episodes if episode.reward is not None]
+    branches = [branch for group in groups for t in group.trajectories for branch in t.branches]
+    logprobs = [logprob for branch in branches for logprob in branch.logprobs]
+    return {
+        "reward/mean": _mean(rewards),
+        "reward/std": statistics.pstdev(rewards) if rewards else None,
+        "reward/unscored": len(episodes) - len(rewards),
+        **_under("rewards", means([episode.rewards for episode in episodes])),
+        **_under("metrics", means([episode.metrics for episode in episodes])),
+        # Estimated from the samples, so that it covers the groups that are not trained on.
+        "entropy": _mean(-logprob for logprob in logprobs),
+        "tokens/sampled": len(logprobs),
+        "episodes/tokens": _mean(len(episode.completion_ids) for episode in episodes),
+        "episodes/turns": _mean(len(episode.turn_tokens) for episode in episodes),
+        "episodes/cut_off": _mean(episode.cut_off for episode in episodes),
+    }
+
+
+def by_env(metrics: Mapping[str, Metrics]) -> Metrics:
+    return {f"env/{label}/{k}": v for label, own in metrics.items() for k, v in own.items()}
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return statistics.fmean(present) if present else None
+
+
+def means(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: _mean(row.get(name) for row in rows) for name in names}
+
+
+def _under(prefix: str, values: Mapping[str, float | None]) -> Metrics:
+    return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -1,0 +1,82 @@
+"""`grpohub export`: a run's weights as one plain transformers model."""
+
+import shutil
+from pathlib import Path
+
+import jinja2
+
+from grpohub.api.errors import RunError, UsageError, describe
+from grpohub.factories.sources import from_folder
+from grpohub.hub.files import label_of
+from grpohub.hub.scope import Scope
+from grpohub.runs import checkpoints, disk
+from grpohub.runs.reading import read_about, read_metrics
+from grpohub.settings.layers import read_file
+
+_CARD = jinja2.Template(
+    """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+{% if on_hub %}base_model: {{ base | tojson }}
+{% endif %}tags: [grpohub]
+---
+
+# {{ name | e }}
+
+{{ base | e }}, trained with `grpohub {{ command }}` for {{ step }} steps on
+{{ envs | join(", ") | e }}.
+{% if scores %}
+| step | held-out reward |
+|---|---|
+{% for row in scores %}| {{ row.step }} | {{ "%.3f" % row["eval/reward"] }} |
+{% endfor %}{% endif %}
+The weights are float32, with any adapter merged. Loading them in 16 bits rounds small updates away,
+so evaluate again at the precision that you serve. The base model's licence and limits still apply.
+"""
+)
+
+
+def export(given: Path, out: Path) -> Path:
+    """`given` is a run, for its newest checkpoint, or one of its checkpoints. Returns which."""
+    given, out = given.expanduser(), out.expanduser().absolute()
+    run = given.resolve().parents[1] if (given / checkpoints.STATE).exists() else given
+    about, checkpoint = read_about(run), checkpoints.latest(run) if run == given else given
+    disk.check_empty(out)
+    config, step = read_file(run / "config.toml"), checkpoints.read_state(checkpoint).step
+    source = from_folder(checkpoint.resolve(), Scope())
+
+    from grpohub.policy.device import choose_placement
+    from grpohub.policy.policy import Policy
+
+    policy = Policy(source, choose_placement("cpu", "float32"), needs_template=False, placed=False)
+    model = policy.model
+    if not type(model).__module__.startswith("transformers.models."):
+        raise UsageError(
+            f"{type(model).__name__} is a plugin's own architecture, which transformers and vLLM "
+            "cannot load; use the run itself as --model."
+        )
+    base, draft = checkpoints.read_state(checkpoint).base, disk.partial(out)
+    on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
+    scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
+    card = _CARD.render(
+        name=out.name,
+        base=base
+        if on_hub
+        else Path(base).name,  # the card may be published, and a path is private
+        on_hub=on_hub,
+        command=about.command,
+        step=step,
+        envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
+        scores=[row for row in scores if row["step"] in (0, step)],
+    )
+    try:
+        model.save_pretrained(draft)
+        policy.tokenizer.save_pretrained(draft)
+        (draft / "README.md").write_text(card + "\n", encoding="utf-8")
+        draft.replace(out)
+    except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
+        raise RunError(f"cannot write {out}: {describe(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return checkpoint

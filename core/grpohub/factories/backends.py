@@ -1,0 +1,45 @@
+"""Choosing and building the training backend. A new `TrainingBackend` plugs in here."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+from grpohub.factories.models import policy_loader
+from grpohub.learning.distributed import Coordinator
+from grpohub.learning.fsdp_backend import FsdpBackend
+from grpohub.learning.protocol import TrainingBackend
+from grpohub.learning.torch_backend import BackendConfig, TorchBackend
+from grpohub.policy.policy import Policy
+from grpohub.policy.source import Source
+from grpohub.settings.schema import Settings
+
+TOKEN_BUDGET_ON_CPU = 1280
+TOKEN_BUDGET_ON_GPU = 8192
+
+
+def build_backend(
+    settings: Settings,
+    source: Source,
+    coordinator: Coordinator | None,
+    without_interrupts: Callable[[], AbstractContextManager[None]],
+) -> tuple[TrainingBackend, Policy]:
+    """The backend, and the whole policy that it keeps up to date."""
+    load_policy = policy_loader(settings, source)
+    policy = load_policy()
+    # With FSDP and vLLM nothing runs the whole policy, so it stays in main memory.
+    if coordinator is None or settings.sampling.backend == "local":
+        policy.place()
+    config = BackendConfig(
+        optimizer=settings.optimizer.model_dump(exclude={"name"}),
+        muon=settings.optimizer.name == "muon",
+        token_budget=token_budget(settings, policy),
+        prefix_tree=settings.learner.prefix_tree,
+        activation_checkpointing=settings.learner.activation_checkpointing,
+    )
+    if coordinator is None:
+        return TorchBackend(policy, config), policy
+    return FsdpBackend(coordinator, load_policy, config, policy, without_interrupts), policy
+
+
+def token_budget(settings: Settings, policy: Policy) -> int:
+    on_cpu = policy.placement.device.type == "cpu"
+    return settings.learner.token_budget or (TOKEN_BUDGET_ON_CPU if on_cpu else TOKEN_BUDGET_ON_GPU)

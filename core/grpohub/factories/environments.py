@@ -1,0 +1,105 @@
+"""Building the environments that a plan names, with their rewards and their tasks."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from grpohub.api.env import Env
+from grpohub.api.errors import blame
+from grpohub.api.parts import mark_of
+from grpohub.hub.parts import bind
+from grpohub.rollout.calls import CLOSING_SECONDS, Caller, Fault, submit
+from grpohub.rollout.episode import EpisodeConfig
+from grpohub.rollout.groups import RolloutEnv
+from grpohub.rollout.scoring import RewardConfig, Scorer
+from grpohub.rollout.tasks import SeededTask, Split, TaskOrder, held_out, warn_of_overlap
+from grpohub.settings.mix import Mix
+from grpohub.settings.plan import Plan
+
+
+@dataclass(eq=False)
+class RunEnv:
+    """One environment of a run."""
+
+    plan: Plan
+    weight: float
+    """Its share of the training tasks. At 0 it is only evaluated."""
+    order: TaskOrder
+    eval_tasks: list[SeededTask]
+    rollout_env: RolloutEnv
+
+    @property
+    def label(self) -> str:
+        return self.plan.label
+
+
+def build_run_envs(mix: Mix) -> list[RunEnv]:
+    envs = []
+    for plan, weight in zip(mix.plans, mix.weights, strict=True):
+        order = training_order(plan)
+        tasks = eval_tasks(plan) if plan.settings.eval.every else []
+        warn_of_overlap(order.split, tasks)
+        envs.append(RunEnv(plan, weight, order, tasks, build_rollout_env(plan)))
+    return envs
+
+
+def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = True) -> RolloutEnv:
+    """Each episode gets a new instance of the environment, unless `instance` is given."""
+    settings = plan.settings
+    rewards = [
+        RewardConfig(
+            label=label,
+            table=f"{plan.table}rewards.{label}",
+            build=functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
+            per_group=mark_of(plan.rewards[label]) == "group_reward",
+            weight=table.weight,
+            timeout=table.timeout,
+            isolate=table.isolate,
+            on_failure=table.on_failure,
+        )
+        for label, table in settings.rewards.items()
+        if scored
+    ]
+    rollout = settings.rollout
+    config = EpisodeConfig(
+        label=plan.label,
+        build=lambda: type(plan.env)(plan.env.config) if instance is None else instance,
+        max_turns=rollout.max_turns or plan.env.max_turns,
+        timeout=rollout.timeout,
+        system=settings.chat.system,
+        token_limit=settings.sampling.max_tokens,
+    )
+    scorer = Scorer(rewards, rollout.concurrency)
+    return RolloutEnv(config, scorer, rollout.concurrency, rollout.lockstep)
+
+
+@contextmanager
+def closing(*plans: Plan) -> Iterator[None]:
+    """Close the instances that were asked for tasks, as every other one is."""
+    wait_seconds: float | None = CLOSING_SECONDS
+    try:
+        yield
+        wait_seconds = None
+    finally:
+        for plan in plans:
+            caller = Caller(plan.settings.rollout.timeout)
+            # It was never reset, which its `close` need not expect.
+            with suppress(Fault, TimeoutError):
+                submit(caller.call(plan.env.close)).result(wait_seconds)
+            caller.release()
+
+
+def provenance(plan: Plan) -> dict[str, Any]:
+    with blame(f"{type(plan.env).__name__}.provenance failed"):
+        return dict(plan.env.provenance())
+
+
+def training_order(plan: Plan) -> TaskOrder:
+    return TaskOrder(Split(plan.env, "train"), plan.settings.seed, plan.label)
+
+
+def eval_tasks(plan: Plan) -> list[SeededTask]:
+    settings = plan.settings
+    return held_out(Split(plan.env, "eval"), settings.eval.tasks, settings.seed, plan.label)

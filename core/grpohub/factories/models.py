@@ -1,0 +1,38 @@
+"""Loading the policy that the settings ask for."""
+
+import functools
+from collections.abc import Callable
+
+from grpohub.learning.ranks import current_rank
+from grpohub.policy.device import Placement, choose_placement
+from grpohub.policy.policy import Lora, Policy
+from grpohub.policy.source import Source
+from grpohub.rollout.renderer import renderer_config
+from grpohub.rollout.seeds import derive
+from grpohub.settings.schema import Settings
+
+
+def policy_loader(
+    settings: Settings, source: Source, frozen: bool = False
+) -> Callable[..., Policy]:
+    """It can be sent to another rank, and loads the same weights there. They are not yet placed."""
+    if settings.chat.renderer:
+        renderer_config(settings.chat.renderer)
+    rank = 0 if frozen else settings.lora.rank
+    lora = Lora(rank, 2 * rank, settings.lora.targets, derive(settings.seed, "lora"))
+    return functools.partial(
+        _load,
+        source,
+        (settings.device, settings.precision),
+        lora=lora if rank else None,
+        frozen=frozen,
+        needs_template=not settings.chat.renderer,
+    )
+
+
+def _placement(device: str, precision: str) -> Placement:
+    return choose_placement(rank.device(device) if (rank := current_rank()) else device, precision)
+
+
+def _load(source: Source, where: tuple[str, str], lora: Lora | None, **options: bool) -> Policy:
+    return Policy(source, _placement(*where), lora, placed=False, **options)

@@ -1,0 +1,66 @@
+"""Building the rollout policies of a model: its chat format, its limits and its sampler."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from grpohub.api.errors import UsageError
+from grpohub.factories.samplers import start_sampler
+from grpohub.rollout.chat import Chat, TemplateChat
+from grpohub.rollout.demonstrations import DemonstrationPolicy
+from grpohub.rollout.policies import ModelPolicy, RequestBatcher
+from grpohub.rollout.renderer import RendererChat
+from grpohub.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from grpohub.policy.policy import Policy
+    from grpohub.sampling.vllm.fingerprint import TrainerLogprobs
+
+
+class PolicyFactory:
+    """Starts one sampler, which the policies of all environments share until `stack` closes."""
+
+    def __init__(
+        self,
+        model: "Policy",
+        env_settings: Sequence[Settings],
+        trainer_logprobs: "TrainerLogprobs",
+        stack: ExitStack,
+    ) -> None:
+        chat = env_settings[0].chat
+        arguments = (model.tokenizer, model.end_ids, chat.template_kwargs)
+        self.chat: Chat = (
+            RendererChat(chat.renderer, *arguments) if chat.renderer else TemplateChat(*arguments)
+        )
+        self._positions = model.context_length
+        # A context that is too long is refused before a server takes minutes to start.
+        for settings in env_settings:
+            self.max_context(settings)
+        self.sampler = start_sampler(model, env_settings, trainer_logprobs, stack)
+        if self.sampler.max_context is not None:
+            self._positions = min(self._positions or sys.maxsize, self.sampler.max_context)
+        self._batcher = RequestBatcher(self.sampler)
+        self._longest_reply = max(settings.sampling.max_tokens for settings in env_settings)
+
+    def describe(self) -> list[str]:
+        return self.sampler.describe(self._longest_reply)
+
+    def max_context(self, settings: Settings) -> int | None:
+        """The most tokens in one environment's episodes, if there is a limit."""
+        asked = settings.rollout.max_context
+        if asked and self._positions and asked > self._positions:
+            raise UsageError(
+                f"rollout.max_context is {asked}, but the model has only {self._positions} "
+                "positions; lower it."
+            )
+        return asked or self._positions
+
+    def model_policy(self, settings: Settings, temperature: float) -> ModelPolicy:
+        return ModelPolicy(self.chat, *self._limits(settings), self._batcher, temperature)
+
+    def demonstration_policy(self, settings: Settings) -> DemonstrationPolicy:
+        return DemonstrationPolicy(self.chat, *self._limits(settings))
+
+    def _limits(self, settings: Settings) -> tuple[int, int]:
+        return settings.sampling.max_tokens, self.max_context(settings) or sys.maxsize

@@ -1,0 +1,55 @@
+"""Finding and loading the teachers for distillation."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from grpohub.api.errors import UsageError, within
+from grpohub.factories.sources import find_source
+from grpohub.policy.source import Source
+from grpohub.settings import schema
+from grpohub.settings.plan import Plan
+
+if TYPE_CHECKING:
+    from grpohub.policy.policy import Policy
+
+SETTING = "setting 'teacher.model'"
+
+
+def find_teachers(plans: Sequence[Plan]) -> tuple[dict[str, schema.Teacher], dict[str, Source]]:
+    """The teachers' resolved settings by environment, and each distinct teacher's source."""
+    tables = {}
+    sources = {}
+    for plan in plans:
+        table = plan.settings.teacher
+        if table.model:
+            with within(SETTING):
+                source, name = find_source(plan, table.model)
+            sources[name] = source
+            tables[plan.label] = table.model_copy(update={"model": name})
+    return tables, sources
+
+
+def load_teacher(name: str, source: Source, student: "Policy", max_context: int) -> "Policy":
+    """`max_context` is the longest episode that it must score, or 0 if there is no limit."""
+    from grpohub.policy.policy import Policy
+
+    with within(SETTING):
+        teacher = Policy(source, student.placement, frozen=True, needs_template=False)
+    teacher_vocabulary = teacher.tokenizer.get_vocab()
+    different = sorted(
+        token
+        for token, token_id in student.tokenizer.get_vocab().items()
+        if teacher_vocabulary.get(token) != token_id
+    )
+    if different:
+        raise UsageError(
+            f"the teacher {name} has another tokenizer than the student: {len(different):,} "
+            f"tokens, such as {different[0]!r}, have another id or none. It scores the student's "
+            "own token ids, so choose a teacher of the same family."
+        )
+    if teacher.context_length and teacher.context_length < max_context:
+        raise UsageError(
+            f"the teacher {name} has only {teacher.context_length} positions; "
+            f"--set rollout.max_context={teacher.context_length}."
+        )
+    return teacher

@@ -1,0 +1,264 @@
+"""Running one episode: the loop between an environment and a policy."""
+
+import copy
+import reprlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpohub.api.env import Env
+from grpohub.api.errors import describe
+from grpohub.api.spaces import TextOrMessages
+from grpohub.api.tool_calls import as_message
+from grpohub.api.tool_env import ToolEnv
+from grpohub.api.values import Attachment, Episode, Message, Stop
+from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite
+from grpohub.rollout.replies import Reply
+from grpohub.rollout.seeds import derive
+from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.token_history import TokenHistory
+from grpohub.rollout.trajectory import Trajectory
+from grpohub.sampling.protocol import Result
+
+
+class RolloutPolicy:
+    """What gives an episode its replies: a model, an endpoint, `solve`, a script or a person."""
+
+    async def reply(self, rollout: "Rollout") -> Reply | Stop:
+        """The next reply, or the limit that ends the episode."""
+        raise NotImplementedError
+
+    def wait(self, future: Future[Result]) -> Result:
+        """Block until rollouts of this policy have a result. It may work on this thread."""
+        return future.result()
+
+
+async def run_episode(
+    rollout: "Rollout", policy: RolloutPolicy, before_turn: Callable[[], Awaitable[None]]
+) -> Trajectory:
+    """Reset the environment, and then ask the policy and step until the episode ends."""
+    try:
+        await rollout.reset()
+        while rollout.stop is None:
+            await before_turn()
+            await rollout.step(await policy.reply(rollout))
+    finally:
+        await rollout.close()
+    return rollout.trajectory()
+
+
+@dataclass(frozen=True)
+class EpisodeConfig:
+    """What all episodes of one environment have in common."""
+
+    label: str
+    build: Callable[[], Env]
+    max_turns: int
+    timeout: float
+    system: str | None = None
+    token_limit: int | None = None
+    faults: FaultLog = field(default_factory=FaultLog)
+
+
+class Rollout:
+    """An episode in progress, with its own instance of the environment.
+
+    It is over once `stop` is set. A fault of the environment ends it, and is not raised.
+    """
+
+    env: Env
+
+    def __init__(self, config: EpisodeConfig, task: SeededTask, member: int) -> None:
+        """`member` is the episode's index in its group."""
+        self.task = task.task
+        self.task_number = task.number
+        self.member = member
+        self.messages: list[Message] = []
+        self.replies: list[Reply] = []
+        self.tools: list[dict[str, Any]] = []
+        self.tokens: TokenHistory | None = None
+        """Set by a policy that records tokens."""
+        self.stop: Stop | None = None
+        self.step_rewards: list[float] = []
+        self.final_observation: Any = None
+        """The observation of the step that ended the episode, which no model sees."""
+        self._config = config
+        self._seed_key = task.seed_key
+        self._caller = Caller(config.timeout, _plugin_info(config.label))
+        self._info: dict[str, Any] = {}
+        self._metrics: dict[str, float] = {}
+        self._attachments: dict[str, Attachment] = {}
+        self._error: str | None = None
+        self._is_open = False
+
+    @property
+    def turn_seed(self) -> int:
+        """The seed for sampling the next reply."""
+        return derive(*self._seed_key, self.member, len(self.replies))
+
+    @property
+    def in_last_turn(self) -> bool:
+        return len(self.replies) + 1 >= self._config.max_turns
+
+    async def reset(self) -> None:
+        def build_and_reset() -> Any:
+            # The task is copied, so that what one episode does to it cannot reach the next.
+            self.task = copy.deepcopy(self.task)
+            self.env = self._config.build()
+            self._is_open = True
+            return self.env.reset(seed=derive(*self._seed_key), options={"task": self.task})
+
+        async with self._ending_on_fault("reset"):
+            result = await self._caller.call(build_and_reset)
+            observation, _ = _unpack(result, "observation", "info")
+            self.messages = with_system(self._config.system, _messages(observation))
+            if not self.messages:
+                raise Fault("the first observation holds no message")
+            self.tools = self.env.tool_schemas if isinstance(self.env, ToolEnv) else []
+
+    async def step(self, reply: Reply | Stop) -> None:
+        """Give the environment a reply, or tell it of the limit that leaves no room for one."""
+        if not isinstance(reply, Reply):
+            await self._end_at_limit(reply)
+            return
+        async with self._ending_on_fault("step"):
+            await self._step(reply)
+        if self.stop is None and len(self.replies) >= self._config.max_turns:
+            await self._end_at_limit("max_turns")
+
+    async def solve(self) -> str | None:
+        """The environment's own next reply."""
+        reply = await self._call("solve")
+        if not isinstance(reply, str | None):
+            raise Fault(f"it returned {reprlib.repr(reply)}, not a string")
+        return reply
+
+    async def close(self) -> None:
+        try:
+            if self._is_open:
+                self._is_open = False
+                await self._call("close")
+        except Fault as fault:
+            # The episode itself is complete, so it still counts.
+            self._config.faults.report("the environment's close", fault)
+        finally:
+            self._caller.release()
+
+    def as_message(self, reply: Reply) -> Message:
+        """The next reply as an OpenAI-style message."""
+        message: Message = {"role": "assistant", "content": reply.text}
+        if self.tools:
+            message = as_message(reply.text, len(self.replies) + 1)
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        return message
+
+    def trajectory(self) -> Trajectory:
+        """The finished episode, not yet scored."""
+        assert self.stop is not None
+        last = self.replies[-1] if self.replies else Reply("")
+        episode = Episode(
+            task=self.task,
+            messages=self.messages,
+            reply=last.text,
+            reasoning=last.reasoning,
+            info=self._info,
+            step_rewards=self.step_rewards,
+            metrics=self._metrics,
+            attachments=self._attachments,
+            turn_tokens=[len(reply.ids) for reply in self.replies if reply.ids],
+            completion_ids=[token for reply in self.replies for token in reply.ids],
+            token_limit=self._config.token_limit,
+            cut_off=any(reply.cut_off for reply in self.replies),
+            stop=self.stop,
+            error=self._error,
+            raw_reply=last.raw or last.text,
+        )
+        if self.tokens is None:
+            return Trajectory(episode)
+        return Trajectory(episode, self.tokens.branches, self.tokens.calls)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        return await self._caller.call(lambda: getattr(self.env, method)(*arguments))
+
+    async def _step(self, reply: Reply) -> None:
+        self.messages.append(self.as_message(reply))
+        self.replies.append(reply)
+        result = await self._call("step", reply.text)
+        names = ("observation", "reward", "terminated", "truncated", "info")
+        observation, reward, terminated, truncated, self._info = _unpack(result, *names)
+        self.step_rewards.append(finite(reward, "its reward"))
+        if terminated or truncated:
+            self.stop = "terminated" if terminated else "truncated"
+        if self.stop is None and len(self.replies) < self._config.max_turns:
+            self.messages += _messages(observation)
+        elif self.tools and isinstance(observation, list):
+            # Every tool call keeps its result, although the model will not see it.
+            self.messages += [m for m in _messages(observation) if m["role"] == "tool"]
+        else:
+            self.final_observation = observation
+
+    async def _end_at_limit(self, limit: Stop) -> None:
+        async with self._ending_on_fault("on_end"):
+            self.stop = limit
+            reward = await self._call("on_end", limit)
+            if reward is not None:
+                self.step_rewards.append(finite(reward, "its reward"))
+
+    def _keep_metrics(self) -> None:
+        """A metric is only logged, so one that is not a number must not cost the episode."""
+        for name, value in self.env.metrics.items():
+            try:
+                self._metrics[str(name)] = finite(value, "it")
+            except Fault as fault:
+                self._config.faults.report(f"the metric {name!r} is left out", fault)
+
+    @asynccontextmanager
+    async def _ending_on_fault(self, method: str) -> AsyncIterator[None]:
+        try:
+            yield
+            if self.stop is not None:
+                self._attachments = dict(self.env.attachments)
+                self._keep_metrics()
+        except Exception as error:
+            fault = error if isinstance(error, Fault) else Fault(describe(error))
+            self.stop = "timeout" if fault.timed_out else "error"
+            self._error = self._config.faults.report(f"the environment's {method}", fault)
+
+
+def _plugin_info(label: str) -> PluginInfo:
+    advice = "To contain work that can spin or crash, run it through gh.isolated."
+    return PluginInfo(f"the environment {label!r}", "rollout.timeout", advice)
+
+
+def _unpack(result: Any, *names: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise Fault(f"it must return ({', '.join(names)}), not {reprlib.repr(result)}")
+    if not isinstance(result[-1], dict):
+        raise Fault(f"its info must be a dict, not {reprlib.repr(result[-1])}")
+    return result
+
+
+def _messages(observation: Any) -> list[Message]:
+    if observation not in TextOrMessages():
+        raise Fault(
+            "an observation must be a string, or a list of messages whose role and content are "
+            f"strings, not {reprlib.repr(observation)}"
+        )
+    single = isinstance(observation, str)
+    messages = [{"role": "user", "content": observation}] if single else copy.deepcopy(observation)
+    for message in messages:
+        # This raises on a lone surrogate, which would otherwise stop the tokenizer and the run.
+        message["content"].encode()
+    return messages
+
+
+def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+    if not system or not messages:
+        return messages
+    if messages[0]["role"] == "system":
+        system = f"{system}\n\n{messages[0]['content']}"
+        messages = messages[1:]
+    return [{"role": "system", "content": system}, *messages]

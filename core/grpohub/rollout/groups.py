@@ -1,0 +1,198 @@
+"""Running groups of episodes concurrently, and scoring each group."""
+
+import asyncio
+import concurrent.futures
+import time
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+from grpohub.rollout.calls import CLOSING_SECONDS, event_loop, submit
+from grpohub.rollout.episode import EpisodeConfig, Rollout, RolloutPolicy, run_episode
+from grpohub.rollout.scoring import Scorer
+from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
+
+
+class RolloutEnv:
+    """An environment with its rewards, and the rules for running many of its episodes at once."""
+
+    def __init__(
+        self, config: EpisodeConfig, scorer: Scorer, concurrency: int, lockstep: bool
+    ) -> None:
+        self.config = config
+        self.scorer = scorer
+        self.concurrency = concurrency
+        self.lockstep = lockstep
+        self.slots = asyncio.Semaphore(concurrency)
+        """One for each episode that is running, in any batch."""
+
+
+class GroupRequest(NamedTuple):
+    """`size` episodes of one task."""
+
+    env: RolloutEnv
+    policy: RolloutPolicy
+    task: SeededTask
+    size: int
+
+
+class Lockstep:
+    """Holds each episode before its turn until all are there, and releases them in a fixed order.
+
+    The sampler's batches then do not depend on timing, and so neither does its rounding.
+    """
+
+    def __init__(self) -> None:
+        self._running = 0
+        self._waiting: dict[int, asyncio.Future[None]] = {}
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        self._running += 1
+        try:
+            yield
+        finally:
+            self._running -= 1
+            self._release_if_all_wait()
+
+    async def wait_for_others(self, order: int) -> None:
+        self._waiting[order] = released = asyncio.get_running_loop().create_future()
+        self._release_if_all_wait()
+        await asyncio.shield(released)
+
+    def _release_if_all_wait(self) -> None:
+        if len(self._waiting) >= self._running:
+            for order in sorted(self._waiting):
+                released = self._waiting.pop(order)
+                # It is resolved later, so that the last to arrive does not run ahead of the rest.
+                released.get_loop().call_soon(released.set_result, None)
+
+
+class _QueuedEpisode(NamedTuple):
+    order: int
+    request: GroupRequest
+    member: int
+    trajectory: asyncio.Future[Trajectory]
+
+
+class RunningGroups:
+    """Starts the requested groups on the event loop. If a policy fails, all of them fail."""
+
+    def __init__(self, requests: Sequence[GroupRequest]) -> None:
+        self._requests = requests
+        self._lockstep = Lockstep()
+        self._task: asyncio.Task[None] | None = None
+        self.groups = [Future[TrajectoryGroup]() for _ in requests]
+        """Each request's group, as soon as it is scored."""
+        self.scored_at = [0.0] * len(requests)
+        """When that was, by `time.perf_counter`."""
+        self.ended = submit(self._run())
+        """Done when no episode is running and every environment is closed."""
+
+    def cancel(self) -> None:
+        """Stop the episodes that are still running. `ended` tells when they have."""
+        # The loop runs its callbacks in order, so two passes from now the task has started.
+        loop = event_loop()
+        loop.call_soon_threadsafe(loop.call_soon, lambda: self._task and self._task.cancel())
+
+    async def _run(self) -> None:
+        self._task = asyncio.current_task()
+        try:
+            for env in dict.fromkeys(request.env for request in self._requests):
+                async with asyncio.TaskGroup() as tasks:
+                    self._start_tasks(tasks, env)
+        except BaseExceptionGroup as errors:
+            for group in self.groups:
+                if not group.done():
+                    group.set_exception(errors.exceptions[0])
+        except asyncio.CancelledError:
+            for group in self.groups:
+                group.cancel()
+
+    def _start_tasks(self, tasks: asyncio.TaskGroup, only: RolloutEnv) -> None:
+        queues: dict[RolloutEnv, deque[_QueuedEpisode]] = defaultdict(deque)
+        futures: list[list[asyncio.Future[Trajectory]]] = []
+        in_lockstep: list[asyncio.Future[Trajectory]] = []
+        order = 0
+        for request in self._requests:
+            futures.append([asyncio.Future() for _ in range(request.size)])
+            if request.env is not only:
+                continue
+            for member, future in enumerate(futures[-1]):
+                queues[request.env].append(_QueuedEpisode(order, request, member, future))
+                order += 1
+            if request.env.lockstep:
+                in_lockstep += futures[-1]
+        for env, episodes in queues.items():
+            for _ in range(min(env.concurrency, len(episodes))):
+                tasks.create_task(self._run_episodes(env, episodes))
+        for index, request in enumerate(self._requests):
+            # In lockstep the rewards, too, are called in a fixed order.
+            awaited = in_lockstep if request.env.lockstep else futures[index]
+            if request.env is only:
+                tasks.create_task(self._score(index, futures[index], awaited))
+
+    async def _run_episodes(self, env: RolloutEnv, episodes: deque[_QueuedEpisode]) -> None:
+        """Take one of the environment's slots, and run queued episodes in it one after another."""
+        async with env.slots:
+            with self._lockstep.joined() if env.lockstep else nullcontext():
+                # Every task must have joined before the first one waits for the others.
+                await asyncio.sleep(0)
+                while episodes:
+                    order, request, member, trajectory = episodes.popleft()
+                    rollout = Rollout(env.config, request.task, member)
+                    before_turn = self._turn_rule(env, order)
+                    trajectory.set_result(await run_episode(rollout, request.policy, before_turn))
+
+    def _turn_rule(self, env: RolloutEnv, order: int) -> Callable[[], Awaitable[None]]:
+        if env.lockstep:
+            return lambda: self._lockstep.wait_for_others(order)
+        return lambda: asyncio.sleep(0)
+
+    async def _score(
+        self,
+        index: int,
+        members: list[asyncio.Future[Trajectory]],
+        awaited: list[asyncio.Future[Trajectory]],
+    ) -> None:
+        await asyncio.wait(awaited)
+        env = self._requests[index].env
+        unscored = [member.result() for member in members]
+        episodes = await env.scorer.score([trajectory.episode for trajectory in unscored])
+        trajectories = [
+            replace(trajectory, episode=episode)
+            for trajectory, episode in zip(unscored, episodes, strict=True)
+        ]
+        self.scored_at[index] = time.perf_counter()
+        self.groups[index].set_result(TrajectoryGroup(env.config.label, trajectories))
+
+
+def stop_groups(batches: Sequence[RunningGroups]) -> None:
+    """Cancel what is still running, and give the environments a moment to close."""
+    for batch in batches:
+        batch.cancel()
+    concurrent.futures.wait([batch.ended for batch in batches], CLOSING_SECONDS)
+
+
+def run_groups(requests: Sequence[GroupRequest]) -> list[TrajectoryGroup]:
+    """Run and score the groups, and wait for them."""
+    running = RunningGroups(requests)
+    try:
+        return [
+            request.policy.wait(group)
+            for request, group in zip(requests, running.groups, strict=True)
+        ]
+    except BaseException:
+        stop_groups([running])
+        raise
+
+
+def run_tasks(
+    env: RolloutEnv, policy: RolloutPolicy, tasks: Sequence[SeededTask], group_size: int = 1
+) -> list[TrajectoryGroup]:
+    """A scored group for each task of one environment."""
+    return run_groups([GroupRequest(env, policy, task, group_size) for task in tasks])

@@ -1,0 +1,135 @@
+"""What gives an episode its replies: a model, the environment's `solve`, or a script."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from concurrent.futures import Future
+
+from grpohub.api.errors import UsageError
+from grpohub.api.values import Stop
+from grpohub.rollout.calls import Fault
+from grpohub.rollout.chat import Chat
+from grpohub.rollout.episode import Rollout, RolloutPolicy
+from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.token_history import TokenHistory
+from grpohub.sampling.protocol import Completion, Request, Result, Sampler
+
+log = logging.getLogger(__name__)
+
+
+class RequestBatcher:
+    """Submits the requests of one pass of the event loop together, so that they share a batch."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self._pending: list[tuple[Request, asyncio.Future[Future[Completion]]]] = []
+
+    async def sample(self, request: Request) -> Completion:
+        loop = asyncio.get_running_loop()
+        if not self._pending:
+            loop.call_soon(self._submit)
+        submitted: asyncio.Future[Future[Completion]] = loop.create_future()
+        self._pending.append((request, submitted))
+        return await asyncio.wrap_future(await submitted)
+
+    def _submit(self) -> None:
+        pending = [entry for entry in self._pending if not entry[1].cancelled()]
+        self._pending = []
+        try:
+            futures = self.sampler.submit([request for request, _ in pending])
+        except Exception as error:
+            for _, submitted in pending:
+                submitted.set_exception(error)
+        else:
+            for (_, submitted), future in zip(pending, futures, strict=True):
+                submitted.set_result(future)
+
+
+class TokenPolicy(RolloutPolicy):
+    """A policy whose episodes are recorded as tokens."""
+
+    def __init__(self, chat: Chat, max_tokens: int, max_context: int) -> None:
+        self.chat = chat
+        self.max_tokens = max_tokens
+        self.max_context = max_context
+        self._warned: set[str] = set()
+
+    def _prompt(self, rollout: Rollout) -> tuple[TokenHistory, list[int]]:
+        if rollout.tokens is None:
+            rollout.tokens = TokenHistory(self.chat, rollout.tools)
+        prompt = rollout.tokens.prompt(rollout.messages)
+        if len(prompt) >= self.max_context and not rollout.replies:
+            self._warn_once(
+                "The prompt of task %r has %d tokens, which leaves no room for a reply within "
+                "rollout.max_context = %d. Such episodes are scored with an empty reply.",
+                rollout.task.id,
+                len(prompt),
+                self.max_context,
+            )
+        return rollout.tokens, prompt
+
+    def _warn_once(self, message: str, *arguments: object) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            log.warning(message, *arguments)
+
+
+class ModelPolicy(TokenPolicy):
+    """Samples each reply from the model."""
+
+    def __init__(
+        self,
+        chat: Chat,
+        max_tokens: int,
+        max_context: int,
+        batcher: RequestBatcher,
+        temperature: float,
+    ) -> None:
+        super().__init__(chat, max_tokens, max_context)
+        self._batcher = batcher
+        self._temperature = temperature
+
+    async def reply(self, rollout: Rollout) -> Reply | Stop:
+        tokens, prompt = self._prompt(rollout)
+        room = min(self.max_tokens, self.max_context - len(prompt))
+        if room <= 0:
+            return "max_context"
+        request = Request(
+            prompt=prompt,
+            max_tokens=room,
+            temperature=self._temperature,
+            seed=rollout.turn_seed,
+            stop_ids=self.chat.stop_ids,
+            final=rollout.in_last_turn,
+            group=rollout.task_number,
+        )
+        return tokens.add_completion(await self._batcher.sample(request))
+
+    def wait(self, future: Future[Result]) -> Result:
+        return self._batcher.sampler.wait(future)
+
+
+class ScriptedPolicy(RolloutPolicy):
+    """Gives one episode these replies. Running out of them counts as the limit on turns."""
+
+    def __init__(self, replies: Iterable[str]) -> None:
+        self._replies = map(typed_reply, replies)
+
+    async def reply(self, rollout: Rollout) -> Reply | Stop:
+        return next(self._replies, "max_turns")
+
+
+class SolvePolicy(RolloutPolicy):
+    """Asks the environment's own `solve`."""
+
+    async def reply(self, rollout: Rollout) -> Reply:
+        method = f"{type(rollout.env).__name__}.solve"
+        try:
+            text = await rollout.solve()
+        except Fault as fault:
+            raise UsageError(f"{method} failed: {fault}") from fault
+        if text is None:
+            raise UsageError(
+                f"{method} gives no reply for task {rollout.task.id!r}; define it, or use a model."
+            )
+        return typed_reply(text)

@@ -1,0 +1,127 @@
+"""Which training episodes run when: batches, mixes, refills and overlap."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import NamedTuple
+
+from grpohub.rollout.episode import RolloutPolicy
+from grpohub.rollout.groups import GroupRequest, RolloutEnv, RunningGroups, stop_groups
+from grpohub.rollout.stopwatch import Stopwatch
+from grpohub.rollout.tasks import TaskSampler
+from grpohub.rollout.trajectory import TrajectoryGroup
+
+
+class _StartedGroup(NamedTuple):
+    request: GroupRequest
+    batch: RunningGroups
+    position: int
+
+
+class RolloutScheduler:
+    """Starts groups in the order of their tasks, and gives them to the trainer in that order.
+
+    Only the training loop's thread calls it, so that order does not depend on timing.
+    """
+
+    def __init__(
+        self,
+        tasks: TaskSampler,
+        envs: Mapping[str, RolloutEnv],
+        policies: Mapping[str, RolloutPolicy],
+        *,
+        batch_size: int,
+        group_size: int,
+        steps: int,
+        steps_ahead: int,
+    ) -> None:
+        """With overlap, the batches of `steps_ahead` later steps run beside the current one."""
+        self._tasks = tasks
+        self._envs = envs
+        self._policies = policies
+        self._batch_size = batch_size
+        self._group_size = group_size
+        self._steps = steps
+        self._steps_ahead = steps_ahead
+        self._groups_ahead = 0
+        self._started: deque[_StartedGroup] = deque()
+        self._timed_until: dict[RunningGroups, float] = {}
+        """For each batch that is in use, the time up to which `_rollout_seconds` includes it."""
+        self._rollout_seconds = 0.0
+        self._running = Stopwatch()
+        self._trainer_waiting = Stopwatch()
+
+    def next_batch(self, step: int) -> list[TrajectoryGroup]:
+        """The scored groups of this step."""
+        self._groups_ahead = min(self._steps_ahead, self._steps - step) * self._batch_size
+        while missing := self._batch_size + self._groups_ahead - len(self._started):
+            self._start(min(missing, self._batch_size))
+        return self._take(self._batch_size)
+
+    def refill(self, count: int, expected: int) -> list[TrajectoryGroup]:
+        """`count` more groups. The step is expected to ask for `expected` in all from now on."""
+        if self._groups_ahead:
+            # Later steps take whatever is left over, and any more would exceed their lag.
+            self._start(count)
+        elif len(self._started) < count:
+            self._start(max(count, expected) - len(self._started))
+        return self._take(count)
+
+    def end_step(self) -> int:
+        """Cancel the groups that a refill started and did not need. Returns their number.
+
+        Their tasks come first in the next step, so the order of tasks is as without them.
+        """
+        if self._groups_ahead:
+            return 0
+        surplus = len(self._started)
+        self.close()
+        while self._started:
+            request = self._started.pop().request
+            self._tasks.put_back(request.env.config.label, request.task)
+        return surplus
+
+    def timers(self) -> dict[str, float]:
+        """Running totals in seconds, under the keys of their metrics."""
+        return {
+            "time/rollout": self._rollout_seconds,
+            "time/score": sum(env.scorer.stopwatch.seconds for env in self._envs.values()),
+            "time/learner_wait": self._trainer_waiting.seconds,
+            "time/sampler_wait": time.perf_counter() - self._running.seconds,
+        }
+
+    def close(self) -> None:
+        """Stop every episode that is still running."""
+        stop_groups(list(self._timed_until))
+        self._timed_until.clear()
+
+    def _start(self, count: int) -> None:
+        labels = list(self._envs)
+        requests = [
+            GroupRequest(self._envs[label], self._policies[label], task, self._group_size)
+            for label, task in sorted(self._tasks.sample(count), key=lambda t: labels.index(t[0]))
+        ]
+        timing = ExitStack()
+        timing.enter_context(self._running.running())
+        started_at = time.perf_counter()
+        batch = RunningGroups(requests)
+        self._timed_until[batch] = started_at
+        batch.ended.add_done_callback(lambda _: timing.close())
+        self._started += [_StartedGroup(request, batch, n) for n, request in enumerate(requests)]
+
+    def _take(self, count: int) -> list[TrajectoryGroup]:
+        """Wait for the oldest groups, and return them with those of each environment together."""
+        groups = []
+        with self._trainer_waiting.running():
+            for _ in range(count):
+                request, batch, position = self._started.popleft()
+                groups.append(request.policy.wait(batch.groups[position]))
+                self._tasks.mark_used(request.env.config.label, request.task)
+                untimed = max(0.0, batch.scored_at[position] - self._timed_until[batch])
+                self._rollout_seconds += untimed
+                self._timed_until[batch] += untimed
+                if position == len(batch.groups) - 1:
+                    del self._timed_until[batch]
+        labels = list(self._envs)
+        return sorted(groups, key=lambda group: labels.index(group.env))

@@ -1,0 +1,92 @@
+"""A second process that names the plugin when this one crashes or freezes, and cannot."""
+
+import contextlib
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import IO, Any
+
+TICK, GRACE, LAST_GRACE = 0.5, 5.0, 10.0
+
+_pipe: IO[bytes] | None = None
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def watching(advice: str) -> Iterator[None]:
+    """While this lasts, every `watch_call` is watched. `advice` ends whatever the watchdog says."""
+    global _pipe
+    if _pipe is not None:  # another thread's run has one
+        yield
+        return
+    command = [sys.executable, "-P", __file__, str(os.getpid()), advice]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as process:
+        _pipe = process.stdin
+        try:
+            yield
+        finally:
+            _pipe = None
+            process.kill()
+
+
+@contextlib.contextmanager
+def watch_call(culprit: str, cure: str, seconds: float) -> Iterator[None]:
+    """Around a call to a plugin, which its own time limit should end within `seconds`."""
+    _send(number := next(_numbers), [culprit, cure, seconds])
+    try:
+        yield
+    finally:
+        _send(number, None)
+
+
+def _send(*message: Any) -> None:
+    if (pipe := _pipe) is not None:
+        with contextlib.suppress(OSError, ValueError):  # a run does not depend on its watchdog
+            pipe.write(json.dumps(message).encode() + b"\n")
+
+
+def _watch(parent: int, advice: str) -> None:
+    import psutil
+
+    calls: dict[int, list[Any]] = {}
+    quiet = 0.0  # a process that still starts and ends calls is only slow
+
+    def listen() -> None:
+        nonlocal quiet
+        for number, call in map(json.loads, sys.stdin):
+            quiet = 0.0
+            calls.update({number: call}) if call else calls.pop(number, None)
+
+    def tell(what: str, among: list[list[Any]]) -> None:
+        for culprit, cure in dict.fromkeys((culprit, cure) for culprit, cure, _ in among):
+            print(f"error: {what.format(culprit)} {cure} {advice}", file=sys.stderr, flush=True)
+
+    process, listener = psutil.Process(parent), threading.Thread(target=listen, daemon=True)
+    listener.start()
+    # Ticks, not the clock, so that a suspended run or a sleeping laptop is not taken for frozen.
+    while listener.is_alive():
+        listener.join(TICK)
+        quiet += TICK
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for call in list(calls.values()) if process.status() != psutil.STATUS_STOPPED else ():
+                call[2] -= TICK
+            frozen = [call for call in list(calls.values()) if call[2] < -GRACE]
+            if frozen and quiet > GRACE:
+                tell("{} blocks the whole process, long past its time limit.", frozen)
+                process.terminate()  # the run saves itself, if Python can still run
+                time.sleep(LAST_GRACE)
+                process.kill()
+                return
+    tell("the process died during a call to {}, which may have crashed it.", list(calls.values()))
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    _watch(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,95 @@
+"""The checks that stop a run before it trains on wrong numbers, or goes on with nothing."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from grpohub.api.errors import RunError
+from grpohub.api.values import Episode
+from grpohub.evaluation.metrics import Metrics
+from grpohub.settings import schema
+from grpohub.training.advice import Advice
+from grpohub.training.batch import TrainingGroup
+
+MAX_BAD_STEPS = 3
+"""This many steps in a row stop a run."""
+
+
+class HealthChecks:
+    """Each `check_` method raises `RunError`."""
+
+    def __init__(
+        self, steps: int, refill: bool, sampling: schema.Sampling, advice: Mapping[str, Advice]
+    ) -> None:
+        self._max_unscored_steps = min(MAX_BAD_STEPS, steps)
+        self._refill = refill
+        self._sampling = sampling
+        self._advice = advice
+        self._unscored_steps = Counter[str]()
+        self._empty_steps = 0
+
+    def warn_of_trends(self, env: str, groups: Sequence[TrainingGroup], metrics: Metrics) -> None:
+        """Log a warning if this environment's recent steps suggest that nothing is learned."""
+        self._advice[env].observe(groups, metrics)
+
+    def check_batch(self, batch: Sequence[TrainingGroup]) -> None:
+        for env in dict.fromkeys(group.env for group in batch):
+            episodes = [episode for g in batch if g.env == env for episode in g.episodes]
+            self._check_scored(env, episodes)
+        self._empty_steps = 0 if any(group.kept for group in batch) else self._empty_steps + 1
+        if not self._refill or self._empty_steps < MAX_BAD_STEPS:
+            return
+        cause = "every episode failed, or was overlong and so masked"
+        if any(group.samples for group in batch):
+            rewards = [reward for group in batch for reward in group.rewards]
+            cause = (
+                f"rewards run from {min(rewards):.3g} to {max(rewards):.3g}, so the tasks are too "
+                "hard or already learned; change their difficulty"
+            )
+        raise RunError(
+            f"refilling found no group with a non-zero advantage in {self._empty_steps} steps in "
+            f"a row, of {len(batch)} groups each: {cause}."
+        )
+
+    def check_lag(self, batch: Sequence[TrainingGroup], version: int) -> int:
+        """The policy lag: by how many optimizer steps the oldest reply is behind this version."""
+        versions = [v for g in batch for trajectory in g.trajectories for v in trajectory.versions]
+        lag = version - min(versions, default=version)
+        if lag > self._sampling.lag:
+            raise RunError(
+                f"the sampler has stale weights: it gave replies that are {lag} optimizer steps "
+                f"old, over sampling.lag = {self._sampling.lag}."
+            )
+        return lag
+
+    def check_sampler_kl(self, kl: float | None) -> None:
+        if kl is None or kl <= (self._sampling.max_kl or math.inf):
+            return
+        cause = (
+            "The sampler's weights are stale, or the model is not causal. If bfloat16 rounding is "
+            "the cause, --set precision=float32 or raise the limit."
+        )
+        if self._sampling.lag:
+            cause = (
+                "The weights move too far within sampling.lag optimizer steps; lower that or "
+                "optimizer.lr, or raise the limit."
+            )
+        raise RunError(
+            f"the KL between sampler and trainer is too high: staleness/kl is {kl:.3g}, over "
+            f"sampling.max_kl = {self._sampling.max_kl:g}. {cause}"
+        )
+
+    def _check_scored(self, env: str, episodes: Sequence[Episode]) -> None:
+        unscored = [e for e in episodes if e.reward is None or not e.completion_ids]
+        is_bad_step = 2 * len(unscored) > len(episodes)
+        steps = self._unscored_steps[env] + 1 if is_bad_step else 0
+        self._unscored_steps[env] = steps
+        if steps < self._max_unscored_steps:
+            return
+        no_room = "the prompt leaves no room within rollout.max_context"
+        ((cause, _),) = Counter(episode.error or no_room for episode in unscored).most_common(1)
+        count = "1 step" if steps == 1 else f"{steps} steps in a row"
+        raise RunError(
+            f"{count} had mostly unscored episodes in {env} ({len(unscored)} of {len(episodes)} "
+            f"in the last). Most common cause: {cause}"
+        )

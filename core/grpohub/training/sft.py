@@ -1,0 +1,91 @@
+"""A step of SFT, on episodes of the environment's `solve` or on conversations from a file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from grpohub.api.errors import RunError
+from grpohub.api.parts import LossBatch
+from grpohub.api.tokens import Branch, Sample
+from grpohub.learning.protocol import LossConfig, TrainingBackend
+from grpohub.rollout.chat import Chat
+from grpohub.rollout.demonstrations import Conversations
+from grpohub.rollout.scheduler import RolloutScheduler
+from grpohub.rollout.tasks import Shuffle
+from grpohub.runs.folder import RunFolder
+from grpohub.training.loop import Step
+from grpohub.training.weight_sync import WeightSync
+
+
+class Examples(Protocol):
+    def batch(self, step: int, folder: RunFolder) -> list[list[Branch]]:
+        """The tokens of each of this step's examples."""
+
+
+@dataclass
+class Sft:
+    examples: Examples
+    backend: TrainingBackend
+    loss: LossConfig
+    weight_sync: WeightSync
+
+    def train_step(self, step: Step, folder: RunFolder) -> None:
+        self.weight_sync.release_sampler_memory()
+        examples = self.examples.batch(step.number, folder)
+        # All examples form one group, so that their system prompt is computed once.
+        group = [Sample(branches, advantage=1.0) for branches in examples]
+        metrics = self.backend.forward_backward([group], self.loss)
+        # Nothing was sampled, so there is no sampler to compare with.
+        del metrics["staleness/kl"]
+        step.begin_update()
+        metrics |= self.backend.optim_step(step.progress)
+        self.weight_sync.record_version()
+        step.commit(metrics)
+        self.weight_sync.sync()
+
+
+def negative_log_likelihood(batch: LossBatch) -> Any:
+    return -batch.logprobs, {}
+
+
+@dataclass
+class SolvedExamples:
+    """Episodes of `solve`, from a scheduler whose policies record demonstrations."""
+
+    rollouts: RolloutScheduler
+
+    def batch(self, step: int, folder: RunFolder) -> list[list[Branch]]:
+        groups = self.rollouts.next_batch(step)
+        folder.add_episodes(step, [(g.env, g.episodes) for g in groups], [[None]] * len(groups))
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        examples = [
+            trajectory.branches
+            for trajectory in trajectories
+            if trajectory.branches and trajectory.episode.stop not in ("error", "timeout")
+        ]
+        if not examples:
+            cause = trajectories[0].episode.error or "its replies do not fit rollout.max_context"
+            raise RunError(f"`solve` gave no episode to learn from: {cause}")
+        return examples
+
+
+@dataclass
+class FileExamples:
+    """Conversations from a file. `system` and `tools` are the environment's."""
+
+    conversations: Conversations
+    order: Shuffle
+    batch_size: int
+    chat: Chat
+    max_context: int
+    system: str | None
+    tools: Sequence[Any]
+
+    def batch(self, step: int, folder: RunFolder) -> list[list[Branch]]:
+        numbers = range((step - 1) * self.batch_size, step * self.batch_size)
+        return [
+            self.conversations.branches(
+                self.order[number], self.chat, self.max_context, self.system, self.tools
+            )
+            for number in numbers
+        ]
