@@ -40,11 +40,12 @@ class Evaluator:
         self._weights = weights
 
     def evaluate(self) -> Evaluation:
-        groups = []
-        for env, tasks, policy in self._sets:
-            groups += run_groups(
-                [GroupRequest(env, policy, task, self._samples_per_task) for task in tasks]
-            )
+        requests = [
+            GroupRequest(env, policy, task, self._samples_per_task)
+            for env, tasks, policy in self._sets
+            for task in tasks
+        ]
+        groups = run_groups(requests)
         labels = [eval_set.env.config.label for eval_set in self._sets]
         envs = {label: summarise([g for g in groups if g.env == label]) for label in labels}
         return envs[labels[0]] if self._weights is None else blend(envs, self._weights)

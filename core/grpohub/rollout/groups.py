@@ -102,9 +102,8 @@ class RunningGroups:
     async def _run(self) -> None:
         self._task = asyncio.current_task()
         try:
-            for env in dict.fromkeys(request.env for request in self._requests):
-                async with asyncio.TaskGroup() as tasks:
-                    self._start_tasks(tasks, env)
+            async with asyncio.TaskGroup() as tasks:
+                self._start_tasks(tasks)
         except BaseExceptionGroup as errors:
             for group in self.groups:
                 if not group.done():
@@ -113,15 +112,13 @@ class RunningGroups:
             for group in self.groups:
                 group.cancel()
 
-    def _start_tasks(self, tasks: asyncio.TaskGroup, only: RolloutEnv) -> None:
+    def _start_tasks(self, tasks: asyncio.TaskGroup) -> None:
         queues: dict[RolloutEnv, deque[_QueuedEpisode]] = defaultdict(deque)
         futures: list[list[asyncio.Future[Trajectory]]] = []
         in_lockstep: list[asyncio.Future[Trajectory]] = []
         order = 0
         for request in self._requests:
             futures.append([asyncio.Future() for _ in range(request.size)])
-            if request.env is not only:
-                continue
             for member, future in enumerate(futures[-1]):
                 queues[request.env].append(_QueuedEpisode(order, request, member, future))
                 order += 1
@@ -133,8 +130,7 @@ class RunningGroups:
         for index, request in enumerate(self._requests):
             # In lockstep the rewards, too, are called in a fixed order.
             awaited = in_lockstep if request.env.lockstep else futures[index]
-            if request.env is only:
-                tasks.create_task(self._score(index, futures[index], awaited))
+            tasks.create_task(self._score(index, futures[index], awaited))
 
     async def _run_episodes(self, env: RolloutEnv, episodes: deque[_QueuedEpisode]) -> None:
         """Take one of the environment's slots, and run queued episodes in it one after another."""

@@ -97,10 +97,9 @@ class RolloutScheduler:
         self._timed_until.clear()
 
     def _start(self, count: int) -> None:
-        labels = list(self._envs)
         requests = [
             GroupRequest(self._envs[label], self._policies[label], task, self._group_size)
-            for label, task in sorted(self._tasks.sample(count), key=lambda t: labels.index(t[0]))
+            for label, task in self._tasks.sample(count)
         ]
         timing = ExitStack()
         timing.enter_context(self._running.running())

@@ -1,5 +1,6 @@
 """A step of GRPO: roll out groups, compute their advantages, and update the policy."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class Grpo:
         metrics: Metrics = {}
         if self.batch_settings.refill:
             batch = self._refill(batch)
+            metrics["groups/surplus"] = self.rollouts.end_step()
         self.weight_sync.release_sampler_memory()
         metrics |= self._record(step.number, batch, folder)
         self.health.check_batch(batch)
@@ -74,11 +76,15 @@ class Grpo:
 
     def _refill(self, batch: list[TrainingGroup]) -> list[TrainingGroup]:
         """Add groups in place of the dropped ones, as DAPO's dynamic sampling does."""
-        for _ in range(self.batch_settings.max_refills):
-            missing = self.batch_settings.prompts - sum(group.kept for group in batch)
+        for rounds_left in range(self.batch_settings.max_refills, 0, -1):
+            kept = sum(group.kept for group in batch)
+            missing = self.batch_settings.prompts - kept
             if not missing:
                 break
-            batch = batch + self.advantages.compute(self.rollouts.refill(missing, missing))
+            # Starting all the groups that will probably be needed saves waiting for them in turn.
+            share_kept = (kept + 1) / (len(batch) + 2)
+            expected = min(math.ceil(missing / share_kept), missing * rounds_left)
+            batch = batch + self.advantages.compute(self.rollouts.refill(missing, expected))
         return batch
 
     def _add_logprobs(self, groups: Groups) -> Groups:
