@@ -27,6 +27,7 @@ class JsonSchema:
         self._schema, self._tag = None if schema is None else _checked(schema), tag
         # A reply can keep one of the schema's patterns backtracking for ever.
         self._fits = gh.isolated(_fits, SECONDS, MEMORY)
+        self.concurrency = vars(self._fits)["concurrency"]
 
     def __call__(self, episode: gh.Episode) -> float:
         schema = self._schema

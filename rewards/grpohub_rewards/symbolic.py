@@ -29,6 +29,7 @@ class Math:
             )
         self._tag = tag
         self._equal: Callable[[str, str], bool] = gh.isolated(_Verifier(), seconds, MEMORY)
+        self.concurrency = vars(self._equal)["concurrency"]
 
     def __call__(self, episode: gh.Episode) -> float:
         expected, given = expected_of(episode), answer_in(episode.reply, self._tag)

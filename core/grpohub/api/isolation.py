@@ -17,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, wait
 from typing import Any, ParamSpec, TypeVar
 
+from grpohub.api.call_context import current_call
 from grpohub.api.errors import RunError, UsageError, describe
 
 Arguments = ParamSpec("Arguments")
@@ -33,19 +34,22 @@ def isolated(
 
     A call raises `TimeoutError` after `timeout` seconds, `MemoryError` past `memory` bytes (on
     Linux), and `ChildProcessError` if its worker crashes. The next call gets a new worker. It
-    contains faults, not malice: a worker has the user's rights.
+    contains faults, not malice: a worker has the user's rights. Its attribute `concurrency` is the
+    number of workers.
     """
     if not timeout > 0 or not (memory is None or memory >= 2**20):
         raise UsageError(
             "isolated takes a timeout in seconds, above 0, and memory in bytes, at least 2**20; "
             f"it got timeout={timeout!r} and memory={memory!r}."
         )
-    workers = Workers(lambda: function, timeout, memory, min(MOST_WORKERS, os.cpu_count() or 1))
+    count = min(MOST_WORKERS, os.cpu_count() or 1)
+    workers = Workers(lambda: function, timeout, memory, count)
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         return workers(*arguments, **options)
 
+    vars(call)["concurrency"] = count
     return call
 
 
@@ -65,8 +69,12 @@ class Workers:
             self._idle.put(_Worker(build, timeout, memory))
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        worker = self._idle.get()
+        pause_time_limit = current_call.get().pause_time_limit
+        with pause_time_limit():
+            worker = self._idle.get()
         try:
+            with pause_time_limit():
+                worker.ready()
             return worker.call(arguments, options)
         finally:
             self._idle.put(worker)
@@ -95,7 +103,6 @@ class _Worker:
             raise
 
     def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        self.ready()
         try:
             future = self._pool.submit(_call, arguments, options, self._timeout)
             if wait([future], self._timeout).done:

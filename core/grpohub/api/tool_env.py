@@ -1,6 +1,6 @@
 """Environments in which the model calls tools."""
 
-import asyncio
+import functools
 import inspect
 import reprlib
 from collections.abc import Callable
@@ -9,12 +9,16 @@ from typing import Any
 import pydantic
 import pydantic_core
 
+from grpohub.api.call_context import current_call
 from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.tool_calls import Call, call_id, read_calls, write_call
 from grpohub.api.tool_schemas import tools_of
 from grpohub.api.validation import values_of
 from grpohub.api.values import Message, Observation
+
+_BASE_MODULES = ("gymnasium.core", Env.__module__, __name__)
+"""The methods that environments inherit from these return at once."""
 
 
 class ToolError(Exception):
@@ -70,8 +74,7 @@ class ToolEnv(Env):
         return None
 
     def step(self, action: str) -> Any:
-        hooks = (getattr(self, name) for name in (*self.__tools, "on_reply", "on_end"))
-        if any(map(_is_async, hooks)):
+        if _has_async_hooks(self):
             return self.__step(action, _awaited)
         # With nothing to wait for, the coroutine runs to its end at once.
         try:
@@ -138,6 +141,24 @@ class ToolEnv(Env):
             raise ToolError(f"invalid arguments for {call.name}: {'; '.join(problems)}") from None
 
 
+def may_block(env: Env | type[Env], method: str) -> bool:
+    """Whether calling this method runs a plugin's synchronous code, which then needs a thread."""
+    function = getattr(env, method)
+    if isinstance(env, ToolEnv) and getattr(function, "__func__", None) is ToolEnv.step:
+        return not _has_async_hooks(env)
+    return _is_blocking(function)
+
+
+def _is_blocking(function: Callable[..., Any]) -> bool:
+    is_base_method = getattr(function, "__module__", None) in _BASE_MODULES
+    return not (is_base_method or inspect.iscoroutinefunction(function))
+
+
+def _has_async_hooks(env: ToolEnv) -> bool:
+    cls: type = type(env)
+    return any(_is_async(getattr(env, name)) for name in (*tools_of(cls), "on_reply", "on_end"))
+
+
 def _is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
 
@@ -149,7 +170,9 @@ async def _called(function: Callable[..., Any], /, *arguments: Any, **named: Any
 async def _awaited(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     if _is_async(function):
         return await function(*arguments, **named)
-    return await asyncio.to_thread(function, *arguments, **named)
+    if not _is_blocking(function):
+        return function(*arguments, **named)
+    return await current_call.get().run_blocking(functools.partial(function, *arguments, **named))
 
 
 def _as_text(result: Any) -> str:

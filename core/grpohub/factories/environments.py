@@ -9,6 +9,7 @@ from typing import Any
 from grpohub.api.env import Env
 from grpohub.api.errors import blame
 from grpohub.api.parts import mark_of
+from grpohub.api.tool_env import may_block
 from grpohub.hub.parts import bind
 from grpohub.rollout.calls import CLOSING_SECONDS, Caller, Fault, submit
 from grpohub.rollout.episode import EpisodeConfig
@@ -66,6 +67,7 @@ def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = Tr
     config = EpisodeConfig(
         label=plan.label,
         build=lambda: type(plan.env)(plan.env.config) if instance is None else instance,
+        build_may_block=may_block(type(plan.env), "__init__"),
         max_turns=rollout.max_turns or plan.env.max_turns,
         timeout=rollout.timeout,
         system=settings.chat.system,

@@ -2,28 +2,30 @@
 
 import asyncio
 import contextlib
-import ctypes
+import contextvars
 import functools
 import inspect
 import logging
 import math
 import numbers
 import os
-import queue
 import reprlib
 import threading
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from grpohub.api.call_context import CallContext, current_call
 from grpohub.api.errors import describe
 from grpohub.rollout import watchdog
+from grpohub.rollout.plugin_thread import Outcome, PluginThread
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+MAX_EXECUTOR_THREADS = 4096
 CLOSING_SECONDS = 5.0
 """How long a run that is stopping waits for environments, which may be what blocks it."""
 
@@ -37,6 +39,9 @@ def event_loop() -> asyncio.AbstractEventLoop:
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     # A loop of our own works inside a notebook's, and outlives a step as plugins' clients need.
     loop = asyncio.new_event_loop()
+    # In the default pool of a few threads, a plugin's `asyncio.to_thread` would spend its time
+    # limit in the queue.
+    loop.set_default_executor(ThreadPoolExecutor(MAX_EXECUTOR_THREADS))
     threading.Thread(target=loop.run_forever, name="grpohub-loop", daemon=True).start()
     return loop
 
@@ -87,87 +92,154 @@ class PluginInfo:
     advice: str
 
 
-class Caller:
-    """Runs one plugin object's synchronous calls on one thread, and awaits the others.
+class _TimeLimit:
+    """A call's time limit, which the watchdog backs up. Any thread can pause it."""
 
-    One thread, because objects such as a database connection refuse a second. It is a daemon,
-    unlike an executor's, so that a call that hangs cannot keep the process alive.
+    def __init__(self, seconds: float | None, plugin: PluginInfo | None) -> None:
+        self.timeout = asyncio.timeout(None)
+        self._seconds_left = seconds
+        self._plugin = plugin
+        self._loop = asyncio.get_running_loop()
+        self._watch = contextlib.ExitStack()
+        self._pauses = 0
+        self._is_active = False
+
+    async def __aenter__(self) -> None:
+        await self.timeout.__aenter__()
+        self._is_active = True
+        self._start_clock()
+
+    async def __aexit__(self, *error: Any) -> None:
+        self._is_active = False
+        self._watch.close()
+        await self.timeout.__aexit__(*error)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        self._loop.call_soon_threadsafe(self._count_pauses, 1)
+        try:
+            yield
+        finally:
+            self._loop.call_soon_threadsafe(self._count_pauses, -1)
+
+    def _count_pauses(self, change: int) -> None:
+        self._pauses += change
+        if not self._is_active or self.timeout.expired():
+            return
+        if not self._pauses:
+            self._start_clock()
+        elif (deadline := self.timeout.when()) is not None:
+            self._seconds_left = deadline - self._loop.time()
+            self.timeout.reschedule(None)
+            self._watch.close()
+
+    def _start_clock(self) -> None:
+        if self._seconds_left is None:
+            return
+        self.timeout.reschedule(self._loop.time() + self._seconds_left)
+        if plugin := self._plugin:
+            watch = watchdog.watch_call(plugin.name, plugin.advice, self._seconds_left)
+            self._watch.enter_context(watch)
+
+
+class Caller:
+    """Makes one plugin object's calls: the blocking ones on one thread, the others on the loop.
+
+    Objects such as a database connection refuse a second thread. The thread starts when it is
+    first needed. A call that runs out of time is interrupted. Later calls then get a new thread,
+    unless `keep_thread` is set.
     """
 
-    def __init__(self, timeout: float | None = None, plugin: PluginInfo | None = None) -> None:
-        self._timeout, self._plugin = timeout, plugin
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
-        self._thread: threading.Thread | None = None
+    def __init__(
+        self,
+        timeout: float | None = None,
+        plugin: PluginInfo | None = None,
+        keep_thread: bool = False,
+    ) -> None:
+        self._timeout = timeout
+        self._plugin = plugin
+        self._keep_thread = keep_thread
+        self._thread: PluginThread | None = None
 
-    async def call(self, function: Callable[[], Any], *, in_thread: bool = True) -> Any:
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a call that timed out or was cancelled still occupies the thread."""
+        return self._thread is not None and self._thread.is_busy
+
+    async def call(self, function: Callable[[], Any], *, blocking: bool = True) -> Any:
         """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
-        if self._plugin is None or self._timeout is None:
-            return await self._call(function, in_thread)
-        with watchdog.watch_call(self._plugin.name, self._plugin.advice, self._timeout):
-            return await self._call(function, in_thread)
-
-    async def _call(self, function: Callable[[], Any], in_thread: bool) -> Any:
-        limit = asyncio.timeout(self._timeout)
+        limit = _TimeLimit(self._timeout, self._plugin)
+        token = current_call.set(CallContext(self._run_blocking, limit.paused))
         try:
             async with limit:
-                result, error = await self._run(function) if in_thread else (function(), None)
+                result, error = await self._submit(function) if blocking else (function(), None)
                 if error is not None:
                     raise error
                 return await result if inspect.isawaitable(result) else result
         except GeneratorExit:
             raise
-        except BaseException as error:  # a plugin may exit, or panic in Rust
+        # A plugin may also exit, or panic in Rust.
+        except BaseException as error:
             task = asyncio.current_task()
-            if task is not None and task.cancelling():
-                self.release()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
-            if limit.expired():
-                self._abandon()
-                message = f"no answer within {self._timeout:g} s"
-                if plugin := self._plugin:
-                    message += f"; see the setting {plugin.setting}. {plugin.advice}"
-                raise Fault(message, timed_out=True) from None
+            if limit.timeout.expired():
+                self._interrupt()
+                raise Fault(self._timeout_message(), timed_out=True) from None
+            raise Fault(describe(error)) from error
+        finally:
+            # A coroutine that is collected unfinished runs this in another context.
+            with contextlib.suppress(ValueError):
+                current_call.reset(token)
+
+    async def call_when_unblocked(self, function: Callable[[], Any]) -> None:
+        """Queue a last call behind the one that blocks the thread, and wait only briefly for it."""
+        assert self._thread is not None
+        outcome = asyncio.wrap_future(self._thread.submit(function))
+        await asyncio.wait([outcome], timeout=CLOSING_SECONDS)
+        if not outcome.done():
+            raise Fault("it has to wait for an earlier call that has not returned", timed_out=True)
+        _, error = outcome.result()
+        if error is not None:
             raise Fault(describe(error)) from error
 
     def build(self, constructor: Callable[[], Result]) -> Result:
         """Make the object on its thread, with no time limit. Its errors are raised as they are."""
-        result, error = submit(self._run(constructor)).result()
+        result, error = self._started_thread().submit(constructor).result()
         if error is not None:
             raise error
         return result
 
     def release(self) -> None:
         """Let the thread end once it is free. A later call starts another."""
-        if self._jobs is not None:
-            self._jobs.put(None)
-            self._jobs = None
+        if self._thread is not None:
+            self._thread.end()
+            self._thread = None
 
-    def _abandon(self) -> None:
-        """A loop in Python is ended, or it would slow the run for good. Native code goes on."""
-        if self._jobs is not None and self._thread and self._thread.is_alive():
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
-        self.release()
+    def _started_thread(self) -> PluginThread:
+        if self._thread is None:
+            self._thread = PluginThread()
+        return self._thread
 
-    async def _run(self, function: Callable[[], Any]) -> tuple[Any, BaseException | None]:
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            self._thread = threading.Thread(target=_serve, args=(self._jobs,), daemon=True)
-            self._thread.start()
-        outcome: Future[tuple[Any, BaseException | None]] = Future()
+    def _submit(self, function: Callable[[], Any]) -> Awaitable[Outcome]:
+        in_context = functools.partial(contextvars.copy_context().run, function)
+        return asyncio.wrap_future(self._started_thread().submit(in_context))
 
-        def job() -> None:
-            if outcome.set_running_or_notify_cancel():
-                try:
-                    outcome.set_result((function(), None))
-                except BaseException as error:
-                    outcome.set_result((None, error))
+    async def _run_blocking(self, function: Callable[[], Any]) -> Any:
+        result, error = await self._submit(function)
+        if error is not None:
+            raise error
+        return result
 
-        self._jobs.put(job)
-        return await asyncio.wrap_future(outcome)
+    def _interrupt(self) -> None:
+        """A loop in Python must be ended, or it would slow the run for good."""
+        if self._thread is not None:
+            self._thread.interrupt()
+        if not self._keep_thread:
+            self.release()
 
-
-def _serve(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
-    with contextlib.suppress(SystemExit):  # it was abandoned
-        while (job := jobs.get()) is not None:
-            job()
+    def _timeout_message(self) -> str:
+        message = f"no answer within {self._timeout:g} s"
+        if self._plugin is not None:
+            message += f"; see the setting {self._plugin.setting}. {self._plugin.advice}"
+        return message

@@ -1,6 +1,7 @@
 """Running one episode: the loop between an environment and a policy."""
 
 import copy
+import functools
 import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
@@ -12,7 +13,7 @@ from grpohub.api.env import Env
 from grpohub.api.errors import describe
 from grpohub.api.spaces import TextOrMessages
 from grpohub.api.tool_calls import as_message
-from grpohub.api.tool_env import ToolEnv
+from grpohub.api.tool_env import ToolEnv, may_block
 from grpohub.api.values import Attachment, Episode, Message, Stop
 from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite
 from grpohub.rollout.replies import Reply
@@ -55,6 +56,7 @@ class EpisodeConfig:
 
     label: str
     build: Callable[[], Env]
+    build_may_block: bool
     max_turns: int
     timeout: float
     system: str | None = None
@@ -86,7 +88,7 @@ class Rollout:
         """The observation of the step that ended the episode, which no model sees."""
         self._config = config
         self._seed_key = task.seed_key
-        self._caller = Caller(config.timeout, _plugin_info(config.label))
+        self._caller = Caller(config.timeout, _plugin_info(config.label), keep_thread=True)
         self._info: dict[str, Any] = {}
         self._metrics: dict[str, float] = {}
         self._attachments: dict[str, Attachment] = {}
@@ -103,15 +105,16 @@ class Rollout:
         return len(self.replies) + 1 >= self._config.max_turns
 
     async def reset(self) -> None:
-        def build_and_reset() -> Any:
+        def build() -> None:
             # The task is copied, so that what one episode does to it cannot reach the next.
             self.task = copy.deepcopy(self.task)
             self.env = self._config.build()
             self._is_open = True
-            return self.env.reset(seed=derive(*self._seed_key), options={"task": self.task})
 
         async with self._ending_on_fault("reset"):
-            result = await self._caller.call(build_and_reset)
+            await self._caller.call(build, blocking=self._config.build_may_block)
+            seed = derive(*self._seed_key)
+            result = await self._call("reset", seed=seed, options={"task": self.task})
             observation, _ = _unpack(result, "observation", "info")
             self.messages = with_system(self._config.system, _messages(observation))
             if not self.messages:
@@ -137,8 +140,12 @@ class Rollout:
 
     async def close(self) -> None:
         try:
-            if self._is_open:
-                self._is_open = False
+            if not self._is_open:
+                return
+            self._is_open = False
+            if self._caller.is_blocked and may_block(self.env, "close"):
+                await self._caller.call_when_unblocked(self.env.close)
+            else:
                 await self._call("close")
         except Fault as fault:
             # The episode itself is complete, so it still counts.
@@ -180,8 +187,9 @@ class Rollout:
             return Trajectory(episode)
         return Trajectory(episode, self.tokens.branches, self.tokens.calls)
 
-    async def _call(self, method: str, *arguments: Any) -> Any:
-        return await self._caller.call(lambda: getattr(self.env, method)(*arguments))
+    async def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
+        call = functools.partial(getattr(self.env, method), *arguments, **options)
+        return await self._caller.call(call, blocking=may_block(self.env, method))
 
     async def _step(self, reply: Reply) -> None:
         self.messages.append(self.as_message(reply))

@@ -50,7 +50,8 @@ class _RewardRunner:
         function = _isolated(reward) if reward.isolate else first.build(reward.build)
         self._function = function
         self._async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        count = getattr(function, "concurrency", concurrency if self._async else 1)
+        unbound = function.func if isinstance(function, functools.partial) else function
+        count = getattr(unbound, "concurrency", concurrency if self._async else 1)
         if not isinstance(count, int) or count < 1:
             raise UsageError(f"the `concurrency` of reward {reward.label!r} must be 1 or more.")
         self._free: asyncio.LifoQueue[Caller] = asyncio.LifoQueue()
@@ -60,10 +61,10 @@ class _RewardRunner:
         self._free.put_nowait(first)
 
     async def call(self, argument: Episode | list[Episode]) -> Any:
-        """Its time limit starts with its turn."""
+        """The time limit starts when a caller is free."""
         caller = await self._free.get()
         try:
-            return await caller.call(lambda: self._function(argument), in_thread=not self._async)
+            return await caller.call(lambda: self._function(argument), blocking=not self._async)
         finally:
             self._free.put_nowait(caller)
 

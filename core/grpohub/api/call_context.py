@@ -1,0 +1,18 @@
+"""What code inside a call to a plugin can ask of the trainer that made the call."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+
+class CallContext(NamedTuple):
+    run_blocking: Callable[[Callable[[], Any]], Awaitable[Any]]
+    """Runs a function on the thread that has the plugin's other blocking calls."""
+    pause_time_limit: Callable[[], AbstractContextManager[None]]
+    """Stops the call's clock, for time that is spent waiting for a worker."""
+
+
+_WITHOUT_TRAINER = CallContext(asyncio.to_thread, nullcontext)
+current_call: ContextVar[CallContext] = ContextVar("current_call", default=_WITHOUT_TRAINER)

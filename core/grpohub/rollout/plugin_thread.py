@@ -1,0 +1,75 @@
+"""A thread for one plugin object's blocking calls, whose running call can be interrupted."""
+
+import contextlib
+import ctypes
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+Outcome = tuple[Any, BaseException | None]
+"""A result or an error. A future cannot carry every error itself: `StopIteration` is refused."""
+
+
+class _Interrupted(BaseException):
+    """Raised inside a call that has run out of time."""
+
+
+class PluginThread:
+    """Runs functions one after another.
+
+    It is a daemon, unlike an executor's thread, so a call that hangs cannot keep the process alive.
+    """
+
+    def __init__(self) -> None:
+        self._jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Outcome]] | None]()
+        self._lock = threading.Lock()
+        self._is_interruptible = False
+        self._last_job: Future[Outcome] | None = None
+        self._thread = threading.Thread(target=self._serve, name="grpohub-plugin", daemon=True)
+        self._thread.start()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._last_job is not None and not self._last_job.done()
+
+    def submit(self, function: Callable[[], Any]) -> Future[Outcome]:
+        self._last_job = Future()
+        self._jobs.put((function, self._last_job))
+        return self._last_job
+
+    def interrupt(self) -> None:
+        """Raise inside the running call. Native code gets the exception only once it returns."""
+        with self._lock:
+            if self._is_interruptible:
+                self._is_interruptible = False
+                self._set_pending_exception(ctypes.py_object(_Interrupted))
+
+    def end(self) -> None:
+        """Let the thread end after the calls that it already has."""
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            function, future = job
+            if future.set_running_or_notify_cancel():
+                future.set_result(self._run(function))
+
+    def _run(self, function: Callable[[], Any]) -> Outcome:
+        outcome: Outcome = (None, _Interrupted())
+        # At most one interruption is sent, and it may arrive just after the call has returned.
+        with contextlib.suppress(_Interrupted):
+            try:
+                self._is_interruptible = True
+                outcome = (function(), None)
+            except BaseException as error:
+                outcome = (None, error)
+            with self._lock:
+                self._is_interruptible = False
+                self._set_pending_exception(None)
+        return outcome
+
+    def _set_pending_exception(self, exception: Any) -> None:
+        thread_id = ctypes.c_ulong(self._thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, exception)
