@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from grpohub.api.chat_client import ChatClient
     from grpohub.api.env import Env, EnvConfig, SingleTurnEnv
     from grpohub.api.errors import RunError, UsageError
     from grpohub.api.isolation import isolated
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from grpohub.hub.parts import get_advantage, get_loss, get_reward, make
 
 __all__ = [
+    "ChatClient",
     "Env",
     "EnvConfig",
     "Episode",
@@ -60,6 +62,7 @@ _HOMES = (
     "api.errors",
     "api.parts",
     "api.values",
+    "api.chat_client",
     "api.env",
     "api.tool_env",
     "api.isolation",

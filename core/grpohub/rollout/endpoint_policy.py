@@ -2,42 +2,32 @@
 
 import asyncio
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from grpohub.api.errors import RunError, UsageError, describe
+from grpohub.api.chat_client import ChatClient
+from grpohub.api.errors import RunError
 from grpohub.api.tool_calls import CLOSE, OPEN
 from grpohub.api.values import Message, Stop
 from grpohub.rollout.episode import Rollout, RolloutPolicy
 from grpohub.rollout.replies import Reply, typed_reply
 
-KEY_VARIABLE = "OPENAI_API_KEY"
-MOST_REQUESTS, RETRIES = 16, 4
-
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum model length", re.IGNORECASE)
+MAX_REQUESTS = 16
+RETRIES = 4
 
 
 class EndpointPolicy(RolloutPolicy):
-    """`fields` go into every request. The `openai` package retries with back-off."""
+    """`fields` go into every request."""
 
     def __init__(
-        self, url: str, model: str, fields: Mapping[str, Any], seconds: float, concurrency: int
+        self, url: str, model: str, fields: Mapping[str, Any], timeout: float, concurrency: int
     ) -> None:
-        import openai
-
-        if not re.fullmatch(r"https?://([^/\s]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?]\S*)?", url):
-            raise UsageError("an endpoint's URL looks like http://127.0.0.1:8000/v1.")
-        self._model, self._fields = model, fields
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        # A server without keys takes any, and the package insists on one.
-        self._client = openai.OpenAI(
-            base_url=url, api_key=self._key or "none", max_retries=RETRIES, timeout=seconds
-        )
-        self._threads = ThreadPoolExecutor(min(concurrency, MOST_REQUESTS))
+        self._client = ChatClient(url, model, retries=RETRIES, timeout=timeout)
+        self._fields = fields
+        self._threads = ThreadPoolExecutor(min(concurrency, MAX_REQUESTS))
 
     async def reply(self, rollout: Rollout) -> Reply | Stop:
         return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, rollout)
@@ -51,24 +41,15 @@ class EndpointPolicy(RolloutPolicy):
         body = {**self._fields, "seed": rollout.turn_seed // 2}
         if rollout.tools:
             body["tools"] = rollout.tools
-        messages: Any = list(_answered(rollout.messages))
         try:
-            response = self._client.chat.completions.create(
-                model=self._model, messages=messages, extra_body=body
-            )
-            if not getattr(response, "choices", None):
-                raise ValueError("its response is no chat completion; the URL often ends in /v1")
-            return _reply(response.choices[0])
-        except Exception as error:
-            refused = getattr(error, "status_code", None) in (400, 413)
+            return _reply(self._client.complete(list(_answered(rollout.messages)), body))
+        except ChatClient.Error as error:
             # With no room even for a first reply, a score would say nothing of the model.
-            if refused and rollout.replies and _TOO_LONG.search(str(error)):
+            if error.context_exceeded and rollout.replies:
                 return "max_context"
-            cause = describe(error.with_traceback(None))
-            # Servers quote a key that they refuse.
-            cause = cause.replace(self._key, "[hidden]") if len(self._key) >= 4 else cause
-            advice = f" The key is read from {KEY_VARIABLE}." * ("Authentication" in cause)
-            raise RunError(f"the endpoint failed: {cause[:400]}{advice}") from None
+            raise RunError(f"the endpoint failed: {error}") from None
+        except (AttributeError, TypeError) as error:
+            raise RunError(f"the endpoint's reply cannot be read: {error}") from None
 
 
 def _reply(choice: Any) -> Reply:

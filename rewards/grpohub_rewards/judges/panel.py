@@ -13,7 +13,7 @@ from typing import Any
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 import grpohub as gh
-from grpohub_rewards.judges.endpoint import KEY_VARIABLE, Endpoint
+from grpohub_rewards.judges.endpoint import Endpoint
 from grpohub_rewards.judges.verdicts import Backend, Chances, JudgeFailed, Picture, Prompt, TooLong
 
 log = logging.getLogger("grpohub.judge")
@@ -37,7 +37,7 @@ class Panel:
     model: str = ""
     device: str = "auto"
     url: str = ""
-    key_variable: str = KEY_VARIABLE
+    key_variable: str = "OPENAI_API_KEY"
     concurrency: PositiveInt = 8
     retries: NonNegativeInt = 3
     request_timeout: PositiveFloat = 60.0
@@ -55,8 +55,14 @@ class Panel:
         if self.url and not self.model:
             raise gh.UsageError("a judge with a `url` needs the name of its `model` too.")
         if self.url:
-            limits = (self.concurrency, self.retries, self.request_timeout, self.request or {})
-            self._backend = Endpoint(self.url, self.model, self.key_variable, *limits)
+            client = gh.ChatClient(
+                self.url,
+                self.model,
+                key_variable=self.key_variable,
+                retries=self.retries,
+                timeout=self.request_timeout,
+            )
+            self._backend = Endpoint(client, self.concurrency, self.request or {})
         else:
             from grpohub_rewards.judges.local import local_judge
 
