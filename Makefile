@@ -9,6 +9,7 @@ ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_
 .PHONY: setup demo test test-long test-vllm test-slow lint gpu-check gpu-benchmark
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
+.PHONY: benchmark-stragglers
 
 setup: $(READY)
 
@@ -77,6 +78,9 @@ benchmark-overlap: $(READY)
 
 benchmark-search: $(READY)
 	$(BIN)/python benchmarks/search.py
+
+benchmark-stragglers: $(READY)
+	$(BIN)/python benchmarks/stragglers.py
 
 speedrun: $(READY)
 	$(BIN)/python benchmarks/speedrun.py

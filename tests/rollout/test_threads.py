@@ -1,0 +1,169 @@
+"""Which thread runs a plugin's code, and when its time limit runs."""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+
+import pytest
+
+import grpohub as gh
+from countup import Countup
+from grpohub.rollout import calls
+from grpohub.rollout.plugin_thread import PluginThread
+
+
+class Database(gh.ToolEnv):
+    """Its connection refuses any thread but the one that opened it."""
+
+    closed = []
+    seconds = 0.0
+
+    def tasks(self, split):
+        return [gh.Task("1", "?")]
+
+    def reset(self, **arguments):
+        self.connection = sqlite3.connect(":memory:")
+        return super().reset(**arguments)
+
+    @gh.tool
+    def query(self) -> None:
+        """Run a query."""
+        time.sleep(self.seconds)
+        self.end(reward=self.connection.execute("select 1").fetchone()[0])
+
+    def solve(self):
+        return self.write_call("query")
+
+    def close(self):
+        if hasattr(self, "connection"):
+            self.connection.close()
+            self.closed.append(self)
+
+
+class WithAsyncTool(Database):
+    @gh.tool
+    async def other(self) -> None:
+        """Do nothing."""
+
+
+def solve(env, **settings):
+    return gh.evaluate(env, solve=True, settings=settings)
+
+
+@pytest.mark.parametrize("base", [Database, WithAsyncTool])
+@pytest.mark.parametrize(("seconds", "stop"), [(0, "terminated"), (1.5, "timeout")])
+def test_reset_tools_and_close_share_a_thread_even_after_a_time_out(base, seconds, stop, caplog):
+    env = type("Env", (base,), {"seconds": seconds, "closed": []})
+    (episode,) = solve(env, **{"rollout.timeout": 1}).episodes
+    assert (episode.stop, len(env.closed)) == (stop, 1)
+    assert "environment's close" not in caplog.text
+
+
+def test_close_runs_later_if_the_call_that_timed_out_stays_stuck(monkeypatch, caplog):
+    release = threading.Event()
+    closed = threading.Event()
+
+    class Stuck(Database):
+        def step(self, action):
+            release.wait()
+
+        def close(self):
+            if hasattr(self, "connection"):
+                self.connection.close()
+                closed.set()
+
+    monkeypatch.setattr(calls, "CLOSING_SECONDS", 0.05)
+    (episode,) = solve(Stuck, **{"rollout.timeout": 0.5}).episodes
+    assert (episode.stop, closed.is_set()) == ("timeout", False)
+    assert "has not returned" in caplog.text
+    release.set()
+    assert closed.wait(30)
+
+
+def test_only_environments_with_blocking_code_take_threads(monkeypatch):
+    started = []
+    start = PluginThread.__init__
+    monkeypatch.setattr(PluginThread, "__init__", lambda self: started.append(start(self)))
+
+    class Plain(gh.SingleTurnEnv):
+        rewards = {"env": 1}
+
+        def tasks(self, split):
+            return [gh.Task(str(n), "?", "!") for n in range(50)]
+
+    class Async(Plain):
+        async def step(self, action):
+            return super().step(action)
+
+    class Blocking(Plain):
+        def step(self, action):
+            return super().step(action)
+
+    counts = []
+    for env in (Plain, Async, Blocking):
+        started.clear()
+        assert solve(env).unscored == 0
+        counts.append(len(started))
+    assert counts[0] == counts[1] == counts[2] - 50
+
+
+def nap(seconds):
+    time.sleep(seconds)
+    return 1.0
+
+
+def test_waiting_for_an_isolated_worker_does_not_count_against_the_time_limit(monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+
+    class Napping:
+        concurrency = 20
+
+        def __init__(self):
+            self.nap = gh.isolated(nap)
+
+        def __call__(self, episode):
+            return self.nap(0.15)
+
+    env = type("Env", (Countup,), {"rewards": {"nap": gh.Reward(Napping, timeout=1.5)}})
+    assert solve(env).unscored == 0
+
+
+def test_the_time_limit_goes_on_after_that_wait():
+    class Napping:
+        def __init__(self):
+            self.nap = gh.isolated(nap)
+
+        def __call__(self, episode):
+            return self.nap(3)
+
+    env = type("Env", (Countup,), {"rewards": {"nap": gh.Reward(Napping, timeout=0.3)}})
+    assert "no answer within 0.3 s" in solve(env, **{"eval.tasks": 1}).episodes[0].error
+
+
+def test_an_async_rewards_threads_do_not_queue():
+    everyone = threading.Barrier(60)
+
+    async def together(episode):
+        return await asyncio.to_thread(everyone.wait, 30)
+
+    env = type("Env", (Countup,), {"rewards": {"together": gh.Reward(together)}})
+    assert solve(env, **{"eval.draws": 3}).unscored == 0
+
+
+def test_the_math_reward_uses_all_of_its_workers(monkeypatch):
+    from grpohub.api import isolation
+
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    everyone = threading.Barrier(isolation.MOST_WORKERS)
+    monkeypatch.setattr(isolation._Worker, "ready", lambda self: None)
+    monkeypatch.setattr(isolation._Worker, "call", lambda *_: everyone.wait(30) >= 0)
+
+    class Sums(gh.SingleTurnEnv):
+        rewards = {"math": 1}
+
+        def tasks(self, split):
+            return [gh.Task(str(n), "?", n) for n in range(16)]
+
+    assert solve(Sums).reward == 1
