@@ -75,7 +75,7 @@ class Served:
         assert call(self.url + route, json.dumps(body).encode())[0] == 200
 
     def forget(self):
-        """As after a restart."""
+        """Reset the weights and the adapters, as a restart would."""
         first = str(Path(self.model).with_name("first"))
         self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": first})
         self.post("/update_weight_version", new_version="default")
@@ -140,14 +140,15 @@ def relay(server):
         class Relay(ThreadingHTTPServer):
             request_queue_size = 256
 
-        relays.append(own := Relay(("127.0.0.1", 0), Handler))
-        own.calls, own.url = [], f"http://127.0.0.1:{own.server_port}"
-        threading.Thread(target=own.serve_forever, daemon=True).start()
-        return own
+        relays.append(front := Relay(("127.0.0.1", 0), Handler))
+        front.calls = []
+        front.url = f"http://127.0.0.1:{front.server_port}"
+        threading.Thread(target=front.serve_forever, daemon=True).start()
+        return front
 
     yield start
-    for own in relays:
-        own.shutdown()
+    for front in relays:
+        front.shutdown()
 
 
 @pytest.fixture
@@ -163,7 +164,7 @@ def train(server):
 
 @pytest.fixture
 def own_server(monkeypatch):
-    """The settings of a run that starts its own."""
+    """The settings of a run that starts its own server."""
     for name, value in ON_A_CPU.items():
         monkeypatch.setenv(name, value)
     return {"sampling.backend": "vllm", "vllm.command": PROGRAM, "vllm.args": "--enforce-eager"}

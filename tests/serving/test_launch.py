@@ -1,4 +1,4 @@
-"""What needs no server."""
+"""The vLLM tests that need no running server."""
 
 import subprocess
 import sys
@@ -11,12 +11,14 @@ import pytest
 import torch
 
 import grpohub as gh
-from grpohub.sampling.vllm.fingerprint import Witness
-from grpohub.sampling.vllm.flags import Needs
-from grpohub.sampling.vllm.process import Launch
+from grpohub.sampling.vllm.fingerprint import WeightVerifier
+from grpohub.sampling.vllm.flags import ServerRequirements
+from grpohub.sampling.vllm.process import LaunchConfig
 from letters import Letters
 
-NEEDS = Needs("org/model", "bfloat16", lora_rank=20, adapters=3, context=99, context_is_all=True)
+REQUIREMENTS = ServerRequirements(
+    "org/model", "bfloat16", lora_rank=20, adapters=3, context=99, context_is_capped=True
+)
 
 
 def program(body):
@@ -25,7 +27,7 @@ def program(body):
     return str(Path("fake").absolute())
 
 
-def test_it_shares_the_learners_gpu_or_takes_its_own_and_the_users_flags_come_last(monkeypatch):
+def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_last(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     for name, value in {
         "CUDA_VISIBLE_DEVICES": "4,6,7",
@@ -33,18 +35,21 @@ def test_it_shares_the_learners_gpu_or_takes_its_own_and_the_users_flags_come_la
         "RANK": "0",
     }.items():
         monkeypatch.setenv(name, value)
-    shared = Launch(sys.executable, ["--seed", "3"], [], torch.device("cuda:1"))
-    assert " ".join(shared.command(NEEDS, 8)[1:]) == (
+    shared = LaunchConfig(sys.executable, ["--seed", "3"], [], torch.device("cuda:1"))
+    assert " ".join(shared.command(REQUIREMENTS, 8)[1:]) == (
         "serve org/model --dtype bfloat16 --logprobs-mode processed_logprobs "
         "--generation-config vllm --max-model-len 99 --enable-lora --max-lora-rank 32 "
         "--max-loras 3 --host 127.0.0.1 --port 8 --gpu-memory-utilization 0.3 --seed 3"
     )
-    own = Launch(sys.executable, [], [1, 2], torch.device("cuda"))
-    assert own.command(NEEDS, 8)[-2:] == ["--tensor-parallel-size", "2"]
-    assert [x.variables(NEEDS)["CUDA_VISIBLE_DEVICES"] for x in (shared, own)] == ["6", "6,7"]
-    assert "RANK" not in own.variables(NEEDS)
+    dedicated = LaunchConfig(sys.executable, [], [1, 2], torch.device("cuda"))
+    assert dedicated.command(REQUIREMENTS, 8)[-2:] == ["--tensor-parallel-size", "2"]
+    assert [x.variables(REQUIREMENTS)["CUDA_VISIBLE_DEVICES"] for x in (shared, dedicated)] == [
+        "6",
+        "6,7",
+    ]
+    assert "RANK" not in dedicated.variables(REQUIREMENTS)
     with pytest.raises(gh.UsageError, match="names GPU 3, but there are 3"):
-        Launch("vllm", [], [3], torch.device("cuda")).variables(NEEDS)
+        LaunchConfig("vllm", [], [3], torch.device("cuda")).variables(REQUIREMENTS)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
@@ -93,12 +98,12 @@ def test_mistakes_show_before_a_model_loads(flag, message, cli):
 
 
 def test_updates_too_small_to_tell_add_up_until_they_show_and_noise_is_no_alarm():
-    dice = np.random.default_rng(0)
-    start, direction, noise = dice.normal(size=(3, 15))
-    stuck, honest = Witness(exact=True), Witness(exact=True)
+    rng = np.random.default_rng(0)
+    start, direction, noise = rng.normal(size=(3, 15))
+    stale, synced = WeightVerifier(exact=True), WeightVerifier(exact=True)
     verdicts = []
     for version in range(200):
         expected = start + 1e-5 * version * direction
-        assert honest.objection(expected + 1e-4 * dice.normal(size=15), expected) is None
-        verdicts.append(stuck.objection(start + 1e-4 * noise, expected))
+        assert synced.mismatch(expected + 1e-4 * rng.normal(size=15), expected) is None
+        verdicts.append(stale.mismatch(start + 1e-4 * noise, expected))
     assert verdicts[10] is None and "earlier weights" in verdicts[60]

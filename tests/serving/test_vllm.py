@@ -1,4 +1,4 @@
-"""Against a real vLLM server."""
+"""Training and evaluation against a real vLLM server."""
 
 import json
 import statistics
@@ -33,7 +33,7 @@ def sampling(route, body):
 
 
 @BOTH
-def test_several_turns_learn_on_the_learners_own_policy(weights, train, server, read_lines):
+def test_several_turns_learn_on_the_trainers_own_policy(weights, train, server, read_lines):
     settings = {**weights, "sampling.temperature": 0.8, "vllm.folder": "shared", "eval.every": 99}
     result = train(steps=14, settings=settings)
     assert max(row["staleness/kl"] for row in result.metrics[1:]) < 1e-6
@@ -55,7 +55,7 @@ def test_it_serves_an_export_and_an_adapter_for_evaluation(train, server):
         assert local.episodes == remote.episodes
 
 
-def test_eval_plays_several_turns_through_its_chat_endpoint(server):
+def test_eval_runs_several_turns_through_its_chat_endpoint(server):
     remote = gh.evaluate(Letters, url=f"{server.url}/v1", model=server.model)
     assert [(e.stop, e.cut_off, len(e.messages)) for e in remote.episodes] == [
         ("max_turns", True, 4)
@@ -84,7 +84,7 @@ def test_overlap_keeps_its_bound_and_few_adapters(weights, train, relay, server)
     assert 0 < max(lags) <= 2 and max(loaded, default=0) <= 4
 
 
-def test_a_hand_over_works_while_the_server_is_busy_with_other_replies(train, server):
+def test_a_weight_sync_works_while_the_server_is_busy_with_other_replies(train, server):
     body = {"model": server.model, "prompt": [[5], [6], [7]], "max_tokens": 400, "ignore_eos": True}
     done = threading.Event()
 
@@ -111,7 +111,7 @@ def test_a_group_and_all_its_turns_stay_on_one_of_several_servers(train, relay):
         assert len(prompts) == 2 * 8 * 2
         assert {body["seed"] for route, body in front.calls if sampling(route, body)} == {None}
         tasks.append({tokenizer.decode(ids).split("<|im_end|>")[0] for ids in prompts})
-    assert [len(own) for own in tasks] == [2, 2] and not tasks[0] & tasks[1]
+    assert [len(seen) for seen in tasks] == [2, 2] and not tasks[0] & tasks[1]
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,9 @@ def test_a_group_and_all_its_turns_stay_on_one_of_several_servers(train, relay):
     [{"optimizer.lr": 1e-4}, {"lora.rank": 0}],
     ids=["lora", "all-weights"],
 )
-def test_a_server_that_ignores_an_update_is_caught_at_the_default_rates(weights, train, relay):
+def test_a_server_that_ignores_an_update_is_caught_at_the_default_learning_rates(
+    weights, train, relay
+):
     first = []
 
     def ignore(route, body):
@@ -128,12 +130,14 @@ def test_a_server_that_ignores_an_update_is_caught_at_the_default_rates(weights,
             Path(body["lora_path"], "adapter_model.safetensors").write_bytes(first[0])
         return OK if route == "/collective_rpc" else None
 
-    with pytest.raises(gh.RunError, match="lacks version 1 of the weights: it still answers as"):
+    with pytest.raises(
+        gh.RunError, match="lacks version 1 of the weights: it still serves earlier"
+    ):
         train(out="run", settings={**weights, "sampling.url": relay(ignore).url})
     assert Path("run/checkpoints/step-000001").is_dir()
 
 
-def test_a_hand_over_that_hangs_ends_at_its_limit_with_the_step_saved(train, relay):
+def test_a_weight_sync_that_hangs_ends_at_its_limit_with_the_step_saved(train, relay):
     def hang(route, body):
         if route == "/v1/load_lora_adapter" and body["lora_name"].endswith("-2"):
             time.sleep(12)

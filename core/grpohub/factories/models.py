@@ -15,7 +15,7 @@ from grpohub.settings.schema import Settings
 def policy_loader(
     settings: Settings, source: Source, frozen: bool = False
 ) -> Callable[..., Policy]:
-    """It can be sent to another rank, and loads the same weights there. They are not yet placed."""
+    """A picklable function that loads the same policy on any rank, not yet on its device."""
     if settings.chat.renderer:
         renderer_config(settings.chat.renderer)
     rank = 0 if frozen else settings.lora.rank

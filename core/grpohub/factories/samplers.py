@@ -58,26 +58,26 @@ def max_rows(settings: Settings, model: Policy) -> int:
 def start_vllm(
     model: Policy, env_settings: Sequence[Settings], trainer_logprobs: TrainerLogprobs
 ) -> Sampler:
-    from grpohub.sampling.vllm.flags import Needs
-    from grpohub.sampling.vllm.process import Launch
+    from grpohub.sampling.vllm.flags import ServerRequirements
+    from grpohub.sampling.vllm.process import LaunchConfig
     from grpohub.sampling.vllm.sampler import VllmSampler
-    from grpohub.sampling.vllm.server import Patience
+    from grpohub.sampling.vllm.server import RetryConfig
 
     sampling = env_settings[0].sampling
     vllm = env_settings[0].vllm
     contexts = [settings.rollout.max_context or 0 for settings in env_settings]
-    needs = Needs(
+    requirements = ServerRequirements(
         model=model.source.base,
         dtype=model.placement.precision,
         lora_rank=model.lora_rank,
         adapters=2 + (sampling.lag if sampling.overlap else 0),
         context=max(contexts),
-        context_is_all=all(contexts),
+        context_is_capped=all(contexts),
     )
     device = model.placement.device
-    servers = sampling.urls or Launch(find_program(vllm), vllm.args, vllm.devices, device)
-    retries = Patience(vllm.timeout, vllm.retries)
-    sampler = VllmSampler(model, trainer_logprobs, needs, servers, vllm.folder, retries)
+    servers = sampling.urls or LaunchConfig(find_program(vllm), vllm.args, vllm.devices, device)
+    retry = RetryConfig(vllm.timeout, vllm.retries)
+    sampler = VllmSampler(model, trainer_logprobs, requirements, servers, vllm.folder, retry)
     if not all(contexts) and sampler.max_context < (model.context_length or 0):
         log.info("Episodes end at %d tokens, the server's --max-model-len.", sampler.max_context)
     return sampler

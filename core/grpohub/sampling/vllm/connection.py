@@ -10,7 +10,7 @@ import yarl
 SHOWN_CHARACTERS = 300
 
 
-class Failure(Exception):
+class ServerError(Exception):
     """A call that did not succeed. `status` is None where no answer came."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
@@ -19,13 +19,13 @@ class Failure(Exception):
 
 
 class Connection:
-    """Make it, and use it, on one event loop."""
+    """An HTTP session with one server. It must be created and used on one event loop."""
 
     def __init__(self, url: str) -> None:
         address = yarl.URL(url)
         self._url = address.with_path(address.path.rstrip("/").removesuffix("/v1"))
         self.name = str(self._url.with_user(None)).rstrip("/")
-        """Without its credentials."""
+        """The URL without its credentials, for logs and errors."""
         key = None if address.user else os.environ.get("VLLM_API_KEY")
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -52,9 +52,9 @@ class Connection:
                 text = await reply.text(errors="replace")
         except aiohttp.ClientError as error:
             cause = getattr(error, "strerror", None) or type(error).__name__
-            raise Failure(f"{route} got no answer ({cause})") from error
+            raise ServerError(f"{route} got no answer ({cause})") from error
         if reply.status != 200:
-            advice = " Set VLLM_API_KEY to its key." * (reply.status == 401)
+            advice = " Set VLLM_API_KEY to its key." if reply.status == 401 else ""
             message = f"{route} answered {reply.status}: {text[:SHOWN_CHARACTERS]}{advice}"
-            raise Failure(message, reply.status)
+            raise ServerError(message, reply.status)
         return json.loads(text) if reply.content_type == "application/json" else text

@@ -6,21 +6,23 @@ from dataclasses import dataclass
 from typing import Any
 
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
-"""All that --max-lora-rank accepts."""
+"""The values that --max-lora-rank accepts."""
 
 
 @dataclass(frozen=True)
-class Needs:
+class ServerRequirements:
+    """The model and the options that a server must have for this run."""
+
     model: str
     dtype: str
     lora_rank: int
-    """0 without an adapter."""
+    """The LoRA rank, or 0 without an adapter."""
     adapters: int
-    """In use at once."""
+    """The most adapters that are in use at once."""
     context: int
-    """The longest that is asked for, or 0."""
-    context_is_all: bool
-    """Whether no environment can use more."""
+    """The largest `rollout.max_context` of any environment, or 0 if none sets it."""
+    context_is_capped: bool
+    """Whether every environment sets a limit, so that none can exceed `context`."""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -31,7 +33,7 @@ class Needs:
     def arguments(self) -> list[str]:
         arguments = ["serve", self.model, "--dtype", self.dtype]
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
-        if self.context_is_all:
+        if self.context_is_capped:
             arguments += ["--max-model-len", str(self.context)]
         if self.lora_rank:
             rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
@@ -41,12 +43,12 @@ class Needs:
 
     @property
     def command(self) -> str:
-        """As one would type it."""
+        """The shell command that starts a suitable server."""
         variables = (f"{name}={value}" for name, value in self.variables.items())
         return shlex.join([*variables, "vllm", *self.arguments, "--host", "127.0.0.1"])
 
-    def objections(self, info: Mapping[str, Any]) -> Iterator[str]:
-        """To the answer of /server_info."""
+    def problems(self, info: Mapping[str, Any]) -> Iterator[str]:
+        """Each requirement that a server fails, given its response to /server_info."""
         model, lora = info["vllm_config"]["model_config"], info["vllm_config"]["lora_config"]
         if (mode := model["logprobs_mode"]) != "processed_logprobs":
             yield f"its --logprobs-mode is {mode}, which leaves the temperature out"

@@ -16,18 +16,18 @@ GRACE_SECONDS = 15
 
 def _guard(command: list[str]) -> int:
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-    over = threading.Event()
+    should_stop = threading.Event()
 
     def set_after(wait: Callable[[], object]) -> None:
         wait()
-        over.set()
+        should_stop.set()
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: over.set())
+        signal.signal(number, lambda *_: should_stop.set())
     for wait in (lambda: os.read(0, 1), server.wait):
         threading.Thread(target=set_after, args=(wait,), daemon=True).start()
-    over.wait()
-    # Its workers are in its group, and may be left when it has crashed.
+    should_stop.wait()
+    # Signal the whole process group, because a crashed server may leave its workers behind.
     for number in (signal.SIGTERM, signal.SIGKILL):
         with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
             os.killpg(server.pid, number)

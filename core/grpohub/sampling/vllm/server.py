@@ -1,4 +1,4 @@
-"""One server: giving it weights, confirming them, and sampling from them."""
+"""One server: syncing weights to it, verifying them, and sampling from them."""
 
 import asyncio
 import contextlib
@@ -13,30 +13,32 @@ import numpy as np
 
 from grpohub.api.errors import RunError
 from grpohub.sampling.protocol import Completion, Request
-from grpohub.sampling.vllm.connection import Connection, Failure
-from grpohub.sampling.vllm.fingerprint import Fingerprint, Witness
+from grpohub.sampling.vllm.connection import Connection, ServerError
+from grpohub.sampling.vllm.fingerprint import Fingerprint, WeightVerifier
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-LONGEST_PAUSE = 30
-FLOOR = -9999.0
+MAX_BACKOFF_SECONDS = 30
+LOGPROB_FLOOR = -9999.0
 """What vLLM reports for a log-prob that is not finite."""
-# A server's defaults, or its model's, would make it sample from another policy than the learner's.
-_PLAIN = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_PLAIN |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+# A server's defaults, or its model's, would make it sample from a policy other than the trainer's.
+_NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
-class Patience(NamedTuple):
+class RetryConfig(NamedTuple):
+    """How long to wait for a server, and how often to try again."""
+
     seconds: float
-    """For a start, a hand-over or a reply, with its retries."""
+    """The timeout for a start, a weight sync or a completion, including its retries."""
     retries: int
 
 
 @dataclass(frozen=True, eq=False)
-class Edition:
-    """One version of the weights, as it is handed over."""
+class WeightUpdate:
+    """One version of the weights, as it is sent to the servers."""
 
     version: int
     kind: Literal["adapter", "all", "served"]
@@ -45,7 +47,7 @@ class Edition:
     """Its name is new each time, so that nothing cached for other weights is found under it."""
     ids: list[int]
     fingerprint: Fingerprint
-    """Of `ids`."""
+    """The trainer's log-probs of `ids` under these weights."""
 
     @property
     def name(self) -> str:
@@ -53,58 +55,63 @@ class Edition:
 
 
 class Server:
-    """All of its methods run on one event loop."""
+    """The client of one vLLM server. All of its methods run on one event loop."""
 
     def __init__(
-        self, connection: Connection, model: str, patience: Patience, exact: bool, seeded: bool
+        self, connection: Connection, model: str, retry: RetryConfig, exact: bool, seeded: bool
     ) -> None:
-        self._connection, self._model, self._patience = connection, model, patience
-        self._witness, self._seeded = Witness(exact), seeded
-        self._edition: Edition | None = None
-        self._doubts = self._confirmed = 0
-        """After a failure it may have been restarted, and so must get its weights again."""
-        self._changing, self._quiet = asyncio.Lock(), asyncio.Event()
-        self._requests = Counter[Edition]()
-        self._adapters: list[Edition] = []
+        self._connection, self._model, self._retry = connection, model, retry
+        self._verifier, self._seeded = WeightVerifier(exact), seeded
+        self._update: WeightUpdate | None = None
+        self._failures = 0
+        self._failures_at_sync = 0
+        """While this lags `_failures`, the server may have restarted, so weights are resent."""
+        self._sync_lock, self._request_ended = asyncio.Lock(), asyncio.Event()
+        self._in_flight = Counter[WeightUpdate]()
+        self._adapters: list[WeightUpdate] = []
 
     @property
-    def editions(self) -> set[Edition | None]:
-        """Those whose folders it may still read."""
-        return {self._edition, *self._adapters}
+    def updates(self) -> set[WeightUpdate | None]:
+        """The updates whose folders the server may still read."""
+        return {self._update, *self._adapters}
 
-    async def hand_over(self, edition: Edition) -> None:
+    async def sync_weights(self, update: WeightUpdate) -> None:
         async def attempt() -> None:
-            async with self._changing:
-                await self._install(edition)
+            async with self._sync_lock:
+                await self._load_weights(update)
 
-        await self._retrying(f"take version {edition.version} of the weights", attempt)
+        await self._retrying(f"take version {update.version} of the weights", attempt)
 
     async def complete(self, request: Request) -> Completion:
         return await self._retrying("sample", lambda: self._complete(request))
 
-    async def unload(self, everything: bool = False) -> None:
+    async def unload_adapters(self, everything: bool = False) -> None:
         for old in list(self._adapters):
-            if everything or (old is not self._edition and not self._requests[old]):
+            if everything or (old is not self._update and not self._in_flight[old]):
                 self._adapters.remove(old)
-                with contextlib.suppress(Failure):  # a restart has unloaded it
+                # The call fails if a restart has already unloaded the adapter.
+                with contextlib.suppress(ServerError):
                     await self._connection.post("/v1/unload_lora_adapter", lora_name=old.name)
 
     async def _retrying(self, task: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
-        name, seconds, retries = self._connection.name, *self._patience
+        name = self._connection.name
+        seconds, retries = self._retry
         try:
             async with asyncio.timeout(seconds):
                 for tries in range(retries + 1):
-                    doubts = self._doubts
+                    failures = self._failures
                     try:
                         return await attempt()
-                    except Failure as failure:
+                    except ServerError as failure:
                         if tries == retries or failure.status in (400, 401, 403, 422):
                             raise
-                        if self._doubts == doubts == self._confirmed:
+                        if self._failures == failures == self._failures_at_sync:
                             log.warning("vLLM at %s: %s. Trying again.", name, failure)
-                        self._doubts += self._doubts == doubts
-                    await asyncio.sleep(min(2**tries, LONGEST_PAUSE))
-        except Failure as failure:
+                        # Requests that fail together count as one failure.
+                        if self._failures == failures:
+                            self._failures += 1
+                    await asyncio.sleep(min(2**tries, MAX_BACKOFF_SECONDS))
+        except ServerError as failure:
             raise RunError(
                 f"vLLM at {name} did not {task} in {tries + 1} {'tries' if tries else 'try'} "
                 f"(see vllm.retries): {failure}"
@@ -113,70 +120,77 @@ class Server:
             pass
         raise RunError(f"vLLM at {name} did not {task} within vllm.timeout = {seconds:g} s.")
 
-    async def _install(self, edition: Edition) -> None:
-        post, doubts, path = self._connection.post, self._doubts, str(edition.folder)
-        if edition.kind == "adapter":
-            if edition not in self._adapters:
-                self._adapters.append(edition)
-            adapter = {"lora_name": edition.name, "lora_path": path, "load_inplace": False}
+    async def _load_weights(self, update: WeightUpdate) -> None:
+        post, failures, path = self._connection.post, self._failures, str(update.folder)
+        if update.kind == "adapter":
+            if update not in self._adapters:
+                self._adapters.append(update)
+            adapter = {"lora_name": update.name, "lora_path": path, "load_inplace": False}
             try:
-                await self._reading(edition, post("/v1/load_lora_adapter", **adapter))
-            except Failure:
-                if edition.name not in await self._served():  # an earlier try may have loaded it
+                await self._call_with_folder(update, post("/v1/load_lora_adapter", **adapter))
+            except ServerError:
+                # An earlier try may have loaded it.
+                if update.name not in await self._served_models():
                     raise
-            if edition.name not in await self._served():
-                raise self._stale(edition, "it does not list the adapter")
-        elif edition.kind == "all":
-            while self._requests.total():  # no reply may mix two versions
-                self._quiet.clear()
-                await self._quiet.wait()
+            if update.name not in await self._served_models():
+                raise self._stale_error(update, "it does not list the adapter")
+        elif update.kind == "all":
+            # Requests in flight finish first, so that no completion mixes two versions.
+            while self._in_flight.total():
+                self._request_ended.clear()
+                await self._request_ended.wait()
             rpc = {"method": "reload_weights", "kwargs": {"weights_path": path}}
-            await self._reading(edition, post("/collective_rpc", **rpc))
+            await self._call_with_folder(update, post("/collective_rpc", **rpc))
             if not (await post("/reset_prefix_cache"))["success"]:
-                raise Failure("/reset_prefix_cache did not succeed")
-            await post("/update_weight_version", new_version=edition.name)
-        found = await self._fingerprint(edition)
-        if objection := self._witness.objection(found, edition.fingerprint):
-            raise self._stale(edition, objection)
-        self._edition, self._confirmed = edition, doubts
-        await self.unload()
+                raise ServerError("/reset_prefix_cache did not succeed")
+            await post("/update_weight_version", new_version=update.name)
+        found = await self._fingerprint(update)
+        if mismatch := self._verifier.mismatch(found, update.fingerprint):
+            raise self._stale_error(update, mismatch)
+        self._update, self._failures_at_sync = update, failures
+        await self.unload_adapters()
 
-    async def _fingerprint(self, edition: Edition) -> Fingerprint:
-        """Asked as replies are. With LoRA, `prompt_logprobs` can crash a server that is busy."""
-        ids, body = edition.ids, {"max_tokens": 1, "temperature": 1.0, "logprobs": 0}
+    async def _fingerprint(self, update: WeightUpdate) -> Fingerprint:
+        """The server's log-probs of the fixed text, from one-token completions.
+
+        With LoRA, asking for `prompt_logprobs` instead can crash a busy server.
+        """
+        ids, body = update.ids, {"max_tokens": 1, "temperature": 1.0, "logprobs": 0}
         prompts = [ids[:end] for end in range(1, len(ids))]
-        choices = await self._ask(edition, prompt=prompts, logprob_token_ids=[*{*ids}], **body)
+        choices = await self._post_completions(
+            update, prompt=prompts, logprob_token_ids=[*{*ids}], **body
+        )
         rows = {choice["index"]: choice["logprobs"]["top_logprobs"][0] for choice in choices}
         return np.array([rows[n][f"token_id:{token}"] for n, token in enumerate(ids[1:])])
 
-    async def _served(self) -> list[str]:
+    async def _served_models(self) -> list[str]:
         return [card["id"] for card in (await self._connection.get("/v1/models"))["data"]]
 
-    async def _reading(self, edition: Edition, call: Awaitable[Any]) -> None:
+    async def _call_with_folder(self, update: WeightUpdate, call: Awaitable[Any]) -> None:
         try:
             await call
-        except Failure as failure:
+        except ServerError as failure:
             if failure.status is None:
                 raise
-            advice = f"It must see {edition.folder} under that path; see vllm.folder."
-            raise Failure(f"{failure} {advice}", failure.status) from failure
+            advice = f"It must see {update.folder} under that path; see vllm.folder."
+            raise ServerError(f"{failure} {advice}", failure.status) from failure
 
-    def _stale(self, edition: Edition, cause: str) -> RunError:
+    def _stale_error(self, update: WeightUpdate, cause: str) -> RunError:
         name = self._connection.name
-        return RunError(f"vLLM at {name} lacks version {edition.version} of the weights: {cause}.")
+        return RunError(f"vLLM at {name} lacks version {update.version} of the weights: {cause}.")
 
     async def _complete(self, request: Request) -> Completion:
         # A new adapter loads beside the old one, so only other changes make requests wait.
-        assert self._edition is not None
-        if self._edition.kind == "all" or self._doubts != self._confirmed:
-            async with self._changing:
-                if self._doubts != self._confirmed:
-                    await self._install(self._edition)
-        edition = self._edition
-        self._requests[edition] += 1
+        assert self._update is not None
+        if self._update.kind == "all" or self._failures != self._failures_at_sync:
+            async with self._sync_lock:
+                if self._failures != self._failures_at_sync:
+                    await self._load_weights(self._update)
+        update = self._update
+        self._in_flight[update] += 1
         try:
-            (choice,) = await self._ask(
-                edition,
+            (choice,) = await self._post_completions(
+                update,
                 prompt=request.prompt,
                 max_tokens=request.max_tokens,
                 temperature=request.temperature,
@@ -184,30 +198,32 @@ class Server:
                 stop_token_ids=sorted(request.stop_ids),
                 logprobs=0,
             )
-            if edition.kind == "all":
-                await self._check_label(edition)
+            if update.kind == "all":
+                await self._check_weight_version(update)
         finally:
-            self._requests -= Counter([edition])
-            self._quiet.set()
-        return self._completion(request, choice, edition.version)
+            self._in_flight -= Counter([update])
+            self._request_ended.set()
+        return self._completion(request, choice, update.version)
 
-    async def _check_label(self, edition: Edition) -> None:
-        """An adapter is asked for by name, but all weights can change unseen."""
+    async def _check_weight_version(self, update: WeightUpdate) -> None:
+        """Raise if the full weights have changed, which a request cannot ask for by name."""
         label = (await self._connection.get("/weight_info"))["weight_version"]
-        if label.startswith("grpohub-") and label != edition.name:
-            raise self._stale(edition, "another run has given it weights; use a server for each")
-        if label != edition.name:
-            raise Failure("it has been restarted")
+        if label.startswith("grpohub-") and label != update.name:
+            raise self._stale_error(
+                update, "another run has given it weights; use a server for each"
+            )
+        if label != update.name:
+            raise ServerError("it has been restarted")
 
-    async def _ask(self, edition: Edition, **body: Any) -> list[dict[str, Any]]:
+    async def _post_completions(self, update: WeightUpdate, **body: Any) -> list[dict[str, Any]]:
         answer = await self._connection.post(
             "/v1/completions",
-            model=edition.name if edition.kind == "adapter" else self._model,
-            cache_salt=edition.name,
+            model=update.name if update.kind == "adapter" else self._model,
+            cache_salt=update.name,
             ignore_eos=True,
             return_token_ids=True,
             return_tokens_as_token_ids=True,
-            **_PLAIN,
+            **_NEUTRAL_SAMPLING,
             **body,
         )
         return answer["choices"]
@@ -216,13 +232,13 @@ class Server:
         ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
         ended = bool(ids) and ids[-1] in request.stop_ids
         if choice["finish_reason"] not in ("stop", "length"):
-            raise Failure(f"it ended a reply with {choice['finish_reason']!r}")
+            raise ServerError(f"it ended a reply with {choice['finish_reason']!r}")
         if len(ids) != len(logprobs) or not (ended or len(ids) == request.max_tokens):
             raise RunError(
                 f"vLLM at {self._connection.name} cut a reply at {len(ids)} of "
                 f"{request.max_tokens} tokens; start it with --generation-config vllm."
             )
-        if not all(logprob is not None and logprob > FLOOR for logprob in logprobs):
+        if not all(logprob is not None and logprob > LOGPROB_FLOOR for logprob in logprobs):
             raise RunError(
                 "the model's logits are not finite. If training caused that, lower optimizer.lr."
             )
