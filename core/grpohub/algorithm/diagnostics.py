@@ -1,4 +1,4 @@
-"""Measures of how far two policies are apart."""
+"""Metrics of how far two policies are apart."""
 
 from collections.abc import Iterable
 
@@ -30,13 +30,13 @@ class Staleness:
         self._tokens.append(columns[:, batch.mask.bool()].cpu())
 
     def take(self) -> list[Tensor]:
-        """What was added, which it then forgets."""
+        """Return the tokens that were added since the last call, and forget them."""
         tokens, self._tokens = self._tokens, []
         return tokens
 
-    def metrics(self, taken: Iterable[list[Tensor]]) -> dict[str, float | None]:
-        """Of what each rank took."""
-        if not (tokens := [part for own in taken for part in own]):
+    def metrics(self, tokens_by_rank: Iterable[list[Tensor]]) -> dict[str, float | None]:
+        """The staleness metrics over all ranks, given each rank's result of `take`."""
+        if not (tokens := [part for rank_tokens in tokens_by_rank for part in rank_tokens]):
             return {}
         log_ratio, advantage, rank = torch.cat(tokens, 1).double().numpy()
         ratio, mass = np.exp(log_ratio.clip(max=20)), np.abs(advantage)

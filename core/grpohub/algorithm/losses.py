@@ -1,4 +1,4 @@
-"""Losses: per-token values that the learner averages over the whole step."""
+"""Losses: per-token values that the trainer averages over the whole step."""
 
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -43,5 +43,5 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 
 
 def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Losses:
-    free, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    return -torch.minimum(free, clipped), {"clipped": (clipped < free).float()}
+    unclipped, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
+    return -torch.minimum(unclipped, clipped), {"clipped": (clipped < unclipped).float()}

@@ -15,7 +15,7 @@ from grpohub.api.parts import LossBatch
 Loss = Callable[[LossBatch], Any]
 LossFunction = TypeVar("LossFunction", bound=Callable[..., Any])
 Correction = Callable[[Tensor], Tensor]
-"""From k, the learner at the step's start over the sampler, to a token's weight."""
+"""Maps the importance ratio k (trainer at the step's start / sampler) to a token's weight."""
 
 _PER_TOKEN = "__grpohub_per_token__"
 
@@ -55,7 +55,7 @@ class Objective:
         return hasattr(function, _PER_TOKEN) and not hasattr(function, "__wrapped__")
 
     def as_seen(self, batch: LossBatch) -> LossBatch:
-        """`old_logprobs` are the learner's at the step's start only under a correction."""
+        """The batch as the loss sees it. Without a correction, `old_logprobs` are the sampler's."""
         return batch if self.correction else replace(batch, old_logprobs=batch.sampler_logprobs)
 
     def __call__(self, batch: LossBatch) -> tuple[Tensor, dict[str, Tensor | float]]:
@@ -87,7 +87,7 @@ def _checked(loss: Loss, batch: LossBatch) -> tuple[Tensor, dict[str, Tensor | f
             return losses, dict(metrics)
     raise RunError(
         "a loss must return (losses, metrics): a tensor of shape [episodes, tokens] that depends "
-        "on batch.logprobs, and a dict of numbers or of such tensors. The learner averages them."
+        "on batch.logprobs, and a dict of numbers or of such tensors. The trainer averages them."
     )
 
 

@@ -11,7 +11,7 @@ from grpohub.policy.tree import Ints, PrefixTree, sequence_key
 # A branch that alone exceeds the budget sets the peak memory anyway, so a little more is
 # allowed on top of it: that keeps a long prompt from running once for each of its replies.
 OVERSIZE_ALLOWANCE = 1.25
-JOINT_ON_CPU, JOINT_ON_GPU = 0.3, 0.5
+PACKING_SHARE_ON_CPU, PACKING_SHARE_ON_GPU = 0.3, 0.5
 """The share of the budget that different groups fill together. More would only cost memory."""
 
 
@@ -66,7 +66,7 @@ def units_of(groups: Sequence[Sequence[Sample]], budget: int, tree: bool) -> lis
 
 
 def tree_batches(
-    groups: Sequence[Sequence[Unit]], budget: int, joint: float = JOINT_ON_GPU
+    groups: Sequence[Sequence[Unit]], budget: int, packing_share: float = PACKING_SHARE_ON_GPU
 ) -> Iterator[MicroBatch]:
     """Batches of at most `budget` distinct tokens. A group is split only if it cannot fit one."""
     batch: MicroBatch = []
@@ -74,7 +74,7 @@ def tree_batches(
     for group in groups:
         for part in _parts(group, budget):
             sequences = _flatten(part)
-            if _grow(tree, sequences) > joint * budget and batch:
+            if _grow(tree, sequences) > packing_share * budget and batch:
                 yield batch
                 batch = []
                 tree = PrefixTree()

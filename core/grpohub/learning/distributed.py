@@ -31,10 +31,10 @@ class Coordinator:
         self._out_of_sync = False
 
     def build_on_all_ranks(
-        self, build: Callable[[], Any], build_here: Callable[[], Value]
+        self, build: Callable[[], Any], build_local: Callable[[], Value]
     ) -> Value:
         """Make the object that later calls go to."""
-        return self._run(("build", build), build_here)
+        return self._run(("build", build), build_local)
 
     def call_on_all_ranks(self, local: object, method: str, arguments: tuple[Any, ...]) -> Any:
         """Call a method of that object, and return rank 0's result."""
@@ -46,14 +46,14 @@ class Coordinator:
             with suppress(RuntimeError):
                 _broadcast(pickle.dumps(("end", self.result)))
 
-    def _run(self, message: tuple[str, Any], run_here: Callable[[], Value]) -> Value:
+    def _run(self, message: tuple[str, Any], run_local: Callable[[], Value]) -> Value:
         if self._out_of_sync:
             raise RunError("the ranks are out of sync, and each holds only part of the optimizer.")
         pickled = pickle_for_ranks(message)
         self._out_of_sync = True
         with _connected():
             _broadcast(pickled)
-            result = run_here()
+            result = run_local()
         self._out_of_sync = False
         return result
 

@@ -61,11 +61,11 @@ class GradientAccumulator:
             losses, metrics = self._objective(batch)
             losses = losses / losses.new_tensor([[divisor(sample)] for sample in layout.samples])
             # Ranks average their gradients, so each multiplies its own by their number.
-            (_total(losses, batch.mask) * self.runner.shards.count).backward()
-            means["loss"] += _total(losses.detach(), layout.computed)
+            (_masked_sum(losses, batch.mask) * self.runner.shards.count).backward()
+            means["loss"] += _masked_sum(losses.detach(), layout.computed)
             values = {f"loss/{name}": value for name, value in metrics.items()}
-            for name, value in {"staleness/kl": _gap(batch), **values}.items():
-                means[name] += _total(value, layout.computed).detach() / tokens
+            for name, value in {"staleness/kl": _sampler_kl(batch), **values}.items():
+                means[name] += _masked_sum(value, layout.computed).detach() / tokens
             if staleness is not None:
                 computed = replace(self._objective.as_seen(batch), mask=layout.computed)
                 staleness.add(computed, [sample.rank for sample in layout.samples])
@@ -105,10 +105,10 @@ def _sampler_scores(sample: Sample) -> Scores:
     return np.stack([logprobs, np.zeros_like(logprobs)])
 
 
-def _gap(batch: LossBatch) -> Tensor:
+def _sampler_kl(batch: LossBatch) -> Tensor:
     return k3(batch.logprobs.detach() - batch.sampler_logprobs)
 
 
-def _total(value: Tensor | float, mask: Tensor) -> Tensor:
+def _masked_sum(value: Tensor | float, mask: Tensor) -> Tensor:
     """The sum over the mask's tokens. A single number counts once for each of them."""
     return torch.where(mask.bool(), value, 0.0).sum()

@@ -5,35 +5,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpohub.policy import products
+from grpohub.policy import matmul
 from grpohub.policy.network import Network
 
 ROWS = {"cpu": 96}
 ROWS_ON_GPU = 1024
 TILE = (512, 1024)
-"""Positions by words, of logits that stay in a CPU's cache."""
+"""The shape [positions, vocabulary] of a tile of logits that stays in a CPU's cache."""
 
 
 def score(
     network: Network, states: Tensor, targets: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob and each position's entropy, from `states` [positions, width]."""
-    learning = torch.is_grad_enabled()
-    if learning and not states.requires_grad:  # only the head trains, and `backward` must run
+    """The targets' log-probs and the entropies, from `states` [positions, hidden size]."""
+    needs_grad = torch.is_grad_enabled()
+    if needs_grad and not states.requires_grad:
+        # Only the head trains, and `backward` must still run for it.
         states = states.detach().requires_grad_()
-    return _Score.apply(states, targets, network, temperature, learning and not network.head_trains)
+    return _Score.apply(
+        states, targets, network, temperature, needs_grad and not network.head_trains
+    )
 
 
 class _Score(torch.autograd.Function):
-    """A log-prob depends on its own state alone.
+    """Log-probs and entropies, with a backward pass that keeps no logits.
 
-    So under a frozen head its gradient is one vector, found while the logits are at hand. Only a
-    head that trains, or a loss that uses the entropy, makes the backward pass compute them again.
+    A log-prob depends on its own hidden state alone. So under a frozen head its gradient is one
+    vector, found while the logits are at hand. Only a head that trains, or a loss that uses the
+    entropy, makes the backward pass compute them again.
     """
 
     @staticmethod
     def forward(
-        ctx: Any, states: Tensor, targets: Tensor, network: Network, temperature: float, keep: bool
+        ctx: Any,
+        states: Tensor,
+        targets: Tensor,
+        network: Network,
+        temperature: float,
+        keep_grad: bool,
     ) -> tuple[Tensor, Tensor]:
         on_cpu_in_float32 = states.is_cpu and network.placement.dtype == torch.float32
         if network.kernels.log_softmax is not None:
@@ -42,89 +51,104 @@ class _Score(torch.autograd.Function):
             scores, chunks = _by_tiles, _chunks(states, TILE[0])
         else:
             scores, chunks = _by_whole_rows, _chunks(states)
-        logprobs, entropies, slopes = zip(
-            *(scores(network, states[rows], targets[rows], temperature, keep) for rows in chunks),
+        logprobs, entropies, state_grads = zip(
+            *(
+                scores(network, states[rows], targets[rows], temperature, keep_grad)
+                for rows in chunks
+            ),
             strict=True,
         )
         entropy = torch.cat(entropies)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(states, targets, entropy, torch.cat(slopes) if keep else None)
+        ctx.save_for_backward(
+            states, targets, entropy, torch.cat(state_grads) if keep_grad else None
+        )
         ctx.network, ctx.temperature = network, temperature
         return torch.cat(logprobs), entropy
 
     @staticmethod
-    def backward(ctx: Any, by_logprob: Tensor | None, by_entropy: Tensor | None) -> Any:
-        states, targets, entropy, slopes = ctx.saved_tensors
-        by_logprob = torch.zeros_like(entropy) if by_logprob is None else by_logprob
-        if slopes is not None and by_entropy is None:
-            return by_logprob[:, None] * slopes, None, None, None, None
-        by_state = []
+    def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> Any:
+        states, targets, entropy, state_grads = ctx.saved_tensors
+        grad_logprobs = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs
+        if state_grads is not None and grad_entropy is None:
+            return grad_logprobs[:, None] * state_grads, None, None, None, None
+        grad_states = []
         for rows in _chunks(states):
             chunk = states[rows].detach().requires_grad_()
             with torch.enable_grad():
                 logits = ctx.network.logits(chunk)
             log_p, p = _distribution(logits, ctx.temperature)
             # d entropy / d logits = -p (log p + entropy), and d log-prob / d logits = target - p.
-            spread = None if by_entropy is None else log_p.add_(entropy[rows, None]).mul_(p)
-            by_logit = _minus_target(p, targets[rows, None]).mul_(by_logprob[rows, None])
-            if spread is not None and by_entropy is not None:
-                by_logit.addcmul_(spread, by_entropy[rows, None])
-            logits.backward(by_logit.div_(-ctx.temperature))
-            by_state.append(chunk.grad)
-        return torch.cat(by_state), None, None, None, None
+            entropy_term = None if grad_entropy is None else log_p.add_(entropy[rows, None]).mul_(p)
+            grad_logits = _minus_target(p, targets[rows, None]).mul_(grad_logprobs[rows, None])
+            if entropy_term is not None and grad_entropy is not None:
+                grad_logits.addcmul_(entropy_term, grad_entropy[rows, None])
+            logits.backward(grad_logits.div_(-ctx.temperature))
+            grad_states.append(chunk.grad)
+        return torch.cat(grad_states), None, None, None, None
 
 
 def _by_whole_rows(
-    network: Network, states: Tensor, targets: Tensor, temperature: float, keep: bool
+    network: Network, states: Tensor, targets: Tensor, temperature: float, keep_grad: bool
 ) -> tuple[Tensor, Tensor, Any]:
     """Log-probs, entropies and, if they are to be kept, the log-probs' gradients."""
-    states, target, slope = states.detach().requires_grad_(keep), targets[:, None], None
-    with torch.set_grad_enabled(keep):
+    states, target, state_grad = states.detach().requires_grad_(keep_grad), targets[:, None], None
+    with torch.set_grad_enabled(keep_grad):
         logits = network.logits(states)
     log_p, p = _distribution(logits, temperature)
     logprobs, entropy = log_p.gather(1, target)[:, 0], -log_p.mul_(p).sum(-1)
-    if keep:
-        slope = torch.autograd.grad(logits, states, _minus_target(p, target))[0] / -temperature
-    return logprobs, entropy, slope
+    if keep_grad:
+        state_grad = torch.autograd.grad(logits, states, _minus_target(p, target))[0] / -temperature
+    return logprobs, entropy, state_grad
 
 
 def _by_fused_kernel(
-    network: Network, states: Tensor, targets: Tensor, temperature: float, keep: bool
+    network: Network, states: Tensor, targets: Tensor, temperature: float, keep_grad: bool
 ) -> tuple[Tensor, Tensor, Any]:
-    """The same for a head that is one matmul, without any float32 copy of the logits."""
+    """Like `_by_whole_rows`, for a head that is one matmul, with no float32 copy of the logits."""
     assert network.kernels.log_softmax is not None
     dtype = network.placement.dtype
     weight = network.model.get_output_embeddings().weight.to(dtype)
     logits = states.to(dtype) @ weight.T
     # As a tensor, a new temperature does not make the kernel compile again.
     divisor = torch.full((), temperature, device=states.device)
-    logprobs, entropy, by_logit = network.kernels.log_softmax(logits, targets, divisor)
-    return logprobs, entropy, (by_logit @ weight).float() / temperature if keep else None
+    logprobs, entropy, grad_logits = network.kernels.log_softmax(logits, targets, divisor)
+    return logprobs, entropy, (grad_logits @ weight).float() / temperature if keep_grad else None
 
 
 def _by_tiles(
-    network: Network, states: Tensor, targets: Tensor, temperature: float, keep: bool
+    network: Network, states: Tensor, targets: Tensor, temperature: float, keep_grad: bool
 ) -> tuple[Tensor, Tensor, Any]:
-    """The same by a running softmax over the vocabulary, which reads the weight only once.
+    """Like `_by_whole_rows`, by an online softmax that reads the weight only once.
 
     A log-prob's gradient is its target's row of the weight, less the mean row under the policy.
     """
     weight, x = network.model.get_output_embeddings().weight, states / temperature
-    top = x.new_full((len(x), 1), torch.finfo(x.dtype).min / 2)
-    mass, moment, mean = torch.zeros_like(top), torch.zeros_like(top), torch.zeros_like(x)
-    times = products.direct if products.is_direct(x, weight) else torch.nn.functional.linear
-    for words in weight.split(TILE[1]):
-        logits = times(x, words)
-        shift = top - (top := torch.maximum(top, logits.amax(1, keepdim=True)))
-        # Floored, because a CPU is many times slower on numbers near underflow.
-        p, decay = logits.sub_(top).clamp_(min=-60).exp(), shift.exp()
-        moment = (moment + mass * shift) * decay + logits.mul_(p).sum(1, keepdim=True)
-        mass = mass * decay + p.sum(1, keepdim=True)
-        if keep:
-            mean = times(p, words.T).addcmul_(mean, decay)
-    chosen = weight[targets]
-    logprobs = (x * chosen).sum(1, keepdim=True) - top - mass.log()
-    return logprobs[:, 0], (mass.log() - moment / mass)[:, 0], (chosen - mean / mass) / temperature
+    running_max = x.new_full((len(x), 1), torch.finfo(x.dtype).min / 2)
+    running_sum, moment, mean = (
+        torch.zeros_like(running_max),
+        torch.zeros_like(running_max),
+        torch.zeros_like(x),
+    )
+    linear = matmul.onednn_linear if matmul.suits_onednn(x, weight) else torch.nn.functional.linear
+    for weight_tile in weight.split(TILE[1]):
+        logits = linear(x, weight_tile)
+        shift = running_max - (
+            running_max := torch.maximum(running_max, logits.amax(1, keepdim=True))
+        )
+        # The logits are floored, because a CPU is many times slower on numbers near underflow.
+        p, decay = logits.sub_(running_max).clamp_(min=-60).exp(), shift.exp()
+        moment = (moment + running_sum * shift) * decay + logits.mul_(p).sum(1, keepdim=True)
+        running_sum = running_sum * decay + p.sum(1, keepdim=True)
+        if keep_grad:
+            mean = linear(p, weight_tile.T).addcmul_(mean, decay)
+    target_rows = weight[targets]
+    logprobs = (x * target_rows).sum(1, keepdim=True) - running_max - running_sum.log()
+    return (
+        logprobs[:, 0],
+        (running_sum.log() - moment / running_sum)[:, 0],
+        (target_rows - mean / running_sum) / temperature,
+    )
 
 
 def _chunks(states: Tensor, size: int = 0) -> list[slice]:

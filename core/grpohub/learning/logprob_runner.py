@@ -10,8 +10,8 @@ from torch import Tensor
 
 from grpohub.api.tokens import Branch, Sample
 from grpohub.learning.batches import (
-    JOINT_ON_CPU,
-    JOINT_ON_GPU,
+    PACKING_SHARE_ON_CPU,
+    PACKING_SHARE_ON_GPU,
     MicroBatch,
     plain_batches,
     sequences_of,
@@ -52,32 +52,36 @@ class LogprobRunner:
             log.info("Learning from plain batches, not a prefix tree: %s.", network.no_tree)
 
     def micro_batches(self, groups: Groups) -> list[MicroBatch]:
-        """Those of this rank."""
+        """The micro-batches that this rank computes."""
         units = units_of(groups, self._budget, self._tree)
         if self.shards.count > 1:
             units = shares(units, self._budget, self.shards.count, self._tree)[self.shards.number]
         if not self._tree:
             return list(plain_batches(units, self._budget))
-        joint = JOINT_ON_CPU if self._network.placement.device.type == "cpu" else JOINT_ON_GPU
-        return list(tree_batches(units, self._budget, joint))
+        packing_share = (
+            PACKING_SHARE_ON_CPU
+            if self._network.placement.device.type == "cpu"
+            else PACKING_SHARE_ON_GPU
+        )
+        return list(tree_batches(units, self._budget, packing_share))
 
     def passes(self, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor, Tensor]]:
         """Each micro-batch with its log-probs and entropies, both [sampled tokens].
 
         With gradients on, run `backward` before taking the next.
         """
-        most = max(self.shards.gather(len(batches)))
+        max_passes = max(self.shards.gather(len(batches)))
         for batch in batches:
             yield batch, *self._pass(batch, self._tree)
         # Every pass needs every rank's part of the weights.
-        for _ in range(most - len(batches)):
+        for _ in range(max_passes - len(batches)):
             logprobs, _ = self._pass(_FILLER, tree=False)
             if torch.is_grad_enabled():
                 (0 * logprobs.sum()).backward()
 
     @torch.no_grad()
     def scores(self, groups: Groups) -> list[Scores]:
-        """For each episode, in the order of the groups."""
+        """Each episode's log-probs and entropies, in the order of the groups."""
         pieces: list[tuple[int, int, Scores]] = []
         for batch, logprobs, entropy in self.passes(self.micro_batches(groups)):
             values = torch.stack([logprobs, entropy]).cpu().numpy()

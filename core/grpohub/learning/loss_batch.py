@@ -32,20 +32,20 @@ class EpisodeLayout:
     ) -> LossBatch:
         """`split_scores` gives the values of tokens that another micro-batch computes."""
         samples = self.samples
-        others = [split_scores.get(episode, (None, None)) for episode in self._episodes]
-        logprobs = self._scatter(logprobs, self._padded([scores[0] for scores in others]))
-        entropy = self._scatter(entropy, self._padded([scores[1] for scores in others]))
+        split_rows = [split_scores.get(episode, (None, None)) for episode in self._episodes]
+        logprobs = self._scatter(logprobs, self._padded([scores[0] for scores in split_rows]))
+        entropy = self._scatter(entropy, self._padded([scores[1] for scores in split_rows]))
         sampled = self._padded([sample.logprobs for sample in samples])
         mask = self._padded([np.ones(sample.sampled_tokens) for sample in samples])
         assert sampled is not None and mask is not None
         advantages = mask.new_tensor([[sample.advantage] for sample in samples]) * mask
-        taught = self._padded([sample.token_advantages for sample in samples])
+        token_advantages = self._padded([sample.token_advantages for sample in samples])
         start = self._padded([sample.start_logprobs for sample in samples])
         return LossBatch(
             logprobs=logprobs,
             old_logprobs=logprobs.detach() if start is None else start,
             sampler_logprobs=sampled,
-            advantages=advantages if taught is None else advantages + taught,
+            advantages=advantages if token_advantages is None else advantages + token_advantages,
             mask=mask,
             entropy=entropy,
             ref_logprobs=self._padded([sample.ref_logprobs for sample in samples]),

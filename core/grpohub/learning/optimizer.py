@@ -12,11 +12,11 @@ from grpohub.learning.shards import Shards
 log = logging.getLogger(__name__)
 
 SCHEDULES: dict[str, Callable[[float], float]] = {
-    "constant": lambda done: 1.0,
-    "linear": lambda done: 1 - done,
-    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+    "constant": lambda progress: 1.0,
+    "linear": lambda progress: 1 - progress,
+    "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
 }
-"""From the share of the run that is done to the share of the rate that is left."""
+"""Each maps the share of the run that is done to a multiplier of the learning rate."""
 
 # Muon divides a matrix by its norm or by this. Its default would shrink tightly clipped ones.
 MUON_EPS = 1e-18
@@ -41,24 +41,33 @@ class Optimizer:
     ) -> None:
         self._parameters, self._shards = list(parameters), shards or Shards()
         self._lr, self._warmup, self._schedule = lr, warmup, SCHEDULES[schedule]
-        self._clip, self._clip_each = clip, clip_by == "parameter"
-        self._engines: list[torch.optim.Optimizer] = []
-        if matrices:  # at AdamW's size of update, so that one rate suits both
+        self._clip, self._clip_per_parameter = clip, clip_by == "parameter"
+        self._optimizers: list[torch.optim.Optimizer] = []
+        if matrices:
+            # Muon's updates are scaled to AdamW's size, so that one learning rate suits both.
             options = {"eps": MUON_EPS, "adjust_lr_fn": "match_rms_adamw"}
-            self._engines.append(torch.optim.Muon(matrices, lr, weight_decay, **options))  # type: ignore[arg-type]
-        taken = set(map(id, matrices))
-        if rest := [parameter for parameter in self._parameters if id(parameter) not in taken]:
-            self._engines.append(
+            self._optimizers.append(torch.optim.Muon(matrices, lr, weight_decay, **options))  # type: ignore[arg-type]
+        muon_ids = set(map(id, matrices))
+        if rest := [parameter for parameter in self._parameters if id(parameter) not in muon_ids]:
+            self._optimizers.append(
                 torch.optim.AdamW(rest, lr, eps=eps, weight_decay=weight_decay, fused=True)
             )
-        self._owners = {id(p): e for e in self._engines for p in e.param_groups[0]["params"]}
+        self._optimizer_of = {
+            id(p): optimizer
+            for optimizer in self._optimizers
+            for p in optimizer.param_groups[0]["params"]
+        }
         self.updates = 0
 
-    def lr(self, done: float) -> float:
-        """The rate of the next update, when this share of the run is done."""
-        return self._lr * min(1.0, (self.updates + 1) / max(self._warmup, 1)) * self._schedule(done)
+    def lr(self, progress: float) -> float:
+        """The learning rate of the next update, when this share of the run is done."""
+        return (
+            self._lr
+            * min(1.0, (self.updates + 1) / max(self._warmup, 1))
+            * self._schedule(progress)
+        )
 
-    def step(self, done: float = 0.0) -> float:
+    def step(self, progress: float = 0.0) -> float:
         """Update the weights if there is a finite gradient. Returns its norm before clipping."""
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         if not gradients:
@@ -68,28 +77,30 @@ class Optimizer:
         if math.isfinite(norm):
             if self._clip:
                 # torch's clip adds 1e-6 to the norm, which is wrong by far for a clip that small.
-                sizes = norms if self._clip_each else norm.expand_as(norms)
+                sizes = norms if self._clip_per_parameter else norm.expand_as(norms)
                 scales = self._clip / sizes.clamp(min=self._clip)
                 for gradient, scale in zip(gradients, scales, strict=True):
                     self._shards.local(gradient).mul_(scale)
-            for engine in self._engines:
-                engine.param_groups[0]["lr"] = self.lr(done)
-                engine.step()
+            for optimizer in self._optimizers:
+                optimizer.param_groups[0]["lr"] = self.lr(progress)
+                optimizer.step()
             self.updates += 1
         else:
             log.warning("The gradient is not finite, so this update is skipped.")
-        for engine in self._engines:
-            engine.zero_grad()
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
         return float(norm)
 
     def tensors(self, named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Its state, under the parameters' names."""
+        """The optimizer's state, under the parameters' names."""
         return {
             f"{name}/{key}": value
             for name, parameter in named.items()
-            for engine in self._engines
-            for key, value in engine.state.get(parameter, {}).items()
+            for optimizer in self._optimizers
+            for key, value in optimizer.state.get(parameter, {}).items()
         }
 
     def restore(self, parameter: Tensor, field: str, whole: Tensor) -> None:
-        self._owners[id(parameter)].state[parameter][field] = self._shards.like(parameter, whole)
+        self._optimizer_of[id(parameter)].state[parameter][field] = self._shards.like(
+            parameter, whole
+        )

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Groups = Sequence[Sequence[Sample]]
 """The samples of a group share their prompt, which is computed once."""
 Logprobs = list[list[list[float]]]
-"""For each sampled token of each sample of each group."""
+"""A log-prob for each sampled token of each sample of each group."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""How the learner's weights and work are spread: over one process, or over ranks with FSDP2."""
+"""How the trainer's weights and work are spread: over one process, or over ranks with FSDP2."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ class Shards:
     is_sharded = False
 
     def run(self, forward: Callable[[], Value]) -> Value:
-        """Around each pass through the model."""
+        """Run a forward pass, with the weights that it needs gathered."""
         return forward()
 
     def gather(self, value: Value) -> list[Value]:
@@ -90,7 +90,8 @@ class Fsdp(Shards):
 
     def run(self, forward: Callable[[], Value]) -> Value:
         result = self._root(forward)
-        if not torch.is_grad_enabled():  # else the backward pass does it
+        # With gradients on, the backward pass reshards.
+        if not torch.is_grad_enabled():
             self._root.reshard()
         return result
 
@@ -111,7 +112,8 @@ class Fsdp(Shards):
         return tensor.full_tensor() if isinstance(tensor, self._tensors.DTensor) else tensor
 
     def like(self, parameter: Any, whole: Tensor) -> Tensor:
-        if whole.shape != parameter.shape:  # an optimiser's count of steps
+        if whole.shape != parameter.shape:
+            # The optimizer's step count is a scalar, which is not sharded.
             return whole.to(parameter.device)
         return self._tensors.distribute_tensor(
             whole, parameter.device_mesh, parameter.placements, src_data_rank=None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from torch.utils.checkpoint import checkpoint
 
-from grpohub.policy import products
+from grpohub.policy import matmul
 
 GATED = {
     f"{name}MLP" for name in ("Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Qwen2", "Qwen3")
@@ -29,7 +29,7 @@ def is_plain_lora(layer: Any) -> bool:
 
 
 def merged_weight(layer: Any) -> Tensor:
-    """A new tensor. The layer is left as it is."""
+    """The base weight plus the adapter's update, as a new tensor."""
     down, up, scale = _factors(layer)
     return torch.addmm(layer.weight, up, down, alpha=scale)
 
@@ -38,15 +38,16 @@ def fuse_adapters(model: nn.Module) -> None:
     """Add each adapter's output in place, where PEFT makes three tensors of that size."""
     for layer in model.modules():
         if is_plain_lora(layer):
-            layer.forward = functools.partial(_fused, layer)
+            layer.forward = functools.partial(_fused_lora_forward, layer)
         elif type(layer).__name__ in GATED and is_plain_lora(layer.down_proj):
-            layer.forward = functools.partial(_gated, layer)
+            layer.forward = functools.partial(_gated_mlp_forward, layer)
 
 
-def beside(layer: Any, base: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """A forward pass without gradients, from another way to compute the frozen part."""
+def with_adapter_output(layer: Any, base: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """A forward pass without gradients that adds the layer's adapter to the output of `base`."""
     down, up, scale = _factors(layer)
-    down, up = down.detach().T, up.detach().T  # views, which follow updates in place
+    # These are views, so they follow in-place weight updates.
+    down, up = down.detach().T, up.detach().T
 
     def forward(x: Tensor) -> Tensor:
         output = base(x)
@@ -56,28 +57,34 @@ def beside(layer: Any, base: Callable[[Tensor], Tensor]) -> Callable[[Tensor], T
     return forward
 
 
-def _fused(layer: Any, x: Tensor) -> Tensor:
+def _fused_lora_forward(layer: Any, x: Tensor) -> Tensor:
     down, up, scale = _factors(layer)
     rows = x.reshape(-1, x.shape[-1])
     output = linear(linear(rows, down) * scale, up, layer.bias)
-    # The large product comes last, so that a recomputation can stop before it.
-    if not layer.weight.requires_grad and products.is_direct(rows, layer.weight):
-        output = products.add_frozen(output, rows, layer.weight)
+    # The large matmul comes last, so that a recomputation can stop before it.
+    if not layer.weight.requires_grad and matmul.suits_onednn(rows, layer.weight):
+        output = matmul.add_frozen(output, rows, layer.weight)
     else:
         output.addmm_(rows.to(output.dtype), layer.weight.T.to(output.dtype))
     return output.view(*x.shape[:-1], -1)
 
 
-def _gated(mlp: Any, x: Tensor) -> Tensor:
-    """Keeps two wide tensors for the backward pass, not four: a quarter of all that is kept."""
+def _gated_mlp_forward(mlp: Any, x: Tensor) -> Tensor:
+    """Run a gated MLP, saving two intermediate tensors for the backward pass instead of four.
 
-    def rest(gate: Tensor, up: Tensor) -> Tensor:
+    That is a quarter less activation memory in all.
+    """
+
+    def activate_and_project(gate: Tensor, up: Tensor) -> Tensor:
         return mlp.down_proj(mlp.act_fn(gate) * up)
 
-    halves = mlp.gate_proj(x), mlp.up_proj(x)
-    if not (torch.is_grad_enabled() and x.is_cpu):  # a GPU would wait for the extra Python
-        return rest(*halves)
-    return checkpoint(rest, *halves, use_reentrant=False, preserve_rng_state=False)
+    projections = mlp.gate_proj(x), mlp.up_proj(x)
+    # On a GPU, the Python overhead of checkpointing would leave the device waiting.
+    if not (torch.is_grad_enabled() and x.is_cpu):
+        return activate_and_project(*projections)
+    return checkpoint(
+        activate_and_project, *projections, use_reentrant=False, preserve_rng_state=False
+    )
 
 
 def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:

@@ -19,7 +19,7 @@ import torch
 
 CHECK_SECONDS = 0.25
 TOLERATED_OVERLOAD = 0.3
-"""In cores. This much of other work may compete with torch's threads before they stop spinning."""
+"""How many cores of other work may compete with torch's threads before they stop spinning."""
 _ELEMENTS_PER_THREAD = 2**16
 """More than torch's grain size, so that an operation is shared among all threads."""
 
@@ -32,15 +32,18 @@ def yielding_to_other_processes() -> Iterator[None]:
         yield
         return
     stop = threading.Event()
-    watcher = threading.Thread(
-        target=_watch, args=(torch.get_num_threads(), stop), name="grpohub-cpu-load", daemon=True
+    monitor = threading.Thread(
+        target=_monitor_load,
+        args=(torch.get_num_threads(), stop),
+        name="grpohub-cpu-load",
+        daemon=True,
     )
-    watcher.start()
+    monitor.start()
     try:
         yield
     finally:
         stop.set()
-        watcher.join()
+        monitor.join()
 
 
 @contextmanager
@@ -65,7 +68,7 @@ def no_spinning(threads: int, cpus: int) -> Iterator[None]:
             holder.join()
 
 
-def _watch(threads: int, stop: threading.Event) -> None:
+def _monitor_load(threads: int, stop: threading.Event) -> None:
     cpus = psutil.Process().cpu_affinity()
     spare_cores = max(0, len(cpus) - threads)
     was_oversubscribed = False

@@ -40,15 +40,15 @@ def choose_placement(device: str = "auto", precision: str = "auto") -> Placement
         "mps": torch.backends.mps.is_available(),
         "cpu": True,
     }
-    kinds = [kind for kind, there in present.items() if there]
+    kinds = [kind for kind, is_present in present.items() if is_present]
     chosen = torch.device(kinds[0] if device == "auto" else device)
     if chosen.type not in kinds or (
         chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count()
     ):
         raise UsageError(f"this machine has no device {device!r}; it has {', '.join(kinds)}.")
     if chosen.type == "cuda":
-        # It plans anew for each shape, and no two steps have the same: learning took four times as
-        # long. The switch is the process's, so it cannot be set around one thread's calls.
+        # cuDNN attention plans anew for each shape, and shapes change at every step, which makes
+        # training four times slower. The switch is global, so it cannot be set for one thread.
         torch.backends.cuda.enable_cudnn_sdp(False)
     if precision == "auto":
         native = chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

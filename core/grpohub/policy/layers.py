@@ -17,7 +17,7 @@ def repeated_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def recompute_layers(model: Any) -> None:
-    """Keep only each layer's input. transformers' own switch works only with dropout on."""
+    """Turn on activation checkpointing. transformers' own switch works only in training mode."""
     if not (layers := repeated_layers(model)):
         raise UsageError(
             "learner.activation_checkpointing needs layers that subclass transformers' "
@@ -33,8 +33,8 @@ def _recomputed(layer: nn.Module, config: Any, *arguments: Any, **options: Any) 
         return forward(*arguments)
     implementation = config._attn_implementation
 
-    def again(*arguments: Any) -> Any:
+    def run_layer(*arguments: Any) -> Any:
         with attending(config, implementation):
             return forward(*arguments)
 
-    return checkpoint(again, *arguments, use_reentrant=False, preserve_rng_state=False)
+    return checkpoint(run_layer, *arguments, use_reentrant=False, preserve_rng_state=False)

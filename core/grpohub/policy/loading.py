@@ -14,7 +14,7 @@ from grpohub.policy.source import Source
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed code that draws from torch's global generator, and restore that afterwards."""
+    """Seed code that uses torch's global generator, and restore that afterwards."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

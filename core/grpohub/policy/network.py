@@ -58,7 +58,7 @@ class Network:
             return self.model(input_ids=ids, **arguments)
 
     def states(self, ids: Tensor) -> Tensor:
-        """[rows, tokens] padded on the right, to the [rows, tokens, width] that `logits` takes."""
+        """The input of `logits`, [rows, tokens, hidden size], for right-padded [rows, tokens]."""
         if self.body_output is None:
             return self.call(ids, use_cache=False).logits
         with self.placement.autocast():
@@ -82,10 +82,10 @@ class Network:
         return output.last_hidden_state.squeeze(0)
 
     def logits(self, states: Tensor) -> Tensor:
-        """[positions, width] to float32 [positions, vocabulary].
+        """The float32 logits [positions, vocabulary] of `states` [positions, hidden size].
 
         Models scale or cap logits in their own `forward`, which calling `lm_head` would skip. So
-        that `forward` runs, with a body that only hands over the states.
+        that `forward` runs, with a body that only returns the states.
         """
         if self.body_output is None:
             return states.float()

@@ -72,7 +72,7 @@ class Policy:
             model, self._adapter = self._adapter.merge_and_unload().requires_grad_(True), None
         if frozen and self._adapter is None:
             model.requires_grad_(False)
-        # Dropout stays off: with it, the learner would score a policy that nothing sampled from.
+        # Dropout stays off: with it, the trainer would score a policy that nothing sampled from.
         self.model = model.eval()
         fuse_adapters(model)
         merges = any(isinstance(layer, peft.tuners.lora.ParamWrapper) for layer in model.modules())
@@ -94,7 +94,7 @@ class Policy:
 
     @property
     def lora_rank(self) -> int:
-        """The adapter's largest, or 0 without one."""
+        """The largest rank in the adapter, or 0 without an adapter."""
         if self._adapter is None:
             return 0
         config = self._adapter.peft_config["default"]
@@ -110,15 +110,15 @@ class Policy:
         modules = list(self.model.modules())
         tables = [m for m in modules if isinstance(m, torch.nn.Embedding)]
         vocabularies = {table.num_embeddings for table in tables}
-        # By their size, which also finds a plugin's head, and the adapters around them.
-        ends = [
+        # Matching by size also finds a plugin's output head, and the adapters around them.
+        vocabulary_layers = [
             m
             for m in modules
             if isinstance(getattr(m, "base_layer", m), torch.nn.Embedding)
             or getattr(m, "out_features", None) in vocabularies
         ]
-        outer = {id(p) for module in ends for p in module.parameters()}
-        return [p for p in self.trainable.values() if p.ndim == 2 and id(p) not in outer]
+        excluded = {id(p) for module in vocabulary_layers for p in module.parameters()}
+        return [p for p in self.trainable.values() if p.ndim == 2 and id(p) not in excluded]
 
     @property
     def context_length(self) -> int | None:
@@ -149,34 +149,36 @@ class Policy:
         self.tokenizer.save_pretrained(folder)
 
     def save_weights(self, folder: Path, weights: Weights, untied: bool = False) -> None:
-        """With `untied`, a tensor that has two names is written under both."""
-        with self._showing(weights):
+        """Write these weights. With `untied`, a tied tensor is written under both its names."""
+        with self._with_weights(weights):
             if self._adapter is not None:
                 self._adapter.save_pretrained(folder, save_embedding_layers=False)
                 (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
             elif self.source.factory is not None:
-                # Under the model's own names, which `save_pretrained` may convert.
+                # The tensors keep the model's own names, which `save_pretrained` might convert.
                 self.model.config.save_pretrained(folder)
                 file = str(folder / "model.safetensors")
                 safetensors.torch.save_model(self.model, file, {"format": "pt"})
             else:
-                state, once = self.model.state_dict(), dict(self.model.named_parameters())
+                state, deduplicated = self.model.state_dict(), dict(self.model.named_parameters())
                 state |= {
-                    name: t.clone() for name, t in state.items() if untied and name not in once
+                    name: t.clone()
+                    for name, t in state.items()
+                    if untied and name not in deduplicated
                 }
                 self.model.save_pretrained(folder, state_dict=state)
 
     @contextmanager
-    def _showing(self, weights: Weights) -> Iterator[None]:
+    def _with_weights(self, weights: Weights) -> Iterator[None]:
         trainable = self.trainable
-        own = {name: parameter.data for name, parameter in trainable.items()}
+        originals = {name: parameter.data for name, parameter in trainable.items()}
         try:
             for name, parameter in trainable.items():
                 parameter.data = weights.tensors[name]
             yield
         finally:
             for name, parameter in trainable.items():
-                parameter.data = own[name]
+                parameter.data = originals[name]
 
 
 def _with_adapter(model: Any, source: Source, lora: Lora | None) -> Any:
@@ -186,7 +188,9 @@ def _with_adapter(model: Any, source: Source, lora: Lora | None) -> Any:
             return peft.PeftModel.from_pretrained(model, str(source.adapter), is_trainable=True)
     if lora is None:
         return None
-    targets = lora.targets if lora.targets == "all-linear" else _checked(model, lora.targets)
+    targets = (
+        lora.targets if lora.targets == "all-linear" else _checked_targets(model, lora.targets)
+    )
     if targets == "all-linear" and model.dtype == torch.bfloat16 and _has_fused_experts(model):
         log.info("In bfloat16, LoRA adapts this mixture of experts' attention layers only.")
         linear = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
@@ -201,12 +205,12 @@ def _with_adapter(model: Any, source: Source, lora: Lora | None) -> Any:
 
 
 def _has_fused_experts(model: Any) -> bool:
-    """PEFT adapts these by adding to their weights, which in bfloat16 rounds an update away."""
+    """Whether experts are 3-D weights. PEFT merges into those, and bfloat16 rounds that away."""
     return any(p.ndim == 3 and "experts" in name for name, p in model.named_parameters())
 
 
-def _checked(model: Any, targets: str | Sequence[str]) -> list[str]:
-    """PEFT accepts a misspelt target as long as another one matches."""
+def _checked_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
+    """The LoRA targets, if all exist. PEFT accepts a misspelt one as long as another matches."""
     names = [name for name, _ in model.named_modules()]
     targets = [targets] if isinstance(targets, str) else list(targets)
     for target in targets:

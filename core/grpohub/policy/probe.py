@@ -43,7 +43,9 @@ def probe(model: Any, placement: Placement, vocabulary: int) -> Network:
 
 
 def _has_plain_head(network: Network, states: Tensor) -> bool:
-    head, large = network.model.get_output_embeddings(), 100 * states  # a cap shows on those
+    head = network.model.get_output_embeddings()
+    # Soft-capping shows only on large logits.
+    large = 100 * states
     if type(head) is not torch.nn.Linear or head.bias is not None:
         return False
     with network.placement.autocast():
@@ -71,6 +73,8 @@ def _try_tree(network: Network, rows: list[list[int]], expected: Tensor) -> Tree
 
 
 def _compare(found: Tensor, expected: Tensor, placement: Placement) -> None:
-    gap = float((found - expected).norm() / expected.norm())
-    if not gap <= LOGITS_TOLERANCE[placement.dtype]:
-        raise NotImplementedError(f"its logits on a tree differ from plain ones by {gap:.2g}")
+    difference = float((found - expected).norm() / expected.norm())
+    if not difference <= LOGITS_TOLERANCE[placement.dtype]:
+        raise NotImplementedError(
+            f"its logits on a tree differ from plain ones by {difference:.2g}"
+        )

@@ -1,4 +1,4 @@
-"""The sampler's own copy of a policy, which changes only at a hand-over."""
+"""The sampler's own copy of a policy, which changes only at a weight sync."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -9,22 +9,24 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from grpohub.policy import products
-from grpohub.policy.adapters import beside, is_plain_lora, merged_weight
+from grpohub.policy import matmul
+from grpohub.policy.adapters import is_plain_lora, merged_weight, with_adapter_output
 from grpohub.policy.network import Network
 from grpohub.policy.policy import Weights
 from grpohub.policy.precision import compute_dtypes
 
-FEWEST_HALVED = 2**19
-"""Weights of a layer. On a smaller one, running the adapter apart costs what halving gains."""
+MIN_FLOAT16_ELEMENTS = 2**19
+"""With fewer weight elements, running the adapter separately costs what float16 storage gains."""
 
 
 class Snapshot:
     """Shares the policy's frozen weights and copies the rest.
 
-    On a CPU in float32, each linear layer gets a faster product. A large one under an adapter is
-    halved for good, if it can be. Any other is merged and packed for each version.
-    In bfloat16 merging would round small updates away, and on CUDA graphs hold their weights.
+    On a CPU in float32, each linear layer gets a faster matmul. A large frozen one under an
+    adapter is stored once in float16, if that is lossless. Any other is merged with its adapter
+    and prepacked for each version.
+    Nothing is merged in bfloat16, where small updates would round away, or on CUDA, where the
+    CUDA graphs hold the addresses of the weights.
     """
 
     def __init__(self, network: Network) -> None:
@@ -32,12 +34,12 @@ class Snapshot:
         model = _copy_for_inference(network.model, network.placement.dtype)
         self.network = replace(network, model=model)
         self._parameters = {name: [parameter] for name, parameter in model.named_parameters()}
-        exact = network.placement.dtype == torch.float32
-        if not exact:
+        is_float32 = network.placement.dtype == torch.float32
+        if not is_float32:
             self._untie_trained_head()
-        merges = exact and network.placement.device.type != "cuda"
-        layers = _linear_layers(model) if merges else ()
-        self._layers = [layer for layer in layers if not _halve(layer)]
+        can_merge = is_float32 and network.placement.device.type != "cuda"
+        layers = _linear_layers(model) if can_merge else ()
+        self._layers = [layer for layer in layers if not _use_float16_weight(layer)]
         self._replaced: dict[Any, Callable[..., Tensor]] = {}
 
     def _untie_trained_head(self) -> None:
@@ -46,7 +48,9 @@ class Snapshot:
         dtype = self.network.placement.dtype
         if type(head) is not nn.Linear or head.weight.dtype == dtype:
             return
-        copies = next(held for held in self._parameters.values() if held[0] is head.weight)
+        copies = next(
+            parameters for parameters in self._parameters.values() if parameters[0] is head.weight
+        )
         head.weight = nn.Parameter(head.weight.detach().to(dtype))
         copies.append(head.weight)
 
@@ -65,23 +69,23 @@ class Snapshot:
             if layer not in self._replaced:
                 weight = merged_weight(layer) if is_plain_lora(layer) else layer.weight
                 self._replaced[layer] = layer.forward
-                layer.forward = products.packed(weight, layer.bias)
+                layer.forward = matmul.packed(weight, layer.bias)
 
     def release(self) -> None:
-        """Free those copies."""
+        """Free the weight copies that `prepare` made."""
         while self._replaced:
             layer, forward = self._replaced.popitem()
             layer.forward = forward
 
 
-def _halve(layer: Any) -> bool:
-    if not is_plain_lora(layer) or layer.weight.numel() < FEWEST_HALVED:
+def _use_float16_weight(layer: Any) -> bool:
+    if not is_plain_lora(layer) or layer.weight.numel() < MIN_FLOAT16_ELEMENTS:
         return False
     if any(tensor is not None and tensor.requires_grad for tensor in (layer.weight, layer.bias)):
         return False
-    if not (product := products.halved(layer.weight, layer.bias)):
+    if not (base_forward := matmul.from_float16(layer.weight, layer.bias)):
         return False
-    layer.forward = beside(layer, product)
+    layer.forward = with_adapter_output(layer, base_forward)
     return True
 
 

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 PREFILL_TOKENS, PREFILL_TOKENS_ON_CUDA = 1024, 8192
 DEFAULT_BYTES = 2**31
-"""For a device that does not report its free memory."""
+"""The KV cache budget on a device that does not report its free memory."""
 SHARE_OF_FREE_MEMORY = 0.9
 SHARE_WITH_OVERLAP = 0.25
 _PREFILL_BYTES_PER_FEATURE = 64

@@ -48,7 +48,7 @@ class CudaGraphs:
         # Kernels compile on first use, which must not happen during the capture.
         forward(inputs)
         graph = torch.cuda.CUDAGraph()
-        # With overlap, the learner's thread goes on using the GPU.
+        # With overlap, the trainer's thread goes on using the GPU.
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             output = forward(inputs)
         return _Graph(graph, inputs, output)

@@ -57,7 +57,7 @@ class Engine:
         self._may_admit = False
         """Whether a row has arrived or left since the last admission."""
         self._reserved_slots = 0
-        """Those that the running rows may still need."""
+        """The number of slots that the running rows may still need."""
         self._disposable_prompt: bytes | None = None
 
     def sequences_that_fit(self, length: int) -> int:
@@ -93,7 +93,7 @@ class Engine:
             self.decoder.load_rows(self._page_table, self._running.table_rows, width)
 
     def _admission_order(self, rows: list[Row]) -> list[Row]:
-        """Rows that share a prefix are neighbours, so they find each other's slots."""
+        """Sort the rows so that those with a shared prefix are adjacent, and share slots."""
         ordered = sorted(rows, key=lambda row: row.prompt_key)
         cache = self.prefix_cache
         if sum(row.max_length for row in rows) > cache.capacity:
@@ -170,18 +170,18 @@ class Engine:
             is_ready = np.isin(last_slots, list(places))
             logits = self._network.logits(torch.cat(last_states))
             logits = logits[[places[slot] for slot in last_slots[is_ready].tolist()]]
-            draw = self._running.next_draw(table_rows[is_ready], self._device)
-            self._advance(table_rows[is_ready], *draw.sample(logits))
+            token_sampler = self._running.next_token_sampler(table_rows[is_ready], self._device)
+            self._advance(table_rows[is_ready], *token_sampler.sample(logits))
 
     def _decode(self) -> None:
         table_rows = self._running.table_rows
         positions = self._last_positions[table_rows]
         slots = self._last_slots[table_rows]
-        draw = self._running.next_draw(table_rows, self._device)
+        token_sampler = self._running.next_token_sampler(table_rows, self._device)
         step = DecodeStep(self._last_ids[table_rows], positions, slots, table_rows)
         logits, computed = self.decoder.decode(step)
         self.tokens_computed += computed
-        self._advance(table_rows, *draw.sample(logits))
+        self._advance(table_rows, *token_sampler.sample(logits))
 
     def _advance(self, table_rows: Ints, tokens: Ints, logprobs: np.ndarray) -> None:
         """Retire the rows that these tokens finished, and give the others' tokens a slot."""

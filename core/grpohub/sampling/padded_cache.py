@@ -127,14 +127,16 @@ class PaddedModel:
                 layer.cumulative_length = max(state.lengths)
 
     def _padding_arguments(self, state: CacheState, count: int) -> dict[str, Tensor]:
-        width = max(state.lengths)
+        padded_length = max(state.lengths)
         lengths = torch.tensor(state.lengths, device=self._device)[:, None]
-        positions = torch.arange(width + count, device=self._device) - (width - lengths)
+        positions = torch.arange(padded_length + count, device=self._device) - (
+            padded_length - lengths
+        )
         arguments = {}
         if state.attention:
             arguments["attention_mask"] = (positions >= 0).long()
         if "position_ids" in self._network.forward_arguments:
-            arguments["position_ids"] = positions[:, width:]
+            arguments["position_ids"] = positions[:, padded_length:]
         return arguments
 
     def _probe(self) -> None:
@@ -185,6 +187,9 @@ def _read(cache: Any, lengths: list[int]) -> CacheState:
 
 
 def _concat_left_padded(tensors: Sequence[Tensor]) -> Tensor:
-    width = max(tensor.shape[2] for tensor in tensors)
-    padded = [x if x.shape[2] == width else pad(x, (0, 0, width - x.shape[2], 0)) for x in tensors]
+    padded_length = max(tensor.shape[2] for tensor in tensors)
+    padded = [
+        x if x.shape[2] == padded_length else pad(x, (0, 0, padded_length - x.shape[2], 0))
+        for x in tensors
+    ]
     return torch.cat(padded)

@@ -18,7 +18,7 @@ GENERATION_PROMPT_TOKENS = 8
 """A template that drops earlier thinking also rewrites the last few tokens of the earlier prompt.
 A state that is saved this far before the prompt's end still serves the next turn."""
 BUDGET_PARTS = 3
-"""One for the running batch, one for its copy when rows join or leave, one for saved states."""
+"""The budget is split among the running batch, its copy when rows change, and saved states."""
 SHARE_RUNNING_BEFORE_ADMISSION = 0.75
 """Admission copies the whole batch, so it waits until the batch has shrunk to this share."""
 

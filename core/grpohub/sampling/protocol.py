@@ -18,7 +18,7 @@ class Request:
     prompt: list[int]
     max_tokens: int
     temperature: float
-    """0 is greedy."""
+    """A temperature of 0 means greedy decoding."""
     seed: int
     stop_ids: frozenset[int]
     final: bool = False
@@ -33,7 +33,7 @@ class Completion:
 
     ids: list[int]
     logprobs: list[float]
-    """At the request's temperature; at 1 for a greedy request."""
+    """Each id's log-prob at the request's temperature, or at 1 for a greedy request."""
     cut_off: bool
     """Whether the token limit ended it."""
     version: int | None = None

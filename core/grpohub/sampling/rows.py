@@ -41,8 +41,8 @@ class Row:
         return Completion(ids, self.logprobs, cut_off, version)
 
 
-class TokenDraw:
-    """One token for each row, given each row's temperature and a uniform number in (0, 1].
+class TokenSampler:
+    """Samples one token for each row, from its temperature and a uniform number in (0, 1].
 
     Make it before the forward pass is launched: its copy to a GPU waits for all earlier work.
     """
@@ -76,7 +76,7 @@ def append_tokens(rows: Sequence[Row], logits: Tensor) -> None:
     """Sample one more token for each row, from float32 `logits` [rows, vocabulary]."""
     temperatures = np.array([row.request.temperature for row in rows])
     uniforms = 1 - np.array([row.rng.random() for row in rows])
-    tokens, logprobs = TokenDraw(temperatures, uniforms, logits.device).sample(logits)
+    tokens, logprobs = TokenSampler(temperatures, uniforms, logits.device).sample(logits)
     for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
         row.append(token, logprob)
 

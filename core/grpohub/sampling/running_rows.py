@@ -5,7 +5,7 @@ import torch
 from numpy.typing import NDArray
 
 from grpohub.policy.tree import Ints
-from grpohub.sampling.rows import Row, TokenDraw
+from grpohub.sampling.rows import Row, TokenSampler
 
 
 class RunningRows:
@@ -15,7 +15,7 @@ class RunningRows:
         self._rows: dict[int, Row] = {}
         self._free_table_rows = list(reversed(range(max_rows)))
         self.table_rows = np.zeros(0, dtype=np.int64)
-        """Those in use, in the order of admission."""
+        """The table rows in use, in the order of admission."""
         self._stop_ids = np.zeros(0, dtype=np.int64)
         self._temperatures = np.zeros(max_rows, dtype=np.float32)
         self._max_tokens = np.zeros(max_rows, dtype=np.int64)
@@ -50,9 +50,9 @@ class RunningRows:
         self._uniforms[: request.max_tokens, table_row] = 1 - row.rng.random(request.max_tokens)
         return table_row
 
-    def next_draw(self, table_rows: Ints, device: torch.device) -> TokenDraw:
+    def next_token_sampler(self, table_rows: Ints, device: torch.device) -> TokenSampler:
         uniforms = self._uniforms[self._counts[table_rows], table_rows]
-        return TokenDraw(self._temperatures[table_rows], uniforms, device)
+        return TokenSampler(self._temperatures[table_rows], uniforms, device)
 
     def append(self, table_rows: Ints, tokens: Ints, logprobs: np.ndarray) -> NDArray[np.bool_]:
         """Record a token for each of these rows, and return which of them it finished."""

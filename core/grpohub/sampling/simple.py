@@ -39,7 +39,9 @@ class SimpleEngine:
         inputs = torch.tensor(ids, device=self._network.placement.device)
         output = self._network.call(inputs, use_cache=True, logits_to_keep=1, **self._cache)
         # Models name their cache in several ways, but take it back under the name they gave it.
-        self._cache = {name: held for name, held in vars(output).items() if isinstance(held, Cache)}
+        self._cache = {
+            name: value for name, value in vars(output).items() if isinstance(value, Cache)
+        }
         live = [index for index, row in enumerate(self._batch) if not row.finished]
         rows = [self._batch[index] for index in live]
         append_tokens(rows, output.logits[live, -1].float())

@@ -1,1 +1,1 @@
-"""Attention along a prefix tree and over the KV cache, for prefill, decoding and learning."""
+"""Attention along a prefix tree and over the KV cache, for prefill, decoding and training."""

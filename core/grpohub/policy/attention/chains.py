@@ -1,4 +1,4 @@
-"""Building the forward pass over chains of a prefix tree, for prefill and for the learner."""
+"""Building the forward pass over chains of a prefix tree, for prefill and for the trainer."""
 
 from collections.abc import Callable, Sequence
 

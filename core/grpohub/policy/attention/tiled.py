@@ -123,17 +123,17 @@ def _neighbours(chains: Sequence[Chain]) -> Iterator[list[_Piece]]:
         for first in range(len(whole) - len(chain.tokens), len(whole), BLOCK_QUERIES):
             path = whole[: first + BLOCK_QUERIES]
             piece = _Piece(path, len(path) - first)
-            if run and not _joins(run, piece):
+            if run and not _can_join(run, piece):
                 yield run
                 run = []
             run.append(piece)
     yield run
 
 
-def _joins(run: list[_Piece], piece: _Piece) -> bool:
+def _can_join(run: list[_Piece], piece: _Piece) -> bool:
     # Each query is multiplied with the others' keys too, which only a long shared path is worth.
-    most = min(BLOCK_QUERIES, max(SHORT_PATH, len(piece.path) // 2))
-    if len(run) == BLOCK_PATHS or sum(p.queries for p in run) + piece.queries > most:
+    max_queries = min(BLOCK_QUERIES, max(SHORT_PATH, len(piece.path) // 2))
+    if len(run) == BLOCK_PATHS or sum(p.queries for p in run) + piece.queries > max_queries:
         return False
     # Two paths that meet at one node are the same all the way up to it.
     middle, last = len(piece.path) // 2, run[-1].path

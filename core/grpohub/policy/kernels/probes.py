@@ -160,7 +160,7 @@ def _compare(
     plain: Callable[..., Tensor],
     inputs: Sequence[Tensor],
 ) -> None:
-    """Compare the learner's outputs and gradients, and the sampler's outputs."""
+    """Compare the trainer's outputs and gradients, and the sampler's outputs."""
     tolerance = TOLERANCE[network.placement.dtype]
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     with network.placement.autocast():

@@ -7,39 +7,45 @@ from grpohub.api.tokens import Branch, Sample
 from grpohub.learning import head
 from grpohub.learning.batches import sequences_of
 from grpohub.learning.logprobs import token_logprobs
-from grpohub.policy import products, snapshot
+from grpohub.policy import matmul, snapshot
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
 
 needs_the_operator = pytest.mark.skipif(
-    not products._works(products._halved), reason="this build of torch lacks it"
+    not matmul._works(matmul._from_float16), reason="this build of torch lacks it"
 )
 
 
 @needs_the_operator
-@pytest.mark.parametrize("width", [40, 576, 900])
-def test_only_a_weight_that_fits_16_bits_is_halved_and_it_computes_in_float32(width):
+@pytest.mark.parametrize("in_features", [40, 576, 900])
+def test_only_a_weight_that_fits_16_bits_is_stored_in_float16_and_it_computes_in_float32(
+    in_features,
+):
     torch.manual_seed(0)
-    weight, bias, x = torch.randn(24, width) / 20, torch.randn(24), torch.randn(1, 5, width)
-    assert products.halved(weight, bias) is None
-    assert products.halved((weight * 1e7).bfloat16().float(), bias) is None
+    weight, bias, x = (
+        torch.randn(24, in_features) / 20,
+        torch.randn(24),
+        torch.randn(1, 5, in_features),
+    )
+    assert matmul.from_float16(weight, bias) is None
+    assert matmul.from_float16((weight * 1e7).bfloat16().float(), bias) is None
     weight = weight.bfloat16().float()
-    assert tiny.relative_error(products.halved(weight, bias)(x), x @ weight.T + bias) < 1e-6
+    assert tiny.relative_error(matmul.from_float16(weight, bias)(x), x @ weight.T + bias) < 1e-6
 
 
 def test_a_large_weight_is_packed_in_parts(monkeypatch):
-    monkeypatch.setattr(products, "LARGEST_PART", 1000)
+    monkeypatch.setattr(matmul, "MAX_PACKED_ELEMENTS", 1000)
     weight, x = torch.randn(200, 10), torch.randn(1, 5, 10)
-    assert tiny.relative_error(products.packed(weight, None)(x), x @ weight.T) < 1e-6
+    assert tiny.relative_error(matmul.packed(weight, None)(x), x @ weight.T) < 1e-6
 
 
 @pytest.mark.parametrize("operators", [pytest.param(True, marks=needs_the_operator), False])
 def test_the_sampler_follows_updates_with_the_private_operators_or_without(
     operators, folder_of, monkeypatch
 ):
-    monkeypatch.setattr(snapshot, "FEWEST_HALVED", 2000)
+    monkeypatch.setattr(snapshot, "MIN_FLOAT16_ELEMENTS", 2000)
     if not operators:
-        monkeypatch.setattr(products, "_works", products._works.__wrapped__)
+        monkeypatch.setattr(matmul, "_works", matmul._works.__wrapped__)
         for name in ("mkldnn", "quantized"):
             monkeypatch.setattr(torch.ops, name, object())
     policy = tiny.load_policy("llama", folder_of)
@@ -55,15 +61,15 @@ def test_the_sampler_follows_updates_with_the_private_operators_or_without(
 
 
 @pytest.mark.parametrize("operators", [True, False])
-def test_the_learners_gradient_is_pefts_with_the_private_operators_or_without(
+def test_the_trainers_gradient_is_pefts_with_the_private_operators_or_without(
     operators, folder_of, monkeypatch
 ):
-    if operators and not products._works(products._direct):
+    if operators and not matmul._works(matmul._onednn):
         pytest.skip("this build of torch lacks it")
-    monkeypatch.setattr(products, "FEWEST_DIRECT", 0)
+    monkeypatch.setattr(matmul, "MIN_ONEDNN_ELEMENTS", 0)
     monkeypatch.setattr(head, "TILE", (4, 64))
     if not operators:
-        monkeypatch.setattr(products, "_works", products._works.__wrapped__)
+        monkeypatch.setattr(matmul, "_works", matmul._works.__wrapped__)
         monkeypatch.setattr(torch.ops, "mkldnn", object())
     policy, ids = tiny.load_policy("llama", folder_of), list(range(5, 15))
     tiny.plain_logprobs(policy, ids)[range(9), ids[1:]].sum().backward()
@@ -77,7 +83,7 @@ def test_the_learners_gradient_is_pefts_with_the_private_operators_or_without(
     assert calls == operators * (14 + 11 + 30)
 
 
-def test_recomputing_a_gated_layer_repeats_none_of_its_large_products(folder_of):
+def test_recomputing_a_gated_layer_repeats_none_of_its_large_matmuls(folder_of):
     mlp = tiny.load_policy("llama", folder_of, rank=1).model.model.layers[0].mlp
     x, counts = torch.randn(10, 32, requires_grad=True), []
     for forward in (mlp.forward, lambda x: type(mlp).forward(mlp, x)):

@@ -1,0 +1,124 @@
+"""Faster float32 matmuls on a CPU, for weights that get no gradient.
+
+The operators are private to torch, and some builds lack them. Each is tried before it is used.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Matmul = Callable[[Tensor], Tensor]
+
+TYPICAL_ROWS = 32
+BLOCK = 512
+"""FBGEMM pads a float16 weight's columns to a multiple of this, so a small rest runs apart."""
+MAX_PACKED_ELEMENTS = 2**21
+"""The most elements packed in one block. Small blocks reuse memory that the trainer has freed."""
+LOSSLESS = 2e-8
+"""A relative error well under float32's own rounding."""
+MIN_ONEDNN_ELEMENTS = 2**16
+"""A matmul with fewer weight elements does not repay oneDNN's overhead for each call."""
+
+
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """Whether `onednn_linear` and `add_frozen` support these tensors, and are faster on them."""
+    exact = x.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return x.is_cpu and exact and weight.numel() >= MIN_ONEDNN_ELEMENTS and _works(_onednn)
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` by oneDNN, which makes better use of some CPUs than torch's default library."""
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def add_frozen(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+    """total + x times the transposed weight, with gradients for the first two."""
+    return _AddFrozen.apply(total, x, weight)
+
+
+class _AddFrozen(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor, x: Tensor, weight: Tensor) -> Tensor:
+        # As a saved tensor, it would make activation checkpointing recompute up to this point.
+        ctx.weight = weight
+        return onednn_linear(x, weight).add_(total)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return (
+            gradient,
+            onednn_linear(gradient, ctx.weight.T) if ctx.needs_input_grad[1] else None,
+            None,
+        )
+
+
+def packed(weight: Tensor, bias: Tensor | None) -> Matmul:
+    """A linear function with a prepacked weight, so that no call has to reorder it."""
+    if not (weight.is_cpu and _works(_packed)):
+        return lambda x: torch.nn.functional.linear(x, weight, bias)
+    if bias is not None or weight.numel() <= MAX_PACKED_ELEMENTS:
+        return _packed(weight, bias)
+    rows = 64 * max(1, MAX_PACKED_ELEMENTS // weight.shape[1] // 64)
+    parts = [_packed(part, None) for part in weight.split(rows)]
+    return lambda x: torch.cat([part(x) for part in parts], -1)
+
+
+def from_float16(weight: Tensor, bias: Tensor | None) -> Matmul | None:
+    """A linear function that computes in float32 from float16 weights, and so reads half as much.
+
+    Building it is slow. Returns None unless float16 holds the weight without loss, as it does for
+    a model that was published in 16 bits.
+    """
+    if not (weight.is_cpu and _works(_from_float16)):
+        return None
+    if not (weight.half() - weight).norm() <= LOSSLESS * weight.norm():
+        return None
+    in_features = weight.shape[1]
+    if in_features < BLOCK or not 0 < in_features % BLOCK <= BLOCK // 4:
+        return _from_float16(weight, bias)
+    cut = in_features - in_features % BLOCK
+    head_columns, tail_columns = (
+        _from_float16(weight[:, :cut], bias),
+        weight.detach()[:, cut:].T.contiguous(),
+    )
+
+    def multiply(x: Tensor) -> Tensor:
+        rows = x.reshape(-1, in_features)
+        return (
+            head_columns(rows[:, :cut]).addmm_(rows[:, cut:], tail_columns).view(*x.shape[:-1], -1)
+        )
+
+    return multiply
+
+
+def _onednn(weight: Tensor, bias: Tensor | None) -> Matmul:
+    # The backward pass gives the weight in this memory layout.
+    transposed = weight.T.contiguous().T
+    return lambda x: onednn_linear(x, transposed, bias)
+
+
+def _packed(weight: Tensor, bias: Tensor | None) -> Matmul:
+    prepacked = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), TYPICAL_ROWS)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: multiply(x, prepacked, bias, "none", [], "")
+
+
+def _from_float16(weight: Tensor, bias: Tensor | None) -> Matmul:
+    prepacked = torch.ops.quantized.linear_prepack_fp16(weight.detach().contiguous(), bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda x: multiply(x, prepacked)
+
+
+@functools.cache
+def _works(make: Callable[[Tensor, Tensor | None], Matmul]) -> bool:
+    # The input needs more than 16 bits, so a library that rounds it too fails.
+    weight, bias, x = torch.arange(6.0).view(2, 3), torch.ones(2), torch.full((1, 3), 1 + 2**-16)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.equal(make(weight, bias)(x), x @ weight.T + bias)
+    except (AttributeError, RuntimeError):
+        return False
