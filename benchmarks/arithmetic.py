@@ -44,7 +44,7 @@ def matmul_weights(config: Any) -> int:
 
 
 def _linear_shapes(config: Any) -> list[tuple[int, int]]:
-    """Those of one layer, from the query projection on."""
+    """The matmul shapes of one layer, from the query projection on."""
     hidden = config.hidden_size
     head_size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
     queries = head_size * config.num_attention_heads
@@ -52,16 +52,16 @@ def _linear_shapes(config: Any) -> list[tuple[int, int]]:
     return [(hidden, queries), (hidden, keys)] * 2 + [(hidden, config.intermediate_size)] * 3
 
 
-def best_rate() -> float:
-    """Operations a second of the fastest large float32 product, by either of torch's libraries."""
+def peak_flops() -> float:
+    """Operations a second of the fastest large float32 matmul, by either of torch's libraries."""
     import torch
 
     x, weight = torch.randn(2, SIDE, SIDE)
-    products: list[Callable[[], object]] = [lambda: x @ weight, lambda: x @ weight.T]
+    matmuls: list[Callable[[], object]] = [lambda: x @ weight, lambda: x @ weight.T]
     with contextlib.suppress(AttributeError, RuntimeError):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, SIDE)
-        products.append(lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
-    return 2 * SIDE**3 / min(_seconds(product) for product in products for _ in range(TRIES))
+        matmuls.append(lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
+    return 2 * SIDE**3 / min(_seconds(matmul) for matmul in matmuls for _ in range(TRIES))
 
 
 def _seconds(work: Callable[[], object]) -> float:

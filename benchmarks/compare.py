@@ -34,7 +34,7 @@ class Step:
     tokens: int
     peak_bytes: int
     operations: float
-    """That its distinct tokens need. 0 for TRL."""
+    """The floating-point operations that the step's distinct tokens need. 0 for TRL."""
 
 
 def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int | None) -> None:
@@ -66,18 +66,20 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
 def measure(
     name: str, model: str, steps: int, micro_batches: list[int]
 ) -> tuple[dict[str, list[Step]], float]:
-    """Each trainer's steps but the first, which warms it up; and the machine's best rate."""
-    context, rate = multiprocessing.get_context("spawn"), 0.0
+    """Each trainer's steps but the first, which warms it up; and the machine's peak FLOP/s."""
+    context, peak_flops = multiprocessing.get_context("spawn"), 0.0
     trainers = {"grpohub": None} | {f"TRL, micro-batch {size}": size for size in micro_batches}
     pipes, taken = {}, {label: list[Step]() for label in trainers}
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for label, size in trainers.items():
-                pipes[label], theirs = context.Pipe()
-                context.Process(target=_work, args=(theirs, name, model, steps + 1, size)).start()
-                theirs.close()
+                pipes[label], worker_end = context.Pipe()
+                context.Process(
+                    target=_work, args=(worker_end, name, model, steps + 1, size)
+                ).start()
+                worker_end.close()
             for _ in range(steps + 1):
-                rate = max(rate, arithmetic.best_rate())
+                peak_flops = max(peak_flops, arithmetic.peak_flops())
                 for label, pipe in pipes.items():
                     pipe.send(str(Path(scratch, label)))
                     taken[label].append(pipe.recv())
@@ -86,7 +88,7 @@ def measure(
             for process in multiprocessing.active_children():
                 process.kill()
                 process.join()
-    return {label: own[1:] for label, own in taken.items()}, rate
+    return {label: timed_steps[1:] for label, timed_steps in taken.items()}, peak_flops
 
 
 def main(
@@ -102,23 +104,29 @@ def main(
     table = rich.table.Table(*columns, box=rich.box.MARKDOWN)
     limits = []
     for name in workload:
-        results, rate = measure(name, model, steps, trl_micro_batch)
-        seconds = {k: statistics.median(s.seconds for s in own) for k, own in results.items()}
-        peak = {label: own[-1].peak_bytes for label, own in results.items()}
-        ours = statistics.median(step.operations / step.seconds for step in results["grpohub"])
+        results, peak_flops = measure(name, model, steps, trl_micro_batch)
+        seconds = {
+            k: statistics.median(s.seconds for s in timed_steps)
+            for k, timed_steps in results.items()
+        }
+        peak = {label: timed_steps[-1].peak_bytes for label, timed_steps in results.items()}
+        achieved_flops = statistics.median(
+            step.operations / step.seconds for step in results["grpohub"]
+        )
         limits.append(
-            f"{name}: {ours / 1e9:.0f} of {rate / 1e9:.0f} GFLOP/s, {ours / rate:.0%} of the limit"
+            f"{name}: {achieved_flops / 1e9:.0f} of {peak_flops / 1e9:.0f} GFLOP/s, "
+            f"{achieved_flops / peak_flops:.0%} of the limit"
         )
         fastest = min(list(seconds)[1:], key=seconds.__getitem__)
-        for label, own in results.items():
+        for label, timed_steps in results.items():
             ratios = (seconds[label] / seconds["grpohub"], peak["grpohub"] / peak[label])
             table.add_row(
                 name,
-                label + " (fastest)" * (label == fastest),
+                f"{label} (fastest)" if label == fastest else label,
                 f"{seconds[label]:.1f}",
-                f"{statistics.mean(step.tokens for step in own):.0f}",
+                f"{statistics.mean(step.tokens for step in timed_steps):.0f}",
                 f"{peak[label] / 1e9:.2f}",
-                *(f"{ratio:.2f}x" * (label != "grpohub") for ratio in ratios),
+                *("" if label == "grpohub" else f"{ratio:.2f}x" for ratio in ratios),
             )
     rich.console.Console(width=120).print(table)
     print(*limits, sep="\n")

@@ -30,7 +30,7 @@ SHAPES = ["Qwen3-4B", "Qwen2.5-0.5B"]
 TRAINERS = {"grpohub": gpu_trainers.grpohub_step, "TRL": gpu_trainers.trl_step}
 COLUMNS = (
     *("shape", "workload", "grpohub s", "TRL s", "speed-up", "tokens", "TRL tokens"),
-    *("decode / memory floor", "learner / matmul peak", "TRL setting"),
+    *("decode / memory floor", "trainer / matmul peak", "TRL setting"),
 )
 
 
@@ -65,17 +65,30 @@ def _toy_size(workload: Workload) -> Workload:
     )
 
 
-def _cells(ours: Step | str, theirs: Step | str, bandwidth: float, peak: float) -> list[str]:
-    times = [step if isinstance(step, str) else f"{step.seconds:.2f}" for step in (ours, theirs)]
-    tokens = ["" if isinstance(step, str) else str(step.tokens) for step in (ours, theirs)]
+def _cells(
+    grpohub_step: Step | str, trl_step: Step | str, bandwidth: float, peak: float
+) -> list[str]:
+    times = [
+        step if isinstance(step, str) else f"{step.seconds:.2f}"
+        for step in (grpohub_step, trl_step)
+    ]
+    tokens = [
+        "" if isinstance(step, str) else str(step.tokens) for step in (grpohub_step, trl_step)
+    ]
     speed_up = ""
     shares = ["", ""]
-    if isinstance(ours, Step):
-        shares[0] = f"{bandwidth / ours.decode_bytes_per_second:.2f}x"
-        shares[1] = f"{ours.learner_operations_per_second / peak:.0%}"
-        if isinstance(theirs, Step):
-            speed_up = f"{theirs.seconds / ours.seconds:.2f}x"
-    return [*times, speed_up, *tokens, *shares, theirs.setting if isinstance(theirs, Step) else ""]
+    if isinstance(grpohub_step, Step):
+        shares[0] = f"{bandwidth / grpohub_step.decode_bytes_per_second:.2f}x"
+        shares[1] = f"{grpohub_step.trainer_operations_per_second / peak:.0%}"
+        if isinstance(trl_step, Step):
+            speed_up = f"{trl_step.seconds / grpohub_step.seconds:.2f}x"
+    return [
+        *times,
+        speed_up,
+        *tokens,
+        *shares,
+        trl_step.setting if isinstance(trl_step, Step) else "",
+    ]
 
 
 def main(
@@ -116,12 +129,14 @@ def main(
                 gpu_trainers.free_memory()
                 for name in workload:
                     size = GPU_WORKLOADS[name] if on_gpu else _toy_size(GPU_WORKLOADS[name])
-                    ours, theirs = (
+                    grpohub_step, trl_step = (
                         ask(trainer, size, model, Path(f"{model}-{name}-{trainer}"), device)
                         for trainer in TRAINERS
                     )
-                    is_complete &= isinstance(ours, Step) and isinstance(theirs, Step)
-                    table.add_row(shape_name, name, *_cells(ours, theirs, bandwidth, peak))
+                    is_complete &= isinstance(grpohub_step, Step) and isinstance(trl_step, Step)
+                    table.add_row(
+                        shape_name, name, *_cells(grpohub_step, trl_step, bandwidth, peak)
+                    )
         finally:
             for process in multiprocessing.active_children():
                 process.kill()

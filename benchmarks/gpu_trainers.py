@@ -31,7 +31,7 @@ class Step:
     setting: str = ""
     decode_bytes_per_second: float = 0.0
     """If each decode step read the weights and each row's keys and values once."""
-    learner_operations_per_second: float = 0.0
+    trainer_operations_per_second: float = 0.0
 
 
 def grpohub_step(workload: Workload, model: Path, out: Path, device: str) -> Step:
@@ -58,7 +58,7 @@ def grpohub_step(workload: Workload, model: Path, out: Path, device: str) -> Ste
             seconds=metrics["time/step"],
             tokens=metrics["tokens/sampled"],
             decode_bytes_per_second=decode_bytes / decode_seconds,
-            learner_operations_per_second=operations / metrics["time/learn"],
+            trainer_operations_per_second=operations / metrics["time/learn"],
         )
         steps.append(step)
 

@@ -144,18 +144,18 @@ def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list
 
 
 def learn(policy: Policy, clock: HostClock, groups: list[list[Sample]]) -> None:
-    reader = LogprobRunner(policy.network, 1.0, TOKEN_BUDGET_ON_GPU)
-    learner = GradientAccumulator(reader, Objective(gh.get_loss("ppo")))
+    runner = LogprobRunner(policy.network, 1.0, TOKEN_BUDGET_ON_GPU)
+    accumulator = GradientAccumulator(runner, Objective(gh.get_loss("ppo")))
     began = clock.now()
-    tokens = learner.backward(groups, Staleness(0.2, 0.2))["tokens/trained"]
-    print(f"  learner pass: {clock.now() - began:.2f} s for {tokens:,} sampled tokens")
+    tokens = accumulator.backward(groups, Staleness(0.2, 0.2))["tokens/trained"]
+    print(f"  trainer pass: {clock.now() - began:.2f} s for {tokens:,} sampled tokens")
 
 
 def main(
     episodes: Annotated[int, typer.Option(min=2 * GROUP_SIZE)] = 512,
     tokens: Annotated[int, typer.Option(min=3, help="In each reply.")] = 1000,
 ) -> None:
-    """Print the host's time for a decode step and for a learner pass, on each path."""
+    """Print the host's time for a decode step and for a trainer pass, on each path."""
     paths = {
         "The CUDA path": Kernels(varlen_attention=plain_varlen, decode_attention=gathering_decode),
         "The plain path, which also builds attention masks": Kernels(),

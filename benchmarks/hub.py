@@ -38,7 +38,8 @@ def lay_out_plugins(site: Path, count: int) -> None:
 
 def write_tasks(path: Path, count: int) -> None:
     with path.open("w") as file:
-        file.write("prompt,answer\n" * (path.suffix == ".csv"))
+        if path.suffix == ".csv":
+            file.write("prompt,answer\n")
         for n in range(count):
             row = {
                 "prompt": f"A shop has {n} pears and buys 7 more. How many now?",

@@ -29,7 +29,7 @@ class Waiting(gh.Env):
 
 
 def medians(model: str, steps: int, seconds: float, overlap: bool) -> dict[str, float]:
-    """Of the steps between the first, which warms up, and the last, which overlaps with none."""
+    """Median timings, without the first step (warm-up) and the last (which overlaps with none)."""
     settings = {"env.seconds": seconds, "sampling.overlap": overlap, "eval.every": 0}
     settings |= {"batch.prompts": 2, "sampling.max_tokens": 2, "algorithm.epochs": 2}
     settings |= {"optimizer.lr": workloads.LEARNING_RATE}

@@ -48,7 +48,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def save(shape: str, folder: Path, device: str = "cpu") -> None:
-    """Write a model of this shape in bfloat16. Its weights are drawn on `device`."""
+    """Write a model of this shape in bfloat16. Its weights are initialized on `device`."""
     tokenizer = _tokenizer(SHAPES[shape]["vocab_size"])
     config = transformers.AutoConfig.for_model(
         **SHAPES[shape],

@@ -56,11 +56,11 @@ def main(
     adapted = Policy(source, cpu, Lora(rank, 2 * rank, "all-linear", 0))
     plain, local = Policy(source, cpu, frozen=True), LocalSampler(adapted)
 
-    def ours(prompts: list[list[int]]) -> int:
+    def sample_locally(prompts: list[list[int]]) -> int:
         local.sync_weights(adapted.weights())
         return sample(local, prompts, plain.end_ids)
 
-    samplers: dict[str, Callable[[list[list[int]]], int]] = {"local": ours}
+    samplers: dict[str, Callable[[list[list[int]]], int]] = {"local": sample_locally}
     samplers["generate"] = lambda prompts: generate(plain, prompts)
     with ExitStack() as stack:
         if vllm:
@@ -77,7 +77,7 @@ def main(
                 time.sleep(2)  # an idle server spins for a moment before it sleeps
                 began = time.perf_counter()
                 rates[name].append(sampler(prompts) / (time.perf_counter() - began))
-    medians = {name: statistics.median(own[1:]) for name, own in rates.items()}
+    medians = {name: statistics.median(step_rates[1:]) for name, step_rates in rates.items()}
     for name, rate in medians.items():
         print(f"{name}: {rate:.0f} tokens/s, {rate / medians['generate']:.2f}x generate")
 

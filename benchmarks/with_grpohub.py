@@ -42,7 +42,7 @@ def train(
 
     class Report(Progress):
         def step(self, metrics: dict[str, Any]) -> None:
-            on_step(metrics, [sample for group in learner.call_args.args[1] for sample in group])
+            on_step(metrics, [sample for group in backward.call_args.args[1] for sample in group])
 
     settings = {
         "batch.prompts": workload.prompts,
@@ -54,10 +54,10 @@ def train(
         "device": device,
     }
     given = gather(settings=settings, model=model, steps=steps)
-    # Only to see the tokens of each step.
+    # The patch is only there to see the tokens of each step.
     with mock.patch.object(
         GradientAccumulator, "backward", autospec=True, side_effect=GradientAccumulator.backward
-    ) as learner:
+    ) as backward:
         Run("train", [(Talk, None)], given, out).run(Report())
 
 

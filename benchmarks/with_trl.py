@@ -93,7 +93,8 @@ def _converse(workload: Workload, prompts: list[Any], trainer: Any) -> dict[str,
             if turn < workload.turns:
                 said = workloads.observation(workload, tokenizer.decode(text))
                 markup = f"\n<|im_start|>user\n{said}<|im_end|>\n<|im_start|>assistant\n"
-                added = [eos] * (eos not in reply) + tokenizer.encode(markup)
+                missing_eos = [] if eos in reply else [eos]
+                added = missing_eos + tokenizer.encode(markup)
             tail += reply + added
             mask += [1] * len(reply) + [0] * len(added)
     return {

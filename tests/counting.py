@@ -12,7 +12,7 @@ SOURCE = str(Path(grpohub.__file__).parent)
 
 @contextlib.contextmanager
 def python_lines():
-    """Counts the lines of grpohub that run, with one for each round of a loop or comprehension."""
+    """Counts the lines of grpohub that run, with one for each iteration of a loop."""
     counted = SimpleNamespace(count=0)
 
     def on_line(frame, event, argument):

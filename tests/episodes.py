@@ -1,4 +1,4 @@
-"""Recorded episodes of random tokens, for the learner."""
+"""Recorded episodes of random tokens, for the trainer."""
 
 import random
 
@@ -8,18 +8,19 @@ from grpohub.api.tokens import Branch, Sample
 
 def groups_of_episodes(prompt_length=9):
     """Shared system and prompts, several turns, twins, a prefix of another, and two branches."""
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def ids(count):
-        return [dice.randrange(tiny.vocabulary()) for _ in range(count)]
+        return [rng.randrange(tiny.vocabulary()) for _ in range(count)]
 
     def branch(*spans):
         """Spans alternate between given and sampled tokens."""
         tokens, trained = [], []
         for number, span in enumerate(spans):
-            trained += range(len(tokens), len(tokens) + len(span)) if number % 2 else []
+            if number % 2:
+                trained += range(len(tokens), len(tokens) + len(span))
             tokens += span
-        return Branch(tokens, trained, [dice.uniform(-7, -5) for _ in trained])
+        return Branch(tokens, trained, [rng.uniform(-7, -5) for _ in trained])
 
     system, groups = ids(6), []
     for _ in range(3):
@@ -32,5 +33,5 @@ def groups_of_episodes(prompt_length=9):
             [branch(prompt, first, seen, ids(1), ids(2), ids(3))],
             [branch(prompt, ids(3)), branch(prompt[:-2] + ids(4), ids(2))],
         ]
-        groups.append([Sample(branches, dice.uniform(-1, 1)) for branches in episodes])
+        groups.append([Sample(branches, rng.uniform(-1, 1)) for branches in episodes])
     return groups

@@ -164,7 +164,7 @@ def nudge(policy, size):
 
 
 @contextlib.contextmanager
-def pefts_own_layers(model):
+def unfused_layers(model):
     fused = {m: vars(m).pop("forward") for m in model.modules() if "forward" in vars(m)}
     yield
     for module, forward in fused.items():
@@ -172,18 +172,20 @@ def pefts_own_layers(model):
 
 
 def plain_logprobs(policy, ids, temperature=1.0):
-    """[len(ids) - 1, vocabulary] by the model's own forward pass on one sequence."""
+    """Log-probs [len(ids) - 1, vocabulary] by the model's own forward pass on one sequence."""
     network = policy.network
-    with network.placement.autocast(), pefts_own_layers(network.model):
+    with network.placement.autocast(), unfused_layers(network.model):
         logits = network.model(
             input_ids=torch.tensor([ids], device=network.placement.device)
         ).logits
     return (logits[0, :-1].float() / temperature).log_softmax(-1)
 
 
-def learner(network, loss, temperature, token_budget, prefix_tree=True, average="token", **terms):
-    reader = LogprobRunner(network, temperature, token_budget, prefix_tree)
-    return GradientAccumulator(reader, Objective(loss, **terms), average)
+def accumulator(
+    network, loss, temperature, token_budget, prefix_tree=True, average="token", **terms
+):
+    runner = LogprobRunner(network, temperature, token_budget, prefix_tree)
+    return GradientAccumulator(runner, Objective(loss, **terms), average)
 
 
 def take_gradient(policy):
@@ -195,8 +197,11 @@ def take_gradient(policy):
 
 
 def tolerance(name, device):
-    """Of a float32 gradient. Moving Qwen3.5's weights by their last bit moves its own by 3e-5, and
-    a GPU's kernels round differently for each shape of batch."""
+    """The relative error that rounding explains in a float32 gradient.
+
+    Changing the last bit of Qwen3.5's weights moves its gradient by 3e-5, and a GPU's kernels
+    round differently for each shape of batch.
+    """
     return 1e-4 if name.startswith(("qwen3.5", "qwen3_5")) and device == "cuda" else 1e-5
 
 

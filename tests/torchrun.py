@@ -26,7 +26,7 @@ def start(*arguments, ranks=2, machines=1, machine=0, port=None):
 
 
 def finish(process, succeeds=True):
-    """Its output."""
+    """Wait for the process, check its exit code, and return its output."""
     try:
         output, _ = process.communicate(timeout=400)
     finally:

@@ -59,9 +59,9 @@ def test_tailrl_equals_its_definition_in_exact_arithmetic(rewards):
 
 
 @pytest.mark.parametrize("name", ALL)
-@given(rewards=groups, dice=st.randoms(use_true_random=False))
-def test_order_does_not_matter_and_more_reward_never_gets_less(name, rewards, dice):
-    found, order = advantages(name, rewards), dice.sample(range(len(rewards)), len(rewards))
+@given(rewards=groups, rng=st.randoms(use_true_random=False))
+def test_order_does_not_matter_and_more_reward_never_gets_less(name, rewards, rng):
+    found, order = advantages(name, rewards), rng.sample(range(len(rewards)), len(rewards))
     assert advantages(name, [rewards[n] for n in order]) == pytest.approx(found[order], abs=1e-9)
     pairs = list(zip(rewards, found, strict=True))
     assert all(a >= b for r, a in pairs for s, b in pairs if r >= s)  # and so ties are equal
@@ -84,12 +84,12 @@ def test_equal_rewards_and_a_group_of_one_give_exact_zeros(name, reward, size):
 
 
 @pytest.mark.parametrize("name", ALL)
-@given(rewards=groups, gaps=st.lists(st.integers(0, 12), max_size=4))
-def test_unscored_members_get_none_and_change_no_one_elses(name, rewards, gaps):
+@given(rewards=groups, unscored_places=st.lists(st.integers(0, 12), max_size=4))
+def test_unscored_members_get_none_and_change_no_one_elses(name, rewards, unscored_places):
     from grpohub.training.batch import group_advantages
 
     patchy = list(rewards)
-    for place in gaps:
+    for place in unscored_places:
         patchy.insert(place, None)
     episodes = [gh.Episode(gh.Task("t", "?"), [], reward=reward) for reward in patchy]
     found = group_advantages(gh.get_advantage(name), episodes, {})

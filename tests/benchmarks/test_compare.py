@@ -31,10 +31,12 @@ def test_the_benchmark_gives_both_trainers_the_same_conversation(tmp_path):
     ]
     done = subprocess.run([sys.executable, SCRIPT, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    ours, theirs = (line.split("|") for line in done.stdout.splitlines() if "| multi" in line)
+    grpohub_row, trl_row = (
+        line.split("|") for line in done.stdout.splitlines() if "| multi" in line
+    )
     assert "of the limit" in done.stdout
     most = 2 * 8 * 4 * 8
-    assert [int(ours[4]), int(theirs[4])] == pytest.approx([most, most], rel=0.1)
+    assert [int(grpohub_row[4]), int(trl_row[4])] == pytest.approx([most, most], rel=0.1)
 
 
 @pytest.mark.long

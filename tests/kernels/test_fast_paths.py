@@ -54,7 +54,7 @@ def gradient(policy):
     def loss(batch):
         return -batch.advantages * batch.logprobs, {"entropy": batch.entropy}
 
-    metrics = tiny.learner(policy.network, loss, 0.7, 10_000).backward(groups_of_episodes())
+    metrics = tiny.accumulator(policy.network, loss, 0.7, 10_000).backward(groups_of_episodes())
     return torch.cat([tiny.take_gradient(policy), torch.tensor([metrics["loss/entropy"]])])
 
 

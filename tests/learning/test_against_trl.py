@@ -1,4 +1,4 @@
-"""One batch through TRL's GRPOTrainer and through the learner."""
+"""One batch through TRL's GRPOTrainer and through grpohub's trainer."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ datasets = pytest.importorskip("datasets")
 REWARDS = [0.0, 1.0, 0.25, 0.5, 1.0, 1.0, 0.0, 0.9]
 LIMIT = 12
 
-# TRL's settings, and the same as an advantage, a loss with its options, and the learner's terms.
+# TRL's settings, and the same as an advantage, a loss with its options, and the trainer's terms.
 VARIANTS = {
     "default": ({}, "grpo", "ppo", {}, {}),
     "dapo": ({"epsilon_high": 0.28}, "grpo", "ppo", {"high": 0.28}, {}),
@@ -39,7 +39,7 @@ CASES = [(name, "default") for name in tiny.MODELS] + [("llama", v) for v in lis
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize(("name", "variant"), CASES)
 def test_advantages_loss_and_gradient_equal_trls(name, variant, device, folder_of, tmp_path):
-    theirs, advantage, loss, options, terms = VARIANTS[variant]
+    trl_settings, advantage, loss, options, terms = VARIANTS[variant]
     policy = tiny.load_policy(name, folder_of, rank=0, device=device)
     if name == "no-cache":
         policy.network.model.__class__ = tiny.RecurrentWithGenerate
@@ -57,7 +57,7 @@ def test_advantages_loss_and_gradient_equal_trls(name, variant, device, folder_o
         gradient_checkpointing=False,
         use_cpu=device == "cpu",
         report_to="none",
-        **theirs,
+        **trl_settings,
     )
     trainer = trl.GRPOTrainer(
         policy.network.model,
@@ -74,7 +74,7 @@ def test_advantages_loss_and_gradient_equal_trls(name, variant, device, folder_o
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     batch = trainer._generate_and_score_completions([{"prompt": p} for p in "aaaabbbb"])
-    # Sampler log-probs some way off the learner's, so that the clip acts on both sides.
+    # Sampler log-probs some way off the trainer's, so that the clip acts on both sides.
     old = torch.zeros(batch["completion_ids"].shape, device=device)
     for row, (prompt, reply) in enumerate(zip(prompts, replies, strict=True)):
         exact = tiny.plain_logprobs(policy, prompt + reply, 0.7).detach()[len(prompt) - 1 :]
@@ -104,8 +104,8 @@ def test_advantages_loss_and_gradient_equal_trls(name, variant, device, folder_o
         )
         for n, reply in enumerate(replies)
     ]
-    learner = tiny.learner(policy.network, gh.get_loss(loss, **options), 0.7, 30, **terms)
-    metrics = learner.backward([samples[:4], samples[4:]])
+    accumulator = tiny.accumulator(policy.network, gh.get_loss(loss, **options), 0.7, 30, **terms)
+    metrics = accumulator.backward([samples[:4], samples[4:]])
     assert advantages == pytest.approx(batch["advantages"].tolist(), abs=1e-6)
     assert 0 < metrics["loss/capped" if loss == "cispo" else "loss/clipped"] < 1
     assert metrics["loss"] == pytest.approx(expected_loss.item(), abs=1e-5)

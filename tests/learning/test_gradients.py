@@ -1,4 +1,4 @@
-"""The learner against one plain forward pass for each sequence."""
+"""The trainer against one plain forward pass for each sequence."""
 
 import logging
 import random
@@ -35,7 +35,7 @@ def reference(policy, groups, entropy_bonus=0.0):
 
 
 def assert_same(policy, groups, expected, budget, loss=None, prefix_tree=True):
-    subject = tiny.learner(
+    subject = tiny.accumulator(
         policy.network, loss or gh.get_loss("ppo"), TEMPERATURE, budget, prefix_tree
     )
     assert subject.backward(groups)["loss"] == pytest.approx(expected[0], rel=1e-4)
@@ -92,7 +92,7 @@ def test_long_chains_attend_without_tiles_and_give_the_same_gradient(
 def test_linear_attention_takes_plain_batches_and_the_log_says_so(folder_of, caplog):
     network = tiny.load_policy("qwen3.5", folder_of).network
     with caplog.at_level(logging.INFO, "grpohub"):
-        tiny.learner(network, gh.get_loss("ppo"), 1.0, 100)
+        tiny.accumulator(network, gh.get_loss("ppo"), 1.0, 100)
     assert "plain batches, not a prefix tree: it has linear_attention layers" in caplog.text
 
 
@@ -100,14 +100,14 @@ def test_a_shared_prefix_runs_once(folder_of):
     policy, groups, fed = tiny.load_policy("llama", folder_of), groups_of_episodes(), []
     embedding = policy.network.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel()))
-    tiny.learner(policy.network, gh.get_loss("ppo"), 1.0, 10_000).backward(groups)
+    tiny.accumulator(policy.network, gh.get_loss("ppo"), 1.0, 10_000).backward(groups)
     branches = [branch for group in groups for sample in group for branch in sample.branches]
     assert fed == [len({tuple(b.ids[:n]) for b in branches for n in range(1, len(b.ids))})]
 
 
 def test_a_loss_that_averages_by_itself_is_refused(folder_of):
     network = tiny.load_policy("llama", folder_of).network
-    subject = tiny.learner(network, lambda batch: (batch.logprobs.mean(), {}), 1.0, 100)
+    subject = tiny.accumulator(network, lambda batch: (batch.logprobs.mean(), {}), 1.0, 100)
     with pytest.raises(gh.RunError, match=r"shape \[episodes, tokens\]"):
         subject.backward(groups_of_episodes())
 
@@ -124,7 +124,7 @@ def test_in_bfloat16_the_tree_is_as_near_to_float32_as_plain_passes_are(
     def gradient(precision, prefix_tree):
         policy = tiny.load_policy(name, folder_of, rank, device, precision)
         budget = 10_000 if prefix_tree else 1
-        tiny.learner(policy.network, smooth, 1.0, budget, prefix_tree).backward(
+        tiny.accumulator(policy.network, smooth, 1.0, budget, prefix_tree).backward(
             groups_of_episodes()
         )
         return tiny.take_gradient(policy)
@@ -176,7 +176,7 @@ def test_an_episode_of_16384_tokens_makes_no_tensor_of_its_square(device, tmp_pa
     policy = tiny.load_policy("llama", lambda name: folder, 4, device, precision)
     ids = [random.Random(n).randrange(tiny.vocabulary()) for n in range(length)]
     episode = Sample([Branch(ids, [9000, length - 1], [-6.0, -6.0])], 1.0)
-    subject = tiny.learner(policy.network, lambda batch: (-batch.logprobs, {}), 1.0, 768)
+    subject = tiny.accumulator(policy.network, lambda batch: (-batch.logprobs, {}), 1.0, 768)
     with Largest() as largest:
         subject.backward([[episode]])
     assert length * 32 <= largest.size < length**2 / 100
@@ -197,7 +197,7 @@ def test_an_episode_split_between_micro_batches_gives_the_same_gradient_and_metr
     loss = mixes_tokens if loss_name == "plugin" else gh.get_loss(loss_name, **options)
 
     def learn(budget):
-        subject = tiny.learner(policy.network, loss, 0.7, budget, prefix_tree, "sequence")
+        subject = tiny.accumulator(policy.network, loss, 0.7, budget, prefix_tree, "sequence")
         staleness = Staleness(0.2, 0.2)
         metrics = subject.backward([group[-1:] for group in groups], staleness)
         return metrics | staleness.metrics([staleness.take()]), tiny.take_gradient(policy)

@@ -38,24 +38,26 @@ def compare(folders, name, rank, device, recompute):
     for case, (given, budget, average) in cases.items():
         # GSPO's ratio is of the whole episode, whose branches here go to different ranks.
         loss = gh.get_loss("gspo", low=0.9, high=9) if case == "branches apart" else cispo
-        expected = tiny.learner(whole.network, loss, 0.7, 10_000, False, average).backward(given)
+        expected = tiny.accumulator(whole.network, loss, 0.7, 10_000, False, average).backward(
+            given
+        )
         gradient = tiny.take_gradient(whole)
-        reader = LogprobRunner(sharded.network, 0.7, budget, True, shards)
-        logprobs = reader.logprobs(given)
-        metrics = GradientAccumulator(reader, Objective(loss), average).backward(given)
+        runner = LogprobRunner(sharded.network, 0.7, budget, True, shards)
+        logprobs = runner.logprobs(given)
+        metrics = GradientAccumulator(runner, Objective(loss), average).backward(given)
         norm = shards.norms([p.grad for p in parameters]).norm()
         found = torch.cat([shards.whole(p.grad).flatten() for p in parameters])
         sharded.model.zero_grad()
         plain = LogprobRunner(whole.network, 0.7, 10_000, False).logprobs(given)
         tree = not sharded.network.no_tree
-        own = shares(units_of(given, budget, tree), budget, shards.count, tree)
+        rank_shares = shares(units_of(given, budget, tree), budget, shards.count, tree)
         yield {
             "case": f"{name}, rank {rank}, {case}",
             "gradient": tiny.relative_error(found, gradient),
             "norm": abs(float(norm / gradient.norm()) - 1),
             "loss": abs(metrics["loss"] / expected["loss"] - 1),
             "logprobs": tiny.relative_error(*map(_flat, (logprobs, plain))),
-            "episodes": [sum(map(len, share)) for share in own],
+            "episodes": [sum(map(len, share)) for share in rank_shares],
             "held": sum(shards.local(p).numel() for p in parameters) / len(gradient),
         }
 

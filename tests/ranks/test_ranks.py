@@ -39,25 +39,25 @@ def tensors(run, step):
 
 
 def assert_alike(run, other, step, tolerance=1e-3):
-    ours, theirs = tensors(run, step), tensors(other, step)
-    assert {k: (v.shape, v.dtype) for k, v in ours.items()} == {
-        k: (v.shape, v.dtype) for k, v in theirs.items()
+    found, expected = tensors(run, step), tensors(other, step)
+    assert {k: (v.shape, v.dtype) for k, v in found.items()} == {
+        k: (v.shape, v.dtype) for k, v in expected.items()
     }
-    for key, tensor in theirs.items():
-        assert (ours[key] - tensor).norm() <= tolerance * tensor.norm(), key
+    for key, tensor in expected.items():
+        assert (found[key] - tensor).norm() <= tolerance * tensor.norm(), key
 
 
 def test_shares_are_balanced_by_distinct_tokens_and_keep_groups_whole():
-    dice = random.Random(0)
+    rng = random.Random(0)
 
     def group(prompt, replies):
-        start = [dice.randrange(10**6) for _ in range(prompt)]
+        start = [rng.randrange(10**6) for _ in range(prompt)]
         return [Sample([Branch([*start, n, 0], [prompt], [0.0])], 1.0) for n in range(replies)]
 
     groups = [group(30, 8), group(92, 8), group(28, 2), group(30, 2)]  # 38, 100, 30 and 32 tokens
     units = units_of(groups, 200, tree=True)
     assert shares(units, 200, 2, tree=True) == [[units[1]], [units[0], units[3], units[2]]]
-    assert [sum(map(len, own)) for own in shares(units[1:2], 200, 2, tree=False)] == [4, 4]
+    assert [sum(map(len, share)) for share in shares(units[1:2], 200, 2, tree=False)] == [4, 4]
 
 
 @pytest.mark.long
@@ -96,9 +96,9 @@ def test_a_run_moves_between_several_ranks_and_one(sets, device, cli, llama, rea
     on_ranks("train", "--resume", "--out=run", "--steps=6")
     assert_alike("run", "one", 6)
     rows = (read_lines(Path(run, "metrics.jsonl")) for run in ("run", "one"))
-    for ours, theirs in zip(*rows, strict=True):
+    for found, expected in zip(*rows, strict=True):
         for key in ("reward/mean", "grad_norm", "loss/kl", "staleness/ratio_p99", "eval/reward"):
-            assert ours.get(key, 0) == pytest.approx(theirs.get(key, 0), rel=1e-3, abs=1e-6)
+            assert found.get(key, 0) == pytest.approx(expected.get(key, 0), rel=1e-3, abs=1e-6)
 
 
 @pytest.mark.long

@@ -19,8 +19,8 @@ STOPS = frozenset(range(0, 300, 9))
 
 
 def requests(temperature=1.0, lengths=(9, 14, 9), max_tokens=8, stop_ids=STOPS):
-    dice = random.Random(1)
-    prompts = [[5, 6, 7] + [dice.randrange(3, 250) for _ in range(n - 3)] for n in lengths]
+    rng = random.Random(1)
+    prompts = [[5, 6, 7] + [rng.randrange(3, 250) for _ in range(n - 3)] for n in lengths]
     return [
         Request(prompt, max_tokens, temperature, 10 * group + member, stop_ids)
         for group, prompt in enumerate(prompts)
@@ -28,7 +28,7 @@ def requests(temperature=1.0, lengths=(9, 14, 9), max_tokens=8, stop_ids=STOPS):
     ]
 
 
-def draw(rows, logits):
+def sample_next_tokens(rows, logits):
     append_tokens(rows, logits)
 
 
@@ -41,7 +41,7 @@ def plain(policy, request, completion):
 @pytest.mark.parametrize("temperature", [0.7, 1.0])
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
 @pytest.mark.parametrize("name", tiny.MODELS)
-def test_logprobs_equal_the_learners_over_several_turns(name, rank, temperature, device, folder_of):
+def test_logprobs_equal_the_trainers_over_several_turns(name, rank, temperature, device, folder_of):
     policy = tiny.load_policy(name, folder_of, rank, device)
     sampler, turn = LocalSampler(policy, max_rows=5), requests(temperature)
     episodes = [[] for _ in turn]
@@ -75,10 +75,10 @@ def test_greedy_output_equals_generate(name, device, folder_of):
         assert completion.cut_off == (completion.ids[-1] not in STOPS)
 
 
-def test_tokens_are_drawn_in_proportion_and_never_without_mass():
+def test_tokens_are_sampled_in_proportion_and_never_without_mass():
     logits = torch.tensor([-torch.inf, 0.0, 1.0, -torch.inf, 2.0, -torch.inf])
     rows = [Row(Request([1], 1, 0.7, seed, STOPS)) for seed in range(20_000)]
-    draw(rows, logits.expand(len(rows), -1))
+    sample_next_tokens(rows, logits.expand(len(rows), -1))
     shares = torch.tensor([row.ids[-1] for row in rows]).bincount(minlength=6) / len(rows)
     assert shares.tolist() == pytest.approx((logits / 0.7).softmax(0).tolist(), abs=0.01)
     assert shares[[0, 3, 5]].sum() == 0
@@ -86,7 +86,7 @@ def test_tokens_are_drawn_in_proportion_and_never_without_mass():
 
 def test_logits_that_are_not_finite_stop_the_run():
     with pytest.raises(gh.RunError, match="not finite"):
-        draw([Row(Request([1], 1, 1.0, 0, STOPS))], torch.tensor([[0.0, torch.nan]]))
+        sample_next_tokens([Row(Request([1], 1, 1.0, 0, STOPS))], torch.tensor([[0.0, torch.nan]]))
 
 
 @pytest.mark.parametrize(("rows", "tokens", "prefill"), [(1, 999, 999), (64, 70, 999), (3, 1, 4)])
@@ -126,7 +126,7 @@ def test_each_distinct_prefix_is_computed_once_across_turns(folder_of):
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
 @pytest.mark.parametrize("name", ["llama", "moe", "qwen3.5", "no-cache"])
-def test_its_weights_change_at_a_hand_over_and_only_then(name, rank, folder_of):
+def test_its_weights_change_at_a_weight_sync_and_only_then(name, rank, folder_of):
     policy, asked = tiny.load_policy(name, folder_of, rank), requests()[:1]
     sampler = LocalSampler(policy)
     (before,) = sampler.sample(asked)
@@ -165,13 +165,17 @@ def test_a_tiny_update_reaches_it_in_bfloat16(name, device, folder_of):
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "granite", "qwen3.5"])
-def test_in_bfloat16_it_agrees_with_the_learner_through_a_hand_over(name, rank, device, folder_of):
+def test_in_bfloat16_it_agrees_with_the_trainer_through_a_weight_sync(
+    name, rank, device, folder_of
+):
     policy = tiny.load_policy(name, folder_of, rank, device, "bfloat16")
     sampler, asked = LocalSampler(policy), requests(lengths=(9, 14, 300))
     for _ in range(2):
         pairs = zip(asked, sampler.sample(asked), strict=True)
-        gaps = [torch.tensor(c.logprobs) - torch.tensor(plain(policy, r, c)) for r, c in pairs]
-        assert torch.cat(gaps).abs().mean() < 0.05
+        differences = [
+            torch.tensor(c.logprobs) - torch.tensor(plain(policy, r, c)) for r, c in pairs
+        ]
+        assert torch.cat(differences).abs().mean() < 0.05
         policy.version += 1
         tiny.nudge(policy, 0.1)
         sampler.sync_weights(policy.weights())

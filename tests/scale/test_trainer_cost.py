@@ -1,4 +1,4 @@
-"""The learner's work at real batch sizes and lengths, counted on tiny models."""
+"""The trainer's work at real batch sizes and lengths, counted on tiny models."""
 
 import random
 
@@ -27,7 +27,7 @@ def test_a_prompt_of_6000_tokens_runs_once_for_its_group(tmp_path):
     passes = counting.forward_passes(policy)
     prompt = random_ids(6000, "prompt")
     group = [Sample([branch(prompt, [3 + n, *random_ids(20, n)])], 1.0) for n in range(8)]
-    tiny.learner(policy.network, gh.get_loss("ppo"), 1.0, 8192).backward([group])
+    tiny.accumulator(policy.network, gh.get_loss("ppo"), 1.0, 8192).backward([group])
     assert passes == [(1, 6000 + 8 * 20)]
 
 
@@ -42,22 +42,24 @@ def test_an_episode_with_many_branches_keeps_to_the_token_budget(name, loss, fol
         answer = random_ids(5, f"answer {turn}")
         branches.append(branch(history, random_ids(300, f"thinking {turn}") + answer))
         history = history + answer + random_ids(10, f"observation {turn}")
-    tiny.learner(policy.network, gh.get_loss(loss), 1.0, 2048).backward([[Sample(branches, 1.0)]])
+    tiny.accumulator(policy.network, gh.get_loss(loss), 1.0, 2048).backward(
+        [[Sample(branches, 1.0)]]
+    )
     padded_tokens = [rows * tokens for rows, tokens in passes]
     assert max(padded_tokens) <= 2048
     # Only a loss that mixes an episode's tokens needs a second pass over them.
-    rounds = 2 if loss == "gspo" else 1
-    assert sum(padded_tokens) < 1.1 * rounds * sum(len(branch.ids) for branch in branches)
+    passes = 2 if loss == "gspo" else 1
+    assert sum(padded_tokens) < 1.1 * passes * sum(len(branch.ids) for branch in branches)
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])
-def test_the_learner_runs_no_python_for_each_token(prefix_tree, folder_of):
+def test_the_trainer_runs_no_python_for_each_token(prefix_tree, folder_of):
     network = tiny.load_policy("llama", folder_of).network
     prompt = random_ids(20, "prompt")
     group = [Sample([branch(prompt, random_ids(1000, n))], 1.0) for n in range(16)]
-    learner = tiny.learner(network, gh.get_loss("ppo"), 1.0, 8192, prefix_tree)
+    accumulator = tiny.accumulator(network, gh.get_loss("ppo"), 1.0, 8192, prefix_tree)
     with counting.python_lines() as lines:
-        learner.backward([group])
+        accumulator.backward([group])
     assert lines.count < 16 * 1000
 
 
