@@ -10,7 +10,8 @@ import numpy as np
 from grpohub.api.tokens import Sample
 from grpohub.policy.tree import PrefixTree
 
-SIDE, TRIES = 2048, 8
+SIDE = 2048
+TRIES = 8
 
 
 def needed(config: Any, rank: int, samples: Sequence[Sample], forward_passes: int = 2) -> float:

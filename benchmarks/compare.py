@@ -67,9 +67,11 @@ def measure(
     name: str, model: str, steps: int, micro_batches: list[int]
 ) -> tuple[dict[str, list[Step]], float]:
     """Each trainer's steps but the first, which warms it up; and the machine's peak FLOP/s."""
-    context, peak_flops = multiprocessing.get_context("spawn"), 0.0
+    context = multiprocessing.get_context("spawn")
+    peak_flops = 0.0
     trainers = {"grpohub": None} | {f"TRL, micro-batch {size}": size for size in micro_batches}
-    pipes, taken = {}, {label: list[Step]() for label in trainers}
+    pipes = {}
+    taken = {label: list[Step]() for label in trainers}
     with tempfile.TemporaryDirectory() as scratch:
         try:
             for label, size in trainers.items():

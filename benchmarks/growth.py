@@ -29,7 +29,9 @@ def measure(workload: Workload, model: str, steps: int) -> tuple[float, float, f
     """The median seconds and TFLOP of the steps after the first, and the peak in GB."""
     import with_grpohub
 
-    ends, operations, peaks = [], [], []
+    ends = []
+    operations = []
+    peaks = []
 
     def step_done(tokens: int, needed: float) -> None:
         ends.append(time.perf_counter())

@@ -43,7 +43,8 @@ from grpohub.sampling.engine import Engine
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
 
-GROUP_SIZE, PROMPT_TOKENS = 8, 200
+GROUP_SIZE = 8
+PROMPT_TOKENS = 200
 ARITHMETIC = [
     (Network, "tree_states"),
     (Network, "logits"),
@@ -117,7 +118,9 @@ def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list
         Request(prompts[n // GROUP_SIZE], tokens, 1.0, n, frozenset())
         for n in range(episodes + GROUP_SIZE)
     ]
-    step_seconds, batch_sizes, cache_fill = [], [], []
+    step_seconds = []
+    batch_sizes = []
+    cache_fill = []
     decode_step = Engine._decode
 
     def timed_step(engine: Engine) -> None:

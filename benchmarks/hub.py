@@ -18,7 +18,8 @@ CHECKED = ("reverse-text", "gridworld", "gym:FrozenLake-v1", "gym:Taxi-v4", "sec
 
 def command(*arguments: object, path: Path | None = None) -> str:
     """A command's time and peak memory."""
-    began, variables = time.perf_counter(), os.environ | ({"PYTHONPATH": str(path)} if path else {})
+    began = time.perf_counter()
+    variables = os.environ | ({"PYTHONPATH": str(path)} if path else {})
     words = [sys.executable, "-m", "grpohub", *map(str, arguments)]
     quiet = subprocess.DEVNULL
     process = subprocess.Popen(words, env=variables, stdout=quiet, stderr=quiet)

@@ -52,9 +52,12 @@ def main(
     model: Annotated[str, typer.Option()] = MODEL,
     vllm: Annotated[str | None, typer.Option(help="The program of vLLM's CPU build.")] = None,
 ) -> None:
-    source, cpu, rank = Source(model), choose_placement("cpu"), workloads.LORA_RANK
+    source = Source(model)
+    cpu = choose_placement("cpu")
+    rank = workloads.LORA_RANK
     adapted = Policy(source, cpu, Lora(rank, 2 * rank, "all-linear", 0))
-    plain, local = Policy(source, cpu, frozen=True), LocalSampler(adapted)
+    plain = Policy(source, cpu, frozen=True)
+    local = LocalSampler(adapted)
 
     def sample_locally(prompts: list[list[int]]) -> int:
         local.sync_weights(adapted.weights())

@@ -23,7 +23,8 @@ import typer
 import grpohub as gh
 from memory import peak_bytes
 
-WORDS_IN_A_CHUNK, VOCABULARY = 300, 100_000
+WORDS_IN_A_CHUNK = 300
+VOCABULARY = 100_000
 # None of these matches, so each reads the whole corpus.
 PATTERNS = [
     "goodwill impairment",
@@ -74,7 +75,8 @@ def build(folder: Path) -> dict[str, float]:
 
 
 def use(folder: Path) -> dict[str, float]:
-    reopen, env = _seconds(_open, folder), _open(folder)
+    reopen = _seconds(_open, folder)
+    env = _open(folder)
     searches = [_seconds(env.bm25_search, task.data["query"]) for task in env.tasks("train")]
     greps = [_seconds(env.grep_corpus, pattern) for pattern in PATTERNS]
     return {

@@ -24,7 +24,8 @@ class Clock(Progress):
     """Runs from the end of the evaluation before training. Later evaluations count."""
 
     def __init__(self, target: float) -> None:
-        self._target, self.seconds = target, math.inf
+        self._target = target
+        self.seconds = math.inf
 
     def step(self, metrics: dict[str, Any]) -> None:
         if metrics["step"] == 0:

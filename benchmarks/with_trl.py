@@ -80,7 +80,8 @@ def train(
 @torch.no_grad()
 def _converse(workload: Workload, prompts: list[Any], trainer: Any) -> dict[str, Any]:
     """The same conversation as grpohub's, with one batched `generate` for each turn."""
-    tokenizer, eos = trainer.processing_class, trainer.processing_class.eos_token_id
+    tokenizer = trainer.processing_class
+    eos = trainer.processing_class.eos_token_id
     starts = tokenizer.apply_chat_template(prompts, add_generation_prompt=True, return_dict=False)
     tails: list[list[int]] = [[] for _ in starts]
     masks: list[list[int]] = [[] for _ in starts]
@@ -88,7 +89,8 @@ def _converse(workload: Workload, prompts: list[Any], trainer: Any) -> dict[str,
         rows = [start + tail for start, tail in zip(starts, tails, strict=True)]
         replies = _generate(trainer, rows)
         for tail, mask, reply in zip(tails, masks, replies, strict=True):
-            text, added = reply[: reply.index(eos)] if eos in reply else reply, []
+            text = reply[: reply.index(eos)] if eos in reply else reply
+            added = []
             reply = reply[: len(text) + 1]
             if turn < workload.turns:
                 said = workloads.observation(workload, tokenizer.decode(text))

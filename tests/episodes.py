@@ -15,16 +15,20 @@ def groups_of_episodes(prompt_length=9):
 
     def branch(*spans):
         """Spans alternate between given and sampled tokens."""
-        tokens, trained = [], []
+        tokens = []
+        trained = []
         for number, span in enumerate(spans):
             if number % 2:
                 trained += range(len(tokens), len(tokens) + len(span))
             tokens += span
         return Branch(tokens, trained, [rng.uniform(-7, -5) for _ in trained])
 
-    system, groups = ids(6), []
+    system = ids(6)
+    groups = []
     for _ in range(3):
-        prompt, first, seen = system + ids(prompt_length), ids(4), ids(3)
+        prompt = system + ids(prompt_length)
+        first = ids(4)
+        seen = ids(3)
         episodes = [
             [branch(prompt, first)],
             [branch(prompt, first)],

@@ -114,7 +114,8 @@ class Recurrent(transformers.PreTrainedModel):
         return CausalLMOutput(logits=self.out(self.states(input_ids)))
 
     def states(self, input_ids):
-        state, states = 0, []
+        state = 0
+        states = []
         for token in self.embed(input_ids).unbind(1):
             states.append(state := torch.tanh(self.mix(token + state)))
         return 3 * torch.stack(states, 1)

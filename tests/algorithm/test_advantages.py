@@ -48,7 +48,8 @@ def test_the_running_baseline_is_a_plain_mean_and_then_a_moving_one():
 
 @given(st.lists(st.floats(-100, 100), min_size=1, max_size=16))
 def test_tailrl_equals_its_definition_in_exact_arithmetic(rewards):
-    size, ladder = len(rewards), [0, *sorted(map(Fraction, rewards))]
+    size = len(rewards)
+    ladder = [0, *sorted(map(Fraction, rewards))]
 
     def weight(k):
         return sum((ladder[j] - ladder[j - 1]) / (size - j + 1) for j in range(1, k + 1))
@@ -61,7 +62,8 @@ def test_tailrl_equals_its_definition_in_exact_arithmetic(rewards):
 @pytest.mark.parametrize("name", ALL)
 @given(rewards=groups, rng=st.randoms(use_true_random=False))
 def test_order_does_not_matter_and_more_reward_never_gets_less(name, rewards, rng):
-    found, order = advantages(name, rewards), rng.sample(range(len(rewards)), len(rewards))
+    found = advantages(name, rewards)
+    order = rng.sample(range(len(rewards)), len(rewards))
     assert advantages(name, [rewards[n] for n in order]) == pytest.approx(found[order], abs=1e-9)
     pairs = list(zip(rewards, found, strict=True))
     assert all(a >= b for r, a in pairs for s, b in pairs if r >= s)  # and so ties are equal

@@ -19,7 +19,8 @@ sequences = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_s
 
 @given(sequences)
 def test_the_tree_has_one_node_for_each_distinct_prefix(rows):
-    tree, nodes = PrefixTree(), {}
+    tree = PrefixTree()
+    nodes = {}
     for row in rows:
         chain = tree.add(row)
         known = sum(tuple(row[: n + 1]) in nodes for n in range(len(row)))

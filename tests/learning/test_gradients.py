@@ -60,7 +60,8 @@ def test_the_gradient_equals_the_plain_one_whatever_the_budget(name, rank, devic
 def test_long_prompts_span_several_attention_blocks_and_head_chunks(name, folder_of, monkeypatch):
     monkeypatch.setitem(head.ROWS, "cpu", 7)
     monkeypatch.setattr(head, "TILE", (7, 50))
-    policy, groups = tiny.load_policy(name, folder_of), groups_of_episodes(prompt_length=450)
+    policy = tiny.load_policy(name, folder_of)
+    groups = groups_of_episodes(prompt_length=450)
     assert policy.network.plain_head == (name == "llama")
     assert_same(policy, groups, reference(policy, groups), 10_000)
 
@@ -73,7 +74,8 @@ def test_a_loss_can_use_the_gradient_of_the_entropy(name, rank, folder_of, monke
     def with_bonus(batch):
         return gh.get_loss("ppo")(batch)[0] - 0.5 * batch.entropy, {}
 
-    policy, groups = tiny.load_policy(name, folder_of, rank), groups_of_episodes()
+    policy = tiny.load_policy(name, folder_of, rank)
+    groups = groups_of_episodes()
     assert_same(policy, groups, reference(policy, groups, entropy_bonus=0.5), 60, with_bonus)
 
 
@@ -82,7 +84,8 @@ def test_a_loss_can_use_the_gradient_of_the_entropy(name, rank, folder_of, monke
 def test_long_chains_attend_without_tiles_and_give_the_same_gradient(
     name, keys_per_call, folder_of, monkeypatch
 ):
-    policy, groups = tiny.load_policy(name, folder_of), groups_of_episodes(prompt_length=300)
+    policy = tiny.load_policy(name, folder_of)
+    groups = groups_of_episodes(prompt_length=300)
     monkeypatch.setattr(chains, "LONGEST_TILED_CHAIN", 100)
     monkeypatch.setattr(chains, "TiledAttention", None)
     monkeypatch.setattr(varlen, "MAX_KEYS_PER_CALL", keys_per_call)
@@ -97,7 +100,9 @@ def test_linear_attention_takes_plain_batches_and_the_log_says_so(folder_of, cap
 
 
 def test_a_shared_prefix_runs_once(folder_of):
-    policy, groups, fed = tiny.load_policy("llama", folder_of), groups_of_episodes(), []
+    policy = tiny.load_policy("llama", folder_of)
+    groups = groups_of_episodes()
+    fed = []
     embedding = policy.network.model.get_input_embeddings()
     embedding.register_forward_pre_hook(lambda module, inputs: fed.append(inputs[0].numel()))
     tiny.accumulator(policy.network, gh.get_loss("ppo"), 1.0, 10_000).backward(groups)
@@ -138,8 +143,10 @@ def test_in_bfloat16_the_tree_is_as_near_to_float32_as_plain_passes_are(
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
 @pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3.5"])
 def test_recomputed_layers_keep_less_and_give_the_same_gradient(name, rank, device, folder_of):
-    policy, groups = tiny.load_policy(name, folder_of, rank, device), groups_of_episodes()
-    expected, kept = reference(policy, groups), []
+    policy = tiny.load_policy(name, folder_of, rank, device)
+    groups = groups_of_episodes()
+    expected = reference(policy, groups)
+    kept = []
 
     def keep(tensor):
         kept[-1] += tensor.numel()
@@ -192,7 +199,8 @@ def test_an_episode_split_between_micro_batches_gives_the_same_gradient_and_metr
         total = ((batch.logprobs + batch.entropy) * batch.mask).sum(-1, keepdim=True)
         return total.square() * batch.advantages, {"total": total.detach()}
 
-    policy, groups = tiny.load_policy("llama", folder_of), groups_of_episodes()
+    policy = tiny.load_policy("llama", folder_of)
+    groups = groups_of_episodes()
     options = {"low": 0.9, "high": 9.0} if loss_name == "gspo" else {}
     loss = mixes_tokens if loss_name == "plugin" else gh.get_loss(loss_name, **options)
 

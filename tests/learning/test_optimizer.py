@@ -17,7 +17,8 @@ def test_updates_equal_adamw_with_warm_up_on_clipped_gradients():
         ([0, -9.0], [0, -1.0], 0.1),
     ]
     for gradient, clipped, rate in steps:
-        parameter.grad, reference.grad = torch.tensor(gradient), torch.tensor(clipped)
+        parameter.grad = torch.tensor(gradient)
+        reference.grad = torch.tensor(clipped)
         adamw.param_groups[0]["lr"] = rate
         adamw.step()
         assert subject.step() == pytest.approx(math.hypot(*gradient))

@@ -22,11 +22,9 @@ def test_only_a_weight_that_fits_16_bits_is_stored_in_float16_and_it_computes_in
     in_features,
 ):
     torch.manual_seed(0)
-    weight, bias, x = (
-        torch.randn(24, in_features) / 20,
-        torch.randn(24),
-        torch.randn(1, 5, in_features),
-    )
+    weight = torch.randn(24, in_features) / 20
+    bias = torch.randn(24)
+    x = torch.randn(1, 5, in_features)
     assert matmul.from_float16(weight, bias) is None
     assert matmul.from_float16((weight * 1e7).bfloat16().float(), bias) is None
     weight = weight.bfloat16().float()
@@ -35,7 +33,8 @@ def test_only_a_weight_that_fits_16_bits_is_stored_in_float16_and_it_computes_in
 
 def test_a_large_weight_is_packed_in_parts(monkeypatch):
     monkeypatch.setattr(matmul, "MAX_PACKED_ELEMENTS", 1000)
-    weight, x = torch.randn(200, 10), torch.randn(1, 5, 10)
+    weight = torch.randn(200, 10)
+    x = torch.randn(1, 5, 10)
     assert tiny.relative_error(matmul.packed(weight, None)(x), x @ weight.T) < 1e-6
 
 
@@ -71,7 +70,8 @@ def test_the_trainers_gradient_is_pefts_with_the_private_operators_or_without(
     if not operators:
         monkeypatch.setattr(matmul, "_works", matmul._works.__wrapped__)
         monkeypatch.setattr(torch.ops, "mkldnn", object())
-    policy, ids = tiny.load_policy("llama", folder_of), list(range(5, 15))
+    policy = tiny.load_policy("llama", folder_of)
+    ids = list(range(5, 15))
     tiny.plain_logprobs(policy, ids)[range(9), ids[1:]].sum().backward()
     expected = tiny.take_gradient(policy)
     sample = Sample([Branch(ids, list(range(1, 10)), [0.0] * 9)], 1.0)
@@ -85,7 +85,8 @@ def test_the_trainers_gradient_is_pefts_with_the_private_operators_or_without(
 
 def test_recomputing_a_gated_layer_repeats_none_of_its_large_matmuls(folder_of):
     mlp = tiny.load_policy("llama", folder_of, rank=1).model.model.layers[0].mlp
-    x, counts = torch.randn(10, 32, requires_grad=True), []
+    x = torch.randn(10, 32, requires_grad=True)
+    counts = []
     for forward in (mlp.forward, lambda x: type(mlp).forward(mlp, x)):
         with FlopCounterMode(display=False, custom_mapping={torch.ops.aten.addmm_: _flops}) as mode:
             forward(x).sum().backward()

@@ -27,7 +27,8 @@ def compare(folders, name, rank, device, recompute):
     parameters = list(sharded.trainable.values())
     if recompute:
         recompute_layers(sharded.model)
-    groups, cispo = groups_of_episodes(), gh.get_loss("cispo")
+    groups = groups_of_episodes()
+    cispo = gh.get_loss("cispo")
     unrelated_branches = [group[3].branches[0] for group in groups[:2]]
     cases = {
         "uneven": (groups, 60, "token"),
@@ -67,7 +68,8 @@ def _flat(groups):
 
 
 if __name__ == "__main__":
-    folders, device = json.loads(sys.argv[1]), current_rank().device(sys.argv[2])
+    folders = json.loads(sys.argv[1])
+    device = current_rank().device(sys.argv[2])
     dist.init_process_group("gloo")
     if device != "cpu":
         torch.cuda.set_device(device)

@@ -39,7 +39,8 @@ def tensors(run, step):
 
 
 def assert_alike(run, other, step, tolerance=1e-3):
-    found, expected = tensors(run, step), tensors(other, step)
+    found = tensors(run, step)
+    expected = tensors(other, step)
     assert {k: (v.shape, v.dtype) for k, v in found.items()} == {
         k: (v.shape, v.dtype) for k, v in expected.items()
     }
@@ -64,7 +65,8 @@ def test_shares_are_balanced_by_distinct_tokens_and_keep_groups_whole():
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_ranks_give_the_gradient_of_one_process(device, folder_of):
     folders = {name: str(folder_of(name)) for name in ("llama", "moe", "gemma2", "qwen3.5")}
-    script, ranks = Path(__file__).with_name("gradients.py"), RANKS[device]
+    script = Path(__file__).with_name("gradients.py")
+    ranks = RANKS[device]
     torchrun.finish(torchrun.start(script, json.dumps(folders), device, ranks=ranks))
     rows = json.loads(Path("gradients.json").read_text())
     assert len(rows) == 40

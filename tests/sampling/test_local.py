@@ -43,7 +43,8 @@ def plain(policy, request, completion):
 @pytest.mark.parametrize("name", tiny.MODELS)
 def test_logprobs_equal_the_trainers_over_several_turns(name, rank, temperature, device, folder_of):
     policy = tiny.load_policy(name, folder_of, rank, device)
-    sampler, turn = LocalSampler(policy, max_rows=5), requests(temperature)
+    sampler = LocalSampler(policy, max_rows=5)
+    turn = requests(temperature)
     episodes = [[] for _ in turn]
     for number in range(3):
         for index, (request, done) in enumerate(zip(turn, sampler.sample(turn), strict=True)):
@@ -93,7 +94,8 @@ def test_logits_that_are_not_finite_stop_the_run():
 def test_limits_on_rows_cache_and_prefill_change_no_sample(
     rows, tokens, prefill, folder_of, monkeypatch
 ):
-    policy, asked = tiny.load_policy("gemma2", folder_of), requests(lengths=(9, 40, 9, 25))
+    policy = tiny.load_policy("gemma2", folder_of)
+    asked = requests(lengths=(9, 40, 9, 25))
     expected = LocalSampler(policy).sample(asked)
     monkeypatch.setattr(cache_budget, "PREFILL_TOKENS", prefill)
     sampler = LocalSampler(policy, rows, tokens * policy.network.cache_bytes_per_token)
@@ -104,7 +106,8 @@ def test_limits_on_rows_cache_and_prefill_change_no_sample(
 
 
 def test_final_turns_free_their_cache_for_waiting_rows_and_change_no_sample(folder_of):
-    policy, asked = tiny.load_policy("llama", folder_of), requests(lengths=[9] * 20)
+    policy = tiny.load_policy("llama", folder_of)
+    asked = requests(lengths=[9] * 20)
     keeping, freeing = (LocalSampler(policy, max_rows=6) for _ in range(2))
     expected = keeping.sample(asked)
     found = freeing.sample([replace(request, final=True) for request in asked])
@@ -116,7 +119,8 @@ def test_final_turns_free_their_cache_for_waiting_rows_and_change_no_sample(fold
 
 
 def test_each_distinct_prefix_is_computed_once_across_turns(folder_of):
-    sampler, turn = LocalSampler(tiny.load_policy("llama", folder_of)), requests(temperature=0.3)
+    sampler = LocalSampler(tiny.load_policy("llama", folder_of))
+    turn = requests(temperature=0.3)
     for _ in range(3):
         whole = [r.prompt + c.ids for r, c in zip(turn, sampler.sample(turn), strict=True)]
         turn = [replace(r, prompt=[*ids, 8, 8]) for r, ids in zip(turn, whole, strict=True)]
@@ -127,7 +131,8 @@ def test_each_distinct_prefix_is_computed_once_across_turns(folder_of):
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
 @pytest.mark.parametrize("name", ["llama", "moe", "qwen3.5", "no-cache"])
 def test_its_weights_change_at_a_weight_sync_and_only_then(name, rank, folder_of):
-    policy, asked = tiny.load_policy(name, folder_of, rank), requests()[:1]
+    policy = tiny.load_policy(name, folder_of, rank)
+    asked = requests()[:1]
     sampler = LocalSampler(policy)
     (before,) = sampler.sample(asked)
     policy.version += 1
@@ -149,7 +154,8 @@ def test_a_tiny_update_reaches_it_in_bfloat16(name, device, folder_of):
     halves = [p.data for key, p in policy.trainable.items() if "lora_B" in key]
     for half in halves:
         half.zero_()
-    sampler, asked = LocalSampler(policy), requests(stop_ids=frozenset())
+    sampler = LocalSampler(policy)
+    asked = requests(stop_ids=frozenset())
     before = sampler.sample(asked)
     for half in halves:
         half += 4e-5  # Adam's first step at this rate
@@ -169,7 +175,8 @@ def test_in_bfloat16_it_agrees_with_the_trainer_through_a_weight_sync(
     name, rank, device, folder_of
 ):
     policy = tiny.load_policy(name, folder_of, rank, device, "bfloat16")
-    sampler, asked = LocalSampler(policy), requests(lengths=(9, 14, 300))
+    sampler = LocalSampler(policy)
+    asked = requests(lengths=(9, 14, 300))
     for _ in range(2):
         pairs = zip(asked, sampler.sample(asked), strict=True)
         differences = [
@@ -183,7 +190,8 @@ def test_in_bfloat16_it_agrees_with_the_trainer_through_a_weight_sync(
 
 @pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a GPU")
 def test_cuda_replays_graphs_and_waits_for_the_gpu_as_often_with_any_number_of_rows(folder_of):
-    sampler, waits = LocalSampler(tiny.load_policy("llama", folder_of, device="cuda")), []
+    sampler = LocalSampler(tiny.load_policy("llama", folder_of, device="cuda"))
+    waits = []
     for rows in (8, 64):
         asked = [Request([5, 6, 7], 20, 1.0, seed, frozenset()) for seed in range(rows)]
         sampler.sample(asked)

@@ -21,7 +21,8 @@ def random_requests(lengths, max_tokens):
 
 def test_a_decode_step_visits_no_cached_tokens_when_the_cache_is_full(folder_of):
     policy = tiny.load_policy("llama", folder_of)
-    prompt_tokens, fitting_rows = 900, 8
+    prompt_tokens = 900
+    fitting_rows = 8
 
     def lines_for(max_tokens):
         capacity = fitting_rows * (prompt_tokens + max_tokens)
@@ -94,7 +95,8 @@ def test_a_thinking_reply_of_1000_tokens_takes_few_tokenizer_calls(tags_are_toke
     transcript = TemplateChat(tokenizer, {tiny.END}, {}).open()
     transcript.prompt([{"role": "user", "content": "hello"}])
     ids = tokenizer.encode(f"<think>\n{'xz' * 450}\n</think>\n\n{'q' * 100}")
-    decode, calls = tokenizer.decode, []
+    decode = tokenizer.decode
+    calls = []
     monkeypatch.setattr(tokenizer, "decode", lambda *a, **k: calls.append(1) or decode(*a, **k))
     reply = transcript.reply(Completion([*ids, tiny.END], [0.0] * (len(ids) + 1), cut_off=False))
     assert (reply.reasoning, reply.text) == ("xz" * 450, "q" * 100)

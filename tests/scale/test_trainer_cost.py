@@ -37,7 +37,8 @@ def test_a_prompt_of_6000_tokens_runs_once_for_its_group(tmp_path):
 def test_an_episode_with_many_branches_keeps_to_the_token_budget(name, loss, folder_of):
     policy = tiny.load_policy(name, folder_of)
     passes = counting.forward_passes(policy)
-    history, branches = random_ids(50, "prompt"), []
+    history = random_ids(50, "prompt")
+    branches = []
     for turn in range(20):
         answer = random_ids(5, f"answer {turn}")
         branches.append(branch(history, random_ids(300, f"thinking {turn}") + answer))
@@ -48,8 +49,8 @@ def test_an_episode_with_many_branches_keeps_to_the_token_budget(name, loss, fol
     padded_tokens = [rows * tokens for rows, tokens in passes]
     assert max(padded_tokens) <= 2048
     # Only a loss that mixes an episode's tokens needs a second pass over them.
-    passes = 2 if loss == "gspo" else 1
-    assert sum(padded_tokens) < 1.1 * passes * sum(len(branch.ids) for branch in branches)
+    passes_per_token = 2 if loss == "gspo" else 1
+    assert sum(padded_tokens) < 1.1 * passes_per_token * sum(len(branch.ids) for branch in branches)
 
 
 @pytest.mark.parametrize("prefix_tree", [True, False])

@@ -42,10 +42,12 @@ def call(url, body=None):
 
 class Served:
     def __init__(self, model):
-        self.model, self.process = str(model), None
+        self.model = str(model)
+        self.process = None
 
     def start(self):
-        port, log = torchrun.free_port(), Path(self.model).with_name("server.log")
+        port = torchrun.free_port()
+        log = Path(self.model).with_name("server.log")
         self.url = f"http://127.0.0.1:{port}"
         flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --enable-lora"
         flags += " --max-loras 3 --max-model-len 512 --logprobs-mode processed_logprobs"

@@ -100,7 +100,8 @@ def test_mistakes_show_before_a_model_loads(flag, message, cli):
 def test_updates_too_small_to_tell_add_up_until_they_show_and_noise_is_no_alarm():
     rng = np.random.default_rng(0)
     start, direction, noise = rng.normal(size=(3, 15))
-    stale, synced = WeightVerifier(exact=True), WeightVerifier(exact=True)
+    stale = WeightVerifier(exact=True)
+    synced = WeightVerifier(exact=True)
     verdicts = []
     for version in range(200):
         expected = start + 1e-5 * version * direction

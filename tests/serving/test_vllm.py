@@ -105,7 +105,8 @@ def test_a_weight_sync_works_while_the_server_is_busy_with_other_replies(train, 
 def test_a_group_and_all_its_turns_stay_on_one_of_several_servers(train, relay):
     fronts = [relay(), relay()]
     train(steps=1, settings={"sampling.url": ",".join(front.url for front in fronts)})
-    tokenizer, tasks = tiny.tokenizer(), []
+    tokenizer = tiny.tokenizer()
+    tasks = []
     for front in fronts:
         prompts = [body["prompt"] for route, body in front.calls if sampling(route, body)]
         assert len(prompts) == 2 * 8 * 2

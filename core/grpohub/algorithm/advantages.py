@@ -40,7 +40,8 @@ def tailrl(rewards: Vector) -> Vector:
 
     w(k) = the sum over j <= k of (r(j) - r(j - 1)) / (G - j + 1). TailRL, arXiv 2609.02987.
     """
-    size, order = len(rewards), rewards.argsort()
+    size = len(rewards)
+    order = rewards.argsort()
     # The rise from 0 to the lowest reward is shared by all, and so cancels.
     rises = np.diff(rewards[order], prepend=rewards.min())
     weights = np.empty_like(rewards)
@@ -77,7 +78,8 @@ def running_baseline(
     The mean is a plain one until 1 / `rate` groups are in. The first group is its own baseline.
     """
     mean = float(rewards[0] - _centred(rewards)[0])
-    baseline, groups = state.get("mean", mean), state.get("groups", 0) + 1
+    baseline = state.get("mean", mean)
+    groups = state.get("groups", 0) + 1
     state.update(mean=baseline + max(rate, 1 / groups) * (mean - baseline), groups=groups)
     return rewards - baseline
 

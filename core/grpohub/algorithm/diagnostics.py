@@ -31,7 +31,8 @@ class Staleness:
 
     def take(self) -> list[Tensor]:
         """Return the tokens that were added since the last call, and forget them."""
-        tokens, self._tokens = self._tokens, []
+        tokens = self._tokens
+        self._tokens = []
         return tokens
 
     def metrics(self, tokens_by_rank: Iterable[list[Tensor]]) -> dict[str, float | None]:
@@ -39,8 +40,10 @@ class Staleness:
         if not (tokens := [part for rank_tokens in tokens_by_rank for part in rank_tokens]):
             return {}
         log_ratio, advantage, rank = torch.cat(tokens, 1).double().numpy()
-        ratio, mass = np.exp(log_ratio.clip(max=20)), np.abs(advantage)
-        below, above = ratio < self._range[0], ratio > self._range[1]
+        ratio = np.exp(log_ratio.clip(max=20))
+        mass = np.abs(advantage)
+        below = ratio < self._range[0]
+        above = ratio > self._range[1]
         removed = mass * np.where(advantage > 0, above, below)
         parts = {"": mass >= 0, "/positive": advantage > 0, "/negative": advantage < 0}
         parts |= {f"/rank_{place:.0f}": rank == place for place in np.unique(rank)}

@@ -43,5 +43,6 @@ def _ratio(log_ratio: Tensor) -> Tensor:
 
 
 def _clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Losses:
-    unclipped, clipped = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
+    unclipped = ratio * advantages
+    clipped = ratio.clamp(1 - low, 1 + high) * advantages
     return -torch.minimum(unclipped, clipped), {"clipped": (clipped < unclipped).float()}

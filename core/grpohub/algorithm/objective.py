@@ -63,7 +63,8 @@ class Objective:
         if self.correction is not None:
             k = (batch.old_logprobs - batch.sampler_logprobs).exp()
             weight = self.correction(k)
-            losses, metrics["corrected"] = losses * weight, (weight != k).float()
+            losses = losses * weight
+            metrics["corrected"] = (weight != k).float()
         if self.kl_weight:
             assert batch.ref_logprobs is not None
             metrics["kl"] = kl = k3(batch.ref_logprobs - batch.logprobs)

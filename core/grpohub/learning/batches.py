@@ -11,7 +11,8 @@ from grpohub.policy.tree import Ints, PrefixTree, sequence_key
 # A branch that alone exceeds the budget sets the peak memory anyway, so a little more is
 # allowed on top of it: that keeps a long prompt from running once for each of its replies.
 OVERSIZE_ALLOWANCE = 1.25
-PACKING_SHARE_ON_CPU, PACKING_SHARE_ON_GPU = 0.3, 0.5
+PACKING_SHARE_ON_CPU = 0.3
+PACKING_SHARE_ON_GPU = 0.5
 """The share of the budget that different groups fill together. More would only cost memory."""
 
 

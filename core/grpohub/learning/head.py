@@ -22,9 +22,8 @@ def score(
     if needs_grad and not states.requires_grad:
         # Only the head trains, and `backward` must still run for it.
         states = states.detach().requires_grad_()
-    return _Score.apply(
-        states, targets, network, temperature, needs_grad and not network.head_trains
-    )
+    keep_grad = needs_grad and not network.head_trains
+    return _Score.apply(states, targets, network, temperature, keep_grad)
 
 
 class _Score(torch.autograd.Function):
@@ -46,11 +45,14 @@ class _Score(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         on_cpu_in_float32 = states.is_cpu and network.placement.dtype == torch.float32
         if network.kernels.log_softmax is not None:
-            scores, chunks = _by_fused_kernel, _chunks(states)
+            scores = _by_fused_kernel
+            chunks = _chunks(states)
         elif network.plain_head and on_cpu_in_float32:
-            scores, chunks = _by_tiles, _chunks(states, TILE[0])
+            scores = _by_tiles
+            chunks = _chunks(states, TILE[0])
         else:
-            scores, chunks = _by_whole_rows, _chunks(states)
+            scores = _by_whole_rows
+            chunks = _chunks(states)
         logprobs, entropies, state_grads = zip(
             *(
                 scores(network, states[rows], targets[rows], temperature, keep_grad)
@@ -63,7 +65,8 @@ class _Score(torch.autograd.Function):
         ctx.save_for_backward(
             states, targets, entropy, torch.cat(state_grads) if keep_grad else None
         )
-        ctx.network, ctx.temperature = network, temperature
+        ctx.network = network
+        ctx.temperature = temperature
         return torch.cat(logprobs), entropy
 
     @staticmethod
@@ -92,11 +95,14 @@ def _by_whole_rows(
     network: Network, states: Tensor, targets: Tensor, temperature: float, keep_grad: bool
 ) -> tuple[Tensor, Tensor, Any]:
     """Log-probs, entropies and, if they are to be kept, the log-probs' gradients."""
-    states, target, state_grad = states.detach().requires_grad_(keep_grad), targets[:, None], None
+    states = states.detach().requires_grad_(keep_grad)
+    target = targets[:, None]
+    state_grad = None
     with torch.set_grad_enabled(keep_grad):
         logits = network.logits(states)
     log_p, p = _distribution(logits, temperature)
-    logprobs, entropy = log_p.gather(1, target)[:, 0], -log_p.mul_(p).sum(-1)
+    logprobs = log_p.gather(1, target)[:, 0]
+    entropy = -log_p.mul_(p).sum(-1)
     if keep_grad:
         state_grad = torch.autograd.grad(logits, states, _minus_target(p, target))[0] / -temperature
     return logprobs, entropy, state_grad
@@ -123,21 +129,21 @@ def _by_tiles(
 
     A log-prob's gradient is its target's row of the weight, less the mean row under the policy.
     """
-    weight, x = network.model.get_output_embeddings().weight, states / temperature
+    weight = network.model.get_output_embeddings().weight
+    x = states / temperature
     running_max = x.new_full((len(x), 1), torch.finfo(x.dtype).min / 2)
-    running_sum, moment, mean = (
-        torch.zeros_like(running_max),
-        torch.zeros_like(running_max),
-        torch.zeros_like(x),
-    )
+    running_sum = torch.zeros_like(running_max)
+    moment = torch.zeros_like(running_max)
+    mean = torch.zeros_like(x)
     linear = matmul.onednn_linear if matmul.suits_onednn(x, weight) else torch.nn.functional.linear
     for weight_tile in weight.split(TILE[1]):
         logits = linear(x, weight_tile)
-        shift = running_max - (
-            running_max := torch.maximum(running_max, logits.amax(1, keepdim=True))
-        )
+        new_max = torch.maximum(running_max, logits.amax(1, keepdim=True))
+        shift = running_max - new_max
+        running_max = new_max
         # The logits are floored, because a CPU is many times slower on numbers near underflow.
-        p, decay = logits.sub_(running_max).clamp_(min=-60).exp(), shift.exp()
+        p = logits.sub_(running_max).clamp_(min=-60).exp()
+        decay = shift.exp()
         moment = (moment + running_sum * shift) * decay + logits.mul_(p).sum(1, keepdim=True)
         running_sum = running_sum * decay + p.sum(1, keepdim=True)
         if keep_grad:

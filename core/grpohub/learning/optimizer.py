@@ -39,9 +39,13 @@ class Optimizer:
         clip_by: str = "whole",
         shards: Shards | None = None,
     ) -> None:
-        self._parameters, self._shards = list(parameters), shards or Shards()
-        self._lr, self._warmup, self._schedule = lr, warmup, SCHEDULES[schedule]
-        self._clip, self._clip_per_parameter = clip, clip_by == "parameter"
+        self._parameters = list(parameters)
+        self._shards = shards or Shards()
+        self._lr = lr
+        self._warmup = warmup
+        self._schedule = SCHEDULES[schedule]
+        self._clip = clip
+        self._clip_per_parameter = clip_by == "parameter"
         self._optimizers: list[torch.optim.Optimizer] = []
         if matrices:
             # Muon's updates are scaled to AdamW's size, so that one learning rate suits both.

@@ -17,7 +17,8 @@ Value = TypeVar("Value")
 class Shards:
     """One process that holds everything. With more, all ranks must make the same calls."""
 
-    count, number = 1, 0
+    count = 1
+    number = 0
     is_sharded = False
 
     def run(self, forward: Callable[[], Value]) -> Value:
@@ -76,7 +77,9 @@ class Fsdp(Shards):
     def __init__(self, model: nn.Module, placement: Placement) -> None:
         from torch.distributed import fsdp, tensor
 
-        self.count, self.number, self._tensors = dist.get_world_size(), dist.get_rank(), tensor
+        self.count = dist.get_world_size()
+        self.number = dist.get_rank()
+        self._tensors = tensor
         kind = placement.device.type
         self._group = dist.new_group(backend="nccl" if kind == "cuda" else "gloo")
         # Autocast would keep a 16-bit copy of every layer until the backward pass.

@@ -47,7 +47,8 @@ def with_adapter_output(layer: Any, base: Callable[[Tensor], Tensor]) -> Callabl
     """A forward pass without gradients that adds the layer's adapter to the output of `base`."""
     down, up, scale = _factors(layer)
     # These are views, so they follow in-place weight updates.
-    down, up = down.detach().T, up.detach().T
+    down = down.detach().T
+    up = up.detach().T
 
     def forward(x: Tensor) -> Tensor:
         output = base(x)

@@ -49,11 +49,8 @@ class _AddFrozen(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        return (
-            gradient,
-            onednn_linear(gradient, ctx.weight.T) if ctx.needs_input_grad[1] else None,
-            None,
-        )
+        grad_x = onednn_linear(gradient, ctx.weight.T) if ctx.needs_input_grad[1] else None
+        return gradient, grad_x, None
 
 
 def packed(weight: Tensor, bias: Tensor | None) -> Matmul:
@@ -81,16 +78,12 @@ def from_float16(weight: Tensor, bias: Tensor | None) -> Matmul | None:
     if in_features < BLOCK or not 0 < in_features % BLOCK <= BLOCK // 4:
         return _from_float16(weight, bias)
     cut = in_features - in_features % BLOCK
-    head_columns, tail_columns = (
-        _from_float16(weight[:, :cut], bias),
-        weight.detach()[:, cut:].T.contiguous(),
-    )
+    main_matmul = _from_float16(weight[:, :cut], bias)
+    tail_weight = weight.detach()[:, cut:].T.contiguous()
 
     def multiply(x: Tensor) -> Tensor:
         rows = x.reshape(-1, in_features)
-        return (
-            head_columns(rows[:, :cut]).addmm_(rows[:, cut:], tail_columns).view(*x.shape[:-1], -1)
-        )
+        return main_matmul(rows[:, :cut]).addmm_(rows[:, cut:], tail_weight).view(*x.shape[:-1], -1)
 
     return multiply
 
@@ -116,7 +109,9 @@ def _from_float16(weight: Tensor, bias: Tensor | None) -> Matmul:
 @functools.cache
 def _works(make: Callable[[Tensor, Tensor | None], Matmul]) -> bool:
     # The input needs more than 16 bits, so a library that rounds it too fails.
-    weight, bias, x = torch.arange(6.0).view(2, 3), torch.ones(2), torch.full((1, 3), 1 + 2**-16)
+    weight = torch.arange(6.0).view(2, 3)
+    bias = torch.ones(2)
+    x = torch.full((1, 3), 1 + 2**-16)
     try:
         with warnings.catch_warnings(action="ignore"):
             return torch.equal(make(weight, bias)(x), x @ weight.T + bias)

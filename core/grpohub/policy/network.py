@@ -89,7 +89,8 @@ class Network:
         """
         if self.body_output is None:
             return states.float()
-        body, output = self.model.base_model, self.body_output(last_hidden_state=states[None])
+        body = self.model.base_model
+        output = self.body_output(last_hidden_state=states[None])
         body.forward = lambda *args, **kwargs: output
         try:
             ids = torch.zeros(1, len(states), dtype=torch.long, device=states.device)

@@ -66,10 +66,13 @@ class Policy:
         all_weights = lora is None and not frozen
         dtype = torch.float32 if all_weights else placement.dtype
         model, self.tokenizer = load_base(source, dtype, needs_template)
-        self.source, self.placement, self.version = source, placement, 0
+        self.source = source
+        self.placement = placement
+        self.version = 0
         self._adapter = _with_adapter(model, source, lora)
         if all_weights and self._adapter is not None:
-            model, self._adapter = self._adapter.merge_and_unload().requires_grad_(True), None
+            model = self._adapter.merge_and_unload().requires_grad_(True)
+            self._adapter = None
         if frozen and self._adapter is None:
             model.requires_grad_(False)
         # Dropout stays off: with it, the trainer would score a policy that nothing sampled from.
@@ -160,7 +163,8 @@ class Policy:
                 file = str(folder / "model.safetensors")
                 safetensors.torch.save_model(self.model, file, {"format": "pt"})
             else:
-                state, deduplicated = self.model.state_dict(), dict(self.model.named_parameters())
+                state = self.model.state_dict()
+                deduplicated = dict(self.model.named_parameters())
                 state |= {
                     name: t.clone()
                     for name, t in state.items()

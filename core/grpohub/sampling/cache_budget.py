@@ -9,7 +9,8 @@ from grpohub.policy.network import Network
 
 log = logging.getLogger(__name__)
 
-PREFILL_TOKENS, PREFILL_TOKENS_ON_CUDA = 1024, 8192
+PREFILL_TOKENS = 1024
+PREFILL_TOKENS_ON_CUDA = 8192
 DEFAULT_BYTES = 2**31
 """The KV cache budget on a device that does not report its free memory."""
 SHARE_OF_FREE_MEMORY = 0.9

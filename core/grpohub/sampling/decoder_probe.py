@@ -14,7 +14,8 @@ from grpohub.sampling.cuda_graphs import SMALLEST_BATCH, forbidding_host_syncs
 from grpohub.sampling.decoders import Decoder, DecodeStep, PagedDecoder, PlainDecoder
 
 CUDA_GRAPHS = "CUDA graphs"
-_ROWS, _STEPS = SMALLEST_BATCH, 3
+_ROWS = SMALLEST_BATCH
+_STEPS = 3
 
 
 @torch.inference_mode()

@@ -217,7 +217,8 @@ def _split_chains(chains: list[Chain], budget: int) -> Iterator[list[Chain]]:
     room = budget
     for path, tokens in chains:
         while len(tokens):
-            taken, tokens = tokens[:room], tokens[room:]
+            taken = tokens[:room]
+            tokens = tokens[room:]
             part.append(Chain(path[: len(path) - len(tokens)], taken))
             room -= len(taken)
             if not room:

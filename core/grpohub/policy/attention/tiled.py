@@ -20,7 +20,8 @@ from grpohub.policy.tree import Chain
 BLOCK_QUERIES = 192
 BLOCK_PATHS = 8
 SHORT_PATH = 96
-PADDING_ON_CPU, PADDING_ON_GPU = 1.3, 4.0
+PADDING_ON_CPU = 1.3
+PADDING_ON_GPU = 4.0
 """How much a tile may grow by padding. On a GPU, another call costs more than padding does."""
 
 
@@ -100,7 +101,8 @@ def _attend(
 
 def _tile(blocks: list[_Block], start: int, device: torch.device) -> Tile:
     counts = np.array([len(block.distance) for block in blocks])
-    height, width = int(counts.max()), max(len(block.nodes) for block in blocks)
+    height = int(counts.max())
+    width = max(len(block.nodes) for block in blocks)
     # Padding repeats real queries and keys, so it never reads an unwritten cache entry.
     rows = np.minimum(np.arange(height), counts[:, None] - 1)
     nodes = np.empty((len(blocks), width), dtype=np.int64)
@@ -136,7 +138,8 @@ def _can_join(run: list[_Piece], piece: _Piece) -> bool:
     if len(run) == BLOCK_PATHS or sum(p.queries for p in run) + piece.queries > max_queries:
         return False
     # Two paths that meet at one node are the same all the way up to it.
-    middle, last = len(piece.path) // 2, run[-1].path
+    middle = len(piece.path) // 2
+    last = run[-1].path
     return len(piece.path) <= SHORT_PATH or (
         middle < len(last) and last[middle] == piece.path[middle]
     )
@@ -161,10 +164,16 @@ def _tiles(blocks: list[_Block], padding: float) -> Iterator[list[_Block]]:
     height = width = area = 0
     for block in blocks:
         # A few queries cost as much as one, and a few keys less than another call.
-        queries, keys = max(len(block.distance), BLOCK_PATHS), max(len(block.nodes), SHORT_PATH)
-        height, width, area = max(height, queries), max(width, keys), area + queries * keys
+        queries = max(len(block.distance), BLOCK_PATHS)
+        keys = max(len(block.nodes), SHORT_PATH)
+        height = max(height, queries)
+        width = max(width, keys)
+        area = area + queries * keys
         if (len(tile) + 1) * height * width > padding * area:
             yield tile
-            tile, height, width, area = [], queries, keys, queries * keys
+            tile = []
+            height = queries
+            width = keys
+            area = queries * keys
         tile.append(block)
     yield tile

@@ -28,7 +28,8 @@ class Fingerprints:
     """Computes the trainer's log-probs of the fixed text, for any version of the weights."""
 
     def __init__(self, policy: Policy, trainer_logprobs: TrainerLogprobs) -> None:
-        self._policy, self._trainer_logprobs = policy, trainer_logprobs
+        self._policy = policy
+        self._trainer_logprobs = trainer_logprobs
         self.ids: list[int] = policy.tokenizer.encode(TEXT)[:TOKENS]
 
     def compute(self, weights: Weights) -> Fingerprint:

@@ -49,7 +49,8 @@ class ServerRequirements:
 
     def problems(self, info: Mapping[str, Any]) -> Iterator[str]:
         """Each requirement that a server fails, given its response to /server_info."""
-        model, lora = info["vllm_config"]["model_config"], info["vllm_config"]["lora_config"]
+        model = info["vllm_config"]["model_config"]
+        lora = info["vllm_config"]["lora_config"]
         if (mode := model["logprobs_mode"]) != "processed_logprobs":
             yield f"its --logprobs-mode is {mode}, which leaves the temperature out"
         if model["max_model_len"] < self.context:

@@ -106,7 +106,8 @@ def _has_other_architecture(served: str, policy_config: Any) -> bool:
         )
     except (OSError, ValueError):
         return False
-    served_config, policy_config = served_config.get_text_config(), policy_config.get_text_config()
+    served_config = served_config.get_text_config()
+    policy_config = policy_config.get_text_config()
     return any(
         getattr(served_config, key, None) != getattr(policy_config, key, None)
         for key in _ARCHITECTURE_FIELDS

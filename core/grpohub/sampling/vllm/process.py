@@ -58,7 +58,8 @@ class LaunchConfig:
         if not gpus and self.device.type == "cuda":
             gpus = [self.device.index or 0]
         if gpus:
-            count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+            count = torch.cuda.device_count()
+            named = os.environ.get("CUDA_VISIBLE_DEVICES")
             if max(gpus) >= count:
                 raise UsageError(f"vllm.devices names GPU {max(gpus)}, but there are {count}.")
             visible = named.split(",") if named else list(map(str, range(count)))
@@ -72,7 +73,8 @@ class ServerProcess:
     def __init__(self, launch: LaunchConfig, requirements: ServerRequirements) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        command, variables = launch.command(requirements, port), launch.variables(requirements)
+        command = launch.command(requirements, port)
+        variables = launch.variables(requirements)
         self.url = f"http://127.0.0.1:{port}"
         with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as output:
             self.log = Path(output.name)

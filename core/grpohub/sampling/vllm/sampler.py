@@ -36,15 +36,18 @@ class VllmSampler:
         folder: Path | None,
         retry: RetryConfig,
     ) -> None:
-        self._policy, self._fingerprints = policy, Fingerprints(policy, trainer_logprobs)
+        self._policy = policy
+        self._fingerprints = Fingerprints(policy, trainer_logprobs)
         self._servers: list[Server] = []
         self._connections: list[Connection] = []
         self._updates: list[WeightUpdate] = []
-        self._numbers, self._process = itertools.count(), None
+        self._numbers = itertools.count()
+        self._process = None
         self.version: int | None = None
         self.max_context = 0
         """The most tokens that every server takes."""
-        self._loop, self._closed = asyncio.new_event_loop(), False
+        self._loop = asyncio.new_event_loop()
+        self._closed = False
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         with contextlib.ExitStack() as stack:
             self._folder = _new_folder(folder)
@@ -64,7 +67,8 @@ class VllmSampler:
 
     def sync_weights(self, weights: Weights) -> None:
         """Send the weights to every server, and return once each has passed verification."""
-        policy, folder = self._policy, self._folder / str(next(self._numbers))
+        policy = self._policy
+        folder = self._folder / str(next(self._numbers))
         kind: Any = "adapter" if policy.lora_rank else "all" if weights.tensors else "served"
         fingerprint = self._fingerprints.compute(weights)
         update = WeightUpdate(weights.version, kind, folder, self._fingerprints.ids, fingerprint)

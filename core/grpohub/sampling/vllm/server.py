@@ -60,13 +60,17 @@ class Server:
     def __init__(
         self, connection: Connection, model: str, retry: RetryConfig, exact: bool, seeded: bool
     ) -> None:
-        self._connection, self._model, self._retry = connection, model, retry
-        self._verifier, self._seeded = WeightVerifier(exact), seeded
+        self._connection = connection
+        self._model = model
+        self._retry = retry
+        self._verifier = WeightVerifier(exact)
+        self._seeded = seeded
         self._update: WeightUpdate | None = None
         self._failures = 0
         self._failures_at_sync = 0
         """While this lags `_failures`, the server may have restarted, so weights are resent."""
-        self._sync_lock, self._request_ended = asyncio.Lock(), asyncio.Event()
+        self._sync_lock = asyncio.Lock()
+        self._request_ended = asyncio.Event()
         self._in_flight = Counter[WeightUpdate]()
         self._adapters: list[WeightUpdate] = []
 
@@ -121,7 +125,9 @@ class Server:
         raise RunError(f"vLLM at {name} did not {task} within vllm.timeout = {seconds:g} s.")
 
     async def _load_weights(self, update: WeightUpdate) -> None:
-        post, failures, path = self._connection.post, self._failures, str(update.folder)
+        post = self._connection.post
+        failures = self._failures
+        path = str(update.folder)
         if update.kind == "adapter":
             if update not in self._adapters:
                 self._adapters.append(update)
@@ -147,7 +153,8 @@ class Server:
         found = await self._fingerprint(update)
         if mismatch := self._verifier.mismatch(found, update.fingerprint):
             raise self._stale_error(update, mismatch)
-        self._update, self._failures_at_sync = update, failures
+        self._update = update
+        self._failures_at_sync = failures
         await self.unload_adapters()
 
     async def _fingerprint(self, update: WeightUpdate) -> Fingerprint:
@@ -155,7 +162,8 @@ class Server:
 
         With LoRA, asking for `prompt_logprobs` instead can crash a busy server.
         """
-        ids, body = update.ids, {"max_tokens": 1, "temperature": 1.0, "logprobs": 0}
+        ids = update.ids
+        body = {"max_tokens": 1, "temperature": 1.0, "logprobs": 0}
         prompts = [ids[:end] for end in range(1, len(ids))]
         choices = await self._post_completions(
             update, prompt=prompts, logprob_token_ids=[*{*ids}], **body
@@ -229,7 +237,8 @@ class Server:
         return answer["choices"]
 
     def _completion(self, request: Request, choice: dict[str, Any], version: int) -> Completion:
-        ids, logprobs = choice["token_ids"], choice["logprobs"]["token_logprobs"]
+        ids = choice["token_ids"]
+        logprobs = choice["logprobs"]["token_logprobs"]
         ended = bool(ids) and ids[-1] in request.stop_ids
         if choice["finish_reason"] not in ("stop", "length"):
             raise ServerError(f"it ended a reply with {choice['finish_reason']!r}")
