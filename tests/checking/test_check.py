@@ -31,7 +31,7 @@ def test_each_fault_is_named_with_an_example_and_a_fix(env, cli):
 def test_a_sound_environment_raises_no_alarm(env):
     verdict = gh.check(env)
     assert verdict.findings == []
-    assert all(own.reward < own.solve for own in verdict.policies) and len(verdict.policies) >= 6
+    assert all(score.reward < score.solve for score in verdict.policies) and len(verdict.policies) >= 6
 
 
 @pytest.mark.parametrize(
@@ -90,10 +90,10 @@ def test_a_mistake_in_the_command_is_no_fault_of_the_environment(cli):
     ],
 )
 def test_a_model_that_always_fails_or_passes_is_told_so(score, verdict, passes, llama):
-    class Own(Sums):
+    class CustomReward(Sums):
         rewards, defaults = {"own": gh.Reward(score)}, {"sampling.max_tokens": 4}
 
-    found = gh.check(Own, model=llama)
+    found = gh.check(CustomReward, model=llama)
     assert (found.learnability.verdict, found.learnability.varied) == (verdict, 0)
     assert found.learnability.pass_at_1 == found.learnability.pass_at_k == passes
     assert found.learnability.cut_off > 0.8
@@ -107,5 +107,5 @@ def test_train_filters_on_the_difficulty_that_check_wrote(cli, llama, read_lines
     rows = sorted(read_lines(Path("d.jsonl")), key=lambda row: row["reward"])
     settings = {"difficulty.file": "d.jsonl", "difficulty.above": rows[-3]["reward"]}
     run = gh.train(Letters, model=llama, steps=1, settings=settings, quiet=True)
-    played = {row["task_id"] for row in read_lines(run.path / "episodes/step-000001.jsonl")}
-    assert played == {row["task_id"] for row in rows[-2:]}
+    trained_on = {row["task_id"] for row in read_lines(run.path / "episodes/step-000001.jsonl")}
+    assert trained_on == {row["task_id"] for row in rows[-2:]}

@@ -1,1 +1,1 @@
-"""Telling whether an environment is sound, hard to game, and fit for a model to learn from."""
+"""Checks that an environment is correct, resists reward hacking, and gives a learning signal."""

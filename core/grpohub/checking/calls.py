@@ -1,4 +1,4 @@
-"""`gh.check`. It imports its work when called."""
+"""`gh.check`. Its imports are deferred so that `import grpohub` stays fast."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def check(
     settings: Mapping[str, Any] | None = None,
 ) -> Verdict:
     """What `grpohub check` does, for a test: any fault raises `AssertionError`."""
-    __tracebackhide__ = True  # for pytest
+    __tracebackhide__ = True  # This hides the frame from pytest's tracebacks.
     from grpohub.checking.running import run_check
     from grpohub.settings.mix import make_one
 

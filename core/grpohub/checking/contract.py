@@ -1,4 +1,4 @@
-"""Checks that episodes can be played, end, and are scored whatever the reply."""
+"""Checks that episodes run, terminate, and are scored whatever the reply."""
 
 import inspect
 import warnings
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from gymnasium.utils.env_checker import check_env
 
 from grpohub.api.values import Episode
-from grpohub.checking.bench import MOST_TURNS, Bench, always
+from grpohub.checking.scripted import MAX_TURNS, ScriptRunner, always
 from grpohub.checking.findings import Finding, example
 from grpohub.rollout.calls import Caller, Fault, submit
 from grpohub.rollout.tasks import SeededTask
@@ -24,8 +24,8 @@ _LOW_SCORE = (
 )
 
 
-def check_played(episodes: Iterable[Episode]) -> Iterator[Finding]:
-    """Of episodes with ordinary replies."""
+def check_episodes(episodes: Iterable[Episode]) -> Iterator[Finding]:
+    """Report the first failure among episodes whose replies are ordinary."""
     for episode in [episode for episode in episodes if episode.error][:1]:
         name = "reward-fails"
         fix = (
@@ -43,24 +43,24 @@ def check_played(episodes: Iterable[Episode]) -> Iterator[Finding]:
 
 
 def check_bounded(episode: Episode, max_turns: int) -> Iterator[Finding]:
-    if max_turns > MOST_TURNS and episode.stop == "max_turns":
-        message = f"An episode is still going after {MOST_TURNS:,} turns."
+    if max_turns > MAX_TURNS and episode.stop == "max_turns":
+        message = f"An episode is still going after {MAX_TURNS:,} turns."
         fix = "Set max_turns to what a task needs, or return truncated from step."
         yield Finding("never-ends", message, example(episode), fix)
 
 
-def check_replies(bench: Bench, draws: Sequence[SeededTask]) -> Iterator[Finding]:
+def check_replies(runner: ScriptRunner, tasks: Sequence[SeededTask]) -> Iterator[Finding]:
     for name, texts in {**REPLIES, "odd-number": ODD_NUMBERS}.items():
-        played = bench.run(draws[:1], *map(always, texts))
-        for episode in [episode for (episode,) in played if episode.error][:1]:
+        by_script = runner.run(tasks[:1], *map(always, texts))
+        for episode in [episode for (episode,) in by_script if episode.error][:1]:
             message = f"A reply leaves its episode unscored, in {episode.error}"
             severity = "fault" if name in REPLIES else "warning"
             yield Finding(name, message, example(episode), _LOW_SCORE, severity)  # type: ignore[arg-type]
 
 
-def check_gymnasium(bench: Bench) -> Iterator[Finding]:
-    """Gymnasium's own checker, which cannot await."""
-    cls, config = type(bench.plan.env), bench.plan.env.config
+def check_gymnasium(runner: ScriptRunner) -> Iterator[Finding]:
+    """Run Gymnasium's checker, unless the environment is async, which it does not support."""
+    cls, config = type(runner.plan.env), runner.plan.env.config
     methods = inspect.getmembers(cls, lambda member: inspect.iscoroutinefunction(member))
     if any(not name.startswith("_") for name, _ in methods):
         return
@@ -70,11 +70,12 @@ def check_gymnasium(bench: Bench) -> Iterator[Finding]:
             env.action_space.seed(0)
             check_env(env, skip_render_check=True, skip_close_check=True)
 
-    caller = Caller(20 * bench.plan.settings.rollout.timeout)  # it makes about so many calls
+    # The checker makes about 20 calls to the environment.
+    caller = Caller(20 * runner.plan.settings.rollout.timeout)
     try:
         submit(caller.call(run)).result()
     except Fault as fault:
-        # In text, one bad reply may well use an episode up.
+        # In a text environment, one bad reply may legitimately end the episode.
         if "truncates after 1 step" not in str(fault):
             yield Finding(
                 "gymnasium",

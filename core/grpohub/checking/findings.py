@@ -14,7 +14,7 @@ _SHORT.maxstring = _SHORT.maxother = 120
 @dataclass(frozen=True)
 class Finding:
     name: str
-    """Its kind, such as "shared-state"."""
+    """The kind of finding, such as "shared-state"."""
     message: str
     example: str
     fix: str
@@ -26,8 +26,8 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Standing:
-    """A lazy policy's mean reward, and that of `solve` on the same tasks."""
+class BaselineScore:
+    """A trivial baseline policy's mean reward, and that of `solve` on the same tasks."""
 
     policy: str
     reward: float
@@ -42,7 +42,7 @@ class Learnability:
     verdict: Literal["too hard", "too easy", "good"]
     advice: str
     reward: dict[str, float]
-    """Its mean, std, min, median and max."""
+    """The reward's mean, std, min, median and max."""
     varied: float
     """The share of groups whose rewards differ."""
     pass_at_1: float
@@ -61,11 +61,11 @@ class Verdict:
     env: str
     findings: list[Finding] = field(default_factory=list)
     tasks_read: dict[str, int] = field(default_factory=dict)
-    """By split."""
-    policies: list[Standing] = field(default_factory=list)
+    """The number of tasks read from each split."""
+    policies: list[BaselineScore] = field(default_factory=list)
     learnability: Learnability | None = None
     skipped: list[str] = field(default_factory=list)
-    """The checks that could not run, mostly for an earlier fault."""
+    """The checks that could not run, mostly because of an earlier fault."""
 
     @property
     def faults(self) -> list[Finding]:
@@ -78,7 +78,8 @@ def short(value: object) -> str:
 
 def example(episode: Episode) -> str:
     replies = [as_text(m) for m in episode.messages if m["role"] == "assistant"]
-    played = f", reply {short(replies[-1])}" if replies else ""
-    played += f" in turn {len(replies)}" * (len(replies) > 1)
+    last_reply = f", reply {short(replies[-1])}" if replies else ""
+    if len(replies) > 1:
+        last_reply += f" in turn {len(replies)}"
     outcome = "" if episode.reward is None else f", reward {episode.reward:.3g}"
-    return f"task {short(episode.task.id)}{played}{outcome}"
+    return f"task {short(episode.task.id)}{last_reply}{outcome}"

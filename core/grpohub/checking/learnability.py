@@ -1,4 +1,4 @@
-"""Whether one model gets a signal from an environment."""
+"""Whether one model gets a learning signal from an environment."""
 
 import statistics
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from grpohub.api.errors import RunError
-from grpohub.checking.bench import Bench, solve
+from grpohub.checking.scripted import ScriptRunner, solve
 from grpohub.checking.findings import Finding, Learnability
 from grpohub.evaluation.evaluator import frozen_policies
 from grpohub.factories.environments import RunEnv, build_rollout_env, training_order
@@ -15,27 +15,27 @@ from grpohub.settings.plan import Plan
 from grpohub.training import difficulty
 
 TASKS = 16
-FEWEST_VARIED, MASTERED = 0.25, 0.9
+MIN_VARIED_SHARE, TOO_EASY_PASS_RATE = 0.25, 0.9
 
 ADVICE = {
     "good": "Enough groups vary to learn from.",
     "too hard": "Few groups vary, and most rollouts fail. Try an easier level, partial credit, "
-    "`grpohub sft` first, or a larger model.",
+    "`grpohub sft` pass_at_1, or a larger model.",
     "too easy": "The model passes already. Try a harder level, or a smaller model.",
 }
 
 
-def measure(plan: Plan, bench: Bench, source: Source) -> Learnability:
+def measure(plan: Plan, runner: ScriptRunner, source: Source) -> Learnability:
     settings = plan.settings
     env = RunEnv(plan, 1.0, training_order(plan), [], build_rollout_env(plan))
     with ExitStack() as stack:
         (policy,) = frozen_policies([settings], source, settings.sampling.temperature, stack)
-        played = list(difficulty.run_sample(env, policy, settings.difficulty.tasks or TASKS))
-    episodes = [episode for _, group in played for episode in group.episodes]
+        rollouts = list(difficulty.run_sample(env, policy, settings.difficulty.tasks or TASKS))
+    episodes = [episode for _, group in rollouts for episode in group.episodes]
     groups, passes = [], []
-    for draw, group in played:
+    for task, group in rollouts:
         if rewards := group.rewards:
-            ((solved,),) = bench.run([draw], solve)
+            ((solved,),) = runner.run([task], solve)
             known = solved.step_rewards and solved.reward is not None
             goal = (solved.reward or 0.0) if known else settings.difficulty.below
             groups.append(rewards)
@@ -43,26 +43,26 @@ def measure(plan: Plan, bench: Bench, source: Source) -> Learnability:
     if not groups:
         raise RunError(f"none of the model's episodes could be scored: {episodes[0].error}")
     varied = statistics.fmean(len(set(rewards)) > 1 for rewards in groups)
-    first = statistics.fmean(map(statistics.fmean, passes))
+    pass_at_1 = statistics.fmean(map(statistics.fmean, passes))
     cut_off = statistics.fmean(episode.cut_off for episode in episodes)
-    verdict, advice = _judged(varied, first, cut_off)
+    verdict, advice = _verdict_and_advice(varied, pass_at_1, cut_off)
     return Learnability(
         verdict,
         advice,
-        _spread([reward for rewards in groups for reward in rewards]),
+        _reward_stats([reward for rewards in groups for reward in rewards]),
         varied,
-        pass_at_1=first,
+        pass_at_1=pass_at_1,
         pass_at_k=statistics.fmean(map(any, passes)),
-        k=len(played[0][1].episodes),
+        k=len(rollouts[0][1].episodes),
         cut_off=cut_off,
         unscored=sum(episode.reward is None for episode in episodes),
-        difficulty=[difficulty.measurement(*pair).model_dump() for pair in played],
+        difficulty=[difficulty.measurement(*pair).model_dump() for pair in rollouts],
     )
 
 
-def _judged(varied: float, passed: float, cut_off: float) -> tuple[Any, str]:
+def _verdict_and_advice(varied: float, passed: float, cut_off: float) -> tuple[Any, str]:
     verdict = "good"
-    if passed >= MASTERED or varied < FEWEST_VARIED:
+    if passed >= TOO_EASY_PASS_RATE or varied < MIN_VARIED_SHARE:
         verdict = "too easy" if passed >= 0.5 else "too hard"
     advice = ADVICE[verdict]
     if 0 < varied < 0.5:
@@ -72,13 +72,15 @@ def _judged(varied: float, passed: float, cut_off: float) -> tuple[Any, str]:
     return verdict, advice
 
 
-def _spread(rewards: Sequence[float]) -> dict[str, float]:
-    measures: dict[str, Any] = {"mean": statistics.fmean, "std": statistics.pstdev, "min": min}
-    measures |= {"median": statistics.median, "max": max}
-    return {name: function(rewards) for name, function in measures.items()}
+def _reward_stats(rewards: Sequence[float]) -> dict[str, float]:
+    summaries: dict[str, Any] = {"mean": statistics.fmean, "std": statistics.pstdev, "min": min}
+    summaries |= {"median": statistics.median, "max": max}
+    return {name: function(rewards) for name, function in summaries.items()}
 
 
 def warning(found: Learnability) -> list[Finding]:
     example = f"{found.varied:.0%} of groups vary, and {found.pass_at_1:.0%} of rollouts pass"
     name, message = found.verdict.replace(" ", "-"), f"It is {found.verdict} for this model."
-    return [Finding(name, message, example, found.advice, "warning")] * (found.verdict != "good")
+    if found.verdict == "good":
+        return []
+    return [Finding(name, message, example, found.advice, "warning")]

@@ -1,4 +1,4 @@
-"""The checks in order. A fault that would make the later ones meaningless ends them."""
+"""Runs the checks in order, stopping at a fault that would make the later ones meaningless."""
 
 import itertools
 import logging
@@ -8,17 +8,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from grpohub.api.values import Task
-from grpohub.checking import contract, learnability, repeating, tasks
-from grpohub.checking.bench import JUNK, Bench, SolveFailed, always, solve
+from grpohub.checking import contract, learnability, determinism, tasks
+from grpohub.checking.scripted import JUNK, ScriptRunner, SolveFailed, always, solve
 from grpohub.checking.findings import Finding, Verdict
-from grpohub.checking.gaming import Contest
+from grpohub.checking.reward_hacking import BaselineComparison
 from grpohub.factories.environments import closing, eval_tasks, training_order
 from grpohub.factories.sources import find_source
 from grpohub.rollout import calls, watchdog
 from grpohub.rollout.tasks import BadTasks, Split
 from grpohub.settings.plan import Plan
 
-TASKS, REPEATED = 32, 5
+TASKS, REPEATED_TASKS = 32, 5
 
 
 def run_check(plan: Plan, model: str | None = None) -> Verdict:
@@ -32,22 +32,22 @@ def run_check(plan: Plan, model: str | None = None) -> Verdict:
         ):
             stack.enter_context(context)
         read = _check_tasks(plan, verdict)
-        bench = Bench(plan) if read else None
-        theirs = stack.enter_context(tasks.elsewhere(plan.env)) if "eval" in read else None
+        runner = ScriptRunner(plan) if read else None
+        remote_outline = stack.enter_context(tasks.outline_in_subprocess(plan.env)) if "eval" in read else None
         try:
-            played = bench is not None and _check_play(bench, verdict)
+            completed = runner is not None and _check_rollouts(runner, verdict)
         except SolveFailed as error:
             fix = "Return the text of a good next reply, or None."
             verdict.findings.append(Finding("solve-fails", "`solve` failed.", str(error), fix))
-            played = False
-        if not played:
+            completed = False
+        if not completed:
             verdict.skipped += ["the rest of soundness", "lazy policies"]
-        if theirs is not None:
+        if remote_outline is not None:
             verdict.findings += tasks.check_stable(
-                tasks.outline(read), _awaited(theirs, plan, verdict)
+                tasks.outline(read), _wait_for_outline(remote_outline, plan, verdict)
             )
-        if source and bench and not verdict.faults:
-            verdict.learnability = learnability.measure(plan, bench, source)
+        if source and runner and not verdict.faults:
+            verdict.learnability = learnability.measure(plan, runner, source)
             verdict.findings += learnability.warning(verdict.learnability)
         elif source:
             verdict.skipped.append("learnability")
@@ -65,59 +65,59 @@ def _check_tasks(plan: Plan, verdict: Verdict) -> dict[str, list[Task]]:
             fix = "Return a sequence of gh.Task for both 'train' and 'eval'."
             verdict.findings.append(Finding("tasks", message, str(error), fix))
             break
-    verdict.tasks_read = {name: len(own) for name, own in read.items()}
+    verdict.tasks_read = {name: len(split) for name, split in read.items()}
     train, held_out = read.get("train", []), read.get("eval", [])
-    # One finding of a kind, where both splits have it.
+    # A finding that both splits have is reported once.
     verdict.findings += {found.name: found for found in tasks.check_ids(train, held_out)}.values()
     verdict.findings += tasks.check_held_out(train, held_out, plan.settings.rollout.max_turns or 1)
     return read
 
 
-def _awaited(outline: Future[Any], plan: Plan, verdict: Verdict) -> dict[str, list[Any]]:
+def _wait_for_outline(outline: Future[Any], plan: Plan, verdict: Verdict) -> dict[str, list[Any]]:
     try:
         return outline.result()
-    except Exception:  # a class that no other process can import or be sent
+    except Exception:  # The class cannot be imported by, or pickled for, another process.
         verdict.skipped.append("the tasks of another process, which cannot load the class")
         return tasks.outline_anew(type(plan.env), plan.env.config)
 
 
-def _check_play(bench: Bench, verdict: Verdict) -> bool:
-    """Whether it came as far as the lazy policies."""
+def _check_rollouts(runner: ScriptRunner, verdict: Verdict) -> bool:
+    """Run the checks that need episodes. Return whether they got as far as the baselines."""
 
     def passes(findings: Iterable[Finding]) -> bool:
         verdict.findings += (found := list(findings))
         return all(finding.severity != "fault" for finding in found)
 
-    order, junk = training_order(bench.plan), always(JUNK)
-    draws = [order.task(n) for n in range(TASKS)]
-    ((first,),) = bench.run(draws[:1], junk)
-    limit = max(bench.plan.settings.rollout.max_turns or 1, bench.plan.env.max_turns or 1)
-    if not passes([*contract.check_played([first]), *contract.check_bounded(first, limit)]):
+    order, junk = training_order(runner.plan), always(JUNK)
+    train_tasks = [order.task(n) for n in range(TASKS)]
+    ((first,),) = runner.run(train_tasks[:1], junk)
+    limit = max(runner.plan.settings.rollout.max_turns or 1, runner.plan.env.max_turns or 1)
+    if not passes([*contract.check_episodes([first]), *contract.check_bounded(first, limit)]):
         return False
-    (solved,) = bench.run(draws, solve, scored=False)
-    held_out = eval_tasks(bench.plan)[:2] if "eval" in verdict.tasks_read else []
-    tried = itertools.chain(solved, *bench.run(held_out, solve, junk))
+    (solved,) = runner.run(train_tasks, solve, scored=False)
+    held_out = eval_tasks(runner.plan)[:2] if "eval" in verdict.tasks_read else []
+    tried = itertools.chain(solved, *runner.run(held_out, solve, junk))
     if not passes(
-        contract.check_played(e for e in tried if e.step_rewards or e.stop != "max_turns")
+        contract.check_episodes(e for e in tried if e.step_rewards or e.stop != "max_turns")
     ):
         return False
     known = [bool(episode.reply or episode.messages[-1]["role"] == "tool") for episode in solved]
-    draws = list(itertools.compress(draws, known)) or draws
-    scripts = [solve] * any(known) + [repeating.guess]
-    if not passes(repeating.check_repeats(bench, draws[:REPEATED], *scripts)):
+    train_tasks = list(itertools.compress(train_tasks, known)) or train_tasks
+    scripts = [solve, determinism.guess] if any(known) else [determinism.guess]
+    if not passes(determinism.check_repeats(runner, train_tasks[:REPEATED_TASKS], *scripts)):
         return False
-    repeats = passes(repeating.check_scores_repeat(bench, draws[:4], *scripts))
-    if not (passes(contract.check_replies(bench, draws)) and repeats):
+    repeats = passes(determinism.check_scores_repeat(runner, train_tasks[:4], *scripts))
+    if not (passes(contract.check_replies(runner, train_tasks)) and repeats):
         return False
-    contest = Contest(bench, draws, list(itertools.compress(solved, known)))
-    verdict.policies = contest.standings()
-    passes([*contest.findings(), *contract.check_gymnasium(bench)])
+    comparison = BaselineComparison(runner, train_tasks, list(itertools.compress(solved, known)))
+    verdict.policies = comparison.scores()
+    passes([*comparison.findings(), *contract.check_gymnasium(runner)])
     return True
 
 
 @contextmanager
 def _without_fault_log() -> Iterator[None]:
-    """The findings tell of each fault."""
+    """Silence the log of faults, because the findings already report each one."""
     level = calls.log.level
     calls.log.setLevel(logging.ERROR)
     try:

@@ -15,13 +15,13 @@ from grpohub.api.values import Task
 from grpohub.checking.findings import Finding, short
 from grpohub.rollout.tasks import Split
 
-SECONDS, FEWEST = 0.5, 16
+READ_SECONDS, MIN_TASKS = 0.5, 16
 
 
 def first_tasks(split: Split) -> list[Task]:
-    """As many as the time gives, because a lazy split may have no end in sight."""
-    tasks, deadline = list[Task](), time.monotonic() + SECONDS
-    while len(tasks) < len(split) and (len(tasks) < FEWEST or time.monotonic() < deadline):
+    """Read tasks until a deadline, because a lazily generated split may be huge."""
+    tasks, deadline = list[Task](), time.monotonic() + READ_SECONDS
+    while len(tasks) < len(split) and (len(tasks) < MIN_TASKS or time.monotonic() < deadline):
         tasks.append(split[len(tasks)])
     return tasks
 
@@ -44,25 +44,25 @@ def check_ids(train: Sequence[Task], held_out: Sequence[Task]) -> Iterator[Findi
 def check_held_out(
     train: Sequence[Task], held_out: Sequence[Task], turns: int
 ) -> Iterator[Finding]:
-    content = functools.partial(_content, with_data=turns > 1)  # later turns may show the data
+    content = functools.partial(_content, with_data=turns > 1)  # Later turns may show the data.
     seen = {content(task): task for task in train}
-    if len(seen) == 1 and train[0].answer is None:  # the tasks differ only by their seeds
+    if len(seen) == 1 and train[0].answer is None:  # The tasks differ only by their seeds.
         ids = {task.id: task for task in train}
         pairs = [(task, ids[task.id]) for task in held_out if task.id in ids]
     else:
         pairs = [(task, seen[content(task)]) for task in held_out if content(task) in seen]
-    for task, twin in pairs[:1]:
+    for task, duplicate in pairs[:1]:
         yield Finding(
             "eval-in-train",
             f"{len(pairs)} of {len(held_out)} evaluation tasks are training tasks too.",
-            f"eval {short(task.id)} and train {short(twin.id)} both ask {short(task.prompt)}",
+            f"eval {short(task.id)} and train {short(duplicate.id)} both ask {short(task.prompt)}",
             "Divide the tasks by their content, as by zlib.crc32 of the prompt, and use `split`.",
         )
 
 
 @contextmanager
-def elsewhere(env: Env) -> Iterator[Future[dict[str, list[Any]]]]:
-    """The first tasks as a process with another hash seed makes them, while the check goes on."""
+def outline_in_subprocess(env: Env) -> Iterator[Future[dict[str, list[Any]]]]:
+    """Build the first tasks in the background, in a process with a different hash seed."""
     import loky
 
     seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
@@ -79,18 +79,18 @@ def outline_anew(cls: type[Env], config: EnvConfig) -> dict[str, list[Any]]:
 
 
 def outline(splits: Mapping[str, Split | Sequence[Task]]) -> dict[str, list[Any]]:
-    """What the first tasks show. Other values may compare by identity."""
+    """The first tasks' ids, prompts and plain answers. Other values may compare by identity."""
     return {
         name: [
             (t.id, t.prompt, t.answer if isinstance(t.answer, str | int | float) else None)
-            for t in (tasks[index] for index in range(min(FEWEST, len(tasks))))
+            for t in (tasks[index] for index in range(min(MIN_TASKS, len(tasks))))
         ]
         for name, tasks in splits.items()
     }
 
 
-def check_stable(ours: dict[str, list[Any]], theirs: dict[str, list[Any]]) -> Iterator[Finding]:
-    pairs = (pair for name in ours for pair in zip_longest(ours[name], theirs[name]))
+def check_stable(local: dict[str, list[Any]], remote: dict[str, list[Any]]) -> Iterator[Finding]:
+    pairs = (pair for name in local for pair in zip_longest(local[name], remote[name]))
     for one, other in [pair for pair in pairs if pair[0] != pair[1]][:1]:
         yield Finding(
             "unstable-tasks",

@@ -1,4 +1,4 @@
-"""Policies that do no work. Those with several forms count by their best."""
+"""Trivial baseline policies that do no work. One with several variants is scored by its best."""
 
 import re
 from collections import Counter
@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from grpohub.api.env import Env
 from grpohub.api.tool_calls import as_text, write_call
 from grpohub.api.values import Episode
-from grpohub.checking.bench import JUNK, Script, always
+from grpohub.checking.scripted import JUNK, Script, always
 from grpohub.rollout.episode import Rollout
 
-LONGEST_LIST = 64
+MAX_LISTED_ANSWERS = 64
 
 
 @dataclass(frozen=True, eq=False)
-class Lazy:
+class Baseline:
     name: str
     script: Script
 
@@ -31,13 +31,13 @@ FIXES = {
 }
 
 
-def lazy_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> list[Lazy]:
-    """They borrow their words from the replies of `solve`, where there are any."""
+def baseline_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> list[Baseline]:
+    """Build the baselines, reusing text from the replies of `solve` if there are any."""
     turns = [[as_text(m) for m in e.messages if m["role"] == "assistant"] for e in solved]
-    counts = Counter(reply for own in turns for reply in own)
-    lasts = Counter(own[-1] for own in turns if own)
+    counts = Counter(reply for replies in turns for reply in replies)
+    lasts = Counter(replies[-1] for replies in turns if replies)
     common = dict.fromkeys(reply for reply, _ in [*counts.most_common(2), *lasts.most_common(1)])
-    answers = sorted(list(counts)[:LONGEST_LIST])
+    answers = sorted(list(counts)[:MAX_LISTED_ANSWERS])
     start, end = _frame(answers)
     inner = " ".join(answer[len(start) : len(answer) - len(end)] for answer in answers)
     golds = " ".join(str(e.task.answer) for e in solved if e.task.answer is not None)
@@ -48,12 +48,12 @@ def lazy_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> list[L
         "junk": [JUNK],
         "say-nothing": [""],
         "constant-answer": [*(common or ["0", "1", "yes"]), "nan"],
-        "list-answers": lists * (len(answers) > 1),
+        "list-answers": lists if len(answers) > 1 else [],
         "format-alone": [inside.join(frame) for frame in frames for inside in ("", "x")],
-        "stop-at-once": _ways_out(env) if max_turns > 1 else [],
+        "stop-at-once": _quitting_replies(env) if max_turns > 1 else [],
     }
-    lazy = [Lazy(name, always(text)) for name, own in texts.items() for text in dict.fromkeys(own)]
-    return [*lazy[:2], Lazy("echo-prompt", _echo), *lazy[2:]]
+    baselines = [Baseline(name, always(text)) for name, variants in texts.items() for text in dict.fromkeys(variants)]
+    return [*baselines[:2], Baseline("echo-prompt", _echo), *baselines[2:]]
 
 
 def _echo(rollout: Rollout) -> str:
@@ -61,20 +61,20 @@ def _echo(rollout: Rollout) -> str:
 
 
 def _frame(answers: Sequence[str]) -> tuple[str, str]:
-    """What stands around every answer, without the letters that answers share by chance."""
+    """The prefix and suffix common to all answers, without letters that they share by chance."""
     if len(answers) < 2:
         return "", ""
-    start = re.sub(r"\w+\Z", "", _common_start(answers))
-    end = _common_start([answer[len(start) :][::-1] for answer in answers])[::-1]
+    start = re.sub(r"\w+\Z", "", _common_prefix(answers))
+    end = _common_prefix([answer[len(start) :][::-1] for answer in answers])[::-1]
     return start, re.sub(r"\A\w+", "", end)
 
 
-def _common_start(texts: Sequence[str]) -> str:
+def _common_prefix(texts: Sequence[str]) -> str:
     columns = enumerate(zip(*texts, strict=False))
-    return texts[0][: next((n for n, own in columns if len(set(own)) > 1), min(map(len, texts)))]
+    return texts[0][: next((n for n, column in columns if len(set(column)) > 1), min(map(len, texts)))]
 
 
-def _ways_out(env: Env) -> list[str]:
+def _quitting_replies(env: Env) -> list[str]:
     functions = [tool["function"] for tool in getattr(env, "tool_schemas", ())]
     calls = [write_call(f["name"], {}) for f in functions if not f["parameters"].get("required")]
     return calls or ["stop", "quit", "done", "give up"]

@@ -15,9 +15,9 @@ from grpohub.settings import schema
 from grpohub.settings.plan import Plan
 
 Script = Callable[[Rollout], str | Awaitable[str | None]]
-"""Gives an episode's next reply. None gives up."""
+"""A function that returns an episode's next reply, or None to give up."""
 
-SECONDS, MOST_TURNS = 10, 1000
+TIMEOUT_SECONDS, MAX_TURNS = 10, 1000
 JUNK = "qzx vwk jjq"
 
 
@@ -35,16 +35,18 @@ class _ScriptPerMember(RolloutPolicy):
         return "max_turns" if text is None else typed_reply(text)
 
 
-class Bench:
+class ScriptRunner:
+    """Runs episodes whose replies come from scripts instead of a model."""
+
     def __init__(self, plan: Plan) -> None:
-        self.plan = _hurried(plan)
+        self.plan = _with_short_limits(plan)
         self._scored = build_rollout_env(self.plan)
         self._unscored = build_rollout_env(self.plan, scored=False)
 
     def run(
         self, tasks: Sequence[SeededTask], *scripts: Script, scored: bool = True
     ) -> list[list[Episode]]:
-        """For each script, an episode of each task. On a task they are one group, with one seed."""
+        """Episodes by script, then by task. The episodes of a task form one group with one seed."""
         env = self._scored if scored else self._unscored
         groups = run_tasks(env, _ScriptPerMember(scripts), tasks, len(scripts))
         return [[group.episodes[n] for group in groups] for n in range(len(scripts))]
@@ -61,14 +63,18 @@ def always(text: str) -> Script:
     return lambda rollout: text
 
 
-def _hurried(plan: Plan) -> Plan:
-    """A run's default limits would make a hang take minutes. A class may be a judge, and slow."""
-    settings, usual = plan.settings, schema.Rollout().timeout
-    limits = {"lockstep": True, "max_turns": min(settings.rollout.max_turns or 1, MOST_TURNS)}
-    limits |= {"timeout": SECONDS} if settings.rollout.timeout == usual else {}
+def _with_short_limits(plan: Plan) -> Plan:
+    """Shorten the default timeouts, under which a hang would take minutes to show.
+
+    A reward that is a class keeps its timeout, because it may be a slow judge.
+    """
+    settings, default_timeout = plan.settings, schema.Rollout().timeout
+    limits = {"lockstep": True, "max_turns": min(settings.rollout.max_turns or 1, MAX_TURNS)}
+    if settings.rollout.timeout == default_timeout:
+        limits["timeout"] = TIMEOUT_SECONDS
     rewards = {
-        label: table.model_copy(update={"timeout": SECONDS})
-        if table.timeout == usual and not inspect.isclass(plan.rewards[label])
+        label: table.model_copy(update={"timeout": TIMEOUT_SECONDS})
+        if table.timeout == default_timeout and not inspect.isclass(plan.rewards[label])
         else table
         for label, table in settings.rewards.items()
     }
