@@ -29,7 +29,7 @@ def test_later_layers_win():
     assert (settings.sampling.max_tokens, settings.steps, settings.optimizer.lr) == (3, 2, 7e-4)
 
 
-def test_an_environments_rate_holds_for_lora_only():
+def test_an_environments_learning_rate_holds_for_lora_only():
     assert resolve("lora.rank=0").optimizer.lr == 3e-6
     assert resolve("lora.rank=0", "optimizer.lr=1e-5").optimizer.lr == 1e-5
     with pytest.raises(gh.UsageError, match="for LoRA"):

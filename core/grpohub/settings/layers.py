@@ -36,7 +36,7 @@ def merge(*layers: Mapping[str, Any]) -> Layer:
 
 
 def nest(dotted: Mapping[str, Any]) -> Layer:
-    """{"a.b": 1} as {"a": {"b": 1}}."""
+    """Turn {"a.b": 1} into {"a": {"b": 1}}."""
     layers = []
     for key, value in dotted.items():
         parts = key.split(".")
@@ -49,7 +49,7 @@ def nest(dotted: Mapping[str, Any]) -> Layer:
 
 
 def flatten(layer: Mapping[str, Any], prefix: str = "") -> Layer:
-    """{"a": {"b": 1}} as {"a.b": 1}."""
+    """Turn {"a": {"b": 1}} into {"a.b": 1}."""
     flat: Layer = {}
     for key, value in layer.items():
         inner = isinstance(value, Mapping)

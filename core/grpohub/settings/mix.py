@@ -18,11 +18,11 @@ from grpohub.settings.schema import Settings, Table
 
 log = logging.getLogger(__name__)
 
-OWN = (
+PER_ENV_KEYS = (
     *("env", "default_rewards", "rewards", "rollout", "difficulty", "teacher"),
     *("sampling.max_tokens", "chat.system"),
 )
-"""What each environment of a mix has for itself. Everything else is run-wide."""
+"""The settings that each environment of a mix has separately. Everything else is run-wide."""
 
 Source = str | type[Env]
 Asked = Sequence[tuple[Source, float | str | None]]
@@ -46,7 +46,7 @@ class Mix:
 
     @property
     def settings(self) -> Settings:
-        """To read run-wide settings from."""
+        """The first plan's settings, from which to read the run-wide ones."""
         return self.plans[0].settings
 
     @property
@@ -54,22 +54,22 @@ class Mix:
         return "+".join(plan.label for plan in self.plans)
 
     def joined(self, filled: Mapping[str, Layer]) -> Layer:
-        """One tree that repeats the run. `filled` has each plan's resolved values, by label."""
+        """Settings that reproduce the run. `filled` has each plan's resolved values, by label."""
         trees = [_tree(plan.settings.model_copy(update=filled[plan.label])) for plan in self.plans]
         if not self.labelled:
             return {key: value for key, value in trees[0].items() if key != "envs"}
         envs = {
-            plan.label: {"name": tree["environment"], "weight": weight, **split_own(tree)[0]}
+            plan.label: {"name": tree["environment"], "weight": weight, **split_per_env(tree)[0]}
             for plan, weight, tree in zip(self.plans, self.weights, trees, strict=True)
         }
-        shared = split_own(trees[0])[1]
+        shared = split_per_env(trees[0])[1]
         return {key: value for key, value in shared.items() if key != "environment"} | {
             "envs": envs
         }
 
 
 def read_arguments(arguments: Sequence[str]) -> Asked:
-    """NAME[=WEIGHT] arguments."""
+    """Parse NAME[=WEIGHT] arguments."""
     parts = (argument.rpartition("=") for argument in arguments)
     return [(name, weight) if name and ":" not in weight else (name + equals + weight, None)
             for name, equals, weight in parts]  # fmt: skip
@@ -91,28 +91,30 @@ def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
     for label, (source, table) in _entries(asked, tables, others_allowed).items():
         head: Layer = {key: table.pop(key) for key in ("name", "weight") if key in table}
         entry = validate(_Entry, {"name": label, **head}, f"envs.{label}")
-        if stray := flatten(split_own(table)[1]):
+        if stray := flatten(split_per_env(table)[1]):
             raise UsageError(
                 f"envs.{label}.{next(iter(stray))} is not a setting of one environment. Those "
-                f"are: name, weight, {', '.join(OWN)}."
+                f"are: name, weight, {', '.join(PER_ENV_KEYS)}."
             )
         with within(f"in envs.{label}"):
-            own = _given_to(label, table, given)
-            drafts[label] = Draft(entry.name if "name" in head else source, own, label)
+            env_given = _given_to(label, table, given)
+            drafts[label] = Draft(entry.name if "name" in head else source, env_given, label)
         weights.append(entry.weight)
-    if others_allowed and not any(weights):  # picked from a mix that only evaluated them
+    if others_allowed and not any(weights):  # The mix only evaluated the picked environments.
         weights = [1.0] * len(weights)
     _check_weights(weights)
     trained = {
-        label: d for (label, d), weight in zip(drafts.items(), weights, strict=True) if weight
+        label: draft
+        for (label, draft), weight in zip(drafts.items(), weights, strict=True)
+        if weight
     }
-    shared = _agreed(
-        {label: split_own(draft.defaults)[1] for label, draft in trained.items()}, given
+    shared = _common_defaults(
+        {label: split_per_env(draft.defaults)[1] for label, draft in trained.items()}, given
     )
     plans = []
     for label, draft in drafts.items():
         with within(f"in envs.{label}"):
-            plans.append(draft.plan(merge(shared, split_own(draft.defaults)[0])))
+            plans.append(draft.plan(merge(shared, split_per_env(draft.defaults)[0])))
     return Mix(plans, weights, given, True)
 
 
@@ -136,7 +138,7 @@ def _entries(
                 f"a b --set envs.a.name={label} --set envs.b.name={label}"
             )
         table = {**tables.get(label, {}), **({} if weight is None else {"weight": weight})}
-        if source != label:  # a file or a class says more than a saved name
+        if source != label:  # A file or a class is more specific than a saved name.
             table.pop("name", None)
         entries[label] = source, table
     unasked = [label for label in tables if label not in entries]
@@ -155,24 +157,24 @@ def _check_weights(weights: Sequence[float]) -> None:
 
 
 def _given_to(label: str, table: Layer, given: Given) -> Given:
-    """What stands outside `envs` holds for every environment, unless its own table differs.
+    """One environment's settings: those outside `envs`, overridden by its own table.
 
-    Flags win over the file all the same.
+    Flags still win over the file.
     """
     shared = {key: value for key, value in given.values.items() if key != "envs"}
     typed = {key.removeprefix(f"envs.{label}."): text for key, text in given.typed.items()}
     tables = given.flags.get("envs", {})
-    flagged = [split_own(layer)[0] for layer in (given.flags, tables.get(label, {}))]
+    flagged = [split_per_env(layer)[0] for layer in (given.flags, tables.get(label, {}))]
     return Given(merge(shared, rewards_as_in(table, given.flags), *flagged), typed)
 
 
-def _agreed(defaults: Mapping[str, Layer], given: Given) -> Layer:
-    wishes: dict[str, dict[str, Any]] = {}
+def _common_defaults(defaults: Mapping[str, Layer], given: Given) -> Layer:
+    requested: dict[str, dict[str, Any]] = {}
     for label, layer in defaults.items():
         for key, value in flatten(layer).items():
-            wishes.setdefault(key, {})[label] = value
+            requested.setdefault(key, {})[label] = value
     agreed = {}
-    for key, by_label in wishes.items():
+    for key, by_label in requested.items():
         first, *others = by_label.values()
         if all(other == first for other in others):
             agreed[key] = first
@@ -187,12 +189,12 @@ def _tree(settings: Settings) -> Layer:
     return {key: values_of(value) if isinstance(value, Table) else value for key, value in tables}
 
 
-def split_own(layer: Layer) -> tuple[Layer, Layer]:
-    """An environment's own settings, and the run-wide ones."""
-    own: Layer = {key: value for key, value in layer.items() if key in OWN}
-    shared = {key: value for key, value in layer.items() if key not in OWN}
-    for table, _, key in (dotted.partition(".") for dotted in OWN if "." in dotted):
+def split_per_env(layer: Layer) -> tuple[Layer, Layer]:
+    """Split settings into the per-environment ones and the run-wide ones."""
+    per_env: Layer = {key: value for key, value in layer.items() if key in PER_ENV_KEYS}
+    shared = {key: value for key, value in layer.items() if key not in PER_ENV_KEYS}
+    for table, _, key in (dotted.partition(".") for dotted in PER_ENV_KEYS if "." in dotted):
         if isinstance(shared.get(table), Mapping) and key in shared[table]:
             shared[table] = dict(shared[table])
-            own[table] = {key: shared[table].pop(key)}
-    return own, shared
+            per_env[table] = {key: shared[table].pop(key)}
+    return per_env, shared

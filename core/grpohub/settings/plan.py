@@ -30,12 +30,12 @@ class Plan:
     given: Given
     scope: Scope
     env: Env
-    """An instance to ask for tasks. It plays no episode."""
+    """An instance to ask for tasks. It runs no episode."""
     rewards: Mapping[str, Callable[..., Any]]
     """Each label's function or class. Its options are in `settings.rewards`."""
     label: str
     table: str
-    """What goes before the key of one of this environment's own settings."""
+    """The prefix of this environment's setting keys: `envs.LABEL.` in a mix, else empty."""
 
 
 def gather(
@@ -55,8 +55,8 @@ def gather(
 
 
 def on_file(file: Layer, flags: Layer, typed: Mapping[str, str]) -> Given:
-    """Refuses flags whose meaning the file would spoil."""
-    _check_rate(file, flags)
+    """Merge flags over a settings file, refusing flags that the file would undermine."""
+    _check_learning_rate(file, flags)
     _check_preset(file, flags)
     return Given(merge(file, flags), typed, flags)
 
@@ -74,7 +74,7 @@ def _check_preset(file: Layer, flags: Layer) -> None:
             )
 
 
-def _check_rate(file: Layer, flags: Layer) -> None:
+def _check_learning_rate(file: Layer, flags: Layer) -> None:
     match file, flags:
         case _, {"optimizer": {"lr": _}}:
             pass
@@ -104,7 +104,7 @@ class Draft:
         cls = self._scope.env(type(source) if isinstance(source, Env) else source)
         name = absolute(source) if isinstance(source, str) else _reference(cls)
         self._label, self._values = label or label_of(name), {**given.values, "environment": name}
-        self._table = f"envs.{label}." * bool(label)
+        self._table = f"envs.{label}." if label else ""
         asked = validate(Settings, self._values, "", typed)
         self._env = env = source if isinstance(source, Env) else _build(cls, asked.env, typed)
         with blame(f"the defaults of {cls.__name__} cannot be read"):
@@ -116,8 +116,10 @@ class Draft:
         self._rewards = resolve_rewards(
             env, settings.rewards, settings.default_rewards, self._scope, typed
         )
-        wishes = [_defaults_of(part) for part, table in self._rewards.values() if table.weight]
-        self.defaults = merge(*wishes, defaults)
+        reward_defaults = [
+            _defaults_of(part) for part, table in self._rewards.values() if table.weight
+        ]
+        self.defaults = merge(*reward_defaults, defaults)
 
     def plan(self, defaults: Layer) -> Plan:
         chosen = preset(self._values.get("preset", defaults.get("preset")))
@@ -155,8 +157,10 @@ def _build(cls: type[Env], options: Layer, typed: Mapping[str, str]) -> Env:
     if not (inspect.isclass(cls.Config) and issubclass(cls.Config, EnvConfig)):
         raise UsageError(f"{cls.__name__}.Config must subclass grpohub.EnvConfig.")
     with blame(f"{cls.__name__}(config) failed"):
-        own = nest(cls.defaults).get("env", {}) if isinstance(cls.defaults, Mapping) else {}
-        instance = cls(validate(cls.Config, merge(own, options), "env", typed))
+        default_options = (
+            nest(cls.defaults).get("env", {}) if isinstance(cls.defaults, Mapping) else {}
+        )
+        instance = cls(validate(cls.Config, merge(default_options, options), "env", typed))
     if not hasattr(instance, "attachments"):
         raise UsageError(f"{cls.__name__}.__init__ must call super().__init__(config).")
     return instance
@@ -165,7 +169,9 @@ def _build(cls: type[Env], options: Layer, typed: Mapping[str, str]) -> Env:
 def _rollout(rollout: schema.Rollout, env: Env) -> schema.Rollout:
     if env.max_turns is None and rollout.max_turns is None:
         raise UsageError(f"{type(env).__name__}.max_turns must be a number, so that episodes end.")
-    return validate(schema.Rollout, merge({"max_turns": env.max_turns}, _set(rollout)), "rollout")
+    return validate(
+        schema.Rollout, merge({"max_turns": env.max_turns}, _without_none(rollout)), "rollout"
+    )
 
 
 def _sampling(settings: Settings) -> schema.Sampling:
@@ -173,26 +179,27 @@ def _sampling(settings: Settings) -> schema.Sampling:
     implied: Layer = {"backend": "vllm"} if sampling.urls else {}
     implied |= {"lag": settings.algorithm.updates} if sampling.overlap else {}
     values = implied | sampling.model_dump(exclude_unset=True, exclude_none=True)
-    # Weights drift about in step with the lag, and the KL grows with the square of the drift.
+    # Weights drift roughly in proportion to the lag, and the KL grows with the square of the drift.
     return schema.Sampling(**{"max_kl": 0.05 * (1 + values.get("lag", 0)) ** 2, **values})
 
 
 def _algorithm(algorithm: schema.Algorithm) -> schema.Algorithm:
     high = {"tis": 2.0, "icepop": 5.0}.get(algorithm.correction)
-    return schema.Algorithm(**{"correction_high": high, **_set(algorithm)})
+    return schema.Algorithm(**{"correction_high": high, **_without_none(algorithm)})
 
 
 def _optimizer(settings: Settings, given: Layer) -> schema.Optimizer:
     lr = settings.optimizer.lr
     if settings.lora.rank == 0 and given.get("optimizer", {}).get("lr") is None:
-        lr = schema.ALL_WEIGHTS_LR  # an environment's rate, meant for LoRA, would wreck the model
+        # An environment's default learning rate is meant for LoRA, and is far too high here.
+        lr = schema.ALL_WEIGHTS_LR
     return settings.optimizer.model_copy(update={"lr": schema.LORA_LR if lr is None else lr})
 
 
 def _eval(settings: Settings) -> schema.Eval:
     temperature = 0.0 if settings.eval.draws == 1 else settings.sampling.temperature
-    return schema.Eval(**{"temperature": temperature, **_set(settings.eval)})
+    return schema.Eval(**{"temperature": temperature, **_without_none(settings.eval)})
 
 
-def _set(table: schema.Table) -> Layer:
+def _without_none(table: schema.Table) -> Layer:
     return table.model_dump(exclude_none=True)

@@ -10,7 +10,7 @@ from grpohub.settings.layers import Given, Layer, flatten, merge
 from grpohub.settings.mix import Asked
 from grpohub.settings.rewards import rewards_as_in
 
-SAFE = (
+SAFE_TO_CHANGE = (
     *("steps", "eval.every", "checkpoint.*", "trackers.*", "sampling.max_kl", "vllm.*"),
     *("rollout.timeout", "rewards.*.timeout", "rewards.*.isolate"),
     # These change only how numbers are rounded.
@@ -20,22 +20,26 @@ SAFE = (
 
 
 def on_top_of(saved: Layer, asked: Asked, given: Given, run: Path) -> Given:
-    """What was given, over the run's own settings, so that nothing need be given again."""
+    """Merge the given settings over the run's saved ones, so that none need be repeated."""
     names = [label_of(s) if isinstance(s, str) else s.__name__ for s, _ in asked]
-    had = list(saved.get("envs", ())) or [label_of(saved.get("environment", ""))]
+    saved_names = list(saved.get("envs", ())) or [label_of(saved.get("environment", ""))]
     # A class may have been saved under its registered name.
-    if sorted(names) != sorted(had) and any(isinstance(source, str) for source, _ in asked):
+    if sorted(names) != sorted(saved_names) and any(isinstance(source, str) for source, _ in asked):
         raise UsageError(
-            f"{run} trains on {' '.join(had)}, not {' '.join(names)}: its `environment` cannot "
+            f"{run} trains on {' '.join(saved_names)}, not {' '.join(names)}: its `environment` cannot "
             "change on --resume."
         )
     return Given(merge(rewards_as_in(saved, given.values), given.values), given.typed, given.values)
 
 
 def check_unchanged(saved: Layer, now: Layer, given: Given, run: Path) -> None:
-    """A key that is new and was not given is one that a later version of grpohub added."""
-    old, new, asked = flatten(saved), flatten(now), set(map(_own_key, flatten(given.values)))
-    keys = [*old, *(key for key in new if key not in old and _own_key(key) in asked)]
+    """Refuse unsafe changes. A new key that was not given comes from a newer grpohub."""
+    old, new, asked = (
+        flatten(saved),
+        flatten(now),
+        set(map(_without_env_prefix, flatten(given.values))),
+    )
+    keys = [*old, *(key for key in new if key not in old and _without_env_prefix(key) in asked)]
     changes = [
         f"{key} was {old.get(key, 'not set')!r:.80} and is now {new.get(key, 'not set')!r:.80}"
         for key in keys
@@ -49,16 +53,16 @@ def check_unchanged(saved: Layer, now: Layer, given: Given, run: Path) -> None:
 
 
 def unsaved(saved: Layer, given: Given) -> list[str]:
-    """Secrets, objects and None, which a resumed run would silently replace by defaults."""
-    kept = {"environment", *map(_own_key, flatten(saved))}
+    """The keys of secrets, objects and None, which a resume would silently reset to defaults."""
+    kept = {"environment", *map(_without_env_prefix, flatten(saved))}
     # The options of an advantage or a loss that is not in use are left out too, and not missed.
-    idle = tuple(
+    unused = tuple(
         f"{kind}.{name}."
         for kind in ("advantages", "losses")
         for name in given.values.get(kind, {}).keys() - saved.get(kind, {}).keys()
     )
-    lost = (key for key in flatten(given.values) if _own_key(key) not in kept)
-    return sorted(key for key in lost if not (is_safe(key) or key.startswith(idle)))
+    lost = (key for key in flatten(given.values) if _without_env_prefix(key) not in kept)
+    return sorted(key for key in lost if not (is_safe(key) or key.startswith(unused)))
 
 
 def check_given_again(keys: Sequence[str], given: Given, run: Path) -> None:
@@ -70,8 +74,8 @@ def check_given_again(keys: Sequence[str], given: Given, run: Path) -> None:
 
 
 def is_safe(key: str) -> bool:
-    return any(fnmatch.fnmatch(_own_key(key), pattern) for pattern in SAFE)
+    return any(fnmatch.fnmatch(_without_env_prefix(key), pattern) for pattern in SAFE_TO_CHANGE)
 
 
-def _own_key(key: str) -> str:
+def _without_env_prefix(key: str) -> str:
     return key.split(".", 2)[-1] if key.startswith("envs.") else key

@@ -67,10 +67,10 @@ def resolve_rewards(
     resolved = {}
     for label in labels:
         given = tables[label].model_dump(exclude_unset=True) if label in tables else {}
-        source, own = _own(label, env.rewards.get(label, 1.0))
+        source, declared = _source_and_settings(label, env.rewards.get(label, 1.0))
         if name := given.get("name"):
             if not isinstance(source, str) or absolute(name) != absolute(source):
-                own = {"weight": own["weight"]}  # the options belong to another reward
+                declared = {"weight": declared["weight"]}  # The options are another reward's.
             source = name
         part = _find(source, scope, label, env) if isinstance(source, str) else source
         if not mark_of(part) and "completions" in _first_arguments(part):
@@ -79,7 +79,7 @@ def resolve_rewards(
                 "`adapted = grpohub.from_trl(function)`, and name that instead."
             )
         table = f"rewards.{label}"
-        settings = validate(RewardSettings, merge(own, given), table, typed)
+        settings = validate(RewardSettings, merge(declared, given), table, typed)
         options = check_options(part, settings.options, table, typed)
         if clash := options.keys() & RewardSettings.model_fields.keys():
             raise UsageError(
@@ -95,7 +95,9 @@ def _first_arguments(part: Callable[..., Any]) -> tuple[str, ...]:
     return part.__code__.co_varnames[: part.__code__.co_argcount][:2] if isfunction(part) else ()
 
 
-def _own(label: str, value: float | Reward) -> tuple[str | Callable[..., Any], Layer]:
+def _source_and_settings(
+    label: str, value: float | Reward
+) -> tuple[str | Callable[..., Any], Layer]:
     if isinstance(value, Reward):
         return value.source, {"weight": value.weight, **value.options}
     return label, {"weight": value}

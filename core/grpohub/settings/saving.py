@@ -55,7 +55,7 @@ def _plain(value: Any, key: str, left_out: list[str]) -> Any:
                 left_out.append(inner)
         return table
     if isinstance(value, set | frozenset):
-        value = sorted(value, key=repr)  # its own order differs from process to process
+        value = sorted(value, key=repr)  # A set's order differs between processes.
     if isinstance(value, list | tuple):
         return [_plain(item, key, left_out) for item in value]
     if isinstance(value, re.Pattern) and value.flags != re.compile(value.pattern).flags:

@@ -45,7 +45,7 @@ class RewardSettings(Table):
     name: str | None = None
     """The reward to use. The label, if not given."""
     weight: float = 1.0
-    """Its factor in the sum. At 0 it is only tracked."""
+    """The reward's weight in the total. At 0 it is only logged."""
     timeout: Seconds = 300
     """Seconds that one call may take."""
     isolate: bool = False
@@ -55,7 +55,7 @@ class RewardSettings(Table):
 
     @property
     def options(self) -> dict[str, Any]:
-        """Every other key."""
+        """The reward's own options: every key that is not a field above."""
         return dict(self.model_extra or {})
 
 
@@ -63,13 +63,13 @@ class Batch(Table):
     prompts: PositiveInt = 4
     """Tasks in a step; for `sft`, examples."""
     group_size: PositiveInt = 8
-    """Episodes for each task."""
+    """Rollouts per task (TRL's `num_generations`)."""
     drop: bool = True
     """Whether a group whose advantages are all zero is left out of the loss."""
     refill: bool = False
-    """Whether new tasks are played in place of dropped groups."""
+    """Whether dropped groups are replaced by rollouts of new tasks (DAPO's dynamic sampling)."""
     max_refills: PositiveInt = 8
-    """Rounds of refilling in one step."""
+    """The maximum number of refills in one step."""
     mask_overlong: bool = False
     """Whether an episode that ran into a token limit gets no loss. It stays in the baseline."""
 
@@ -87,15 +87,15 @@ class Difficulty(Table):
 
 class Rollout(Table):
     max_turns: PositiveInt | None = None
-    """Replies in an episode. The environment's own limit, if not given."""
+    """Maximum turns per episode. The environment's own limit, if not given."""
     max_context: PositiveInt | None = None
-    """Tokens in an episode. The model's own limit, if not given."""
+    """Maximum tokens per episode. The model's own limit, if not given."""
     timeout: Seconds = 300
     """Seconds that one call to the environment may take."""
     concurrency: PositiveInt = 256
-    """Episodes in play at once."""
+    """Maximum episodes running at once."""
     lockstep: bool = True
-    """Whether each turn waits for all environments, which makes a CPU run repeat to the bit."""
+    """Whether each turn waits for all environments, which makes a CPU run bitwise reproducible."""
 
 
 class Chat(Table):
@@ -109,23 +109,26 @@ class Chat(Table):
 
 class Sampling(Table):
     max_tokens: PositiveInt = 256
-    """Tokens in one reply."""
+    """Maximum new tokens per reply."""
     temperature: PositiveFloat = 1.0
-    """For training rollouts. The learner uses it too."""
+    """The temperature of training rollouts. The trainer's log-probs use it too."""
     backend: Literal["local", "vllm"] = "local"
-    """What samples: the trainer's own process, or vLLM. `url` alone chooses vLLM."""
+    """Where sampling runs: the trainer's own process, or vLLM. `url` alone chooses vLLM."""
     url: Url | list[Url] | None = None
     """One or more running vLLM servers. Without any, the run starts its own."""
     overlap: bool = False
-    """Whether rollouts for later steps go on while the learner updates."""
+    """Whether rollouts for later steps run while the trainer updates (asynchronous RL)."""
     lag: NonNegativeInt = 0
-    """Training rollouts come from weights this many updates old; with `overlap`, at most."""
+    """Policy lag: rollouts use weights this many optimizer steps old; with `overlap`, at most."""
     max_kl: PositiveFloat | None = None
-    """The run stops if `staleness/kl` exceeds this. If not given, 0.05 (1 + lag) squared."""
+    """The limit on the KL between sampler and trainer, `staleness/kl`, above which the run stops.
+
+    If not given, 0.05 (1 + lag) squared.
+    """
     max_rows: PositiveInt | None = None
-    """Replies that the local sampler decodes at once. 64 on a CPU, 512 on a GPU."""
+    """The local sampler's maximum decode batch size. 64 on a CPU, 512 on a GPU."""
     cache_gb: PositiveFloat | None = None
-    """The most memory for its KV cache. On CUDA what is free, and elsewhere 2."""
+    """Maximum GB for the local sampler's KV cache. On CUDA what is free, and elsewhere 2."""
 
     @property
     def urls(self) -> list[str]:
@@ -133,28 +136,28 @@ class Sampling(Table):
 
     @field_validator("url", mode="before")
     @classmethod
-    def _at_commas(cls, value: Any) -> Any:
+    def _split_at_commas(cls, value: Any) -> Any:
         several = isinstance(value, str) and "," in value
         return [url.strip() for url in value.strip("[]").split(",")] if several else value
 
 
 class Vllm(Table):
     command: str = "vllm"
-    """The program that starts the run's own server. It may lie in another virtual environment."""
+    """The program that starts the run's own server. It may be in another virtual environment."""
     args: str | list[str] = []
     """More flags for that server, which win over grpohub's."""
     devices: list[NonNegativeInt] = []
-    """GPUs for that server alone, such as `[1]`. Without any, it shares the learner's."""
+    """GPUs for that server alone, such as `[1]`. Without any, it shares the trainer's."""
     folder: Path | None = None
-    """Where weights are handed over. Servers must see it under the same path."""
+    """The folder used for weight sync. Servers must see it under the same path."""
     timeout: Seconds = 900
-    """Seconds that a server's start, a hand-over or one reply may take."""
+    """Seconds that a server's start, a weight sync or one reply may take."""
     retries: NonNegativeInt = 5
-    """Of a call that fails, after 1, 2, 4 and up to 30 seconds."""
+    """Retries of a failed call, with a backoff of 1, 2, 4 and up to 30 seconds."""
 
     @field_validator("args")
     @classmethod
-    def _are_flags(cls, value: str | list[str]) -> list[str]:
+    def _check_flags(cls, value: str | list[str]) -> list[str]:
         flags = shlex.split(value) if isinstance(value, str) else value
         for name in (flag.partition("=")[0].replace("_", "-") for flag in flags):
             if name in ("--host", "--port", "--uds"):
@@ -166,33 +169,33 @@ class Vllm(Table):
 
 class Algorithm(Table):
     advantage: str = "grpo"
-    """Its options go under `advantages.<name>`."""
+    """The advantage estimator. Its options go under `advantages.<name>`."""
     loss: str = "ppo"
-    """Its options go under `losses.<name>`."""
+    """The policy loss. Its options go under `losses.<name>`."""
     average: Literal["token", "sequence", "constant"] = "token"
-    """Over all tokens; in each episode and then over episodes; or over their token limits."""
+    """Loss aggregation: over all tokens, per episode then over episodes, or over token limits."""
     correction: Literal["none", "tis", "icepop"] = "none"
-    """A weight for k, the learner over the sampler: k up to a bound, or k within bounds else 0."""
+    """Importance sampling by the trainer/sampler ratio: `tis` truncates it, `icepop` masks it."""
     correction_low: NonNegativeFloat = 0.5
     """IcePop's lower bound."""
     correction_high: PositiveFloat | None = None
-    """The upper bound. If not given, 2 for `tis` and 5 for `icepop`."""
+    """The ratio's upper bound. If not given, 2 for `tis` and 5 for `icepop`."""
     entropy_bonus: float = 0.0
-    """Each token's entropy times this is taken off its loss."""
+    """The entropy coefficient: each token's entropy times this is subtracted from its loss."""
     minibatches: PositiveInt = 1
-    """Updates that a batch's groups are divided among."""
+    """Minibatches that a batch's groups are split into, with one optimizer step each."""
     epochs: PositiveInt = 1
     """Passes over a batch."""
 
     @property
     def updates(self) -> int:
-        """The most in one step."""
+        """The maximum number of optimizer steps in one training step."""
         return self.minibatches * self.epochs
 
 
 class Kl(Table):
     weight: NonNegativeFloat = 0.0
-    """The factor of a penalty for leaving the reference, which is the run's starting weights."""
+    """The KL coefficient (TRL's `beta`). The reference policy is the run's starting weights."""
     refresh: NonNegativeInt = 0
     """Steps after which the current weights become the reference. 0 is never."""
 
@@ -201,55 +204,55 @@ class Teacher(Table):
     model: Annotated[str, Field(min_length=1)] | None = None
     """A model to distil, named as `model` is. It must have the student's tokenizer."""
     weight: PositiveFloat = 1.0
-    """The factor of each token's advantage, the teacher's log-prob less the student's."""
+    """The weight of each token's advantage, the teacher's log-prob minus the student's."""
     reward_weight: NonNegativeFloat = 1.0
-    """The factor of the reward's advantage beside a teacher. 0 distils alone."""
+    """The weight of the reward's advantage when there is a teacher. 0 is pure distillation."""
 
 
 class Optimizer(Table):
     name: Literal["adamw", "muon"] = "adamw"
     """`muon` takes the weight matrices, and leaves embeddings, head and vectors to AdamW."""
     lr: NonNegativeFloat | None = None
-    """If not given, 1e-4 for LoRA and 3e-6 for all weights."""
+    """The learning rate. If not given, 1e-4 for LoRA and 3e-6 for full fine-tuning."""
     warmup: NonNegativeInt = 5
-    """Updates over which the rate rises linearly."""
+    """Optimizer steps of linear learning rate warmup."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """With `linear` or `cosine`, the rate falls towards 0 over the run's steps."""
+    """With `linear` or `cosine`, the learning rate decays towards 0 over the run's steps."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled decay."""
+    """Decoupled weight decay."""
     eps: PositiveFloat = 1e-8
-    """AdamW's. It damps updates once a tight clip makes gradients as small as this."""
+    """AdamW's epsilon. It damps updates once a tight clip makes gradients as small as this."""
     clip: NonNegativeFloat = 1.0
-    """The largest norm of the gradient. 0 turns clipping off."""
+    """The maximum gradient norm. 0 turns clipping off."""
     clip_by: Literal["whole", "parameter"] = "whole"
     """Whether `clip` holds for the whole gradient, or for each parameter tensor's."""
 
 
 class Lora(Table):
     rank: NonNegativeInt = 16
-    """0 trains all weights. The adapter's alpha is twice its rank."""
+    """The LoRA rank; 0 means full fine-tuning. The adapter's alpha is twice its rank."""
     targets: str | Annotated[list[str], Field(min_length=1)] = "all-linear"
     """Names of the layers to adapt."""
 
 
 class LearnerSettings(Table):
     token_budget: PositiveInt | None = None
-    """Tokens in a micro-batch, which sets peak memory. 1,280 on a CPU, 8,192 on a GPU."""
+    """Tokens per trainer micro-batch, which sets peak memory. 1,280 on a CPU, 8,192 on a GPU."""
     prefix_tree: bool = True
-    """False trains on plain padded batches: the same gradient, more slowly."""
+    """Whether shared prefixes are computed once. Padded batches give the same gradient, slower."""
     activation_checkpointing: bool = False
-    """Whether each layer runs again in the backward pass: much less memory, a third more time."""
+    """Gradient checkpointing, which takes much less memory and a third more time."""
 
 
 class Eval(Table):
     every: NonNegativeInt = 10
     """Steps between evaluations, besides the first and last. 0 turns all evaluation off."""
     tasks: PositiveInt = 64
-    """The most held-out tasks to use."""
+    """The maximum number of held-out tasks to use."""
     draws: PositiveInt = 1
-    """Episodes for each task."""
+    """Samples per task (the k of pass@k)."""
     temperature: NonNegativeFloat | None = None
-    """If not given, 0 (greedy) for one draw and `sampling.temperature` for more."""
+    """If not given, 0 (greedy) for one sample per task and `sampling.temperature` for more."""
 
 
 class Sft(Table):
@@ -261,7 +264,7 @@ class Checkpoint(Table):
     every: NonNegativeInt = 50
     """Steps between checkpoints, besides the last. The best, and a stop, are saved even at 0."""
     keep: PositiveInt = 2
-    """How many of the newest to keep."""
+    """How many of the newest checkpoints to keep."""
     best: bool = True
     """Whether the weights with the highest held-out reward are saved and kept too."""
 
@@ -274,7 +277,7 @@ class Settings(Table):
     model: Annotated[str, Field(min_length=1)] = DEFAULT_MODEL
     """A model on the hub, a folder, a run, or a model plugin."""
     steps: PositiveInt = 100
-    """Batches to sample and learn from."""
+    """Training steps. Each samples one batch and trains on it."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """All of a run's randomness derives from it."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
