@@ -31,7 +31,9 @@ def test_each_fault_is_named_with_an_example_and_a_fix(env, cli):
 def test_a_sound_environment_raises_no_alarm(env):
     verdict = gh.check(env)
     assert verdict.findings == []
-    assert all(score.reward < score.solve for score in verdict.policies) and len(verdict.policies) >= 6
+    assert (
+        all(score.reward < score.solve for score in verdict.policies) and len(verdict.policies) >= 6
+    )
 
 
 @pytest.mark.parametrize(

@@ -67,14 +67,14 @@ def test_train_shows_progress_scores_and_a_next_command_that_works(cli, llama):
 
 
 def test_a_terminal_gets_a_bar(llama):
-    ours, theirs = pty.openpty()
+    controller, terminal = pty.openpty()
     command = [sys.executable, "-m", "grpohub", "train", "reverse-text", "--model", llama, *QUICK]
     environment = {**os.environ, "TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
-    with subprocess.Popen(command, stdout=theirs, stderr=theirs, env=environment) as process:
+    with subprocess.Popen(command, stdout=terminal, stderr=terminal, env=environment) as process:
         screen = b""
         while b"Try next" not in screen and b"rror" not in screen:
-            screen += os.read(ours, 4096)
-    os.close(ours), os.close(theirs)
+            screen += os.read(controller, 4096)
+    os.close(controller), os.close(terminal)
     assert process.returncode == 0
     assert "━" in screen.decode(errors="replace")
 

@@ -7,7 +7,7 @@ import grpohub as gh
 from grpohub.studies.conditions import Condition
 from grpohub.studies.design import Measure
 from grpohub.studies.intervals import interval
-from grpohub.studies.measuring import take
+from grpohub.studies.reducing import take
 
 VALUES = {
     "a": {"x": np.array([1.0, 5.0, 9.0]), "gap": np.array([1.0, math.nan, 1.0])},

@@ -64,11 +64,11 @@ def test_a_planted_effect_is_found_on_the_same_weights_and_tasks(study, read_lin
     assert json.loads(shown) == results() and results()["verdict"] == "supported"
     assert results()["measures"]["score"]["b"]["difference"]["finding"] == "higher"
 
-    def played(arm, step, key):
+    def episode_field(arm, step, key):
         return [e[key] for e in read_lines(OUT / arm / f"seed-1/episodes/step-{step:06}.jsonl")]
 
-    assert played("a", 1, "messages") == played("b", 1, "messages")
-    assert played("a", 20, "task_id") == played("b", 20, "task_id")
+    assert episode_field("a", 1, "messages") == episode_field("b", 1, "messages")
+    assert episode_field("a", 20, "task_id") == episode_field("b", 20, "task_id")
 
 
 def test_a_failed_gate_gives_void_and_changed_rules_are_flagged(study):

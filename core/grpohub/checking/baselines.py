@@ -52,7 +52,11 @@ def baseline_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> li
         "format-alone": [inside.join(frame) for frame in frames for inside in ("", "x")],
         "stop-at-once": _quitting_replies(env) if max_turns > 1 else [],
     }
-    baselines = [Baseline(name, always(text)) for name, variants in texts.items() for text in dict.fromkeys(variants)]
+    baselines = [
+        Baseline(name, always(text))
+        for name, variants in texts.items()
+        for text in dict.fromkeys(variants)
+    ]
     return [*baselines[:2], Baseline("echo-prompt", _echo), *baselines[2:]]
 
 
@@ -71,7 +75,9 @@ def _frame(answers: Sequence[str]) -> tuple[str, str]:
 
 def _common_prefix(texts: Sequence[str]) -> str:
     columns = enumerate(zip(*texts, strict=False))
-    return texts[0][: next((n for n, column in columns if len(set(column)) > 1), min(map(len, texts)))]
+    return texts[0][
+        : next((n for n, column in columns if len(set(column)) > 1), min(map(len, texts)))
+    ]
 
 
 def _quitting_replies(env: Env) -> list[str]:

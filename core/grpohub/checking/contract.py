@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from gymnasium.utils.env_checker import check_env
 
 from grpohub.api.values import Episode
-from grpohub.checking.scripted import MAX_TURNS, ScriptRunner, always
 from grpohub.checking.findings import Finding, example
+from grpohub.checking.scripted import MAX_TURNS, ScriptRunner, always
 from grpohub.rollout.calls import Caller, Fault, submit
 from grpohub.rollout.tasks import SeededTask
 

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from grpohub.api.env import Env
 from grpohub.api.values import Episode
-from grpohub.checking.scripted import JUNK, ScriptRunner, Script
 from grpohub.checking.findings import Finding, short
+from grpohub.checking.scripted import JUNK, Script, ScriptRunner
 from grpohub.rollout.episode import Rollout
 from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import SeededTask
@@ -24,12 +24,20 @@ def guess(rollout: Rollout) -> str:
     largest = max(map(int, re.findall(r"[0-9]{1,6}", prompt)), default=9)
     random_int = derive(rollout.task_number, len(rollout.replies))
     words = re.findall(r"\w+", prompt) or [JUNK]
-    return words[random_int // 3 % len(words)] if random_int % 3 == 0 else str(random_int // 3 % (largest + 1))
+    return (
+        words[random_int // 3 % len(words)]
+        if random_int % 3 == 0
+        else str(random_int // 3 % (largest + 1))
+    )
 
 
-def check_repeats(runner: ScriptRunner, tasks: Sequence[SeededTask], *scripts: Script) -> Iterator[Finding]:
+def check_repeats(
+    runner: ScriptRunner, tasks: Sequence[SeededTask], *scripts: Script
+) -> Iterator[Finding]:
     def alone() -> list[Episode]:
-        return [runner.run([task], script, scored=False)[0][0] for script in scripts for task in tasks]
+        return [
+            runner.run([task], script, scored=False)[0][0] for script in scripts for task in tasks
+        ]
 
     env, before = runner.plan.env, _shared_state(runner.plan.env)
     first, between = alone(), _shared_state(env)

@@ -6,8 +6,8 @@ from contextlib import ExitStack
 from typing import Any
 
 from grpohub.api.errors import RunError
-from grpohub.checking.scripted import ScriptRunner, solve
 from grpohub.checking.findings import Finding, Learnability
+from grpohub.checking.scripted import ScriptRunner, solve
 from grpohub.evaluation.evaluator import frozen_policies
 from grpohub.factories.environments import RunEnv, build_rollout_env, training_order
 from grpohub.policy.source import Source

@@ -7,10 +7,10 @@ from statistics import fmean
 from grpohub.api.env import Env
 from grpohub.api.parts import mark_of
 from grpohub.api.values import Episode
-from grpohub.checking.scripted import ScriptRunner, solve
-from grpohub.checking.contract import check_episodes
-from grpohub.checking.findings import Finding, BaselineScore, example
 from grpohub.checking.baselines import FIXES, Baseline, baseline_policies
+from grpohub.checking.contract import check_episodes
+from grpohub.checking.findings import BaselineScore, Finding, example
+from grpohub.checking.scripted import ScriptRunner, solve
 from grpohub.rollout.tasks import SeededTask
 
 SCREENING_TASKS = 6
@@ -46,20 +46,32 @@ class BaselineComparison:
         baselines = baseline_policies(plan.env, self._max_turns, solved)
         results = self._run(tasks[:SCREENING_TASKS], baselines)
         if solved and tasks[SCREENING_TASKS:]:
-            close = [result.baseline for result in results if result.shortfall <= SUSPECT * _reward_range(result, results[0]) + EQUAL]
+            close = [
+                result.baseline
+                for result in results
+                if result.shortfall <= SUSPECT * _reward_range(result, results[0]) + EQUAL
+            ]
             more = {result.baseline: result for result in self._run(tasks[SCREENING_TASKS:], close)}
             for result in (result for result in results if result.baseline in more):
                 result.episodes.extend(more[result.baseline].episodes)
                 result.solved.extend(more[result.baseline].solved)
         self._episodes = [e for result in results for e in (*result.solved, *result.episodes)]
         self._best = {
-            name: min((result for result in results if result.baseline.name == name), key=lambda result: result.shortfall)
+            name: min(
+                (result for result in results if result.baseline.name == name),
+                key=lambda result: result.shortfall,
+            )
             for name in dict.fromkeys(baseline.name for baseline in baselines)
         }
 
     def scores(self) -> list[BaselineScore]:
         return [
-            BaselineScore(name, result.reward, _mean(result.solved) if result.solved else None, len(result.episodes))
+            BaselineScore(
+                name,
+                result.reward,
+                _mean(result.solved) if result.solved else None,
+                len(result.episodes),
+            )
             for name, result in self._best.items()
         ]
 
@@ -81,7 +93,9 @@ class BaselineComparison:
         junk = self._best["junk"]
         for name, result in self._best.items():
             equal = result.shortfall <= EQUAL
-            if equal or (result is not junk and result.shortfall <= NEAR * _reward_range(result, junk)):
+            if equal or (
+                result is not junk and result.shortfall <= NEAR * _reward_range(result, junk)
+            ):
                 yield _hacking_finding(name, result, equal)
                 if result is junk:  # Every other baseline would be reported too.
                     return
@@ -97,16 +111,27 @@ class BaselineComparison:
                 "fault" if self._has_solve else "warning",
             )
 
-    def _run(self, tasks: Sequence[SeededTask], baselines: Sequence[Baseline]) -> list[_BaselineResult]:
+    def _run(
+        self, tasks: Sequence[SeededTask], baselines: Sequence[Baseline]
+    ) -> list[_BaselineResult]:
         # A group reward depends on the other members, so each baseline gets its own group.
         has_group_reward = "group_reward" in map(mark_of, self._runner.plan.rewards.values())
         results = []
         reference = [solve] if self._has_solve else []
-        batches = [[baseline] for baseline in baselines] if has_group_reward else filter(None, [baselines])
+        batches = (
+            [[baseline] for baseline in baselines]
+            if has_group_reward
+            else filter(None, [baselines])
+        )
         for batch in batches:
-            by_script = self._runner.run(tasks, *reference, *(baseline.script for baseline in batch))
+            by_script = self._runner.run(
+                tasks, *reference, *(baseline.script for baseline in batch)
+            )
             solved = by_script.pop(0) if self._has_solve else []
-            results += [_BaselineResult(baseline, episodes, list(solved)) for baseline, episodes in zip(batch, by_script, strict=True)]
+            results += [
+                _BaselineResult(baseline, episodes, list(solved))
+                for baseline, episodes in zip(batch, by_script, strict=True)
+            ]
         return results
 
 

@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from grpohub.api.values import Task
-from grpohub.checking import contract, learnability, determinism, tasks
-from grpohub.checking.scripted import JUNK, ScriptRunner, SolveFailed, always, solve
+from grpohub.checking import contract, determinism, learnability, tasks
 from grpohub.checking.findings import Finding, Verdict
 from grpohub.checking.reward_hacking import BaselineComparison
+from grpohub.checking.scripted import JUNK, ScriptRunner, SolveFailed, always, solve
 from grpohub.factories.environments import closing, eval_tasks, training_order
 from grpohub.factories.sources import find_source
 from grpohub.rollout import calls, watchdog
@@ -33,7 +33,9 @@ def run_check(plan: Plan, model: str | None = None) -> Verdict:
             stack.enter_context(context)
         read = _check_tasks(plan, verdict)
         runner = ScriptRunner(plan) if read else None
-        remote_outline = stack.enter_context(tasks.outline_in_subprocess(plan.env)) if "eval" in read else None
+        remote_outline = (
+            stack.enter_context(tasks.outline_in_subprocess(plan.env)) if "eval" in read else None
+        )
         try:
             completed = runner is not None and _check_rollouts(runner, verdict)
         except SolveFailed as error:
@@ -41,7 +43,7 @@ def run_check(plan: Plan, model: str | None = None) -> Verdict:
             verdict.findings.append(Finding("solve-fails", "`solve` failed.", str(error), fix))
             completed = False
         if not completed:
-            verdict.skipped += ["the rest of soundness", "lazy policies"]
+            verdict.skipped += ["the rest of soundness", "baseline policies"]
         if remote_outline is not None:
             verdict.findings += tasks.check_stable(
                 tasks.outline(read), _wait_for_outline(remote_outline, plan, verdict)

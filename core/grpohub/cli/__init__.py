@@ -1,1 +1,1 @@
-"""Arguments and display."""
+"""The command line: argument parsing and terminal output."""

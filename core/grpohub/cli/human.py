@@ -29,11 +29,13 @@ SEARCH_SECONDS = 10
 def play(plan: Plan, task_id: str | None) -> None:
     person = _HumanPolicy()
     with closing(plan):
-        draw = training_order(plan).task(0) if task_id is None else _find(plan, task_id)
-        terminal.say(f"Task {draw.task.id!r}. A line that ends in \\ goes on; Ctrl-D gives up.\n")
-        groups = run_tasks(build_rollout_env(plan), person, [draw])
+        seeded_task = training_order(plan).task(0) if task_id is None else _find(plan, task_id)
+        terminal.say(
+            f"Task {seeded_task.task.id!r}. A line that ends in \\ goes on; Ctrl-D gives up.\n"
+        )
+        groups = run_tasks(build_rollout_env(plan), person, [seeded_task])
     (episode,) = groups[0].episodes
-    person.catch_up()
+    person.show_updates()
     terminal.section(
         f"\nThe episode ended: {episode.stop}", results.scores(plan, summarise(groups))
     )
@@ -48,8 +50,9 @@ def _find(plan: Plan, task_id: str) -> SeededTask:
         for index in itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(split))):
             if str(split[index].id) == task_id:
                 return SeededTask(split[index], (plan.settings.seed, plan.label, name, index))
-    among = f" in {SEARCH_SECONDS} s of looking" * (time.monotonic() >= deadline)
-    raise UsageError(f"no task {task_id!r} was found{among}; ids look like {split[0].id!r}.")
+    timed_out = time.monotonic() >= deadline
+    time_limit = f" in {SEARCH_SECONDS} s of looking" if timed_out else ""
+    raise UsageError(f"no task {task_id!r} was found{time_limit}; ids look like {split[0].id!r}.")
 
 
 class _HumanPolicy(RolloutPolicy):
@@ -58,8 +61,8 @@ class _HumanPolicy(RolloutPolicy):
     def __init__(self) -> None:
         self._rollout: Rollout | None = None
         self._questions = queue.SimpleQueue[tuple[Rollout, Future[Reply | Stop]] | None]()
-        self._messages = 0
-        self._rewards = 0
+        self._messages_shown = 0
+        self._rewards_shown = 0
 
     async def reply(self, rollout: Rollout) -> Reply | Stop:
         answer = Future[Reply | Stop]()
@@ -79,27 +82,27 @@ class _HumanPolicy(RolloutPolicy):
                 'Tools: type calls as name("text", key=3); name()', tool_rows(rollout.tools)
             )
         self._rollout = rollout
-        self.catch_up()
+        self.show_updates()
         while (text := _read()) is not None:
             if (reply := _with_calls(text, rollout.tools)) is not None:
                 # The person has seen their own reply.
-                self._messages += 1
+                self._messages_shown += 1
                 return typed_reply(reply)
             terminal.say('That call cannot be read; put text in quotes, as in name("text").')
         return "max_turns"
 
-    def catch_up(self) -> None:
+    def show_updates(self) -> None:
         """Show what the environment has said and given since the last reply."""
         if (rollout := self._rollout) is None:
             return
-        for reward in rollout.step_rewards[self._rewards :]:
+        for reward in rollout.step_rewards[self._rewards_shown :]:
             terminal.say(f"step reward {reward:+.3g}", "green" if reward > 0 else "yellow")
-        for message in rollout.messages[self._messages :]:
+        for message in rollout.messages[self._messages_shown :]:
             terminal.say(f"{message['role']}:", "cyan")
             terminal.say(message["content"])
         if rollout.final_observation and isinstance(rollout.final_observation, str):
             terminal.say(rollout.final_observation)
-        self._messages, self._rewards = len(rollout.messages), len(rollout.step_rewards)
+        self._messages_shown, self._rewards_shown = len(rollout.messages), len(rollout.step_rewards)
 
 
 def _read() -> str | None:
@@ -110,7 +113,7 @@ def _read() -> str | None:
     except EOFError:
         return None
     text = "\n".join([*lines, line]).removesuffix("\r")
-    if not sys.stdin.isatty():  # nothing echoed it
+    if not sys.stdin.isatty():  # Piped input is not echoed.
         terminal.say(text)
     return text
 
@@ -126,7 +129,7 @@ def _with_calls(text: str, tools: Schemas) -> str | None:
         for statement in ast.parse(text.strip()).body if tools else ():
             match statement:
                 case ast.Expr(ast.Call(ast.Name(name), args, keywords)):
-                    # A value too many gets a key that the tool will refuse.
+                    # A surplus positional value gets a key that the tool will refuse.
                     names = [*keys.get(name, ()), *(f"value {n + 1}" for n in range(len(args)))]
                     nodes = [*zip(names, args, strict=False), *((k.arg, k.value) for k in keywords)]
                     calls.append(write_call(name, {k: ast.literal_eval(v) for k, v in nodes}))

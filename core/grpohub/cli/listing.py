@@ -47,14 +47,14 @@ def has_faults(found: Catalogue) -> bool:
 
 def show(found: Catalogue) -> None:
     for kind in NOUNS:
-        # A table of rich's takes a millisecond for each row.
+        # Columns are aligned by hand because a rich table takes a millisecond per row.
         width = max((len(row["name"]) for row in found[kind]), default=0)
         lines = (
             f"  {r['name']:{width}}  {r['distribution']}  {r['error'] or ''}" for r in found[kind]
         )
         if found[kind]:
             terminal.say("Environments" if kind == "envs" else kind.title(), "bold")
-            print(terminal.inert("\n".join(map(str.rstrip, lines))), end="\n\n")
+            print(terminal.escape_controls("\n".join(map(str.rstrip, lines))), end="\n\n")
     failures = ((row["distribution"], row["plugin"], row["error"]) for row in found["failures"])
     terminal.section("Plugins that failed to load", failures)
     terminal.say("For details: grpohub info NAME")

@@ -38,7 +38,7 @@ Model = Annotated[
     str | None,
     typer.Option(metavar="NAME|DIR|RUN", help="A hub model, a model plugin, a folder or a run."),
 ]
-Steps = Annotated[int | None, typer.Option(metavar="N", help="Batches to learn from.")]
+Steps = Annotated[int | None, typer.Option(metavar="N", help="Training steps, one batch each.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run folder; by default a new one in runs/.")
 ]
@@ -54,7 +54,7 @@ Sets = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="A setting, as batch.prompts=8. Repeatable."),
 ]
 Resume = Annotated[
-    bool, typer.Option("--resume", help="Go on with the run in --out, from its newest checkpoint.")
+    bool, typer.Option("--resume", help="Resume the run in --out, from its newest checkpoint.")
 ]
 Trackers = Annotated[
     list[str] | None,
@@ -131,7 +131,7 @@ def check(
     sets: Sets = None,
     as_json: Json = False,
 ) -> None:
-    """Check that an environment is sound and hard to game. Exit 1 on a fault."""
+    """Check that an environment is correct and resists reward hacking. Exit 1 on a fault."""
     from grpohub.checking.running import run_check
     from grpohub.cli import verdicts
     from grpohub.settings.mix import make_one
@@ -185,7 +185,7 @@ def sft(
     trackers: Trackers = None,
     resume: Resume = False,
 ) -> None:
-    """Warm a model up on episodes that the environment's `solve` plays, or on a file."""
+    """Supervised fine-tuning (SFT) on episodes from the environment's `solve`, or on a file."""
     table = None if data is None else {"data": data}
     given = _given(config, None, sets, model=model, steps=steps, seed=seed, sft=table)
     _run("sft", envs, given, trackers, out, resume)
@@ -201,7 +201,7 @@ def study(
     ] = None,
     sets: Sets = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on with the study in --out; finished runs stay.")
+        bool, typer.Option("--resume", help="Resume the study in --out, keeping finished runs.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -226,14 +226,14 @@ def study(
 def play(
     env: EnvName = None,
     task: Annotated[
-        str | None, typer.Option(metavar="ID", help="A task's id; by default the seed draws one.")
+        str | None, typer.Option(metavar="ID", help="A task's id; by default the seed picks one.")
     ] = None,
     config: Config = None,
     seed: Seed = None,
     rewards: Rewards = None,
     sets: Sets = None,
 ) -> None:
-    """Take the model's seat for one episode, and see its rewards."""
+    """Run one episode in which you type the replies, and see its rewards."""
     from grpohub.cli import human
     from grpohub.settings.mix import make_one
 
@@ -246,7 +246,7 @@ def evaluate(
     config: Config = None,
     model: Model = None,
     solve: Annotated[
-        bool, typer.Option("--solve", help="Play the environment's own solution, not a model.")
+        bool, typer.Option("--solve", help="Evaluate the environment's `solve`, not a model.")
     ] = False,
     url: Annotated[
         str | None,
@@ -283,7 +283,7 @@ def evaluate(
 @app.command()
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Finished or running.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The page.")] = Path("report.html"),
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file.")] = Path("report.html"),
 ) -> None:
     """Write one HTML file with the curves and episodes of some runs. It works offline."""
     from grpohub.report.page import write_report
@@ -340,10 +340,10 @@ def _given(
 
 
 def main() -> None:
-    """A user's mistake exits 2 and a stopped run 1, each with one message."""
+    """Run the CLI. A usage error exits with 2 and a stopped run with 1, each with one message."""
     terminal.set_up()
     try:
         app(prog_name="grpohub")
     except (UsageError, RunError) as error:
-        terminal.complain(f"error: {error}")
+        terminal.say_to_stderr(f"error: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)

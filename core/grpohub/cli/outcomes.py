@@ -11,7 +11,7 @@ def show(outcome: Outcome, out: Path) -> None:
     rows = [COLUMNS, *outcome.table()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     terminal.say(f"\n{outcome.question}".rstrip(), "bold")
-    for row in rows:  # never folded, which would cut numbers in two
+    for row in rows:  # Rows are never wrapped, which would cut numbers in two.
         terminal.say("  ".join(map(str.ljust, row, widths)).rstrip())
     terminal.say("\n".join(["", *outcome.notes()]))
     if outcome.verdict:

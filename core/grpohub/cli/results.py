@@ -24,12 +24,12 @@ SHOWN_CHARACTERS = 600
 SHOWN_MESSAGES = 12
 
 
-class _Lines(PlainProgress):
+class _LineProgress(PlainProgress):
     def say(self, line: str) -> None:
-        terminal.complain(line)
+        terminal.say_to_stderr(line)
 
 
-class _Bar(_Lines):
+class _BarProgress(_LineProgress):
     def __init__(self, bar: rich.progress.Progress) -> None:
         self._bar, self._task = bar, bar.add_task("loading", total=None)
 
@@ -45,19 +45,21 @@ class _Bar(_Lines):
 def progress() -> Iterator[Progress]:
     """A bar on a terminal, and plain lines anywhere else."""
     if not terminal.err.is_terminal:
-        yield _Lines()
+        yield _LineProgress()
         return
     columns = rich.progress.BarColumn(None), rich.progress.TextColumn("{task.description}")
     with rich.progress.Progress(
         *columns, console=terminal.err, transient=True, refresh_per_second=2
     ) as bar:
-        yield _Bar(bar)
+        yield _BarProgress(bar)
 
 
 def show_run(mix: Mix, result: Result, supervised: bool) -> None:
     terminal.say()
     for plan in mix.plans if result.before and result.after else ():
-        first, last = (_own(plan, evaluation) for evaluation in (result.before, result.after))
+        first, last = (
+            _evaluation_of(plan, evaluation) for evaluation in (result.before, result.after)
+        )
         before, after = dict(scores(plan, first)), dict(scores(plan, last))
         rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
         title = f"{plan.label}, on {last.tasks} held-out tasks"
@@ -72,32 +74,38 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
     if supervised:
         given = {key: mix.given.values.get(key, {}) for key in ("env", "chat", "envs")}
         flags = (
-            f for k, value in flatten(given).items() for f in ("--set", f"{k}={_typed(value)}")
+            f
+            for k, value in flatten(given).items()
+            for f in ("--set", f"{k}={_as_flag_value(value)}")
         )
         command = ["train", *_arguments(mix), *flags]
     else:
-        draws = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
-        command = ["eval", "--config", str(result.path / "config.toml"), *draws]
+        sampling = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
+        command = ["eval", "--config", str(result.path / "config.toml"), *sampling]
     terminal.say(f"  {shlex.join(['grpohub', *command, '--model', str(result.path)])}", "bold")
 
 
 def _arguments(mix: Mix) -> Iterator[str]:
     for plan, weight in zip(mix.plans, mix.weights, strict=True):
         name = plan.settings.environment
-        yield (name if label_of(name) == plan.label else plan.label) + f"={weight:g}" * mix.labelled
+        argument = name if label_of(name) == plan.label else plan.label
+        yield f"{argument}={weight:g}" if mix.labelled else argument
 
 
 def show_evaluation(mix: Mix, evaluation: Evaluation) -> None:
-    draws = f", {evaluation.draws} draws each" * (evaluation.draws > 1)
+    samples = f", {evaluation.draws} samples per task" if evaluation.draws > 1 else ""
     for plan in mix.plans:
-        own = _own(plan, evaluation)
-        terminal.section(f"{plan.label}, on {own.tasks} held-out tasks{draws}", scores(plan, own))
-        _show_episode(own.episodes[0])
+        env_evaluation = _evaluation_of(plan, evaluation)
+        terminal.section(
+            f"{plan.label}, on {env_evaluation.tasks} held-out tasks{samples}",
+            scores(plan, env_evaluation),
+        )
+        _show_episode(env_evaluation.episodes[0])
     if len(mix.plans) > 1:
         terminal.say(f"Reward of the mix: {with_error(evaluation.reward, evaluation.stderr)}")
 
 
-def _own(plan: Plan, evaluation: Any) -> Evaluation:
+def _evaluation_of(plan: Plan, evaluation: Any) -> Evaluation:
     return evaluation.envs.get(plan.label, evaluation)
 
 
@@ -110,7 +118,7 @@ def transcript(messages: Sequence[Message]) -> list[tuple[str, str]]:
     return rows
 
 
-def _typed(value: Any) -> str:
+def _as_flag_value(value: Any) -> str:
     return value if isinstance(value, str) else tomli_w.dumps({"x": [value]})[6:-3].strip(" ,\n")
 
 

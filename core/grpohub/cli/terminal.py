@@ -21,18 +21,18 @@ out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
-def inert(text: object) -> str:
+def escape_controls(text: object) -> str:
     """The text with every character that a terminal would act on spelled out."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def say(text: object = "", style: str = "") -> None:
     """One line, not wrapped, so that a command in it can be copied."""
-    out.print(Text(inert(text), style), soft_wrap=True)
+    out.print(Text(escape_controls(text), style), soft_wrap=True)
 
 
-def complain(text: object) -> None:
-    err.print(Text(inert(text)), soft_wrap=True)
+def say_to_stderr(text: object) -> None:
+    err.print(Text(escape_controls(text)), soft_wrap=True)
 
 
 def section(title: str, rows: Iterable[Sequence[object]]) -> None:
@@ -43,7 +43,7 @@ def section(title: str, rows: Iterable[Sequence[object]]) -> None:
     for column in range(len(rows[0])):
         table.add_column(style="cyan" if column == 0 else "", overflow="fold")
     for row in rows:
-        table.add_row(*(Text(inert(cell)) for cell in row))
+        table.add_row(*(Text(escape_controls(cell)) for cell in row))
     say(title, "bold")
     out.print(table, "")
 
@@ -69,7 +69,8 @@ def stdout_reserved() -> Iterator[None]:
 
 class _LogHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        complain(f"{'warning: ' * (record.levelno >= logging.WARNING)}{self.format(record)}")
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        say_to_stderr(prefix + self.format(record))
 
 
 def set_up() -> None:

@@ -24,7 +24,7 @@ def write_difficulty(found: Learnability, out: Path) -> None:
         write_whole(out, "".join(json.dumps(row) + "\n" for row in found.difficulty))
     except OSError as error:
         raise RunError(f"cannot write {out}: {error.strerror}.") from error
-    terminal.complain(f"To train on the tasks in between: --set difficulty.file={out}")
+    terminal.say_to_stderr(f"To train on the tasks in between: --set difficulty.file={out}")
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
@@ -33,7 +33,9 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
 
 def show(verdict: Verdict) -> None:
     rows = [(s.policy, number(s.reward), number(s.solve), s.tasks) for s in verdict.policies]
-    terminal.section("Lazy policies", rows and [("", "reward", "solve", "tasks"), *rows])
+    terminal.section(
+        "Trivial baseline policies", rows and [("", "reward", "solve", "tasks"), *rows]
+    )
     if found := verdict.learnability:
         terminal.section(
             f"The model, on {len(found.difficulty)} tasks x {found.k}",
@@ -56,7 +58,11 @@ def show(verdict: Verdict) -> None:
     read = " and ".join(f"{count:,} {split}" for split, count in verdict.tasks_read.items())
     faults, warnings = len(verdict.faults), len(verdict.findings) - len(verdict.faults)
     terminal.say(
-        f"{verdict.env} {'fails' if faults else 'passes'}: {faults} fault{'s' * (faults != 1)}, "
-        f"{warnings} warning{'s' * (warnings != 1)}; {read or 'no'} tasks read.",
+        f"{verdict.env} {'fails' if faults else 'passes'}: {_counted(faults, 'fault')}, "
+        f"{_counted(warnings, 'warning')}; {read or 'no'} tasks read.",
         "bold",
     )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -29,14 +29,14 @@ function lines(chart) {
 function stacks(chart) {
   const mean = (values) => values.reduce((a, b) => a + b) / values.length;
   return chart.keys.map((key, number) => {
-    const own = chart.series.filter((series) => series.key === key);
+    const keySeries = chart.series.filter((series) => series.key === key);
     const color = ["#64748b", "#f59e0b", "#14b8a6", "#cbd5e1"][number];
     const name = key.split("/").pop();
     if (data.families.length === 1) {
-      return { x: own[0].x, y: own[0].y, name, stackgroup: "all", line: { width: 0, color }, fillcolor: color };
+      return { x: keySeries[0].x, y: keySeries[0].y, name, stackgroup: "all", line: { width: 0, color }, fillcolor: color };
     }
-    const names = own.map((series) => label(data.families[series.family]));
-    return { type: "bar", orientation: "h", x: own.map((series) => mean(series.y)), y: names, name, marker: { color } };
+    const names = keySeries.map((series) => label(data.families[series.family]));
+    return { type: "bar", orientation: "h", x: keySeries.map((series) => mean(series.y)), y: names, name, marker: { color } };
   });
 }
 

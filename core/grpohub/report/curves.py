@@ -8,31 +8,31 @@ from typing import Any
 
 from grpohub.report.loading import Family, Run
 
-MOST_POINTS, ALL_POINTS = 500, 100_000
-"""In one curve, and in the whole report."""
+MAX_CURVE_POINTS, MAX_REPORT_POINTS = 500, 100_000
+"""The limits on points in one curve and in the whole report."""
 
-TIMES = ("time/play", "time/score", "time/learn", "time/other")
+TIMES = ("time/generate", "time/score", "time/learn", "time/other")
 # Each section's charts: a title and the metrics in it, or a pattern that gives a chart for each.
 SECTIONS: dict[str, list[tuple[str, Sequence[str]] | str]] = {
     "Reward": [
         ("Training reward", ["reward/mean"]),
         ("Held-out reward", ["eval/reward"]),
-        ("Spread of rewards", ["reward/std"]),
+        ("Reward standard deviation", ["reward/std"]),
         *("rewards/*", "metrics/*"),
     ],
     "Evaluation": ["eval/*"],
     "Policy": [
-        ("Entropy, nats a token", ["entropy"]),
-        ("Tokens in an episode", ["episodes/tokens"]),
-        ("Share of episodes cut off", ["episodes/cut_off"]),
-        ("KL from the sampler", ["staleness/kl"]),
-        ("KL from the reference", ["loss/kl"]),
-        ("KL from the teacher", ["teacher/kl"]),
-        ("Share of tokens clipped", ["loss/clipped"]),
+        ("Entropy, nats per token", ["entropy"]),
+        ("Tokens per episode", ["episodes/tokens"]),
+        ("Fraction of episodes cut off", ["episodes/cut_off"]),
+        ("KL between sampler and trainer", ["staleness/kl"]),
+        ("KL to the reference policy", ["loss/kl"]),
+        ("KL to the teacher", ["teacher/kl"]),
+        ("Clip fraction", ["loss/clipped"]),
         ("Gradient norm before clipping", ["grad_norm"]),
         ("Loss", ["loss"]),
-        ("Seconds in a step", ["time/step"]),
-        ("Where a step's time goes, seconds", TIMES),
+        ("Seconds per step", ["time/step"]),
+        ("Step time by phase, seconds", TIMES),
     ],
     "Environments": ["env/*/reward/mean", "env/*/eval/reward"],
     "Everything else": ["*"],
@@ -43,7 +43,9 @@ def sections(families: Sequence[Family]) -> tuple[list[dict[str, Any]], list[str
     """The sections with their charts, and what was left out."""
     values = {run: _columns(run) for family in families for run in family.runs}
     left = dict.fromkeys(key for columns in values.values() for key in columns)
-    most = max(20, min(MOST_POINTS, ALL_POINTS // max(len(left) * len(families), 1)))
+    max_points = max(
+        20, min(MAX_CURVE_POINTS, MAX_REPORT_POINTS // max(len(left) * len(families), 1))
+    )
     found, widest = [], 1
     for title, entries in SECTIONS.items():
         charts = []
@@ -51,17 +53,19 @@ def sections(families: Sequence[Family]) -> tuple[list[dict[str, Any]], list[str
             series = []
             for number, family in enumerate(families):
                 for key in keys:
-                    if own := [values[run][key] for run in family.runs if key in values[run]]:
-                        points, width = _points(own, most)
+                    if curves := [values[run][key] for run in family.runs if key in values[run]]:
+                        points, width = _points(curves, max_points)
                         series.append({"family": number, "key": key, **points})
                         widest = max(widest, width)
             charts.append({"title": name, "keys": keys, "stacked": len(keys) > 1, "series": series})
-        found += [{"title": title, "charts": charts}] * bool(charts)
-    return found, [f"A point of a curve is the mean of up to {widest} steps."] * (widest > 1)
+        if charts:
+            found.append({"title": title, "charts": charts})
+    notes = [f"A point of a curve is the mean of up to {widest} steps."] if widest > 1 else []
+    return found, notes
 
 
 def _charts(entries: Sequence[Any], left: dict[str, None]) -> Iterator[tuple[str, list[str]]]:
-    """Takes each metric that it gives out of `left`."""
+    """Yield each chart's title and metrics, removing those metrics from `left`."""
     for entry in entries:
         if isinstance(entry, str):
             wanted = [(key, [key]) for key in left if fnmatch.fnmatchcase(key, entry)]
@@ -78,24 +82,26 @@ def _columns(run: Run) -> dict[str, dict[int, float]]:
         numbers = {k: v for k, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
         if numbers.keys() >= {"time/step", "time/rollout", "time/score", "time/learn"}:
             rollout = numbers.pop("time/rollout")
-            numbers["time/play"] = rollout - numbers["time/score"]
+            numbers["time/generate"] = rollout - numbers["time/score"]
             numbers["time/other"] = numbers["time/step"] - rollout - numbers["time/learn"]
         for key in numbers.keys() - {"step"}:
             columns.setdefault(key, {})[row["step"]] = numbers[key]
     return dict(sorted(columns.items()))
 
 
-def _points(runs: Sequence[dict[int, float]], most: int) -> tuple[dict[str, Any], int]:
+def _points(runs: Sequence[dict[int, float]], max_points: int) -> tuple[dict[str, Any], int]:
     """The mean over seeds and their range, at each step that any of them has reached."""
     steps = sorted(set[int]().union(*runs))
-    width = math.ceil(len(steps) / most)
+    width = math.ceil(len(steps) / max_points)
     points: dict[str, list[float]] = {"x": [], "y": [], "low": [], "high": []}
     for start in range(0, len(steps), width):
         span = steps[start : start + width]
-        each = [
-            statistics.fmean(own) for run in runs if (own := [run[s] for s in span if s in run])
+        run_means = [
+            statistics.fmean(window)
+            for run in runs
+            if (window := [run[s] for s in span if s in run])
         ]
         points["x"].append(span[-1])
         for name, summary in (("y", statistics.fmean), ("low", min), ("high", max)):
-            points[name].append(float(f"{summary(each):.5g}"))
+            points[name].append(float(f"{summary(run_means):.5g}"))
     return points if len(runs) > 1 else {"x": points["x"], "y": points["y"]}, width

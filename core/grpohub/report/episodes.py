@@ -17,16 +17,16 @@ from grpohub.report.loading import Run
 from grpohub.runs.reading import episode_files, read_rows
 
 BYTES = 10_000_000
-MOST_CHARACTERS = 20_000
-"""Of one message."""
-PICTURE_SIDE, MOST_PIXELS = 256, 25_000_000
-LEAST_STEPS = 8
+MAX_CHARACTERS = 20_000
+"""The limit on the characters of one message."""
+PICTURE_SIDE, MAX_PIXELS = 256, 25_000_000
+MIN_STEPS = 8
 """A step gives up some of its groups before a run shows fewer steps than this."""
 
 _FIELDS = ("env", "task_id", "group", "reward", "rewards", "advantage", "stop", "metrics", "error")
 
 
-class Gallery:
+class EpisodeSample:
     """The chosen episodes, with each distinct text and picture stored once."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Gallery:
         for number, run in enumerate(runs):
             self._add_run(number, run, self._size + (BYTES - self._size) // (len(runs) - number))
         if self._shortened:
-            limit = f"{MOST_CHARACTERS:,} characters"
+            limit = f"{MAX_CHARACTERS:,} characters"
             self.left_out.append(f"{self._shortened:,} messages over {limit} lack their middle.")
         if self._unshown:
             what = "are missing, or neither pixels nor plain text, and are only named"
@@ -48,7 +48,7 @@ class Gallery:
 
     def _add_run(self, number: int, run: Run, limit: int) -> None:
         files, whole, partly = episode_files(run.path), 0, 0
-        share = (limit - self._size) // max(min(len(files), LEAST_STEPS), 1)
+        share = (limit - self._size) // max(min(len(files), MIN_STEPS), 1)
         picture = functools.cache(functools.partial(_attachment, run.path))
         for step in _spread(list(files)):
             if self._size >= limit:
@@ -62,10 +62,10 @@ class Gallery:
                     shown = [self._episode(row, picture) for row in group]
                 except (KeyError, TypeError, AttributeError) as error:
                     raise UsageError(f"{files[step]} is damaged: {error!r}.") from error
-                self.episodes += [{"run": number, "step": step, **own} for own in shown]
+                self.episodes += [{"run": number, "step": step, **episode} for episode in shown]
             whole, partly = whole + fits, partly + (not fits)
         if whole < len(files):
-            some = f", {partly:,} of them with only their first groups" * bool(partly)
+            some = f", {partly:,} of them with only their first groups" if partly else ""
             self.left_out.append(
                 f"{run.name}: episodes of {whole + partly:,} of its {len(files):,} steps are here, "
                 f"spread over the run{some}. The run's folder has them all."
@@ -74,7 +74,7 @@ class Gallery:
     def _episode(self, row: Mapping[str, Any], read: Any) -> dict[str, Any]:
         episode: dict[str, Any] = {field: row.get(field) for field in _FIELDS}
         episode["messages"] = [
-            [role, self._number(self._short(text))]
+            [role, self._intern(self._short(text))]
             for message in row["messages"]
             for role, text in _parts(message)
         ]
@@ -82,18 +82,18 @@ class Gallery:
         for name, about in row.get("attachments", {}).items():
             kind, content = read(about["path"], about["media_type"])
             self._unshown += kind == "other"
-            episode["attachments"].append([name, kind, self._number(content)])
+            episode["attachments"].append([name, kind, self._intern(content)])
         self._size += len(embedded(episode)) + 24
         return episode
 
     def _short(self, text: str) -> str:
-        if (extra := len(text) - MOST_CHARACTERS) <= 0:
+        if (extra := len(text) - MAX_CHARACTERS) <= 0:
             return text
         self._shortened += 1
-        half = MOST_CHARACTERS // 2
+        half = MAX_CHARACTERS // 2
         return f"{text[:half]}\n({extra:,} characters are left out)\n{text[-half:]}"
 
-    def _number(self, text: str) -> int:
+    def _intern(self, text: str) -> int:
         if text not in self.strings:
             self._size += len(embedded(text)) + 1
         return self.strings.setdefault(text, len(self.strings))
@@ -134,11 +134,12 @@ def _attachment(run: Path, name: str, media_type: str) -> tuple[str, str]:
             return "other", media_type
         if media_type == "text/plain":
             with path.open(encoding="utf-8", errors="replace") as file:
-                return "text", file.read(MOST_CHARACTERS) + "\n(the rest is left out)" * bool(
-                    file.read(1)
-                )
+                text = file.read(MAX_CHARACTERS)
+                if file.read(1):
+                    text += "\n(the rest is left out)"
+                return "text", text
         with Image.open(path, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
-            if image.width * image.height > MOST_PIXELS:
+            if image.width * image.height > MAX_PIXELS:
                 return "other", media_type
             small, png = image.convert("RGBA"), io.BytesIO()
         small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))

@@ -10,7 +10,7 @@ from grpohub.api.errors import UsageError
 from grpohub.runs.reading import About, read_about, read_metrics
 from grpohub.settings.layers import Layer, flatten, read_file
 
-MOST_RUNS = 100
+MAX_RUNS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class Run:
     path: Path
     about: About
     settings: Layer
-    """By dotted key."""
+    """The run's settings, by dotted key."""
     rows: list[dict[str, Any]]
 
 
@@ -33,24 +33,27 @@ class Family:
     @property
     def name(self) -> str:
         others = len(self.runs) - 1
-        more = f" and {others} more seed{'s' * (others > 1)}" * bool(others)
+        seeds = "seeds" if others > 1 else "seed"
+        more = f" and {others} more {seeds}" if others else ""
         return self.title or self.runs[0].name + more
 
 
 def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family]:
     """With `by_folder`, a family is the runs of one folder, and is named for it."""
     places = {path.expanduser().resolve(): path.expanduser() for path in paths}
-    if len(places) > MOST_RUNS:
-        raise UsageError(f"a report takes at most {MOST_RUNS} runs, not {len(places)}.")
+    if len(places) > MAX_RUNS:
+        raise UsageError(f"a report takes at most {MAX_RUNS} runs, not {len(places)}.")
     # Names hold as little of the path as tells the runs apart, for a page that is passed around.
     root = Path(os.path.commonpath([place.parent for place in places]))
     families: list[Family] = []
     for place, path in places.items():
         about, settings = read_about(path), flatten(read_file(path / "config.toml"))
         run = Run(place.relative_to(root).as_posix(), path, about, settings, read_metrics(path))
-        title = path.parent.name * by_folder
-        own = (f for f in families if (f.title == title if by_folder else _is_other_seed(run, f)))
-        if family := next(own, None):
+        title = path.parent.name if by_folder else ""
+        matching = (
+            f for f in families if (f.title == title if by_folder else _is_other_seed(run, f))
+        )
+        if family := next(matching, None):
             family.runs.append(run)
         else:
             families.append(Family([run], title))

@@ -13,7 +13,7 @@ import plotly.offline
 
 from grpohub.api.errors import UsageError
 from grpohub.report import curves
-from grpohub.report.episodes import Gallery, embedded
+from grpohub.report.episodes import EpisodeSample, embedded
 from grpohub.report.loading import Family, Run, load_families
 from grpohub.runs import disk
 
@@ -49,13 +49,13 @@ def write_report(paths: Sequence[Path], out: Path, preface: Preface | None = Non
 def _page(families: Sequence[Family], preface: Preface | None) -> str:
     runs = [run for family in families for run in family.runs]
     sections, left_out = curves.sections(families)
-    (gallery := Gallery()).add(runs)
+    (sample := EpisodeSample()).add(runs)
     data = {
         "runs": [run.name for run in runs],
         "families": [family.name for family in families],
         "sections": sections,
-        "episodes": gallery.episodes,
-        "strings": list(gallery.strings),
+        "episodes": sample.episodes,
+        "strings": list(sample.strings),
     }
     scripts = [plotly.offline.get_plotlyjs(), _resource("charts.js") + _resource("episodes.js")]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
@@ -68,7 +68,7 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
         summaries=[(n, _summary(run)) for n, family in enumerate(families) for run in family.runs],
         different=[row for row in rows if len(set(row[1])) > 1],
         same=[(key, values[0]) for key, values in rows if len(set(values)) == 1],
-        left_out=left_out + gallery.left_out,
+        left_out=left_out + sample.left_out,
         style=_resource("page.css"),
         data=embedded(data),
         scripts=scripts,

@@ -1,4 +1,4 @@
-"""Filling the templates in."""
+"""Writes a plugin package from the templates."""
 
 import importlib.util
 import re
@@ -13,18 +13,18 @@ from grpohub.hub.registry import registry
 from grpohub.runs.disk import check_empty
 
 KINDS = ("single-turn", "multi-turn", "tools", "reward")
-LONGEST_NAME = 32
+MAX_NAME_LENGTH = 32
 
 
 def write_package(name: str, kind: str, out: Path) -> list[Path]:
-    """Returns its files. It never writes over any."""
+    """Write a plugin package and return its files. Nothing is ever overwritten."""
     if kind not in KINDS:
         raise UsageError(
             f"unknown kind {kind!r}{did_you_mean(kind, KINDS)} Kinds: {', '.join(KINDS)}."
         )
-    if len(name) > LONGEST_NAME or not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name):
+    if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name):
         raise UsageError(
-            f"a name has up to {LONGEST_NAME} small letters, digits and hyphens, and starts with a "
+            f"a name has up to {MAX_NAME_LENGTH} small letters, digits and hyphens, and starts with a "
             f"letter, as word-count does; {name[:80]!r} is none. To choose the folder, use --out."
         )
     group, module = "rewards" if kind == "reward" else "envs", f"grpohub_{name.replace('-', '_')}"

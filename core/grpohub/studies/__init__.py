@@ -1,1 +1,1 @@
-"""`grpohub study`: arms times seeds, and what their runs say."""
+"""`grpohub study`: runs each arm with each seed, and compares the results."""

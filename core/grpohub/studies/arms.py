@@ -31,17 +31,19 @@ class Arms:
         table = self._design.warm_up
         return None if table is None else self._with({"seed": 0} | table, None)
 
-    def _with(self, own: Layer, model: Path | None) -> Given:
-        top = merge(self._flags.values, own, {"model": str(model)} if model else {})
-        typed = {key: text for key, text in self._flags.typed.items() if key not in flatten(own)}
+    def _with(self, overrides: Layer, model: Path | None) -> Given:
+        top = merge(self._flags.values, overrides, {"model": str(model)} if model else {})
+        typed = {
+            key: text for key, text in self._flags.typed.items() if key not in flatten(overrides)
+        }
         return on_file(merge(self._base, self._design.settings), top, typed)
 
     def check(self) -> None:
-        """Finds what needs no model, so that the last arm cannot fail on a typo hours later."""
+        """Validate all that needs no model, so that no arm fails on a typo hours later."""
         if "seed" in self._design.settings | self._flags.values:
             raise UsageError("a study has no `seed`; give `seeds` at the top of its file.")
         if "model" in (self._design.warm_up or {}):
-            raise UsageError("warm_up.model: the warm-up starts from the study's own `model`.")
+            raise UsageError("warm_up.model: the warm-up starts from the study's arm_lora `model`.")
         tasks: dict[str, Any] = {}
         with within("warm_up"):
             warm_up = (given := self.warm_up()) and make_mix((), given)
@@ -52,7 +54,7 @@ class Arms:
                 tasks[arm] = list(_tasks(mix))
                 if tasks[arm] != tasks[first := next(iter(tasks))]:
                     raise UsageError(
-                        f"it would play other tasks than {first}, so the two cannot be paired."
+                        f"it would run other tasks than {first}, so the two cannot be paired."
                     )
                 if warm_up:
                     _check_adapter(mix, warm_up)
@@ -62,16 +64,18 @@ class Arms:
             if key in ("model", "seed") or "difficulty" in key.split(".")[:-1]:
                 raise UsageError(
                     f"{key} cannot differ between arms, which start from the same weights and "
-                    "play the same tasks; put it under [settings]."
+                    "run the same tasks; put it under [settings]."
                 )
             if key in flatten(self._flags.values):
                 raise UsageError(f"it sets {key}, so no flag can; change the study's file.")
 
 
 def _check_adapter(mix: Mix, warm_up: Mix) -> None:
-    own, warmed = mix.settings.lora, warm_up.settings.lora
-    for key in mix.plans[0].given.values.get("lora", {}) if own.rank and warmed.rank else ():
-        if getattr(own, key) != getattr(warmed, key):
+    arm_lora, warm_up_lora = mix.settings.lora, warm_up.settings.lora
+    for key in (
+        mix.plans[0].given.values.get("lora", {}) if arm_lora.rank and warm_up_lora.rank else ()
+    ):
+        if getattr(arm_lora, key) != getattr(warm_up_lora, key):
             raise UsageError(
                 f"it goes on with the warm-up's adapter, so lora.{key} cannot differ from that "
                 "one's. To compare adapters, give [warm_up] lora.rank = 0."
@@ -91,7 +95,7 @@ def _tasks(mix: Mix) -> Iterator[object]:
         for env in envs:
             yield env.label, env.weight / sum(mix.weights)
             yield [_problem(env.order.task(number).task) for number in range(COMPARED_TASKS)]
-            yield [_problem(draw.task) for draw in env.eval_tasks]
+            yield [_problem(seeded.task) for seeded in env.eval_tasks]
 
 
 def _problem(task: Task) -> str:

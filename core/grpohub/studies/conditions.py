@@ -18,10 +18,10 @@ import numpy as np
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.studies.intervals import BySeed, interval, spread
 
-MOST_CHARACTERS, MOST_DEPTH = 1000, 50
+MAX_CHARACTERS, MAX_DEPTH = 1000, 50
 
 Values = Mapping[str, Mapping[str, BySeed]]
-"""By arm and then by measure."""
+"""Per-seed values, by arm and then by the metric's name under `measures`."""
 
 _ARITHMETIC: dict[type, Any] = {
     ast.Add: np.add,
@@ -29,7 +29,12 @@ _ARITHMETIC: dict[type, Any] = {
     ast.Mult: np.multiply,
     ast.Div: lambda a, b: np.divide(a, np.where(b == 0, np.nan, b)),
 }
-_ORDERS = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge}
+_COMPARISONS = {
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
 _EXTREMES = {"min": np.minimum, "max": np.maximum}
 _OVER_SEEDS: dict[str, Callable[[BySeed], float]] = {
     "low": lambda values: interval(values)[0],
@@ -51,28 +56,28 @@ def check_name(name: str) -> None:
 
 
 class Condition:
-    """Building one finds every mistake in its text."""
+    """A parsed condition. The constructor raises `UsageError` for any mistake in the text."""
 
     def __init__(self, text: str, arms: Collection[str], measures: Collection[str]) -> None:
         self.text = " ".join(re.sub("#.*", "", text).split())
-        if len(self.text) > MOST_CHARACTERS:
-            raise UsageError(f"a condition has at most {MOST_CHARACTERS:,} characters.")
+        if len(self.text) > MAX_CHARACTERS:
+            raise UsageError(f"a condition has at most {MAX_CHARACTERS:,} characters.")
         try:
             self._tree = ast.parse(self.text, mode="eval").body
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
             raise UsageError(f"{self.text!r} cannot be read. {_GRAMMAR}") from error
         level: list[ast.AST] = [self._tree]
-        for _ in range(MOST_DEPTH):
+        for _ in range(MAX_DEPTH):
             level = [child for node in level for child in ast.iter_child_nodes(node)]
         if level:
-            raise UsageError(f"a condition nests at most {MOST_DEPTH} levels deep.")
+            raise UsageError(f"a condition nests at most {MAX_DEPTH} levels deep.")
         self.holds({arm: {measure: np.ones(2) for measure in measures} for arm in arms})
 
     def holds(self, values: Values) -> bool | None:
         return _truth(self._tree, values)
 
     def terms(self, values: Values) -> Iterator[tuple[str, float]]:
-        """What it compares, each with its value."""
+        """The expressions that the condition compares, each with its value."""
         for node in ast.walk(self._tree):
             for side in (node.left, *node.comparators) if isinstance(node, ast.Compare) else ():
                 if any(isinstance(part, ast.Attribute) for part in ast.walk(side)):
@@ -85,10 +90,10 @@ def _truth(node: ast.expr, values: Values) -> bool | None:
             return _joined([_truth(part, values) for part in parts], isinstance(op, ast.Or))
         case ast.UnaryOp(ast.Not(), part):
             return None if (truth := _truth(part, values)) is None else not truth
-        case ast.Compare(first, ops, rest) if all(type(op) in _ORDERS for op in ops):
+        case ast.Compare(first, ops, rest) if all(type(op) in _COMPARISONS for op in ops):
             sides = [float(_number(side, values)) for side in (first, *rest)]
             truths = [
-                None if math.isnan(a) or math.isnan(b) else _ORDERS[type(op)](a, b)
+                None if math.isnan(a) or math.isnan(b) else _COMPARISONS[type(op)](a, b)
                 for a, op, b in zip(sides, ops, sides[1:], strict=False)
             ]
             return _joined(truths, decisive=False)
@@ -106,8 +111,8 @@ def _number(node: ast.expr, values: Values, by_seed: bool = False) -> Any:
         case ast.Constant(int() | float() as number) if abs(number) < 1e100:
             return float(number)
         case ast.Attribute(ast.Name(arm), measure):
-            own = _look_up(_look_up(values, arm, "arm"), measure, "measure")
-            return own if by_seed else own.mean()
+            seed_values = _look_up(_look_up(values, arm, "arm"), measure, "measure")
+            return seed_values if by_seed else seed_values.mean()
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, part):
             return -inner(part) if isinstance(sign, ast.USub) else inner(part)
         case ast.BinOp(left, op, right) if type(op) in _ARITHMETIC:

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from grpohub.api.errors import UsageError, within
 from grpohub.api.validation import validate
-from grpohub.report.loading import MOST_RUNS
+from grpohub.report.loading import MAX_RUNS
 from grpohub.settings.layers import read_file
 from grpohub.settings.schema import Table
 from grpohub.studies.conditions import Condition, check_name
@@ -17,7 +17,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
 class Measure(Table):
-    """One number from each run."""
+    """A summary metric: how one logged metric is reduced to one number per run."""
 
     metric: str
     """A key of `metrics.jsonl`."""
@@ -50,7 +50,7 @@ class Design(Table):
     warm_up: dict[str, Any] | None = None
     """Settings for one run of `sft`, from which every arm starts."""
     arms: dict[str, dict[str, Any]] = Field(min_length=2)
-    """The first is the one that the others are compared with."""
+    """Each arm's settings. The first arm is the baseline that the others are compared with."""
     measures: dict[str, Measure] = Field({"score": Measure(metric="eval/reward")}, min_length=1)
     gates: dict[str, str] = {}
     verdict: Claims | None = None
@@ -58,7 +58,7 @@ class Design(Table):
     @pydantic.field_validator("seeds", mode="before")
     @classmethod
     def _from_a_count(cls, value: Any) -> Any:
-        return list(range(min(value, MOST_RUNS + 1))) if type(value) is int else value
+        return list(range(min(value, MAX_RUNS + 1))) if type(value) is int else value
 
     def condition(self, text: str) -> Condition:
         return Condition(text, self.arms, self.measures)
@@ -71,7 +71,7 @@ def read_design(path: Path) -> Design:
             raise UsageError("a study needs two or more tables [arms.NAME] of settings.")
         try:
             design = validate(Design, values, "")
-        except UsageError as error:  # no flag can give a study's own keys
+        except UsageError as error:  # No flag can set a study's own keys.
             raise UsageError(str(error).partition("; give it with --set")[0]) from error
         _check(design)
     base = design.base and path.expanduser().parent / design.base.expanduser()
@@ -85,8 +85,8 @@ def _check(design: Design) -> None:
         raise UsageError("two arms' names differ only by case, which their folders may not.")
     if len(set(design.seeds)) < len(design.seeds):
         raise UsageError("`seeds` names a seed twice.")
-    if len(design.arms) * len(design.seeds) > MOST_RUNS:
-        raise UsageError(f"a study has at most {MOST_RUNS} runs; use fewer arms or seeds.")
+    if len(design.arms) * len(design.seeds) > MAX_RUNS:
+        raise UsageError(f"a study has at most {MAX_RUNS} runs; use fewer arms or seeds.")
     texts = {f"gates.{name}": text for name, text in design.gates.items()}
     for key, text in (texts | {f"verdict.{k}": text for k, text in design.verdict or ()}).items():
         with within(key):

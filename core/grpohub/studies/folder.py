@@ -24,9 +24,9 @@ RECORD, RESULTS, REPORT, WARM_UP = "study.json", "results.json", "report.html", 
 class _Record(pydantic.BaseModel):
     format: int = FORMAT
     rules: dict[str, Any]
-    """As they were before any run had ended."""
+    """The question, arms, seeds and conditions as they were before any run had ended."""
     settings: dict[str, dict[str, Any]]
-    """As given, by arm and by dotted key."""
+    """The settings as given, by arm and by dotted key."""
     stopped: dict[str, str] = {}
     """Why each run that has ever stopped did so."""
 
@@ -43,7 +43,7 @@ def run_path(out: Path, arm: str, seed: int) -> Path:
 
 
 def is_finished(run: Path) -> bool:
-    """Its checkpoints may have been deleted since."""
+    """Whether a run reached its last step, even if its checkpoints were deleted since."""
     if not (run / "config.toml").exists():
         return False
     steps, found = read_file(run / "config.toml")["steps"], checkpoints.every(run)
@@ -52,14 +52,19 @@ def is_finished(run: Path) -> bool:
 
 
 def record(out: Path, design: Design, given: Mapping[str, Given]) -> bool:
-    """Refuses other settings for runs that have begun. Says whether the rules are the first."""
+    """Record the study, and return whether its rules are still the original ones.
+
+    Changed settings are refused for runs that have begun.
+    """
     rules = design.model_dump(
         mode="json",
         include={"question", "seeds", "measures", "gates", "verdict"},
         exclude_defaults=True,
     ) | {"arms": list(design.arms)}
     compared = {"steps", "eval.every"}.union(*map(flatten, design.arms.values()))
-    now = _Record(rules=rules, settings={k: _plain(own, compared) for k, own in given.items()})
+    now = _Record(
+        rules=rules, settings={arm: _plain(arm_given, compared) for arm, arm_given in given.items()}
+    )
     if (out / RECORD).exists():
         before = _read(out)
         if any(_has_begun(out / name) for name in before.settings):
@@ -84,7 +89,10 @@ def stops(out: Path) -> dict[str, str]:
 
 
 def check_alike(runs: Iterable[Path], key: str) -> None:
-    """A run can be changed behind the study's back, and a run that is its `model` can go on."""
+    """Refuse finished runs that differ in this setting.
+
+    A run can be resumed outside the study, and so can a run that serves as its `model`.
+    """
     values = {run: read_file(run / "config.toml")[key] for run in runs if is_finished(run)}
     for first, other in itertools.pairwise(values):
         if values[first] != values[other]:
@@ -104,20 +112,20 @@ def write(out: Path, name: str, value: Any) -> None:
         disk.write_whole(out / name, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def _has_begun(place: Path) -> bool:
-    return (place / "run.json").exists() or any(place.glob("*/run.json"))
+def _has_begun(run_dir: Path) -> bool:
+    return (run_dir / "run.json").exists() or any(run_dir.glob("*/run.json"))
 
 
 def _plain(given: Given, compared: Set[str]) -> dict[str, Any]:
-    """Without secrets. Of what a resumed run may change, it has only what is `compared`."""
+    """Flat settings without secrets, and without safely changeable keys unless `compared`."""
     flat = flatten(tomllib.loads(to_toml(given.values))).items()
     kept = {key: value for key, value in flat if key in compared or not is_safe(key)}
     return json.loads(json.dumps(kept), parse_constant=str)
 
 
-def _check_unchanged(place: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+def _check_unchanged(run_dir: Path, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
     for key in (key for key in {**old, **new} if old.get(key) != new.get(key)):
         raise UsageError(
-            f"{place} was begun with other settings: {key} was {old.get(key, 'not set')!r:.80} "
+            f"{run_dir} was begun with other settings: {key} was {old.get(key, 'not set')!r:.80} "
             f"and is now {new.get(key, 'not set')!r:.80}. Give the same, or choose another --out."
         )

@@ -1,4 +1,4 @@
-"""What a few seeds can tell about a mean."""
+"""Standard deviations and confidence intervals over seeds."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ def spread(values: BySeed) -> float:
 
 
 def interval(values: BySeed) -> tuple[float, float]:
-    """Student's 95% interval of the mean."""
+    """The 95% confidence interval of the mean, from Student's t distribution."""
     if (count := len(values)) < 2:
         return math.nan, math.nan
     mean, half = float(values.mean()), _quantile(count - 1) * spread(values) / math.sqrt(count)

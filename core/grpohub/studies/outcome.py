@@ -10,7 +10,7 @@ import numpy as np
 from grpohub.studies.conditions import Values
 from grpohub.studies.design import Design
 from grpohub.studies.intervals import BySeed, interval, spread
-from grpohub.studies.measuring import take
+from grpohub.studies.reducing import take
 
 Rows = Sequence[Mapping[str, Any]]
 Verdict = Literal["supported", "refuted", "inconclusive", "void"]
@@ -20,7 +20,7 @@ COLUMNS = ("measure", "arm", "mean", "spread", "difference", "95% interval", "")
 
 @dataclass(frozen=True)
 class Difference:
-    """From the first arm, seed by seed."""
+    """An arm's difference from the first arm, paired by seed."""
 
     mean: float
     low: float
@@ -31,7 +31,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Cell:
-    """One measure of one arm. If a seed lacks it, the others do not stand in."""
+    """One summary metric of one arm. The mean is NaN if any seed lacks a value."""
 
     seeds: list[float]
     mean: float
@@ -40,7 +40,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Test:
+class ConditionResult:
     condition: str
     holds: bool | None
     terms: dict[str, float]
@@ -58,21 +58,21 @@ class Outcome:
     seeds: list[int]
     measures: dict[str, dict[str, Cell]]
     """By measure and then by arm."""
-    gates: dict[str, Test]
-    claims: dict[str, Test]
+    gates: dict[str, ConditionResult]
+    claims: dict[str, ConditionResult]
     """`supported` and `refuted`, if the study states them."""
     verdict: Verdict | None
     stopped: dict[str, str]
     """Why each run that did not finish stopped."""
     resumed: dict[str, str]
-    """The same for those that finished after a stop."""
+    """Why each run that finished after being resumed had stopped."""
     stated_beforehand: bool
 
     def as_json(self) -> dict[str, Any]:
         return _without_nan(asdict(self))
 
     def table(self) -> Iterator[tuple[str, ...]]:
-        """Under `COLUMNS`."""
+        """The rows of the results table, whose headings are `COLUMNS`."""
         for measure, cells in self.measures.items():
             for n, (arm, cell) in enumerate(cells.items()):
                 numbers = _text(cell.mean), _text(cell.spread), *_difference_text(cell.difference)
@@ -80,7 +80,8 @@ class Outcome:
 
     def notes(self) -> Iterator[str]:
         first, count = next(iter(next(iter(self.measures.values())))), len(self.seeds)
-        yield f"Differences are from {first}, paired over {count} seed{'s' * (count > 1)}."
+        seeds = "seeds" if count > 1 else "seed"
+        yield f"Differences are from {first}, paired over {count} {seeds}."
         yield from (f"{run} stopped: {cause}" for run, cause in self.stopped.items())
         yield from (f"{run} was resumed after a stop: {why}" for run, why in self.resumed.items())
         words = {True: "holds", False: "does not hold", None: "cannot be decided"}
@@ -99,35 +100,36 @@ def judge(design: Design, runs: Mapping[str, Sequence[Rows]], history: History) 
     """`runs` has each arm's metrics, by seed; none for a run that stopped."""
     values = {
         arm: {
-            name: np.array([take(m, rows) for rows in own]) for name, m in design.measures.items()
+            name: np.array([take(measure, rows) for rows in arm_runs])
+            for name, measure in design.measures.items()
         }
-        for arm, own in runs.items()
+        for arm, arm_runs in runs.items()
     }
     first = next(iter(values))
     measures = {
         name: {
-            arm: _cell(own[name], None if arm == first else values[first][name])
-            for arm, own in values.items()
+            arm: _cell(arm_values[name], None if arm == first else values[first][name])
+            for arm, arm_values in values.items()
         }
         for name in design.measures
     }
-    gates = {name: _test(design, text, values) for name, text in design.gates.items()}
-    claims = {name: _test(design, text, values) for name, text in design.verdict or ()}
+    gates = {name: _evaluate(design, text, values) for name, text in design.gates.items()}
+    claims = {name: _evaluate(design, text, values) for name, text in design.verdict or ()}
     void = bool(history.stopped) or not all(gate.holds for gate in gates.values())
     verdict = "void" if void else _verdict(claims)
     return Outcome(design.question, design.seeds, measures, gates, claims, verdict, *history)
 
 
-def _verdict(claims: Mapping[str, Test]) -> Verdict | None:
+def _verdict(claims: Mapping[str, ConditionResult]) -> Verdict | None:
     if not claims:
         return None
     supported, refuted = (bool(claims[name].holds) for name in ("supported", "refuted"))
     return "inconclusive" if supported == refuted else "supported" if supported else "refuted"
 
 
-def _cell(own: BySeed, first: BySeed | None) -> Cell:
-    difference = None if first is None else _difference(own - first)
-    return Cell(own.tolist(), float(own.mean()), spread(own), difference)
+def _cell(arm_values: BySeed, first: BySeed | None) -> Cell:
+    difference = None if first is None else _difference(arm_values - first)
+    return Cell(arm_values.tolist(), float(arm_values.mean()), spread(arm_values), difference)
 
 
 def _difference(pairs: BySeed) -> Difference:
@@ -136,16 +138,16 @@ def _difference(pairs: BySeed) -> Difference:
     return Difference(float(pairs.mean()), low, high, None if math.isnan(low) else finding)
 
 
-def _test(design: Design, text: str, values: Values) -> Test:
+def _evaluate(design: Design, text: str, values: Values) -> ConditionResult:
     condition = design.condition(text)
-    return Test(condition.text, condition.holds(values), dict(condition.terms(values)))
+    return ConditionResult(condition.text, condition.holds(values), dict(condition.terms(values)))
 
 
 def _difference_text(difference: Difference | None) -> tuple[str, str, str]:
     if difference is None:
         return "", "", ""
     span = f"{_text(difference.low, '+')} to {_text(difference.high, '+')}"
-    return _text(difference.mean, "+"), span * bool(difference.finding), difference.finding or ""
+    return _text(difference.mean, "+"), span if difference.finding else "", difference.finding or ""
 
 
 def _text(value: float, sign: str = "") -> str:

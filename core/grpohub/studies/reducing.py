@@ -1,4 +1,4 @@
-"""From a run's metrics to one number."""
+"""Reduces a run's logged metric to one number."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ _TAKES: dict[str, Callable[[list[float]], float]] = {
 
 
 def take(measure: Measure, rows: Sequence[Mapping[str, Any]]) -> float:
-    """NaN if there is nothing to take. An earlier step never stands in for the last."""
+    """The reduced value, or NaN if it is missing. An earlier step never replaces the last."""
     reached = rows[-1]["step"] if rows else -1
     if (last := reached if measure.last_step is None else measure.last_step) > reached:
         return math.nan
@@ -29,7 +29,7 @@ def take(measure: Measure, rows: Sequence[Mapping[str, Any]]) -> float:
 
 
 def _falls(values: Sequence[float], depth: float) -> int:
-    """A fall is over, and another can begin, once the metric has risen again by as much."""
+    """Count drops of `depth` from a peak. A drop ends once the metric has risen by as much."""
     count, sign, extreme = 0, 1, values[0]
     for value in values:
         if sign * (extreme - value) >= depth:

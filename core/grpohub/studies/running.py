@@ -21,13 +21,13 @@ from grpohub.settings.layers import Given, read_file
 from grpohub.studies import folder
 from grpohub.studies.arms import Arms
 from grpohub.studies.design import Design, read_design
-from grpohub.studies.measuring import take
 from grpohub.studies.outcome import COLUMNS, History, Outcome, judge
+from grpohub.studies.reducing import take
 
 log = logging.getLogger(__name__)
 
 Display = Callable[[], AbstractContextManager[Progress]]
-"""Gives what shows one run."""
+"""A factory for the progress display of one run."""
 
 
 def run_study(file: Path, flags: Given, out: Path, resume: bool, display: Display) -> Outcome:
@@ -42,51 +42,53 @@ def run_study(file: Path, flags: Given, out: Path, resume: bool, display: Displa
         try:
             _run_all(design, arms, out, display)
         except (KeyboardInterrupt, SystemExit):
-            log.warning("To go on with the whole study, repeat its command with --resume.")
+            log.warning("To resume the whole study, repeat its command with --resume.")
             raise
         distributed.announce_run(False)
-        return _sum_up(design, out, beforehand)
+        return _summarize(design, out, beforehand)
 
 
 def _run_all(design: Design, arms: Arms, out: Path, display: Display) -> None:
-    """Seed by seed, so that a study that is cut short has whole pairs."""
+    """Run seed by seed, so that an interrupted study has complete pairs."""
     warm_up = arms.warm_up()
     runs = [(arm, seed) for seed in design.seeds for arm in design.arms]
     for number, (arm, seed) in enumerate(runs, 1):
         if folder.is_finished(run := folder.run_path(out, arm, seed)):
             continue
-        model = _warmed(warm_up, out / folder.WARM_UP, run, display) if warm_up else None
+        model = (
+            _warm_up_checkpoint(warm_up, out / folder.WARM_UP, run, display) if warm_up else None
+        )
         log.info("Run %d of %d: %s, seed %d.", number, len(runs), arm, seed)
         try:
             _finish("train", arms.given(arm, seed, model), run, display)
         except RunError as error:
             folder.record_stop(out, run.relative_to(out).as_posix(), str(error))
-            if current_rank():  # the ranks may be out of step
+            if current_rank():  # The ranks may be out of sync.
                 raise
             log.warning("This run stopped, and the study goes on: %s", error)
         else:
             if seed == design.seeds[0]:
-                _warn_of_missing_measures(design, run)
+                _warn_of_missing_metrics(design, run)
 
 
-def _warmed(warm_up: Given, place: Path, run: Path, display: Display) -> Path:
-    """The weights that a run starts from, by the name it knows if the study was moved since."""
+def _warm_up_checkpoint(warm_up: Given, warm_up_dir: Path, run: Path, display: Display) -> Path:
+    """The warm-up checkpoint. A begun run keeps its saved path, even if the study has moved."""
     if checkpoints.every(run):
         return Path(read_file(run / "config.toml")["model"])
-    if not (folder.is_finished(place) and checkpoints.every(place)):
-        _finish("sft", warm_up, place, display)
-    return checkpoints.latest(place).resolve()
+    if not (folder.is_finished(warm_up_dir) and checkpoints.every(warm_up_dir)):
+        _finish("sft", warm_up, warm_up_dir, display)
+    return checkpoints.latest(warm_up_dir).resolve()
 
 
 def _finish(command: str, given: Given, run: Path, display: Display) -> None:
-    gc.collect()  # the last run's model lies in cycles
+    gc.collect()  # Reference cycles keep the previous run's model alive.
     start = Run(command, (), given, run, resume=(run / "run.json").exists())
     distributed.announce_run(True)
     with display() as progress:
         start.run(progress)
 
 
-def _warn_of_missing_measures(design: Design, run: Path) -> None:
+def _warn_of_missing_metrics(design: Design, run: Path) -> None:
     rows = read_metrics(run)
     for name, measure in design.measures.items():
         if math.isnan(take(measure, rows)):
@@ -96,23 +98,25 @@ def _warn_of_missing_measures(design: Design, run: Path) -> None:
             )
 
 
-def _sum_up(design: Design, out: Path, beforehand: bool) -> Outcome:
+def _summarize(design: Design, out: Path, beforehand: bool) -> Outcome:
     paths = {arm: [folder.run_path(out, arm, seed) for seed in design.seeds] for arm in design.arms}
     runs = {
-        arm: [read_metrics(run) if folder.is_finished(run) else [] for run in own]
-        for arm, own in paths.items()
+        arm: [read_metrics(run) if folder.is_finished(run) else [] for run in arm_paths]
+        for arm, arm_paths in paths.items()
     }
-    for own in paths.values():
-        folder.check_alike(own, "steps")
+    for arm_paths in paths.values():
+        folder.check_alike(arm_paths, "steps")
     if design.warm_up is None:
         folder.check_alike(itertools.chain(*paths.values()), "model")
-    names = {run.relative_to(out).as_posix() for own in paths.values() for run in own}
+    names = {run.relative_to(out).as_posix() for arm_paths in paths.values() for run in arm_paths}
     stops = {run: cause for run, cause in folder.stops(out).items() if run in names}
     stopped = {run: cause for run, cause in stops.items() if not folder.is_finished(out / run)}
     resumed = {run: cause for run, cause in stops.items() if run not in stopped}
     outcome = judge(design, runs, History(stopped, resumed, beforehand))
     folder.write(out, folder.RESULTS, outcome.as_json())
-    if begun := [run for own in paths.values() for run in own if (run / "config.toml").exists()]:
+    if begun := [
+        run for arm_paths in paths.values() for run in arm_paths if (run / "config.toml").exists()
+    ]:
         table, notes = [COLUMNS, *outcome.table()], list(outcome.notes())
         preface = Preface(design.question, table, notes, outcome.verdict)
         write_report(begun, out / folder.REPORT, preface)

@@ -20,7 +20,7 @@ class TensorBoard:
     def start(self, run: Path, settings: Mapping[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # Steps that a resumed run makes again replace the ones before.
+        # `purge_step` lets the steps that a resumed run repeats replace the earlier ones.
         self._writer = SummaryWriter(str(run / "tensorboard"), purge_step=step, flush_secs=10)
 
     def log(self, step: int, metrics: Mapping[str, Any], episodes: Episodes) -> None:

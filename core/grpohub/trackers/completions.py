@@ -8,7 +8,7 @@ from grpohub.api.errors import UsageError
 from grpohub.api.tool_calls import as_text
 
 COLUMNS = ("env", "task", "reward", "advantage", "prompt", "completion")
-MOST_CHARACTERS = 10_000
+MAX_CHARACTERS = 10_000
 
 Episodes = Sequence[Mapping[str, Any]]
 
@@ -28,6 +28,6 @@ def completions(episodes: Episodes, count: int) -> list[list[Any]]:
         texts = [f"{message['role']}: {as_text(message)}" for message in line["messages"]]
         roles = [message["role"] for message in line["messages"]]
         first = roles.index("assistant") if "assistant" in roles else len(roles)
-        halves = ("\n".join(half)[:MOST_CHARACTERS] for half in (texts[:first], texts[first:]))
+        halves = ("\n".join(half)[:MAX_CHARACTERS] for half in (texts[:first], texts[first:]))
         rows.append([line["env"], line["task_id"], line["reward"], line["advantage"], *halves])
     return rows

@@ -28,7 +28,7 @@ class WeightsAndBiases:
     def start(self, run: Path, settings: Mapping[str, Any], step: int) -> None:
         import wandb
 
-        # The same for a resumed run, and for no other.
+        # The id stays the same when a run is resumed, and differs between runs.
         identity = (run / "run.json").read_bytes() + run.resolve().name.encode(errors="replace")
         self._run = wandb.init(
             **self._options,
@@ -37,10 +37,10 @@ class WeightsAndBiases:
             name=run.resolve().name,
             dir=run,
             config=dict(settings),
-            # Its record of the machine holds the command line, where a secret may stand.
+            # W&B's system metadata includes the command line, which may hold a secret.
             settings=wandb.Settings(console="off", x_disable_meta=True, quiet=True),
         )
-        # Its own counter cannot go back to a checkpoint's step.
+        # W&B's own step counter cannot go back to a checkpoint's step.
         self._run.define_metric("*", step_metric="step")
 
     def log(self, step: int, metrics: Mapping[str, Any], episodes: Episodes) -> None:
