@@ -32,7 +32,8 @@ def check_episodes(episodes: Iterable[Episode]) -> Iterator[Finding]:
             f"Return a finite number, also for a scripted reply, which has no tokens. {_LOW_SCORE}"
         )
         if "no answer within" in str(episode.error):
-            name, fix = "hangs", "End it sooner or, if it needs that long, set its time limit."
+            name = "hangs"
+            fix = "End it sooner or, if it needs that long, set its time limit."
         elif episode.stop == "error":
             name = "contract"
             fix = (
@@ -60,7 +61,8 @@ def check_replies(runner: ScriptRunner, tasks: Sequence[SeededTask]) -> Iterator
 
 def check_gymnasium(runner: ScriptRunner) -> Iterator[Finding]:
     """Run Gymnasium's checker, unless the environment is async, which it does not support."""
-    cls, config = type(runner.plan.env), runner.plan.env.config
+    cls = type(runner.plan.env)
+    config = runner.plan.env.config
     methods = inspect.getmembers(cls, lambda member: inspect.iscoroutinefunction(member))
     if any(not name.startswith("_") for name, _ in methods):
         return

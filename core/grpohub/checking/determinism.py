@@ -39,9 +39,12 @@ def check_repeats(
             runner.run([task], script, scored=False)[0][0] for script in scripts for task in tasks
         ]
 
-    env, before = runner.plan.env, _shared_state(runner.plan.env)
-    first, between = alone(), _shared_state(env)
-    second, after = alone(), _shared_state(env)
+    env = runner.plan.env
+    before = _shared_state(runner.plan.env)
+    first = alone()
+    between = _shared_state(env)
+    second = alone()
+    after = _shared_state(env)
     growing = [name for name in after if after[name] != between.get(name)]
     if change := _difference(first, second):
         if changed := growing or [name for name in after if after[name] != before.get(name)]:
@@ -67,7 +70,8 @@ def check_scores_repeat(
     def alone() -> list[Episode]:
         return [episode for task in tasks for (episode,) in runner.run([task], *scripts)]
 
-    first, together = alone(), itertools.chain(*zip(*runner.run(tasks, *scripts), strict=True))
+    first = alone()
+    together = itertools.chain(*zip(*runner.run(tasks, *scripts), strict=True))
     if not (beside := _reward_difference(first, together)):
         return
     if again := _reward_difference(first, alone()):

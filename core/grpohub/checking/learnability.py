@@ -15,12 +15,13 @@ from grpohub.settings.plan import Plan
 from grpohub.training import difficulty
 
 TASKS = 16
-MIN_VARIED_SHARE, TOO_EASY_PASS_RATE = 0.25, 0.9
+MIN_VARIED_SHARE = 0.25
+TOO_EASY_PASS_RATE = 0.9
 
 ADVICE = {
     "good": "Enough groups vary to learn from.",
     "too hard": "Few groups vary, and most rollouts fail. Try an easier level, partial credit, "
-    "`grpohub sft` pass_at_1, or a larger model.",
+    "`grpohub sft` first, or a larger model.",
     "too easy": "The model passes already. Try a harder level, or a smaller model.",
 }
 
@@ -32,7 +33,8 @@ def measure(plan: Plan, runner: ScriptRunner, source: Source) -> Learnability:
         (policy,) = frozen_policies([settings], source, settings.sampling.temperature, stack)
         rollouts = list(difficulty.run_sample(env, policy, settings.difficulty.tasks or TASKS))
     episodes = [episode for _, group in rollouts for episode in group.episodes]
-    groups, passes = [], []
+    groups = []
+    passes = []
     for task, group in rollouts:
         if rewards := group.rewards:
             ((solved,),) = runner.run([task], solve)
@@ -80,7 +82,8 @@ def _reward_stats(rewards: Sequence[float]) -> dict[str, float]:
 
 def warning(found: Learnability) -> list[Finding]:
     example = f"{found.varied:.0%} of groups vary, and {found.pass_at_1:.0%} of rollouts pass"
-    name, message = found.verdict.replace(" ", "-"), f"It is {found.verdict} for this model."
+    name = found.verdict.replace(" ", "-")
+    message = f"It is {found.verdict} for this model."
     if found.verdict == "good":
         return []
     return [Finding(name, message, example, found.advice, "warning")]

@@ -14,8 +14,13 @@ from grpohub.checking.scripted import ScriptRunner, solve
 from grpohub.rollout.tasks import SeededTask
 
 SCREENING_TASKS = 6
-SUSPECT, NEAR, EQUAL = 0.6, 0.25, 1e-9
-"""Thresholds on how far a baseline falls short of `solve`, as a share of the reward range."""
+
+# These thresholds say how far a baseline falls short of `solve`, as a share of the reward range.
+SUSPECT = 0.6
+NEAR = 0.25
+
+EQUAL = 1e-9
+"""The tolerance within which two mean rewards count as equal."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,9 @@ class BaselineComparison:
     def __init__(
         self, runner: ScriptRunner, tasks: Sequence[SeededTask], solved: Sequence[Episode]
     ) -> None:
-        self._runner, self._has_solve, plan = runner, bool(solved), runner.plan
+        self._runner = runner
+        self._has_solve = bool(solved)
+        plan = runner.plan
         self._max_turns = plan.settings.rollout.max_turns or 1
         baselines = baseline_policies(plan.env, self._max_turns, solved)
         results = self._run(tasks[:SCREENING_TASKS], baselines)

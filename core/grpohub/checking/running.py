@@ -18,7 +18,8 @@ from grpohub.rollout import calls, watchdog
 from grpohub.rollout.tasks import BadTasks, Split
 from grpohub.settings.plan import Plan
 
-TASKS, REPEATED_TASKS = 32, 5
+TASKS = 32
+REPEATED_TASKS = 5
 
 
 def run_check(plan: Plan, model: str | None = None) -> Verdict:
@@ -68,7 +69,8 @@ def _check_tasks(plan: Plan, verdict: Verdict) -> dict[str, list[Task]]:
             verdict.findings.append(Finding("tasks", message, str(error), fix))
             break
     verdict.tasks_read = {name: len(split) for name, split in read.items()}
-    train, held_out = read.get("train", []), read.get("eval", [])
+    train = read.get("train", [])
+    held_out = read.get("eval", [])
     # A finding that both splits have is reported once.
     verdict.findings += {found.name: found for found in tasks.check_ids(train, held_out)}.values()
     verdict.findings += tasks.check_held_out(train, held_out, plan.settings.rollout.max_turns or 1)
@@ -90,7 +92,8 @@ def _check_rollouts(runner: ScriptRunner, verdict: Verdict) -> bool:
         verdict.findings += (found := list(findings))
         return all(finding.severity != "fault" for finding in found)
 
-    order, junk = training_order(runner.plan), always(JUNK)
+    order = training_order(runner.plan)
+    junk = always(JUNK)
     train_tasks = [order.task(n) for n in range(TASKS)]
     ((first,),) = runner.run(train_tasks[:1], junk)
     limit = max(runner.plan.settings.rollout.max_turns or 1, runner.plan.env.max_turns or 1)

@@ -17,7 +17,8 @@ from grpohub.settings.plan import Plan
 Script = Callable[[Rollout], str | Awaitable[str | None]]
 """A function that returns an episode's next reply, or None to give up."""
 
-TIMEOUT_SECONDS, MAX_TURNS = 10, 1000
+TIMEOUT_SECONDS = 10
+MAX_TURNS = 1000
 JUNK = "qzx vwk jjq"
 
 
@@ -68,7 +69,8 @@ def _with_short_limits(plan: Plan) -> Plan:
 
     A reward that is a class keeps its timeout, because it may be a slow judge.
     """
-    settings, default_timeout = plan.settings, schema.Rollout().timeout
+    settings = plan.settings
+    default_timeout = schema.Rollout().timeout
     limits = {"lockstep": True, "max_turns": min(settings.rollout.max_turns or 1, MAX_TURNS)}
     if settings.rollout.timeout == default_timeout:
         limits["timeout"] = TIMEOUT_SECONDS

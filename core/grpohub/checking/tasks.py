@@ -15,12 +15,14 @@ from grpohub.api.values import Task
 from grpohub.checking.findings import Finding, short
 from grpohub.rollout.tasks import Split
 
-READ_SECONDS, MIN_TASKS = 0.5, 16
+READ_SECONDS = 0.5
+MIN_TASKS = 16
 
 
 def first_tasks(split: Split) -> list[Task]:
     """Read tasks until a deadline, because a lazily generated split may be huge."""
-    tasks, deadline = list[Task](), time.monotonic() + READ_SECONDS
+    tasks = list[Task]()
+    deadline = time.monotonic() + READ_SECONDS
     while len(tasks) < len(split) and (len(tasks) < MIN_TASKS or time.monotonic() < deadline):
         tasks.append(split[len(tasks)])
     return tasks

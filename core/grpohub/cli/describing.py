@@ -52,7 +52,8 @@ def show_env(plan: Plan) -> None:
 
 
 def _show_env(plan: Plan) -> None:
-    env, settings = plan.env, plan.settings
+    env = plan.env
+    settings = plan.settings
     train = Split(env, "train")
     _heading(f"{plan.label} (environment)", type(env))
     terminal.section("Options (--set env.NAME=VALUE)", _options(type(env.config), settings.env))

@@ -102,7 +102,8 @@ class _HumanPolicy(RolloutPolicy):
             terminal.say(message["content"])
         if rollout.final_observation and isinstance(rollout.final_observation, str):
             terminal.say(rollout.final_observation)
-        self._messages_shown, self._rewards_shown = len(rollout.messages), len(rollout.step_rewards)
+        self._messages_shown = len(rollout.messages)
+        self._rewards_shown = len(rollout.step_rewards)
 
 
 def _read() -> str | None:

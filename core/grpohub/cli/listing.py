@@ -19,7 +19,9 @@ def catalogue(check: bool) -> Catalogue:
 
 
 def _row(entry: Entry, check: bool) -> dict[str, Any]:
-    target, full_name, error = entry.target, f"{entry.distribution}/{entry.name}", None
+    target = entry.target
+    full_name = f"{entry.distribution}/{entry.name}"
+    error = None
     if len(registry().claims(entry.kind, entry.name)) > 1:
         error = f"another package offers this name too; say {full_name!r}"
     try:

@@ -31,7 +31,8 @@ class _LineProgress(PlainProgress):
 
 class _BarProgress(_LineProgress):
     def __init__(self, bar: rich.progress.Progress) -> None:
-        self._bar, self._task = bar, bar.add_task("loading", total=None)
+        self._bar = bar
+        self._task = bar.add_task("loading", total=None)
 
     def start(self, title: str, steps: int, folder: Path, done: int) -> None:
         super().start(title, steps, folder, done)
@@ -60,7 +61,8 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
         first, last = (
             _evaluation_of(plan, evaluation) for evaluation in (result.before, result.after)
         )
-        before, after = dict(scores(plan, first)), dict(scores(plan, last))
+        before = dict(scores(plan, first))
+        after = dict(scores(plan, last))
         rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
         title = f"{plan.label}, on {last.tasks} held-out tasks"
         terminal.section(title, [("", "before", "after"), *rows])
@@ -123,7 +125,8 @@ def _as_flag_value(value: Any) -> str:
 
 
 def _shortened(text: str) -> str:
-    half, extra = SHOWN_CHARACTERS // 2, len(text) - SHOWN_CHARACTERS
+    half = SHOWN_CHARACTERS // 2
+    extra = len(text) - SHOWN_CHARACTERS
     return text if extra <= 0 else f"{text[:half]} ({extra:,} more characters) {text[-half:]}"
 
 

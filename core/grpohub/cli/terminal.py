@@ -76,7 +76,8 @@ class _LogHandler(logging.Handler):
 def set_up() -> None:
     """Show grpohub's log, and let a terminal that is not UTF-8 show any text."""
     logger = logging.getLogger("grpohub")
-    logger.handlers, logger.propagate = [_LogHandler()], False
+    logger.handlers = [_LogHandler()]
+    logger.propagate = False
     logger.setLevel(logging.INFO)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

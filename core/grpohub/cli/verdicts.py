@@ -56,7 +56,8 @@ def show(verdict: Verdict) -> None:
     if verdict.skipped:
         terminal.say(f"Not checked: {'; '.join(verdict.skipped)}.")
     read = " and ".join(f"{count:,} {split}" for split, count in verdict.tasks_read.items())
-    faults, warnings = len(verdict.faults), len(verdict.findings) - len(verdict.faults)
+    faults = len(verdict.faults)
+    warnings = len(verdict.findings) - len(verdict.faults)
     terminal.say(
         f"{verdict.env} {'fails' if faults else 'passes'}: {_counted(faults, 'fault')}, "
         f"{_counted(warnings, 'warning')}; {read or 'no'} tasks read.",

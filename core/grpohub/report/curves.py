@@ -8,8 +8,9 @@ from typing import Any
 
 from grpohub.report.loading import Family, Run
 
-MAX_CURVE_POINTS, MAX_REPORT_POINTS = 500, 100_000
-"""The limits on points in one curve and in the whole report."""
+MAX_CURVE_POINTS = 500
+MAX_REPORT_POINTS = 100_000
+"""The limit on the points of all curves together."""
 
 TIMES = ("time/generate", "time/score", "time/learn", "time/other")
 # Each section's charts: a title and the metrics in it, or a pattern that gives a chart for each.
@@ -46,7 +47,8 @@ def sections(families: Sequence[Family]) -> tuple[list[dict[str, Any]], list[str
     max_points = max(
         20, min(MAX_CURVE_POINTS, MAX_REPORT_POINTS // max(len(left) * len(families), 1))
     )
-    found, widest = [], 1
+    found = []
+    widest = 1
     for title, entries in SECTIONS.items():
         charts = []
         for name, keys in _charts(entries, left):

@@ -19,7 +19,8 @@ from grpohub.runs.reading import episode_files, read_rows
 BYTES = 10_000_000
 MAX_CHARACTERS = 20_000
 """The limit on the characters of one message."""
-PICTURE_SIDE, MAX_PIXELS = 256, 25_000_000
+PICTURE_SIDE = 256
+MAX_PIXELS = 25_000_000
 MIN_STEPS = 8
 """A step gives up some of its groups before a run shows fewer steps than this."""
 
@@ -47,13 +48,16 @@ class EpisodeSample:
         self.episodes.sort(key=lambda episode: (episode["run"], episode["step"]))
 
     def _add_run(self, number: int, run: Run, limit: int) -> None:
-        files, whole, partly = episode_files(run.path), 0, 0
+        files = episode_files(run.path)
+        whole = 0
+        partly = 0
         share = (limit - self._size) // max(min(len(files), MIN_STEPS), 1)
         picture = functools.cache(functools.partial(_attachment, run.path))
         for step in _spread(list(files)):
             if self._size >= limit:
                 break
-            stop, fits = min(limit, self._size + share), True
+            stop = min(limit, self._size + share)
+            fits = True
             rows = read_rows(files[step], "group")
             for _, group in itertools.groupby(rows, lambda row: row["group"]):
                 if not (fits := self._size < stop):
@@ -63,7 +67,8 @@ class EpisodeSample:
                 except (KeyError, TypeError, AttributeError) as error:
                     raise UsageError(f"{files[step]} is damaged: {error!r}.") from error
                 self.episodes += [{"run": number, "step": step, **episode} for episode in shown]
-            whole, partly = whole + fits, partly + (not fits)
+            whole = whole + fits
+            partly = partly + (not fits)
         if whole < len(files):
             some = f", {partly:,} of them with only their first groups" if partly else ""
             self.left_out.append(
@@ -141,7 +146,8 @@ def _attachment(run: Path, name: str, media_type: str) -> tuple[str, str]:
         with Image.open(path, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
             if image.width * image.height > MAX_PIXELS:
                 return "other", media_type
-            small, png = image.convert("RGBA"), io.BytesIO()
+            small = image.convert("RGBA")
+            png = io.BytesIO()
         small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
         small.save(png, "PNG")
         return "picture", base64.b64encode(png.getvalue()).decode()

@@ -47,7 +47,8 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
     root = Path(os.path.commonpath([place.parent for place in places]))
     families: list[Family] = []
     for place, path in places.items():
-        about, settings = read_about(path), flatten(read_file(path / "config.toml"))
+        about = read_about(path)
+        settings = flatten(read_file(path / "config.toml"))
         run = Run(place.relative_to(root).as_posix(), path, about, settings, read_metrics(path))
         title = path.parent.name if by_folder else ""
         matching = (

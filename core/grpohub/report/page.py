@@ -33,7 +33,8 @@ class Preface:
 
 def write_report(paths: Sequence[Path], out: Path, preface: Preface | None = None) -> None:
     """With a preface, the runs of one folder are an arm."""
-    families, out = load_families(paths, by_folder=preface is not None), out.expanduser()
+    families = load_families(paths, by_folder=preface is not None)
+    out = out.expanduser()
     try:
         if out.exists():
             with out.open("rb") as file:

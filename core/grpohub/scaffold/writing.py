@@ -24,10 +24,12 @@ def write_package(name: str, kind: str, out: Path) -> list[Path]:
         )
     if len(name) > MAX_NAME_LENGTH or not re.fullmatch(r"[a-z][a-z0-9]*([-_][a-z0-9]+)*", name):
         raise UsageError(
-            f"a name has up to {MAX_NAME_LENGTH} small letters, digits and hyphens, and starts with a "
-            f"letter, as word-count does; {name[:80]!r} is none. To choose the folder, use --out."
+            f"a name has up to {MAX_NAME_LENGTH} small letters, digits and hyphens, and starts "
+            f"with a letter, as word-count does; {name[:80]!r} is none. To choose the folder, "
+            "use --out."
         )
-    group, module = "rewards" if kind == "reward" else "envs", f"grpohub_{name.replace('-', '_')}"
+    group = "rewards" if kind == "reward" else "envs"
+    module = f"grpohub_{name.replace('-', '_')}"
     if registry().claims(group, name) or importlib.util.find_spec(module):
         raise UsageError(
             f"an installed {NOUNS[group]} or module has the name {name!r}; choose another."

@@ -76,7 +76,8 @@ def read_file(path: Path) -> Layer:
 
 def read_flags(flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     """The values of KEY=VALUE flags and their text, by key. What is not TOML is a string."""
-    values, typed = {}, {}
+    values = {}
+    typed = {}
     for flag in flags:
         key, equals, text = flag.partition("=")
         key = key.strip()

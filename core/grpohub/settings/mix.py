@@ -87,7 +87,8 @@ def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
     if options := given.values.get("env"):
         key = next(iter(options))
         raise UsageError(f"in a mix, env.{key} must say whose it is: envs.LABEL.env.{key}.")
-    drafts, weights = {}, []
+    drafts = {}
+    weights = []
     for label, (source, table) in _entries(asked, tables, others_allowed).items():
         head: Layer = {key: table.pop(key) for key in ("name", "weight") if key in table}
         entry = validate(_Entry, {"name": label, **head}, f"envs.{label}")

@@ -63,7 +63,8 @@ def on_file(file: Layer, flags: Layer, typed: Mapping[str, str]) -> Given:
 
 def _check_preset(file: Layer, flags: Layer) -> None:
     if isinstance(name := flags.get("preset"), str):
-        saved, given = flatten(file), flatten(flags)
+        saved = flatten(file)
+        given = flatten(flags)
         wanted = flatten(preset(name)).items()
         if lost := [
             key for key, value in wanted if saved.get(key, value) != value and key not in given
@@ -100,10 +101,13 @@ class Draft:
     """An environment with its rewards, and the `defaults` that they ask for."""
 
     def __init__(self, source: str | type[Env] | Env, given: Given, label: str = "") -> None:
-        self._given, self._scope, typed = given, Scope(), given.typed
+        self._given = given
+        self._scope = Scope()
+        typed = given.typed
         cls = self._scope.env(type(source) if isinstance(source, Env) else source)
         name = absolute(source) if isinstance(source, str) else _reference(cls)
-        self._label, self._values = label or label_of(name), {**given.values, "environment": name}
+        self._label = label or label_of(name)
+        self._values = {**given.values, "environment": name}
         self._table = f"envs.{label}." if label else ""
         asked = validate(Settings, self._values, "", typed)
         self._env = env = source if isinstance(source, Env) else _build(cls, asked.env, typed)

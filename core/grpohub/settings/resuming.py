@@ -26,19 +26,17 @@ def on_top_of(saved: Layer, asked: Asked, given: Given, run: Path) -> Given:
     # A class may have been saved under its registered name.
     if sorted(names) != sorted(saved_names) and any(isinstance(source, str) for source, _ in asked):
         raise UsageError(
-            f"{run} trains on {' '.join(saved_names)}, not {' '.join(names)}: its `environment` cannot "
-            "change on --resume."
+            f"{run} trains on {' '.join(saved_names)}, not {' '.join(names)}: its `environment` "
+            "cannot change on --resume."
         )
     return Given(merge(rewards_as_in(saved, given.values), given.values), given.typed, given.values)
 
 
 def check_unchanged(saved: Layer, now: Layer, given: Given, run: Path) -> None:
     """Refuse unsafe changes. A new key that was not given comes from a newer grpohub."""
-    old, new, asked = (
-        flatten(saved),
-        flatten(now),
-        set(map(_without_env_prefix, flatten(given.values))),
-    )
+    old = flatten(saved)
+    new = flatten(now)
+    asked = set(map(_without_env_prefix, flatten(given.values)))
     keys = [*old, *(key for key in new if key not in old and _without_env_prefix(key) in asked)]
     changes = [
         f"{key} was {old.get(key, 'not set')!r:.80} and is now {new.get(key, 'not set')!r:.80}"

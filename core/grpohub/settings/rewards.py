@@ -36,7 +36,8 @@ def choose_rewards(values: Layer, flags: Sequence[str]) -> Layer:
 
 def rewards_as_in(values: Layer, flags: Layer) -> Layer:
     """`values` without the rewards that `--reward`, which names all of them, leaves out."""
-    named, tables = flags.get("rewards"), values.get("rewards")
+    named = flags.get("rewards")
+    tables = values.get("rewards")
     if (
         flags.get("default_rewards") is False
         and isinstance(named, dict)

@@ -13,8 +13,10 @@ def check_sense(settings: Settings) -> None:
 
 
 def _objections(settings: Settings) -> Iterator[str]:
-    batch, algorithm = settings.batch, settings.algorithm
-    difficulty, teacher = settings.difficulty, settings.teacher
+    batch = settings.batch
+    algorithm = settings.algorithm
+    difficulty = settings.difficulty
+    teacher = settings.teacher
     if algorithm.minibatches > batch.prompts:
         yield (
             f"algorithm.minibatches = {algorithm.minibatches} cannot divide a batch of "

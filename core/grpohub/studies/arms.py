@@ -21,7 +21,8 @@ class Arms:
     """Later wins: the base, the study's `settings`, the flags, and an arm or the warm-up."""
 
     def __init__(self, design: Design, flags: Given) -> None:
-        self._design, self._flags = design, flags
+        self._design = design
+        self._flags = flags
         self._base = read_file(design.base) if design.base else {}
 
     def given(self, arm: str, seed: int, model: Path | None = None) -> Given:
@@ -43,7 +44,7 @@ class Arms:
         if "seed" in self._design.settings | self._flags.values:
             raise UsageError("a study has no `seed`; give `seeds` at the top of its file.")
         if "model" in (self._design.warm_up or {}):
-            raise UsageError("warm_up.model: the warm-up starts from the study's arm_lora `model`.")
+            raise UsageError("warm_up.model: the warm-up starts from the study's own `model`.")
         tasks: dict[str, Any] = {}
         with within("warm_up"):
             warm_up = (given := self.warm_up()) and make_mix((), given)
@@ -71,7 +72,8 @@ class Arms:
 
 
 def _check_adapter(mix: Mix, warm_up: Mix) -> None:
-    arm_lora, warm_up_lora = mix.settings.lora, warm_up.settings.lora
+    arm_lora = mix.settings.lora
+    warm_up_lora = warm_up.settings.lora
     for key in (
         mix.plans[0].given.values.get("lora", {}) if arm_lora.rank and warm_up_lora.rank else ()
     ):

@@ -18,7 +18,8 @@ import numpy as np
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.studies.intervals import BySeed, interval, spread
 
-MAX_CHARACTERS, MAX_DEPTH = 1000, 50
+MAX_CHARACTERS = 1000
+MAX_DEPTH = 50
 
 Values = Mapping[str, Mapping[str, BySeed]]
 """Per-seed values, by arm and then by the metric's name under `measures`."""

@@ -18,7 +18,10 @@ from grpohub.settings.saving import to_toml
 from grpohub.studies.design import Design
 
 FORMAT = 1
-RECORD, RESULTS, REPORT, WARM_UP = "study.json", "results.json", "report.html", "warm-up"
+RECORD = "study.json"
+RESULTS = "results.json"
+REPORT = "report.html"
+WARM_UP = "warm-up"
 
 
 class _Record(pydantic.BaseModel):
@@ -46,7 +49,8 @@ def is_finished(run: Path) -> bool:
     """Whether a run reached its last step, even if its checkpoints were deleted since."""
     if not (run / "config.toml").exists():
         return False
-    steps, found = read_file(run / "config.toml")["steps"], checkpoints.every(run)
+    steps = read_file(run / "config.toml")["steps"]
+    found = checkpoints.every(run)
     logged = any(row["step"] == steps for row in read_metrics(run))
     return logged and (not found or checkpoints.step_of(found[-1]) == steps)
 
@@ -74,7 +78,8 @@ def record(out: Path, design: Design, given: Mapping[str, Given]) -> bool:
                 if name == WARM_UP or _has_begun(out / name):
                     _check_unchanged(out / name, old, now.settings.setdefault(name, old))
         if before.stopped or any(map(is_finished, out.glob("*/seed-*"))):
-            now.rules, now.stopped = before.rules, before.stopped
+            now.rules = before.rules
+            now.stopped = before.stopped
     write(out, RECORD, now.model_dump())
     return now.rules == rules
 

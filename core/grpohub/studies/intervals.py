@@ -20,7 +20,8 @@ def interval(values: BySeed) -> tuple[float, float]:
     """The 95% confidence interval of the mean, from Student's t distribution."""
     if (count := len(values)) < 2:
         return math.nan, math.nan
-    mean, half = float(values.mean()), _quantile(count - 1) * spread(values) / math.sqrt(count)
+    mean = float(values.mean())
+    half = _quantile(count - 1) * spread(values) / math.sqrt(count)
     return mean - half, mean + half
 
 

@@ -79,7 +79,8 @@ class Outcome:
                 yield "" if n else measure, arm, *numbers
 
     def notes(self) -> Iterator[str]:
-        first, count = next(iter(next(iter(self.measures.values())))), len(self.seeds)
+        first = next(iter(next(iter(self.measures.values()))))
+        count = len(self.seeds)
         seeds = "seeds" if count > 1 else "seed"
         yield f"Differences are from {first}, paired over {count} {seeds}."
         yield from (f"{run} stopped: {cause}" for run, cause in self.stopped.items())

@@ -30,10 +30,14 @@ def take(measure: Measure, rows: Sequence[Mapping[str, Any]]) -> float:
 
 def _falls(values: Sequence[float], depth: float) -> int:
     """Count drops of `depth` from a peak. A drop ends once the metric has risen by as much."""
-    count, sign, extreme = 0, 1, values[0]
+    count = 0
+    sign = 1
+    extreme = values[0]
     for value in values:
         if sign * (extreme - value) >= depth:
-            count, sign, extreme = count + (sign > 0), -sign, value
+            count = count + (sign > 0)
+            sign = -sign
+            extreme = value
         elif sign * (value - extreme) > 0:
             extreme = value
     return count

@@ -117,7 +117,8 @@ def _summarize(design: Design, out: Path, beforehand: bool) -> Outcome:
     if begun := [
         run for arm_paths in paths.values() for run in arm_paths if (run / "config.toml").exists()
     ]:
-        table, notes = [COLUMNS, *outcome.table()], list(outcome.notes())
+        table = [COLUMNS, *outcome.table()]
+        notes = list(outcome.notes())
         preface = Preface(design.question, table, notes, outcome.verdict)
         write_report(begun, out / folder.REPORT, preface)
     return outcome

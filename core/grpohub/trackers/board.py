@@ -15,7 +15,8 @@ class TensorBoard:
 
     def __init__(self, every: PositiveInt = 10, rows: NonNegativeInt = 16) -> None:
         require("tensorboard")
-        self._every, self._rows = every, rows
+        self._every = every
+        self._rows = rows
 
     def start(self, run: Path, settings: Mapping[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter

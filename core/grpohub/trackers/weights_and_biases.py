@@ -23,7 +23,8 @@ class WeightsAndBiases:
     ) -> None:
         require("wandb")
         self._options: dict[str, Any] = {"project": project, "entity": entity, "mode": mode}
-        self._every, self._rows = every, rows
+        self._every = every
+        self._rows = rows
 
     def start(self, run: Path, settings: Mapping[str, Any], step: int) -> None:
         import wandb
