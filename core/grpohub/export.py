@@ -38,7 +38,7 @@ so evaluate again at the precision that you serve. The base model's licence and 
 
 
 def export(given: Path, out: Path) -> Path:
-    """`given` is a run, for its newest checkpoint, or one of its checkpoints. Returns which."""
+    """Export the checkpoint `given`, or a run's newest one, and return that checkpoint."""
     given, out = given.expanduser(), out.expanduser().absolute()
     run = given.resolve().parents[1] if (given / checkpoints.STATE).exists() else given
     about, checkpoint = read_about(run), checkpoints.latest(run) if run == given else given
@@ -56,14 +56,13 @@ def export(given: Path, out: Path) -> Path:
             f"{type(model).__name__} is a plugin's own architecture, which transformers and vLLM "
             "cannot load; use the run itself as --model."
         )
-    base, draft = checkpoints.read_state(checkpoint).base, disk.partial(out)
+    base, partial_out = checkpoints.read_state(checkpoint).base, disk.partial(out)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
     card = _CARD.render(
         name=out.name,
-        base=base
-        if on_hub
-        else Path(base).name,  # the card may be published, and a path is private
+        # The card may be published, and a local path is private.
+        base=base if on_hub else Path(base).name,
         on_hub=on_hub,
         command=about.command,
         step=step,
@@ -71,12 +70,12 @@ def export(given: Path, out: Path) -> Path:
         scores=[row for row in scores if row["step"] in (0, step)],
     )
     try:
-        model.save_pretrained(draft)
-        policy.tokenizer.save_pretrained(draft)
-        (draft / "README.md").write_text(card + "\n", encoding="utf-8")
-        draft.replace(out)
+        model.save_pretrained(partial_out)
+        policy.tokenizer.save_pretrained(partial_out)
+        (partial_out / "README.md").write_text(card + "\n", encoding="utf-8")
+        partial_out.replace(out)
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
         raise RunError(f"cannot write {out}: {describe(error)}") from error
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(partial_out, ignore_errors=True)
     return checkpoint

@@ -27,21 +27,26 @@ def warnings_for(steps, caplog):
 
 
 @pytest.mark.parametrize(
-    ("trouble", "start", "advice"),
+    ("problem", "start", "advice"),
     [
         ({"rewards": [[0, 0]] * 4}, "No rollout earns reward", "grpohub sft"),
         ({"rewards": [[1, 1]] * 4}, "Every rollout earns the same reward, 1", "harder level"),
-        ({"rewards": [[0, 0], [1, 1]] * 2}, "Groups have stopped varying", "batch.refill"),
+        (
+            {"rewards": [[0, 0], [1, 1]] * 2},
+            "100% of groups have zero reward variance, so nothing is learned",
+            "batch.refill",
+        ),
+        ({"rewards": [[0, 0]] * 99 + [[0, 1]]}, "9", "zero reward variance, so little is learned"),
         ({"episodes/cut_off": 0.8}, "Most replies are cut off", "sampling.max_tokens = 4"),
         ({"entropy": 0.001}, "Entropy has collapsed, from 2.00 to 0.00", "entropy_bonus"),
         ({"rewards/legibility": 0.2}, "The reward 'legibility' has collapsed", "weight = 0.1"),
     ],
 )
-def test_a_trouble_that_lasts_is_told_once_with_advice(trouble, start, advice, caplog):
-    (message,) = warnings_for([{}] * 12 + [trouble] * 30, caplog)
+def test_a_lasting_problem_is_reported_once_with_advice(problem, start, advice, caplog):
+    (message,) = warnings_for([{}] * 12 + [problem] * 30, caplog)
     assert message.startswith(f"Letters: {start}") and advice in message
 
 
-def test_a_trouble_that_passes_is_not_told(caplog):
+def test_a_passing_problem_is_not_reported(caplog):
     bad = {"rewards": [[0, 0]], "entropy": 0, "episodes/cut_off": 1, "rewards/legibility": 0}
     assert warnings_for([{}, {}, bad] * 10, caplog) == []

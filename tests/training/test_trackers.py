@@ -75,7 +75,7 @@ def test_a_trackers_failure_never_stops_training(
                 {fault}
     """
     install("frail", "[grpohub.trackers]\nfrail = frail:Frail\n", frail=source)
-    monkeypatch.setattr(tracking, "SECONDS", 0.5)
+    monkeypatch.setattr(tracking, "TIMEOUT_SECONDS", 0.5)
     assert train(steps=5, settings={"trackers.frail": {}}).metrics[-1]["step"] == 5
     assert caplog.text.count("The tracker 'frail' failed") == 1
 

@@ -95,7 +95,7 @@ class Env(gymnasium.Env[Observation, str]):
         return {}
 
     def attach(self, name: str, data: bytes, media_type: str) -> None:
-        """Hand bytes, such as a picture, to the rewards as `episode.attachments[name]`."""
+        """Pass bytes, such as an image, to the rewards as `episode.attachments[name]`."""
         self.attachments[name] = Attachment(bytes(data), media_type)
 
 

@@ -36,11 +36,13 @@ def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
 def describe(error: BaseException) -> str:
     """An exception in one sentence, with the line of the plugin that it came from."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_PLUGIN_CODE)]
-    place = f" ({theirs[-1].filename}, line {theirs[-1].lineno})" if theirs else ""
+    plugin_frames = [frame for frame in frames if not frame.filename.startswith(_NOT_PLUGIN_CODE)]
+    location = (
+        f" ({plugin_frames[-1].filename}, line {plugin_frames[-1].lineno})" if plugin_frames else ""
+    )
     # This reaches run folders, and an HTTP client's error quotes its URL.
     message = _CREDENTIAL.sub(lambda found: f"{found[1] or found[2]}[hidden]", str(error))
-    return f"{type(error).__name__}: {message}{place}"
+    return f"{type(error).__name__}: {message}{location}"
 
 
 @contextmanager
@@ -55,9 +57,9 @@ def blame(what: str, kind: type[UsageError] = UsageError) -> Iterator[None]:
 
 
 @contextmanager
-def within(place: str) -> Iterator[None]:
-    """Say where a mistake was made."""
+def within(location: str) -> Iterator[None]:
+    """Prefix any `UsageError` raised inside with `place`."""
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{place}: {error}") from error
+        raise UsageError(f"{location}: {error}") from error

@@ -23,7 +23,7 @@ from grpohub.api.errors import RunError, UsageError, describe
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-MOST_WORKERS = 8
+MAX_WORKERS = 8
 START_SECONDS = 600
 
 
@@ -42,7 +42,7 @@ def isolated(
             "isolated takes a timeout in seconds, above 0, and memory in bytes, at least 2**20; "
             f"it got timeout={timeout!r} and memory={memory!r}."
         )
-    count = min(MOST_WORKERS, os.cpu_count() or 1)
+    count = min(MAX_WORKERS, os.cpu_count() or 1)
     workers = Workers(lambda: function, timeout, memory, count)
 
     @functools.wraps(function)
@@ -114,7 +114,8 @@ class _Worker:
             self._kill()
             raise
         self._kill()
-        self._start()  # at once, so that the next call may find it ready
+        # Restarting now gives the worker time to be ready for the next call.
+        self._start()
         raise failure
 
     def _start(self) -> None:
@@ -129,7 +130,7 @@ class _Worker:
             ) from error
         arguments = (payload, self._memory, os.getpid())
         self._pool = loky.ProcessPoolExecutor(1, initializer=_load, initargs=arguments)
-        self._started = self._pool.submit(_confirm)
+        self._started = self._pool.submit(_raise_load_error)
         _pools().add(self._pool)
 
     def _kill(self) -> None:
@@ -139,7 +140,7 @@ class _Worker:
 
 @functools.cache
 def _pools() -> weakref.WeakSet[Any]:
-    """Killed at exit, ahead of loky's own hook, which would wait for a call that is under way."""
+    """The pools to kill at exit, before loky's exit hook would wait for their running calls."""
     pools = weakref.WeakSet[Any]()
     at_exit = getattr(threading, "_register_atexit", atexit.register)
     at_exit(lambda: [pool.shutdown(kill_workers=True) for pool in list(pools)])
@@ -157,7 +158,7 @@ def _load(payload: bytes, memory: int | None, parent: int) -> None:
     import psutil
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     try:
         _loaded = pickle.loads(payload)()
     except BaseException as error:
@@ -167,19 +168,19 @@ def _load(payload: bytes, memory: int | None, parent: int) -> None:
             process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + memory,) * 2)
 
 
-def _end_with(parent: int) -> None:
+def _exit_with_parent(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
     os._exit(1)
 
 
-def _confirm() -> None:
+def _raise_load_error() -> None:
     if isinstance(_loaded, BaseException):
         raise _loaded
 
 
 def _call(arguments: tuple[Any, ...], options: dict[str, Any], timeout: float) -> Any:
-    # Should the parent die, native code that holds the interpreter's lock must still end.
+    # Should the parent die, native code that holds the GIL must still end.
     faulthandler.dump_traceback_later(min(timeout, 1e6) + 5, exit=True)
     try:
         result = _loaded(*arguments, **options)

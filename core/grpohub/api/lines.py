@@ -9,7 +9,7 @@ import pydantic
 
 from grpohub.api.errors import UsageError
 
-LONGEST_LINE = 10_000_000
+MAX_LINE_CHARS = 10_000_000
 
 Row = TypeVar("Row", bound=pydantic.BaseModel)
 
@@ -20,10 +20,10 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         # Bad bytes get through the decoder as surrogates, so that their line can be named.
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number in itertools.count(1):
-                if not (line := file.readline(LONGEST_LINE + 1)):
+                if not (line := file.readline(MAX_LINE_CHARS + 1)):
                     return
-                if len(line) > LONGEST_LINE:
-                    raise UsageError(f"{path}, line {number}: over {LONGEST_LINE:,} characters.")
+                if len(line) > MAX_LINE_CHARS:
+                    raise UsageError(f"{path}, line {number}: over {MAX_LINE_CHARS:,} characters.")
                 line.encode()
                 if not line.isspace():
                     yield number, line.rstrip("\n")
@@ -45,8 +45,8 @@ def read_jsonl(path: Path, model: type[Row]) -> Iterator[tuple[int, Row]]:
                 .removeprefix("Value error, ")
                 .replace("at line 1 column", "at column")
             )
-            place = f"{'.'.join(map(str, problem['loc']))}: " * bool(problem["loc"])
-            advice = " Each line must be one whole JSON object." * (
-                not problem["loc"] and problem["type"] != "value_error"
-            )
+            field = ".".join(map(str, problem["loc"]))
+            place = f"{field}: " if problem["loc"] else ""
+            is_malformed = not problem["loc"] and problem["type"] != "value_error"
+            advice = " Each line must be one whole JSON object." if is_malformed else ""
             raise UsageError(f"{path}, line {number}: {place}{reason}.{advice}") from None

@@ -75,15 +75,15 @@ class LossBatch:
     """What a loss sees. Every tensor is [episodes, tokens], and holds whole episodes."""
 
     logprobs: Tensor
-    """Under the weights being trained, at the sampling temperature. Carries the gradient."""
+    """The current policy's log-probs, at the sampling temperature. Carries the gradient."""
     old_logprobs: Tensor
     """The denominator of the policy ratio: the sampler's log-probs or, with a mismatch
-    correction, the learner's at the start of the step."""
+    correction, the trainer's at the start of the step."""
     sampler_logprobs: Tensor
     advantages: Tensor
     mask: Tensor
     """1.0 on sampled tokens and 0.0 on padding."""
     entropy: Tensor
-    """Of the whole distribution at each token. Carries a gradient too."""
+    """The entropy of the full distribution at each token. Carries a gradient too."""
     ref_logprobs: Tensor | None = None
-    """None unless `kl.weight` is above 0."""
+    """The reference model's log-probs. None unless `kl.weight` is above 0."""

@@ -1,4 +1,4 @@
-"""An episode as token ids: what rollouts record and the learner trains on."""
+"""An episode as token ids: what rollouts record and the trainer trains on."""
 
 import itertools
 from collections.abc import Sequence
@@ -26,13 +26,13 @@ class Sample:
     branches: Sequence[Branch]
     advantage: float
     rank: int = 1
-    """Its place in its group by reward, from 1 for the highest."""
+    """The episode's rank in its group by reward, from 1 for the highest."""
     token_limit: int = 1
-    """The most tokens that it could have sampled."""
+    """The most tokens that the episode could have sampled."""
     token_advantages: Sequence[float] | None = None
-    """One for each sampled token, on top of `advantage`."""
+    """An advantage for each sampled token, added to `advantage`."""
     start_logprobs: Sequence[float] | None = None
-    """The learner's before the step's first update, where a later update needs them."""
+    """The trainer's log-probs before the step's first optimizer step, if later ones need them."""
     ref_logprobs: Sequence[float] | None = None
 
     @property

@@ -12,7 +12,7 @@ from grpohub.api.values import Message
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 EXAMPLE = f'{OPEN}{{"name": "NAME", "arguments": {{"KEY": VALUE}}}}{CLOSE}'
 LONGEST_CALL = 20_000
-"""Characters. JSON may also nest only about 200 levels deep."""
+"""The limit on a call's length, in characters. JSON may also nest only about 200 levels deep."""
 
 _BLOCK = re.compile(f"{OPEN}(.*?)({CLOSE}|(?={OPEN})|\\Z)", re.DOTALL)
 
@@ -24,7 +24,7 @@ class Call:
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
-    """Why it could not be read."""
+    """Why the call could not be parsed, if so."""
 
 
 def write_call(name: str, arguments: Any) -> str:
@@ -39,7 +39,7 @@ def read_calls(text: str) -> list[Call]:
 
 
 def call_id(turn: int, index: int) -> str:
-    """Nine letters and digits, as the strictest templates demand."""
+    """A tool call id of nine letters and digits, as the strictest chat templates demand."""
     return f"c{turn:04d}n{index:03d}"
 
 

@@ -33,7 +33,7 @@ class ToolEnv(Env):
     """
 
     max_calls = 64
-    """Calls in an episode. Using them up truncates it, and calls `on_end`."""
+    """The limit on tool calls in an episode. Reaching it truncates it, and calls `on_end`."""
     max_calls_per_turn = 8
     max_result_chars = 8000
     # Private names are mangled, because subclasses use the likes of `_answer` and `_count`.
@@ -75,10 +75,10 @@ class ToolEnv(Env):
 
     def step(self, action: str) -> Any:
         if _has_async_hooks(self):
-            return self.__step(action, _awaited)
+            return self.__step(action, _call_async)
         # With nothing to wait for, the coroutine runs to its end at once.
         try:
-            self.__step(action, _called).send(None)
+            self.__step(action, _call_sync).send(None)
         except StopIteration as finished:
             return finished.value
 
@@ -96,9 +96,9 @@ class ToolEnv(Env):
         else:
             observation = await run(self.on_reply, action)
         ended = self.__ending is not None or observation is None
-        spent = not ended and self.__calls >= self.max_calls
-        reward = await run(self.on_end, "truncated") if spent else self.__ending
-        return observation or "", reward or 0.0, ended, spent, dict(self.info)
+        out_of_calls = not ended and self.__calls >= self.max_calls
+        reward = await run(self.on_end, "truncated") if out_of_calls else self.__ending
+        return observation or "", reward or 0.0, ended, out_of_calls, dict(self.info)
 
     async def __answer(self, calls: list[Call], run: Callable[..., Any]) -> list[Message]:
         allowed, results = min(self.max_calls_per_turn, self.max_calls - self.__calls), []
@@ -163,11 +163,11 @@ def _is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
 
 
-async def _called(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+async def _call_sync(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     return function(*arguments, **named)
 
 
-async def _awaited(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+async def _call_async(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
     if _is_async(function):
         return await function(*arguments, **named)
     if not _is_blocking(function):

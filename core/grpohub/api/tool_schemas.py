@@ -18,7 +18,7 @@ from grpohub.api.validation import options_model
 class Tool:
     arguments: type[pydantic.BaseModel]
     schema: dict[str, Any]
-    """In OpenAI's form, which chat templates take."""
+    """The tool's definition in OpenAI's form, which chat templates take."""
 
 
 class _Untitled(GenerateJsonSchema):

@@ -23,43 +23,49 @@ def from_trl(
 
     def call(episodes: Sequence[Episode]) -> Any:
         rows = [_row(episode, conversational) for episode in episodes]
-        given = {name: [row[name] for row in rows] for name in rows[0]} | _TRAINER
+        given = {name: [row[name] for row in rows] for name in rows[0]} | _TRAINER_KWARGS
         return function(**{name: v for name, v in given.items() if takes_all or name in names})
 
     def score(episodes: Sequence[Episode]) -> list[Any]:
-        return _applying(call(episodes))
+        return _none_to_zero(call(episodes))
 
-    async def awaited(episodes: Sequence[Episode]) -> list[Any]:
-        return _applying(await call(episodes))
+    async def score_async(episodes: Sequence[Episode]) -> list[Any]:
+        return _none_to_zero(await call(episodes))
 
-    waits = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-    adapted: Callable[..., Any] = awaited if waits else score
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+    adapted: Callable[..., Any] = score_async if is_async else score
     adapted.__doc__ = function.__doc__
     return group_reward(adapted)
 
 
-def _unlogged(*arguments: Any, **options: Any) -> None:
+def _ignore_log(*arguments: Any, **options: Any) -> None:
     pass
 
 
-_TRAINER: dict[str, Any] = {"trainer_state": None, "log_extra": _unlogged, "log_metric": _unlogged}
+_TRAINER_KWARGS: dict[str, Any] = {
+    "trainer_state": None,
+    "log_extra": _ignore_log,
+    "log_metric": _ignore_log,
+}
 
 
-def _applying(values: Any) -> list[Any]:
+def _none_to_zero(values: Any) -> list[Any]:
     return [0.0 if value is None else value for value in values]
 
 
 def _row(episode: Episode, conversational: bool | None) -> dict[str, Any]:
     # TRL leaves the thinking block in the text, and its format rewards look for it there.
     task, messages, text = episode.task, list(episode.messages), episode.raw_reply or episode.reply
-    for last in _replies(messages)[-1:] if text != episode.reply else ():
+    for last in _assistant_indices(messages)[-1:] if text != episode.reply else ():
         messages[last] = {**messages[last], "content": text}
     prompt: Any
     completion: Any
-    if not isinstance(task.prompt, str) if conversational is None else conversational:
+    if conversational is None:
+        conversational = not isinstance(task.prompt, str)
+    if conversational:
         # A prompt may hold assistant messages of its own, as examples.
-        shown = 0 if isinstance(task.prompt, str) else len(_replies(task.prompt))
-        first = next(iter(_replies(messages)[shown:]), len(messages))
+        example_count = 0 if isinstance(task.prompt, str) else len(_assistant_indices(task.prompt))
+        first = next(iter(_assistant_indices(messages)[example_count:]), len(messages))
         prompt = messages[:first]
         completion = messages[first:] or [{"role": "assistant", "content": ""}]
     else:
@@ -69,5 +75,5 @@ def _row(episode: Episode, conversational: bool | None) -> dict[str, Any]:
     return {"answer": task.answer, **task.data, **fixed}
 
 
-def _replies(messages: Sequence[Message]) -> list[int]:
-    return [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+def _assistant_indices(messages: Sequence[Message]) -> list[int]:
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]

@@ -34,7 +34,7 @@ class LazyTasks(Sequence[Task]):
 
 
 class Attachment(NamedTuple):
-    """Bytes that an environment hands to rewards, such as a picture."""
+    """Bytes that an environment passes to rewards, such as an image."""
 
     data: bytes
     media_type: str
@@ -57,7 +57,7 @@ class Episode:
     metrics: dict[str, float] = field(default_factory=dict)
     attachments: dict[str, Attachment] = field(default_factory=dict)
     turn_tokens: list[int] = field(default_factory=list)
-    """How many tokens each reply had. Empty when no model played."""
+    """How many tokens each reply had. Empty when the policy was not a model."""
     completion_ids: list[int] = field(default_factory=list)
     """The sampled token ids of all turns, in order."""
     token_limit: int | None = None

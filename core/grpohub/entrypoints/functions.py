@@ -1,4 +1,4 @@
-"""`gh.train`, `gh.sft`, `gh.evaluate` and `gh.play`. They import their work when called."""
+"""`gh.train`, `gh.sft`, `gh.evaluate` and `gh.play`. Heavy imports wait for the call."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def train(
     resume: bool = False,
     quiet: bool = False,
 ) -> Result:
-    """What `grpohub train` does. `settings` holds what `--set` would, as {"batch.prompts": 8}.
+    """Train with RL, like `grpohub train`. `settings` is like `--set`: {"batch.prompts": 8}.
 
     For a mix, `env` is a list, or a dict of weights.
     """
@@ -54,7 +54,7 @@ def sft(
     resume: bool = False,
     quiet: bool = False,
 ) -> Result:
-    """What `grpohub sft` does."""
+    """Run supervised fine-tuning, like `grpohub sft`."""
     settings = {**(settings or {}), **({"sft.data": data} if data else {})}
     given = as_given(config, (), settings, model, steps=steps, seed=seed)
     return _run("sft", env, given, out, resume, quiet)
@@ -71,7 +71,7 @@ def evaluate(
     rewards: Rewards = (),
     settings: Mapping[str, Any] | None = None,
 ) -> Evaluation:
-    """What `grpohub eval` does."""
+    """Evaluate a policy on held-out tasks, like `grpohub eval`."""
     from grpohub.evaluation.evaluator import run_evaluation
     from grpohub.settings.mix import make_mix
 

@@ -12,7 +12,7 @@ from grpohub.evaluation.metrics import Metrics
 
 
 class Progress:
-    """Says nothing. Subclasses show a run's start and each line of its metrics."""
+    """Shows nothing. Subclasses show a run's start and each line of its metrics."""
 
     def start(self, title: str, steps: int, folder: Path, done: int) -> None:
         pass
@@ -25,13 +25,13 @@ class PlainProgress(Progress):
     """One line on standard error for each step and each evaluation."""
 
     def start(self, title: str, steps: int, folder: Path, done: int) -> None:
-        self.steps, self._began, self._done = steps, time.monotonic(), done
+        self.steps, self._start_time, self._start_step = steps, time.monotonic(), done
         verb = f"Resuming after step {done}: training" if done else "Training"
         self.say(f"{verb} {title} for {steps} steps, into {folder}")
 
     def step(self, metrics: Metrics) -> None:
         if metrics["step"] == 0:
-            self._began = time.monotonic()
+            self._start_time = time.monotonic()
         else:
             self.show_step(metrics["step"], self._status(metrics))
         if "eval/reward" in metrics:
@@ -40,7 +40,7 @@ class PlainProgress(Progress):
 
     @contextmanager
     def showing_log(self) -> Iterator[None]:
-        """Show grpohub's notes too, unless the program has set up logging itself."""
+        """Show grpohub's log messages too, unless the program has set up logging itself."""
         logger, handler = logging.getLogger("grpohub"), logging.StreamHandler()
         level = logger.level
         if not logger.hasHandlers():
@@ -60,16 +60,20 @@ class PlainProgress(Progress):
 
     def _status(self, metrics: Metrics) -> str:
         step, seconds = metrics["step"], metrics["time/step"]
-        left = (time.monotonic() - self._began) / max(step - self._done, 1) * (self.steps - step)
+        seconds_left = (
+            (time.monotonic() - self._start_time)
+            / max(step - self._start_step, 1)
+            * (self.steps - step)
+        )
         if "reward/mean" in metrics:
             unscored, tokens = metrics["reward/unscored"], metrics["tokens/sampled"]
-            score = f"reward {number(metrics['reward/mean'])}" + f" ({unscored} unscored)" * bool(
-                unscored
-            )
+            score = f"reward {number(metrics['reward/mean'])}"
+            if unscored:
+                score += f" ({unscored} unscored)"
         else:
             score, tokens = f"loss {number(metrics.get('loss'))}", metrics["tokens/trained"]
         speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
-        return f"{score}  {speed}  {timedelta(seconds=round(left))} left"
+        return f"{score}  {speed}  {timedelta(seconds=round(seconds_left))} left"
 
 
 def number(value: float | None) -> str:

@@ -16,7 +16,8 @@ class Result:
     """The folder of the final weights."""
     before: Evaluation | None
     after: Evaluation | None
-    """Both are None when evaluation is off. One from before a run was resumed has no episodes."""
+    """The first and the last evaluation, or None when evaluation is off. An evaluation from
+    before the run was resumed has no episodes."""
     metrics: list[Metrics] = field(repr=False)
     """The lines of metrics.jsonl."""
     best: Path | None = None

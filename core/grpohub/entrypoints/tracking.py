@@ -1,4 +1,4 @@
-"""Passing a run's steps on to trackers, none of which can stop it."""
+"""Logging a run's metrics to experiment trackers. A tracker that fails never stops the run."""
 
 import functools
 import logging
@@ -17,9 +17,9 @@ from grpohub.settings.plan import Plan
 
 log = logging.getLogger(__name__)
 
-SECONDS = 120.0
-MOST_FAULTS = 3
-"""In a row, after which a tracker is given up. A time-out or a failed start counts as all."""
+TIMEOUT_SECONDS = 120.0
+MAX_FAULTS = 3
+"""This many failures in a row turn a tracker off, as does one timeout or a failed start."""
 
 
 class Trackers(Progress):
@@ -39,39 +39,39 @@ class Trackers(Progress):
                 raise UsageError(f"the tracker {name!r} must be a class with a method `log`.")
             self.resolved[name] = check_options(part, options, table, plan.given.typed)
             self._trackers[name] = bind(part, self.resolved[name], table)
-        self._callers = {name: Caller(SECONDS) for name in self._trackers}
+        self._callers = {name: Caller(TIMEOUT_SECONDS) for name in self._trackers}
         self._faults = dict.fromkeys(self._trackers, 0)
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     @contextmanager
     def following(
         self, folder: RunFolder, settings: Mapping[str, Any], step: int
     ) -> Iterator[None]:
         self._folder = folder
-        self._each("start", folder.path, settings, step)
+        self._call_all("start", folder.path, settings, step)
         try:
             yield
         finally:
-            self._each("close")
+            self._call_all("close")
             for caller in self._callers.values():
                 caller.release()
 
     def step(self, metrics: Metrics) -> None:
         self._shown.step(metrics)
-        self._each("log", metrics["step"], dict(metrics), self._folder.episodes)
+        self._call_all("log", metrics["step"], dict(metrics), self._folder.episodes)
 
-    def _each(self, method: str, *arguments: Any) -> None:
+    def _call_all(self, method: str, *arguments: Any) -> None:
         for name, tracker in self._trackers.items():
-            if self._faults[name] >= MOST_FAULTS or not hasattr(tracker, method):
+            if self._faults[name] >= MAX_FAULTS or not hasattr(tracker, method):
                 continue
             call = functools.partial(getattr(tracker, method), *arguments)
             try:
                 submit(self._callers[name].call(call)).result()
                 self._faults[name] = 0
             except Fault as fault:
-                self._faults[name] += MOST_FAULTS if fault.timed_out or method == "start" else 1
-                if name not in self._told:
-                    self._told.add(name)
+                self._faults[name] += MAX_FAULTS if fault.timed_out or method == "start" else 1
+                if name not in self._warned:
+                    self._warned.add(name)
                     log.warning("The tracker %r failed, and the run goes on: %s", name, fault)
-                if self._faults[name] >= MOST_FAULTS:
+                if self._faults[name] >= MAX_FAULTS:
                     log.warning("The tracker %r is off for the rest of the run.", name)

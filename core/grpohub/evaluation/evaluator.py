@@ -30,7 +30,7 @@ class EvalSet(NamedTuple):
 
 
 class Evaluator:
-    """`weights` are those of a mix's environments, and None for a single one."""
+    """Scores held-out tasks. `weights` has a mix's weights, or is None for one environment."""
 
     def __init__(
         self, sets: Sequence[EvalSet], samples_per_task: int, weights: Sequence[float] | None

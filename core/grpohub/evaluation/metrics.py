@@ -22,17 +22,18 @@ class Evaluation:
     stderr: float | None
     """The standard error of that mean across tasks."""
     best_of_k: float | None
-    """The mean of each task's best draw."""
+    """The mean of each task's best sample: pass@k, if rewards are 0 or 1."""
     rewards: dict[str, float | None]
     """Each reward's mean before weighting, by label."""
     metrics: dict[str, float | None]
     """The mean of each of the environment's metrics."""
     tasks: int
     draws: int
+    """Samples per task."""
     unscored: int
     episodes: list[Episode] = field(repr=False)
     envs: "dict[str, Evaluation]" = field(default_factory=dict)
-    """For a mix, each environment's own, by label."""
+    """For a mix, each environment's evaluation, by label."""
 
 
 def summarise(groups: Sequence[TrajectoryGroup]) -> Evaluation:
@@ -54,21 +55,27 @@ def summarise(groups: Sequence[TrajectoryGroup]) -> Evaluation:
 
 def as_json(evaluation: Evaluation) -> dict[str, Any]:
     fields = {name: value for name, value in vars(evaluation).items() if name != "episodes"}
-    return fields | {"envs": {label: as_json(own) for label, own in evaluation.envs.items()}}
+    return fields | {
+        "envs": {label: as_json(env_result) for label, env_result in evaluation.envs.items()}
+    }
 
 
 def from_json(fields: Mapping[str, Any]) -> Evaluation:
-    envs = {label: from_json(own) for label, own in fields["envs"].items()}
+    envs = {label: from_json(env_result) for label, env_result in fields["envs"].items()}
     return Evaluation(**{**fields, "envs": envs, "episodes": []})
 
 
 def blend(envs: Mapping[str, Evaluation], weights: Sequence[float]) -> Evaluation:
     """A mix's evaluation, in which each environment counts by its weight."""
-    counted = [(weight, own) for weight, own in zip(weights, envs.values(), strict=True) if weight]
+    counted = [
+        (weight, env_result)
+        for weight, env_result in zip(weights, envs.values(), strict=True)
+        if weight
+    ]
     total = sum(weights)
 
     def terms(name: str) -> list[float] | None:
-        values = [(weight / total, getattr(own, name)) for weight, own in counted]
+        values = [(weight / total, getattr(env_result, name)) for weight, env_result in counted]
         return None if any(v is None for _, v in values) else [share * v for share, v in values]
 
     rewards, errors, bests = map(terms, ("reward", "stderr", "best_of_k"))
@@ -78,10 +85,10 @@ def blend(envs: Mapping[str, Evaluation], weights: Sequence[float]) -> Evaluatio
         best_of_k=math.fsum(bests) if bests else None,
         rewards={},
         metrics={},
-        tasks=sum(own.tasks for own in envs.values()),
+        tasks=sum(env_result.tasks for env_result in envs.values()),
         draws=counted[0][1].draws,
-        unscored=sum(own.unscored for own in envs.values()),
-        episodes=[episode for own in envs.values() for episode in own.episodes],
+        unscored=sum(env_result.unscored for env_result in envs.values()),
+        episodes=[episode for env_result in envs.values() for episode in env_result.episodes],
         envs=dict(envs),
     )
 
@@ -89,13 +96,15 @@ def blend(envs: Mapping[str, Evaluation], weights: Sequence[float]) -> Evaluatio
 def evaluation_metrics(evaluation: Evaluation) -> Metrics:
     # The fixed keys come last, so that an environment's metric cannot replace one.
     return {
-        **_under("eval", evaluation.metrics),
-        **_under("eval/rewards", evaluation.rewards),
+        **_prefixed("eval", evaluation.metrics),
+        **_prefixed("eval/rewards", evaluation.rewards),
         "eval/reward": evaluation.reward,
         "eval/stderr": evaluation.stderr,
         "eval/best_of_k": evaluation.best_of_k,
         "eval/unscored": evaluation.unscored,
-        **by_env({label: evaluation_metrics(own) for label, own in evaluation.envs.items()}),
+        **by_env(
+            {label: evaluation_metrics(env_result) for label, env_result in evaluation.envs.items()}
+        ),
     }
 
 
@@ -108,9 +117,9 @@ def rollout_metrics(groups: Sequence[TrajectoryGroup]) -> Metrics:
         "reward/mean": _mean(rewards),
         "reward/std": statistics.pstdev(rewards) if rewards else None,
         "reward/unscored": len(episodes) - len(rewards),
-        **_under("rewards", means([episode.rewards for episode in episodes])),
-        **_under("metrics", means([episode.metrics for episode in episodes])),
-        # Estimated from the samples, so that it covers the groups that are not trained on.
+        **_prefixed("rewards", means([episode.rewards for episode in episodes])),
+        **_prefixed("metrics", means([episode.metrics for episode in episodes])),
+        # Entropy is estimated from the sampled tokens, so that it covers dropped groups too.
         "entropy": _mean(-logprob for logprob in logprobs),
         "tokens/sampled": len(logprobs),
         "episodes/tokens": _mean(len(episode.completion_ids) for episode in episodes),
@@ -120,7 +129,11 @@ def rollout_metrics(groups: Sequence[TrajectoryGroup]) -> Metrics:
 
 
 def by_env(metrics: Mapping[str, Metrics]) -> Metrics:
-    return {f"env/{label}/{k}": v for label, own in metrics.items() for k, v in own.items()}
+    return {
+        f"env/{label}/{k}": v
+        for label, env_metrics in metrics.items()
+        for k, v in env_metrics.items()
+    }
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -133,5 +146,5 @@ def means(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]
     return {name: _mean(row.get(name) for row in rows) for name in names}
 
 
-def _under(prefix: str, values: Mapping[str, float | None]) -> Metrics:
+def _prefixed(prefix: str, values: Mapping[str, float | None]) -> Metrics:
     return {f"{prefix}/{name}": value for name, value in values.items()}

@@ -26,7 +26,7 @@ class _AdapterConfig(pydantic.BaseModel):
 
 
 def find_source(plan: Plan, name: str) -> tuple[Source, str]:
-    """The source, and a name for it that holds from any directory and however a run goes on."""
+    """The model's source, and a name for it that stays valid in any directory and on resume."""
     if split_reference(name) or registry().claims("models", name):
         factory = plan.scope.find("models", name)
         return Source(absolute(name), factory, plan.settings.seed), absolute(name)
@@ -69,21 +69,25 @@ def _adapter_config(folder: Path) -> _AdapterConfig | None:
 
 
 def lora_settings(plan: Plan, source: Source) -> schema.Lora:
-    """Training goes on with a source's own adapter, so that each checkpoint stands on the base."""
-    asked = plan.settings.lora
-    if source.adapter is None or asked.rank == 0 or not (config := _adapter_config(source.adapter)):
-        return asked
-    ours = (source.adapter / checkpoints.STATE).exists()
-    targets = checkpoints.read_state(source.adapter).lora_targets if ours else None
-    own = schema.Lora(rank=config.r, targets=targets or config.target_modules)
+    """The LoRA settings. A source's adapter keeps training, so checkpoints need only the base."""
+    requested = plan.settings.lora
+    if (
+        source.adapter is None
+        or requested.rank == 0
+        or not (config := _adapter_config(source.adapter))
+    ):
+        return requested
+    is_checkpoint = (source.adapter / checkpoints.STATE).exists()
+    targets = checkpoints.read_state(source.adapter).lora_targets if is_checkpoint else None
+    adapter_lora = schema.Lora(rank=config.r, targets=targets or config.target_modules)
     for key in plan.given.values.get("lora", {}):
-        if getattr(asked, key) != getattr(own, key):
+        if getattr(requested, key) != getattr(adapter_lora, key):
             raise UsageError(
-                f"the adapter in {source.adapter} has lora.{key} = {getattr(own, key)!r}, which "
+                f"the adapter in {source.adapter} has lora.{key} = {getattr(adapter_lora, key)!r}, which "
                 "training on from it cannot change. Drop that setting, or --set lora.rank=0 to "
                 "merge the adapter and train all weights."
             )
-    return own
+    return adapter_lora
 
 
 def checkpoint_state(step: int, source: Source, lora: schema.Lora) -> checkpoints.State:

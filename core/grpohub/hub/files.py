@@ -29,7 +29,7 @@ def label_of(name: str) -> str:
 
 
 def absolute(name: str) -> str:
-    """The name as it holds from any working directory."""
+    """The name with any file path made absolute, so that it works from any directory."""
     reference = split_reference(name)
     return f"{reference[0]}:{reference[1]}" if reference else name
 

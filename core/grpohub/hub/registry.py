@@ -116,8 +116,8 @@ class Registry:
         if not parts:
             return
         offered = [Entry(kind, name, distribution, target) for name, target in parts.items()]
-        own = [entry for entry in self.entries if entry.distribution == distribution]
-        self.entries += [entry for entry in offered if entry not in own]
+        registered = [entry for entry in self.entries if entry.distribution == distribution]
+        self.entries += [entry for entry in offered if entry not in registered]
 
     @contextmanager
     def _contained(self, distribution: str, plugin: str) -> Iterator[None]:

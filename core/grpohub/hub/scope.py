@@ -21,7 +21,7 @@ KIND_OF_MARK = {
 
 
 class Scope:
-    """Finds parts by name. A file that it has opened lends the names of its other parts."""
+    """Finds parts by name. Once a file is imported, its other parts are found by name too."""
 
     def __init__(self) -> None:
         self._files: list[ModuleType] = []
@@ -29,7 +29,7 @@ class Scope:
 
     @classmethod
     def of_all(cls, scopes: Iterable["Scope"]) -> "Scope":
-        """For a part that a mix's environments share, and that any of them may bring."""
+        """The union of scopes, for a part that a mix shares and any environment may define."""
         joined = cls()
         for scope in scopes:
             joined._files += scope._files
@@ -65,12 +65,12 @@ class Scope:
             return getattr(module, reference[1])
         if part := _marked(self._files, kind, name):
             return part
-        own = _marked(self._packages, kind, name)
-        if own and not registry().claims(kind, name):
-            return own
+        env_part = _marked(self._packages, kind, name)
+        if env_part and not registry().claims(kind, name):
+            return env_part
         registered = registry().find(kind, name)
-        # The environment's own comes first, as it does in its author's tests.
-        return own or registered
+        # The part defined beside the environment comes first, as it does in its author's tests.
+        return env_part or registered
 
 
 def _marked(modules: list[ModuleType], kind: str, name: str) -> Any:

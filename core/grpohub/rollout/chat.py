@@ -37,7 +37,7 @@ class Transcript(Protocol):
 class Chat(Protocol):
     stop_ids: frozenset[int]
     closer: int
-    """The one of them that a reply should end with."""
+    """The stop token that a reply should end with."""
 
     @property
     def one_call_a_turn(self) -> bool:
@@ -102,18 +102,22 @@ class _TemplateTranscript:
         self._template_tools = self._codec.defuse(list(tools)) if native else ()
         self._messages: list[Message] = []
         self._sampled: dict[str, list[int]] = {}
-        self._latest: list[str] = []  # the placeholders of the last reply
+        self._last_placeholders: list[str] = []  # the placeholders of the last reply
         self._text = ""  # the last prompt, as rendered
         self._ids: list[int] = []  # the last prompt and its reply
-        self._closer = ""  # the token that the model ended that reply with
+        self._last_stop_text = ""  # the token that the model ended that reply with
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
-        self._messages += self._adapted(messages)
+        self._messages += self._for_template(messages)
         text = self._chat.render(self._messages, tools=self._template_tools)
-        if self._latest and text.startswith(self._text) and all(p in text for p in self._latest):
-            added = text.rpartition(self._latest[-1])[2]
-            if self._closer and added.lstrip().startswith(self._closer):
-                added = added.lstrip().removeprefix(self._closer)
+        if (
+            self._last_placeholders
+            and text.startswith(self._text)
+            and all(p in text for p in self._last_placeholders)
+        ):
+            added = text.rpartition(self._last_placeholders[-1])[2]
+            if self._last_stop_text and added.lstrip().startswith(self._last_stop_text):
+                added = added.lstrip().removeprefix(self._last_stop_text)
             self._ids = self._ids + self._codec.encode(added, continues=True)
         else:
             self._ids = self._encode_whole(text)
@@ -123,35 +127,36 @@ class _TemplateTranscript:
     def reply(self, completion: Completion) -> Reply:
         body = completion.ids if completion.cut_off else completion.ids[:-1]
         self._ids = self._ids + completion.ids
-        self._closer = self._codec.decode(completion.ids[len(body) :])
+        self._last_stop_text = self._codec.decode(completion.ids[len(body) :])
         opened = self._text.rstrip().endswith(THINK)
         text, reasoning = split_thinking(raw := self._codec.decode(body), opened)
         if reasoning is None:
-            self._latest = [content := self._placeholder(body)]
+            self._last_placeholders = [content := self._placeholder(body)]
         else:
-            self._latest = [self._placeholder(ids) for ids in self._split(body, opened)]
-            content = f"{THINK}\n{self._latest[0]}\n{END_THINK}\n\n{self._latest[1]}"
+            self._last_placeholders = [self._placeholder(ids) for ids in self._split(body, opened)]
+            content = f"{THINK}\n{self._last_placeholders[0]}\n{END_THINK}\n\n{self._last_placeholders[1]}"
         self._messages.append({"role": "assistant", "content": content})
         if self._tools:
             text = self._chat.tool_format.dialect(text, self._tools)
-        raw *= reasoning is not None
+        if reasoning is None:
+            raw = ""
         return Reply(text, reasoning or "", completion.ids, completion.cut_off, raw=raw)
 
     def compose(self, message: Message) -> list[int]:
-        (said,) = self._adapted([message])
-        content, reasoning = said["content"], said.pop("reasoning_content", "").strip()
+        (assistant,) = self._for_template([message])
+        content, reasoning = assistant["content"], assistant.pop("reasoning_content", "").strip()
         if reasoning:
-            said["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
-        whole = self._chat.render([*self._messages, said], False, self._template_tools)
+            assistant["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
+        whole = self._chat.render([*self._messages, assistant], False, self._template_tools)
         text = whole[len(self._text) :]
         if not (whole.startswith(self._text) and reasoning in text):
-            # This template writes a finished turn unlike one in the making.
+            # This template renders a finished turn differently from its generation prompt.
             opened = self._text.rstrip().endswith(THINK)
-            closed = {**said, "content": f"{reasoning}\n{END_THINK}\n\n{content}"}
-            text = as_text(closed if opened else said)
+            closed = {**assistant, "content": f"{reasoning}\n{END_THINK}\n\n{content}"}
+            text = as_text(closed if opened else assistant)
         return through_stop(self._codec.encode(text, continues=True), self._chat)
 
-    def _adapted(self, messages: Sequence[Message]) -> list[Message]:
+    def _for_template(self, messages: Sequence[Message]) -> list[Message]:
         if self._tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
             messages = self._chat.tool_format.adapt(messages, self._tools, not self._messages)
         return self._codec.defuse(list(messages))

@@ -1,4 +1,4 @@
-"""Models' own ways to write a tool call, each read into the form that a `ToolEnv` takes.
+"""Parsers from each model family's tool-call format to the form that a `ToolEnv` takes.
 
 What cannot be read is left in tags as it is, so that the model is told of its mistake.
 """
@@ -14,7 +14,7 @@ from grpohub.api.tool_calls import CLOSE, LONGEST_CALL, OPEN, write_call
 Schemas = Sequence[Mapping[str, Any]]
 Dialect = Callable[[str, Schemas], str]
 
-MOST_ARGUMENTS = 64
+MAX_ARGUMENTS = 64
 
 _BLOCK = re.compile(f"{OPEN}((?:(?!{OPEN}).)*?){CLOSE}", re.DOTALL)
 _XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
@@ -78,7 +78,7 @@ def _markup(
         opened = block[1].count("<parameter=") + block[1].count("<arg_key>")
         found = (
             len(block[1]) <= LONGEST_CALL
-            and opened <= MOST_ARGUMENTS
+            and opened <= MAX_ARGUMENTS
             and function.fullmatch(block[1])
         )
         if not found or parameter.sub("", found[2] or "").strip():
@@ -91,7 +91,7 @@ def _markup(
 
 
 def _typed(text: str, schema: Mapping[str, Any]) -> Any:
-    """Markup has no quotes, so only the schema tells 7 from "7"."""
+    """An argument's value. Markup has no quotes, so only the schema tells 7 from "7"."""
     types = [option.get("type") for option in schema.get("anyOf", [schema])]
     if "null" in types and text in ("null", "None"):
         return None

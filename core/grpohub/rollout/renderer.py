@@ -1,4 +1,4 @@
-"""Chat to tokens through the `renderers` package, which knows some model families by hand."""
+"""Chat to tokens through the `renderers` package, which has code for each model family."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +15,7 @@ from grpohub.sampling.protocol import Completion
 
 
 def renderer_config(name: str) -> Any:
-    """Checks the name, which needs no model."""
+    """The config of the renderer with this name. It checks the name without loading a model."""
     try:
         import renderers
     except ImportError as error:

@@ -14,7 +14,7 @@ class Reply:
     ids: list[int] = field(default_factory=list)
     cut_off: bool = False
     raw: str = field(default="", compare=False)
-    """As it was written, if it has a thinking block."""
+    """The reply as it was written, if it has a thinking block; otherwise empty."""
 
 
 def split_thinking(text: str, opened: bool = False) -> tuple[str, str | None]:
@@ -28,4 +28,4 @@ def split_thinking(text: str, opened: bool = False) -> tuple[str, str | None]:
 def typed_reply(text: str) -> Reply:
     """A reply that no model sampled."""
     reply, reasoning = split_thinking(text)
-    return Reply(reply, reasoning or "", raw=text * (reasoning is not None))
+    return Reply(reply, reasoning or "", raw="" if reasoning is None else text)

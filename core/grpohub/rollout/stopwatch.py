@@ -13,7 +13,7 @@ class Stopwatch:
 
     @property
     def seconds(self) -> float:
-        """For which at least one piece has been running."""
+        """The total time during which at least one piece of work was running."""
         return self._change(0)
 
     @contextmanager
@@ -27,6 +27,7 @@ class Stopwatch:
     def _change(self, by: int) -> float:
         with self._lock:
             now = time.perf_counter()
-            self._total += (now - self._since) * bool(self._running)
+            if self._running:
+                self._total += now - self._since
             self._since, self._running = now, self._running + by
             return self._total

@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 
 Render = Callable[..., str]
 
-_TRIAL_CALL = Call("probe_tool", {"text": "7", "numbers": [7]})
-_TRIAL_TOOL = {
+_PROBE_CALL = Call("probe_tool", {"text": "7", "numbers": [7]})
+_PROBE_TOOL = {
     "type": "function",
     "function": {
-        "name": _TRIAL_CALL.name,
+        "name": _PROBE_CALL.name,
         "description": "Tries the template.",
         "parameters": {
             "type": "object",
@@ -37,7 +37,7 @@ _TRIAL_TOOL = {
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """How one template gets tools. Without a dialect of its own, they are prompted."""
+    """How a chat template takes tools. Without a native format, the prompt describes them."""
 
     dialect: Dialect = tagged_json
     native: bool = False
@@ -52,7 +52,8 @@ class ToolFormat:
         for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
             if are_results:
                 results = (
-                    f"<tool_response>\n{_fenced(m['content'])}\n</tool_response>" for m in run
+                    f"<tool_response>\n{_escape_result(m['content'])}\n</tool_response>"
+                    for m in run
                 )
                 adapted.append({"role": "user", "content": "\n".join(results)})
             else:
@@ -70,7 +71,7 @@ class ToolFormat:
 def for_template(message: Message) -> Message:
     """Templates take a call's arguments as a dict, where OpenAI's form has its JSON."""
     if message["role"] == "tool":
-        return {**message, "content": _fenced(message["content"])}
+        return {**message, "content": _escape_result(message["content"])}
     if not message.get("tool_calls"):
         return message
     calls = [
@@ -85,15 +86,15 @@ def _calls_as_content(message: Message) -> Message:
     return {**others, "content": as_text(message)}
 
 
-def _fenced(result: str) -> str:
-    """A result must not close the tags that it stands in."""
+def _escape_result(result: str) -> str:
+    """Escape a tool result, so that it cannot close the tags around it."""
     return re.sub("<(?=/?tool_response>)", "&lt;", result)
 
 
 def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     """Have the template write a call, and take the dialect that reads it back."""
     user = {"role": "user", "content": "?"}
-    function = {"name": _TRIAL_CALL.name, "arguments": _TRIAL_CALL.arguments}
+    function = {"name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments}
     calls = [{"id": call_id(0, 0), "type": "function", "function": function}]
     result = {
         "role": "tool",
@@ -104,7 +105,7 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
 
     def attempt(*messages: Message, generate: bool = True) -> str:
         try:
-            return render(list(messages), generate, [_TRIAL_TOOL])
+            return render(list(messages), generate, [_PROBE_TOOL])
         except UsageError:
             return ""
 
@@ -116,14 +117,16 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
         (n for n, (a, b) in enumerate(zip(prompt, written, strict=False)) if a != b), len(prompt)
     )
     # Both texts may go on with "<" where they differ: <think> in one, <tool_call> in the other.
-    reply = written[shared - written[:shared].endswith("<") :]
+    if written[:shared].endswith("<"):
+        shared -= 1
+    reply = written[shared:]
     for stop in stop_texts:
         reply = reply.partition(stop)[0]
     # A sampled call reaches the template as plain content, and its result must still show.
     answered = attempt(user, {"role": "assistant", "content": "call"}, result)
-    if _TRIAL_CALL.name in prompt:
+    if _PROBE_CALL.name in prompt:
         for dialect in DIALECTS:
-            if "r3sult" in answered and read_calls(dialect(reply, [_TRIAL_TOOL])) == [_TRIAL_CALL]:
+            if "r3sult" in answered and read_calls(dialect(reply, [_PROBE_TOOL])) == [_PROBE_CALL]:
                 twice = {"role": "assistant", "content": "", "tool_calls": calls * 2}
                 single = not attempt(user, twice, generate=False)
                 return ToolFormat(dialect, native=True, one_call_a_turn=single)

@@ -1,4 +1,4 @@
-"""A second process that names the plugin when this one crashes or freezes, and cannot."""
+"""A watchdog process that reports which plugin was running when the trainer crashed or hung."""
 
 import contextlib
 import itertools
@@ -20,7 +20,7 @@ _numbers = itertools.count()
 
 @contextlib.contextmanager
 def watching(advice: str) -> Iterator[None]:
-    """While this lasts, every `watch_call` is watched. `advice` ends whatever the watchdog says."""
+    """Run the watchdog for every `watch_call` inside. `advice` is appended to its messages."""
     global _pipe
     if _pipe is not None:  # another thread's run has one
         yield
@@ -37,7 +37,7 @@ def watching(advice: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watch_call(culprit: str, cure: str, seconds: float) -> Iterator[None]:
-    """Around a call to a plugin, which its own time limit should end within `seconds`."""
+    """Watch one call to a plugin, whose own time limit should end it within `seconds`."""
     _send(number := next(_numbers), [culprit, cure, seconds])
     try:
         yield
@@ -55,35 +55,38 @@ def _watch(parent: int, advice: str) -> None:
     import psutil
 
     calls: dict[int, list[Any]] = {}
-    quiet = 0.0  # a process that still starts and ends calls is only slow
+    idle_seconds = 0.0  # a process that still starts and ends calls is only slow
 
     def listen() -> None:
-        nonlocal quiet
+        nonlocal idle_seconds
         for number, call in map(json.loads, sys.stdin):
-            quiet = 0.0
-            calls.update({number: call}) if call else calls.pop(number, None)
+            idle_seconds = 0.0
+            if call:
+                calls[number] = call
+            else:
+                calls.pop(number, None)
 
-    def tell(what: str, among: list[list[Any]]) -> None:
-        for culprit, cure in dict.fromkeys((culprit, cure) for culprit, cure, _ in among):
+    def report(what: str, suspects: list[list[Any]]) -> None:
+        for culprit, cure in dict.fromkeys((culprit, cure) for culprit, cure, _ in suspects):
             print(f"error: {what.format(culprit)} {cure} {advice}", file=sys.stderr, flush=True)
 
     process, listener = psutil.Process(parent), threading.Thread(target=listen, daemon=True)
     listener.start()
-    # Ticks, not the clock, so that a suspended run or a sleeping laptop is not taken for frozen.
+    # Time is counted in ticks, so that a suspended run or a sleeping laptop does not look hung.
     while listener.is_alive():
         listener.join(TICK)
-        quiet += TICK
+        idle_seconds += TICK
         with contextlib.suppress(psutil.NoSuchProcess):
             for call in list(calls.values()) if process.status() != psutil.STATUS_STOPPED else ():
                 call[2] -= TICK
             frozen = [call for call in list(calls.values()) if call[2] < -GRACE]
-            if frozen and quiet > GRACE:
-                tell("{} blocks the whole process, long past its time limit.", frozen)
+            if frozen and idle_seconds > GRACE:
+                report("{} blocks the whole process, long past its time limit.", frozen)
                 process.terminate()  # the run saves itself, if Python can still run
                 time.sleep(LAST_GRACE)
                 process.kill()
                 return
-    tell("the process died during a call to {}, which may have crashed it.", list(calls.values()))
+    report("the process died during a call to {}, which may have crashed it.", list(calls.values()))
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ class Training(pydantic.BaseModel):
 
     updates: int = 0
     drawn: dict[str, int] = {}
-    """Tasks drawn so far, by environment."""
+    """How many tasks have been sampled so far, by environment."""
     unlearned: dict[str, list[int]] = {}
-    """The numbers of those that were drawn for later steps, which a resumed run plays again."""
+    """The numbers of tasks sampled but not yet trained on, which a resumed run rolls out again."""
     advantages: dict[str, dict[str, Any]] = {}
     """The advantage's state, by environment."""
     lagged: list[int] = []
@@ -34,7 +34,7 @@ class Training(pydantic.BaseModel):
     pending: dict[str, Any] | None = None
     """The step's metrics, if the run stopped before their line was written."""
     evaluations: list[dict[str, Any]] = []
-    """The first and the latest, without their episodes."""
+    """The first and the latest evaluation, without their episodes."""
     best: Best | None = None
 
 
@@ -58,7 +58,7 @@ def path_of(run: Path, step: int) -> Path:
 
 
 def save(run: Path, state: State, write_tensors: Callable[[Path], None]) -> Path:
-    """A checkpoint gets its name only when it is whole."""
+    """Save a checkpoint atomically: its folder gets its name only once it is complete."""
     final, text = path_of(run, state.step), state.model_dump_json(indent=2) + "\n"
     with disk.writing(run):
         if final.exists():  # a step's tensors never change
@@ -104,7 +104,7 @@ def read_state(checkpoint: Path) -> State:
 
 
 def every(run: Path) -> list[Path]:
-    """From the oldest to the newest."""
+    """The run's checkpoints, from the oldest to the newest."""
     named = (path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal())
     return sorted(named, key=step_of)
 

@@ -1,4 +1,4 @@
-"""Writing so that a crash or a full disk leaves a file whole, or as it was."""
+"""Atomic writes: a crash or a full disk leaves a file either complete or unchanged."""
 
 import os
 from collections.abc import Iterator, Set
@@ -8,7 +8,7 @@ from pathlib import Path
 from grpohub.api.errors import RunError, UsageError
 
 PARTIAL = ".*.partial"
-"""What is being written or removed. Readers ignore it, and resuming clears it away."""
+"""Matches files being written or removed. Readers ignore them, and resuming deletes them."""
 
 
 def partial(path: Path) -> Path:
@@ -16,7 +16,7 @@ def partial(path: Path) -> Path:
 
 
 def write_whole(path: Path, data: bytes | str, durable: bool = True) -> None:
-    """`durable` waits for the disk, so that the file outlives a power cut too."""
+    """Write a file atomically. `durable` calls fsync, so that it survives a power cut too."""
     draft = partial(path)
     try:
         draft.write_bytes(data.encode() if isinstance(data, str) else data)

@@ -69,7 +69,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.episodes: list[Row] = []
-        """The lines of the last step that had any."""
+        """The episode records of the last step that had any."""
 
     def start(self, hardware: Row, facts: Row) -> None:
         check_free(self.path)
@@ -106,7 +106,7 @@ class RunFolder:
             file.write(_lines([row]))
 
     def sync_metrics(self) -> None:
-        """Before a checkpoint, whose steps must have their lines after a power cut too."""
+        """Flush the metrics to disk, so that a checkpoint never outlives its steps' lines."""
         with disk.writing(self.path):
             disk.sync(self.path / "metrics.jsonl")
 
@@ -117,7 +117,7 @@ class RunFolder:
         advantages: Sequence[Sequence[float | None]],
         versions: Sequence[Sequence[Sequence[int]]] = (),
     ) -> None:
-        """Each group comes with its environment's label."""
+        """Write a step's episodes. Each group comes with its environment's label."""
         self.episodes = [
             {
                 "env": env,
@@ -133,7 +133,9 @@ class RunFolder:
                 "versions": versions[group][member] if versions else [],
                 "metrics": episode.metrics,
                 "error": episode.error,
-                "attachments": {str(k): self._keep(v) for k, v in episode.attachments.items()},
+                "attachments": {
+                    str(k): self._save_attachment(v) for k, v in episode.attachments.items()
+                },
             }
             for group, (env, episodes) in enumerate(groups)
             for member, episode in enumerate(episodes)
@@ -143,8 +145,8 @@ class RunFolder:
     def set_difficulty(self, rows: Iterable[Row]) -> None:
         self._write(DIFFICULTY, _lines(rows))
 
-    def _keep(self, attachment: Attachment) -> dict[str, str]:
-        """Named by content, so that a picture that recurs is stored once."""
+    def _save_attachment(self, attachment: Attachment) -> dict[str, str]:
+        """Store an attachment under its content hash, so that a repeated one is stored once."""
         suffix = mimetypes.guess_extension(attachment.media_type) or ".bin"
         name = f"attachments/{hashlib.sha256(attachment.data).hexdigest()[:24]}{suffix}"
         if not (self.path / name).exists():

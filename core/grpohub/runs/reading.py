@@ -45,9 +45,8 @@ def read_record(model: type[Record], path: Path) -> Record:
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))
-        raise UsageError(
-            f"{path} is damaged: {place}{': ' * bool(place)}{problem['msg']}."
-        ) from error
+        prefix = f"{place}: " if place else ""
+        raise UsageError(f"{path} is damaged: {prefix}{problem['msg']}.") from error
     except (OSError, UnicodeDecodeError) as error:
         raise UsageError(f"cannot read {path}: {error}.") from error
 
@@ -58,13 +57,13 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def episode_files(run: Path) -> dict[int, Path]:
-    """By step, in order."""
+    """The run's episode files by step, in order."""
     files = (path for path in run.glob("episodes/step-*.jsonl") if path.stem[5:].isdecimal())
     return dict(sorted((int(path.stem[5:]), path) for path in files))
 
 
 def read_rows(path: Path, number_key: str) -> Iterator[dict[str, Any]]:
-    """Objects that have a whole number under that key. A last line still being written is none."""
+    """JSON objects with an integer under `number_key`. A half-written last line is skipped."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):

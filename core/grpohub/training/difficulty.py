@@ -28,7 +28,7 @@ class Measurement(pydantic.BaseModel):
     env: str | None = None
     task_id: str
     index: pydantic.NonNegativeInt | None = None
-    """The task's place in the training split, which saves looking for its id."""
+    """The task's index in the training split, which saves a search by id."""
     reward: pydantic.FiniteFloat | None
 
 
@@ -40,7 +40,7 @@ def measure(env: RunEnv, policy: RolloutPolicy) -> list[Measurement]:
 def run_sample(
     env: RunEnv, policy: RolloutPolicy, size: int
 ) -> Iterator[tuple[SeededTask, TrajectoryGroup]]:
-    """A group on each task of a seeded sample. A task's number is its index in the split."""
+    """Roll out a group on each task of a seeded sample. A task's number is its index in the split."""
     settings = env.plan.settings
     split = env.order.split
     shuffle = Shuffle(len(split), settings.seed, env.label)
@@ -64,12 +64,12 @@ def measurement(task: SeededTask, group: TrajectoryGroup) -> Measurement:
 def read(path: Path, env: RunEnv) -> list[Measurement]:
     """This environment's lines, each with the index of its task."""
     lines = list(read_jsonl(path, Measurement))
-    if not (own := [(number, row) for number, row in lines if row.env in (None, env.label)]):
+    if not (env_lines := [(number, row) for number, row in lines if row.env in (None, env.label)]):
         raise UsageError(f"{path} has no line for the environment {env.label!r}.")
     split, first_lines = env.order.split, dict[str, int]()
-    places = _places(split, {row.task_id for _, row in own if row.index is None})
-    for number, row in own:
-        row.index = places.get(row.task_id) if row.index is None else row.index
+    indices_by_id = _find_indices(split, {row.task_id for _, row in env_lines if row.index is None})
+    for number, row in env_lines:
+        row.index = indices_by_id.get(row.task_id) if row.index is None else row.index
         if (first := first_lines.setdefault(row.task_id, number)) != number:
             raise UsageError(f"{path}, line {number}: task {row.task_id!r} is on line {first} too.")
         if row.index is None or row.index >= len(split) or str(split[row.index].id) != row.task_id:
@@ -77,17 +77,17 @@ def read(path: Path, env: RunEnv) -> list[Measurement]:
                 f"{path}, line {number}: {env.label} has no training task {row.task_id!r} "
                 "there; was it measured with other options?"
             )
-    return [row for _, row in own]
+    return [row for _, row in env_lines]
 
 
-def _places(split: Split, ids: set[str]) -> dict[str, int]:
-    places: dict[str, int] = {}
+def _find_indices(split: Split, ids: set[str]) -> dict[str, int]:
+    indices_by_id: dict[str, int] = {}
     for index in range(min(len(split), LONGEST_EPOCH)):
-        if len(places) == len(ids):
+        if len(indices_by_id) == len(ids):
             break
         if (name := str(split[index].id)) in ids:
-            places.setdefault(name, index)
-    return places
+            indices_by_id.setdefault(name, index)
+    return indices_by_id
 
 
 def narrow(env: RunEnv, rows: Sequence[Measurement]) -> None:

@@ -7,43 +7,45 @@ from contextlib import contextmanager
 
 
 class Interrupts:
-    """Raises `KeyboardInterrupt`, or for SIGTERM `SystemExit`: at once, unless it is held."""
+    """Raises `KeyboardInterrupt`, or for SIGTERM `SystemExit`: at once, unless deferred."""
 
     def __init__(self) -> None:
-        self._held, self._signal = False, 0
+        self._deferring, self._signal = False, 0
 
     @contextmanager
     def caught(self) -> Iterator[None]:
-        main = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if main else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        signals = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
+        previous_handlers = {number: signal.signal(number, self._handle) for number in signals}
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in previous_handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        held, self._held = self._held, True
+        was_deferring, self._deferring = self._deferring, True
         yield
-        if not held:
+        if not was_deferring:
             self.let_through()
 
     def hold(self) -> None:
-        self._held = True
+        self._deferring = True
 
     def let_through(self) -> None:
-        self._held = False
+        self._deferring = False
         if self._signal:
             self._raise()
 
     def _handle(self, number: int, frame: object) -> None:
-        # Only a person insists: schedulers and wrappers pass one SIGTERM on several times.
-        insists, self._signal = self._signal and number == signal.SIGINT, number
-        if insists or not self._held:
+        # A second Ctrl-C stops the run at once. A second SIGTERM does not, because schedulers
+        # and wrappers forward one SIGTERM several times.
+        is_repeated_ctrl_c, self._signal = self._signal and number == signal.SIGINT, number
+        if is_repeated_ctrl_c or not self._deferring:
             self._raise()
 
     def _raise(self) -> None:
-        self._held = True  # the run saves itself next
+        # The run saves a checkpoint next, which another signal must not interrupt.
+        self._deferring = True
         raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
