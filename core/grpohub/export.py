@@ -39,11 +39,14 @@ so evaluate again at the precision that you serve. The base model's licence and 
 
 def export(given: Path, out: Path) -> Path:
     """Export the checkpoint `given`, or a run's newest one, and return that checkpoint."""
-    given, out = given.expanduser(), out.expanduser().absolute()
+    given = given.expanduser()
+    out = out.expanduser().absolute()
     run = given.resolve().parents[1] if (given / checkpoints.STATE).exists() else given
-    about, checkpoint = read_about(run), checkpoints.latest(run) if run == given else given
+    about = read_about(run)
+    checkpoint = checkpoints.latest(run) if run == given else given
     disk.check_empty(out)
-    config, step = read_file(run / "config.toml"), checkpoints.read_state(checkpoint).step
+    config = read_file(run / "config.toml")
+    step = checkpoints.read_state(checkpoint).step
     source = from_folder(checkpoint.resolve(), Scope())
 
     from grpohub.policy.device import choose_placement
@@ -56,7 +59,8 @@ def export(given: Path, out: Path) -> Path:
             f"{type(model).__name__} is a plugin's own architecture, which transformers and vLLM "
             "cannot load; use the run itself as --model."
         )
-    base, partial_out = checkpoints.read_state(checkpoint).base, disk.partial(out)
+    base = checkpoints.read_state(checkpoint).base
+    partial_out = disk.partial(out)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
     card = _CARD.render(

@@ -70,7 +70,8 @@ class Env(gymnasium.Env[Observation, str]):
     ) -> tuple[Observation, dict[str, Any]]:
         """Seed `self.np_random`, set `self.task`, and return the task's prompt."""
         super().reset(seed=seed)
-        self.metrics, self.attachments = {}, {}
+        self.metrics = {}
+        self.attachments = {}
         if options and options.get("task") is not None:
             self.task = options["task"]
         else:

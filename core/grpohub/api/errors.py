@@ -58,7 +58,7 @@ def blame(what: str, kind: type[UsageError] = UsageError) -> Iterator[None]:
 
 @contextmanager
 def within(location: str) -> Iterator[None]:
-    """Prefix any `UsageError` raised inside with `place`."""
+    """Prefix any `UsageError` raised inside with `location`."""
     try:
         yield
     except UsageError as error:

@@ -88,7 +88,9 @@ class _Worker:
     """One process. loky starts it without running the user's script again, as `spawn` would."""
 
     def __init__(self, build: Callable[[], Any], timeout: float, memory: int | None) -> None:
-        self._build, self._timeout, self._memory = build, timeout, memory
+        self._build = build
+        self._timeout = timeout
+        self._memory = memory
         self._pool: Any = None
 
     def ready(self) -> None:

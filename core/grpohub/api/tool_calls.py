@@ -9,7 +9,8 @@ import pydantic_core
 
 from grpohub.api.values import Message
 
-OPEN, CLOSE = "<tool_call>", "</tool_call>"
+OPEN = "<tool_call>"
+CLOSE = "</tool_call>"
 EXAMPLE = f'{OPEN}{{"name": "NAME", "arguments": {{"KEY": VALUE}}}}{CLOSE}'
 LONGEST_CALL = 20_000
 """The limit on a call's length, in characters. JSON may also nest only about 200 levels deep."""
@@ -87,7 +88,8 @@ def _read(block: re.Match[str]) -> Call:
     except ValueError as error:
         return Call("", problem=f"the call is not valid JSON ({error})")
     if isinstance(found, dict) and not found.keys() - {"name", "arguments"}:
-        name, arguments = found.get("name"), found.get("arguments", {})
+        name = found.get("name")
+        arguments = found.get("arguments", {})
         if isinstance(name, str) and isinstance(arguments, dict):
             return Call(name, arguments)
     return Call("", problem='a call must be an object with a "name" and an object of "arguments"')

@@ -101,7 +101,8 @@ class ToolEnv(Env):
         return observation or "", reward or 0.0, ended, out_of_calls, dict(self.info)
 
     async def __answer(self, calls: list[Call], run: Callable[..., Any]) -> list[Message]:
-        allowed, results = min(self.max_calls_per_turn, self.max_calls - self.__calls), []
+        allowed = min(self.max_calls_per_turn, self.max_calls - self.__calls)
+        results = []
         for index, call in enumerate(calls[: allowed + 1]):
             try:
                 if index == allowed:

@@ -55,7 +55,9 @@ def _none_to_zero(values: Any) -> list[Any]:
 
 def _row(episode: Episode, conversational: bool | None) -> dict[str, Any]:
     # TRL leaves the thinking block in the text, and its format rewards look for it there.
-    task, messages, text = episode.task, list(episode.messages), episode.raw_reply or episode.reply
+    task = episode.task
+    messages = list(episode.messages)
+    text = episode.raw_reply or episode.reply
     for last in _assistant_indices(messages)[-1:] if text != episode.reply else ():
         messages[last] = {**messages[last], "content": text}
     prompt: Any

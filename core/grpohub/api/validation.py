@@ -68,7 +68,8 @@ def values_of(options: pydantic.BaseModel) -> dict[str, Any]:
 
 
 def _field(parameter: inspect.Parameter, annotation: Any) -> Any:
-    default, alias = parameter.default, pydantic.Field(alias=parameter.name)
+    default = parameter.default
+    alias = pydantic.Field(alias=parameter.name)
     if isinstance(default, pydantic.fields.FieldInfo):
         return typing.Annotated[annotation, alias], default
     return typing.Annotated[annotation, alias], ... if default is parameter.empty else default
@@ -110,7 +111,8 @@ def _with_value(values: Mapping[str, Any], path: list[str], value: Any) -> dict[
 def _keys(model: type[pydantic.BaseModel], table: str) -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
-        key, kind = _dotted(table, field.alias or name), field.annotation
+        key = _dotted(table, field.alias or name)
+        kind = field.annotation
         nested = inspect.isclass(kind) and issubclass(kind, pydantic.BaseModel)
         keys += [key, *_keys(typing.cast(Any, kind), key)] if nested else [key]
     return keys
@@ -119,7 +121,8 @@ def _keys(model: type[pydantic.BaseModel], table: str) -> list[str]:
 def _explain(model: type[pydantic.BaseModel], table: str, problem: Any) -> str:
     key = _dotted(table, *problem["loc"])
     if problem["type"] == "extra_forbidden":
-        keys, (parent, _, leaf) = _keys(model, table), key.rpartition(".")
+        keys = _keys(model, table)
+        (parent, _, leaf) = key.rpartition(".")
         siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == parent]
         elsewhere = [k for k in keys if k.rpartition(".")[2] == leaf]
         hint = did_you_mean(key, elsewhere or keys, cutoff=0 if elsewhere else 0.8)

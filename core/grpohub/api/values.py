@@ -23,7 +23,8 @@ class LazyTasks(Sequence[Task]):
     """`count` tasks, each made by `make(number)` when it is asked for."""
 
     def __init__(self, count: int, make: Callable[[int], Task]) -> None:
-        self._numbers, self._make = range(count), make
+        self._numbers = range(count)
+        self._make = make
 
     def __len__(self) -> int:
         return len(self._numbers)

@@ -25,7 +25,9 @@ class PlainProgress(Progress):
     """One line on standard error for each step and each evaluation."""
 
     def start(self, title: str, steps: int, folder: Path, done: int) -> None:
-        self.steps, self._start_time, self._start_step = steps, time.monotonic(), done
+        self.steps = steps
+        self._start_time = time.monotonic()
+        self._start_step = done
         verb = f"Resuming after step {done}: training" if done else "Training"
         self.say(f"{verb} {title} for {steps} steps, into {folder}")
 
@@ -41,7 +43,8 @@ class PlainProgress(Progress):
     @contextmanager
     def showing_log(self) -> Iterator[None]:
         """Show grpohub's log messages too, unless the program has set up logging itself."""
-        logger, handler = logging.getLogger("grpohub"), logging.StreamHandler()
+        logger = logging.getLogger("grpohub")
+        handler = logging.StreamHandler()
         level = logger.level
         if not logger.hasHandlers():
             logger.addHandler(handler)
@@ -59,19 +62,22 @@ class PlainProgress(Progress):
         print(line, file=sys.stderr, flush=True)
 
     def _status(self, metrics: Metrics) -> str:
-        step, seconds = metrics["step"], metrics["time/step"]
+        step = metrics["step"]
+        seconds = metrics["time/step"]
         seconds_left = (
             (time.monotonic() - self._start_time)
             / max(step - self._start_step, 1)
             * (self.steps - step)
         )
         if "reward/mean" in metrics:
-            unscored, tokens = metrics["reward/unscored"], metrics["tokens/sampled"]
+            unscored = metrics["reward/unscored"]
+            tokens = metrics["tokens/sampled"]
             score = f"reward {number(metrics['reward/mean'])}"
             if unscored:
                 score += f" ({unscored} unscored)"
         else:
-            score, tokens = f"loss {number(metrics.get('loss'))}", metrics["tokens/trained"]
+            score = f"loss {number(metrics.get('loss'))}"
+            tokens = metrics["tokens/trained"]
         speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
         return f"{score}  {speed}  {timedelta(seconds=round(seconds_left))} left"
 

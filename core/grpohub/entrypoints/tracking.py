@@ -34,7 +34,8 @@ class Trackers(Progress):
             if options is False:
                 continue
             name = absolute(name)
-            part, table = plan.scope.find("trackers", name), f"trackers.{label_of(name)}"
+            part = plan.scope.find("trackers", name)
+            table = f"trackers.{label_of(name)}"
             if not (isinstance(part, type) and hasattr(part, "log")):
                 raise UsageError(f"the tracker {name!r} must be a class with a method `log`.")
             self.resolved[name] = check_options(part, options, table, plan.given.typed)

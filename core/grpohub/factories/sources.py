@@ -83,9 +83,9 @@ def lora_settings(plan: Plan, source: Source) -> schema.Lora:
     for key in plan.given.values.get("lora", {}):
         if getattr(requested, key) != getattr(adapter_lora, key):
             raise UsageError(
-                f"the adapter in {source.adapter} has lora.{key} = {getattr(adapter_lora, key)!r}, which "
-                "training on from it cannot change. Drop that setting, or --set lora.rank=0 to "
-                "merge the adapter and train all weights."
+                f"the adapter in {source.adapter} has lora.{key} = "
+                f"{getattr(adapter_lora, key)!r}, which training on from it cannot change. Drop "
+                "that setting, or --set lora.rank=0 to merge the adapter and train all weights."
             )
     return adapter_lora
 

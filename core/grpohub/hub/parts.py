@@ -100,5 +100,6 @@ def get_loss(name: str, /, **options: Any) -> Callable[..., Any]:
 def _get(
     kind: str, name: str, options: Mapping[str, Any], supplied: Sequence[str] = ()
 ) -> Callable[..., Any]:
-    part, table = Scope().find(kind, name), f"{kind}.{label_of(name)}"
+    part = Scope().find(kind, name)
+    table = f"{kind}.{label_of(name)}"
     return bind(part, check_options(part, options, table, supplied=supplied), table)

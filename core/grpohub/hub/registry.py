@@ -71,7 +71,8 @@ class Registry:
 
     def find(self, kind: str, name: str) -> Any:
         """Import and return the one part that has this name."""
-        noun, claims = NOUNS[kind], self.claims(kind, name)
+        noun = NOUNS[kind]
+        claims = self.claims(kind, name)
         if not claims:
             hint = did_you_mean(name, self.names(kind))
             raise UsageError(

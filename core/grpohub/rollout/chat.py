@@ -57,7 +57,8 @@ class TemplateChat:
     """A model's chat template. `end_ids` are the tokens that the model says end a reply."""
 
     def __init__(self, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]) -> None:
-        self.codec, self._variables = Codec(tokenizer), variables
+        self.codec = Codec(tokenizer)
+        self._variables = variables
         self.mark = unique_mark()
         turn = [{"role": "user", "content": "?"}, {"role": "assistant", "content": self.mark}]
         _, found, after = self.render(turn, generate=False).partition(self.mark)
@@ -97,12 +98,14 @@ class TemplateChat:
 
 class _TemplateTranscript:
     def __init__(self, chat: TemplateChat, tools: Schemas) -> None:
-        self._chat, self._codec, self._tools = chat, chat.codec, tools
+        self._chat = chat
+        self._codec = chat.codec
+        self._tools = tools
         native = tools and chat.tool_format.native
         self._template_tools = self._codec.defuse(list(tools)) if native else ()
         self._messages: list[Message] = []
         self._sampled: dict[str, list[int]] = {}
-        self._last_placeholders: list[str] = []  # the placeholders of the last reply
+        self._placeholders: list[str] = []  # the placeholders of the last reply
         self._text = ""  # the last prompt, as rendered
         self._ids: list[int] = []  # the last prompt and its reply
         self._last_stop_text = ""  # the token that the model ended that reply with
@@ -111,11 +114,11 @@ class _TemplateTranscript:
         self._messages += self._for_template(messages)
         text = self._chat.render(self._messages, tools=self._template_tools)
         if (
-            self._last_placeholders
+            self._placeholders
             and text.startswith(self._text)
-            and all(p in text for p in self._last_placeholders)
+            and all(p in text for p in self._placeholders)
         ):
-            added = text.rpartition(self._last_placeholders[-1])[2]
+            added = text.rpartition(self._placeholders[-1])[2]
             if self._last_stop_text and added.lstrip().startswith(self._last_stop_text):
                 added = added.lstrip().removeprefix(self._last_stop_text)
             self._ids = self._ids + self._codec.encode(added, continues=True)
@@ -131,10 +134,10 @@ class _TemplateTranscript:
         opened = self._text.rstrip().endswith(THINK)
         text, reasoning = split_thinking(raw := self._codec.decode(body), opened)
         if reasoning is None:
-            self._last_placeholders = [content := self._placeholder(body)]
+            self._placeholders = [content := self._placeholder(body)]
         else:
-            self._last_placeholders = [self._placeholder(ids) for ids in self._split(body, opened)]
-            content = f"{THINK}\n{self._last_placeholders[0]}\n{END_THINK}\n\n{self._last_placeholders[1]}"
+            self._placeholders = [self._placeholder(ids) for ids in self._split(body, opened)]
+            content = f"{THINK}\n{self._placeholders[0]}\n{END_THINK}\n\n{self._placeholders[1]}"
         self._messages.append({"role": "assistant", "content": content})
         if self._tools:
             text = self._chat.tool_format.dialect(text, self._tools)
@@ -144,7 +147,8 @@ class _TemplateTranscript:
 
     def compose(self, message: Message) -> list[int]:
         (assistant,) = self._for_template([message])
-        content, reasoning = assistant["content"], assistant.pop("reasoning_content", "").strip()
+        content = assistant["content"]
+        reasoning = assistant.pop("reasoning_content", "").strip()
         if reasoning:
             assistant["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
         whole = self._chat.render([*self._messages, assistant], False, self._template_tools)
@@ -196,7 +200,8 @@ class _TemplateTranscript:
 
     def _trimmed(self, ids: list[int]) -> list[int]:
         """The ids without the whitespace tokens at either end."""
-        start, end = 0, len(ids)
+        start = 0
+        end = len(ids)
         while start < end and not self._codec.decode([ids[start]]).strip():
             start += 1
         while start < end and not self._codec.decode([ids[end - 1]]).strip():

@@ -70,7 +70,9 @@ class _DefusingTokenizer:
 
 class _RendererTranscript:
     def __init__(self, chat: RendererChat, tools: Schemas) -> None:
-        self._chat, self._renderer, self._codec = chat, chat.renderer, chat.codec
+        self._chat = chat
+        self._renderer = chat.renderer
+        self._codec = chat.codec
         self._tools = self._codec.defuse(list(tools)) or None
         self._messages: list[Message] = []
         self._prompt: list[int] = []
@@ -92,7 +94,8 @@ class _RendererTranscript:
         try:
             text, reasoning = self._parse(completion.ids)
         except (RecursionError, ValueError):  # a call too deep or too large for its JSON parser
-            text, reasoning = OPEN, ""
+            text = OPEN
+            reasoning = ""
         thinking = {"reasoning_content": reasoning} if reasoning else {}
         self._messages.append(self._adapted(as_message(text, len(self._messages)) | thinking))
         body = completion.ids if completion.cut_off else completion.ids[:-1]

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 
 
 @dataclass(frozen=True)

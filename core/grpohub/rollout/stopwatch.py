@@ -8,8 +8,10 @@ from contextlib import contextmanager
 
 class Stopwatch:
     def __init__(self) -> None:
-        self._lock, self._running = threading.Lock(), 0
-        self._total, self._since = 0.0, time.perf_counter()
+        self._lock = threading.Lock()
+        self._running = 0
+        self._total = 0.0
+        self._since = time.perf_counter()
 
     @property
     def seconds(self) -> float:
@@ -29,5 +31,6 @@ class Stopwatch:
             now = time.perf_counter()
             if self._running:
                 self._total += now - self._since
-            self._since, self._running = now, self._running + by
+            self._since = now
+            self._running = self._running + by
             return self._total

@@ -60,7 +60,8 @@ class ToolFormat:
                 adapted += map(_calls_as_content, run)
         if not (first and tools):
             return adapted
-        head, listing = adapted[0], describe_tools(tools)
+        head = adapted[0]
+        listing = describe_tools(tools)
         if head["role"] == "system":
             return [{**head, "content": f"{head['content']}\n\n{listing}"}, *adapted[1:]]
         if self.has_system:
@@ -143,7 +144,8 @@ def describe_tools(tools: Schemas) -> str:
     """The prompted format: a line for each tool, in far fewer tokens than its JSON schema."""
     lines = [f"To call a tool, write {EXAMPLE}", "Tools:"]
     for tool in tools:
-        function, parameters = tool["function"], tool["function"].get("parameters", {})
+        function = tool["function"]
+        parameters = tool["function"].get("parameters", {})
         properties = parameters.get("properties", {})
         lines.append(f"- {signature(function)}: {function.get('description', '')}")
         lines += [f"  {k}: {p['description']}" for k, p in properties.items() if "description" in p]

@@ -12,7 +12,9 @@ import time
 from collections.abc import Iterator
 from typing import IO, Any
 
-TICK, GRACE, LAST_GRACE = 0.5, 5.0, 10.0
+TICK = 0.5
+GRACE = 5.0
+LAST_GRACE = 10.0
 
 _pipe: IO[bytes] | None = None
 _numbers = itertools.count()
@@ -70,7 +72,8 @@ def _watch(parent: int, advice: str) -> None:
         for culprit, cure in dict.fromkeys((culprit, cure) for culprit, cure, _ in suspects):
             print(f"error: {what.format(culprit)} {cure} {advice}", file=sys.stderr, flush=True)
 
-    process, listener = psutil.Process(parent), threading.Thread(target=listen, daemon=True)
+    process = psutil.Process(parent)
+    listener = threading.Thread(target=listen, daemon=True)
     listener.start()
     # Time is counted in ticks, so that a suspended run or a sleeping laptop does not look hung.
     while listener.is_alive():

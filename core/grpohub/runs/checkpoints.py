@@ -11,7 +11,8 @@ from grpohub.api.errors import RunError, UsageError, describe
 from grpohub.runs import disk
 from grpohub.runs.reading import FORMAT, check_format, read_record
 
-STATE, TENSORS = "state.json", "training.safetensors"
+STATE = "state.json"
+TENSORS = "training.safetensors"
 
 
 class Best(pydantic.BaseModel):
@@ -59,7 +60,8 @@ def path_of(run: Path, step: int) -> Path:
 
 def save(run: Path, state: State, write_tensors: Callable[[Path], None]) -> Path:
     """Save a checkpoint atomically: its folder gets its name only once it is complete."""
-    final, text = path_of(run, state.step), state.model_dump_json(indent=2) + "\n"
+    final = path_of(run, state.step)
+    text = state.model_dump_json(indent=2) + "\n"
     with disk.writing(run):
         if final.exists():  # a step's tensors never change
             disk.write_whole(final / STATE, text)

@@ -40,7 +40,7 @@ def measure(env: RunEnv, policy: RolloutPolicy) -> list[Measurement]:
 def run_sample(
     env: RunEnv, policy: RolloutPolicy, size: int
 ) -> Iterator[tuple[SeededTask, TrajectoryGroup]]:
-    """Roll out a group on each task of a seeded sample. A task's number is its index in the split."""
+    """Roll out a group on each task of a seeded sample. Tasks are numbered by split index."""
     settings = env.plan.settings
     split = env.order.split
     shuffle = Shuffle(len(split), settings.seed, env.label)
@@ -66,7 +66,8 @@ def read(path: Path, env: RunEnv) -> list[Measurement]:
     lines = list(read_jsonl(path, Measurement))
     if not (env_lines := [(number, row) for number, row in lines if row.env in (None, env.label)]):
         raise UsageError(f"{path} has no line for the environment {env.label!r}.")
-    split, first_lines = env.order.split, dict[str, int]()
+    split = env.order.split
+    first_lines = dict[str, int]()
     indices_by_id = _find_indices(split, {row.task_id for _, row in env_lines if row.index is None})
     for number, row in env_lines:
         row.index = indices_by_id.get(row.task_id) if row.index is None else row.index
@@ -92,8 +93,10 @@ def _find_indices(split: Split, ids: set[str]) -> dict[str, int]:
 
 def narrow(env: RunEnv, rows: Sequence[Measurement]) -> None:
     """Limit the environment to the measured tasks that are in range."""
-    settings, rewards = env.plan.settings, [r.reward for r in rows if r.reward is not None]
-    above, below = settings.difficulty.above, settings.difficulty.below
+    settings = env.plan.settings
+    rewards = [r.reward for r in rows if r.reward is not None]
+    above = settings.difficulty.above
+    below = settings.difficulty.below
     kept = sorted(r.index or 0 for r in rows if r.reward is not None and above < r.reward < below)
     if not kept:
         span = f"from {min(rewards):.3g} to {max(rewards):.3g}" if rewards else "all unscored"

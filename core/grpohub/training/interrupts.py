@@ -10,7 +10,8 @@ class Interrupts:
     """Raises `KeyboardInterrupt`, or for SIGTERM `SystemExit`: at once, unless deferred."""
 
     def __init__(self) -> None:
-        self._deferring, self._signal = False, 0
+        self._deferring = False
+        self._signal = 0
 
     @contextmanager
     def caught(self) -> Iterator[None]:
@@ -25,7 +26,8 @@ class Interrupts:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        was_deferring, self._deferring = self._deferring, True
+        was_deferring = self._deferring
+        self._deferring = True
         yield
         if not was_deferring:
             self.let_through()
@@ -41,7 +43,8 @@ class Interrupts:
     def _handle(self, number: int, frame: object) -> None:
         # A second Ctrl-C stops the run at once. A second SIGTERM does not, because schedulers
         # and wrappers forward one SIGTERM several times.
-        is_repeated_ctrl_c, self._signal = self._signal and number == signal.SIGINT, number
+        is_repeated_ctrl_c = self._signal and number == signal.SIGINT
+        self._signal = number
         if is_repeated_ctrl_c or not self._deferring:
             self._raise()
 
