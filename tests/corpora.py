@@ -44,8 +44,8 @@ def prepared(folder=Path("corpus"), with_facts=True):
     return folder
 
 
-def library(folder=None, **options):
-    """As a new process would open it."""
+def load_index(folder=None, **options):
+    """Open a corpus's search index as a new process would."""
     return load(Options(corpus=folder and str(folder), **options))
 
 

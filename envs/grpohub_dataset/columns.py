@@ -12,40 +12,42 @@ SHOWN_COLUMNS = 12
 _MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 
 
-class Written(float):
+class JsonNumber(float):
     """A number of a JSON file with its spelling, so that the answer 1.50 stays 1.50."""
 
     text: str
 
     @classmethod
-    def of(cls, text: str) -> "Written":
+    def of(cls, text: str) -> "JsonNumber":
         number = cls(text)
         number.text = text
         return number
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnNames:
     prompt: str
     answer: str
 
-    def among(self, names: Iterable[str]) -> tuple[str, str | None, str | None]:
+    def resolve(self, names: Iterable[str]) -> tuple[str, str | None, str | None]:
         """The columns of the prompt, the answer and the id, as the file spells them."""
         names = list(names)
-        prompt, answer, identity = (_find(name, names) for name in (self.prompt, self.answer, "id"))
+        prompt, answer, id_column = (
+            _find(name, names) for name in (self.prompt, self.answer, "id")
+        )
         listed = ", ".join(repr(name[:40]) for name in names[:SHOWN_COLUMNS]) or "none"
         if prompt is None:
             raise ValueError(
                 f"there is no column {self.prompt!r}, only {listed}; name one with "
                 "--set env.prompt=NAME"
             )
-        only_prompts = self.answer == "answer" and set(names) <= {prompt, identity}
+        only_prompts = self.answer == "answer" and set(names) <= {prompt, id_column}
         if answer is None and self.answer and not only_prompts:
             raise ValueError(
                 f"there is no column {self.answer!r}, only {listed}; name one with "
                 "--set env.answer=NAME, or none with --set env.answer="
             )
-        return prompt, answer, identity
+        return prompt, answer, id_column
 
 
 def folded(name: str) -> str:
@@ -67,13 +69,13 @@ def as_answer(value: Any) -> str:
 
 
 def as_text(value: Any, what: str) -> str:
-    if isinstance(value, Written):
+    if isinstance(value, JsonNumber):
         return value.text
     if isinstance(value, bool | list | dict):
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, bytes):
         raise ValueError(f"the {what} is bytes, not text")
-    missing = value is None or value != value  # a data frame marks a gap as NaN
+    missing = value is None or value != value  # a data frame marks a missing value as NaN
     if missing or not (text := str(value).strip()):
         raise ValueError(f"the {what} is empty; fill it in or remove the row")
     return text

@@ -7,9 +7,9 @@ from typing import Self
 import pydantic
 
 import grpohub as gh
-from grpohub_dataset.columns import Wanted
+from grpohub_dataset.columns import ColumnNames
 from grpohub_dataset.readers import read
-from grpohub_dataset.shelf import Shelf
+from grpohub_dataset.task_table import TaskTable
 
 
 class Dataset(gh.SingleTurnEnv):
@@ -30,15 +30,15 @@ class Dataset(gh.SingleTurnEnv):
         eval_path: str | None = None
         """Another file or dataset, to evaluate on."""
         subset: str | None = None
-        """Of a hub dataset that has several."""
+        """The subset of a hub dataset that has several."""
         split: str = "train"
-        """Of a hub dataset, to train on."""
+        """The split of a hub dataset to train on."""
         eval_split: str | None = None
-        """Of a hub dataset, to evaluate on."""
+        """The split of a hub dataset to evaluate on."""
 
         @pydantic.field_validator("path", "eval_path")
         @classmethod
-        def _from_anywhere(cls, name: str | None) -> str | None:
+        def _make_absolute(cls, name: str | None) -> str | None:
             path = Path(name or "").expanduser()
             return str(path.absolute()) if name and path.exists() else name
 
@@ -58,12 +58,16 @@ class Dataset(gh.SingleTurnEnv):
 
     @classmethod
     def load(cls, config: Config) -> dict[str, Sequence[gh.Task]]:
-        wanted = Wanted(config.prompt, config.answer)
-        train = Shelf(config.path, read(config.path, wanted, config.subset, config.split), wanted)
+        wanted = ColumnNames(config.prompt, config.answer)
+        train = TaskTable(
+            config.path, read(config.path, wanted, config.subset, config.split), wanted
+        )
         if not (config.eval_path or config.eval_split):
-            return train.divided(config.held_out)
+            return train.split(config.held_out)
         name = config.eval_path or config.path
-        other = Shelf(name, read(name, wanted, config.subset, config.eval_split or "train"), wanted)
+        other = TaskTable(
+            name, read(name, wanted, config.subset, config.eval_split or "train"), wanted
+        )
         return {"train": train.without(other), "eval": other.everything()}
 
     def tasks(self, split: str) -> Sequence[gh.Task]:

@@ -7,19 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import grpohub as gh
-from grpohub_dataset.columns import Wanted, Written
+from grpohub_dataset.columns import ColumnNames, JsonNumber
 from grpohub_dataset.sheets import read_sheet
 
 Row = tuple[str, dict[str, Any]]
-"""Where it stands, and its values by column."""
+"""A row's location, for error messages, and its values by column."""
 
 _SUFFIXES = ".csv, .tsv, .json, .jsonl or .parquet"
-_JSON = json.JSONDecoder(parse_float=Written.of)
+_JSON = json.JSONDecoder(parse_float=JsonNumber.of)
 
 
-def read(name: str, wanted: Wanted, subset: str | None, split: str) -> Iterator[Row]:
+def read(name: str, wanted: ColumnNames, subset: str | None, split: str) -> Iterator[Row]:
     path = Path(name)
-    suffix, is_file = path.suffix.lower(), path.exists() and not path.is_dir()
+    suffix = path.suffix.lower()
+    is_file = path.exists() and not path.is_dir()
     readers = {".json": _json, ".jsonl": _lines, ".ndjson": _lines, ".parquet": _parquet}
     if suffix in (".csv", ".tsv", ".txt") and not path.is_dir():
         return read_sheet(path, wanted)

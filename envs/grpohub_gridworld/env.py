@@ -1,4 +1,4 @@
-"""The grid, played in text."""
+"""The grid as a text environment."""
 
 import re
 from collections.abc import Sequence
@@ -61,7 +61,8 @@ class GridWorld(gh.Env):
         return gh.LazyTasks(TASKS[split], lambda number: self._task(f"{split}-{number}", split))
 
     def _task(self, name: str, split: str) -> gh.Task:
-        size, view = self.config.size, self.config.view
+        size = self.config.size
+        view = self.config.view
         walls, hazards = (
             round(share * size**2) for share in (self.config.walls, self.config.hazards)
         )
@@ -103,10 +104,13 @@ class GridWorld(gh.Env):
         self._attach_path()
 
     def solve(self) -> str:
-        here, distances = self.grid.path[-1], self.grid.layout.distances
+        position = self.grid.path[-1]
+        distances = self.grid.layout.distances
         # Sideways first, the order in which the offset view names the way.
         ways = ("left", "right", "up", "down")
-        return next(way for way in ways if distances.get(moved(here, way)) == distances[here] - 1)
+        return next(
+            way for way in ways if distances.get(moved(position, way)) == distances[position] - 1
+        )
 
     def _view(self) -> str:
         return VIEWS[self.config.view](self.grid.layout, self.grid.path[-1])

@@ -13,13 +13,14 @@ MOVE_REWARD = -0.02
 
 
 class Grid(gymnasium.Env[Any, Any]):
-    """The observation is the number of the walker's cell. Actions are in the order of `MOVES`.
+    """The observation is the number of the agent's cell. Actions are in the order of `MOVES`.
 
     With `dense`, a move also earns the share of the shortest path that it gains or loses.
     """
 
     def __init__(self, layout: Layout, dense: bool) -> None:
-        self.layout, self._dense = layout, dense
+        self.layout = layout
+        self._dense = dense
         self.observation_space = gymnasium.spaces.Discrete(len(layout.rows) ** 2)
         self.action_space = gymnasium.spaces.Discrete(len(MOVES))
         self.path = [layout.find(START)]
@@ -33,16 +34,16 @@ class Grid(gymnasium.Env[Any, Any]):
         return self._observation(), {}
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
-        here = self.path[-1]
-        there = moved(here, list(MOVES)[action])
-        met = self.layout.at(there)
+        position = self.path[-1]
+        target = moved(position, list(MOVES)[action])
+        met = self.layout.at(target)
         if met != WALL:
-            self.path.append(there)
+            self.path.append(target)
         reward = {GOAL: GOAL_REWARD, HAZARD: HAZARD_REWARD}.get(met, 0.0)
         if self._dense and met == WALL:
             reward += BUMP_REWARD
         elif self._dense and met != HAZARD:
-            gain = self.layout.distances[here] - self.layout.distances[there]
+            gain = self.layout.distances[position] - self.layout.distances[target]
             reward += gain / self.optimum + MOVE_REWARD
         return self._observation(), reward, met in (GOAL, HAZARD), False, {"met": met}
 

@@ -33,7 +33,8 @@ class Layout:
     @cached_property
     def distances(self) -> dict[Cell, int]:
         """The moves to the goal on a safe path, from every cell that has one."""
-        found, queue = {self.find(GOAL): 0}, deque([self.find(GOAL)])
+        found = {self.find(GOAL): 0}
+        queue = deque([self.find(GOAL)])
         while queue:
             cell = queue.popleft()
             for neighbour in (moved(cell, move) for move in MOVES):
@@ -54,10 +55,10 @@ def moved(cell: Cell, move: str) -> Cell:
 
 def generate(name: str, split: str, size: int, walls: int, hazards: int, longest: int) -> Layout:
     """The layout with this name, whose shortest safe path has at most `longest` moves."""
-    dice = random.Random(name)
+    rng = random.Random(name)
     cells = list((START + GOAL + WALL * walls + HAZARD * hazards).ljust(size * size, FLOOR))
     for _ in range(ATTEMPTS):
-        dice.shuffle(cells)
+        rng.shuffle(cells)
         layout = Layout(tuple("".join(cells[n : n + size]) for n in range(0, len(cells), size)))
         if (
             layout.split == split

@@ -11,22 +11,26 @@ LEGENDS = {
 }
 
 
-def offset(layout: Layout, here: Cell) -> str:
+def offset(layout: Layout, position: Cell) -> str:
     """Where the goal is, and which neighbouring cells inside the grid are walls or hazards."""
-    down, right = (goal - own for goal, own in zip(layout.find(GOAL), here, strict=True))
+    down, right = (
+        goal - current for goal, current in zip(layout.find(GOAL), position, strict=True)
+    )
     spans = [(right, "right" if right > 0 else "left"), (down, "down" if down > 0 else "up")]
     text = f"Goal: {', '.join(f'{abs(count)} {way}' for count, way in spans if count)}."
-    inside = [move for move in MOVES if all(0 <= n < len(layout.rows) for n in moved(here, move))]
+    inside = [
+        move for move in MOVES if all(0 <= n < len(layout.rows) for n in moved(position, move))
+    ]
     for name, mark in (("Wall", WALL), ("Hazard", HAZARD)):
-        if ways := [move for move in inside if layout.at(moved(here, move)) == mark]:
+        if ways := [move for move in inside if layout.at(moved(position, move)) == mark]:
             text += f" {name}: {', '.join(ways)}."
     return text
 
 
-def whole_map(layout: Layout, here: Cell) -> str:
+def whole_map(layout: Layout, position: Cell) -> str:
     """Spaced, so that each cell is a token."""
     rows = [list(row.replace(START, FLOOR)) for row in layout.rows]
-    rows[here[0]][here[1]] = START
+    rows[position[0]][position[1]] = START
     return "\n".join(" ".join(row) for row in rows)
 
 

@@ -1,4 +1,4 @@
-"""`gym:ID`: any Gymnasium environment with discrete actions, played in text."""
+"""`gym:ID`: any Gymnasium environment with discrete actions, as a text environment."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -17,7 +17,7 @@ class TextAdapter:
     """Numbers the actions and prints the observation. Subclass it, and name it in `env.adapter`."""
 
     goal = "Earn as much reward as you can."
-    """What the game is about."""
+    """The goal, as the prompt states it."""
     actions: Sequence[str] = ()
     """One name for each action, in order. Their numbers, if not given."""
 
@@ -43,15 +43,15 @@ class TextAdapter:
                 f"an observation prints as over {LONGEST_OBSERVATION} characters; describe it "
                 "with an adapter of your own (see the option env.adapter)."
             )
-        drawn = self.env.render() if self.env.render_mode == "ansi" else None
-        return f"{_COLOUR.sub('', str(drawn)).strip()}\n{text}" if drawn else text
+        rendered = self.env.render() if self.env.render_mode == "ansi" else None
+        return f"{_COLOUR.sub('', str(rendered)).strip()}\n{text}" if rendered else text
 
     def parse(self, reply: str) -> int | None:
         """The first action that the reply names, or None."""
-        places = sorted(range(len(self.names)), key=lambda n: -len(self.names[n]))
-        choices = "|".join(f"({re.escape(self.names[n])})" for n in places)
+        longest_first = sorted(range(len(self.names)), key=lambda n: -len(self.names[n]))
+        choices = "|".join(f"({re.escape(self.names[n])})" for n in longest_first)
         found = re.search(rf"(?<![\w.-])(?:{choices})(?!\w|\.\d)", reply, re.IGNORECASE)
-        return self._first + places[(found.lastindex or 1) - 1] if found else None
+        return self._first + longest_first[(found.lastindex or 1) - 1] if found else None
 
     def name(self, action: int) -> str:
         """A reply that `parse` reads as this action."""

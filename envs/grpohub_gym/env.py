@@ -30,9 +30,9 @@ class _Shared:
 
 
 class GymEnv(gh.Env):
-    """A Gymnasium environment with discrete actions, played in text, one action a turn.
+    """A Gymnasium environment with discrete actions, in text, one action a turn.
 
-    A task is a seed. Evaluation has seeds of its own, though a game may repeat its starts.
+    A task is a seed. Evaluation has seeds of its own, though start states may repeat.
     """
 
     class Config(gh.EnvConfig):
@@ -42,11 +42,11 @@ class GymEnv(gh.Env):
         """A subclass of `grpohub_gym.TextAdapter`, as `file.py:Class` or `module:Class`."""
         unreadable: float | None = None
         """The reward for a reply that names no action. If not given, 1 less than the worst
-        reward in the game's table of transitions, or else -1."""
+        reward in the environment's transition table, or else -1."""
 
         @pydantic.field_validator("adapter")
         @classmethod
-        def _from_anywhere(cls, name: str | None) -> str | None:
+        def _make_absolute(cls, name: str | None) -> str | None:
             path, _, attribute = (name or "").rpartition(":")
             return (
                 f"{Path(path).expanduser().resolve()}:{attribute}" if path.endswith(".py") else name
@@ -55,31 +55,33 @@ class GymEnv(gh.Env):
     gym_id: ClassVar[str]
     config: Config
     defaults = {"sampling.max_tokens": 4, "optimizer.lr": 3e-4, "eval.tasks": 16}
-    game: gymnasium.Env[Any, Any] | None = None
+    wrapped_env: gymnasium.Env[Any, Any] | None = None
 
     @classmethod
     def load(cls, config: Config) -> _Shared:
         try:
-            game = gymnasium.make(cls.gym_id, **config.kwargs)
+            wrapped_env = gymnasium.make(cls.gym_id, **config.kwargs)
         except gymnasium.error.Error as error:
             raise gh.UsageError(f"Gymnasium cannot make {cls.gym_id!r}: {error}") from error
-        with game:
-            if not isinstance(game.action_space, gymnasium.spaces.Discrete):
+        with wrapped_env:
+            if not isinstance(wrapped_env.action_space, gymnasium.spaces.Discrete):
                 raise gh.UsageError(
-                    f"gym: needs discrete actions, but {cls.gym_id} has {game.action_space}."
+                    f"gym: needs discrete actions, but {cls.gym_id} has {wrapped_env.action_space}."
                 )
-            drawing = {"render_mode": "ansi"} if "ansi" in game.metadata["render_modes"] else {}
-            own = ADAPTERS.get(type(game.unwrapped).__name__, TextAdapter)
-            table = getattr(game.unwrapped, "P", None)
-            numbered = isinstance(game.observation_space, gymnasium.spaces.Discrete)
+            render_kwargs = (
+                {"render_mode": "ansi"} if "ansi" in wrapped_env.metadata["render_modes"] else {}
+            )
+            default_adapter = ADAPTERS.get(type(wrapped_env.unwrapped).__name__, TextAdapter)
+            table = getattr(wrapped_env.unwrapped, "P", None)
+            numbered = isinstance(wrapped_env.observation_space, gymnasium.spaces.Discrete)
         transitions = table if numbered and isinstance(table, dict) else {}
         # Saying nothing must not pay better than any move, or a policy learns to say nothing.
         unreadable = (
             worst_reward(transitions) - 1 if config.unreadable is None else config.unreadable
         )
         return _Shared(
-            drawing | config.kwargs,
-            _adapter(config.adapter) if config.adapter else own,
+            render_kwargs | config.kwargs,
+            _adapter(config.adapter) if config.adapter else default_adapter,
             best_actions(transitions) if transitions else None,
             unreadable,
         )
@@ -89,10 +91,12 @@ class GymEnv(gh.Env):
         return gh.LazyTasks(len(seeds), lambda number: self._task(seeds[number]))
 
     def _task(self, seed: int) -> gh.Task:
-        with closing(gymnasium.make(self.gym_id, **self.shared.arguments)) as game:
-            adapter = self.shared.adapter(game)
+        with closing(gymnasium.make(self.gym_id, **self.shared.arguments)) as wrapped_env:
+            adapter = self.shared.adapter(wrapped_env)
             return gh.Task(
-                str(seed), _opening(adapter, game.reset(seed=seed)[0]), data={"seed": seed}
+                str(seed),
+                _first_prompt(adapter, wrapped_env.reset(seed=seed)[0]),
+                data={"seed": seed},
             )
 
     def reset(
@@ -100,18 +104,18 @@ class GymEnv(gh.Env):
     ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed, options=options)
         self.close()
-        self.game = gymnasium.make(self.gym_id, **self.shared.arguments)
-        self.adapter: TextAdapter = self.shared.adapter(self.game)
-        self.observation, info = self.game.reset(seed=int(self.task.data["seed"]))
+        self.wrapped_env = gymnasium.make(self.gym_id, **self.shared.arguments)
+        self.adapter: TextAdapter = self.shared.adapter(self.wrapped_env)
+        self.observation, info = self.wrapped_env.reset(seed=int(self.task.data["seed"]))
         self.metrics = {"return": 0, "unreadable": 0}
-        return _opening(self.adapter, self.observation), info
+        return _first_prompt(self.adapter, self.observation), info
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        assert self.game is not None
+        assert self.wrapped_env is not None
         if (chosen := self.adapter.parse(action)) is None:
             self.metrics["unreadable"] += 1
             return self.adapter.instructions(), self.shared.unreadable, False, False, {}
-        self.observation, reward, terminated, truncated, info = self.game.step(chosen)
+        self.observation, reward, terminated, truncated, info = self.wrapped_env.step(chosen)
         self.metrics["return"] += float(reward)
         text = self.adapter.describe(self.observation)
         return text, float(reward), bool(terminated), bool(truncated), info
@@ -121,9 +125,9 @@ class GymEnv(gh.Env):
         return None if policy is None else self.adapter.name(policy[self.observation])
 
     def close(self) -> None:
-        if self.game is not None:
-            self.game.close()
-            self.game = None
+        if self.wrapped_env is not None:
+            self.wrapped_env.close()
+            self.wrapped_env = None
 
 
 @functools.cache
@@ -138,7 +142,7 @@ def gym_env(gym_id: str) -> type[GymEnv]:
     )
 
 
-def _opening(adapter: TextAdapter, observation: Any) -> str:
+def _first_prompt(adapter: TextAdapter, observation: Any) -> str:
     return f"{adapter.goal} {adapter.instructions()}\n{adapter.describe(observation)}"
 
 

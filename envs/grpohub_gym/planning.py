@@ -19,13 +19,15 @@ def best_actions(transitions: Transitions) -> list[int]:
         for action, outcomes in actions.items()
         for outcome in outcomes
     ]
-    state, action, chance, following, reward, ended = map(np.array, zip(*rows, strict=True))
-    worth = np.zeros((len(transitions), action.max() + 1))
+    state, action, probability, next_state, reward, ended = map(np.array, zip(*rows, strict=True))
+    q_values = np.zeros((len(transitions), action.max() + 1))
     for _ in range(SWEEPS):
-        returns = chance * (reward + DISCOUNT * np.where(ended, 0, worth.max(1)[following]))
-        worth = np.zeros_like(worth)
-        np.add.at(worth, (state, action), returns)
-    return worth.argmax(1).tolist()
+        returns = probability * (
+            reward + DISCOUNT * np.where(ended, 0, q_values.max(1)[next_state])
+        )
+        q_values = np.zeros_like(q_values)
+        np.add.at(q_values, (state, action), returns)
+    return q_values.argmax(1).tolist()
 
 
 def worst_reward(transitions: Transitions) -> float:

@@ -1,4 +1,4 @@
-"""Adapters for Gymnasium's own games, whose drawings mark the player by colour alone."""
+"""Adapters for Gymnasium's toy-text environments, whose renders mark the agent by colour alone."""
 
 from typing import Any
 
@@ -28,10 +28,13 @@ class Taxi(TextAdapter):
         town: Any = self.env.unwrapped
         row, column, passenger, destination = town.decode(int(observation))
         rows = [[cell.decode() for cell in line] for line in town.desc]
-        under, rows[1 + row][1 + 2 * column] = rows[1 + row][1 + 2 * column], "@"
+        under = rows[1 + row][1 + 2 * column]
+        rows[1 + row][1 + 2 * column] = "@"
         places = ["at R", "at G", "at Y", "at B", "in the taxi"]
         facts = f"The passenger is {places[passenger]}. The destination is {places[destination]}."
-        return "\n".join([*map("".join, rows), facts + f" You are at {under}." * under.isalpha()])
+        if under.isalpha():
+            facts += f" You are at {under}."
+        return "\n".join([*map("".join, rows), facts])
 
 
 ADAPTERS = {"FrozenLakeEnv": FrozenLake, "TaxiEnv": Taxi}

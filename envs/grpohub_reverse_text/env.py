@@ -52,18 +52,19 @@ class ReverseText(gh.SingleTurnEnv):
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__(config)
-        tags, longest = self.config.tags, self.config.lengths[-1]
+        tags = self.config.tags
+        longest = self.config.lengths[-1]
         tag = "answer" if tags else ""
         self.rewards = {
             "similarity": gh.Reward("similarity", tag=tag),
             "exact-match": gh.Reward("exact-match", weight=0.0, tag=tag),
         } | ({"format": gh.Reward("format", weight=0.2)} if tags else {})
+        tokens_per_unit = 2 if self.config.unit == "word" else 1
+        tag_tokens = 10 if tags else 0
         self.defaults = {
             "steps": 60,
             "optimizer.lr": 7e-4,
-            "sampling.max_tokens": 4
-            + longest * (2 if self.config.unit == "word" else 1)
-            + 10 * tags,
+            "sampling.max_tokens": 4 + longest * tokens_per_unit + tag_tokens,
         }
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
@@ -74,18 +75,20 @@ class ReverseText(gh.SingleTurnEnv):
 
     def _task(self, name: str, split: str) -> gh.Task:
         unit = self.config.unit
-        units, separator = self._units(random.Random(name), split), "" if unit == "char" else " "
+        units = self._units(random.Random(name), split)
+        separator = "" if unit == "char" else " "
         text = separator.join(units)
         prompt = f"{INSTRUCTIONS[unit]}: {text}"
         if self.config.tags:
             prompt += "\nPut the answer between <answer> and </answer>."
         return gh.Task(name, prompt, separator.join(reversed(units)), {"text": text})
 
-    def _units(self, dice: random.Random, split: str) -> list[str]:
-        words, length = WORDS[split], dice.choice(self.config.lengths)
+    def _units(self, rng: random.Random, split: str) -> list[str]:
+        words = WORDS[split]
+        length = rng.choice(self.config.lengths)
         if self.config.unit == "word":
-            return dice.sample(words, length)
+            return rng.sample(words, length)
         if fitting := [word for word in words if len(word) == length]:
-            return list(dice.choice(fitting))
+            return list(rng.choice(fitting))
         # No word of this split is as long or as short, so words are run together and cut.
-        return list("".join(dice.sample(words, length))[:length])
+        return list("".join(rng.sample(words, length))[:length])

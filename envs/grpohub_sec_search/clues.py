@@ -9,13 +9,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from grpohub_sec_search.data import Chunk, Query, Splits, apart, from_clues, is_held_out
+from grpohub_sec_search.data import Chunk, Query, Splits, disjoint_splits, from_clues, is_held_out
 from grpohub_sec_search.ranking import terms
 
 CLUE_WORDS = 6
-MOST_GOLD = 3
+MAX_GOLD = 3
 QUERIES_PER_FILING = {False: 24, True: 6}
-"""By whether they are held out."""
+"""The number of queries from each filing, by whether they are held out."""
 
 _SENTENCE_END = re.compile(r"(?<=[.?!]) (?=[A-Z])")
 
@@ -23,32 +23,35 @@ Words = tuple[str, ...]
 
 
 def make_queries(filings: Mapping[str, Sequence[Chunk]], facts: range) -> Splits:
-    chunks = [chunk for own in filings.values() for chunk in own]
+    chunks = [chunk for filing in filings.values() for chunk in filing]
     sentences = {chunk.id: list(dict.fromkeys(_sentences(chunk.text))) for chunk in chunks}
     holders = defaultdict(list)
-    for name, own in sentences.items():
-        for words in own:
+    for name, chunk_sentences in sentences.items():
+        for words in chunk_sentences:
             holders[words].append(name)
     frequency = Counter(term for chunk in chunks for term in set(terms(chunk.text)))
     queries: dict[bool, list[Query]] = {False: [], True: []}
     for name, filing in filings.items():
-        dice = random.Random(name)
+        rng = random.Random(name)
         for held_out, count in QUERIES_PER_FILING.items():
             usable = [
                 [words for words in sentences[chunk.id] if _belongs(holders[words], held_out)]
                 for chunk in filing
             ]
-            usable = [own for own in usable if own]
+            usable = [chunk_sentences for chunk_sentences in usable if chunk_sentences]
             sizes = [size for size in facts if size <= len(usable)]
             picks = (
-                tuple(dice.choice(own) for own in dice.sample(usable, dice.choice(sizes)))
+                tuple(
+                    rng.choice(chunk_sentences)
+                    for chunk_sentences in rng.sample(usable, rng.choice(sizes))
+                )
                 for _ in range(count if sizes else 0)
             )
             for number, picked in enumerate(dict.fromkeys(picks)):
                 clues = [(_clue(words, frequency), holders[words]) for words in picked]
                 label = f"{name}_{'eval' if held_out else 'train'}{number}"
                 queries[held_out].append(from_clues(label, clues))
-    return apart(queries[False], queries[True])
+    return disjoint_splits(queries[False], queries[True])
 
 
 def _sentences(text: str) -> Iterator[Words]:
@@ -61,11 +64,11 @@ def _sentences(text: str) -> Iterator[Words]:
 
 
 def _belongs(gold: Sequence[str], held_out: bool) -> bool:
-    return len(gold) <= MOST_GOLD and all(is_held_out(name) == held_out for name in gold)
+    return len(gold) <= MAX_GOLD and all(is_held_out(name) == held_out for name in gold)
 
 
 def _clue(words: Words, frequency: Mapping[str, int]) -> str:
-    """Without the two rarest words, either of which would often find the chunk alone."""
+    """A sentence's rare words, except the two rarest, which would often find the chunk alone."""
     distinct = list(dict.fromkeys(words))
     chosen = sorted(distinct, key=frequency.__getitem__)[2 : 2 + CLUE_WORDS]
     return " ".join(word for word in distinct if word in chosen)

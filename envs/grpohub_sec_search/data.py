@@ -49,7 +49,7 @@ def is_held_out(name: str) -> bool:
     return zlib.crc32(name.encode()) % 5 == 0
 
 
-def apart(train: Sequence[Query], held_out: Sequence[Query]) -> Splits:
+def disjoint_splits(train: Sequence[Query], held_out: Sequence[Query]) -> Splits:
     """The splits, without the training queries that share a gold chunk with an evaluation query."""
     taken = set().union(*(query.gold for query in held_out))
     kept = [query for query in train if taken.isdisjoint(query.gold)]

@@ -8,14 +8,18 @@ import pydantic
 
 import grpohub as gh
 from grpohub_sec_search import sources
-from grpohub_sec_search.library import Library
+from grpohub_sec_search.index import SearchIndex
 from grpohub_sec_search.ranking import best, terms
 from grpohub_sec_search.scores import precision_recall
 
-MOST_HITS, MOST_CURATED, SNIPPET, DOCUMENT, MOST_TERMS = 25, 30, 220, 4000, 128
+MAX_HITS = 25
+MAX_CURATED = 30
+SNIPPET_CHARS = 220
+DOCUMENT_CHARS = 4000
+MAX_TERMS = 128
 INSTRUCTIONS = "Search the filings, curate the documents that support the query, then finish."
 
-Hits = Annotated[int, pydantic.Field(ge=1, le=MOST_HITS)]
+Hits = Annotated[int, pydantic.Field(ge=1, le=MAX_HITS)]
 Ids = Annotated[list[str], pydantic.Field(min_length=1)]
 
 
@@ -43,14 +47,14 @@ class SecSearch(gh.ToolEnv):
         }
 
     @classmethod
-    def load(cls, config: sources.Options) -> Library:
+    def load(cls, config: sources.Options) -> SearchIndex:
         return sources.load(config)
 
     def provenance(self) -> Mapping[str, str | float]:
-        library: Library = self.shared
-        counts = {f"{split}_queries": len(queries) for split, queries in library.splits.items()}
-        facts = {"corpus": library.origin, "ranker": library.ranker.name}
-        return {**facts, "chunks": len(library.shelves), **counts}
+        index: SearchIndex = self.shared
+        counts = {f"{split}_queries": len(queries) for split, queries in index.splits.items()}
+        facts = {"corpus": index.origin, "ranker": index.ranker.name}
+        return {**facts, "chunks": len(index.chunks), **counts}
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
         queries = self.shared.splits[split]
@@ -71,7 +75,7 @@ class SecSearch(gh.ToolEnv):
         start = super().reset(seed=seed, options=options)
         self._shown: dict[str, int] = {}
         self._searched: set[tuple[str, int]] = set()
-        self._keep([])
+        self._set_curated([])
         return start
 
     @gh.tool
@@ -79,12 +83,12 @@ class SecSearch(gh.ToolEnv):
         """Rank documents by keywords."""
         self._searched.add((query, k))
         wanted = terms(query)
-        if not 1 <= len(wanted) <= MOST_TERMS:
-            raise gh.ToolError(f"the query must have from 1 to {MOST_TERMS} words to search for")
+        if not 1 <= len(wanted) <= MAX_TERMS:
+            raise gh.ToolError(f"the query must have from 1 to {MAX_TERMS} words to search for")
         scores = self.shared.ranker.scores(wanted)
         first = re.compile(rf"(?<![^\W_])({'|'.join(wanted)})(?![^\W_])", re.IGNORECASE)
         rows = best(scores, k)
-        matches = (first.search(self.shared.shelves[row].text) for row in rows)
+        matches = (first.search(self.shared.chunks[row].text) for row in rows)
         places = (match.start() if match else 0 for match in matches)
         return self._show([(r, p, f"{scores[r]:.1f}") for r, p in zip(rows, places, strict=True)])
 
@@ -96,15 +100,15 @@ class SecSearch(gh.ToolEnv):
         k: Hits = 10,
     ) -> str:
         """Find documents by a regular expression."""
-        found = self.shared.shelves.grep(pattern, case_sensitive, k)
+        found = self.shared.chunks.grep(pattern, case_sensitive, k)
         return self._show([(row, place, "") for row, place in found])
 
     @gh.tool
     def read_document(self, document_id: str) -> str:
         """Read a document that a search has shown."""
         self._check([document_id], self._shown, "no search has shown")
-        chunk = self.shared.shelves[self._shown[document_id]]
-        return f"{chunk.id} | {chunk.title}\n{chunk.text[:DOCUMENT]}"
+        chunk = self.shared.chunks[self._shown[document_id]]
+        return f"{chunk.id} | {chunk.title}\n{chunk.text[:DOCUMENT_CHARS]}"
 
     @gh.tool
     def curate(self, document_ids: Ids) -> str:
@@ -112,15 +116,15 @@ class SecSearch(gh.ToolEnv):
         self._check(document_ids, self._shown, "no search has shown")
         if again := [name for name in document_ids if name in self._curated]:
             raise gh.ToolError(f"{again[0]!r} is curated already; nothing was changed")
-        if len(self._curated) + len(document_ids) > MOST_CURATED:
-            raise gh.ToolError(f"at most {MOST_CURATED} documents can be kept; drop some first")
-        return self._keep(self._curated + document_ids)
+        if len(self._curated) + len(document_ids) > MAX_CURATED:
+            raise gh.ToolError(f"at most {MAX_CURATED} documents can be kept; drop some first")
+        return self._set_curated(self._curated + document_ids)
 
     @gh.tool
     def drop_curated(self, document_ids: Ids) -> str:
         """Remove documents from your answer."""
         self._check(document_ids, self._curated, "you have not curated")
-        return self._keep([name for name in self._curated if name not in document_ids])
+        return self._set_curated([name for name in self._curated if name not in document_ids])
 
     @gh.tool
     def finish(self) -> None:
@@ -129,28 +133,29 @@ class SecSearch(gh.ToolEnv):
 
     def solve(self) -> str:
         """Search for each clue, and deeper if a fact is missing. Then curate the gold shown."""
-        facts, clues = self.task.data["facts"], _clues(self.task.data["query"])
+        facts = self.task.data["facts"]
+        clues = _clues(self.task.data["query"])
         unseen = [self._shown.keys().isdisjoint(gold) for gold in facts]
         open_clues = (
             [c for c, u in zip(clues, unseen, strict=True) if u]
             if len(clues) == len(facts)
             else clues
         )
-        for k in (3, MOST_HITS) if any(unseen) and not self._curated else ():
+        for k in (3, MAX_HITS) if any(unseen) and not self._curated else ():
             if fresh := [clue for clue in open_clues if (clue, k) not in self._searched]:
                 return "\n".join(self.write_call("bm25_search", query=clue, k=k) for clue in fresh)
         gold = set().union(*facts) - set(self._curated)
-        found = [name for name in self._shown if name in gold][: MOST_CURATED - len(self._curated)]
+        found = [name for name in self._shown if name in gold][: MAX_CURATED - len(self._curated)]
         curate = [self.write_call("curate", document_ids=found)] if found else []
         return "\n".join([*curate, self.write_call("finish")])
 
     def _show(self, hits: Sequence[tuple[int, int, str]]) -> str:
         lines = []
         for row, place, score in hits:
-            chunk = self.shared.shelves[row]
+            chunk = self.shared.chunks[row]
             self._shown[chunk.id] = row
-            start = max(0, min(place - SNIPPET // 4, len(chunk.text) - SNIPPET))
-            snippet = " ".join(chunk.text[start : start + SNIPPET].split())
+            start = max(0, min(place - SNIPPET_CHARS // 4, len(chunk.text) - SNIPPET_CHARS))
+            snippet = " ".join(chunk.text[start : start + SNIPPET_CHARS].split())
             lines.append(" | ".join(filter(None, [chunk.id, chunk.title[:100], score, snippet])))
         return "\n".join(lines) or "No documents found."
 
@@ -160,7 +165,7 @@ class SecSearch(gh.ToolEnv):
         if len(set(ids)) < len(ids):
             raise gh.ToolError("an id is listed twice; nothing was changed")
 
-    def _keep(self, curated: list[str]) -> str:
+    def _set_curated(self, curated: list[str]) -> str:
         self._curated = self.info["curated"] = curated
         precision, recall = precision_recall(curated, self.task.data["facts"])
         self.metrics |= {"precision": precision, "recall": recall, "curated": len(curated)}
@@ -170,4 +175,4 @@ class SecSearch(gh.ToolEnv):
 def _clues(query: str) -> list[str]:
     """What a reader of the query would search for: its listed clues, or else its sentences."""
     parts = re.findall(r"^- (.+)$", query, re.MULTILINE) or re.split(r"(?<=[.?!;])\s+", query)
-    return [part for part in parts if 1 <= len(terms(part)) <= MOST_TERMS][:7]
+    return [part for part in parts if 1 <= len(terms(part)) <= MAX_TERMS][:7]

@@ -10,7 +10,8 @@ import grpohub as gh
 from grpohub_sec_search import clues
 from grpohub_sec_search.data import Chunk, Corpus
 
-TEXT, HTML = (".txt", ".md"), (".htm", ".html", ".xhtml")
+TEXT = (".txt", ".md")
+HTML = (".htm", ".html", ".xhtml")
 CHUNK_CHARS = 2200  # about 512 tokens
 LARGEST_FILE = 100_000_000
 
@@ -59,9 +60,11 @@ def _text(path: Path) -> str:
 
 def _cut(text: str) -> Iterator[str]:
     """Pieces that end with a sentence if one ends in their second half, and else with a word."""
-    text, start = " ".join(text.split()), 0
+    text = " ".join(text.split())
+    start = 0
     while len(text) - start > CHUNK_CHARS:
-        low, high = start + CHUNK_CHARS // 2, start + CHUNK_CHARS
+        low = start + CHUNK_CHARS // 2
+        high = start + CHUNK_CHARS
         end = text.rfind(". ", low, high) + 1 or text.rfind(" ", low, high) + 1 or high
         yield text[start:end].strip()
         start = end

@@ -9,12 +9,16 @@ import polars as pl
 import pydantic
 
 import grpohub as gh
-from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, apart, log
+from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, disjoint_splits, log
 
 NAME = "harness-1"
 REPOSITORY = "pat-jj/harness-1-train-data"
-QUERIES, SHARDS = "data/train-*.parquet", "corpora/sec/train/train-*.parquet"
-TRAIN_QUERIES, EVAL_QUERIES, NEIGHBOURS, DISTRACTORS = 1024, 64, 4, 60_000
+QUERIES = "data/train-*.parquet"
+SHARDS = "corpora/sec/train/train-*.parquet"
+TRAIN_QUERIES = 1024
+EVAL_QUERIES = 64
+NEIGHBOURS = 4
+DISTRACTORS = 60_000
 
 
 class _Fact(pydantic.BaseModel):
@@ -73,7 +77,8 @@ def _table(path: Path, columns: list[str]) -> pl.DataFrame:
 
 
 def _queries(folder: Path, ids: set[str]) -> list[Query]:
-    queries, lost = [], 0
+    queries = []
+    lost = 0
     columns = ["stage", "dataset_name", "query_id", "query", "document_ids_json"]
     facts_of = pydantic.TypeAdapter(list[_Fact])
     for path in sorted(folder.glob(QUERIES)):
@@ -109,10 +114,12 @@ def _split(queries: Sequence[Query], most: int | None) -> Splits:
         return query.id.rpartition("_")[0] or query.id
 
     shuffled = random.Random(0).sample(queries, len(queries))
-    one_each = list({family(query): query for query in shuffled}.values())
-    held_out = one_each[: min(EVAL_QUERIES, len(one_each) // 5)]
+    one_per_family = list({family(query): query for query in shuffled}.values())
+    held_out = one_per_family[: min(EVAL_QUERIES, len(one_per_family) // 5)]
     families = {family(query) for query in held_out}
-    splits = apart([query for query in shuffled if family(query) not in families], held_out)
+    splits = disjoint_splits(
+        [query for query in shuffled if family(query) not in families], held_out
+    )
     return {**splits, "train": splits["train"][:most]}
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import pydantic
 
 import grpohub as gh
-from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, apart, is_held_out
+from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, disjoint_splits, is_held_out
 
 EVAL_SPLITS = ("eval", "dev", "validation", "test")
 COLUMNS = ("query-id", "corpus-id", "score")
@@ -68,8 +68,10 @@ def _splits(folder: Path, ids: set[str]) -> Splits:
         for split in names
     ]
     if len(found) == 2:
-        return apart(*found)
-    return apart(*([q for q in found[0] if is_held_out(q.id) == side] for side in (False, True)))
+        return disjoint_splits(*found)
+    return disjoint_splits(
+        *([q for q in found[0] if is_held_out(q.id) == side] for side in (False, True))
+    )
 
 
 def _facts(folder: Path, split: str, texts: Mapping[str, str], ids: set[str]) -> Facts:

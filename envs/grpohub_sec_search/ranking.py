@@ -12,7 +12,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-K1, B = 1.5, 0.75
+K1 = 1.5
+B = 0.75
 
 _TERM = re.compile(r"[^\W_]+")
 _STOP_WORDS = frozenset(
@@ -28,7 +29,7 @@ class Ranker(Protocol):
     name: str
 
     def scores(self, query: list[str]) -> NDArray[np.floating]:
-        """One for each chunk. It is 0 for a chunk with none of the terms."""
+        """A score for each chunk. It is 0 for a chunk with none of the terms."""
         ...
 
 
@@ -40,10 +41,10 @@ class InMemory:
 
         self._index = index = rank_bm25.BM25Okapi([terms(text) for text in texts], k1=K1, b=B)
         # Lucene's weights, as bm25s has them. Okapi's give a common term no weight, or less.
-        holders = Counter(term for counts in index.doc_freqs for term in counts)
+        document_frequency = Counter(term for counts in index.doc_freqs for term in counts)
         index.idf = {
             term: math.log1p((index.corpus_size - count + 0.5) / (count + 0.5)) / (K1 + 1)
-            for term, count in holders.items()
+            for term, count in document_frequency.items()
         }
 
     def scores(self, query: list[str]) -> NDArray[np.floating]:

@@ -22,7 +22,8 @@ def f_beta(episode: gh.Episode, beta: pydantic.PositiveFloat = 4.0, empty: float
 
     It reads the ids in `info["curated"]`, and each fact's gold ids in `task.data["facts"]`.
     """
-    facts, curated = episode.task.data["facts"], episode.info.get("curated")
+    facts = episode.task.data["facts"]
+    curated = episode.info.get("curated")
     if not curated:
         return empty
     precision, recall = precision_recall(curated, facts)

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, Self
 import pydantic
 
 import grpohub as gh
-from grpohub_sec_search import fiction, filings, harness, prepared
-from grpohub_sec_search.library import Library, open_library
+from grpohub_sec_search import filings, harness, prepared, synthetic
+from grpohub_sec_search.index import SearchIndex, open_index
 
 Facts = Annotated[int, pydantic.Field(ge=1, le=7)]
 
@@ -23,7 +23,7 @@ class Options(gh.EnvConfig):
     min_facts: Facts = 1
     """The fewest clues in a generated query."""
     max_facts: Facts | None = None
-    """The most. If not given, 7; or `min_facts` for the fictional corpus at the laptop level."""
+    """The most clues. By default 7, or `min_facts` for the fictional corpus at the laptop level."""
     subset: Literal["sec_1024", "all"] = "sec_1024"
     """The part of Harness-1 to use."""
     ranker: Literal["auto", "rank-bm25", "bm25s"] = "auto"
@@ -31,7 +31,7 @@ class Options(gh.EnvConfig):
 
     @pydantic.field_validator("corpus")
     @classmethod
-    def _from_anywhere(cls, corpus: str | None) -> str | None:
+    def _make_absolute(cls, corpus: str | None) -> str | None:
         if corpus is None or corpus == harness.NAME:
             return corpus
         if not corpus or not (path := Path(corpus).expanduser()).is_dir():
@@ -55,21 +55,22 @@ class Options(gh.EnvConfig):
         return range(self.min_facts, most + 1)
 
 
-def load(options: Options) -> Library:
-    facts, ranker = options.facts, options.ranker
+def load(options: Options) -> SearchIndex:
+    facts = options.facts
+    ranker = options.ranker
     if options.corpus is None:
         companies, filler = LEVELS[options.level]
-        return open_library(
-            (options.level, facts), [], lambda: fiction.generate(companies, facts, filler), ranker
+        return open_index(
+            (options.level, facts), [], lambda: synthetic.generate(companies, facts, filler), ranker
         )
     folder = harness.download() if options.corpus == harness.NAME else Path(options.corpus)
     if any((folder / name).exists() for name in ("corpus.jsonl", "queries.jsonl", "qrels")):
-        return open_library(folder, prepared.files(folder), lambda: prepared.read(folder), ranker)
+        return open_index(folder, prepared.files(folder), lambda: prepared.read(folder), ranker)
     if found := harness.files(folder):
         subset = options.subset
-        return open_library((folder, subset), found, lambda: harness.read(folder, subset), ranker)
+        return open_index((folder, subset), found, lambda: harness.read(folder, subset), ranker)
     if found := filings.files(folder):
-        return open_library((folder, facts), found, lambda: filings.read(folder, facts), ranker)
+        return open_index((folder, facts), found, lambda: filings.read(folder, facts), ranker)
     raise gh.UsageError(
         f"{folder} holds no corpus: no corpus.jsonl, no Harness-1 parquet files, and no filings "
         f"({', '.join(filings.TEXT + filings.HTML)})."

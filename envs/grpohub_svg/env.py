@@ -13,7 +13,9 @@ from grpohub_svg.pixels import share_right
 from grpohub_svg.rendering import render
 
 LAYOUTS = {"train": 100_000, "eval": 64}
-TOKENS_FOR_A_FIGURE, TOKENS_FOR_A_SCENE, TOKENS_TO_REASON = 48, 1024, 256
+TOKENS_FOR_A_FIGURE = 48
+TOKENS_FOR_A_SCENE = 1024
+TOKENS_TO_REASON = 256
 
 QUESTION = "Is this a picture of {scene}?"
 VETO = "Is there any text in the image?"
@@ -44,7 +46,8 @@ class Svg(gh.SingleTurnEnv):
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__(config)
-        level, reasoning = self.config.level, self.config.reasoning
+        level = self.config.level
+        reasoning = self.config.reasoning
         veto = "" if self.config.allow_text else VETO
         self.rewards = {
             "judge": gh.Reward("judge", image="drawing", question=QUESTION, veto=veto),
@@ -52,10 +55,12 @@ class Svg(gh.SingleTurnEnv):
         }
         count = 1 if level == "shape" else self.config.figures
         tokens = TOKENS_FOR_A_SCENE if level == "scene" else 32 + count * TOKENS_FOR_A_FIGURE
+        if reasoning:
+            tokens += TOKENS_TO_REASON
         self.defaults = {
             "steps": 20,
             "optimizer.lr": 3e-4,
-            "sampling.max_tokens": tokens + TOKENS_TO_REASON * reasoning,
+            "sampling.max_tokens": tokens,
             "advantages.grpo.std_floor": 0.1,
         }
 
@@ -96,7 +101,7 @@ class Svg(gh.SingleTurnEnv):
         if not (figures := self._figures()):
             return None
         plan = f"I will draw {described(figures)} on a white ground.\n"
-        return plan * self.config.reasoning + drawn(figures)
+        return plan + drawn(figures) if self.config.reasoning else drawn(figures)
 
     def _figures(self) -> list[Figure]:
         return [Figure(*fields) for fields in self.task.data.get("figures", ())]

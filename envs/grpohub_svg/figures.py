@@ -25,7 +25,8 @@ class Figure(NamedTuple):
 
     def __str__(self) -> str:
         article = "an" if self.colour[0] in "aeiou" else "a"
-        return f"{article} {self.colour} {self.shape}" + f" at the {self.place}" * bool(self.place)
+        location = f" at the {self.place}" if self.place else ""
+        return f"{article} {self.colour} {self.shape}{location}"
 
     @property
     def held_out(self) -> bool:
@@ -40,11 +41,12 @@ def single_figures(split: str) -> list[Figure]:
 
 def layout(name: str, split: str, count: int) -> list[Figure]:
     """Figures of this split, in different colours and places."""
-    dice, pool = random.Random(name), single_figures(split)
-    places = sorted(dice.sample(list(PLACES), count), key=list(PLACES).index)
+    rng = random.Random(name)
+    pool = single_figures(split)
+    places = sorted(rng.sample(list(PLACES), count), key=list(PLACES).index)
     return [
-        dice.choice([figure for figure in pool if figure.colour == colour])._replace(place=place)
-        for colour, place in zip(dice.sample(COLOURS, count), places, strict=True)
+        rng.choice([figure for figure in pool if figure.colour == colour])._replace(place=place)
+        for colour, place in zip(rng.sample(COLOURS, count), places, strict=True)
     ]
 
 
@@ -58,7 +60,8 @@ def drawn(figures: Sequence[Figure]) -> str:
 
 
 def _element(figure: Figure) -> str:
-    (x, y), r = PLACES.get(figure.place, (50, 50)), 20 if figure.place else 40
+    (x, y) = PLACES.get(figure.place, (50, 50))
+    r = 20 if figure.place else 40
     if figure.shape == "circle":
         outline = f'circle cx="{x}" cy="{y}" r="{r}"'
     elif figure.shape == "square":

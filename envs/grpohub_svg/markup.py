@@ -8,7 +8,9 @@ from xml.etree.ElementTree import Element, ParseError, tostring
 import defusedxml
 import defusedxml.ElementTree
 
-MOST_BYTES, MOST_ELEMENTS, MOST_DEPTH = 65_536, 1000, 32
+MAX_BYTES = 65_536
+MAX_ELEMENTS = 1000
+MAX_DEPTH = 32
 DEFAULT_SIDE = 100.0
 
 SHAPES = {"path", "rect", "circle", "ellipse", "line", "polyline", "polygon"}
@@ -18,7 +20,8 @@ EFFECTS = {"feGaussianBlur", "feDropShadow", "feOffset", "feMerge", "feMergeNode
 IGNORED = {"metadata", "animate", "animateTransform", "animateMotion", "set"}
 TEXT = {"text", "tspan"}
 
-_NAMESPACE, _XLINK = "http://www.w3.org/2000/svg", "http://www.w3.org/1999/xlink"
+_NAMESPACE = "http://www.w3.org/2000/svg"
+_XLINK = "http://www.w3.org/1999/xlink"
 _PIXELS = {"": 1, "px": 1, "pt": 96 / 72, "pc": 16, "mm": 96 / 25.4, "cm": 96 / 2.54, "in": 96}
 _LENGTH = re.compile(rf"\s*([0-9]*\.?[0-9]+(?:e[-+]?[0-9]+)?)({'|'.join(_PIXELS)})\s*")
 _EMBEDDED = re.compile(r"data:image/(png|jpeg);base64,(iVBORw0KGg|/9j/)[\w+/=\s]*")
@@ -48,7 +51,8 @@ def drawing_in(reply: str) -> str:
     """The last whole <svg> element with elements inside, so that reasoning may hold a draft."""
     if "<!DOCTYPE" in reply and "<!ENTITY" in reply:
         raise BadDrawing("entities are not allowed")
-    opened, span = list[re.Match[str]](), None
+    opened = list[re.Match[str]]()
+    span = None
     for tag in _SVG_TAG.finditer(reply):
         if tag[0].startswith("</"):
             opening = opened.pop() if opened else None
@@ -63,8 +67,8 @@ def drawing_in(reply: str) -> str:
 
 def checked(svg: str, side: int, allowed: Allowed) -> str:
     """The drawing on a square canvas. It is written anew, so the renderer sees what was checked."""
-    if len(svg.encode(errors="replace")) > MOST_BYTES:
-        raise BadDrawing(f"the drawing is over {MOST_BYTES:,} bytes")
+    if len(svg.encode(errors="replace")) > MAX_BYTES:
+        raise BadDrawing(f"the drawing is over {MAX_BYTES:,} bytes")
     root = _parsed(svg)
     for element in root.iter():
         element.tag = _name(element)
@@ -97,10 +101,10 @@ def _parsed(svg: str) -> Element:
         for event, _ in events:
             depth += 1 if event == "start" else -1
             count += event == "start"
-            if depth > MOST_DEPTH:
-                raise BadDrawing(f"elements nest more than {MOST_DEPTH} deep")
-            if count > MOST_ELEMENTS:
-                raise BadDrawing(f"there are more than {MOST_ELEMENTS:,} elements")
+            if depth > MAX_DEPTH:
+                raise BadDrawing(f"elements nest more than {MAX_DEPTH} deep")
+            if count > MAX_ELEMENTS:
+                raise BadDrawing(f"there are more than {MAX_ELEMENTS:,} elements")
     except (ParseError, UnicodeError, defusedxml.DefusedXmlException) as error:
         raise BadDrawing(f"it is not well-formed XML: {error}") from None
     return events.root

@@ -13,7 +13,9 @@ from grpohub_svg.figures import COLOURS, PLACES, SHAPES, Figure, drawn
 from grpohub_svg.markup import Allowed, checked
 from grpohub_svg.rendering import rasterise
 
-LEAST_AREA, LEAST_OVERLAP, MOST_STRETCH = 0.01, 0.75, 1.5
+MIN_AREA = 0.01
+MIN_OVERLAP = 0.75
+MAX_STRETCH = 1.5
 STENCIL = 32
 
 Mask = NDArray[np.bool_]
@@ -44,7 +46,9 @@ def share_right(png: bytes, figures: Sequence[Figure]) -> float:
 def _colours(png: bytes) -> NDArray[np.intp]:
     """Each pixel's colour by name, over a range of shades. A shape's soft edge counts as white."""
     hsv = np.asarray(Image.open(io.BytesIO(png)).convert("RGB").convert("HSV")) / 255
-    angle, saturation, value = 360 * hsv[..., 0], hsv[..., 1], hsv[..., 2]
+    angle = 360 * hsv[..., 0]
+    saturation = hsv[..., 1]
+    value = hsv[..., 2]
     rules = [
         ("black", value < 0.25),
         ("white", (saturation < 0.15) & (value > 0.9)),
@@ -60,17 +64,19 @@ def _colours(png: bytes) -> NDArray[np.intp]:
 
 
 def _shows(mask: Mask, figure: Figure) -> bool:
-    if mask.mean() < LEAST_AREA:
+    if mask.mean() < MIN_AREA:
         return False
     rows, columns = np.nonzero(mask)
-    if not 1 / MOST_STRETCH <= (np.ptp(rows) + 1) / (np.ptp(columns) + 1) <= MOST_STRETCH:
+    if not 1 / MAX_STRETCH <= (np.ptp(rows) + 1) / (np.ptp(columns) + 1) <= MAX_STRETCH:
         return False
     centre = (100 * columns.mean() / len(mask), 100 * rows.mean() / len(mask))
     if figure.place and math.dist(centre, PLACES[figure.place]) > 20:
         return False
-    own = _stencil(mask)
-    overlaps = {s: (own & _reference(s)).sum() / (own | _reference(s)).sum() for s in SHAPES}
-    return bool(overlaps[figure.shape] >= max(LEAST_OVERLAP, *overlaps.values()))
+    stencil = _stencil(mask)
+    overlaps = {
+        s: (stencil & _reference(s)).sum() / (stencil | _reference(s)).sum() for s in SHAPES
+    }
+    return bool(overlaps[figure.shape] >= max(MIN_OVERLAP, *overlaps.values()))
 
 
 def _stencil(mask: Mask) -> Mask:

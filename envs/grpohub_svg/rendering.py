@@ -11,7 +11,8 @@ from PIL import Image, ImageFont
 import grpohub as gh
 from grpohub_svg.markup import Allowed, BadDrawing, checked, drawing_in
 
-SECONDS, MEMORY = 0.7, 2**29
+SECONDS = 0.7
+MEMORY = 2**29
 FAINTEST = 245
 """A picture with no channel darker than this is blank."""
 

@@ -41,9 +41,9 @@ class Countdown(gh.SingleTurnEnv):
         return self.shared[:held_out] if split == "eval" else self.shared[held_out:]
 
 
-def _puzzle(dice: random.Random, config: Countdown.Config) -> gh.Task:
-    numbers = [dice.randint(1, config.largest) for _ in range(config.numbers)]
-    answer = str(numbers[0]) + "".join(f" {dice.choice('+-*')} {n}" for n in numbers[1:])
+def _puzzle(rng: random.Random, config: Countdown.Config) -> gh.Task:
+    numbers = [rng.randint(1, config.largest) for _ in range(config.numbers)]
+    answer = str(numbers[0]) + "".join(f" {rng.choice('+-*')} {n}" for n in numbers[1:])
     target = int(_value(ast.parse(answer, mode="eval").body, []))
     numbers.sort()
     listed = ", ".join(map(str, numbers))
@@ -54,7 +54,8 @@ def _puzzle(dice: random.Random, config: Countdown.Config) -> gh.Task:
 @gh.reward
 def reaches_target(episode: gh.Episode, near_miss: float = 0.3) -> float:
     """1 for the target; up to `near_miss` for another value from the right numbers; else 0."""
-    expression, used = episode.reply.partition("=")[0].strip(), list[int]()
+    expression = episode.reply.partition("=")[0].strip()
+    used = list[int]()
     if len(expression) > LONGEST_EXPRESSION:
         return 0.0
     try:

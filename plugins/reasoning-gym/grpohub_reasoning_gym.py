@@ -24,7 +24,8 @@ ORDERED_BY_HASH = {
     *("ransom_note", "word_ladder"),
 }
 TASKS = {"train": 100_000, "eval": 256}
-TRIES, LONGEST_ANSWER = 200, 20_000
+TRIES = 200
+LONGEST_ANSWER = 20_000
 ASK = "Put your final answer between <answer> and </answer>."
 
 Entry = dict[str, Any]
@@ -69,7 +70,8 @@ class ReasoningGym(gh.SingleTurnEnv):
                 sorted(DATASETS[cls.name][1].__dataclass_fields__.keys() - {"seed", "size"})
             )
             raise gh.UsageError(f"setting 'env.options': {error}. Its keys: {known}.") from error
-        entry, score = functools.partial(_entry, *recipe), functools.partial(_score, *recipe)
+        entry = functools.partial(_entry, *recipe)
+        score = functools.partial(_score, *recipe)
         return _Shared(
             _with_fixed_hashes(entry) if cls.name in ORDERED_BY_HASH else entry,
             gh.isolated(score, timeout=5, memory=2**30) if cls.name in RUN_THE_REPLY else score,
@@ -84,9 +86,10 @@ class ReasoningGym(gh.SingleTurnEnv):
         return gh.LazyTasks(TASKS[split], task)
 
     def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        answer, score = _answer_in(action), 0.0
+        answer = _answer_in(action)
+        score = 0.0
         try:
-            # Scorers that test whether a gap is too large take NaN for right.
+            # Scorers that test whether an error is too large accept NaN as correct.
             if answer and (_NAN.search(str(self.task.answer)) or not _NAN.search(answer)):
                 score = float(self.shared.score(answer, self.task.data["entry"]))
         except gh.RunError:  # the worker did not start, which is not the reply's doing
@@ -141,6 +144,6 @@ def _score(name: str, options: str, answer: str, entry: Entry) -> float:
 
 
 def _with_fixed_hashes(entry: Callable[[str, int], Entry]) -> Callable[[str, int], Entry]:
-    """These generators loop over sets of strings, whose order each process draws anew."""
+    """These generators loop over sets of strings, whose order differs in each process."""
     worker = loky.ProcessPoolExecutor(1, env={"PYTHONHASHSEED": "0"})
     return lambda split, number: worker.submit(entry, split, number).result()

@@ -11,8 +11,11 @@ from transformers.models.llama.modeling_llama import LlamaAttention, LlamaMLP, L
 
 from grpohub_hrm.vocabulary import tokenizer
 
-WIDTH, HEADS = 64, 4
-BLOCKS, CYCLES, LOW_UPDATES = 1, 2, 2
+HIDDEN_SIZE = 64
+HEADS = 4
+BLOCKS = 1
+CYCLES = 2
+LOW_UPDATES = 2
 
 
 class HrmConfig(transformers.LlamaConfig):
@@ -21,7 +24,7 @@ class HrmConfig(transformers.LlamaConfig):
     model_type = "grpohub-hrm"
     cycles: int = CYCLES
     low_updates: int = LOW_UPDATES
-    """In each cycle."""
+    """Updates of the low-level module in each cycle."""
 
 
 class Block(nn.Module):
@@ -30,7 +33,8 @@ class Block(nn.Module):
     def __init__(self, config: HrmConfig) -> None:
         super().__init__()
         # transformers' own attention layer lets the trainer share prefixes and cache them.
-        self.attention, self.mlp = LlamaAttention(config, 0), LlamaMLP(config)
+        self.attention = LlamaAttention(config, 0)
+        self.mlp = LlamaMLP(config)
 
     def forward(self, state: Tensor, **context: Any) -> Tensor:
         state = _normalised(state + self.attention(state, attention_mask=None, **context)[0])
@@ -51,7 +55,8 @@ class Recurrence(nn.Module):
 
     def __init__(self, config: HrmConfig) -> None:
         super().__init__()
-        self.config, self.rotary = config, LlamaRotaryEmbedding(config)
+        self.config = config
+        self.rotary = LlamaRotaryEmbedding(config)
         self.embedding = nn.Embedding(config.vocab_size, config.hidden_size)
         blocks = range(config.num_hidden_layers)
         self.low, self.high = (Level(Block(config) for _ in blocks) for _ in range(2))
@@ -79,7 +84,9 @@ class Recurrence(nn.Module):
 class Hrm(transformers.PreTrainedModel):
     """It takes no attention mask, so pad on the right."""
 
-    config_class, base_model_prefix, _supports_sdpa = HrmConfig, "recurrence", True
+    config_class = HrmConfig
+    base_model_prefix = "recurrence"
+    _supports_sdpa = True
 
     def __init__(self, config: HrmConfig) -> None:
         super().__init__(config)
@@ -92,18 +99,18 @@ class Hrm(transformers.PreTrainedModel):
 
 def build() -> tuple[Hrm, Any]:
     """A small Hierarchical Reasoning Model with random weights. Train it with lora.rank = 0."""
-    words = tokenizer()
+    text_tokenizer = tokenizer()
     config = HrmConfig(
-        vocab_size=len(words),
-        hidden_size=WIDTH,
-        intermediate_size=2 * WIDTH,
+        vocab_size=len(text_tokenizer),
+        hidden_size=HIDDEN_SIZE,
+        intermediate_size=2 * HIDDEN_SIZE,
         num_hidden_layers=BLOCKS,
         num_attention_heads=HEADS,
         bos_token_id=None,
-        eos_token_id=words.eos_token_id,
+        eos_token_id=text_tokenizer.eos_token_id,
         attn_implementation="sdpa",  # causal without a mask, which the eager one is not
     )
-    return Hrm(config), words
+    return Hrm(config), text_tokenizer
 
 
 def _normalised(state: Tensor) -> Tensor:

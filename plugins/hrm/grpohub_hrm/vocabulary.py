@@ -6,7 +6,8 @@ from typing import Any
 import tokenizers
 import transformers
 
-END, UNKNOWN = "<|end|>", "<|unknown|>"
+END = "<|end|>"
+UNKNOWN = "<|unknown|>"
 CONTROLS = [END, UNKNOWN, "<|system|>", "<|user|>", "<|assistant|>"]
 WORDS = (
     "Walk to the goal A wall blocks a move and hazard ends game Answer with one word from "

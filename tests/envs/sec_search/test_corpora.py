@@ -8,21 +8,21 @@ import pytest
 
 import corpora
 import grpohub as gh
-from corpora import assert_apart, library
-from grpohub_sec_search import harness, prepared, shelves
-from grpohub_sec_search import library as libraries
+from corpora import assert_apart, load_index
+from grpohub_sec_search import chunk_store, harness, prepared
+from grpohub_sec_search import index as search_index
 from grpohub_sec_search.ranking import best, terms
 
 REAL_FILINGS = Path(__file__).parents[4] / "shared/data/sec_filings"
 
 
 def contents(found):
-    return [found.shelves[row] for row in range(len(found.shelves))], found.splits
+    return [found.chunks[row] for row in range(len(found.chunks))], found.splits
 
 
 @pytest.mark.parametrize(("level", "sizes"), [("laptop", {1}), ("full", set(range(1, 8)))])
 def test_the_fictional_corpus_is_labelled_split_and_solvable(level, sizes):
-    chunks, splits = contents(library(level=level))
+    chunks, splits = contents(load_index(level=level))
     assert all("(fictional)" in chunk.title for chunk in chunks)
     assert {len(query.facts) for query in splits["train"]} == sizes
     assert_apart(splits)
@@ -30,7 +30,7 @@ def test_the_fictional_corpus_is_labelled_split_and_solvable(level, sizes):
 
 
 def test_fictional_clues_have_near_misses_that_are_not_gold():
-    chunks, splits = contents(library())
+    chunks, splits = contents(load_index())
     query = next(query for query in splits["eval"] if "opened a plant" in query.text)
     *_, place, _, year = query.text.split()
     said = {
@@ -56,7 +56,7 @@ def test_solve_curates_only_what_its_searches_showed():
     [(True, [["a_0", "a_1"], ["a_2"]]), (False, [["a_0"], ["a_1"], ["a_2"]])],
 )
 def test_prepared_and_beir_folders_are_read_and_kept_apart(with_facts, facts, caplog):
-    splits = library(corpora.prepared(with_facts=with_facts)).splits
+    splits = load_index(corpora.prepared(with_facts=with_facts)).splits
     assert [(query.id, query.facts) for query in splits["eval"]] == [("q2", facts)]
     assert [(query.id, query.facts) for query in splits["train"]] == [("q1", [["b_0"]])]
     assert "1 of 2 training queries are left out" in caplog.text
@@ -66,7 +66,7 @@ def test_files_saved_on_windows_give_the_same_corpus():
     clean, saved = (corpora.prepared(Path(name), with_facts=False) for name in ("clean", "saved"))
     for path in prepared.files(saved):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
-    assert contents(library(saved)) == contents(library(clean))
+    assert contents(load_index(saved)) == contents(load_index(clean))
 
 
 def test_the_columns_of_qrels_are_found_by_their_header():
@@ -74,7 +74,7 @@ def test_the_columns_of_qrels_are_found_by_their_header():
     for path in moved.glob("qrels/*"):
         rows = [line.split("\t") for line in path.read_text().splitlines()]
         path.write_text("".join("\t".join(["note", *row[::-1]]) + "\n" for row in rows))
-    assert contents(library(moved)) == contents(library(clean))
+    assert contents(load_index(moved)) == contents(load_index(clean))
 
 
 @pytest.mark.parametrize(
@@ -94,31 +94,31 @@ def test_a_broken_file_is_named_with_its_line(name, line, message):
     folder = corpora.prepared(with_facts=False)
     (folder / name).write_bytes((folder / name).read_bytes() + line)
     with pytest.raises(gh.UsageError, match=f"{name}, {message}"):
-        library(folder)
+        load_index(folder)
 
 
 def test_a_large_corpus_is_indexed_once_and_again_when_it_changes(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(libraries, "LARGEST_IN_MEMORY", 10)
-    monkeypatch.setattr(shelves, "SHELF", 7)
+    monkeypatch.setattr(search_index, "LARGEST_IN_MEMORY", 10)
+    monkeypatch.setattr(chunk_store, "CHUNKS_PER_FILE", 7)
 
     def built():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*.npy")}
 
     folder = corpora.prepared()
-    assert library(folder).ranker.name == "bm25s"
+    assert load_index(folder).ranker.name == "bm25s"
     first = built()
-    assert library(folder).shelves.grep("number 39", True, 5) == [(44, 11)]
+    assert load_index(folder).chunks.grep("number 39", True, 5) == [(44, 11)]
     assert built() == first != {}
     corpus = folder / "corpus.jsonl"
     corpus.write_text(corpus.read_text().replace("Oslo", "Rome"))
-    assert library(folder).ranker.scores(["rome"]).argmax() == 3
+    assert load_index(folder).ranker.scores(["rome"]).argmax() == 3
     assert len(built()) == len(first) and not built().keys() & first.keys()
 
 
 def test_one_index_serves_all_rollouts_and_the_run_records_its_ranker(llama, monkeypatch):
-    opened, open_ = [], libraries._open
-    monkeypatch.setattr(libraries, "_open", lambda *given: opened.append(1) or open_(*given))
+    opened, open_ = [], search_index._open
+    monkeypatch.setattr(search_index, "_open", lambda *given: opened.append(1) or open_(*given))
     settings = {"env.corpus": str(corpora.prepared()), "sampling.max_tokens": 4}
     result = gh.train("sec-search", model=llama, steps=1, quiet=True, settings=settings)
     recorded = json.loads((result.path / "run.json").read_text())["environment"]
@@ -126,9 +126,9 @@ def test_one_index_serves_all_rollouts_and_the_run_records_its_ranker(llama, mon
 
 
 def test_text_and_html_filings_give_the_same_chunks_and_queries():
-    dice = random.Random(0)
-    words = ["".join(dice.choices(string.ascii_lowercase, k=7)) for _ in range(800)]
-    sentences = [f"{' '.join(dice.sample(words, 12)).capitalize()}." for _ in range(700)]
+    rng = random.Random(0)
+    words = ["".join(rng.choices(string.ascii_lowercase, k=7)) for _ in range(800)]
+    sentences = [f"{' '.join(rng.sample(words, 12)).capitalize()}." for _ in range(700)]
     paragraphs = "".join(
         f"<p><b>{s[:3]}</b>{s[3:].replace(' ', '&nbsp;', 1)}</p>" for s in sentences
     )
@@ -138,8 +138,8 @@ def test_text_and_html_filings_give_the_same_chunks_and_queries():
     ):
         Path(name).mkdir()
         Path(name, f"acme-10-k-2025-02-07.{name}").write_bytes(text.encode())
-    chunks, splits = contents(library("txt"))
-    assert (chunks, splits) == contents(library("htm"))
+    chunks, splits = contents(load_index("txt"))
+    assert (chunks, splits) == contents(load_index("htm"))
     assert " ".join(chunk.text for chunk in chunks) == " ".join(sentences)
     assert chunks[1][:2] == ("acme-10-k-2025-02-07_1", "ACME 10-K 2025-02-07")
     assert all(len(chunk.text) <= 2200 and chunk.text.endswith(".") for chunk in chunks)
@@ -149,13 +149,12 @@ def test_text_and_html_filings_give_the_same_chunks_and_queries():
 
 @pytest.mark.skipif(not REAL_FILINGS.is_dir(), reason=f"no real filings in {REAL_FILINGS}")
 def test_on_real_filings_solve_beats_curating_the_top_thirty():
-    solved, found = corpora.solve(corpus=str(REAL_FILINGS)), library(REAL_FILINGS)
+    solved, found = corpora.solve(corpus=str(REAL_FILINGS)), load_index(REAL_FILINGS)
     assert_apart(found.splits)
     lazy = []
     for task in (episode.task for episode in solved.episodes):
         top = [
-            found.shelves[row].id
-            for row in best(found.ranker.scores(terms(task.data["query"])), 30)
+            found.chunks[row].id for row in best(found.ranker.scores(terms(task.data["query"])), 30)
         ]
         lazy.append(gh.get_reward("f-beta")(gh.Episode(task, [], info={"curated": top})))
     print(f"solve {solved.reward:.3f}, top 30 {sum(lazy) / len(lazy):.3f}")  # see it with -rP
@@ -209,7 +208,7 @@ def harness_folder():
 
 
 def test_harness_1_is_read_whole_or_as_its_subset(harness_folder, monkeypatch):
-    chunks, splits = contents(library(harness_folder, subset="all"))
+    chunks, splits = contents(load_index(harness_folder, subset="all"))
     assert (len(chunks), chunks[0].title) == (660, "ACME 10-K 2025-01-02")
     assert (len(splits["train"]), len(splits["eval"])) == (32, 4)
     train, held_out = ({q.id.split("_")[0] for q in splits[name]} for name in ("train", "eval"))
@@ -217,7 +216,7 @@ def test_harness_1_is_read_whole_or_as_its_subset(harness_folder, monkeypatch):
 
     monkeypatch.setattr(harness, "TRAIN_QUERIES", 5)
     monkeypatch.setattr(harness, "DISTRACTORS", 7)
-    chunks, splits = contents(library(harness_folder))
+    chunks, splits = contents(load_index(harness_folder))
     gold = [query.facts[0][0].split("_") for query in splits["train"] + splits["eval"]]
     near = {f"{filing}_{int(index) + step}" for filing, index in gold for step in range(-4, 5)}
     assert (len(splits["train"]), len(chunks)) == (5, len(near) + 7)
@@ -228,8 +227,8 @@ def test_harness_1_is_read_whole_or_as_its_subset(harness_folder, monkeypatch):
 def test_a_damaged_shard_and_an_unreachable_hub_are_named(harness_folder, monkeypatch):
     (harness_folder / "corpora/sec/train/train-00001.parquet").write_bytes(b"half")
     with pytest.raises(gh.UsageError, match=r"train-00001\.parquet is not a Harness-1 file"):
-        library(harness_folder)
+        load_index(harness_folder)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "empty")
     with pytest.raises(gh.UsageError, match="cannot download the dataset"):
-        library("harness-1")
+        load_index("harness-1")

@@ -3,7 +3,7 @@ from gymnasium.utils.env_checker import check_env
 
 import corpora
 import grpohub as gh
-from grpohub_sec_search import shelves
+from grpohub_sec_search import chunk_store
 from grpohub_sec_search.ranking import best, terms
 
 call = gh.ToolEnv.write_call
@@ -11,7 +11,7 @@ EVERYTHING = call("bm25_search", query="Acme Bolt") + call("grep_corpus", patter
 
 
 @pytest.fixture(params=["rank-bm25", "bm25s"])
-def play(request):
+def run_replies(request):
     env = gh.make("sec-search", corpus=str(corpora.prepared()), ranker=request.param)
     return lambda *replies: gh.play(env, env.tasks("eval")[0], replies)
 
@@ -35,8 +35,8 @@ def test_it_keeps_gymnasiums_contract():
         (["b_0"], 0, 0, 0),
     ],
 )
-def test_f4_equals_values_worked_by_hand(curated, precision, recall, f4, play):
-    episode = play(EVERYTHING, call("curate", document_ids=curated) + call("finish"))
+def test_f4_equals_values_worked_by_hand(curated, precision, recall, f4, run_replies):
+    episode = run_replies(EVERYTHING, call("curate", document_ids=curated) + call("finish"))
     assert episode.reward == pytest.approx(f4)
     assert [episode.metrics[name] for name in ("precision", "recall", "curated")] == pytest.approx(
         [precision, recall, len(curated)]
@@ -46,23 +46,23 @@ def test_f4_equals_values_worked_by_hand(curated, precision, recall, f4, play):
     )
 
 
-def test_an_empty_set_is_penalised_and_an_unfinished_episode_is_graded(play):
+def test_an_empty_set_is_penalised_and_an_unfinished_episode_is_graded(run_replies):
     keep, drop = call("curate", document_ids=["a_2"]), call("drop_curated", document_ids=["a_2"])
-    assert play(call("finish")).reward == play(EVERYTHING, keep, drop).reward == -0.2
-    assert (play(EVERYTHING, keep).stop, play(EVERYTHING, keep).reward) == (
+    assert run_replies(call("finish")).reward == run_replies(EVERYTHING, keep, drop).reward == -0.2
+    assert (run_replies(EVERYTHING, keep).stop, run_replies(EVERYTHING, keep).reward) == (
         "max_turns",
         pytest.approx(17 / 33),
     )
 
 
-def test_results_show_id_title_score_and_a_snippet_around_the_match(play):
+def test_results_show_id_title_score_and_a_snippet_around_the_match(run_replies):
     search, grep = (
         call("bm25_search", query="zürich makes", k=25),
         call("grep_corpus", pattern=r"MAKES( \d{1,3}(,\d{3})*)?"),
     )
     exact = call("grep_corpus", pattern="MAKES", case_sensitive=True)
     found, grepped, none, read = results(
-        play(search + grep + exact + call("read_document", document_id="a_1"))
+        run_replies(search + grep + exact + call("read_document", document_id="a_1"))
     )
     hits = {line.split(" | ")[0]: line.split(" | ") for line in found.splitlines()}
     assert set(hits) == {"a_0", "a_1"} and hits["a_1"][1] == "10-K" and float(hits["a_1"][2]) > 0
@@ -92,31 +92,31 @@ def test_results_show_id_title_score_and_a_snippet_around_the_match(play):
     ],
     ids=range(15),
 )
-def test_a_bad_call_gets_a_tool_error_and_the_episode_goes_on(bad, complaint, play):
-    episode = play(
+def test_a_bad_call_gets_a_tool_error_and_the_episode_goes_on(bad, complaint, run_replies):
+    episode = run_replies(
         EVERYTHING + call("curate", document_ids=["a_2"]), bad, call("curate", document_ids=["a_0"])
     )
     assert results(episode)[3].startswith("Error: ") and complaint in results(episode)[3]
     assert (episode.reward, episode.metrics["tool_errors"]) == (1, 1)
 
 
-def test_at_most_thirty_are_kept(play):
+def test_at_most_thirty_are_kept(run_replies):
     ids = [name for name in corpora.CHUNKS if name < "d"][:31]
-    episode = play(
+    episode = run_replies(
         EVERYTHING + call("grep_corpus", pattern="number 25"), call("curate", document_ids=ids)
     )
     assert "at most 30" in results(episode)[-1] and episode.metrics["curated"] == 0
 
 
-def test_a_grep_past_its_time_limit_is_a_tool_error(play, monkeypatch):
-    monkeypatch.setattr(shelves, "GREP_SECONDS", -1)
-    assert "took over" in results(play(call("grep_corpus", pattern="x")))[0]
+def test_a_grep_past_its_time_limit_is_a_tool_error(run_replies, monkeypatch):
+    monkeypatch.setattr(chunk_store, "GREP_SECONDS", -1)
+    assert "took over" in results(run_replies(call("grep_corpus", pattern="x")))[0]
 
 
 def test_both_rankers_give_the_same_scores_and_order():
-    small, large = (corpora.library(ranker=name).ranker for name in ("auto", "bm25s"))
+    small, large = (corpora.load_index(ranker=name).ranker for name in ("auto", "bm25s"))
     assert (small.name, large.name) == ("rank-bm25", "bm25s")
-    for query in corpora.library().splits["eval"][:20]:
+    for query in corpora.load_index().splits["eval"][:20]:
         first, second = (ranker.scores(terms(query.text)) for ranker in (small, large))
         assert first == pytest.approx(second, abs=1e-4)
         assert first[best(first, 10)] == pytest.approx(sorted(second, reverse=True)[:10], abs=2e-4)

@@ -1,4 +1,4 @@
-"""A table's rows as tasks, checked at once and kept small until one is asked for."""
+"""A table's rows as tasks: validated at load, and kept pickled until one is needed."""
 
 import functools
 import hashlib
@@ -11,32 +11,34 @@ from typing import Any
 import numpy as np
 
 import grpohub as gh
-from grpohub_dataset.columns import Wanted, as_answer, as_prompt, as_text
+from grpohub_dataset.columns import ColumnNames, as_answer, as_prompt, as_text
 from grpohub_dataset.readers import Row
 
 log = logging.getLogger("grpohub.dataset")
 
 
-class Shelf:
-    def __init__(self, name: str, rows: Iterable[Row], wanted: Wanted) -> None:
+class TaskTable:
+    def __init__(self, name: str, rows: Iterable[Row], wanted: ColumnNames) -> None:
         self._rows: list[bytes] = []
-        among, digests, copies = functools.cache(wanted.among), bytearray(), Counter[bytes]()
+        resolve_columns = functools.cache(wanted.resolve)
+        digests = bytearray()
+        copies = Counter[bytes]()
         answered = set[bool]()
         for place, row in rows:
             try:
-                asks, answers, identity = among(tuple(row))
-                answer = None if answers is None else as_answer(row[answers])
-                prompt = as_prompt(row.pop(asks))
+                prompt_column, answer_column, id_column = resolve_columns(tuple(row))
+                answer = None if answer_column is None else as_answer(row[answer_column])
+                prompt = as_prompt(row.pop(prompt_column))
                 answered.add(answer is None)
                 if len(answered) > 1:
                     raise ValueError("some rows have an answer and others have none")
                 digests += (digest := _digest(prompt))
-                if identity is None or row.get(identity) in (None, ""):
+                if id_column is None or row.get(id_column) in (None, ""):
                     copies[digest] = copy = copies[digest] + 1
-                    own = digest.hex() + f"-{copy}" * (copy > 1)
+                    task_id = f"{digest.hex()}-{copy}" if copy > 1 else digest.hex()
                 else:
-                    own = as_text(row[identity], "id")
-                self._rows.append(pickle.dumps((own, prompt, answer, row)))
+                    task_id = as_text(row[id_column], "id")
+                self._rows.append(pickle.dumps((task_id, prompt, answer, row)))
             except (ValueError, RecursionError) as error:
                 raise gh.UsageError(f"{name}, {place}: {error}.") from None
         if not self._rows:
@@ -46,13 +48,14 @@ class Shelf:
     def everything(self) -> Sequence[gh.Task]:
         return self._tasks(np.ones(len(self._rows), bool))
 
-    def divided(self, share: float) -> dict[str, Sequence[gh.Task]]:
-        """In a small table the line moves, so that each side has a prompt."""
-        low, high = int(self._keys.min()), int(self._keys.max())
-        held = self._keys < min(max(int(share * 2**64), low + 1), high)
-        return {"train": self._tasks(~held), "eval": self._tasks(held)}
+    def split(self, share: float) -> dict[str, Sequence[gh.Task]]:
+        """Hold out `share` of the prompts by hash. Each split gets at least one."""
+        low = int(self._keys.min())
+        high = int(self._keys.max())
+        is_held_out = self._keys < min(max(int(share * 2**64), low + 1), high)
+        return {"train": self._tasks(~is_held_out), "eval": self._tasks(is_held_out)}
 
-    def without(self, other: "Shelf") -> Sequence[gh.Task]:
+    def without(self, other: "TaskTable") -> Sequence[gh.Task]:
         if (shared := np.isin(self._keys, other._keys)).all():
             raise gh.UsageError(
                 "every prompt is in the evaluation set too, so none is left to train on."
@@ -64,8 +67,8 @@ class Shelf:
         return self._tasks(~shared)
 
     def _tasks(self, chosen: Any) -> Sequence[gh.Task]:
-        places = np.flatnonzero(chosen)
-        return gh.LazyTasks(len(places), lambda n: gh.Task(*pickle.loads(self._rows[places[n]])))
+        indices = np.flatnonzero(chosen)
+        return gh.LazyTasks(len(indices), lambda n: gh.Task(*pickle.loads(self._rows[indices[n]])))
 
 
 def _digest(prompt: str | list[dict[str, Any]]) -> bytes:

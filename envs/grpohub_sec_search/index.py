@@ -1,4 +1,4 @@
-"""A corpus made ready to search: built once into a cache folder, and reopened from there."""
+"""A corpus's search index: built once into a cache folder, and reopened from there."""
 
 import hashlib
 import os
@@ -12,32 +12,32 @@ import filelock
 import pydantic
 
 import grpohub as gh
-from grpohub_sec_search import shelves
+from grpohub_sec_search import chunk_store
 from grpohub_sec_search.data import Corpus, Splits, log
 from grpohub_sec_search.ranking import InMemory, OnDisk, Ranker
 
 LARGEST_IN_MEMORY = 10_000
 
 
-class _Catalogue(pydantic.BaseModel):
+class _Manifest(pydantic.BaseModel):
     origin: str
     chunks: int
     splits: Splits
 
 
 @dataclass(frozen=True)
-class Library:
-    """Read-only, so that all rollouts can share it."""
+class SearchIndex:
+    """A corpus's chunks, ranker and queries. It is read-only, so all rollouts can share it."""
 
-    shelves: shelves.Shelves
+    chunks: chunk_store.ChunkStore
     ranker: Ranker
     splits: Splits
     origin: str
 
 
-def open_library(
+def open_index(
     identity: object, files: Sequence[Path], read: Callable[[], Corpus], ranker: str
-) -> Library:
+) -> SearchIndex:
     """`identity` tells this corpus from others. A change to one of its `files` rebuilds it."""
     # This package's code is among the files, so a new version never reads an old cache.
     watched = [*files, *sorted(Path(__file__).parent.glob("*.py"))]
@@ -57,29 +57,29 @@ def open_library(
         raise gh.UsageError(f"cannot index the corpus: {error}") from error
 
 
-def _open(folder: Path, choice: str) -> Library:
-    catalogue = _Catalogue.model_validate_json((folder / "catalogue.json").read_bytes())
+def _open(folder: Path, choice: str) -> SearchIndex:
+    manifest = _Manifest.model_validate_json((folder / "catalogue.json").read_bytes())
     ranker: Ranker
-    if choice == "rank-bm25" or (choice == "auto" and catalogue.chunks <= LARGEST_IN_MEMORY):
-        ranker = InMemory(shelves.searchable(folder))
+    if choice == "rank-bm25" or (choice == "auto" and manifest.chunks <= LARGEST_IN_MEMORY):
+        ranker = InMemory(chunk_store.searchable(folder))
     else:
         if not (index := folder / "bm25s").exists():
-            log.info("Indexing %d chunks, once, into %s", catalogue.chunks, folder)
-            _build(index, lambda partial: OnDisk.build(shelves.searchable(folder), partial))
+            log.info("Indexing %d chunks, once, into %s", manifest.chunks, folder)
+            _build(index, lambda partial: OnDisk.build(chunk_store.searchable(folder), partial))
         ranker = OnDisk(index)
     # The text is loaded last, so that it does not add to the peak of indexing.
-    return Library(shelves.Shelves(folder), ranker, catalogue.splits, catalogue.origin)
+    return SearchIndex(chunk_store.ChunkStore(folder), ranker, manifest.splits, manifest.origin)
 
 
 def _store(corpus: Corpus, folder: Path) -> None:
-    if not (ids := shelves.write(corpus.chunks, folder)):
+    if not (ids := chunk_store.write(corpus.chunks, folder)):
         raise gh.UsageError(f"there is no text in {corpus.origin}.")
-    catalogue = _Catalogue(origin=corpus.origin, chunks=len(ids), splits=corpus.queries(ids))
-    (folder / "catalogue.json").write_text(catalogue.model_dump_json(), encoding="utf-8")
+    manifest = _Manifest(origin=corpus.origin, chunks=len(ids), splits=corpus.queries(ids))
+    (folder / "catalogue.json").write_text(manifest.model_dump_json(), encoding="utf-8")
 
 
 def _build(folder: Path, fill: Callable[[Path], None]) -> None:
-    """The folder appears only when it is whole."""
+    """Fill a folder atomically: it appears only once it is complete."""
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         (partial := Path(scratch, "partial")).mkdir()
         fill(partial)

@@ -11,11 +11,12 @@ import polars as pl
 import grpohub as gh
 from grpohub_sec_search.data import Chunk
 
-SHELF = 4096
-"""Chunks in a file."""
+CHUNKS_PER_FILE = 4096
+"""The number of chunks in each Arrow file."""
 GREP_SECONDS = 5.0
 # A grep looks at its clock between slices, and large counted repeats are what makes one slow.
-GREP_SLICE, MOST_REPEATS = 1024, 250
+GREP_SLICE = 1024
+MAX_REPEATS = 250
 
 _LITERALS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
 _NESTED_REPEAT = re.compile(r"(?:[+*]|,\})[^(]*\)[+*{]")
@@ -23,10 +24,11 @@ _COUNT = re.compile(r"(\)?)\{(?:\d*,)?\s*(\d+),?\}")
 
 
 def write(chunks: Iterable[Chunk], folder: Path) -> set[str]:
-    """Returns the ids."""
-    ids, remaining = set[str](), iter(chunks)
+    """Write the chunks as Arrow files, and return their ids."""
+    ids = set[str]()
+    remaining = iter(chunks)
     for number in itertools.count():
-        if not (rows := list(itertools.islice(remaining, SHELF))):
+        if not (rows := list(itertools.islice(remaining, CHUNKS_PER_FILE))):
             break
         table = pl.DataFrame(rows, schema=dict.fromkeys(Chunk._fields, pl.String), orient="row")
         table.write_ipc(folder / f"chunks-{number:06d}.arrow")
@@ -43,7 +45,7 @@ def _tables(folder: Path) -> Iterator[pl.DataFrame]:
     return map(pl.read_ipc, sorted(folder.glob("chunks-*.arrow")))
 
 
-class Shelves:
+class ChunkStore:
     """Chunks by row number."""
 
     def __init__(self, folder: Path) -> None:
@@ -53,7 +55,7 @@ class Shelves:
         return sum(map(len, self._tables))
 
     def __getitem__(self, row: int) -> Chunk:
-        return Chunk(*self._tables[row // SHELF].row(row % SHELF))
+        return Chunk(*self._tables[row // CHUNKS_PER_FILE].row(row % CHUNKS_PER_FILE))
 
     def grep(self, pattern: str, case_sensitive: bool, count: int) -> list[tuple[int, int]]:
         """The first rows whose text matches, each with the place of its first match.
@@ -62,7 +64,8 @@ class Shelves:
         """
         _check(pattern)
         pattern = pattern if case_sensitive else f"(?i){pattern}"
-        deadline, found = time.monotonic() + GREP_SECONDS, list[tuple[int, int]]()
+        deadline = time.monotonic() + GREP_SECONDS
+        found = list[tuple[int, int]]()
         for first, texts in self._slices():
             if time.monotonic() > deadline:
                 raise gh.ToolError(f"the search took over {GREP_SECONDS:g} s; simplify the pattern")
@@ -76,7 +79,7 @@ class Shelves:
     def _slices(self) -> Iterator[tuple[int, pl.Series]]:
         for number, table in enumerate(self._tables):
             for start in range(0, len(table), GREP_SLICE):
-                yield number * SHELF + start, table["text"].slice(start, GREP_SLICE)
+                yield number * CHUNKS_PER_FILE + start, table["text"].slice(start, GREP_SLICE)
 
 
 def _check(pattern: str) -> None:
@@ -86,8 +89,8 @@ def _check(pattern: str) -> None:
     repeats = 0
     for group, count in _COUNT.findall(shape):
         repeats = max(repeats, 1) * int(count) if group else repeats + int(count)
-    if repeats > MOST_REPEATS:
-        raise gh.ToolError(f"counted repeats must come to at most {MOST_REPEATS} in all")
+    if repeats > MAX_REPEATS:
+        raise gh.ToolError(f"counted repeats must come to at most {MAX_REPEATS} in all")
 
 
 def _matches(texts: pl.Series, pattern: str, count: int) -> list[tuple[int, int]]:
