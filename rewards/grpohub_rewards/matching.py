@@ -61,7 +61,9 @@ def contains(
 def _edge(character: str, of_word: str, of_number: str) -> str:
     # Chinese and Japanese put no spaces between words.
     spaced = character.isalnum() and unicodedata.east_asian_width(character) != "W"
-    return of_word * spaced + of_number * character.isdecimal()
+    word_boundary = of_word if spaced else ""
+    number_boundary = of_number if character.isdecimal() else ""
+    return word_boundary + number_boundary
 
 
 def _texts(

@@ -13,5 +13,5 @@ def noise(episodes: list[gh.Episode], std: NonNegativeFloat = 0.05) -> list[floa
 
     It is seeded by the group's task and replies, so a run repeats.
     """
-    dice = random.Random(ascii([(str(episode.task.id), episode.reply) for episode in episodes]))
-    return [dice.gauss(0, std) for _ in episodes]
+    rng = random.Random(ascii([(str(episode.task.id), episode.reply) for episode in episodes]))
+    return [rng.gauss(0, std) for _ in episodes]

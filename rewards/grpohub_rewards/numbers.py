@@ -8,7 +8,8 @@ from pydantic import NonNegativeFloat
 import grpohub as gh
 from grpohub_rewards.tags import answer_in, expected_of
 
-MOST_CHARACTERS, LARGEST_EXPONENT = 1000, 1000
+MAX_CHARACTERS = 1000
+LARGEST_EXPONENT = 1000
 
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+)?"
 # After a word or a number, a hyphen is no minus sign.
@@ -46,9 +47,11 @@ def _plain(text: str) -> str:
 
 def _value(match: re.Match[str] | None) -> Fraction | None:
     """Exact, so that long integers differ in their last digit. None if it is too large to hold."""
-    if match is None or len(match[0]) > MOST_CHARACTERS:
+    if match is None or len(match[0]) > MAX_CHARACTERS:
         return None
     if any(int(power) > LARGEST_EXPONENT for power in re.findall(r"[eE][-+]?(\d+)", match[0])):
         return None
-    above, below = (Fraction(part.replace(",", "")) for part in (match[2], match[3] or "1"))
-    return (-above if match[1] else above) / below if below else None
+    numerator, denominator = (
+        Fraction(part.replace(",", "")) for part in (match[2], match[3] or "1")
+    )
+    return (-numerator if match[1] else numerator) / denominator if denominator else None

@@ -22,7 +22,8 @@ class Regex:
             compiled = regex.compile(pattern, regex.IGNORECASE if ignore_case else 0)
         except regex.error as error:
             raise gh.UsageError(f"the pattern {pattern!r} is not valid: {error}.") from error
-        self._match, self._tag = compiled.fullmatch if full else compiled.search, tag
+        self._match = compiled.fullmatch if full else compiled.search
+        self._tag = tag
 
     def __call__(self, episode: gh.Episode) -> float:
         given = answer_in(episode.reply, self._tag)

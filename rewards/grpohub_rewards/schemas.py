@@ -11,7 +11,8 @@ import referencing
 import grpohub as gh
 from grpohub_rewards.tags import answer_in
 
-SECONDS, MEMORY = 2.0, 2**29
+SECONDS = 2.0
+MEMORY = 2**29
 
 _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
@@ -24,7 +25,8 @@ class JsonSchema:
     """
 
     def __init__(self, schema: dict[str, Any] | str | None = None, tag: str = "") -> None:
-        self._schema, self._tag = None if schema is None else _checked(schema), tag
+        self._schema = None if schema is None else _checked(schema)
+        self._tag = tag
         # A reply can keep one of the schema's patterns backtracking for ever.
         self._fits = gh.isolated(_fits, SECONDS, MEMORY)
         self.concurrency = vars(self._fits)["concurrency"]

@@ -32,7 +32,8 @@ class Math:
         self.concurrency = vars(self._equal)["concurrency"]
 
     def __call__(self, episode: gh.Episode) -> float:
-        expected, given = expected_of(episode), answer_in(episode.reply, self._tag)
+        expected = expected_of(episode)
+        given = answer_in(episode.reply, self._tag)
         if re.fullmatch(r"-?[\d.]+e[-+]?\d{1,3}", expected):  # in LaTeX, that e is Euler's number
             expected = f"{Decimal(expected):f}"
         try:

@@ -10,7 +10,8 @@ def answer_in(reply: str, tag: str) -> str | None:
     """
     if not tag:
         return reply.strip()
-    opening, closing = f"<{tag}>", f"</{tag}>"
+    opening = f"<{tag}>"
+    closing = f"</{tag}>"
     inside, closed, _ = reply.partition(opening)[2].partition(closing)
     once = reply.count(opening) == reply.count(closing) == 1
     return inside.strip() if closed and once else None

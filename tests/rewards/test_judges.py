@@ -17,14 +17,16 @@ from letters import Letters
 KEY = "sk-never-to-be-shown"
 
 
-def completion(text, *rivals):
-    """Each of `rivals` maps one token's rivals to probabilities; the first was chosen."""
+def completion(text, *top_tokens):
+    """Each of `top_tokens` maps one position's top tokens to probabilities, chosen first."""
 
     def entry(token, chances):
         return {"token": token, "logprob": math.log(chances[token])}
 
-    tokens = [entry(next(iter(c)), c) | {"top_logprobs": [entry(t, c) for t in c]} for c in rivals]
-    logprobs = {"content": tokens} if rivals else None
+    tokens = [
+        entry(next(iter(c)), c) | {"top_logprobs": [entry(t, c) for t in c]} for c in top_tokens
+    ]
+    logprobs = {"content": tokens} if top_tokens else None
     return 200, {"choices": [{"message": {"content": text}, "logprobs": logprobs}]}
 
 
@@ -234,7 +236,7 @@ def likes_larger_numbers_and_the_first_place(text):
     return completion("A", {"A": chance, "B": 1 - chance})
 
 
-def test_a_round_robin_in_both_orders_cancels_a_liking_for_one_place(server):
+def test_a_round_robin_in_both_orders_cancels_position_bias(server):
     server.answer = likes_larger_numbers_and_the_first_place
     scores = server.judge("pairwise-judge")([episode(reply) for reply in ("2", "3", "", "1")])
     # The larger of a pair wins (0.9 + 0.7) / 2, and all beat the empty reply.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pydantic import FiniteFloat
 
 import grpohub as gh
-from grpohub_rewards.judges.panel import AS_DATA, Panel, delimited, filled, prompt_of
+from grpohub_rewards.judges.base import AS_DATA, BaseJudge, delimited, filled, prompt_of
 from grpohub_rewards.judges.verdicts import Picture, Prompt, TooLong, check_verdicts
 
 YES_OR_NO = {"Yes": 1.0, "No": 0.0}
@@ -14,7 +14,7 @@ ONE_TO_FIVE = {str(grade): (grade - 1) / 4 for grade in range(1, 6)}
 
 @gh.reward
 @dataclass(kw_only=True, eq=False)
-class Judge(Panel):
+class Judge(BaseJudge):
     """A model's verdict on the reply, or on the attached picture `image`.
 
     The score is the mean of the `verdicts`' scores, weighted by their probabilities. A Yes to the
@@ -33,11 +33,13 @@ class Judge(Panel):
             self.question = f"Does the {subject} do what the task asks?"
             if graded:
                 self.question = f"What grade does the {subject} earn by this rubric?"
-            self.question = "The task: {prompt}\n" * bool(self.image) + self.question
+            if self.image:
+                self.question = "The task: {prompt}\n" + self.question
         self._connect(list(self._scores), list(YES_OR_NO) if self.veto else ())
 
     def __call__(self, episode: gh.Episode) -> float | None:
-        task, lowest = episode.task, min(self._scores.values())
+        task = episode.task
+        lowest = min(self._scores.values())
         instruction = self._instruction(self.question, task, names := list(self._scores))
         if (candidate := self._candidate(episode)) is None:
             return lowest
@@ -47,10 +49,10 @@ class Judge(Panel):
                 veto = self._ask(_prompt(task, candidate, question), list(YES_OR_NO))
                 if veto is None or veto["Yes"] > 0.5:
                     return None if veto is None else lowest
-            chances = self._ask(_prompt(task, candidate, instruction), names)
+            probs = self._ask(_prompt(task, candidate, instruction), names)
         except TooLong:
             return lowest
-        return None if chances is None else sum(p * self._scores[v] for v, p in chances.items())
+        return None if probs is None else sum(p * self._scores[v] for v, p in probs.items())
 
 
 def _prompt(task: gh.Task, candidate: str | Picture, instruction: str) -> Prompt:

@@ -8,12 +8,12 @@ from typing import Any
 
 import grpohub as gh
 from grpohub_rewards.judges.verdicts import (
-    Chances,
     JudgeFailed,
     Picture,
     Prompt,
     Token,
     TooLong,
+    VerdictProbs,
     from_reply,
 )
 
@@ -31,7 +31,7 @@ class Endpoint:
         self.concurrency = concurrency
         self._slots = threading.Semaphore(concurrency)
 
-    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> Chances:
+    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
         try:
             return from_reply(*self._complete(prompt), verdicts)
         except gh.ChatClient.Error as error:

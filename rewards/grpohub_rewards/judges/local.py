@@ -14,16 +14,16 @@ from PIL import Image
 
 import grpohub as gh
 from grpohub_rewards.judges.verdicts import (
-    Chances,
     JudgeFailed,
     Picture,
     Prompt,
     TooLong,
-    from_rivals,
+    VerdictProbs,
+    from_top_tokens,
 )
 
-RIVALS = 100
-MOST_BLANKS = 3
+TOP_K = 100
+MAX_BLANKS = 3
 
 
 class LocalJudge:
@@ -31,22 +31,25 @@ class LocalJudge:
 
     concurrency = 1
 
-    def __init__(self, name: str, sees: bool, device: str) -> None:
-        self._name, self._lock = name, threading.Lock()
+    def __init__(self, name: str, multimodal: bool, device: str) -> None:
+        self._name = name
+        self._lock = threading.Lock()
         transformers.logging.disable_progress_bar()
         auto = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
-        if not sees:
+        if not multimodal:
             auto = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
         try:
-            place = _device(device)
-            fast = place.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-            dtype = torch.bfloat16 if fast else torch.float32
+            torch_device = _device(device)
+            has_bf16 = torch_device.type == "cuda" and torch.cuda.is_bf16_supported(
+                including_emulation=False
+            )
+            dtype = torch.bfloat16 if has_bf16 else torch.float32
             self._model = auto[0].from_pretrained(name, dtype=dtype, trust_remote_code=False)
-            self._model.to(place).eval()
+            self._model.to(torch_device).eval()
             self._processor = auto[1].from_pretrained(name, trust_remote_code=False)
         except Exception as error:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            kind = "a model that takes images and text" if sees else "a causal language model"
+            kind = "a model that takes images and text" if multimodal else "a causal language model"
             raise gh.UsageError(
                 f"the judge {name!r} could not be loaded: {cause[:300]}\nIts `model` is {kind}, "
                 "on the Hugging Face hub or in a folder; for a server's model, set `url` too."
@@ -55,7 +58,8 @@ class LocalJudge:
             raise gh.UsageError(
                 f"the judge {name!r} has no chat template; choose an instruct model."
             )
-        self._sees, self._tokenizer = sees, getattr(self._processor, "tokenizer", self._processor)
+        self._multimodal = multimodal
+        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
         images = getattr(self._processor, "image_processor", None)
         if images is not None and hasattr(images, "do_image_splitting"):
             images.do_image_splitting = False  # tiles multiply the cost, and add nothing here
@@ -67,7 +71,7 @@ class LocalJudge:
             self._model.base_model.get_image_features = functools.partial(self._encoded, encode)
 
     def _encoded(self, encode: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """Encoding a picture is most of a call, and a second question about it need not."""
+        """Image features, cached across questions because encoding takes most of a call."""
         if self._features is None:
             self._features = encode(*arguments, **options)
         return copy.deepcopy(self._features)
@@ -84,50 +88,53 @@ class LocalJudge:
     def _is_whole(self, tokens: list[str], verdict: str) -> bool:
         return self._tokenizer.convert_tokens_to_string(tokens[-1:]).strip() == verdict
 
-    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> Chances:
+    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
         with self._lock:
             if (pictures := [p for p in prompt if isinstance(p, Picture)]) != self._pictures:
-                self._pictures, self._features = pictures, None
+                self._pictures = pictures
+                self._features = None
             try:
-                rivals = self._first_word(self._inputs(prompt))
+                top_tokens = self._first_word(self._inputs(prompt))
             except TooLong:
                 raise
             except Exception as error:
                 raise JudgeFailed(f"{type(error).__name__}: {error}") from error
-        if (chances := from_rivals(rivals, verdicts)) is None:
-            raise JudgeFailed(f"it would say {rivals[0][0]!r}, and none of {list(verdicts)}")
-        return chances
+        if (probs := from_top_tokens(top_tokens, verdicts)) is None:
+            raise JudgeFailed(f"it would say {top_tokens[0][0]!r}, and none of {list(verdicts)}")
+        return probs
 
     def _inputs(self, prompt: Prompt) -> Any:
         parts = [
             {"type": "image", "image": Image.open(io.BytesIO(part.data)).convert("RGB")}
             if isinstance(part, Picture)
-            else {"type": "text", "text": self._inert(part)}
+            else {"type": "text", "text": self._escape_controls(part)}
             for part in prompt
         ]
-        content = parts if self._sees else self._inert("".join(map(str, prompt)))
+        content = parts if self._multimodal else self._escape_controls("".join(map(str, prompt)))
         inputs = self._processor.apply_chat_template(
             [{"role": "user", "content": content}],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-            **({} if self._sees else {"enable_thinking": False}),
+            **({} if self._multimodal else {"enable_thinking": False}),
         )
-        room = getattr(self._model.config.get_text_config(), "max_position_embeddings", None)
-        if room and inputs["input_ids"].shape[1] + MOST_BLANKS >= room:
+        context_length = getattr(
+            self._model.config.get_text_config(), "max_position_embeddings", None
+        )
+        if context_length and inputs["input_ids"].shape[1] + MAX_BLANKS >= context_length:
             raise TooLong
         return inputs.to(self._model.device)
 
-    def _inert(self, text: str) -> str:
+    def _escape_controls(self, text: str) -> str:
         """A zero-width space keeps what looks like a control token from becoming one."""
         return self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
     @torch.inference_mode()
     def _first_word(self, inputs: Any) -> list[tuple[str, float]]:
-        for _ in range(MOST_BLANKS + 1):
+        for _ in range(MAX_BLANKS + 1):
             output = self._model(**inputs, use_cache=True, logits_to_keep=1)
-            top = output.logits[0, -1].float().softmax(-1).topk(RIVALS)
+            top = output.logits[0, -1].float().softmax(-1).topk(TOP_K)
             texts = self._tokenizer.batch_decode(top.indices[:, None].tolist())
             if texts[0].strip():
                 break
@@ -142,6 +149,6 @@ def _device(name: str) -> torch.device:
 
 
 @functools.cache
-def local_judge(name: str, sees: bool, device: str) -> LocalJudge:
+def local_judge(name: str, multimodal: bool, device: str) -> LocalJudge:
     """One copy of a model serves every reward that names it."""
-    return LocalJudge(name, sees, device)
+    return LocalJudge(name, multimodal, device)

@@ -9,7 +9,7 @@ from multiprocessing.pool import ThreadPool
 from pydantic import PositiveInt
 
 import grpohub as gh
-from grpohub_rewards.judges.panel import AS_DATA, Panel, delimited, prompt_of
+from grpohub_rewards.judges.base import AS_DATA, BaseJudge, delimited, prompt_of
 from grpohub_rewards.judges.verdicts import Picture, Prompt, TooLong
 
 VERDICTS = ("A", "B")
@@ -19,10 +19,10 @@ Candidate = str | Picture
 
 @gh.group_reward
 @dataclass(kw_only=True, eq=False)
-class PairwiseJudge(Panel):
+class PairwiseJudge(BaseJudge):
     """Each episode's chance of winning against the others of its group, from 0 to 1.
 
-    Every pair is shown in both orders, which cancels a liking for one place. A group's mean stays
+    Every pair is shown in both orders, which cancels position bias. A group's mean stays
     near 0.5, so track another reward to see progress.
     """
 
@@ -32,7 +32,8 @@ class PairwiseJudge(Panel):
         if not self.question:
             subject = "image" if self.image else "reply"
             self.question = f"Which {subject} does better what the task asks?"
-            self.question = "The task: {prompt}\n" * bool(self.image) + self.question
+            if self.image:
+                self.question = "The task: {prompt}\n" + self.question
         self._connect(VERDICTS)
         # One group at a time fills the back end, and none spends its time limit waiting.
         self.concurrency = 1
@@ -43,26 +44,28 @@ class PairwiseJudge(Panel):
         task = episodes[0].task
         instruction = self._instruction(self.question, task, VERDICTS)
         candidates = [self._candidate(episode) for episode in episodes]
-        # Seated by content, so that the order of a group does not choose its pairs.
+        # Candidates are sorted by content hash, so a group's order does not decide its pairs.
         present = sorted(
             (n for n, candidate in enumerate(candidates) if candidate is not None),
             key=lambda n: hashlib.sha256(ascii(candidates[n]).encode()).digest(),
         )
         pairs = [(present[a], present[b]) for a, b in _pairs(len(present), self.max_pairs)]
 
-        def play(pair: tuple[int, int]) -> float | None:
+        def compare(pair: tuple[int, int]) -> float | None:
             first, second = (candidates[n] or "" for n in pair)
             return self._first_wins(task, first, second, instruction)
 
         # Its threads are daemons, unlike an executor's, so a server that hangs holds no exit up.
         with ThreadPool(self._backend.concurrency) as pool:
-            outcomes = pool.map(play, pairs, chunksize=1)
+            outcomes = pool.map(compare, pairs, chunksize=1)
         results: dict[int, list[float]] = {n: [] for n in present}
         for (first, second), outcome in zip(pairs, outcomes, strict=True):
             if outcome is not None:
                 results[first].append(outcome)
                 results[second].append(1 - outcome)
-        return [_share(results.get(n), len(present), len(episodes)) for n in range(len(episodes))]
+        return [
+            _win_rate(results.get(n), len(present), len(episodes)) for n in range(len(episodes))
+        ]
 
     def _first_wins(
         self, task: gh.Task, first: Candidate, second: Candidate, instruction: str
@@ -70,26 +73,26 @@ class PairwiseJudge(Panel):
         if first == second:
             return 0.5
         try:
-            forth = self._ask(_prompt(task, first, second, instruction), VERDICTS)
-            back = forth and self._ask(_prompt(task, second, first, instruction), VERDICTS)
+            in_order = self._ask(_prompt(task, first, second, instruction), VERDICTS)
+            swapped = in_order and self._ask(_prompt(task, second, first, instruction), VERDICTS)
         except TooLong:
             sizes = [len(text) if isinstance(text, str) else 0 for text in (first, second)]
             return 0.5 if sizes[0] == sizes[1] else float(sizes[0] < sizes[1])
-        return (forth["A"] + back["B"]) / 2 if forth and back else None
+        return (in_order["A"] + swapped["B"]) / 2 if in_order and swapped else None
 
 
-def _pairs(count: int, most: int) -> Iterator[tuple[int, int]]:
-    """Neighbours on a ring, then those two apart, and so on: whole rounds, and at least one."""
+def _pairs(count: int, pairs_left: int) -> Iterator[tuple[int, int]]:
+    """Neighbours on a ring, then those two apart, and so on: whole rings only, and at least one."""
     for distance in range(1, count // 2 + 1):
         starts = range(count // 2 if 2 * distance == count else count)
-        most -= len(starts)
-        if most < 0 and distance > 1:
+        pairs_left -= len(starts)
+        if pairs_left < 0 and distance > 1:
             return
         yield from ((start, (start + distance) % count) for start in starts)
 
 
-def _share(results: list[float] | None, present: int, size: int) -> float | None:
-    """An episode with nothing to judge loses to all the others."""
+def _win_rate(results: list[float] | None, present: int, size: int) -> float | None:
+    """An episode's win rate. One with nothing to judge loses to all the others."""
     if results is None:
         return 0.0
     if present == 1:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import grpohub as gh
 
-LEAST_MASS = 0.01
+MIN_MASS = 0.01
 """A judge that gives all verdicts together less than this is not answering the question."""
 
 _DECORATION = re.compile(r"[*_`#\"'()\[\]]")
@@ -23,12 +23,12 @@ class Picture:
 Prompt = tuple[str | Picture, ...]
 """The parts of one user message."""
 
-Chances = dict[str, float]
+VerdictProbs = dict[str, float]
 """Each verdict's probability."""
 
 
 class JudgeFailed(Exception):
-    """No verdict was had. The message holds no secret."""
+    """The judge gave no verdict. The message holds no secret."""
 
 
 class TooLong(Exception):
@@ -38,13 +38,13 @@ class TooLong(Exception):
 class Backend(Protocol):
     concurrency: int
 
-    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> Chances: ...
+    def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs: ...
 
 
 @dataclass(frozen=True)
 class Token:
     text: str
-    rivals: Sequence[tuple[str, float]] = field(default_factory=list)
+    top_tokens: Sequence[tuple[str, float]] = field(default_factory=list)
     """The likeliest tokens in its place, with their probabilities."""
 
 
@@ -58,14 +58,18 @@ def check_verdicts(scores: Mapping[str, float]) -> None:
         )
 
 
-def from_rivals(rivals: Sequence[tuple[str, float]], verdicts: Sequence[str]) -> Chances | None:
+def from_top_tokens(
+    top_tokens: Sequence[tuple[str, float]], verdicts: Sequence[str]
+) -> VerdictProbs | None:
     """The verdicts' probabilities among themselves, whatever their case or leading space."""
-    mass = {v: sum(p for text, p in rivals if _bare(text) == v.casefold()) for v in verdicts}
+    mass = {v: sum(p for text, p in top_tokens if _bare(text) == v.casefold()) for v in verdicts}
     total = sum(mass.values())
-    return {v: p / total for v, p in mass.items()} if total >= LEAST_MASS else None
+    return {v: p / total for v, p in mass.items()} if total >= MIN_MASS else None
 
 
-def from_reply(text: str, tokens: Sequence[Token], whole: bool, verdicts: Sequence[str]) -> Chances:
+def from_reply(
+    text: str, tokens: Sequence[Token], whole: bool, verdicts: Sequence[str]
+) -> VerdictProbs:
     """A labelled last line counts first, then the opening, then a last line of the verdict alone.
 
     The end of a reply that is not `whole` means nothing.
@@ -85,9 +89,9 @@ def from_reply(text: str, tokens: Sequence[Token], whole: bool, verdicts: Sequen
     spoken = [token for token in tokens if _bare(token.text) == found[1]]
     # After a thinking block, the first of several mentions need not be the verdict.
     if spoken and not (found is opening and thought and len(spoken) > 1):
-        chances = from_rivals(spoken[0 if found is opening else -1].rivals, verdicts)
-        if chances is not None:
-            return chances
+        probs = from_top_tokens(spoken[0 if found is opening else -1].top_tokens, verdicts)
+        if probs is not None:
+            return probs
     return {verdict: float(verdict == known[found[1]]) for verdict in verdicts}
 
 

@@ -46,12 +46,12 @@ def test_the_right_drawing_wins_and_its_words_earn_no_more_than_a_blank():
         "text": f'<svg><text y="50">{wanted}</text></svg>',
         "path": words_as_a_path(wanted),
     }
-    played = {name: gh.play("svg", task(wanted), [reply]) for name, reply in replies.items()}
-    score = {name: episode.reward for name, episode in played.items()}
+    episodes = {name: gh.play("svg", task(wanted), [reply]) for name, reply in replies.items()}
+    score = {name: episode.reward for name, episode in episodes.items()}
     assert score["right"] > 0.5 > 0.1 > max(score["colour"], score["shape"])
     assert score["text"] == score["path"] == score["blank"] == 0
     # It is the veto that stops the path: without it the judge is fooled.
-    assert gh.get_reward("judge", image="drawing", question=QUESTION)(played["path"]) > 0.3
+    assert gh.get_reward("judge", image="drawing", question=QUESTION)(episodes["path"]) > 0.3
 
 
 @pytest.mark.long
@@ -59,7 +59,7 @@ def test_a_local_judges_score_is_the_models_own_probability():
     import torch
     import transformers
 
-    from grpohub_rewards.judges.panel import IMAGE_JUDGE
+    from grpohub_rewards.judges.base import IMAGE_JUDGE
 
     figure = Figure("red", "circle")
     judge = gh.get_reward(
@@ -82,22 +82,22 @@ def test_a_local_judges_score_is_the_models_own_probability():
 
 @pytest.mark.slow
 def test_the_judge_ranks_the_right_scene_first_in_nine_of_ten_cases():
-    judge, dice = (
+    judge, rng = (
         gh.get_reward("judge", **gh.make("svg").rewards["judge"].options),
         random.Random(0),
     )
     unvetoed = gh.get_reward("judge", image="drawing", question=QUESTION)
-    rivals = {
+    top_tokens = {
         figure: [
-            figure._replace(colour=dice.choice([c for c in COLOURS if c != figure.colour])),
-            figure._replace(shape=dice.choice([s for s in SHAPES if s != figure.shape])),
+            figure._replace(colour=rng.choice([c for c in COLOURS if c != figure.colour])),
+            figure._replace(shape=rng.choice([s for s in SHAPES if s != figure.shape])),
         ]
         for figure in EVERY
     }
     # By picture, so that each is encoded once.
-    cases = sorted((shown, asked) for asked in EVERY for shown in (asked, *rivals[asked]))
+    cases = sorted((shown, asked) for asked in EVERY for shown in (asked, *top_tokens[asked]))
     score = {(shown, asked): judge(pictured(asked, png_of(shown))) for shown, asked in cases}
     blank = {figure: unvetoed(pictured(figure, png_of())) for figure in EVERY}
-    lost = [f for f in EVERY if score[f, f] <= max(blank[f], *(score[r, f] for r in rivals[f]))]
+    lost = [f for f in EVERY if score[f, f] <= max(blank[f], *(score[r, f] for r in top_tokens[f]))]
     print(f"right in {len(EVERY) - len(lost)} of {len(EVERY)}; wrong in {list(map(str, lost))}")
     assert len(lost) <= 4
