@@ -15,7 +15,7 @@ def test_it_is_built_with_or_without_options():
     assert (Countup().config.stride, Countup(Countup.Config(stride=2)).config.stride) == (1, 2)
 
 
-def test_reset_takes_the_given_task_or_draws_a_training_task_by_the_seed():
+def test_reset_takes_the_given_task_or_samples_a_training_task_by_the_seed():
     env, task = Countup(), gh.Task("x", "What follows 500?", data={"start": 500})
     assert env.reset(options={"task": task}) == (task.prompt, {})
     assert env.reset(seed=1) == env.reset(seed=1) != env.reset(seed=2)

@@ -16,7 +16,7 @@ call = gh.ToolEnv.write_call
 RIGHT = call("submit", answer=3)
 
 
-def play(*replies, **attributes):
+def run_replies(*replies, **attributes):
     return gh.play(type("Variant", (Calculator,), attributes)(), TASK, replies)
 
 
@@ -45,7 +45,9 @@ def test_schemas_come_from_hints_and_docstrings():
 
 
 def test_several_calls_run_in_order_until_one_ends_the_episode():
-    episode = play(f"First {call('add', numbers=[1, '2'])} then {RIGHT}{call('add', numbers=[])}")
+    episode = run_replies(
+        f"First {call('add', numbers=[1, '2'])} then {RIGHT}{call('add', numbers=[])}"
+    )
     assert (episode.stop, episode.reward) == ("terminated", 1)
     assert results(episode) == ['{"sum":3,"note":""}', "Done."]
     assistant, first, second = episode.messages[1:]
@@ -75,7 +77,7 @@ def test_several_calls_run_in_order_until_one_ends_the_episode():
     ids=range(12),
 )
 def test_a_bad_call_goes_back_to_the_model_and_is_counted(reply, complaint):
-    episode = play(reply, RIGHT)
+    episode = run_replies(reply, RIGHT)
     assert results(episode)[0].startswith("Error: ") and complaint in results(episode)[0]
     assert (episode.reward, episode.metrics) == (1, {"tool_calls": 2, "tool_errors": 1})
 
@@ -86,20 +88,25 @@ def test_any_text_survives_as_an_argument(text):
 
 
 def test_any_other_exception_is_the_environments_failure():
-    episode = play(RIGHT, submit=lambda self, answer: 1 / 0)
+    episode = run_replies(RIGHT, submit=lambda self, answer: 1 / 0)
     assert (episode.stop, episode.reward) == ("error", None)
 
 
 def test_limits_on_calls_and_on_result_size():
     add = call("add", numbers=[1], note="x" * 100)
-    episode = play(add * 50, add * 2, RIGHT, max_calls_per_turn=2, max_calls=3, max_result_chars=60)
+    episode = run_replies(
+        add * 50, add * 2, RIGHT, max_calls_per_turn=2, max_calls=3, max_result_chars=60
+    )
     assert (episode.stop, episode.metrics) == ("truncated", {"tool_calls": 3, "tool_errors": 2})
     assert ["characters cut" in text for text in results(episode)] == [1, 1, 0, 1, 0]
 
 
 def test_a_reply_without_a_call_ends_the_episode_unless_on_reply_answers():
-    assert (play("three", RIGHT).stop, play("three", RIGHT).reward) == ("terminated", 0)
-    episode = play("three", RIGHT, on_reply=lambda self, text: f"Submit {text}.")
+    assert (run_replies("three", RIGHT).stop, run_replies("three", RIGHT).reward) == (
+        "terminated",
+        0,
+    )
+    episode = run_replies("three", RIGHT, on_reply=lambda self, text: f"Submit {text}.")
     assert (episode.messages[2]["content"], episode.reward) == ("Submit three.", 1)
 
 
@@ -109,12 +116,12 @@ def test_tools_may_be_async():
         await asyncio.sleep(seconds)
         return "waited"
 
-    episode = play(call("wait", seconds=0) + RIGHT, wait=wait)
+    episode = run_replies(call("wait", seconds=0) + RIGHT, wait=wait)
     assert (results(episode), episode.reward) == (["waited", "Done."], 1)
 
 
 def test_using_up_the_calls_does_not_escape_on_end():
-    episode = play(call("add", numbers=[1]), max_calls=1, on_end=lambda self, stop: -1.0)
+    episode = run_replies(call("add", numbers=[1]), max_calls=1, on_end=lambda self, stop: -1.0)
     assert (episode.stop, episode.reward) == ("truncated", -1)
 
 
@@ -125,13 +132,13 @@ def test_numbers_must_be_finite_and_within_their_field(value):
         self.end(reward=x)
 
     bad = f'<tool_call>{{"name": "guess", "arguments": {{"x": {value}}}}}</tool_call>'
-    episode = play(bad, call("guess"), guess=guess)
+    episode = run_replies(bad, call("guess"), guess=guess)
     assert (episode.reward, episode.metrics["tool_errors"]) == (5, 1)
 
 
 def test_a_subclass_may_use_any_private_name_but_no_public_one_for_a_tool():
-    assert play(RIGHT, _answer="3", _count=0, _step=1, _calls=None).reward == 1
+    assert run_replies(RIGHT, _answer="3", _count=0, _step=1, _calls=None).reward == 1
     with pytest.raises(gh.UsageError, match="cannot be called 'close'"):
-        play(RIGHT, close=gh.tool(lambda self: None))
+        run_replies(RIGHT, close=gh.tool(lambda self: None))
     with pytest.raises(gh.UsageError, match="ordinary method"):
-        play(RIGHT, double=staticmethod(gh.tool(lambda x: 2 * x)))
+        run_replies(RIGHT, double=staticmethod(gh.tool(lambda x: 2 * x)))

@@ -15,7 +15,7 @@ ROWS = ["@#G.", "....", "X...", "...."]
 TASK = gh.Task("1", "?", data={"rows": ROWS})
 
 
-def play(moves, **options):
+def run_replies(moves, **options):
     return gh.play(gh.make("gridworld", **options), TASK, moves.split())
 
 
@@ -58,31 +58,37 @@ def test_evaluation_grids_never_appear_in_training():
 
 def test_rewards_equal_values_worked_by_hand():
     detour = "right hello down right right up"
-    assert play(detour).step_rewards == pytest.approx([-0.1, -0.1, 0.23, 0.23, 0.23, 1.23])
-    assert play(detour, reward="sparse").step_rewards == [0, -0.1, 0, 0, 0, 1]
-    assert play(detour).metrics == {
+    assert run_replies(detour).step_rewards == pytest.approx([-0.1, -0.1, 0.23, 0.23, 0.23, 1.23])
+    assert run_replies(detour, reward="sparse").step_rewards == [0, -0.1, 0, 0, 0, 1]
+    assert run_replies(detour).metrics == {
         "success": 1,
         "hazard": 0,
         "unreadable": 1,
         "steps_over_optimum": 2,
     }
-    assert play("down up").step_rewards == pytest.approx([0.23, -0.27])
-    assert (play("down down up").step_rewards[1:], play("down down").metrics["hazard"]) == ([-1], 1)
+    assert run_replies("down up").step_rewards == pytest.approx([0.23, -0.27])
+    assert (
+        run_replies("down down up").step_rewards[1:],
+        run_replies("down down").metrics["hazard"],
+    ) == ([-1], 1)
 
 
 def test_only_the_first_move_of_a_reply_counts():
-    assert play("Down,right,right,up upward").step_rewards == pytest.approx([0.23, -0.1])
+    assert run_replies("Down,right,right,up upward").step_rewards == pytest.approx([0.23, -0.1])
 
 
 def test_views_tell_what_is_there():
-    assert play("up").messages[-1]["content"] == "Goal: 2 right. Wall: right."
-    assert play("down").messages[-1]["content"] == "Goal: 2 right, 1 up. Hazard: down."
-    assert play("down", view="map").messages[-1]["content"] == ". # G .\n@ . . .\nX . . .\n. . . ."
+    assert run_replies("up").messages[-1]["content"] == "Goal: 2 right. Wall: right."
+    assert run_replies("down").messages[-1]["content"] == "Goal: 2 right, 1 up. Hazard: down."
+    assert (
+        run_replies("down", view="map").messages[-1]["content"]
+        == ". # G .\n@ . . .\nX . . .\n. . . ."
+    )
 
 
 @pytest.mark.parametrize("moves", ["down right right up", "down right left right left right"])
 def test_a_picture_of_the_path_is_attached_however_it_ends(moves):
-    data, media_type = play(moves).attachments["path"]
+    data, media_type = run_replies(moves).attachments["path"]
     picture = Image.open(io.BytesIO(data))
     on_path, off_path = picture.getpixel((32, 48)), picture.getpixel((112, 112))
     assert (media_type, on_path, off_path) == ("image/png", (0x1F, 0x6F, 0xEB), (255, 255, 255))

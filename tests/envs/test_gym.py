@@ -9,28 +9,28 @@ import grpohub as gh
 
 @pytest.mark.filterwarnings("ignore:.*(spec|space)")
 @pytest.mark.parametrize("name", ["FrozenLake-v1", "Taxi-v4", "CartPole-v1", "Blackjack-v1"])
-def test_games_keep_gymnasiums_contract_in_text(name):
+def test_environments_keep_gymnasiums_contract_in_text(name):
     check_env(gh.make(f"gym:{name}"))
 
 
-def test_taxi_gives_the_rewards_of_the_game_itself():
+def test_taxi_gives_the_rewards_of_the_wrapped_environment():
     env = gh.make("gym:Taxi-v4")
-    task, game = env.tasks("eval")[0], gymnasium.make("Taxi-v4")
-    game.reset(seed=task.data["seed"])
+    task, gym_env = env.tasks("eval")[0], gymnasium.make("Taxi-v4")
+    gym_env.reset(seed=task.data["seed"])
     episode = gh.play(env, task, ["Go DOWN", "pickup!", "sideways", "left, then up"])
-    first, second, third = (game.step(action)[1] for action in (0, 4, 3))
+    first, second, third = (gym_env.step(action)[1] for action in (0, 4, 3))
     assert episode.step_rewards == [first, second, -11, third]
     assert episode.messages[0]["content"] == task.prompt
     assert all("\x1b" not in m["content"] for m in episode.messages)
 
 
-def test_frozen_lake_shows_where_the_player_is():
+def test_frozen_lake_shows_where_the_agent_is():
     env = gh.make("gym:FrozenLake-v1", kwargs={"is_slippery": False})
     episode = gh.play(env, env.tasks("train")[0], ["down"])
     assert episode.messages[-1]["content"] == "S F F F\n@ H F H\nF F F H\nH F F G"
 
 
-def test_solve_wins_games_that_publish_their_transitions():
+def test_solve_succeeds_in_environments_that_publish_their_transitions():
     firm = {"env.kwargs.is_slippery": False}
     (lake, *_) = gh.evaluate("gym:FrozenLake-v1", solve=True, settings=firm).episodes
     assert (lake.reward, len(lake.step_rewards)) == (1, 6)
@@ -68,7 +68,7 @@ def test_the_adapter_can_be_replaced():
         ("gym:Taxi-v4 --set env.adapter=json:loads", "no subclass"),
     ],
 )
-def test_a_game_that_cannot_be_played_is_refused(arguments, message, cli):
+def test_an_environment_that_cannot_be_run_is_refused(arguments, message, cli):
     result = cli("train", *arguments.split())
     assert (result.code, message in result.err) == (2, True)
 

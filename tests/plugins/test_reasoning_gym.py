@@ -70,7 +70,7 @@ def test_tasks_do_not_depend_on_the_hash_seed():
 
 
 @pytest.mark.slow
-def test_every_task_that_the_readme_does_not_list_loads_plays_and_scores(bridge):
+def test_every_task_that_the_readme_does_not_list_loads_runs_and_scores(bridge):
     listed, working = (FOLDER / "README.md").read_text().partition("## Other tasks")[2], 0
     for name in (name for name in bridge.DATASETS if f"`{name}`" not in listed):
         env = gh.make(f"reasoning-gym:{name}", allow_code=True)

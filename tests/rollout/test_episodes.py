@@ -1,4 +1,4 @@
-"""Playing and scoring, with scripted replies or an environment's own."""
+"""Running and scoring episodes, with scripted replies or an environment's own."""
 
 import asyncio
 import math
@@ -14,7 +14,7 @@ from countup import Countup, distinct
 TASK = gh.Task("5", "What follows 5?", data={"start": 5})
 
 
-def play(replies, **attributes):
+def run_replies(replies, **attributes):
     return gh.play(type("Variant", (Countup,), attributes)(), TASK, replies)
 
 
@@ -38,12 +38,14 @@ def test_an_episode_records_what_happened():
 
 
 def test_an_unclosed_thinking_block_leaves_the_reply_empty():
-    episode = play(["<think>6"])
+    episode = run_replies(["<think>6"])
     assert (episode.reply, episode.reasoning, episode.step_rewards) == ("", "6", [0])
 
 
 def test_the_limit_on_turns_is_recorded_and_scored_with_on_end():
-    episode = play(["6", "7", "8", "9"], on_end=lambda self, stop: -0.5 * (stop == "max_turns"))
+    episode = run_replies(
+        ["6", "7", "8", "9"], on_end=lambda self, stop: -0.5 * (stop == "max_turns")
+    )
     assert (episode.stop, episode.step_rewards) == ("max_turns", [1, 1, 1, -0.5])
     assert episode.reward == pytest.approx(2.6)
 
@@ -57,7 +59,7 @@ def test_metrics_info_and_attachments_reach_the_rewards():
     def look(episode):
         return len(episode.attachments["picture"].data) * episode.info["size"]
 
-    episode = play(["6"], step=step, rewards={"look": gh.Reward(look, weight=0.5)})
+    episode = run_replies(["6"], step=step, rewards={"look": gh.Reward(look, weight=0.5)})
     assert (episode.stop, episode.metrics, episode.reward) == ("truncated", {"found": 1}, 3)
 
 
@@ -84,7 +86,7 @@ def raises(error):
 )
 def test_a_faulty_environment_costs_its_episode_and_is_closed(attributes, cause):
     closed = []
-    episode = play(["6", "7"], close=lambda self: closed.append(1), **attributes)
+    episode = run_replies(["6", "7"], close=lambda self: closed.append(1), **attributes)
     assert (episode.stop, episode.reward, closed) == ("error", None, [1])
     assert cause in episode.error
 
@@ -94,7 +96,9 @@ def test_a_faulty_environment_costs_its_episode_and_is_closed(attributes, cause)
 )
 def test_a_reward_that_fails_is_never_zero(failure):
     def total(**options):
-        return play(["6", "x"], rewards={"env": 1, "bad": gh.Reward(failure, **options)}).reward
+        return run_replies(
+            ["6", "x"], rewards={"env": 1, "bad": gh.Reward(failure, **options)}
+        ).reward
 
     assert (total(), total(weight=0), total(weight=2, on_failure=-1)) == (None, 1, -1)
 
@@ -222,7 +226,7 @@ def test_the_system_message_goes_before_the_environments_own():
     assert messages[1]["role"] == "user"
 
 
-def test_environments_are_closed_when_the_player_fails():
+def test_environments_are_closed_when_the_policy_fails():
     closed = []
     attributes = {"solve": lambda self: None, "close": lambda self: closed.append(self)}
     with pytest.raises(gh.UsageError, match="solve gives no reply"):
@@ -235,7 +239,7 @@ def test_a_metric_that_is_no_number_is_dropped_and_the_episode_kept():
         self.metrics = {"precision": math.nan, "fine": 1}
         return "", 1, True, False, {}
 
-    episode = play(["6"], step=step)
+    episode = run_replies(["6"], step=step)
     assert (episode.metrics, episode.rewards["env"]) == ({"fine": 1}, 1)
 
 
@@ -247,4 +251,4 @@ def test_a_class_reward_is_built_and_called_on_one_thread():
         def __call__(self, episode):
             return self.database.execute("select 2").fetchone()[0]
 
-    assert play(["6"], rewards={"stored": gh.Reward(Stored)}).reward == 2
+    assert run_replies(["6"], rewards={"stored": gh.Reward(Stored)}).reward == 2

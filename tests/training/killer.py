@@ -47,14 +47,14 @@ def wait_until(condition, child):
 
 
 def kill_and_resume(kills, run, arguments):
-    dice, found = random.Random(0), []
+    rng, found = random.Random(0), []
     for number in range(kills):
         child, had = start([*arguments, f"--out={run}"]), lines(run)
         if number % 4:  # else it is killed while it starts
             wait_until(lambda had=had: lines(run) > had, child)
         if number % 4 == 1:
             wait_until(lambda: writing(run), child)
-        time.sleep(dice.uniform(0, 0.002 if number % 4 == 1 else 0.3))
+        time.sleep(rng.uniform(0, 0.002 if number % 4 == 1 else 0.3))
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
         found.append({"lines": lines(run), "writing": writing(run)})

@@ -149,7 +149,7 @@ def test_a_student_learns_from_its_teacher_alone(train):
     assert column(result, "teacher/kl")[-1] < column(result, "teacher/kl")[0] / 2
 
 
-def test_a_teachers_advantage_is_the_gap_in_logprobs_beside_the_rewards(
+def test_a_teachers_advantage_is_the_difference_in_logprobs_beside_the_rewards(
     train, folder_of, trained_on, read_lines
 ):
     teacher = {"model": str(folder_of("qwen3")), "weight": 0.5, "reward_weight": 2}

@@ -48,7 +48,7 @@ def test_the_lag_is_a_bound_and_each_reply_names_its_weights(lag, minibatches, t
     assert max(row["staleness/lag"] for row in result.metrics) > 0
 
 
-def test_the_next_batch_is_played_during_an_update(train, monkeypatch, read_lines):
+def test_the_next_batch_is_rolled_out_during_an_update(train, monkeypatch, read_lines):
     learning, stepped, backward = threading.Event(), threading.Event(), GradientAccumulator.backward
     second = []
 
@@ -98,34 +98,34 @@ def test_without_lockstep_a_stuck_episode_holds_up_no_turn_score_environment_or_
     assert [row["reward/unscored"] for row in result.metrics] == [0, 0]
 
 
-def test_the_limit_on_episodes_in_play_holds_across_batches(train):
-    playing, counts = set(), []
+def test_the_limit_on_episodes_in_flight_holds_across_batches(train):
+    running, counts = set(), []
 
     class Counted(Letters):
         def reset(self, **arguments):
-            playing.add(self)
-            counts.append(len(playing))
+            running.add(self)
+            counts.append(len(running))
             return super().reset(**arguments)
 
         def close(self):
-            playing.discard(self)
+            running.discard(self)
 
     train(Counted, steps=4, settings={**OVERLAP, "sampling.lag": 3, "rollout.concurrency": 12})
-    assert (len(counts), max(counts), playing) == (1 + 4 * 32, 12, set())
+    assert (len(counts), max(counts), running) == (1 + 4 * 32, 12, set())
 
 
 @pytest.mark.parametrize("refill", [False, True])
-def test_a_stop_closes_what_is_in_play_and_resuming_skips_and_repeats_no_task(
+def test_a_stop_closes_what_is_in_flight_and_resuming_skips_and_repeats_no_task(
     refill, train, monkeypatch, read_lines
 ):
-    playing, calls, backward = set(), [], GradientAccumulator.backward
+    running, calls, backward = set(), [], GradientAccumulator.backward
 
     class Many(Letters):
         def tasks(self, split):
             return [gh.Task(str(n), "hello") for n in range(200)]
 
         def reset(self, **arguments):
-            playing.add(self)
+            running.add(self)
             return super().reset(**arguments)
 
         def step(self, action):
@@ -134,7 +134,7 @@ def test_a_stop_closes_what_is_in_play_and_resuming_skips_and_repeats_no_task(
             return observation, reward * bool(int(self.task.id) % 3), *rest
 
         def close(self):
-            playing.discard(self)
+            running.discard(self)
 
     def interrupted(self, *arguments):
         calls.append(1)
@@ -146,11 +146,11 @@ def test_a_stop_closes_what_is_in_play_and_resuming_skips_and_repeats_no_task(
     monkeypatch.setattr(GradientAccumulator, "backward", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(Many, steps=5, out="run", settings=settings)
-    assert not playing and not any("sampler" in thread.name for thread in threading.enumerate())
+    assert not running and not any("sampler" in thread.name for thread in threading.enumerate())
     train(Many, steps=5, out="run", resume=True, settings=settings)
-    played = [task for step in tasks_of("run", read_lines) for task in step]
-    plain = train(Many, steps=1, settings={"eval.every": 0, "batch.prompts": len(played)})
-    assert sorted(played) == sorted(tasks_of(plain.path, read_lines)[0])
+    trained_on = [task for step in tasks_of("run", read_lines) for task in step]
+    plain = train(Many, steps=1, settings={"eval.every": 0, "batch.prompts": len(trained_on)})
+    assert sorted(trained_on) == sorted(tasks_of(plain.path, read_lines)[0])
 
 
 def test_a_fault_of_the_sampler_on_another_thread_stops_the_run(train, monkeypatch):
