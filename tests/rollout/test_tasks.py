@@ -11,7 +11,7 @@ def offering(tasks):
 
 def order(seed, count):
     tasks = TaskOrder(Split(Countup(), "train"), seed, "countup")
-    return [int(tasks.draw(number).task.id) for number in range(count)]
+    return [int(tasks.task(number).task.id) for number in range(count)]
 
 
 def test_each_epoch_is_a_new_shuffle_of_every_task():
@@ -30,7 +30,7 @@ def test_a_huge_lazy_split_is_never_listed():
             return gh.Task(str(index), "?")
 
     split = Split(offering(Endless()), "train")
-    assert int(TaskOrder(split, 0, "x").draw(0).task.id) > 10**9
+    assert int(TaskOrder(split, 0, "x").task(0).task.id) > 10**9
     assert len(held_out(split, 5, 0, "x")) == 5
 
 

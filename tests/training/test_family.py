@@ -211,7 +211,7 @@ def test_refilling_replaces_dropped_groups_with_new_tasks(train, trained_on, rea
 
 def test_refilling_is_bounded_and_stops_when_nothing_ever_varies(train, read_lines):
     batch = {"refill": True, "max_refills": 2, "group_size": 2}
-    with pytest.raises(gh.RunError, match=r"3 steps running, of 12 groups each.*too hard"):
+    with pytest.raises(gh.RunError, match=r"3 steps in a row, of 12 groups each.*too hard"):
         train(rewarded(lambda episode: 0), steps=50, settings={**QUICK, "batch": batch})
 
 

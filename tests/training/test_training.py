@@ -160,7 +160,7 @@ def test_groups_without_signal_are_dropped_and_the_run_says_so(train, trained_on
 
 
 def test_a_run_in_which_nothing_scores_stops_with_the_cause(train):
-    with pytest.raises(gh.RunError, match=r"3 steps running.*has no answer"):
+    with pytest.raises(gh.RunError, match=r"3 steps in a row.*has no answer"):
         train(steps=50, rewards=["similarity"])
 
 
