@@ -109,11 +109,6 @@ def test_only_environments_with_blocking_code_take_threads(monkeypatch):
     assert counts[0] == counts[1] == counts[2] - 50
 
 
-def nap(seconds):
-    time.sleep(seconds)
-    return 1.0
-
-
 def test_waiting_for_an_isolated_worker_does_not_count_against_the_time_limit(monkeypatch):
     monkeypatch.setattr(os, "cpu_count", lambda: 1)
 
@@ -121,10 +116,10 @@ def test_waiting_for_an_isolated_worker_does_not_count_against_the_time_limit(mo
         concurrency = 20
 
         def __init__(self):
-            self.nap = gh.isolated(nap)
+            self.nap = gh.isolated(time.sleep)
 
         def __call__(self, episode):
-            return self.nap(0.15)
+            return self.nap(0.15) or 1
 
     env = type("Env", (Countup,), {"rewards": {"nap": gh.Reward(Napping, timeout=1.5)}})
     assert solve(env).unscored == 0
@@ -133,7 +128,7 @@ def test_waiting_for_an_isolated_worker_does_not_count_against_the_time_limit(mo
 def test_the_time_limit_goes_on_after_that_wait():
     class Napping:
         def __init__(self):
-            self.nap = gh.isolated(nap)
+            self.nap = gh.isolated(time.sleep)
 
         def __call__(self, episode):
             return self.nap(3)
@@ -156,7 +151,7 @@ def test_the_math_reward_uses_all_of_its_workers(monkeypatch):
     from grpohub.api import isolation
 
     monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    everyone = threading.Barrier(isolation.MOST_WORKERS)
+    everyone = threading.Barrier(isolation.MAX_WORKERS)
     monkeypatch.setattr(isolation._Worker, "ready", lambda self: None)
     monkeypatch.setattr(isolation._Worker, "call", lambda *_: everyone.wait(30) >= 0)
 
