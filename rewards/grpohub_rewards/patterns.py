@@ -3,7 +3,7 @@
 import regex
 
 import grpohub as gh
-from grpohub_rewards.tags import answer_in
+from grpohub_rewards.tags import text_for
 
 SECONDS = 1.0
 
@@ -18,6 +18,7 @@ class Regex:
     def __init__(
         self, pattern: str, full: bool = False, tag: str = "", ignore_case: bool = False
     ) -> None:
+        self._pattern = pattern
         try:
             compiled = regex.compile(pattern, regex.IGNORECASE if ignore_case else 0)
         except regex.error as error:
@@ -26,7 +27,7 @@ class Regex:
         self._tag = tag
 
     def __call__(self, episode: gh.Episode) -> float:
-        given = answer_in(episode.reply, self._tag)
+        given = text_for(episode, self._tag, self._pattern)
         try:
             return float(given is not None and bool(self._match(given, timeout=SECONDS)))
         except (TimeoutError, MemoryError):

@@ -14,14 +14,14 @@ from grpohub_rewards.tags import answer_in
 SECONDS = 2.0
 MEMORY = 2**29
 
-_FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
+_CODE_BLOCK = re.compile(r"^ *```(\w*) *\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 
 
 @gh.reward
 class JsonSchema:
     """1 if the reply is JSON that fits `schema`, or else `task.data["schema"]`, and 0 if not.
 
-    The JSON may stand in a code fence. Nothing is fetched for a `$ref`.
+    The JSON may stand in a code fence, with prose around it. Nothing is fetched for a `$ref`.
     """
 
     def __init__(self, schema: dict[str, Any] | str | None = None, tag: str = "") -> None:
@@ -42,9 +42,8 @@ class JsonSchema:
             schema = _checked(episode.task.data["schema"])
         if (given := answer_in(episode.reply, self._tag)) is None:
             return 0.0
-        fenced = _FENCED.fullmatch(given)
         try:
-            return float(self._fits(fenced[1] if fenced else given, schema))
+            return float(self._fits(given, schema))
         except (TimeoutError, MemoryError, ChildProcessError):
             return 0.0
 
@@ -66,11 +65,23 @@ def _fits(text: str, schema: Any) -> bool:
     kind = jsonschema.validators.validator_for(schema)
     validator = kind(schema, registry=referencing.Registry())
     try:
-        return validator.is_valid(json.loads(text, parse_constant=_refuse))
+        return validator.is_valid(json.loads(_unfenced(text), parse_constant=_refuse))
     except (ValueError, OverflowError, RecursionError):
         return False
     except referencing.exceptions.Unresolvable as error:
         raise LookupError(f"the schema's $ref {error.ref!r} is not in the schema") from None
+
+
+def _unfenced(reply: str) -> str:
+    """The last code block of JSON, or the reply itself if it has none."""
+    blocks = [code for tag, code in _CODE_BLOCK.findall(reply) if tag.lower() in ("json", "")]
+    if blocks:
+        return blocks[-1]
+    # Backticks in a reply that is JSON from its start are inside a string.
+    if reply.startswith(("{", "[", '"')) or reply.count("```") < 2:
+        return reply
+    inline = reply.partition("```")[2].rpartition("```")[0]
+    return re.sub(r"(?i)\Ajson", "", inline)
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -4,12 +4,13 @@ import regex
 from pydantic import PositiveInt
 
 import grpohub as gh
-from grpohub_rewards.spelling import composed
+from grpohub_rewards.spelling import UNSPACED, composed
 
-_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 # A run without spaces is cut up, so that it cannot hide its repeats as one long word.
-_UNIT = regex.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]{{1,12}}|\S")
-_PIECE = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^\s{_UNSPACED}]+")
+_UNIT = regex.compile(rf"[{UNSPACED}]|[^\W{UNSPACED}]{{1,12}}|\S")
+_PIECE = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
+_RULE = regex.compile(r"[-=_*|:+ ]{3,}")
+LONGEST_RULE = 400
 _MARKUP = regex.compile(r"```\w*|<\?xml[^<>]*>")
 _AROUND = r"[\p{P}`]{0,3}"
 _WORD = regex.compile(rf"{_AROUND}((?:[\p{{L}}\p{{M}}]{{1,24}}['\u2019/-]?){{1,4}}+){_AROUND}")
@@ -39,8 +40,16 @@ def length(
 @gh.reward
 def repetition(episode: gh.Episode, n: PositiveInt = 3) -> float:
     """Minus the share of runs of `n` words that came before, in the reasoning and the reply."""
-    units = _UNIT.findall(f"{episode.reasoning} {episode.reply}".casefold())
-    return 0.0 - _repeated(units, n)
+    lines = f"{episode.reasoning}\n{episode.reply}".casefold().splitlines()
+    return 0.0 - _repeated([unit for line in lines for unit in _units(line.strip())], n)
+
+
+def _units(line: str) -> list[str]:
+    """The line's words and signs. Markdown's rules and cell borders are layout, and not words."""
+    if len(line) <= LONGEST_RULE and _RULE.fullmatch(line):
+        return [line]
+    is_table_row = "|" in line and "||" not in line and any(map(str.isalnum, line))
+    return _UNIT.findall(line.replace("|", " ") if is_table_row else line)
 
 
 @gh.reward

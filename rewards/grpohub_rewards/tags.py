@@ -2,6 +2,8 @@
 
 import grpohub as gh
 
+THINK = "think"
+
 
 def answer_in(reply: str, tag: str) -> str | None:
     """The text inside the tag, or the whole reply if `tag` is empty.
@@ -17,19 +19,32 @@ def answer_in(reply: str, tag: str) -> str | None:
     return inside.strip() if closed and once else None
 
 
-def expected_of(episode: gh.Episode) -> str:
-    """The task's answer as text. A task without one is no fault of the reply, so this raises."""
-    if episode.task.answer is None:
-        raise ValueError(f"task {episode.task.id!r} has no answer to compare the reply with")
-    return str(episode.task.answer).strip()
+def with_thinking(episode: gh.Episode) -> str:
+    """The last reply with its thinking block, which `episode.reply` leaves out."""
+    written = episode.raw_reply.strip()
+    if not written:
+        block = f"<{THINK}>{episode.reasoning}</{THINK}>" if episode.reasoning else ""
+        return block + episode.reply
+    # Some chat templates open the block themselves, in the prompt.
+    was_opened = written != episode.reply.strip() and not written.startswith(f"<{THINK}>")
+    return f"<{THINK}>{written}" if was_opened else written
+
+
+def text_for(episode: gh.Episode, tag: str, sought: str = "") -> str | None:
+    """The text to grade. It has the thinking block only if `tag` or `sought` asks about that."""
+    asks_for_thinking = tag == THINK or f"{THINK}>" in sought
+    return answer_in(with_thinking(episode) if asks_for_thinking else episode.reply, tag)
 
 
 @gh.reward
 def well_formed(episode: gh.Episode, tag: str = "answer", strict: bool = False) -> float:
     """1 if the reply has one pair of tags with text inside, else 0.
 
-    With `strict`, nothing may stand outside them.
+    With `strict`, nothing may stand outside them. A `think` block must open the reply.
     """
-    reply = episode.reply.strip()
-    alone = reply.startswith(f"<{tag}>") and reply.endswith(f"</{tag}>")
-    return float(bool(answer_in(reply, tag)) and (alone or not strict))
+    reply = (with_thinking(episode) if tag == THINK else episode.reply).strip()
+    opens_reply = reply.startswith(f"<{tag}>")
+    if tag == THINK and not opens_reply:
+        return 0.0
+    is_alone = opens_reply and reply.endswith(f"</{tag}>")
+    return float(bool(answer_in(reply, tag)) and (is_alone or not strict))

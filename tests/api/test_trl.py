@@ -55,6 +55,17 @@ def test_an_entry_point_takes_it_and_none_adds_nothing(install):
         "theirs", "[grpohub.rewards]\nbare = theirs:matches\nfit = theirs:adapted\n", theirs=SOURCE
     )
     assert gh.evaluate("reverse-text", solve=True, rewards=["fit"]).reward == 1
-    assert gh.get_reward("fit")([episode("5")]) == [0]
+    assert gh.get_reward("fit")([episode("5")]) == [None]
     with pytest.raises(gh.UsageError, match=r"written for TRL.*from_trl"):
         gh.evaluate("reverse-text", solve=True, rewards=["bare"])
+
+
+@pytest.mark.parametrize(
+    ("others", "expected"), [({}, None), ({"contains": 0}, None), ({"contains": 2}, 2)]
+)
+def test_none_does_not_apply_and_an_episode_that_no_reward_applies_to_is_unscored(others, expected):
+    never = gh.Reward(gh.from_trl(lambda completions: [None] * len(completions)))
+    env = type("Env", (gh.SingleTurnEnv,), {"rewards": {"never": never, **others}})
+    episode = gh.play(env, TASK, ["4"])
+    assert (episode.reward, episode.rewards["never"]) == (expected, None)
+    assert ("no reward applies" in str(episode.error)) == (expected is None)

@@ -62,7 +62,7 @@ class ChatClient:
     def complete(self, messages: Sequence[Message], fields: Mapping[str, Any]) -> Any:
         """The response's first choice, as the `openai` package gives it.
 
-        `fields` are added to the request's body.
+        `fields` are added to the request's body. Content that comes in parts is joined as text.
         """
         untyped: Any = list(messages)
         try:
@@ -76,7 +76,12 @@ class ChatClient:
             raise self.Error(
                 f"its response is no chat completion: {shown!r}. The URL often ends in /v1."
             )
-        return response.choices[0]
+        choice = response.choices[0]
+        message: Any = getattr(choice, "message", None)
+        if isinstance(getattr(message, "content", None), list):
+            parts = [part for part in message.content if isinstance(part, dict)]
+            message.content = "".join(p.get("text", "") for p in parts if p.get("type") == "text")
+        return choice
 
     def redact(self, text: str) -> str:
         """The text without the key and the URL's credentials, which servers may quote."""

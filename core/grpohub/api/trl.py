@@ -7,6 +7,8 @@ from typing import Any
 from grpohub.api.parts import group_reward
 from grpohub.api.values import Episode, Message
 
+NONE_IS_NOT_APPLICABLE = "__grpohub_none_is_not_applicable__"
+
 
 def from_trl(
     function: Callable[..., Any], conversational: bool | None = None
@@ -15,7 +17,7 @@ def from_trl(
 
     The columns are `answer` and the keys of `task.data`. Prompts and completions are text or
     messages as the task's prompt is, unless `conversational` says which. A None from the function
-    counts as 0, because in TRL it means "does not apply".
+    means "does not apply", as in TRL: the episode is unscored only if no other reward applies.
     """
     parameters = inspect.signature(function).parameters.values()
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -27,14 +29,15 @@ def from_trl(
         return function(**{name: v for name, v in given.items() if takes_all or name in names})
 
     def score(episodes: Sequence[Episode]) -> list[Any]:
-        return _none_to_zero(call(episodes))
+        return list(call(episodes))
 
     async def score_async(episodes: Sequence[Episode]) -> list[Any]:
-        return _none_to_zero(await call(episodes))
+        return list(await call(episodes))
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     adapted: Callable[..., Any] = score_async if is_async else score
     adapted.__doc__ = function.__doc__
+    vars(adapted)[NONE_IS_NOT_APPLICABLE] = True
     return group_reward(adapted)
 
 
@@ -47,10 +50,6 @@ _TRAINER_KWARGS: dict[str, Any] = {
     "log_extra": _ignore_log,
     "log_metric": _ignore_log,
 }
-
-
-def _none_to_zero(values: Any) -> list[Any]:
-    return [0.0 if value is None else value for value in values]
 
 
 def _row(episode: Episode, conversational: bool | None) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from grpohub.api.env import Env
 from grpohub.api.errors import blame
 from grpohub.api.parts import mark_of
 from grpohub.api.tool_env import may_block
+from grpohub.api.trl import NONE_IS_NOT_APPLICABLE
 from grpohub.hub.parts import bind
 from grpohub.rollout.calls import CLOSING_SECONDS, Caller, Fault, submit
 from grpohub.rollout.episode import EpisodeConfig
@@ -55,6 +56,7 @@ def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = Tr
             table=f"{plan.table}rewards.{label}",
             build=functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
             per_group=mark_of(plan.rewards[label]) == "group_reward",
+            none_is_not_applicable=hasattr(plan.rewards[label], NONE_IS_NOT_APPLICABLE),
             weight=table.weight,
             timeout=table.timeout,
             isolate=table.isolate,

@@ -17,7 +17,7 @@ from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite
 from grpohub.rollout.stopwatch import Stopwatch
 
 Outcome = tuple[float | None, str | None]
-"""A reward's value for one episode, and why there is none."""
+"""A reward's value for one episode, and why there is none. Neither, if it does not apply."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class RewardConfig:
     build: Callable[[], Callable[..., Any]]
     """Gives the reward its options."""
     per_group: bool
+    none_is_not_applicable: bool
     weight: float
     timeout: float
     isolate: bool
@@ -59,6 +60,11 @@ class _RewardRunner:
             weakref.finalize(self, other.release)
             self._free.put_nowait(other)
         self._free.put_nowait(first)
+
+    @property
+    def last_failure(self) -> str | None:
+        """Why the reward last returned None, if it says."""
+        return getattr(self._function, "last_failure", None)
 
     async def call(self, argument: Episode | list[Episode]) -> Any:
         """The time limit starts when a caller is free."""
@@ -115,8 +121,11 @@ class Scorer:
         return [outcome for outcomes in results for outcome in outcomes]
 
     def _outcome(self, reward: RewardConfig, value: Any) -> Outcome:
+        if value is None and reward.none_is_not_applicable:
+            return None, None
         if value is None:
-            return None, f"reward {reward.label!r}: it returned None"
+            cause = self._runners[reward.label].last_failure or "it returned None"
+            return None, f"reward {reward.label!r}: {cause}"
         try:
             return finite(value, "its value"), None
         except Fault as fault:
@@ -129,14 +138,18 @@ class Scorer:
         values = {}
         terms = []
         error = None
-        for reward, (value, why) in zip(self._rewards, outcomes, strict=True):
-            if value is None:
+        for reward, (value, cause) in zip(self._rewards, outcomes, strict=True):
+            if cause is not None:
                 value = reward.on_failure
             values[reward.label] = value
-            if value is not None:
+            if not reward.weight:
+                continue
+            if value is None:
+                error = error or cause
+            else:
                 terms.append(reward.weight * value)
-            elif reward.weight:
-                error = error or why
+        if error is None and not terms and any(reward.weight for reward in self._rewards):
+            error = "no reward applies to it: each one returned None"
         total = None if error else math.fsum(terms)
         return replace(episode, rewards=values, reward=total, error=error)
 

@@ -17,6 +17,7 @@ from grpohub_rewards.judges.endpoint import Endpoint
 from grpohub_rewards.judges.verdicts import (
     Backend,
     JudgeFailed,
+    NoVerdict,
     Picture,
     Prompt,
     TooLong,
@@ -51,6 +52,7 @@ class BaseJudge:
     request: dict[str, Any] | None = None
     max_characters: PositiveInt = 16_000
     _cache: dict[bytes, Future[VerdictProbs]] = field(default_factory=dict, init=False, repr=False)
+    last_failure: str | None = field(default=None, init=False, repr=False)
     _warned: set[str] = field(default_factory=set, init=False, repr=False)
 
     # A judge's small differences are noise, which dividing by a small std would blow up.
@@ -101,8 +103,40 @@ class BaseJudge:
         choices = f"{', '.join(verdicts[:-1])} or {verdicts[-1]}"
         return f"{rubric}{filled(question, task)} Answer {choices}."
 
-    def _ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs | None:
-        """The verdicts' probabilities, or None on failure. Equal prompts share one call."""
+    def _ask(
+        self, prompt: Prompt, without_reply: Prompt, verdicts: Sequence[str]
+    ) -> VerdictProbs | None:
+        """The verdicts' probabilities, or None on failure.
+
+        Raises `TooLong` only if the reply is the cause, which `without_reply` tests.
+        """
+        try:
+            try:
+                return self._ask_once(prompt, verdicts)
+            except TooLong:
+                self._check_fits(without_reply, verdicts)
+                self._warn_once("A reply does not fit the judge's context, and so scores lowest.")
+                raise
+        except JudgeFailed as failure:
+            self.last_failure = f"the judge failed: {failure}"
+            kind = str(failure).partition(":")[0].partition("'")[0]
+            self._warn_once(f"The judge failed, which leaves episodes unscored: {failure}", kind)
+            return None
+
+    def _check_fits(self, without_reply: Prompt, verdicts: Sequence[str]) -> None:
+        try:
+            self._ask_once(without_reply, verdicts)
+        except TooLong as error:
+            raise JudgeFailed(
+                f"its context is too short even without the reply: {error} Shorten the task or the "
+                "rubric, or lower max_completion_tokens in its option `request`."
+            ) from None
+        except NoVerdict:
+            # The prompt fits, which is all that was asked.
+            pass
+
+    def _ask_once(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
+        """Equal prompts share one call."""
         key = hashlib.sha256(ascii((prompt, verdicts)).encode()).digest()
         with self._lock:
             verdict = self._cache.setdefault(key, new_future := Future[VerdictProbs]())
@@ -115,15 +149,7 @@ class BaseJudge:
                 with self._lock:
                     self._cache.pop(key, None)
                 new_future.set_exception(error)
-        try:
-            return verdict.result()
-        except JudgeFailed as failure:
-            kind = str(failure).partition(":")[0].partition("'")[0]
-            self._warn_once(f"The judge failed, which leaves episodes unscored: {failure}", kind)
-            return None
-        except TooLong:
-            self._warn_once("A prompt does not fit the judge's context; its reply scores lowest.")
-            raise
+        return verdict.result()
 
     def _warn_once(self, message: str, kind: str = "") -> None:
         with self._lock:
@@ -140,11 +166,20 @@ def delimited(tag: str, text: str) -> str:
 def prompt_of(task: gh.Task) -> str:
     if isinstance(task.prompt, str):
         return task.prompt
-    return "\n".join(f"{message['role']}: {message['content']}" for message in task.prompt)
+    return "\n".join(
+        f"{message['role']}: {_text_of(message['content'])}" for message in task.prompt
+    )
+
+
+def _text_of(content: str | list[dict[str, Any]]) -> str:
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
 
 
 def filled(template: str, task: gh.Task) -> str:
-    """{prompt}, {answer} and {KEY} of `task.data`, replaced. {{KEY}} gives the braces."""
+    """{prompt}, {answer} and {KEY} of `task.data`, escaped and filled in.
+
+    The answer is put in tags, as the reply is. {{KEY}} gives the braces.
+    """
     values = {**task.data, "prompt": prompt_of(task), "answer": task.answer}
 
     def value(match: re.Match[str]) -> str:
@@ -156,6 +191,12 @@ def filled(template: str, task: gh.Task) -> str:
                 f"task {task.id!r} has no {match[0]} for the judge; it has {known}. For the braces "
                 "themselves, double them"
             )
-        return str(values[name])
+        if name != "answer":
+            return html.escape(str(values[name]), quote=False)
+        is_several = isinstance(task.answer, tuple | set | frozenset) and all(
+            isinstance(answer, str) for answer in task.answer
+        )
+        answers = sorted(task.answer) if is_several else [task.answer]
+        return "or".join(f"\n{delimited('answer', str(answer))}" for answer in answers)
 
     return _FIELD.sub(value, template)

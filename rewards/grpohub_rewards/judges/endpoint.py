@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import grpohub as gh
+from grpohub_rewards.judges.parsing import from_reply
 from grpohub_rewards.judges.verdicts import (
     JudgeFailed,
     Picture,
@@ -14,7 +15,6 @@ from grpohub_rewards.judges.verdicts import (
     Token,
     TooLong,
     VerdictProbs,
-    from_reply,
 )
 
 REQUEST = {"temperature": 0, "max_completion_tokens": 16, "logprobs": True, "top_logprobs": 20}
@@ -36,7 +36,7 @@ class Endpoint:
             return from_reply(*self._complete(prompt), verdicts)
         except gh.ChatClient.Error as error:
             if error.context_exceeded:
-                raise TooLong from None
+                raise TooLong(str(error)) from None
             raise JudgeFailed(str(error)) from None
         except (AttributeError, TypeError) as error:
             raise JudgeFailed(f"its response cannot be read: {error}") from None

@@ -15,6 +15,7 @@ from PIL import Image
 import grpohub as gh
 from grpohub_rewards.judges.verdicts import (
     JudgeFailed,
+    NoVerdict,
     Picture,
     Prompt,
     TooLong,
@@ -100,7 +101,7 @@ class LocalJudge:
             except Exception as error:
                 raise JudgeFailed(f"{type(error).__name__}: {error}") from error
         if (probs := from_top_tokens(top_tokens, verdicts)) is None:
-            raise JudgeFailed(f"it would say {top_tokens[0][0]!r}, and none of {list(verdicts)}")
+            raise NoVerdict(f"it would say {top_tokens[0][0]!r}, and none of {list(verdicts)}")
         return probs
 
     def _inputs(self, prompt: Prompt) -> Any:
@@ -123,7 +124,7 @@ class LocalJudge:
             self._model.config.get_text_config(), "max_position_embeddings", None
         )
         if context_length and inputs["input_ids"].shape[1] + MAX_BLANKS >= context_length:
-            raise TooLong
+            raise TooLong(f"the prompt does not fit the judge's {context_length} positions")
         return inputs.to(self._model.device)
 
     def _escape_controls(self, text: str) -> str:

@@ -72,9 +72,15 @@ class PairwiseJudge(BaseJudge):
     ) -> float | None:
         if first == second:
             return 0.5
+        stand_ins = [shown if isinstance(shown, Picture) else "" for shown in (first, second)]
+        without_replies = _prompt(task, stand_ins[0], stand_ins[1], instruction)
         try:
-            in_order = self._ask(_prompt(task, first, second, instruction), VERDICTS)
-            swapped = in_order and self._ask(_prompt(task, second, first, instruction), VERDICTS)
+            in_order = self._ask(
+                _prompt(task, first, second, instruction), without_replies, VERDICTS
+            )
+            swapped = in_order and self._ask(
+                _prompt(task, second, first, instruction), without_replies, VERDICTS
+            )
         except TooLong:
             sizes = [len(text) if isinstance(text, str) else 0 for text in (first, second)]
             return 0.5 if sizes[0] == sizes[1] else float(sizes[0] < sizes[1])
