@@ -1,7 +1,5 @@
 """A folder in the BEIR layout, with or without `fact_qrels/`."""
 
-import csv
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,12 +8,10 @@ from typing import Annotated
 import pydantic
 
 import grpohub as gh
+from grpohub_sec_search import qrels
 from grpohub_sec_search.data import Chunk, Corpus, Query, Splits, disjoint_splits, is_held_out
 
 EVAL_SPLITS = ("eval", "dev", "validation", "test")
-COLUMNS = ("query-id", "corpus-id", "score")
-
-_SCORE = pydantic.TypeAdapter(pydantic.FiniteFloat)
 
 Id = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, min_length=1)]
 Facts = dict[str, list[list[str]]]
@@ -37,7 +33,8 @@ class _Fact(_Row):
 
 
 def files(folder: Path) -> list[Path]:
-    judgements = [*folder.glob("qrels/*.tsv"), *folder.glob("fact_qrels/*.jsonl")]
+    patterns = ("qrels/*.tsv", "qrels/*.csv", "fact_qrels/*.jsonl")
+    judgements = [path for pattern in patterns for path in folder.glob(pattern)]
     return [folder / "corpus.jsonl", folder / "queries.jsonl", *sorted(judgements)]
 
 
@@ -81,7 +78,10 @@ def _facts(folder: Path, split: str, texts: Mapping[str, str], ids: set[str]) ->
     if path.exists():
         rows = ((line, row.query_id, row.chunk_ids) for line, row in gh.read_jsonl(path, _Fact))
     else:
-        rows = _qrels(path := folder / "qrels" / f"{split}.tsv")
+        path = folder / "qrels" / f"{split}.tsv"
+        if not path.exists():
+            path = path.with_suffix(".csv")
+        rows = qrels.read(path, texts)
     facts: Facts = defaultdict(list)
     for line, query, gold in rows:
         if query not in texts:
@@ -91,25 +91,3 @@ def _facts(folder: Path, split: str, texts: Mapping[str, str], ids: set[str]) ->
         if path.suffix == ".jsonl" or gold not in facts[query]:
             facts[query].append(gold)
     return facts
-
-
-def _qrels(path: Path) -> Iterator[tuple[int, str, list[str]]]:
-    places: list[int] = []  # from a header; without one, there are just the three columns
-    for line, text in gh.read_lines(path):
-        try:
-            cells = [cell.strip() for cell in next(csv.reader([text], delimiter="\t"))]
-            names = [re.sub("[_ ]", "-", cell.lower()) for cell in cells]
-            if set(names) >= set(COLUMNS[:2]):
-                places = [names.index(name) for name in COLUMNS] if "score" in names else []
-                continue
-            if not any(cells):
-                continue
-            query, chunk, score = [cells[n] for n in places] or filter(None, cells)
-            relevant = _SCORE.validate_python(score) > 0
-        except (ValueError, IndexError, csv.Error):
-            raise gh.UsageError(
-                f"{path}, line {line}: expected query-id, corpus-id and a number, separated by "
-                f"tabs, but found {text[:80]!r}."
-            ) from None
-        if relevant:
-            yield line, query, [chunk]

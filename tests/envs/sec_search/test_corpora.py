@@ -77,6 +77,20 @@ def test_the_columns_of_qrels_are_found_by_their_header():
     assert contents(load_index(moved)) == contents(load_index(clean))
 
 
+@pytest.mark.parametrize("suffix", [".tsv", ".csv"])
+@pytest.mark.parametrize("title", ["", "Judgements of 2024\n\n", "Exported,,\n"])
+@pytest.mark.parametrize("has_header", [True, False])
+@pytest.mark.parametrize("delimiter", ["\t", ",", ";", " "])
+def test_qrels_may_have_another_delimiter_and_a_title(delimiter, has_header, title, suffix):
+    clean = corpora.prepared(Path("clean"), with_facts=False)
+    saved = corpora.prepared(Path("saved"), with_facts=False)
+    for path in list(saved.glob("qrels/*")):
+        lines = path.read_text().splitlines(keepends=True)[0 if has_header else 1 :]
+        path.unlink()
+        path.with_suffix(suffix).write_text(title + "".join(lines).replace("\t", delimiter))
+    assert contents(load_index(saved)) == contents(load_index(clean))
+
+
 @pytest.mark.parametrize(
     ("name", "line", "message"),
     [
