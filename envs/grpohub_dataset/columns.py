@@ -1,110 +1,114 @@
-"""Finding the columns, and reading a row's prompt and answer from them."""
+"""Which columns hold the prompt, the answer and the id."""
 
-import json
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import Any
 
-ROLES = ("system", "user", "assistant", "tool")
-SHOWN_COLUMNS = 12
+from grpohub_dataset.fields import Field, find_column, find_field, folded, listed
+from grpohub_dataset.templates import placeholders
 
-_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+QUESTION_COLUMNS = ("question", "problem")
+CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
+CONTEXT_COLUMNS = ("input", "context", "system", "system_prompt")
 
 
-class JsonNumber(float):
-    """A number of a JSON file with its spelling, so that the answer 1.50 stays 1.50."""
+@dataclass(frozen=True)
+class Columns:
+    """Where the parts of a task are in a row."""
 
-    text: str
-
-    @classmethod
-    def of(cls, text: str) -> "JsonNumber":
-        number = cls(text)
-        number.text = text
-        return number
+    prompt: Field | None
+    """None if the prompt is a template."""
+    placeholders: dict[str, Field]
+    answer: Field | None
+    id: str | None
+    context: list[str]
+    """Other columns that usually belong in the prompt, such as Alpaca's `input`."""
+    missing_answer: str | None
+    """The error to give if the row has no answer in a conversation either."""
 
 
 @dataclass(frozen=True)
 class ColumnNames:
+    """The settings `env.prompt` and `env.answer`."""
+
     prompt: str
     answer: str
 
-    def resolve(self, names: Iterable[str]) -> tuple[str, str | None, str | None]:
-        """The columns of the prompt, the answer and the id, as the file spells them."""
+    def resolve(self, names: Iterable[str]) -> Columns:
         names = list(names)
-        prompt, answer, id_column = (
-            _find(name, names) for name in (self.prompt, self.answer, "id")
-        )
-        listed = ", ".join(repr(name[:40]) for name in names[:SHOWN_COLUMNS]) or "none"
-        if prompt is None:
-            raise ValueError(
-                f"there is no column {self.prompt!r}, only {listed}; name one with "
-                "--set env.prompt=NAME"
-            )
-        only_prompts = self.answer == "answer" and set(names) <= {prompt, id_column}
+        prompt, in_template = self._find_prompt(names)
+        answer = find_field(self.answer, names)
+        id_column = find_column("id", names)
+        prompt_columns = {field.column for field in (prompt, *in_template.values()) if field}
+        only_prompts = self.answer == "answer" and set(names) <= {*prompt_columns, id_column}
+        missing_answer = None
         if answer is None and self.answer and not only_prompts:
-            raise ValueError(
-                f"there is no column {self.answer!r}, only {listed}; name one with "
-                "--set env.answer=NAME, or none with --set env.answer="
+            missing_answer = (
+                f"there is no column {self.answer!r}, only {listed(names)}; name one with "
+                f"--set env.answer=NAME, or none with --set env.answer={_layout_hint(names)}"
             )
-        return prompt, answer, id_column
+            if self.answer != "answer":
+                raise ValueError(missing_answer)
+        used = {*prompt_columns, answer.column if answer else None}
+        context = [name for name in names if folded(name) in CONTEXT_COLUMNS and name not in used]
+        return Columns(prompt, in_template, answer, id_column, context, missing_answer)
 
+    def prompt_match(self, cells: Collection[str]) -> int:
+        """2 if these names include the prompt's, 1 if only a stand-in for it, and else 0."""
+        names = set(map(folded, cells))
+        if any(find_field(name, names) for name in (self.prompt, *placeholders(self.prompt))):
+            return 2
+        stand_ins = {*QUESTION_COLUMNS, *CONVERSATION_COLUMNS}
+        return int(self.prompt == "prompt" and bool(names & stand_ins))
 
-def folded(name: str) -> str:
-    return " ".join(name.removeprefix("\ufeff").casefold().split())
+    def header_match(self, cells: Collection[str]) -> int:
+        """How well a row of a sheet fits as its header. At 0 it names no wanted column."""
+        has_answer = find_field(self.answer, set(map(folded, cells))) is not None
+        return self.prompt_match(cells) + 2 * has_answer
 
-
-def _find(wanted: str, names: list[str]) -> str | None:
-    found = [name for name in names if wanted and folded(name) == folded(wanted)]
-    if len(found) > 1:
-        raise ValueError(f"{len(found)} columns are called {wanted!r}; rename all but one")
-    return found[0] if found else None
-
-
-def as_answer(value: Any) -> str:
-    match value:
-        case [{"role": "assistant", "content": content}]:
-            return as_text(content, "answer")
-    return as_text(value, "answer")
-
-
-def as_text(value: Any, what: str) -> str:
-    if isinstance(value, JsonNumber):
-        return value.text
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    if isinstance(value, bytes):
-        raise ValueError(f"the {what} is bytes, not text")
-    missing = value is None or value != value  # a data frame marks a missing value as NaN
-    if missing or not (text := str(value).strip()):
-        raise ValueError(f"the {what} is empty; fill it in or remove the row")
-    return text
-
-
-def as_prompt(value: Any) -> str | list[dict[str, Any]]:
-    # A spreadsheet's cell holds messages as JSON.
-    if isinstance(value, str) and _MESSAGES.match(value):
-        try:
-            value = json.loads(value)
-        except ValueError as error:
+    def _find_prompt(self, names: list[str]) -> tuple[Field | None, dict[str, Field]]:
+        if (column := find_column(self.prompt, names)) is not None:
+            return Field(column), {}
+        if wanted := placeholders(self.prompt):
+            found = {name: field for name in wanted if (field := find_field(name, names))}
+            if not found:
+                raise ValueError(no_such_placeholder(wanted[0], names))
+            return None, found
+        field = find_field(self.prompt, names)
+        if field is None and self.prompt == "prompt":
+            field = _stand_in(names)
+        if field is None:
             raise ValueError(
-                f"the prompt looks like chat messages, but is not JSON: {error}"
-            ) from None
-    if not isinstance(value, list | dict):
-        return as_text(value, "prompt")
-    if not (value and isinstance(value, list) and all(map(_is_message, value))):
-        raise ValueError(
-            "a prompt must be text, or a list of messages that each have text as their content and "
-            f"a role among {', '.join(ROLES)}"
-        )
-    if value[-1]["role"] == "assistant":
-        raise ValueError("the prompt ends with the assistant's reply; move that to the answer")
-    return [{key: item for key, item in sorted(m.items()) if item is not None} for m in value]
+                f"there is no column {self.prompt!r}, only {listed(names)}; name one with "
+                f"--set env.prompt=NAME{_layout_hint(names)}"
+            )
+        return field, {}
 
 
-def _is_message(value: Any) -> bool:
+def no_such_placeholder(name: str, columns: Iterable[str]) -> str:
     return (
-        isinstance(value, Mapping)
-        and value.get("role") in ROLES
-        and isinstance(value.get("content"), str)
+        f"env.prompt has {{{name}}}, but there is no such column or field among {listed(columns)}; "
+        "write a brace that is only text twice"
     )
+
+
+def _stand_in(names: list[str]) -> Field | None:
+    """The prompt's column in a file without `prompt`, if there is only one candidate."""
+    for candidates in (QUESTION_COLUMNS, CONVERSATION_COLUMNS):
+        if found := [name for name in names if folded(name) in candidates]:
+            return Field(found[0]) if len(found) == 1 else None
+    return None
+
+
+def _layout_hint(names: list[str]) -> str:
+    """The settings for a well-known layout that has these columns."""
+    present = set(map(folded, names))
+    if "reward_model" in present:
+        return ". For verl's layout: --set env.answer=reward_model.ground_truth"
+    if {"instruction", "input", "output"} <= present:
+        return (
+            ". For Alpaca's layout: --set 'env.prompt={instruction}\\n\\n{input}' "
+            "--set env.answer=output"
+        )
+    if "prompt" in present and (chats := present.intersection(CONVERSATION_COLUMNS)):
+        return f". To take a conversation's last turn as the answer: --set env.prompt={min(chats)}"
+    return ""

@@ -1,109 +1,101 @@
-"""Rows from each kind of file, and from the hub."""
+"""Choosing the reader for a file, a glob of files, or a hub dataset."""
 
-import json
+import glob
+import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import grpohub as gh
-from grpohub_dataset.columns import ColumnNames, JsonNumber
+from grpohub_dataset import limits
+from grpohub_dataset.columns import ColumnNames
+from grpohub_dataset.hub import read_hub
+from grpohub_dataset.json_files import read_json, read_json_lines
 from grpohub_dataset.sheets import read_sheet
+from grpohub_dataset.text_files import TextFile, format_of
+from grpohub_dataset.values import Row, first_line
+from grpohub_dataset.workbooks import read_workbook
 
-Row = tuple[str, dict[str, Any]]
-"""A row's location, for error messages, and its values by column."""
+SHEETS = (".csv", ".tsv", ".txt")
+TEXT_FORMATS = (*SHEETS, ".json", ".jsonl", ".ndjson")
+WORKBOOKS = (".xlsx", ".xlsm")
 
-_SUFFIXES = ".csv, .tsv, .json, .jsonl or .parquet"
-_JSON = json.JSONDecoder(parse_float=JsonNumber.of)
+_SUFFIXES = ".csv, .tsv, .json, .jsonl (each also as .gz), .parquet or .xlsx"
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def read(name: str, wanted: ColumnNames, subset: str | None, split: str) -> Iterator[Row]:
-    path = Path(name)
-    suffix = path.suffix.lower()
-    is_file = path.exists() and not path.is_dir()
-    readers = {".json": _json, ".jsonl": _lines, ".ndjson": _lines, ".parquet": _parquet}
-    if suffix in (".csv", ".tsv", ".txt") and not path.is_dir():
-        return read_sheet(path, wanted)
-    if suffix in readers and not path.is_dir():
-        return readers[suffix](path)
-    if is_file:
-        raise gh.UsageError(f"{name} cannot be read by its suffix; save it as {_SUFFIXES}.")
-    if not (path.is_dir() or re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name)):
+def is_glob(name: str) -> bool:
+    return any(mark in name for mark in "*?[") and not Path(name).exists()
+
+
+def is_local_file(name: str) -> bool:
+    return is_glob(name) or Path(name).is_file()
+
+
+def has_splits(name: str) -> bool:
+    """Whether it can have named parts: hub splits, the lists of a JSON object, or sheets."""
+    return not is_local_file(name) or format_of(Path(name)) in (".json", *WORKBOOKS)
+
+
+@dataclass(frozen=True)
+class Reader:
+    wanted: ColumnNames
+    encoding: str
+    subset: str | None
+
+    def rows(self, name: str, split: str) -> Iterator[Row]:
+        if is_glob(name):
+            return itertools.chain.from_iterable(self._file(p, split) for p in _shards(name))
+        path = Path(name)
+        if path.is_dir():
+            return read_hub(name, self.subset, split)
+        if path.exists() or format_of(path) in (*TEXT_FORMATS, *WORKBOOKS, ".parquet"):
+            return self._file(path, split)
+        if _HUB_NAME.fullmatch(name):
+            return read_hub(name, self.subset, split)
         raise gh.UsageError(
             f"there is no file {name!r}. env.path takes a {_SUFFIXES} file, or a hub dataset's "
             "OWNER/NAME."
         )
-    return _hub(name, subset, split)
+
+    def _file(self, path: Path, split: str) -> Iterator[Row]:
+        if path.suffix.lower() == ".parquet":
+            return _read_parquet(path)
+        if path.suffix.lower() in WORKBOOKS:
+            return read_workbook(path, self.wanted, split)
+        suffix = format_of(path)
+        if suffix not in TEXT_FORMATS:
+            raise gh.UsageError(f"{path} cannot be read by its suffix; save it as {_SUFFIXES}.")
+        file = TextFile(path, self.encoding)
+        file.check_expanded_size()
+        if suffix in SHEETS:
+            return read_sheet(file, self.wanted)
+        if suffix == ".json":
+            return read_json(file, self.wanted, split)
+        return read_json_lines(file, self.wanted)
 
 
-def _lines(path: Path) -> Iterator[Row]:
-    for number, line in gh.read_lines(path):
-        place = f"line {number}"
-        yield place, _object(_parsed(line, f"{path}, {place}"), path, place)
+def _shards(pattern: str) -> list[Path]:
+    matches = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    # Excel keeps a lock file that starts with ~$ beside an open workbook.
+    files = sorted(path for path in matches if path.is_file() and not path.name.startswith("~$"))
+    if not files:
+        raise gh.UsageError(f"no file matches {pattern!r}.")
+    return files
 
 
-def _json(path: Path) -> Iterator[Row]:
-    try:
-        items = _parsed(path.read_text(encoding="utf-8-sig"), str(path))
-    except UnicodeDecodeError:
-        raise gh.UsageError(f"{path} is not UTF-8 text; save it as UTF-8.") from None
-    except OSError as error:
-        raise gh.UsageError(f"cannot read {path}: {error.strerror}.") from error
-    if not isinstance(items, list):
-        raise gh.UsageError(f"{path} must hold a list, with one object for each task.")
-    items.reverse()  # so that each can be let go once it is read
-    for place in (f"item {number + 1}" for number in range(len(items))):
-        yield place, _object(items.pop(), path, place)
-
-
-def _parsed(text: str, where: str) -> Any:
-    try:
-        return _JSON.decode(text)
-    except RecursionError:
-        raise gh.UsageError(f"{where}: the JSON nests too deeply.") from None
-    except ValueError as error:
-        cause = str(error) if "\n" in text else str(error).replace("line 1 column", "column")
-        advice = "A .json file holds one list, and a .jsonl file one whole object on each line."
-        raise gh.UsageError(f"{where}: not valid JSON ({cause}). {advice}") from None
-
-
-def _object(value: Any, path: Path, place: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise gh.UsageError(f'{path}, {place}: a task must be an object, as {{"prompt": "..."}}.')
-    return value
-
-
-def _parquet(path: Path) -> Iterator[Row]:
+def _read_parquet(path: Path) -> Iterator[Row]:
     import polars as pl
 
     try:
+        table = pl.scan_parquet(path, glob=False)
+        if table.select(pl.len()).collect().item() > limits.MAX_ROWS:
+            raise gh.UsageError(f"{path} has over {limits.MAX_ROWS:,} rows; use a sample of them.")
         # Through text, or a float32's 0.1 would become 0.10000000149011612.
         widened = pl.col(pl.Float32).cast(pl.String).cast(pl.Float64)
-        table = pl.scan_parquet(path, glob=False).with_columns(widened)
-        batches = table.collect_batches(chunk_size=10_000)
+        batches = table.with_columns(widened).collect_batches(chunk_size=10_000)
         rows = (row for batch in batches for row in batch.iter_rows(named=True))
-        yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
+        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pl.exceptions.PolarsError, OSError) as error:
-        raise gh.UsageError(f"cannot read {path}: {_first_line(error)}") from error
-
-
-def _hub(name: str, subset: str | None, split: str) -> Iterator[Row]:
-    try:
-        import datasets
-    except ImportError as error:
-        raise gh.UsageError(
-            f"{name!r} is no file, and a hub dataset needs the extra grpohub[datasets]."
-        ) from error
-    try:
-        table = datasets.load_dataset(name, subset, split=split)
-    except Exception as error:
-        raise gh.UsageError(
-            f"{name!r} is no file, and cannot be loaded as a hub dataset: {_first_line(error)}"
-        ) from error
-    for first, batch in zip(range(1, len(table) + 1, 10_000), table.iter(10_000), strict=True):
-        for number, values in enumerate(zip(*batch.values(), strict=True), first):
-            yield f"row {number}", dict(zip(batch, values, strict=True))
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+        raise gh.UsageError(f"cannot read {path}: {first_line(error)}") from error

@@ -2,56 +2,100 @@
 
 import csv
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import grpohub as gh
-from grpohub_dataset.columns import ColumnNames, folded
+from grpohub_dataset import limits
+from grpohub_dataset.columns import ColumnNames
+from grpohub_dataset.fields import folded
+from grpohub_dataset.text_files import TextFile, format_of
+from grpohub_dataset.values import Row
 
 DELIMITERS = ",;\t|"
 HEADER_LINES = 50
-LONGEST_CELL = 10_000_000
 _QUOTING = 'put a cell that holds {!r} or " in double quotes, and write each " inside it twice'
 
 
-def read_sheet(path: Path, wanted: ColumnNames) -> Iterator[tuple[str, dict[str, Any]]]:
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_CELL))
-    line, delimiter, header = _header(path, wanted)
+class Header(NamedTuple):
+    line: int
+    """The number of its last line."""
+    cells: list[str]
+    delimiter: str = ""
+
+
+def read_sheet(file: TextFile, wanted: ColumnNames) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MAX_LINE_CHARS))
+    header = best_header(_possible_headers(file), wanted)
+    if header is None:
+        raise gh.UsageError(f"{file.path} holds no tasks.")
+    lines = itertools.islice(file.lines(), header.line, None)
+    records = _records(file.path, lines, header)
+    advice = _QUOTING.format(header.delimiter)
+    return rows_under(header, records, f"{file.path}, line", wanted, advice)
+
+
+def best_header(candidates: Iterable[Header], wanted: ColumnNames) -> Header | None:
+    """The first row that best matches the wanted columns, so that a title may come before it."""
+
+    def fit(header: Header) -> tuple[int, bool, int, int]:
+        match = wanted.header_match(header.cells)
+        filled = sum(map(bool, header.cells))
+        return match, not match and filled > 1, -header.line, len(header.cells)
+
+    return max((header for header in candidates if any(header.cells)), key=fit, default=None)
+
+
+def rows_under(
+    header: Header,
+    records: Iterable[tuple[int, list[str]]],
+    place: str,
+    wanted: ColumnNames,
+    advice: str,
+) -> Iterator[Row]:
+    """Name each record's cells. `advice` is for a record with more cells than the header."""
     try:
-        wanted.resolve(filter(None, header))
+        wanted.resolve(filter(None, header.cells))
     except ValueError as error:
-        raise gh.UsageError(f"{path}, line {line}: {error}.") from None
-    width = max(place for place, name in enumerate(header) if name) + 1
-    title = _title(header)
-    with path.open(encoding="utf-8-sig") as file:
-        lines = itertools.islice(file, line, None)
-        skipped = line
-        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+        raise gh.UsageError(f"{place} {header.line}: {error}.") from None
+    width = max(index for index, name in enumerate(header.cells) if name) + 1
+    title = _title(header.cells)
+    for number, cells in records:
+        if any(cells[width:]):
+            raise gh.UsageError(
+                f"{place} {number}: more cells than the header has columns; {advice}."
+            )
+        # Files that were joined repeat the header.
+        is_header = cells and folded(cells[0]) == title[0] and _title(cells) == title
+        if any(cells) and not is_header:
+            pairs = itertools.zip_longest(header.cells, cells, fillvalue="")
+            yield f"{place} {number}", {name: cell for name, cell in pairs if name}
+
+
+def _records(
+    path: Path, lines: Iterator[tuple[int, str]], header: Header
+) -> Iterator[tuple[int, list[str]]]:
+    """The cells of each record, with the number of its first line."""
+    delimiter = header.delimiter
+    is_one_column = len(header.cells) == 1 and delimiter == ","
+    dialect = csv.reader([], delimiter=delimiter, skipinitialspace=True, strict=True).dialect
+    later_lines = (text for _, text in lines)
+    for number, line in lines:
+        if is_one_column and not line.lstrip(" ").startswith('"'):
+            # There is no other column for a comma to start.
+            yield number, [line.strip()] if line.strip(", \t\n") else []
+            continue
+        # The reader takes further lines only while a quoted cell is open.
+        record = itertools.chain([line], later_lines)
         try:
-            for cells in rows:
-                start = line + 1
-                line = skipped + rows.line_num
-                cells = list(map(str.strip, cells))
-                if any(cells[width:]):
-                    raise gh.UsageError(
-                        f"{path}, line {start}: more cells than the header has columns; "
-                        f"{_QUOTING.format(delimiter)}."
-                    )
-                is_header = cells and folded(cells[0]) == title[0] and _title(cells) == title
-                if delimiter == "\t" and any(map(_holds_rows, cells)):
-                    line = start - 1
-                    raise csv.Error("a quoted cell takes in whole rows")
-                if any(cells) and not is_header:  # files that were joined repeat the header
-                    pairs = itertools.zip_longest(header, cells, fillvalue="")
-                    yield f"line {start}", {name: cell for name, cell in pairs if name}
+            cells = list(map(str.strip, next(csv.reader(record, dialect))))
+            if delimiter == "\t" and any(map(_holds_rows, cells)):
+                raise csv.Error("a quoted cell takes in whole rows")
         except csv.Error as error:
             advice = _QUOTING.format(delimiter)
-            raise gh.UsageError(f"{path}, line {line + 1}: {error}; {advice}.") from None
-        except UnicodeDecodeError:
-            raise gh.UsageError(
-                f"{path} is not UTF-8 text, after line {line}; save it as CSV UTF-8."
-            ) from None
+            raise gh.UsageError(f"{path}, line {number}: {error}; {advice}.") from None
+        yield number, cells
 
 
 def _holds_rows(cell: str) -> bool:
@@ -63,23 +107,13 @@ def _title(cells: list[str]) -> list[str]:
     return [*map(folded, cells[:1]), *filter(None, map(folded, cells[1:]))]
 
 
-def _header(path: Path, wanted: ColumnNames) -> tuple[int, str, list[str]]:
-    """The last line, delimiter and cells of the first row that best matches the wanted columns."""
-    names = {folded(name) for name in (wanted.prompt, wanted.answer) if name}
-    first = dict(itertools.islice(gh.read_lines(path), HEADER_LINES))
-    readings = []
-    delimiters = "\t" + DELIMITERS if path.suffix.lower() == ".tsv" else DELIMITERS
-    for start, mark in itertools.product(first, delimiters):
+def _possible_headers(file: TextFile) -> Iterator[Header]:
+    """Each of the first lines that are not blank, read with each delimiter."""
+    filled = ((number, line.rstrip("\n")) for number, line in file.lines() if line.strip())
+    first = dict(itertools.islice(filled, HEADER_LINES))
+    delimiters = "\t" + DELIMITERS if format_of(file.path) == ".tsv" else DELIMITERS
+    for start, delimiter in itertools.product(first, delimiters):
         lines = (first.get(n, "")[:100_000] + "\n" for n in range(start, start + HEADER_LINES))
-        rows = csv.reader(lines, delimiter=mark, skipinitialspace=True)
-        if any(cells := [cell.strip() for cell in next(rows)]):
-            readings.append((start + rows.line_num - 1, mark, cells))
-    if not readings:
-        raise gh.UsageError(f"{path} holds no tasks.")
-
-    def fit(reading: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
-        found = len(names & set(map(folded, reading[2])))
-        filled = sum(map(bool, reading[2]))
-        return found, not found and filled > 1, -reading[0], len(reading[2])
-
-    return max(readings, key=fit)
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        cells = [cell.strip() for cell in next(rows)]
+        yield Header(start + rows.line_num - 1, cells, delimiter)

@@ -1,6 +1,5 @@
 """A table's rows as tasks: validated at load, and kept pickled until one is needed."""
 
-import functools
 import hashlib
 import logging
 import pickle
@@ -11,39 +10,37 @@ from typing import Any
 import numpy as np
 
 import grpohub as gh
-from grpohub_dataset.columns import ColumnNames, as_answer, as_prompt, as_text
-from grpohub_dataset.readers import Row
+from grpohub_dataset.row_parser import ParsedRow, Prompt, prompt_text
 
 log = logging.getLogger("grpohub.dataset")
 
 
 class TaskTable:
-    def __init__(self, name: str, rows: Iterable[Row], wanted: ColumnNames) -> None:
+    def __init__(self, name: str, rows: Iterable[ParsedRow]) -> None:
         self._rows: list[bytes] = []
-        resolve_columns = functools.cache(wanted.resolve)
         digests = bytearray()
         copies = Counter[bytes]()
         answered = set[bool]()
-        for place, row in rows:
+        for place, task_id, prompt, answer, data in rows:
+            answered.add(answer is None)
+            if len(answered) > 1:
+                raise gh.UsageError(f"{place}: some rows have an answer and others have none.")
             try:
-                prompt_column, answer_column, id_column = resolve_columns(tuple(row))
-                answer = None if answer_column is None else as_answer(row[answer_column])
-                prompt = as_prompt(row.pop(prompt_column))
-                answered.add(answer is None)
-                if len(answered) > 1:
-                    raise ValueError("some rows have an answer and others have none")
-                digests += (digest := _digest(prompt))
-                if id_column is None or row.get(id_column) in (None, ""):
-                    copies[digest] = copy = copies[digest] + 1
-                    task_id = f"{digest.hex()}-{copy}" if copy > 1 else digest.hex()
-                else:
-                    task_id = as_text(row[id_column], "id")
-                self._rows.append(pickle.dumps((task_id, prompt, answer, row)))
-            except (ValueError, RecursionError) as error:
-                raise gh.UsageError(f"{name}, {place}: {error}.") from None
+                digest = _digest(prompt)
+            except UnicodeEncodeError as error:
+                raise gh.UsageError(f"{place}: {error}.") from None
+            digests += digest
+            if task_id is None:
+                copies[digest] += 1
+                copy = copies[digest]
+                task_id = f"{digest.hex()}-{copy}" if copy > 1 else digest.hex()
+            self._rows.append(pickle.dumps((task_id, prompt, answer, data)))
         if not self._rows:
             raise gh.UsageError(f"{name} holds no tasks.")
         self._keys = np.frombuffer(digests, ">u8").astype(np.uint64)
+
+    def __len__(self) -> int:
+        return len(self._rows)
 
     def everything(self) -> Sequence[gh.Task]:
         return self._tasks(np.ones(len(self._rows), bool))
@@ -71,6 +68,6 @@ class TaskTable:
         return gh.LazyTasks(len(indices), lambda n: gh.Task(*pickle.loads(self._rows[indices[n]])))
 
 
-def _digest(prompt: str | list[dict[str, Any]]) -> bytes:
-    text = prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)
-    return hashlib.blake2b(" ".join(text.split()).encode(), digest_size=8).digest()
+def _digest(prompt: Prompt) -> bytes:
+    text = " ".join(prompt_text(prompt).split())
+    return hashlib.blake2b(text.encode(), digest_size=8).digest()

@@ -95,7 +95,7 @@ def test_a_prompt_keeps_its_side_when_rows_move_repeat_or_are_added():
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("a.csv", "question,answer\nx,1\n", "no column 'prompt', only 'question', 'answer'"),
+        ("a.csv", "query,answer\nx,1\n", "no column 'prompt', only 'query', 'answer'"),
         ("a.csv", "prompt,gold\nx,1\n", "env.answer=NAME"),
         ("a.csv", "prompt,answer,Answer\nx,1,2\n", "2 columns are called 'answer'"),
         ("a.csv", "prompt,answer\nx,1\nx, y,2\n", "line 3: more cells"),
@@ -107,7 +107,7 @@ def test_a_prompt_keeps_its_side_when_rows_move_repeat_or_are_added():
         ("a.tsv", 'prompt\tanswer\na\t"\nb\t1\nc\t12"\n', "line 2: a quoted cell takes in"),
         ("a.csv", "prompt\n\"[{'role': 'user'}]\"\n", "looks like chat messages"),
         ("a.jsonl", LINES + '{"prompt": "x"}', "line 4: some rows have an answer"),
-        ("a.json", LINES, "a .jsonl file one whole object"),
+        ("a.json", LINES + "{", "line 4: not valid JSON"),
         ("a.jsonl", "[" * 100_000, "line 1: the JSON nests too deeply"),
         ("a.jsonl", '{"prompt": "\\ud800", "answer": 1}', "line 1: .*surrogates"),
         (
@@ -116,7 +116,8 @@ def test_a_prompt_keeps_its_side_when_rows_move_repeat_or_are_added():
             "ends with the assistant",
         ),
         ("a.parquet", "text", "cannot read .*a.parquet"),
-        ("a.xlsx", "PK", "save it as .csv"),
+        ("a.xlsx", "PK", "cannot read .*a.xlsx as a workbook"),
+        ("a.xls", "x", "save it as .csv"),
     ],
     ids=lambda value: str(value)[:20],
 )

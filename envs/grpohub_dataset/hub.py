@@ -1,0 +1,80 @@
+"""Datasets on the Hugging Face hub, and folders in its layout."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpohub as gh
+from grpohub_dataset.media import refuse_images
+from grpohub_dataset.split_names import DEFAULT_SPLIT, choose_split
+from grpohub_dataset.values import Row, first_line
+
+log = logging.getLogger("grpohub.dataset")
+
+BATCH_ROWS = 10_000
+
+
+def read_hub(name: str, subset: str | None, split: str) -> Iterator[Row]:
+    try:
+        import datasets
+    except ImportError as error:
+        raise gh.UsageError(
+            f"{name!r} is no file, and a hub dataset needs the extra grpohub[datasets]."
+        ) from error
+    try:
+        table = _load(datasets, name, subset, split)
+    except gh.UsageError:
+        raise
+    except Exception as error:
+        raise gh.UsageError(
+            f"{name!r} is no file, and cannot be loaded as a hub dataset: {first_line(error)}"
+        ) from error
+    _refuse_image_columns(name, table)
+    number = 0
+    for batch in table.iter(BATCH_ROWS):
+        for values in zip(*batch.values(), strict=True):
+            number += 1
+            yield f"{name}, row {number}", dict(zip(batch, values, strict=True))
+
+
+def _load(datasets: Any, name: str, subset: str | None, split: str) -> Any:
+    if Path(name, "state.json").is_file():  # Dataset.save_to_disk wrote this, with no splits.
+        choose_split(name, [DEFAULT_SPLIT], split)
+        return datasets.load_from_disk(name)
+    if Path(name, "dataset_dict.json").is_file():
+        tables = datasets.load_from_disk(name)
+        return tables[_choose(name, list(tables), split)]
+    is_expression = not re.fullmatch(r"[\w.]+", split) or split == "all"  # As in train[:10%].
+    files = datasets.load_dataset_builder(name, subset).config.data_files
+    if is_expression or not files:
+        return datasets.load_dataset(name, subset, split=split)
+    files = {str(key): list(paths) for key, paths in files.items()}
+    split = _choose(name, list(files), split)
+    if not Path(name).is_dir():
+        return datasets.load_dataset(name, subset, split=split)
+    # Without `data_files`, every other split would be read too, and need the same columns.
+    return datasets.load_dataset(
+        name, subset, data_files={split: files[split]}, split=split, verification_mode="no_checks"
+    )
+
+
+def _choose(name: str, splits: list[str], split: str) -> str:
+    chosen = choose_split(name, splits, split)
+    if chosen.lower() != split.lower():
+        log.warning("%s has no split %r, so its only split, %r, is used.", name, split, chosen)
+    return chosen
+
+
+def _refuse_image_columns(name: str, table: Any) -> None:
+    """Look at Image columns as they are stored, since decoding them is slow and can fail."""
+    columns = [column for column, feature in table.features.items() if "Image(" in repr(feature)]
+    if not columns:
+        return
+    for batch in table.select_columns(columns).with_format("arrow").iter(100):
+        for row in batch.to_pylist():
+            try:
+                refuse_images(row)
+            except ValueError as error:
+                raise gh.UsageError(f"{name}: {error}.") from None

@@ -1,0 +1,88 @@
+"""The environment's options."""
+
+import glob
+from pathlib import Path
+from typing import Any, Self
+
+import pydantic
+
+import grpohub as gh
+from grpohub_dataset.readers import has_splits, is_glob, is_local_file
+from grpohub_dataset.split_names import DEFAULT_SPLIT
+
+
+class Options(gh.EnvConfig):
+    path: str
+    """A file, a glob of files, a folder, or the name of a dataset on the Hugging Face hub."""
+    prompt: str = pydantic.Field("prompt", min_length=1)
+    """The column of prompts (text or chat messages), a nested field as a.b, or a template as
+    "{instruction} {input}". Without a column `prompt`: `question`, `problem` or `messages`."""
+    answer: str = "answer"
+    """The column of answers, or a nested field as a.b. Empty, if there is none."""
+    any_of: bool | None = None
+    """Whether a list in the answer column holds several accepted answers, and is not one."""
+    encoding: str = "utf-8"
+    """The encoding of text files, such as cp1252 or utf-16."""
+    held_out: float = pydantic.Field(0.1, gt=0, le=1)
+    """The share of prompts to evaluate on, unless `eval_path` or `eval_split` gives them. At 1
+    the whole file is evaluated."""
+    eval_path: str | None = None
+    """Another file or dataset, to evaluate on. For evaluation alone, `path` may be left out."""
+    subset: str | None = None
+    """The subset of a hub dataset that has several."""
+    split: str = DEFAULT_SPLIT
+    """The split to train on: a hub dataset's, a workbook's sheet, or a list in a JSON object."""
+    eval_split: str | None = None
+    """The split to evaluate on."""
+
+    @property
+    def has_eval_source(self) -> bool:
+        return bool(self.eval_path or self.eval_split)
+
+    @property
+    def only_evaluates(self) -> bool:
+        return not self.path if self.has_eval_source else self.held_out == 1
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _allow_eval_path_alone(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("eval_path"):
+            return {"path": "", **values}
+        return values
+
+    @pydantic.field_validator("path", "eval_path")
+    @classmethod
+    def _make_absolute(cls, name: str | None) -> str | None:
+        if not name:
+            return name
+        path = Path(name).expanduser()
+        if is_glob(str(path)):
+            return str(Path(glob.escape(str(Path.cwd())), path))
+        return str(path.absolute()) if path.exists() else name
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _is_text_encoding(cls, name: str) -> str:
+        try:
+            "a".encode(name)
+        except LookupError:
+            raise ValueError("it must be a text encoding, such as utf-8 or cp1252") from None
+        return name
+
+    @pydantic.model_validator(mode="after")
+    def _names_what_exists(self) -> Self:
+        sources = [name for name in (self.path, self.eval_path) if name]
+        if not sources:
+            raise ValueError("path must not be empty")
+        if self.subset and all(map(is_local_file, sources)):
+            raise ValueError("subset is for hub datasets, not files")
+        for is_named, name in (
+            (self.split != DEFAULT_SPLIT, sources[0]),
+            (self.eval_split, sources[-1]),
+        ):
+            if is_named and not has_splits(name):
+                raise ValueError(
+                    "split and eval_split are for hub datasets, workbooks and JSON objects, not "
+                    "other files; to evaluate on a whole file, --set env.held_out=1"
+                )
+        return self

@@ -1,0 +1,201 @@
+"""A row's prompt and answer, with a warning where the settings may not be what was meant."""
+
+import functools
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import grpohub as gh
+from grpohub_dataset import messages, templates
+from grpohub_dataset.columns import ColumnNames, Columns, no_such_placeholder
+from grpohub_dataset.fields import Field, MissingField, folded, listed
+from grpohub_dataset.media import refuse_images
+from grpohub_dataset.values import Row, as_text, as_written, is_blank, unpacked
+
+log = logging.getLogger("grpohub.dataset")
+
+Prompt = str | list[messages.Message]
+Answer = str | tuple[str, ...] | None
+
+_QUOTED_LIST = re.compile(r"""\s*\[\s*["'].*\]\s*""", re.DOTALL)
+
+
+class ParsedRow(NamedTuple):
+    place: str
+    id: str | None
+    prompt: Prompt
+    answer: Answer
+    data: dict[str, Any]
+
+
+def prompt_text(prompt: Prompt) -> str:
+    return prompt if isinstance(prompt, str) else " ".join(m["content"] for m in prompt)
+
+
+class RowParser:
+    """Gives each kind of warning once, however many rows and files it parses."""
+
+    def __init__(self, wanted: ColumnNames, any_of: bool | None) -> None:
+        self._wanted = wanted
+        self._any_of = any_of
+        self._resolve = functools.lru_cache(1024)(wanted.resolve)
+        self._warned: set[str] = set()
+        self._unseen_placeholders: set[str] = set()
+        self._place = ""
+
+    def parse(self, name: str, rows: Iterable[Row]) -> Iterator[ParsedRow]:
+        # Some rows may lack a template's field, but one that all of them lack is a mistake.
+        self._unseen_placeholders = set(templates.placeholders(self._wanted.prompt))
+        row = None
+        for self._place, row in rows:
+            try:
+                yield self._parse(row)
+            except (ValueError, RecursionError) as error:
+                raise gh.UsageError(f"{self._place}: {error}.") from None
+        if row is not None and self._unseen_placeholders:
+            unseen = min(self._unseen_placeholders)
+            raise gh.UsageError(f"{name}: {no_such_placeholder(unseen, row)}.")
+
+    def _parse(self, row: dict[str, Any]) -> ParsedRow:
+        refuse_images(row)
+        columns = self._resolve(tuple(row))
+        prompt = self._prompt(columns, row)
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
+            prompt, answer = self._split_conversation(prompt, columns, row)
+        elif columns.answer is not None:
+            answer = self._answer(columns.answer.value_in(row), columns.answer)
+        elif columns.missing_answer:
+            no_reply = "the conversation does not end with the assistant's reply, and "
+            cause = no_reply if isinstance(prompt, list) else ""
+            raise ValueError(cause + columns.missing_answer)
+        else:
+            answer = None
+        self._warn_of_dropped_context(prompt, columns, row)
+        given_id = None if columns.id is None else row[columns.id]
+        task_id = None if given_id in (None, "") else as_text(given_id, "id")
+        if columns.prompt is not None and not columns.prompt.keys:
+            del row[columns.prompt.column]
+        return ParsedRow(self._place, task_id, prompt, answer, row)
+
+    def _prompt(self, columns: Columns, row: dict[str, Any]) -> Prompt:
+        if columns.prompt is None:
+            return as_text(self._filled_template(columns, row), "prompt")
+        self._unseen_placeholders.clear()
+        value = messages.from_cell(columns.prompt.value_in(row))
+        if isinstance(value, dict):
+            raise ValueError(
+                f"the prompt is an object with the fields {listed(value)}; name one with "
+                f"--set env.prompt={columns.prompt}.FIELD"
+            )
+        if not isinstance(value, list):
+            return as_text(value, "prompt")
+        if messages.is_content(value) and not messages.is_conversation(value):
+            return as_text(messages.content_text(value), "prompt")
+        return messages.as_messages(value)
+
+    def _filled_template(self, columns: Columns, row: dict[str, Any]) -> str:
+        texts = {}
+        for name, field in columns.placeholders.items():
+            try:
+                value = field.value_in(row)
+            except MissingField:
+                continue
+            self._unseen_placeholders.discard(name)
+            if not is_blank(value):
+                texts[name] = as_written(value, f"column {name!r}")
+        return templates.fill(self._wanted.prompt, texts) if texts else ""
+
+    def _split_conversation(
+        self, conversation: list[messages.Message], columns: Columns, row: dict[str, Any]
+    ) -> tuple[Prompt, Answer]:
+        """The turns before the assistant's last, and the answer."""
+        *prompt, reply = conversation
+        reply_is_named = columns.answer == columns.prompt
+        # In a column called `prompt`, the reply may be a start for the model to continue.
+        if folded(str(columns.prompt)) == "prompt" and not reply_is_named:
+            raise ValueError(
+                "the prompt ends with the assistant's reply; move that to the answer, or take it "
+                "as the answer with --set env.answer=prompt"
+            )
+        if not prompt or prompt[-1]["role"] in ("system", "assistant"):
+            raise ValueError("the conversation's last reply does not follow a user's message")
+        if is_blank(prompt_text(prompt)):
+            raise ValueError("the prompt is empty; fill it in or remove the row")
+        if prompt[0]["role"] != "system":
+            prompt = _system_messages(columns, row) + prompt
+        if columns.answer is not None and not reply_is_named:
+            self._warn(
+                "reply",
+                f"the conversation's last reply is left out, since the answer is in "
+                f"{str(columns.answer)!r}. To use the reply: --set env.answer={columns.prompt}",
+            )
+            return prompt, self._answer(columns.answer.value_in(row), columns.answer)
+        if not self._wanted.answer:
+            return prompt, None
+        text = as_text(reply["content"], "conversation's last reply")
+        return prompt, (text,) if self._any_of else text
+
+    def _answer(self, value: Any, field: Field) -> Answer:
+        parsed = unpacked(value)
+        if not self._any_of and not isinstance(parsed, list | dict):
+            return as_written(value, "answer")
+        if (reply := messages.only_reply(parsed)) is not None:
+            value = parsed = reply
+        elif messages.is_text_content(parsed):
+            value = parsed = messages.content_text(parsed)
+        # In a cell, an object is often the very JSON that the model should write.
+        if isinstance(value, dict):
+            self._warn(
+                "object",
+                f"the answer is an object with the fields {listed(value)}, and is kept whole as "
+                f"JSON text. To use one field: --set env.answer={field}.FIELD",
+            )
+        if self._any_of:
+            return _accepted_answers(parsed if isinstance(parsed, list) else value)
+        if isinstance(parsed, list) and self._any_of is None:
+            self._warn(
+                "list",
+                "the answer is a list, and is kept as one answer in JSON text. If any of its items "
+                "is right, --set env.any_of=true; if it is one answer, --set env.any_of=false.",
+            )
+        return as_written(value, "answer")
+
+    def _warn_of_dropped_context(
+        self, prompt: Prompt, columns: Columns, row: dict[str, Any]
+    ) -> None:
+        for column in columns.context:
+            value = row[column]
+            if column in self._warned or is_blank(value) or value in ([], {}):
+                continue
+            if str(value).strip() not in prompt_text(prompt):
+                start = self._wanted.prompt if columns.prompt is None else f"{{{columns.prompt}}}"
+                template = f"{start}\n\n{{{column}}}".replace("\n", "\\n")
+                advice = f" To add it: --set 'env.prompt={template}'"
+                self._warn(
+                    column,
+                    f"the column {column!r} is not empty, but is left out of the prompt."
+                    + (advice if isinstance(prompt, str) else ""),
+                )
+
+    def _warn(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("%s: %s", self._place, message)
+
+
+def _system_messages(columns: Columns, row: dict[str, Any]) -> list[messages.Message]:
+    """ShareGPT's layout keeps the system prompt in a column beside the conversation."""
+    texts = [row[column] for column in columns.context if folded(column).startswith("system")]
+    return [
+        {"content": text, "role": "system"} for text in texts if isinstance(text, str) and text
+    ][:1]
+
+
+def _accepted_answers(value: Any) -> tuple[str, ...]:
+    if isinstance(value, str) and _QUOTED_LIST.fullmatch(value):
+        raise ValueError('the answer looks like a list, but is not JSON; write it as ["a", "b"]')
+    items = value if isinstance(value, list) else [value]
+    if not items:
+        raise ValueError("the answer is an empty list; fill it in or remove the row")
+    return tuple(as_written(item, "answer") for item in items)

@@ -1,0 +1,65 @@
+"""The tasks to train and to evaluate on. Each source is read when it is first needed."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import grpohub as gh
+from grpohub_dataset.columns import ColumnNames
+from grpohub_dataset.options import Options
+from grpohub_dataset.readers import Reader
+from grpohub_dataset.row_parser import RowParser
+from grpohub_dataset.split_names import DEFAULT_SPLIT
+from grpohub_dataset.task_table import TaskTable
+
+
+class Splits:
+    def __init__(self, options: Options) -> None:
+        wanted = ColumnNames(options.prompt, options.answer)
+        self._options = options
+        self._reader = Reader(wanted, options.encoding, options.subset)
+        self._parser = RowParser(wanted, options.any_of)
+
+    def __getitem__(self, split: str) -> Sequence[gh.Task]:
+        if split not in ("train", "eval"):
+            raise gh.UsageError(
+                f"the tasks are 'train' and 'eval'; to evaluate on a dataset's split {split!r}, "
+                f"--set env.eval_split={split}"
+            )
+        return self._train if split == "train" else self._eval
+
+    @cached_property
+    def _train(self) -> Sequence[gh.Task]:
+        options = self._options
+        if not options.path:
+            raise gh.UsageError(
+                "there is nothing to train on; name a file or dataset with --set env.path=FILE."
+            )
+        if options.only_evaluates:
+            raise gh.UsageError(
+                "env.held_out = 1 leaves nothing to train on; it is for `grpohub eval`."
+            )
+        if options.has_eval_source:
+            return self.table.without(self._eval_table)
+        return self.table.split(options.held_out)["train"]
+
+    @cached_property
+    def _eval(self) -> Sequence[gh.Task]:
+        if self._options.has_eval_source:
+            return self._eval_table.everything()
+        if self._options.only_evaluates:
+            return self.table.everything()
+        return self.table.split(self._options.held_out)["eval"]
+
+    @cached_property
+    def table(self) -> TaskTable:
+        """Every row of `env.path`."""
+        return self._read(self._options.path, self._options.split)
+
+    @cached_property
+    def _eval_table(self) -> TaskTable:
+        options = self._options
+        default_split = DEFAULT_SPLIT if options.path else options.split
+        return self._read(options.eval_path or options.path, options.eval_split or default_split)
+
+    def _read(self, name: str, split: str) -> TaskTable:
+        return TaskTable(name, self._parser.parse(name, self._reader.rows(name, split)))
