@@ -54,6 +54,14 @@ def test_info_shows_description_options_rewards_and_a_task(cli):
     assert "std_floor" in cli("info", "grpo").out
 
 
+def test_info_shows_the_options_of_an_environment_that_still_needs_one(cli):
+    result = cli("info", "dataset")
+    assert result.code == 0
+    assert all(part in result.out for part in ("required", "held_out", "--set env.path=PATH"))
+    assert cli("info", "dataset", "--set", "env.pth=a.csv").code == 2
+    assert cli("info", "dataset", "--set", "env.path=absent.csv").code == 2
+
+
 def test_train_shows_progress_scores_and_a_next_command_that_works(cli, llama):
     result = cli("train", "reverse-text", "--model", llama, "--out", "my run", *QUICK)
     assert result.code == 0

@@ -7,6 +7,7 @@ from typing import Any
 
 import pydantic
 
+from grpohub.api.env import Env
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
@@ -19,8 +20,10 @@ from grpohub.hub.parts import ADVANTAGE_INPUTS
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import KIND_OF_MARK, Scope
 from grpohub.rollout.dialects import Schemas
-from grpohub.rollout.tasks import Split
+from grpohub.rollout.tasks import BadTasks, Split
 from grpohub.rollout.tool_formats import signature
+from grpohub.settings.layers import Given
+from grpohub.settings.mix import make_one
 from grpohub.settings.plan import Plan
 
 
@@ -46,15 +49,48 @@ def show_parts(name: str, kinds: list[str]) -> None:
         terminal.section("Options", _options(options_model(part, supplied), {}))
 
 
-def show_env(plan: Plan) -> None:
+def show_env(name: str, given: Given) -> None:
+    try:
+        plan = make_one(name, given)
+    except UsageError:
+        if not _show_unconfigured_env(name, given):
+            raise
+        return
     with closing(plan):
         _show_env(plan)
+
+
+def _show_unconfigured_env(name: str, given: Given) -> bool:
+    """Describe an environment that only lacks a required option. Return whether it is one."""
+    cls = Scope().env(name)
+    values = given.values.get("env", {})
+    if not (inspect.isclass(cls.Config) and isinstance(values, Mapping)):
+        return False
+    missing = _missing_options(cls.Config, values)
+    if missing:
+        _heading(f"{name} (environment)", cls)
+        terminal.section("Options (--set env.NAME=VALUE)", _options(cls.Config, values))
+        terminal.section("Rewards", ((label,) for label in cls.rewards))
+        flags = "".join(f" --set env.{option}={option.upper()}" for option in missing)
+        terminal.say(f"To see a task: grpohub info {shlex.quote(name)}{flags}")
+    return bool(missing)
+
+
+def _missing_options(model: type, values: Mapping[str, Any]) -> list[str]:
+    """The required options that were not given, if nothing else is wrong with the values."""
+    try:
+        if issubclass(model, pydantic.BaseModel):
+            model.model_validate(values)
+    except pydantic.ValidationError as error:
+        if all(problem["type"] == "missing" for problem in error.errors()):
+            return [".".join(map(str, problem["loc"])) for problem in error.errors()]
+    return []
 
 
 def _show_env(plan: Plan) -> None:
     env = plan.env
     settings = plan.settings
-    train = Split(env, "train")
+    command, tasks = _usable_tasks(env)
     _heading(f"{plan.label} (environment)", type(env))
     terminal.section("Options (--set env.NAME=VALUE)", _options(type(env.config), settings.env))
     rewards = (
@@ -66,16 +102,32 @@ def _show_env(plan: Plan) -> None:
     terminal.section("Provenance", provenance(plan).items())
     defaults = {"rollout.max_turns": settings.rollout.max_turns, **env.defaults}
     terminal.section("Default settings", ((key, repr(value)) for key, value in defaults.items()))
-    task = train[0]
+    task = tasks[0]
     prompt = (
         [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
     )
     answer = [] if task.answer is None else [("answer", task.answer)]
+    verb = "train" if command == "train" else "evaluate"
     terminal.section(
-        f"Task {task.id!r}, one of {len(train):,} to train on", transcript(prompt) + answer
+        f"Task {task.id!r}, one of {len(tasks):,} to {verb} on", transcript(prompt) + answer
     )
     flags = "".join(f" --set {shlex.quote(f'{k}={v}')}" for k, v in plan.given.typed.items())
-    terminal.say(f"To train: grpohub train {shlex.quote(settings.environment)}{flags}")
+    terminal.say(f"To {verb}: grpohub {command} {shlex.quote(settings.environment)}{flags}")
+
+
+def _usable_tasks(env: Env) -> tuple[str, Split]:
+    """The training tasks, or the held-out ones if the options allow only evaluation."""
+    try:
+        return "train", Split(env, "train")
+    except BadTasks:
+        raise
+    except UsageError as error:
+        try:
+            tasks = Split(env, "eval")
+        except UsageError:
+            raise error from None
+        terminal.say_to_stderr(f"It cannot be trained on: {error}")
+        return "eval", tasks
 
 
 def tool_rows(tools: Schemas) -> Iterator[tuple[str, str]]:

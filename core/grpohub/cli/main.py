@@ -87,12 +87,11 @@ def info(
 ) -> None:
     """Describe an environment (options, rewards, a sample task) or another part."""
     from grpohub.cli import describing
-    from grpohub.settings.mix import make_one
 
     if kinds := describing.other_kinds(name):
         describing.show_parts(name, kinds)
     else:
-        describing.show_env(make_one(name, _given(None, None, sets)))
+        describing.show_env(name, _given(None, None, sets))
 
 
 @app.command()

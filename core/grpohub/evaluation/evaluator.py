@@ -16,8 +16,9 @@ from grpohub.rollout.endpoint_policy import EndpointPolicy
 from grpohub.rollout.episode import RolloutPolicy
 from grpohub.rollout.groups import GroupRequest, RolloutEnv, run_groups
 from grpohub.rollout.policies import SolvePolicy
-from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.settings.mix import Mix
+from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ def run_evaluation(mix: Mix, solve: bool = False, url: str | None = None) -> Eva
         if url is not None and (solve or "model" not in mix.given.values):
             raise UsageError("with --url, give the endpoint's name for its model as --model.")
         tasks = [eval_tasks(plan) for plan in mix.plans]
+        for plan, chosen in zip(mix.plans, tasks, strict=True):
+            _tell_of_cap(plan, len(chosen))
         is_local_model = not solve and url is None
         source = find_source(mix.plans[0], settings.model)[0] if is_local_model else None
         envs = [build_rollout_env(plan) for plan in mix.plans]
@@ -79,6 +82,21 @@ def run_evaluation(mix: Mix, solve: bool = False, url: str | None = None) -> Eva
     if url is not None and cut_off:
         log.warning("%d episodes were cut off; see the setting sampling.max_tokens.", cut_off)
     return evaluation
+
+
+def _tell_of_cap(plan: Plan, used: int) -> None:
+    """Say so if `eval.tasks` leaves out some of the held-out tasks."""
+    if used < plan.settings.eval.tasks:
+        return
+    available = len(Split(plan.env, "eval"))
+    if used < available:
+        log.info(
+            "%s: evaluating %s of %s held-out tasks. To use them all: --set eval.tasks=%d",
+            plan.label,
+            f"{used:,}",
+            f"{available:,}",
+            available,
+        )
 
 
 def frozen_policies(
