@@ -16,7 +16,7 @@ from grpohub_dataset import limits
 
 BYTE_ORDER_MARK = "\ufeff"
 OPENERS: dict[str, Callable[..., IO[Any]]] = {
-    ".gz": gzip.open,  # type: ignore[dict-item]
+    ".gz": gzip.open,
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }

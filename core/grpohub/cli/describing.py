@@ -7,7 +7,7 @@ from typing import Any
 
 import pydantic
 
-from grpohub.api.env import Env
+from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
@@ -64,7 +64,7 @@ def _show_unconfigured_env(name: str, given: Given) -> bool:
     """Describe an environment that only lacks a required option. Return whether it is one."""
     cls = Scope().env(name)
     values = given.values.get("env", {})
-    if not (inspect.isclass(cls.Config) and isinstance(values, Mapping)):
+    if not (inspect.isclass(cls.Config) and issubclass(cls.Config, EnvConfig)):
         return False
     missing = _missing_options(cls.Config, values)
     if missing:
@@ -76,11 +76,10 @@ def _show_unconfigured_env(name: str, given: Given) -> bool:
     return bool(missing)
 
 
-def _missing_options(model: type, values: Mapping[str, Any]) -> list[str]:
+def _missing_options(model: type[EnvConfig], values: Mapping[str, Any]) -> list[str]:
     """The required options that were not given, if nothing else is wrong with the values."""
     try:
-        if issubclass(model, pydantic.BaseModel):
-            model.model_validate(values)
+        model.model_validate(values)
     except pydantic.ValidationError as error:
         if all(problem["type"] == "missing" for problem in error.errors()):
             return [".".join(map(str, problem["loc"])) for problem in error.errors()]
