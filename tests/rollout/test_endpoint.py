@@ -77,3 +77,18 @@ def test_a_full_context_ends_the_episode_and_any_other_failure_the_evaluation(se
 def test_it_needs_the_endpoints_name_for_the_model(cli):
     assert "as --model" in cli("eval", "reverse-text", "--url", "http://127.0.0.1:1").err
     assert "looks like" in cli("eval", "gridworld", "--url=http://127.0.0.1:1v1", "--model=m").err
+
+
+@pytest.mark.parametrize(
+    ("given", "arguments"),
+    [
+        ('{"note": "a\n</tool_call>"}', {"note": "a\n</tool_call>"}),
+        ({"note": "an object"}, {"note": "an object"}),
+        ("null", {}),
+        (None, {}),
+    ],
+)
+def test_arguments_are_read_however_the_endpoint_sends_them(server, given, arguments):
+    episode = server.evaluate(Calculator, says(None, ("add", given)), says("done"))
+    (call,) = episode.messages[1]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == arguments

@@ -120,3 +120,23 @@ def test_a_call_that_breaks_the_renderers_parser_is_only_malformed():
     ids = chat.codec.encode(f"<tool_call>{'[' * 5000}</tool_call><|im_end|>")
     (call,) = read_calls(tokens.add_completion(Completion(ids, [0.0] * len(ids), False)).text)
     assert call.problem
+
+
+@pytest.mark.parametrize("note", ["a</tool_call>b", "<tool_call>", "a</parameter>b", "a\n\tb"])
+@pytest.mark.parametrize(
+    ("name", "renderer", "written"),
+    [
+        ("qwen3", "qwen3", '{"id": "1", "name": "add", "arguments": {"note": "NOTE"}}'),
+        ("qwen3_6", "qwen3.5", "<function=add>\n<parameter=note>\nNOTE\n</parameter>\n</function>"),
+    ],
+)
+def test_any_text_survives_as_an_argument_through_a_renderer(name, renderer, written, note):
+    chat = chat_of(name, renderer)
+    tokens = TokenHistory(chat, TOOLS)
+    prompt = chat.codec.decode(tokens.prompt([{"role": "user", "content": "?"}]))
+    thinking = "Hm</think>" if prompt.rstrip().endswith("<think>") else "<think>Hm</think>"
+    call = f"<tool_call>\n{written.replace('NOTE', note)}\n</tool_call>"
+    ids = chat.codec.encode(f"{thinking}\n\n{call}<|im_end|>")
+    reply = tokens.add_completion(Completion(ids, [0.0] * len(ids), False))
+    assert read_calls(reply.text) == [Call("add", {"note": note})]
+    assert (reply.reasoning, as_message(reply.text, 1)["content"]) == ("Hm", "")

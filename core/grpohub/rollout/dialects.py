@@ -3,26 +3,25 @@
 What cannot be read is left in tags as it is, so that the model is told of its mistake.
 """
 
+import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import pydantic_core
-
-from grpohub.api.tool_calls import CLOSE, LONGEST_CALL, OPEN, write_call
+from grpohub.api.tool_calls import JSON_STRING, call_from_json, in_tags, read_json, write_call
+from grpohub.rollout.markup_calls import Markup
 
 Schemas = Sequence[Mapping[str, Any]]
 Dialect = Callable[[str, Schemas], str]
 
-MAX_ARGUMENTS = 64
-
-_BLOCK = re.compile(f"{OPEN}((?:(?!{OPEN}).)*?){CLOSE}", re.DOTALL)
-_XML_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_XML_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_KEYED_FUNCTION = re.compile(r"\s*([\w.-]+)\s*(<arg_key>.*)?", re.DOTALL)
-_KEYED_PARAMETER = re.compile(
-    r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL
-)
+_XML = Markup(r"<function=([^>\n]+)>", r"<parameter=([^>\n]+)>", "</parameter>", "</function>")
+_KEYED = Markup(r"([\w.-]++)", r"<arg_key>([^<]*)</arg_key>\s*+<arg_value>", "</arg_value>", "")
+_PYTHON_TAG = "<|python_tag|>"
+_BARE_NAME = re.compile(r'"(?:name|function)"\s*+:\s*+"([^"]*)"')
+_BARE_ARGUMENTS = re.compile(r'"(?:parameters|arguments)"\s*+:')
+_MARKER = "[TOOL_CALLS]"
+_NAMED = re.compile(r"\s*+([^\[\]{}\"]*+)(?:\[CALL_ID\][^\[]*+)?\[ARGS\]")
+_UNTIL_MARKER = re.compile(rf'(?:(?!{re.escape(_MARKER)})[^"\\]|{JSON_STRING})*+', re.DOTALL)
 
 
 def tagged_json(text: str, tools: Schemas) -> str:
@@ -32,62 +31,91 @@ def tagged_json(text: str, tools: Schemas) -> str:
 
 def tagged_xml(text: str, tools: Schemas) -> str:
     """Qwen 3.5 and Qwen3-Coder: <function=NAME><parameter=KEY>VALUE</parameter></function>."""
-    return _markup(text, tools, _XML_FUNCTION, _XML_PARAMETER)
+    return _markup(text, tools, _XML, padding="\n")
 
 
 def tagged_keys(text: str, tools: Schemas) -> str:
     """GLM: NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>."""
-    return _markup(text, tools, _KEYED_FUNCTION, _KEYED_PARAMETER)
+    return _markup(text, tools, _KEYED, padding="")
 
 
 def bare_json(text: str, tools: Schemas) -> str:
     """Llama 3: the whole reply is {"name": NAME, "parameters": {...}}."""
-    body = text.strip().removeprefix("<|python_tag|>")
-    if not re.match(r'\{\s*"(name|type)"', body):
+    body = text.strip().removeprefix(_PYTHON_TAG).strip()
+    if not body.startswith("{"):
         return text
-    match _json(body):
-        case {"name": str() as name, "parameters": arguments}:
-            return write_call(name, arguments)
-    return f"{OPEN}{body}{CLOSE}"
+    value = _json(body)
+    call = call_from_json(value)
+    names = {tool["function"]["name"] for tool in tools}
+    has_arguments = bool(_BARE_ARGUMENTS.search(body))
+    if text.lstrip().startswith(_PYTHON_TAG):
+        is_call = True
+    elif not call.problem:
+        is_call = has_arguments or call.name in names
+    elif isinstance(value, dict):
+        # Only a tool's name tells a call of the wrong shape from an answer in JSON.
+        function = value["function"] if isinstance(value.get("function"), dict) else value
+        is_call = isinstance(function.get("name"), str) and function["name"] in names
+    else:
+        named = _BARE_NAME.search(body)
+        is_call = named is not None and (has_arguments or named[1] in names)
+    if not is_call:
+        return text
+    return in_tags(body) if call.problem else write_call(call.name, call.arguments)
 
 
 def bracketed(text: str, tools: Schemas) -> str:
     """Mistral: [TOOL_CALLS]NAME[ARGS]{...}, or [TOOL_CALLS] and a JSON list of calls."""
-    content, *bodies = text.split("[TOOL_CALLS]")
-    for body in bodies:
-        name, marked, arguments = body.partition("[ARGS]")
-        name = name.partition("[CALL_ID]")[0].strip()
-        calls = [{"name": name, "arguments": _json(arguments)}] if marked else _json(body)
-        if isinstance(calls, list) and calls and all(isinstance(call, dict) for call in calls):
-            content += "".join(write_call(c.get("name"), c.get("arguments", {})) for c in calls)
-        else:
-            content += f"{OPEN}{body}{CLOSE}"
-    return content
+    position = _next_marker(text, 0)
+    pieces = [text[:position]]
+    while position < len(text):
+        start = position + len(_MARKER)
+        # A marker inside a JSON string is text, unless the call cannot be read that way.
+        scanned = _UNTIL_MARKER.match(text, start)
+        position = _next_marker(text, scanned.end() if scanned else start)
+        calls = _bracketed_calls(text[start:position], tools)
+        if calls is None:
+            position = _next_marker(text, start)
+        pieces.append(calls or in_tags(text[start:position]))
+    return "".join(pieces)
 
 
 DIALECTS: tuple[Dialect, ...] = (tagged_json, tagged_xml, tagged_keys, bare_json, bracketed)
 
 
-def _markup(
-    text: str, tools: Schemas, function: re.Pattern[str], parameter: re.Pattern[str]
-) -> str:
+def _next_marker(text: str, start: int) -> int:
+    found = text.find(_MARKER, start)
+    return len(text) if found < 0 else found
+
+
+def _bracketed_calls(body: str, tools: Schemas) -> str | None:
+    """The calls behind one marker, or None if they are not JSON."""
+    if any(body.strip() == tool["function"]["name"] for tool in tools):
+        return write_call(body.strip(), {})
+    try:
+        if named := _NAMED.match(body):
+            return write_call(named[1].strip(), read_json(body[named.end() :].strip() or "null"))
+        value = read_json(body)
+    except ValueError:
+        return None
+    calls = value if isinstance(value, list) else [value]
+    return "".join(in_tags(json.dumps(call, ensure_ascii=False)) for call in calls)
+
+
+def _markup(text: str, tools: Schemas, markup: Markup, padding: str) -> str:
+    """`padding` is what the format writes on either side of a value."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
-
-    def translate(block: re.Match[str]) -> str:
-        # The patterns are quadratic in tags that are opened and never closed.
-        opened = block[1].count("<parameter=") + block[1].count("<arg_key>")
-        found = (
-            len(block[1]) <= LONGEST_CALL
-            and opened <= MAX_ARGUMENTS
-            and function.fullmatch(block[1])
-        )
-        if not found or parameter.sub("", found[2] or "").strip():
-            return block[0]
-        properties = schemas.get(found[1], {}).get("properties", {})
-        pairs = parameter.findall(found[2] or "")
-        return write_call(found[1], {k: _typed(v, properties.get(k, {})) for k, v in pairs})
-
-    return _BLOCK.sub(translate, text)
+    pieces = []
+    position = 0
+    for call in markup.find_calls(text):
+        properties = schemas.get(call.name, {}).get("properties", {})
+        arguments = {
+            key: _typed(value.removeprefix(padding).removesuffix(padding), properties.get(key, {}))
+            for key, value in call.arguments.items()
+        }
+        pieces += [text[position : call.start], write_call(call.name, arguments)]
+        position = call.end
+    return "".join(pieces) + text[position:]
 
 
 def _typed(text: str, schema: Mapping[str, Any]) -> Any:
@@ -101,6 +129,6 @@ def _typed(text: str, schema: Mapping[str, Any]) -> Any:
 def _json(text: str) -> Any:
     """The value, or the text itself if it is not JSON."""
     try:
-        return pydantic_core.from_json(text.encode(), allow_inf_nan=False)
+        return read_json(text)
     except ValueError:
         return text

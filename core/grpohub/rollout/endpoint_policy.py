@@ -1,8 +1,6 @@
 """The policy whose replies come from an OpenAI-compatible endpoint."""
 
 import asyncio
-import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,7 +8,7 @@ from typing import Any
 
 from grpohub.api.chat_client import ChatClient
 from grpohub.api.errors import RunError
-from grpohub.api.tool_calls import CLOSE, OPEN
+from grpohub.api.tool_calls import write_call
 from grpohub.api.values import Message, Stop
 from grpohub.rollout.episode import Rollout, RolloutPolicy
 from grpohub.rollout.replies import Reply, typed_reply
@@ -55,13 +53,8 @@ class EndpointPolicy(RolloutPolicy):
 def _reply(choice: Any) -> Reply:
     message = choice.message
     reply = typed_reply(message.content or "")
-    # Arguments stay as they were written, so that the environment reports those that are no JSON.
-    calls = [
-        f'{OPEN}{{"name": {json.dumps(call.function.name)}, "arguments": '
-        + re.sub("<(?=/?tool_call>)", r"\\u003c", call.function.arguments or "{}")
-        + f"}}{CLOSE}"
-        for call in message.tool_calls or ()
-    ]
+    functions = (call.function for call in message.tool_calls or ())
+    calls = [write_call(function.name, function.arguments) for function in functions]
     thinking = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
     return replace(
         reply,

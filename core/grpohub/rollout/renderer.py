@@ -1,16 +1,17 @@
 """Chat to tokens through the `renderers` package, which has code for each model family."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from grpohub.api.errors import UsageError, blame
-from grpohub.api.tool_calls import OPEN, as_message, write_call
+from grpohub.api.tool_calls import CLOSE, OPEN, as_message, in_tags, read_calls, write_call
 from grpohub.api.values import Message
 from grpohub.rollout.chat import Transcript, through_stop
 from grpohub.rollout.codec import Codec
-from grpohub.rollout.dialects import Schemas
-from grpohub.rollout.replies import Reply
-from grpohub.rollout.tool_formats import for_template
+from grpohub.rollout.dialects import Dialect, Schemas
+from grpohub.rollout.replies import END_THINK, THINK, Reply
+from grpohub.rollout.tool_formats import find_dialect, for_template
 from grpohub.sampling.protocol import Completion
 
 
@@ -47,6 +48,17 @@ class RendererChat:
 
     def open(self, tools: Schemas = ()) -> Transcript:
         return _RendererTranscript(self, tools)
+
+    @cached_property
+    def dialect(self) -> Dialect | None:
+        """The dialect that reads this renderer's calls, if there is one."""
+
+        def render(messages: list[Message], generate: bool, tools: Schemas) -> str:
+            with blame("the renderer refuses a tool call"):
+                options = {"tools": tools, "add_generation_prompt": generate}
+                return self.codec.decode(list(self.renderer.render_ids(messages, **options)))
+
+        return find_dialect(render, [self.codec.decode([stop]) for stop in self.stop_ids])
 
 
 class _DefusingTokenizer:
@@ -112,13 +124,19 @@ class _RendererTranscript:
 
     def _parse(self, ids: list[int]) -> tuple[str, str]:
         parsed = self._renderer.parse_response(ids, tools=self._tools, prompt_ids=self._prompt)
-        calls = [
-            write_call(call.name, call.arguments or {})
-            if call.status in ("ok", "unknown_tool")
-            else f"{OPEN}{call.raw}"  # left open, so that the environment reports it
-            for call in parsed.tool_calls
-        ]
-        return "\n".join(filter(None, [parsed.content, *calls])), parsed.reasoning_content or ""
+        reasoning = parsed.reasoning_content or ""
+        # The renderer's parser ends a call at a tag inside an argument, and a dialect does not.
+        if self._tools and self._chat.dialect:
+            text = self._chat.dialect(self._after_reasoning(ids, reasoning), self._tools)
+            if parsed.tool_calls or (parsed.content and read_calls(text)):
+                return text, reasoning
+        calls = map(_call_as_text, parsed.tool_calls)
+        return "\n".join(filter(None, [parsed.content, *calls])), reasoning
+
+    def _after_reasoning(self, ids: list[int], reasoning: str) -> str:
+        text = self._codec.decode([token for token in ids if token not in self._chat.stop_ids])
+        text = text.lstrip().removeprefix(THINK).lstrip().removeprefix(reasoning.strip())
+        return text.lstrip().removeprefix(END_THINK).strip()
 
     def _render(self, messages: list[Message], generate: bool = True) -> list[int]:
         options = {"tools": self._tools, "add_generation_prompt": generate}
@@ -126,3 +144,11 @@ class _RendererTranscript:
 
     def _adapted(self, message: Message) -> Message:
         return self._codec.defuse(for_template(message))
+
+
+def _call_as_text(call: Any) -> str:
+    has_raw_arguments = call.status == "invalid_json" and isinstance(call.arguments, str)
+    if call.status in ("ok", "unknown_tool") or (call.name and has_raw_arguments):
+        return write_call(call.name, call.arguments)
+    # The block is left open, so that the environment reports it.
+    return in_tags(call.raw).removesuffix(CLOSE)

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 Render = Callable[..., str]
 
+_PROBE_USER = {"role": "user", "content": "?"}
 _PROBE_CALL = Call("probe_tool", {"text": "7", "numbers": [7]})
 _PROBE_TOOL = {
     "type": "function",
@@ -92,28 +93,10 @@ def _escape_result(result: str) -> str:
     return re.sub("<(?=/?tool_response>)", "&lt;", result)
 
 
-def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
+def find_dialect(render: Render, stop_texts: Sequence[str]) -> Dialect | None:
     """Have the template write a call, and take the dialect that reads it back."""
-    user = {"role": "user", "content": "?"}
-    function = {"name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments}
-    calls = [{"id": call_id(0, 0), "type": "function", "function": function}]
-    result = {
-        "role": "tool",
-        "tool_call_id": call_id(0, 0),
-        "name": function["name"],
-        "content": "r3sult",
-    }
-
-    def attempt(*messages: Message, generate: bool = True) -> str:
-        try:
-            return render(list(messages), generate, [_PROBE_TOOL])
-        except UsageError:
-            return ""
-
-    prompt = attempt(user)
-    written = attempt(
-        user, {"role": "assistant", "content": "", "tool_calls": calls}, generate=False
-    )
+    prompt = _attempt(render, _PROBE_USER)
+    written = _attempt(render, _PROBE_USER, _probe_reply(1), generate=False)
     shared = next(
         (n for n, (a, b) in enumerate(zip(prompt, written, strict=False)) if a != b), len(prompt)
     )
@@ -123,21 +106,44 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     reply = written[shared:]
     for stop in stop_texts:
         reply = reply.partition(stop)[0]
-    # A sampled call reaches the template as plain content, and its result must still show.
-    answered = attempt(user, {"role": "assistant", "content": "call"}, result)
-    if _PROBE_CALL.name in prompt:
-        for dialect in DIALECTS:
-            if "r3sult" in answered and read_calls(dialect(reply, [_PROBE_TOOL])) == [_PROBE_CALL]:
-                twice = {"role": "assistant", "content": "", "tool_calls": calls * 2}
-                single = not attempt(user, twice, generate=False)
-                return ToolFormat(dialect, native=True, one_call_a_turn=single)
+    return next((d for d in DIALECTS if read_calls(d(reply, [_PROBE_TOOL])) == [_PROBE_CALL]), None)
+
+
+def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
+    """The template's own format if it shows tools, calls and results; else the prompted one."""
+    result = {
+        "role": "tool",
+        "tool_call_id": call_id(0, 0),
+        "name": _PROBE_CALL.name,
+        "content": "r3sult",
+    }
+    if _PROBE_CALL.name in _attempt(render, _PROBE_USER):
+        dialect = find_dialect(render, stop_texts)
+        # A sampled call reaches the template as plain content, and its result must still show.
+        answered = _attempt(render, _PROBE_USER, {"role": "assistant", "content": "call"}, result)
+        if dialect and "r3sult" in answered:
+            single = not _attempt(render, _PROBE_USER, _probe_reply(2), generate=False)
+            return ToolFormat(dialect, native=True, one_call_a_turn=single)
         log.warning(
             "The model's own tool format is not one that grpohub reads, so tools are described in "
             "the prompt instead. A renderer may know it: see the setting chat.renderer."
         )
-    return ToolFormat(
-        has_system="l1sting" in attempt({"role": "system", "content": "l1sting"}, user)
-    )
+    system = {"role": "system", "content": "l1sting"}
+    return ToolFormat(has_system="l1sting" in _attempt(render, system, _PROBE_USER))
+
+
+def _probe_reply(calls: int) -> Message:
+    function = {"name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments}
+    call = {"id": call_id(0, 0), "type": "function", "function": function}
+    return {"role": "assistant", "content": "", "tool_calls": [call] * calls}
+
+
+def _attempt(render: Render, *messages: Message, generate: bool = True) -> str:
+    """The messages as rendered with the probe's tool, or nothing if the template refuses them."""
+    try:
+        return render(list(messages), generate, [_PROBE_TOOL])
+    except UsageError:
+        return ""
 
 
 def describe_tools(tools: Schemas) -> str:
