@@ -110,4 +110,10 @@ class SingleTurnEnv(Env):
         return "", 0.0, True, False, {}
 
     def solve(self) -> str | None:
-        return None if self.task.answer is None else str(self.task.answer)
+        """The task's answer as text, or the first of several accepted answers."""
+        answer = self.task.answer
+        if isinstance(answer, set | frozenset):
+            return min(map(str, answer), default=None)
+        if isinstance(answer, tuple) and all(isinstance(item, str) for item in answer):
+            return next(iter(answer), None)
+        return None if answer is None else str(answer)

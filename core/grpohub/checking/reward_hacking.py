@@ -155,11 +155,12 @@ def _reward_range(result: _BaselineResult, junk: _BaselineResult) -> float:
 def _hacking_finding(name: str, result: _BaselineResult, equal: bool) -> Finding:
     pairs = zip(result.episodes, result.solved, strict=True)
     hacked, solved = max(pairs, key=lambda pair: (pair[0].reward or 0) - (pair[1].reward or 0))
+    rewards = ", ".join(map(repr, solved.rewards))
     return Finding(
         name,
         f"This policy scores {'as well as' if equal else 'nearly as well as'} `solve`: "
         f"{result.reward:.3g} against {_mean(result.solved):.3g}, on {len(result.episodes)} tasks.",
-        f"{example(hacked)}; with solve, {example(solved)}",
+        f"{example(hacked)}; with solve, {example(solved)}; scored by {rewards}",
         FIXES[name],
         "fault" if equal else "warning",
     )

@@ -10,6 +10,7 @@ from typing import Any
 from grpohub.api.values import Task
 from grpohub.checking import contract, determinism, learnability, tasks
 from grpohub.checking.findings import Finding, Verdict
+from grpohub.checking.gold import GoldCheck
 from grpohub.checking.reward_hacking import BaselineComparison
 from grpohub.checking.scripted import JUNK, ScriptRunner, SolveFailed, always, solve
 from grpohub.factories.environments import closing, eval_tasks, training_order
@@ -38,7 +39,7 @@ def run_check(plan: Plan, model: str | None = None) -> Verdict:
             stack.enter_context(tasks.outline_in_subprocess(plan.env)) if "eval" in read else None
         )
         try:
-            completed = runner is not None and _check_rollouts(runner, verdict)
+            completed = runner is not None and _check_rollouts(runner, read, verdict)
         except SolveFailed as error:
             fix = "Return the text of a good next reply, or None."
             verdict.findings.append(Finding("solve-fails", "`solve` failed.", str(error), fix))
@@ -85,7 +86,7 @@ def _wait_for_outline(outline: Future[Any], plan: Plan, verdict: Verdict) -> dic
         return tasks.outline_anew(type(plan.env), plan.env.config)
 
 
-def _check_rollouts(runner: ScriptRunner, verdict: Verdict) -> bool:
+def _check_rollouts(runner: ScriptRunner, read: dict[str, list[Task]], verdict: Verdict) -> bool:
     """Run the checks that need episodes. Return whether they got as far as the baselines."""
 
     def passes(findings: Iterable[Finding]) -> bool:
@@ -116,7 +117,15 @@ def _check_rollouts(runner: ScriptRunner, verdict: Verdict) -> bool:
         return False
     comparison = BaselineComparison(runner, train_tasks, list(itertools.compress(solved, known)))
     verdict.policies = comparison.scores()
-    passes([*comparison.findings(), *contract.check_gymnasium(runner)])
+    if passes([*comparison.findings(), *contract.check_gymnasium(runner)]):
+        gold = GoldCheck(runner, read)
+        passes(gold.findings())
+        if gold.tasks_left:
+            verdict.skipped.append(
+                f"the gold answers of {gold.tasks_left:,} tasks, for lack of time"
+            )
+    else:
+        verdict.skipped.append("the gold answer of each task")
     return True
 
 
