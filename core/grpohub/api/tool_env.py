@@ -4,6 +4,7 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import pydantic
@@ -19,6 +20,9 @@ from grpohub.api.values import Message, Observation
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, __name__)
 """The methods that environments inherit from these return at once."""
+
+has_timed_out: ContextVar[Callable[[], bool]] = ContextVar("has_timed_out", default=lambda: False)
+"""Tells, on any thread, whether the trainer's current call to a plugin is past its time limit."""
 
 
 class ToolError(Exception):
@@ -164,11 +168,19 @@ def _is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
 
 
+def _stop_if_timed_out() -> None:
+    """A tool may have caught its interruption, and the rest of the turn still must not run."""
+    if has_timed_out.get()():
+        raise TimeoutError
+
+
 async def _call_sync(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    _stop_if_timed_out()
     return function(*arguments, **named)
 
 
 async def _call_async(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+    _stop_if_timed_out()
     if _is_async(function):
         return await function(*arguments, **named)
     if not _is_blocking(function):

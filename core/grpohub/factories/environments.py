@@ -17,6 +17,7 @@ from grpohub.rollout.episode import EpisodeConfig
 from grpohub.rollout.groups import RolloutEnv
 from grpohub.rollout.scoring import RewardConfig, Scorer
 from grpohub.rollout.tasks import SeededTask, Split, TaskOrder, held_out, warn_of_overlap
+from grpohub.settings.limits import check_episode_count
 from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
 
@@ -106,4 +107,7 @@ def training_order(plan: Plan) -> TaskOrder:
 
 def eval_tasks(plan: Plan) -> list[SeededTask]:
     settings = plan.settings
-    return held_out(Split(plan.env, "eval"), settings.eval.tasks, settings.seed, plan.label)
+    split = Split(plan.env, "eval")
+    count = min(settings.eval.tasks, len(split))
+    check_episode_count({"eval.tasks": count, "eval.draws": settings.eval.draws})
+    return held_out(split, count, settings.seed, plan.label)

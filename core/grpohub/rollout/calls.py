@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 
 from grpohub.api.call_context import CallContext, current_call
 from grpohub.api.errors import describe
+from grpohub.api.tool_env import has_timed_out
 from grpohub.rollout import watchdog
 from grpohub.rollout.plugin_thread import Outcome, PluginThread
 
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
+MAX_REWARD = 1e9
+"""The largest magnitude of a reward. Weighted, summed and squared, it still fits a float32."""
 MAX_EXECUTOR_THREADS = 4096
 CLOSING_SECONDS = 5.0
 """How long a run that is stopping waits for environments, which may be what blocks it."""
@@ -62,9 +65,27 @@ class Fault(Exception):
 def finite(value: Any, what: str) -> float:
     """A plugin's number as a float. Scalars of numpy and torch count as numbers."""
     number = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(number, numbers.Real) or not math.isfinite(number):
+    if not isinstance(number, numbers.Real) or not _is_finite(number):
         raise Fault(f"{what} is {reprlib.repr(value)}, not a finite number")
     return float(number)
+
+
+def _is_finite(number: numbers.Real) -> bool:
+    try:
+        return math.isfinite(number)
+    except OverflowError:  # An integer may be too large for a float.
+        return False
+
+
+def reward_value(value: Any, what: str) -> float:
+    """A plugin's reward as a float, which must be small enough to compute advantages from."""
+    reward = finite(value, what)
+    if abs(reward) > MAX_REWARD:
+        raise Fault(
+            f"{what} is {reward:g}, but a reward's magnitude may be at most {MAX_REWARD:,.0f}; "
+            "scale it down"
+        )
+    return reward
 
 
 class FaultLog:
@@ -170,12 +191,18 @@ class Caller:
         """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
         limit = _TimeLimit(self._timeout, self._plugin)
         token = current_call.set(CallContext(self._run_blocking, limit.paused))
+        timeout_token = has_timed_out.set(limit.timeout.expired)
         try:
             async with limit:
                 result, error = await self._submit(function) if blocking else (function(), None)
                 if error is not None:
                     raise error
-                return await result if inspect.isawaitable(result) else result
+                if inspect.isawaitable(result):
+                    result = await result
+                # A coroutine may have caught its cancellation.
+                if limit.timeout.expired():
+                    raise TimeoutError
+                return result
         except GeneratorExit:
             raise
         # A plugin may also exit, or panic in Rust.
@@ -191,6 +218,7 @@ class Caller:
             # A coroutine that is collected unfinished runs this in another context.
             with contextlib.suppress(ValueError):
                 current_call.reset(token)
+                has_timed_out.reset(timeout_token)
 
     async def call_when_unblocked(self, function: Callable[[], Any]) -> None:
         """Queue a last call behind the one that blocks the thread, and wait only briefly for it."""

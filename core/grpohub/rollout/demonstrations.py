@@ -1,21 +1,25 @@
 """Examples for supervised learning: episodes of `solve`, and conversations in a file."""
 
+import json
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
+import pydantic_core
 
 from grpohub.api.errors import UsageError
 from grpohub.api.lines import read_jsonl
 from grpohub.api.tokens import Branch
-from grpohub.api.tool_calls import CLOSE
+from grpohub.api.tool_calls import as_text, read_arguments, through_first_call
 from grpohub.api.values import Stop
 from grpohub.rollout.chat import Chat
 from grpohub.rollout.episode import Rollout, with_system
 from grpohub.rollout.policies import SolvePolicy, TokenPolicy
 from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.rollout.tool_formats import describe_tools
 
@@ -25,10 +29,12 @@ class DemonstrationPolicy(TokenPolicy):
 
     async def reply(self, rollout: Rollout) -> Reply | Stop:
         reply = await SolvePolicy().reply(rollout)
+        if self._overflows_context(rollout) or cannot_fit(len(reply.text), self.max_context):
+            return "max_context"
         tokens, prompt = self._prompt(rollout)
         if rollout.tools and self.chat.one_call_a_turn:
             # Only the first call is kept. `solve` gives the others again in later turns.
-            reply = replace(reply, text="".join(reply.text.partition(CLOSE)[:2]))
+            reply = replace(reply, text=through_first_call(reply.text))
         completion = tokens.compose(rollout.as_message(reply))
         if len(prompt) + len(completion.ids) > self.max_context:
             return "max_context"
@@ -45,7 +51,7 @@ class DemonstrationPolicy(TokenPolicy):
 
 class _Function(pydantic.BaseModel):
     name: str
-    arguments: pydantic.Json[dict[str, Any]] | dict[str, Any] = {}
+    arguments: Annotated[dict[str, Any], pydantic.BeforeValidator(read_arguments)] = {}
 
 
 class _ToolCall(pydantic.BaseModel):
@@ -106,10 +112,20 @@ class Conversation(pydantic.BaseModel):
 
 
 class Conversations:
-    """A JSON Lines file of conversations. Lines are checked at once, and tokenised when used."""
+    """A JSON Lines file of conversations. Lines are checked at once, and parsed again when used."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._lines = path, list(read_jsonl(path, Conversation))
+        self._path = path
+        # Parsed conversations take many times the memory of their JSON.
+        self._lines: list[bytes] = []
+        self._line_numbers = array("Q")
+        for number, conversation in read_jsonl(path, Conversation):
+            line = pydantic_core.to_json(conversation.model_dump(exclude_none=True))
+            if len(line) > MAX_TEXT_BYTES:
+                reason = over_limit("the conversation", len(line))
+                raise UsageError(f"{path}, line {number}: {reason}.")
+            self._lines.append(line)
+            self._line_numbers.append(number)
         if not self._lines:
             raise UsageError(f"{path} holds no conversations.")
 
@@ -120,21 +136,27 @@ class Conversations:
         self, index: int, chat: Chat, max_context: int, system: str | None, tools: Sequence[Any]
     ) -> list[Branch]:
         """`system` and `tools` are the run's. A line's own tools take the place of those."""
-        line, conversation = self._lines[index]
-        given = conversation.model_dump(exclude_none=True)
+        given = json.loads(self._lines[index])
         messages = with_system(system, [{"content": "", **m} for m in given["messages"]])
         tokens = TokenHistory(chat, given.get("tools", tools))
+        characters = 0
         for place, message in enumerate(messages):
+            characters += len(as_text(message)) + len(message.get("reasoning_content", ""))
             if message["role"] == "assistant":
+                if cannot_fit(characters, max_context):
+                    raise self._too_long(index, f"{characters:,} characters", max_context)
                 prompt = tokens.prompt(messages[:place])
                 completion = tokens.compose(_with_reasoning_apart(message))
                 if (length := len(prompt) + len(completion.ids)) > max_context:
-                    raise UsageError(
-                        f"{self._path}, line {line}: the conversation reaches {length} tokens, "
-                        f"over rollout.max_context = {max_context}; shorten it."
-                    )
+                    raise self._too_long(index, f"{length} tokens", max_context)
                 tokens.add_completion(completion)
         return tokens.branches
+
+    def _too_long(self, index: int, length: str, max_context: int) -> UsageError:
+        return UsageError(
+            f"{self._path}, line {self._line_numbers[index]}: the conversation reaches {length}, "
+            f"over rollout.max_context = {max_context}; shorten it."
+        )
 
 
 def _with_reasoning_apart(message: dict[str, Any]) -> dict[str, Any]:

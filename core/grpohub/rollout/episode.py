@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import numbers
 import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
@@ -15,10 +16,11 @@ from grpohub.api.spaces import TextOrMessages
 from grpohub.api.tool_calls import as_message
 from grpohub.api.tool_env import ToolEnv, may_block
 from grpohub.api.values import Attachment, Episode, Message, Stop
-from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite
+from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite, reward_value
 from grpohub.rollout.replies import Reply
 from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.rollout.trajectory import Trajectory
 from grpohub.sampling.protocol import Result
@@ -90,6 +92,9 @@ class Rollout:
         self._seed_key = task.seed_key
         self._caller = Caller(config.timeout, _plugin_info(config.label), keep_thread=True)
         self._info: dict[str, Any] = {}
+        # A call that timed out may go on changing `task` and `_info`, so these take their place.
+        self._original_task = task.task
+        self._info_snapshot: dict[str, Any] = {}
         self._metrics: dict[str, float] = {}
         self._attachments: dict[str, Attachment] = {}
         self._error: str | None = None
@@ -119,6 +124,8 @@ class Rollout:
             self.messages = with_system(self._config.system, _messages(observation))
             if not self.messages:
                 raise Fault("the first observation holds no message")
+            if (size := text_bytes(self.messages)) > MAX_TEXT_BYTES:
+                raise Fault(over_limit("the first observation", size))
             self.tools = self.env.tool_schemas if isinstance(self.env, ToolEnv) else []
 
     async def step(self, reply: Reply | Stop) -> None:
@@ -126,10 +133,13 @@ class Rollout:
         if not isinstance(reply, Reply):
             await self._end_at_limit(reply)
             return
+        observation_start = len(self.messages) + 1
         async with self._ending_on_fault("step"):
             await self._step(reply)
         if self.stop is None and len(self.replies) >= self._config.max_turns:
             await self._end_at_limit("max_turns")
+        if self.stop is None and text_bytes(self.messages[observation_start:]) > MAX_TEXT_BYTES:
+            await self._end_at_limit("max_context")
 
     async def solve(self) -> str | None:
         """The environment's own next reply."""
@@ -197,9 +207,11 @@ class Rollout:
         result = await self._call("step", reply.text)
         names = ("observation", "reward", "terminated", "truncated", "info")
         observation, reward, terminated, truncated, self._info = _unpack(result, *names)
-        self.step_rewards.append(finite(reward, "its reward"))
+        self.step_rewards.append(reward_value(reward, "its reward"))
         if terminated or truncated:
             self.stop = "terminated" if terminated else "truncated"
+        else:
+            self._info_snapshot = _snapshot(self._info)
         if self.stop is None and len(self.replies) < self._config.max_turns:
             self.messages += _messages(observation)
         elif self.tools and isinstance(observation, list):
@@ -213,7 +225,7 @@ class Rollout:
             self.stop = limit
             reward = await self._call("on_end", limit)
             if reward is not None:
-                self.step_rewards.append(finite(reward, "its reward"))
+                self.step_rewards.append(reward_value(reward, "its reward"))
 
     def _keep_metrics(self) -> None:
         """A metric is only logged, so one that is not a number must not cost the episode."""
@@ -234,11 +246,33 @@ class Rollout:
             fault = error if isinstance(error, Fault) else Fault(describe(error))
             self.stop = "timeout" if fault.timed_out else "error"
             self._error = self._config.faults.report(f"the environment's {method}", fault)
+            if fault.timed_out:
+                self.task = copy.deepcopy(self._original_task)
+                self._info = self._info_snapshot
 
 
 def _plugin_info(label: str) -> PluginInfo:
     advice = "To contain work that can spin or crash, run it through gh.isolated."
     return PluginInfo(f"the environment {label!r}", "rollout.timeout", advice)
+
+
+def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
+    """A copy of plain data. Other objects may be costly to copy, so only their types are named."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, str | bytes | numbers.Number | None):
+            return value
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in list(value.items())}
+        for container in (list, tuple, set, frozenset):
+            if isinstance(value, container):
+                return container(map(plain, list(value)))
+        return f"<{type(value).__name__}>"
+
+    try:
+        return plain(info)
+    except RecursionError:
+        return {}
 
 
 def _unpack(result: Any, *names: str) -> Any:

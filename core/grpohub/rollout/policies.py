@@ -11,6 +11,7 @@ from grpohub.rollout.calls import Fault
 from grpohub.rollout.chat import Chat
 from grpohub.rollout.episode import Rollout, RolloutPolicy
 from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.text_limits import cannot_fit
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.sampling.protocol import Completion, Request, Result, Sampler
 
@@ -54,6 +55,20 @@ class TokenPolicy(RolloutPolicy):
         self.max_context = max_context
         self._warned: set[str] = set()
 
+    def _overflows_context(self, rollout: Rollout) -> bool:
+        """Whether the environment's text is so long that tokenising it would be wasted."""
+        characters = sum(len(m["content"]) for m in rollout.messages if m["role"] != "assistant")
+        overflows = cannot_fit(characters, self.max_context)
+        if overflows and not rollout.replies:
+            self._warn_once(
+                "The prompt of task %r has %d characters, which leaves no room for a reply within "
+                "rollout.max_context = %d. Such episodes are scored with an empty reply.",
+                rollout.task.id,
+                characters,
+                self.max_context,
+            )
+        return overflows
+
     def _prompt(self, rollout: Rollout) -> tuple[TokenHistory, list[int]]:
         if rollout.tokens is None:
             rollout.tokens = TokenHistory(self.chat, rollout.tools)
@@ -90,6 +105,8 @@ class ModelPolicy(TokenPolicy):
         self._temperature = temperature
 
     async def reply(self, rollout: Rollout) -> Reply | Stop:
+        if self._overflows_context(rollout):
+            return "max_context"
         tokens, prompt = self._prompt(rollout)
         room = min(self.max_tokens, self.max_context - len(prompt))
         if room <= 0:

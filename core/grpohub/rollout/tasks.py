@@ -11,6 +11,7 @@ from grpohub.api.env import Env
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.values import Task
 from grpohub.rollout.seeds import derive
+from grpohub.rollout.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +50,11 @@ class Split:
             advice = "; to train without evaluation, --set eval.every=0" * (name == "eval")
             raise BadTasks(f"{self._call} gave no tasks{advice}.")
         _ = self[0]
+        if isinstance(self._tasks, list | tuple):
+            # These tasks are built already, so a huge one is found now and not in mid-run.
+            for task in self._tasks:
+                if isinstance(task, Task):
+                    _check_size(task)
 
     def __len__(self) -> int:
         return len(self._tasks)
@@ -58,7 +64,13 @@ class Split:
             task = self._tasks[index]
         if not isinstance(task, Task):
             raise BadTasks(f"{self._call} must hold grpohub.Task values, not {task!r:.80}.")
+        _check_size(task)
         return task
+
+
+def _check_size(task: Task) -> None:
+    if (size := text_bytes(task.prompt)) > MAX_TEXT_BYTES:
+        raise BadTasks(over_limit(f"the prompt of task {task.id!r:.80}", size) + ".")
 
 
 class Shuffle:

@@ -15,7 +15,7 @@ from grpohub.api.validation import validate, values_of
 from grpohub.hub.files import absolute, label_of
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
-from grpohub.settings import schema
+from grpohub.settings import limits, schema
 from grpohub.settings.layers import Given, Layer, flatten, merge, nest, read_file
 from grpohub.settings.presets import preset
 from grpohub.settings.rewards import choose_rewards, resolve_rewards
@@ -139,7 +139,19 @@ class Draft:
         }
         parts = {label: part for label, (part, _) in self._rewards.items()}
         settings = settings.model_copy(update=filled)
+        _check_episode_counts(settings)
         return Plan(settings, self._given, self._scope, self._env, parts, self._label, self._table)
+
+
+def _check_episode_counts(settings: Settings) -> None:
+    group = {"batch.group_size": settings.batch.group_size}
+    step = {"batch.prompts": settings.batch.prompts, **group}
+    limits.check_episode_count(step)
+    if settings.sampling.overlap:
+        steps_ahead = min(settings.sampling.lag // settings.algorithm.updates, settings.steps)
+        limits.check_episode_count({**step, "the steps of sampling.lag": steps_ahead})
+    measured = {"difficulty.tasks": settings.difficulty.tasks, **group}
+    limits.check_episode_count(measured, limits.MAX_MEASURED_EPISODES)
 
 
 def _defaults_of(reward: Callable[..., Any]) -> Layer:

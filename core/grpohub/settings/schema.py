@@ -17,6 +17,9 @@ from pydantic import (
     field_validator,
 )
 
+from grpohub.rollout.calls import MAX_REWARD
+from grpohub.settings import limits
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA_LR = 1e-4
 ALL_WEIGHTS_LR = 3e-6
@@ -27,6 +30,15 @@ def _is_url(text: str) -> str:
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError("it must look like http://127.0.0.1:8000")
     return text
+
+
+def _magnitude_at_most(limit: float) -> AfterValidator:
+    def check(value: float) -> float:
+        if abs(value) > limit:
+            raise ValueError(f"its magnitude may be at most {limit:,.0f}")
+        return value
+
+    return AfterValidator(check)
 
 
 Seconds = Annotated[float, Field(gt=0)]
@@ -44,13 +56,13 @@ class RewardSettings(Table):
 
     name: str | None = None
     """The reward to use. The label, if not given."""
-    weight: float = 1.0
+    weight: Annotated[float, _magnitude_at_most(limits.MAX_REWARD_WEIGHT)] = 1.0
     """The reward's weight in the total. At 0 it is only logged."""
     timeout: Seconds = 300
     """Seconds that one call may take."""
     isolate: bool = False
     """Whether it runs in a process of its own, which is killed when a call overruns."""
-    on_failure: float | None = None
+    on_failure: Annotated[float, _magnitude_at_most(MAX_REWARD)] | None = None
     """The value to use when it cannot score. Without one, the episode is left out."""
 
     @property
@@ -60,15 +72,15 @@ class RewardSettings(Table):
 
 
 class Batch(Table):
-    prompts: PositiveInt = 4
+    prompts: Annotated[int, Field(gt=0, le=limits.MAX_EPISODES)] = 4
     """Tasks in a step; for `sft`, examples."""
-    group_size: PositiveInt = 8
+    group_size: Annotated[int, Field(gt=0, le=limits.MAX_GROUP_SIZE)] = 8
     """Rollouts per task (TRL's `num_generations`)."""
     drop: bool = True
     """Whether a group whose advantages are all zero is left out of the loss."""
     refill: bool = False
     """Whether dropped groups are replaced by rollouts of new tasks (DAPO's dynamic sampling)."""
-    max_refills: PositiveInt = 8
+    max_refills: Annotated[int, Field(gt=0, le=limits.MAX_REPEATS)] = 8
     """The maximum number of refills in one step."""
     mask_overlong: bool = False
     """Whether an episode that ran into a token limit gets no loss. It stays in the baseline."""
@@ -92,7 +104,7 @@ class Rollout(Table):
     """Maximum tokens per episode. The model's own limit, if not given."""
     timeout: Seconds = 300
     """Seconds that one call to the environment may take."""
-    concurrency: PositiveInt = 256
+    concurrency: Annotated[int, Field(gt=0, le=limits.MAX_CONCURRENCY)] = 256
     """Maximum episodes running at once."""
     lockstep: bool = True
     """Whether each turn waits for all environments, which makes a CPU run bitwise reproducible."""
@@ -125,7 +137,7 @@ class Sampling(Table):
 
     If not given, 0.05 (1 + lag) squared.
     """
-    max_rows: PositiveInt | None = None
+    max_rows: Annotated[int, Field(gt=0, le=limits.MAX_CONCURRENCY)] | None = None
     """The local sampler's maximum decode batch size. 64 on a CPU, 512 on a GPU."""
     cache_gb: PositiveFloat | None = None
     """Maximum GB for the local sampler's KV cache. On CUDA what is free, and elsewhere 2."""
@@ -184,7 +196,7 @@ class Algorithm(Table):
     """The entropy coefficient: each token's entropy times this is subtracted from its loss."""
     minibatches: PositiveInt = 1
     """Minibatches that a batch's groups are split into, with one optimizer step each."""
-    epochs: PositiveInt = 1
+    epochs: Annotated[int, Field(gt=0, le=limits.MAX_REPEATS)] = 1
     """Passes over a batch."""
 
     @property
@@ -229,7 +241,7 @@ class Optimizer(Table):
 
 
 class Lora(Table):
-    rank: NonNegativeInt = 16
+    rank: Annotated[int, Field(ge=0, le=limits.MAX_LORA_RANK)] = 16
     """The LoRA rank; 0 means full fine-tuning. The adapter's alpha is twice its rank."""
     targets: str | Annotated[list[str], Field(min_length=1)] = "all-linear"
     """Names of the layers to adapt."""
@@ -249,7 +261,7 @@ class Eval(Table):
     """Steps between evaluations, besides the first and last. 0 turns all evaluation off."""
     tasks: PositiveInt = 64
     """The maximum number of held-out tasks to use."""
-    draws: PositiveInt = 1
+    draws: Annotated[int, Field(gt=0, le=limits.MAX_GROUP_SIZE)] = 1
     """Samples per task (the k of pass@k)."""
     temperature: NonNegativeFloat | None = None
     """If not given, 0 (greedy) for one sample per task and `sampling.temperature` for more."""
