@@ -60,12 +60,13 @@ class GoldCheck:
             for label in self._weights
             if 2 * sum(self._gain(attempt, label) > EQUAL for attempt in scored) > len(scored)
         ]
-        self._has_only_penalties = all(
-            weight * (episode.rewards[label] or 0) <= 0
+        terms = [
+            weight * (episode.rewards[label] or 0)
             for attempt in scored
             for episode in (attempt.solved, attempt.junk)
             for label, weight in self._weights.items()
-        )
+        ]
+        self._has_only_penalties = any(terms) and max(terms) <= 0
 
     def findings(self) -> Iterator[Finding]:
         if unscored := [attempt for attempt in self._attempts if attempt.solved.reward is None]:
