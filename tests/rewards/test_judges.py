@@ -301,3 +301,18 @@ def test_pairs_that_need_no_judge_and_a_judge_that_fails(server):
     assert judge([episode("1"), episode("")]) == [1, 0]
     assert server.requests == []
     assert judge([episode("1"), episode("2"), episode("")]) == [None, None, 0]
+
+
+@pytest.mark.parametrize("name", ["judge", "pairwise-judge"])
+def test_a_text_judge_must_be_named_unless_an_older_run_folder_asks_for_the_default(
+    name, monkeypatch
+):
+    with pytest.raises(gh.UsageError, match="needs its option `model`"):
+        gh.get_reward(name)
+
+    def unavailable(model, *arguments):
+        raise gh.UsageError(f"{model} is unavailable")
+
+    monkeypatch.setattr("grpohub_rewards.judges.local.local_judge", unavailable)
+    with pytest.raises(gh.UsageError, match="SmolLM2-360M-Instruct is unavailable"):
+        gh.get_reward(name, model="")

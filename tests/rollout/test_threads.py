@@ -162,3 +162,20 @@ def test_the_math_reward_uses_all_of_its_workers(monkeypatch):
             return [gh.Task(str(n), "?", n) for n in range(16)]
 
     assert solve(Sums).reward == 1
+
+
+def test_an_environment_that_is_closing_when_its_batch_fails_is_still_closed():
+    closed = []
+
+    class SlowToClose(Countup):
+        def solve(self):
+            return None
+
+        async def close(self):
+            await asyncio.sleep(0.01 if getattr(self, "number", 80) == 80 else 0.2)
+            closed.append(self)
+
+    with pytest.raises(gh.UsageError, match="solve gives no reply"):
+        solve(SlowToClose)
+    # One more instance gave the tasks.
+    assert len(closed) == 21

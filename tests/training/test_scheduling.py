@@ -136,9 +136,9 @@ def test_a_refill_takes_tasks_in_order_until_the_batch_is_full_in_few_waves(
 
 def test_a_run_with_surplus_groups_resumes_exactly(train):
     settings = {**NO_EVAL, "batch": {"group_size": 2, "refill": True, "max_refills": 50}}
-    whole = train(OneInSix, steps=4, settings=settings)
-    first = train(OneInSix, steps=2, out="run", settings=settings)
-    resumed = train(OneInSix, steps=4, out="run", resume=True)
-    assert first.metrics[-1]["groups/surplus"] > 0
+    whole = train(OneInSix, steps=6, settings=settings)
+    stop = next(row["step"] for row in whole.metrics[:-1] if row["groups/surplus"])
+    train(OneInSix, steps=stop, out="run", settings=settings)
+    resumed = train(OneInSix, steps=6, out="run", resume=True)
     weights = [(r.checkpoint / "adapter_model.safetensors").read_bytes() for r in (whole, resumed)]
     assert weights[0] == weights[1]

@@ -1,5 +1,6 @@
 """Running one episode: the loop between an environment and a policy."""
 
+import asyncio
 import copy
 import functools
 import numbers
@@ -16,7 +17,15 @@ from grpohub.api.spaces import TextOrMessages
 from grpohub.api.tool_calls import as_message
 from grpohub.api.tool_env import ToolEnv, may_block
 from grpohub.api.values import Attachment, Episode, Message, Stop
-from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite, reward_value
+from grpohub.rollout.calls import (
+    CLOSING_SECONDS,
+    Caller,
+    Fault,
+    FaultLog,
+    PluginInfo,
+    finite,
+    reward_value,
+)
 from grpohub.rollout.replies import Reply
 from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import SeededTask
@@ -48,8 +57,17 @@ async def run_episode(
             await before_turn()
             await rollout.step(await policy.reply(rollout))
     finally:
-        await rollout.close()
+        await _close_even_if_cancelled(rollout)
     return rollout.trajectory()
+
+
+async def _close_even_if_cancelled(rollout: "Rollout") -> None:
+    closing = asyncio.create_task(rollout.close())
+    try:
+        await asyncio.shield(closing)
+    except asyncio.CancelledError:
+        await asyncio.wait([closing], timeout=CLOSING_SECONDS)
+        raise
 
 
 @dataclass(frozen=True)

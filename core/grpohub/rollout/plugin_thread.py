@@ -44,7 +44,9 @@ class PluginThread:
         with self._lock:
             if self._is_interruptible:
                 self._is_interruptible = False
-                self._set_pending_exception(ctypes.py_object(_Interrupted))
+                thread_id = ctypes.c_ulong(self._thread.ident or 0)
+                exception = ctypes.py_object(_Interrupted)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, exception)
 
     def end(self) -> None:
         """Let the thread end after the calls that it already has."""
@@ -67,9 +69,12 @@ class PluginThread:
                 outcome = (None, error)
             with self._lock:
                 self._is_interruptible = False
-                self._set_pending_exception(None)
+            _receive_interruption()
         return outcome
 
-    def _set_pending_exception(self, exception: Any) -> None:
-        thread_id = ctypes.c_ulong(self._thread.ident or 0)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, exception)
+
+def _receive_interruption() -> None:
+    """Python raises a pending exception when it enters a function, such as this one.
+
+    Withdrawing the exception instead would leave Python 3.11 looping under a debugger or profiler.
+    """

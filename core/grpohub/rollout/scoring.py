@@ -13,7 +13,7 @@ from typing import Any
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.isolation import Workers
 from grpohub.api.values import Episode
-from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, finite
+from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, reward_value
 from grpohub.rollout.stopwatch import Stopwatch
 
 Outcome = tuple[float | None, str | None]
@@ -127,7 +127,7 @@ class Scorer:
             cause = self._runners[reward.label].last_failure or "it returned None"
             return None, f"reward {reward.label!r}: {cause}"
         try:
-            return finite(value, "its value"), None
+            return reward_value(value, "its value"), None
         except Fault as fault:
             return self._failed(reward, fault)
 

@@ -42,7 +42,8 @@ class BaseJudge:
     question: str = ""
     rubric: str = ""
     image: str = ""
-    model: str = ""
+    model: str | None = None
+    """Empty is the small default model, as older run folders have it."""
     device: str = "auto"
     url: str = ""
     key_variable: str = "OPENAI_API_KEY"
@@ -63,7 +64,13 @@ class BaseJudge:
         self._backend: Backend
         if self.url and not self.model:
             raise gh.UsageError("a judge with a `url` needs the name of its `model` too.")
-        if self.url:
+        if self.model is None and not self.image:
+            raise gh.UsageError(
+                "a judge of text needs its option `model`, because a model that suits a laptop "
+                "judges little better than chance. Name a strong instruct model, and for a server "
+                f"its `url` too. For a trial, {TEXT_JUDGE} runs on a CPU."
+            )
+        if self.url and self.model:
             client = gh.ChatClient(
                 self.url,
                 self.model,
