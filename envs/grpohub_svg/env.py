@@ -1,5 +1,6 @@
 """Drawing a described scene."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -12,6 +13,8 @@ from grpohub_svg.markup import Allowed, BadDrawing
 from grpohub_svg.pixels import share_right
 from grpohub_svg.rendering import render
 
+log = logging.getLogger("grpohub.svg")
+
 LAYOUTS = {"train": 100_000, "eval": 64}
 TOKENS_FOR_A_FIGURE = 48
 TOKENS_FOR_A_SCENE = 1024
@@ -20,6 +23,12 @@ TOKENS_TO_REASON = 256
 QUESTION = "Is this a picture of {scene}?"
 VETO = "Is there any text in the image?"
 EXAMPLE = '<svg viewBox="0 0 100 100"><circle cx="50" cy="50" r="40" fill="teal"/></svg>'
+WARM_UP_NOTE = (
+    "svg: GRPO alone does not improve the default model, SmolLM2-135M. It needs an SFT warm-up:\n"
+    "  grpohub sft svg --steps 10 --set optimizer.lr=1e-3 --set optimizer.warmup=2 "
+    "--out runs/svg-warm\n"
+    "  grpohub train svg --steps 24 --model runs/svg-warm"
+)
 
 
 class Svg(gh.SingleTurnEnv):
@@ -63,6 +72,13 @@ class Svg(gh.SingleTurnEnv):
             "sampling.max_tokens": tokens,
             "advantages.grpo.std_floor": 0.1,
         }
+
+    @classmethod
+    def load(cls, config: Config) -> None:
+        # An environment is not told the model or the command, so this is a note, not a warning.
+        # Its commands are those of docs/recipes/svg-*.toml, which were run at the default level.
+        if config.level == "shape":
+            log.info(WARM_UP_NOTE)
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
         if self.config.level == "scene":
