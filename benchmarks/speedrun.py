@@ -51,8 +51,8 @@ def main(
             given = gather(seed=seed, model=model)
             Run("train", [("reverse-text", None)], given, Path(out)).run(clock)
     times = [clock.seconds for clock in clocks]
-    each = ", ".join(f"{seconds:.0f} s" if seconds < math.inf else "never" for seconds in times)
-    print(f"Time to {target:g}: {each}. The median is {statistics.median(times):.0f} s.")
+    listed = ", ".join(f"{seconds:.0f} s" if seconds < math.inf else "never" for seconds in times)
+    print(f"Time to {target:g}: {listed}. The median is {statistics.median(times):.0f} s.")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def has_splits(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Reader:
+class RowSource:
     wanted: ColumnNames
     encoding: str
     subset: str | None

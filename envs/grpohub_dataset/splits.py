@@ -6,7 +6,7 @@ from functools import cached_property
 import grpohub as gh
 from grpohub_dataset.columns import ColumnNames
 from grpohub_dataset.options import Options
-from grpohub_dataset.readers import Reader
+from grpohub_dataset.readers import RowSource
 from grpohub_dataset.row_parser import RowParser
 from grpohub_dataset.split_names import DEFAULT_SPLIT
 from grpohub_dataset.task_table import TaskTable
@@ -16,7 +16,7 @@ class Splits:
     def __init__(self, options: Options) -> None:
         wanted = ColumnNames(options.prompt, options.answer)
         self._options = options
-        self._reader = Reader(wanted, options.encoding, options.subset)
+        self._source = RowSource(wanted, options.encoding, options.subset)
         self._parser = RowParser(wanted, options.any_of)
 
     def __getitem__(self, split: str) -> Sequence[gh.Task]:
@@ -62,4 +62,4 @@ class Splits:
         return self._read(options.eval_path or options.path, options.eval_split or default_split)
 
     def _read(self, name: str, split: str) -> TaskTable:
-        return TaskTable(name, self._parser.parse(name, self._reader.rows(name, split)))
+        return TaskTable(name, self._parser.parse(name, self._source.rows(name, split)))

@@ -14,6 +14,9 @@ from grpohub_dataset.row_parser import ParsedRow, Prompt, prompt_text
 
 log = logging.getLogger("grpohub.dataset")
 
+MAX_PROMPT_BYTES = 8_000_000
+"""The trainer's limit, which it would otherwise meet only when a step reaches that row."""
+
 
 class TaskTable:
     def __init__(self, name: str, rows: Iterable[ParsedRow]) -> None:
@@ -26,8 +29,8 @@ class TaskTable:
             if len(answered) > 1:
                 raise gh.UsageError(f"{place}: some rows have an answer and others have none.")
             try:
-                digest = _digest(prompt)
-            except UnicodeEncodeError as error:
+                digest = _digest(_text_within_limit(prompt))
+            except ValueError as error:
                 raise gh.UsageError(f"{place}: {error}.") from None
             digests += digest
             if task_id is None:
@@ -68,6 +71,15 @@ class TaskTable:
         return gh.LazyTasks(len(indices), lambda n: gh.Task(*pickle.loads(self._rows[indices[n]])))
 
 
-def _digest(prompt: Prompt) -> bytes:
-    text = " ".join(prompt_text(prompt).split())
-    return hashlib.blake2b(text.encode(), digest_size=8).digest()
+def _text_within_limit(prompt: Prompt) -> str:
+    text = prompt_text(prompt)
+    if (size := len(text.encode())) > MAX_PROMPT_BYTES:
+        raise ValueError(
+            f"the prompt has {size:,} bytes, over the limit of {MAX_PROMPT_BYTES:,}; shorten or "
+            "remove it"
+        )
+    return text
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(" ".join(text.split()).encode(), digest_size=8).digest()

@@ -136,3 +136,9 @@ def test_it_passes_the_check_and_trains_with_no_code(cli, llama, read_lines):
     assert cli("train", *flags, *more).code == 0
     assert read_lines(Path("run/metrics.jsonl"))[-1]["rewards/exact-match"] is not None
     assert str(Path("tasks.csv").absolute()) in Path("run/config.toml").read_text()
+
+
+def test_one_huge_prompt_is_refused_when_the_file_is_read():
+    huge = json.dumps({"prompt": "word " * 1_700_000, "answer": "1"})
+    with pytest.raises(gh.UsageError, match=r"line 4: the prompt has 8,499,999 bytes, over the"):
+        load("tasks.jsonl", f"{LINES}{huge}\n")

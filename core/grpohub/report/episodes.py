@@ -113,12 +113,12 @@ def embedded(value: Any) -> str:
 def _spread(steps: Sequence[int]) -> Iterator[int]:
     """The last, the first, and then always the middle of the widest gap."""
     yield from dict.fromkeys([*steps[-1:], *steps[:1]])
-    gaps = deque([(0, len(steps) - 1)])
-    while gaps:
-        low, high = gaps.popleft()
+    intervals = deque([(0, len(steps) - 1)])
+    while intervals:
+        low, high = intervals.popleft()
         if high - low > 1:
             yield steps[middle := (low + high) // 2]
-            gaps += [(low, middle), (middle, high)]
+            intervals += [(low, middle), (middle, high)]
 
 
 def _parts(message: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
