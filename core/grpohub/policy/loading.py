@@ -27,7 +27,13 @@ def load_base(source: Source, dtype: torch.dtype, needs_template: bool) -> tuple
         return _build(source, source.factory, dtype, needs_template)
     with _loading(source.base):
         config = transformers.AutoConfig.from_pretrained(source.base, trust_remote_code=False)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.base, trust_remote_code=False)
+    # An adapter may have been trained with added tokens, or with its own chat template.
+    has_tokenizer = source.adapter and (source.adapter / "tokenizer_config.json").exists()
+    location = str(source.adapter) if has_tokenizer else source.base
+    with _loading(location):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            location, config=config, trust_remote_code=False
+        )
     _check_template(source.base, tokenizer, needs_template)
     # torch's fused attention has no soft-capping.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from grpohub.api.errors import UsageError, blame
+from grpohub.policy.adapter_folders import load_adapter, merge_adapter
 from grpohub.policy.adapters import fuse_adapters
 from grpohub.policy.device import Placement
 from grpohub.policy.kernels import catalog
@@ -69,9 +70,14 @@ class Policy:
         self.source = source
         self.placement = placement
         self.version = 0
-        self._adapter = _with_adapter(model, source, lora)
+        self._adapter: Any = None
+        self._saves_embeddings = False
+        if source.adapter is not None:
+            self._adapter, self._saves_embeddings = load_adapter(model, source.adapter)
+        elif lora is not None:
+            self._adapter = _with_new_adapter(model, lora)
         if all_weights and self._adapter is not None:
-            model = self._adapter.merge_and_unload().requires_grad_(True)
+            model = merge_adapter(self._adapter).requires_grad_(True)
             self._adapter = None
         if frozen and self._adapter is None:
             model.requires_grad_(False)
@@ -155,7 +161,7 @@ class Policy:
         """Write these weights. With `untied`, a tied tensor is written under both its names."""
         with self._with_weights(weights):
             if self._adapter is not None:
-                self._adapter.save_pretrained(folder, save_embedding_layers=False)
+                self._adapter.save_pretrained(folder, save_embedding_layers=self._saves_embeddings)
                 (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
             elif self.source.factory is not None:
                 # The tensors keep the model's own names, which `save_pretrained` might convert.
@@ -185,13 +191,8 @@ class Policy:
                 parameter.data = originals[name]
 
 
-def _with_adapter(model: Any, source: Source, lora: Lora | None) -> Any:
+def _with_new_adapter(model: Any, lora: Lora) -> Any:
     """Put the adapter's layers into `model`, and return PEFT's wrapper around it."""
-    if source.adapter is not None:
-        with blame(f"the adapter in {source.adapter} could not be loaded"):
-            return peft.PeftModel.from_pretrained(model, str(source.adapter), is_trainable=True)
-    if lora is None:
-        return None
     targets = (
         lora.targets if lora.targets == "all-linear" else _checked_targets(model, lora.targets)
     )
