@@ -140,3 +140,37 @@ def test_any_text_survives_as_an_argument_through_a_renderer(name, renderer, wri
     reply = tokens.add_completion(Completion(ids, [0.0] * len(ids), False))
     assert read_calls(reply.text) == [Call("add", {"note": note})]
     assert (reply.reasoning, as_message(reply.text, 1)["content"]) == ("Hm", "")
+
+
+CALLS = (
+    "{% for c in m.tool_calls or [] %}[TOOL_CALLS]{{ c.function.name }}[ARGS]"
+    "{{ c.function.arguments | tojson }}{% endfor %}<|im_end|>"
+)
+MUST_ALTERNATE = (
+    "{% for m in messages if m.role == 'user' or (m.role == 'assistant' and not m.tool_calls) %}"
+    "{% if (m.role == 'user') == (loop.index is even) %}{{ raise_exception('no') }}{% endif %}"
+    "{% endfor %}"
+)
+SYSTEM_ONLY_BEFORE_A_LAST_USER = (
+    "{% if messages[-1].role == 'user' and messages[0].role == 'system' %}!{% endif %}"
+)
+
+
+@pytest.mark.parametrize("quirk", [MUST_ALTERNATE, SYSTEM_ONLY_BEFORE_A_LAST_USER])
+def test_three_tool_rounds_equal_the_templates_own_rendering_despite_mistrals_quirks(quirk):
+    template = (
+        quirk + "{{ tools | tojson if tools }}{% for m in messages %}({{ m.role }}){{ m.content }}"
+        "{% if m.role == 'assistant' %}" + CALLS + "{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}(assistant){% endif %}"
+    )
+    chat = TemplateChat(tiny.tokenizer(template, ["[TOOL_CALLS]", "[ARGS]"]), {tiny.END}, {})
+    tokens = TokenHistory(chat, TOOLS)
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add."}]
+    for turn in (1, 2, 3):
+        tokens.prompt(messages)
+        call = as_message(Calculator.write_call("add", numbers=[turn]), turn)
+        tokens.add_completion(tokens.compose(call))
+        messages += [call, {"role": "tool", "content": f"result {turn}"}]
+    expected = chat.render(chat.tool_format.adapt(messages, TOOLS, True), tools=TOOLS)
+    assert chat.codec.decode(tokens.prompt(messages)) == expected
+    assert expected.count("[TOOL_CALLS]add[ARGS]") == 3

@@ -11,12 +11,12 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from grpohub.api.errors import UsageError
-from grpohub.api.tool_calls import as_text
+from grpohub.api.tool_calls import as_text, read_calls
 from grpohub.api.values import Message
 from grpohub.rollout.codec import Codec, unique_mark
 from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.replies import END_THINK, THINK, Reply, split_thinking
-from grpohub.rollout.tool_formats import ToolFormat, find_format
+from grpohub.rollout.tool_formats import ToolFormat, find_format, written_reply
 from grpohub.sampling.protocol import Completion
 
 
@@ -73,7 +73,11 @@ class TemplateChat:
 
     @cached_property
     def tool_format(self) -> ToolFormat:
-        return find_format(self.render, [self.codec.decode([stop]) for stop in self.stop_ids])
+        return find_format(self.render, self.stop_texts)
+
+    @property
+    def stop_texts(self) -> list[str]:
+        return [self.codec.decode([stop]) for stop in self.stop_ids]
 
     @property
     def one_call_a_turn(self) -> bool:
@@ -105,6 +109,7 @@ class _TemplateTranscript:
         self._template_tools = self._codec.defuse(list(tools)) if native else ()
         self._messages: list[Message] = []
         self._sampled: dict[str, list[int]] = {}
+        self._stand_ins: dict[str, str] = {}  # the placeholder behind each stand-in call's text
         self._placeholders: list[str] = []  # the placeholders of the last reply
         self._text = ""  # the last prompt, as rendered
         self._ids: list[int] = []  # the last prompt and its reply
@@ -112,7 +117,7 @@ class _TemplateTranscript:
 
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         self._messages += self._for_template(messages)
-        text = self._chat.render(self._messages, tools=self._template_tools)
+        text = self._render(self._messages)
         if (
             self._placeholders
             and text.startswith(self._text)
@@ -133,14 +138,9 @@ class _TemplateTranscript:
         self._last_stop_text = self._codec.decode(completion.ids[len(body) :])
         opened = self._text.rstrip().endswith(THINK)
         text, reasoning = split_thinking(raw := self._codec.decode(body), opened)
-        if reasoning is None:
-            self._placeholders = [content := self._placeholder(body)]
-        else:
-            self._placeholders = [self._placeholder(ids) for ids in self._split(body, opened)]
-            content = f"{THINK}\n{self._placeholders[0]}\n{END_THINK}\n\n{self._placeholders[1]}"
-        self._messages.append({"role": "assistant", "content": content})
         if self._tools:
             text = self._chat.tool_format.dialect(text, self._tools)
+        self._record_reply(body, text, reasoning is not None, opened)
         if reasoning is None:
             raw = ""
         return Reply(text, reasoning or "", completion.ids, completion.cut_off, raw=raw)
@@ -151,14 +151,44 @@ class _TemplateTranscript:
         reasoning = assistant.pop("reasoning_content", "").strip()
         if reasoning:
             assistant["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{content}"
-        whole = self._chat.render([*self._messages, assistant], False, self._template_tools)
+        whole = self._render([*self._messages, assistant], generate=False)
         text = whole[len(self._text) :]
         if not (whole.startswith(self._text) and reasoning in text):
             # This template renders a finished turn differently from its generation prompt.
             opened = self._text.rstrip().endswith(THINK)
-            closed = {**assistant, "content": f"{reasoning}\n{END_THINK}\n\n{content}"}
-            text = as_text(closed if opened else assistant)
+            if opened:
+                assistant["content"] = f"{reasoning}\n{END_THINK}\n\n{content}"
+            text = self._with_calls_as_text(assistant)
         return through_stop(self._codec.encode(text, continues=True), self._chat)
+
+    def _render(self, messages: list[Message], generate: bool = True) -> str:
+        text = self._chat.render(messages, generate, self._template_tools)
+        for call_text, placeholder in self._stand_ins.items():
+            text = text.replace(call_text, placeholder)
+        return text
+
+    def _with_calls_as_text(self, assistant: Message) -> str:
+        """The message's content, followed by its tool calls in the template's own format."""
+        if not assistant.get("tool_calls"):
+            return as_text(assistant)
+        only_calls = {**assistant, "content": ""}
+        calls = written_reply(self._chat.render, only_calls, self._chat.stop_texts)
+        return assistant["content"] + calls.rpartition(END_THINK)[2].lstrip()
+
+    def _record_reply(self, body: list[int], text: str, has_thinking: bool, opened: bool) -> None:
+        """Add the reply to the template's messages, with placeholders for its sampled ids."""
+        if self._tools and self._chat.tool_format.call_text and read_calls(text):
+            self._placeholders = [self._placeholder(body)]
+            message, call_text = self._chat.tool_format.stand_in_call(self._placeholders[0])
+            self._stand_ins[call_text] = self._placeholders[0]
+        elif has_thinking:
+            self._placeholders = [self._placeholder(ids) for ids in self._split(body, opened)]
+            content = f"{THINK}\n{self._placeholders[0]}\n{END_THINK}\n\n{self._placeholders[1]}"
+            message = {"role": "assistant", "content": content}
+        else:
+            self._placeholders = [self._placeholder(body)]
+            message = {"role": "assistant", "content": self._placeholders[0]}
+        self._messages.append(message)
 
     def _for_template(self, messages: Sequence[Message]) -> list[Message]:
         if self._tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages):

@@ -44,6 +44,16 @@ class ToolFormat:
     native: bool = False
     has_system: bool = True
     one_call_a_turn: bool = False
+    call_text: str | None = None
+    """How the template writes a stand-in call, if it refuses sampled calls as plain content.
+
+    Mistral's templates demand that user and assistant alternate, apart from turns with calls.
+    """
+
+    def stand_in_call(self, name: str) -> tuple[Message, str]:
+        """An assistant message that calls a tool of this name, and the text that it becomes."""
+        assert self.call_text is not None
+        return _probe_reply(1, name), self.call_text.replace(_PROBE_CALL.name, name)
 
     def adapt(self, messages: Sequence[Message], tools: Schemas, first: bool) -> list[Message]:
         """The messages as the template must see them. `first`: they open the conversation."""
@@ -95,8 +105,14 @@ def _escape_result(result: str) -> str:
 
 def find_dialect(render: Render, stop_texts: Sequence[str]) -> Dialect | None:
     """Have the template write a call, and take the dialect that reads it back."""
+    reply = written_reply(render, _probe_reply(1), stop_texts)
+    return next((d for d in DIALECTS if read_calls(d(reply, [_PROBE_TOOL])) == [_PROBE_CALL]), None)
+
+
+def written_reply(render: Render, message: Message, stop_texts: Sequence[str]) -> str:
+    """How the template writes this assistant message in the shortest conversation."""
     prompt = _attempt(render, _PROBE_USER)
-    written = _attempt(render, _PROBE_USER, _probe_reply(1), generate=False)
+    written = _attempt(render, _PROBE_USER, message, generate=False)
     shared = next(
         (n for n, (a, b) in enumerate(zip(prompt, written, strict=False)) if a != b), len(prompt)
     )
@@ -106,7 +122,7 @@ def find_dialect(render: Render, stop_texts: Sequence[str]) -> Dialect | None:
     reply = written[shared:]
     for stop in stop_texts:
         reply = reply.partition(stop)[0]
-    return next((d for d in DIALECTS if read_calls(d(reply, [_PROBE_TOOL])) == [_PROBE_CALL]), None)
+    return reply
 
 
 def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
@@ -120,10 +136,16 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     if _PROBE_CALL.name in _attempt(render, _PROBE_USER):
         dialect = find_dialect(render, stop_texts)
         # A sampled call reaches the template as plain content, and its result must still show.
-        answered = _attempt(render, _PROBE_USER, {"role": "assistant", "content": "call"}, result)
+        plain_round = ({"role": "assistant", "content": "call"}, result)
+        answered = _attempt(render, _PROBE_USER, *plain_round)
         if dialect and "r3sult" in answered:
             single = not _attempt(render, _PROBE_USER, _probe_reply(2), generate=False)
-            return ToolFormat(dialect, native=True, one_call_a_turn=single)
+            call_text = None
+            if not _attempt(render, _PROBE_USER, *plain_round * 2):
+                written = written_reply(render, _probe_reply(1), stop_texts)
+                two_rounds = _attempt(render, _PROBE_USER, *(_probe_reply(1), result) * 2)
+                call_text = written if two_rounds.count(written) == 2 else None
+            return ToolFormat(dialect, native=True, one_call_a_turn=single, call_text=call_text)
         log.warning(
             "The model's own tool format is not one that grpohub reads, so tools are described in "
             "the prompt instead. A renderer may know it: see the setting chat.renderer."
@@ -132,8 +154,8 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     return ToolFormat(has_system="l1sting" in _attempt(render, system, _PROBE_USER))
 
 
-def _probe_reply(calls: int) -> Message:
-    function = {"name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments}
+def _probe_reply(calls: int, name: str = _PROBE_CALL.name) -> Message:
+    function = {"name": name, "arguments": _PROBE_CALL.arguments}
     call = {"id": call_id(0, 0), "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call] * calls}
 
