@@ -2,9 +2,11 @@
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
+import grpohub as gh
 import tiny
 
 IDS = torch.arange(3, 20)[None]
@@ -55,3 +57,16 @@ def test_an_adapters_embeddings_tokens_and_template_reach_the_checkpoint_and_the
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         assert tokenizer.chat_template.startswith("HOUSE")
         assert len(tokenizer) == tiny.vocabulary() + added_tokens
+
+
+def test_alpha_and_betas_reach_the_adapter_and_the_optimizer_and_stay_on_resume(train):
+    settings = {"lora.alpha": 5, "optimizer.betas": [0.5, 0.75], **NO_EVAL}
+    first = train(steps=1, out="run", settings=settings)
+    assert peft.PeftConfig.from_pretrained(first.checkpoint).lora_alpha == 5
+    state = safetensors.torch.load_file(first.checkpoint / "training.safetensors")
+    key = next(key for key in state if "lora_B" in key and key.endswith("exp_avg"))
+    # After one step the moments are (1 - 0.5) g and (1 - 0.75) g^2.
+    assert tiny.relative_error(state[key].square(), state[f"{key}_sq"]) < 1e-5
+    assert len(train(steps=2, out="run", resume=True).metrics) == 2
+    with pytest.raises(gh.UsageError, match=r"has lora\.alpha = 5"):
+        train(model="run", settings={"lora.alpha": 6})

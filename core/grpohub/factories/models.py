@@ -19,7 +19,8 @@ def policy_loader(
     if settings.chat.renderer:
         renderer_config(settings.chat.renderer)
     rank = 0 if frozen else settings.lora.rank
-    lora = Lora(rank, 2 * rank, settings.lora.targets, derive(settings.seed, "lora"))
+    alpha = settings.lora.alpha or 2 * rank
+    lora = Lora(rank, alpha, settings.lora.targets, derive(settings.seed, "lora"))
     return functools.partial(
         _load,
         source,

@@ -22,6 +22,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 class _AdapterConfig(pydantic.BaseModel):
     base_model_name_or_path: str | None = None
     r: int
+    lora_alpha: pydantic.PositiveFloat | None = None
     target_modules: str | list[str] = "all-linear"
 
 
@@ -79,7 +80,9 @@ def lora_settings(plan: Plan, source: Source) -> schema.Lora:
         return requested
     is_checkpoint = (source.adapter / checkpoints.STATE).exists()
     targets = checkpoints.read_state(source.adapter).lora_targets if is_checkpoint else None
-    adapter_lora = schema.Lora(rank=config.r, targets=targets or config.target_modules)
+    adapter_lora = schema.Lora(
+        rank=config.r, alpha=config.lora_alpha, targets=targets or config.target_modules
+    )
     for key in plan.given.values.get("lora", {}):
         if getattr(requested, key) != getattr(adapter_lora, key):
             raise UsageError(

@@ -34,6 +34,7 @@ class Optimizer:
         warmup: int = 0,
         schedule: str = "constant",
         weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         clip: float = 0.0,
         clip_by: str = "whole",
@@ -54,7 +55,7 @@ class Optimizer:
         muon_ids = set(map(id, matrices))
         if rest := [parameter for parameter in self._parameters if id(parameter) not in muon_ids]:
             self._optimizers.append(
-                torch.optim.AdamW(rest, lr, eps=eps, weight_decay=weight_decay, fused=True)
+                torch.optim.AdamW(rest, lr, betas, eps=eps, weight_decay=weight_decay, fused=True)
             )
         self._optimizer_of = {
             id(p): optimizer

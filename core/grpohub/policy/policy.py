@@ -201,9 +201,9 @@ def _with_new_adapter(model: Any, lora: Lora) -> Any:
         linear = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
         targets = [name for name in linear if "attn" in name or "attention" in name]
     task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
-    config = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, target_modules=targets, task_type=task
-    )
+    # PEFT declares alpha as an integer, so a whole number is saved as one.
+    alpha = int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type=task)
     with blame("LoRA does not fit this model"), seeded(lora.seed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself
         return peft.get_peft_model(model, config)

@@ -41,6 +41,7 @@ def _magnitude_at_most(limit: float) -> AfterValidator:
     return AfterValidator(check)
 
 
+Beta = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(gt=0)]
 Url = Annotated[str, AfterValidator(_is_url)]
 
@@ -232,6 +233,8 @@ class Optimizer(Table):
     """With `linear` or `cosine`, the learning rate decays towards 0 over the run's steps."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled weight decay."""
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    """AdamW's decay rates for the gradient's mean and for its square."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon. It damps updates once a tight clip makes gradients as small as this."""
     clip: NonNegativeFloat = 1.0
@@ -242,7 +245,9 @@ class Optimizer(Table):
 
 class Lora(Table):
     rank: Annotated[int, Field(ge=0, le=limits.MAX_LORA_RANK)] = 16
-    """The LoRA rank; 0 means full fine-tuning. The adapter's alpha is twice its rank."""
+    """The LoRA rank; 0 means full fine-tuning."""
+    alpha: PositiveFloat | None = None
+    """The adapter's output is scaled by alpha / rank. If not given, twice the rank."""
     targets: str | Annotated[list[str], Field(min_length=1)] = "all-linear"
     """Names of the layers to adapt."""
 

@@ -74,6 +74,8 @@ class Arms:
 def _check_adapter(mix: Mix, warm_up: Mix) -> None:
     arm_lora = mix.settings.lora
     warm_up_lora = warm_up.settings.lora
+    warm_up_alpha = warm_up_lora.alpha or 2 * warm_up_lora.rank
+    warm_up_lora = warm_up_lora.model_copy(update={"alpha": warm_up_alpha})
     for key in (
         mix.plans[0].given.values.get("lora", {}) if arm_lora.rank and warm_up_lora.rank else ()
     ):
