@@ -134,7 +134,7 @@ def test_a_signal_saves_the_run_and_a_dead_rank_ends_it(victim, llama, cli):
         process.terminate()
     else:
         os.kill(next(p.pid for p in everyone if p.environ().get("RANK") == "1"), signal.SIGKILL)
-    assert "To go on: grpohub train --resume" in torchrun.finish(process, succeeds=False)
+    assert "To resume: grpohub train --resume" in torchrun.finish(process, succeeds=False)
     assert not psutil.wait_procs(everyone, 20)[1]
     saved = int(max(Path("run/checkpoints").glob("step-*")).name[5:])
     assert saved >= 2 and cli("train", "--resume", "--out=run", f"--steps={saved + 1}").code == 0
