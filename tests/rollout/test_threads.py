@@ -179,3 +179,22 @@ def test_an_environment_that_is_closing_when_its_batch_fails_is_still_closed():
         solve(SlowToClose)
     # One more instance gave the tasks.
     assert len(closed) == 21
+
+
+def test_waiting_for_many_groups_in_lockstep_takes_work_in_proportion(monkeypatch):
+    waited_for = []
+    wait = asyncio.wait
+
+    def counted(futures, **options):
+        waited_for.append(len(futures))
+        return wait(futures, **options)
+
+    class Many(gh.SingleTurnEnv):
+        rewards = {"env": 1}
+
+        def tasks(self, split):
+            return [gh.Task(str(n), "?", "!") for n in range(500)]
+
+    monkeypatch.setattr(asyncio, "wait", counted)
+    assert solve(Many, **{"eval.tasks": 500}).tasks == 500
+    assert 0 < sum(waited_for) <= 2 * 500

@@ -127,10 +127,12 @@ class RunningGroups:
         for env, episodes in queues.items():
             for _ in range(min(env.concurrency, len(episodes))):
                 tasks.create_task(self._run_episodes(env, episodes))
-        for index, request in enumerate(self._requests):
-            # In lockstep the rewards, too, are called in a fixed order.
-            awaited = in_lockstep if request.env.lockstep else futures[index]
-            tasks.create_task(self._score(index, futures[index], awaited))
+        lockstep_ended = asyncio.Event()
+        if in_lockstep:
+            waiting = tasks.create_task(asyncio.wait(in_lockstep))
+            waiting.add_done_callback(lambda _: lockstep_ended.set())
+        for index, members in enumerate(futures):
+            tasks.create_task(self._score(index, members, lockstep_ended))
 
     async def _run_episodes(self, env: RolloutEnv, episodes: deque[_QueuedEpisode]) -> None:
         """Take one of the environment's slots, and run queued episodes in it one after another."""
@@ -153,10 +155,11 @@ class RunningGroups:
         self,
         index: int,
         members: list[asyncio.Future[Trajectory]],
-        awaited: list[asyncio.Future[Trajectory]],
+        lockstep_ended: asyncio.Event,
     ) -> None:
-        await asyncio.wait(awaited)
         env = self._requests[index].env
+        # In lockstep the rewards, too, are called in a fixed order.
+        await (lockstep_ended.wait() if env.lockstep else asyncio.wait(members))
         unscored = [member.result() for member in members]
         episodes = await env.scorer.score([trajectory.episode for trajectory in unscored])
         trajectories = [
