@@ -1,0 +1,125 @@
+"""The commands `train`, `sft` and `study`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from grpohub.cli import terminal
+from grpohub.cli.options import (
+    Config,
+    Envs,
+    Json,
+    Model,
+    Out,
+    Resume,
+    Rewards,
+    Seed,
+    Sets,
+    Steps,
+    Trackers,
+    read_given,
+)
+
+if TYPE_CHECKING:
+    from grpohub.settings.layers import Given
+
+
+def train(
+    envs: Envs = None,
+    config: Config = None,
+    preset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="grpo, dr-grpo, dapo, gspo, cispo, nsr or tailrl."),
+    ] = None,
+    model: Model = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    out: Out = None,
+    rewards: Rewards = None,
+    sets: Sets = None,
+    trackers: Trackers = None,
+    resume: Resume = False,
+) -> None:
+    """Train a model on an environment, or on a mix of them."""
+    given = read_given(config, rewards, sets, model=model, steps=steps, seed=seed, preset=preset)
+    _run("train", envs, given, trackers, out, resume)
+
+
+def sft(
+    envs: Envs = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Conversations in JSON Lines, in place of `solve`."),
+    ] = None,
+    config: Config = None,
+    model: Model = None,
+    steps: Steps = None,
+    seed: Seed = None,
+    out: Out = None,
+    sets: Sets = None,
+    trackers: Trackers = None,
+    resume: Resume = False,
+) -> None:
+    """Supervised fine-tuning (SFT) on episodes from the environment's `solve`, or on a file."""
+    table = None if data is None else {"data": data}
+    given = read_given(config, None, sets, model=model, steps=steps, seed=seed, sft=table)
+    _run("sft", envs, given, trackers, out, resume)
+
+
+def study(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The study, as TOML.")],
+    model: Model = None,
+    steps: Steps = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="By default in runs/, named as FILE is.")
+    ] = None,
+    sets: Sets = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Resume the study in --out, keeping finished runs.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Compare settings over several seeds, and give a table, a verdict and a report."""
+    from grpohub.cli import outcomes, results
+    from grpohub.learning.distributed import serve_several_runs
+    from grpohub.learning.ranks import is_worker_rank
+    from grpohub.studies.running import run_study
+
+    if is_worker_rank():
+        serve_several_runs()
+        return
+    flags = read_given(None, None, sets, model=model, steps=steps)
+    out = (out or Path("runs", file.stem)).expanduser()
+    with terminal.stdout_reserved():
+        outcome = run_study(file, flags, out, resume, results.progress)
+    terminal.print_json(outcome.as_json()) if as_json else outcomes.show(outcome, out)
+    raise typer.Exit(bool(outcome.stopped))
+
+
+def _run(
+    command: str,
+    envs: list[str] | None,
+    given: "Given",
+    trackers: list[str] | None,
+    out: Path | None,
+    resume: bool,
+) -> None:
+    from grpohub.cli import results
+    from grpohub.entrypoints.run import Run
+    from grpohub.learning.distributed import serve_rank_zero
+    from grpohub.learning.ranks import is_worker_rank
+    from grpohub.settings.layers import merge
+    from grpohub.settings.mix import read_arguments
+
+    if is_worker_rank():
+        serve_rank_zero()
+        return
+    if trackers:
+        tables = {"trackers": {name: dict[str, Any]() for name in trackers}}
+        given = dataclasses.replace(given, values=merge(tables, given.values))
+    start = Run(command, read_arguments(envs or ()), given, out, resume)
+    with results.progress() as progress:
+        result = start.run(progress)
+    results.show_run(start.mix, result, command == "sft")
