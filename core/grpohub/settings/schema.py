@@ -42,6 +42,7 @@ def _magnitude_at_most(limit: float) -> AfterValidator:
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
 Seconds = Annotated[float, Field(gt=0)]
 Url = Annotated[str, AfterValidator(_is_url)]
 
@@ -114,6 +115,8 @@ class Rollout(Table):
 class Chat(Table):
     system: str | None = None
     """A system message, put before the environment's own."""
+    template: Annotated[str, Field(min_length=1)] | None = None
+    """In place of the model's chat template: a Jinja file, another model's name, or `plain`."""
     template_kwargs: dict[str, Any] = {}
     """Variables for the chat template, such as `enable_thinking`."""
     renderer: str | None = None
@@ -125,6 +128,8 @@ class Sampling(Table):
     """Maximum new tokens per reply."""
     temperature: PositiveFloat = 1.0
     """The temperature of training rollouts. The trainer's log-probs use it too."""
+    stop: Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)] = []
+    """Strings that end a reply. The reply keeps the string, and loses any text behind it."""
     backend: Literal["local", "vllm"] = "local"
     """Where sampling runs: the trainer's own process, or vLLM. `url` alone chooses vLLM."""
     url: Url | list[Url] | None = None
@@ -146,6 +151,11 @@ class Sampling(Table):
     @property
     def urls(self) -> list[str]:
         return [self.url] if isinstance(self.url, str) else self.url or []
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _accept_one_string(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
 
     @field_validator("url", mode="before")
     @classmethod
@@ -301,6 +311,8 @@ class Settings(Table):
     """`auto` takes CUDA, else MPS, else the CPU."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """`auto` takes `bfloat16` on a CUDA GPU that has hardware for it, else `float32`."""
+    quantization: Literal["none", "nf4"] = "none"
+    """`nf4` holds the frozen linear weights in 4 bits (QLoRA). It needs the extra `qlora`."""
     default_rewards: bool = True
     """Whether the environment's own rewards apply. `--reward` turns this off."""
     env: dict[str, Any] = {}
