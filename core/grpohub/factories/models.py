@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from grpohub.factories.chat_templates import read_template, set_template
 from grpohub.learning.ranks import current_rank
 from grpohub.policy.device import Placement, choose_placement
 from grpohub.policy.policy import Lora, Policy
@@ -26,8 +27,9 @@ def policy_loader(
         source,
         (settings.device, settings.precision),
         lora=lora if rank else None,
+        template=read_template(settings.chat.template) if settings.chat.template else None,
         frozen=frozen,
-        needs_template=not settings.chat.renderer,
+        needs_template=not (settings.chat.renderer or settings.chat.template),
     )
 
 
@@ -35,5 +37,10 @@ def _placement(device: str, precision: str) -> Placement:
     return choose_placement(rank.device(device) if (rank := current_rank()) else device, precision)
 
 
-def _load(source: Source, where: tuple[str, str], lora: Lora | None, **options: bool) -> Policy:
-    return Policy(source, _placement(*where), lora, placed=False, **options)
+def _load(
+    source: Source, where: tuple[str, str], lora: Lora | None, template: str | None, **options: bool
+) -> Policy:
+    policy = Policy(source, _placement(*where), lora, placed=False, **options)
+    if template is not None:
+        set_template(policy.tokenizer, template)
+    return policy

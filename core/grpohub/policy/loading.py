@@ -74,8 +74,8 @@ def _check_template(name: str, tokenizer: Any, needed: bool) -> None:
     if needed and not getattr(tokenizer, "chat_template", None):
         raise UsageError(
             f"model {name!r} has no chat template, so messages cannot be turned into tokens. "
-            "Choose its instruction-tuned version, put a chat_template.jinja in its folder, "
-            "or name a renderer with --set chat.renderer=NAME."
+            "Choose its instruction-tuned version, or set chat.template: to `plain`, which "
+            "continues the prompt's text, to a Jinja file, or to another model's name."
         )
 
 

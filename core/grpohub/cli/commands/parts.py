@@ -1,4 +1,4 @@
-"""The commands `list`, `info`, `new`, `check` and `play`: finding, writing and trying environments."""
+"""The commands `list`, `info`, `new`, `check` and `play`, for work on environments."""
 
 from pathlib import Path
 from typing import Annotated
