@@ -23,7 +23,7 @@ SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 END_OF_TEXT, START, END = range(3)
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
-_SHAPE = {
+SHAPE = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -139,7 +139,7 @@ def recurrent():
 
 def save_model(name, folder, **overrides):
     kind, options = _ARCHITECTURES[name]
-    options = {"vocab_size": vocabulary(), **_SHAPE, **options, **overrides}
+    options = {"vocab_size": vocabulary(), **SHAPE, **options, **overrides}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **options)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)

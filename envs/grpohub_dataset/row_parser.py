@@ -113,10 +113,11 @@ class RowParser:
         *prompt, reply = conversation
         reply_is_named = columns.answer == columns.prompt
         # In a column called `prompt`, the reply may be a start for the model to continue.
-        if folded(str(columns.prompt)) == "prompt" and not reply_is_named:
+        is_prefill = folded(str(columns.prompt)) == "prompt" and not reply_is_named
+        if is_prefill and columns.answer is None and self._wanted.answer:
             raise ValueError(
                 "the prompt ends with the assistant's reply; move that to the answer, or take it "
-                "as the answer with --set env.answer=prompt"
+                "as the answer with --set env.answer=prompt. A prefill needs an answer column"
             )
         if not prompt or prompt[-1]["role"] in ("system", "assistant"):
             raise ValueError("the conversation's last reply does not follow a user's message")
@@ -124,6 +125,15 @@ class RowParser:
             raise ValueError("the prompt is empty; fill it in or remove the row")
         if prompt[0]["role"] != "system":
             prompt = _system_messages(columns, row) + prompt
+        if is_prefill:
+            self._warn(
+                "prefill",
+                "the prompt ends with an assistant message, which the model will continue. If that "
+                "is the answer and not a prefill: --set env.answer=prompt",
+            )
+            field = columns.answer
+            answer = None if field is None else self._answer(field.value_in(row), field)
+            return [*prompt, reply], answer
         if columns.answer is not None and not reply_is_named:
             self._warn(
                 "reply",

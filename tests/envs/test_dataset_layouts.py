@@ -176,3 +176,15 @@ def test_a_row_that_does_not_fit_the_settings_is_refused_with_advice(row, option
 def test_images_are_refused(suffix, columns):
     with pytest.raises(gh.UsageError, match="vision policies are not supported"):
         load([{"prompt": "x", "answer": "1", **columns}], suffix)
+
+
+def test_a_prompt_that_ends_with_an_assistant_message_beside_an_answer_is_a_prefill(caplog):
+    prompt = [{"role": "user", "content": "Add."}, {"role": "assistant", "content": "<think>"}]
+    rows = (
+        {"id": n, "prompt": [{**prompt[0], "content": f"Add {n}."}, prompt[1]], "answer": n}
+        for n in range(9)
+    )
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    episode = gh.evaluate("dataset", solve=True, settings={"env.path": "a.jsonl"}).episodes[0]
+    assert episode.task.prompt[-1] == prompt[1]
+    assert "which the model will continue" in caplog.text

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 import grpohub as gh
 import tiny
 from grpohub.api.tokens import with_turn
-from grpohub.rollout.chat import TemplateChat
 from grpohub.rollout.codec import Codec
 from grpohub.rollout.renderer import RendererChat
+from grpohub.rollout.template_chat import TemplateChat
 from grpohub.sampling.protocol import Completion
 
 MARKUP = [

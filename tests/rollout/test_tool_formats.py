@@ -1,8 +1,5 @@
 """Tools through real chat templates, as TRL ships them."""
 
-import re
-from pathlib import Path
-
 import pytest
 
 import tiny
@@ -10,32 +7,17 @@ from calculator import Calculator
 from grpohub.api.tool_calls import Call, as_message, read_calls
 from grpohub.factories.environments import build_rollout_env, training_order
 from grpohub.rollout import dialects
-from grpohub.rollout.chat import TemplateChat
 from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.renderer import RendererChat
+from grpohub.rollout.template_chat import TemplateChat
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.sampling.protocol import Completion
 from grpohub.settings.layers import Given
 from grpohub.settings.plan import make_plan
+from templates import chat_of
 
 TOOLS = Calculator().tool_schemas
 ARGUMENTS = {"numbers": [1, 2], "note": "7"}
-ENDS = ("<|im_end|>", "<|eot_id|>", "<|observation|>", "</s>", "<end_of_turn>")
-MARKUP = r"<\|\w+\|>|</?(?:think|tool_call|tool_response|s)>|<\w+_of_turn>|\[/?[A-Z_]+\]"
-
-
-def chat_of(name, renderer=None):
-    folder = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
-    template = (folder / f"{name}.jinja").read_text()
-    tokenizer = tiny.tokenizer(template, sorted(set(re.findall(MARKUP, template))))
-    tokenizer.bos_token = "<|endoftext|>"
-    ends = {tokenizer.get_vocab()[end] for end in ENDS if end in tokenizer.get_vocab()}
-    return (
-        RendererChat(renderer, tokenizer, ends, {})
-        if renderer
-        else TemplateChat(tokenizer, ends, {})
-    )
 
 
 @pytest.mark.parametrize(
@@ -48,6 +30,9 @@ def chat_of(name, renderer=None):
         ("glm4moe", None, "<arg_key>numbers", "<tools>"),
         ("llama3_1", None, '"parameters": {"numbers"', "Respond in the format"),
         ("mistral_medium_3_5", None, "[TOOL_CALLS]add[ARGS]", "[AVAILABLE_TOOLS]"),
+        ("gptoss", None, " to=functions.add<|channel|>", "namespace functions"),
+        ("gemma4_v10", None, 'call:add{note:<|"|>7<|"|>,numbers:[1,2]}', "<|tool>declaration:add"),
+        ("deepseekv4_1_flash", None, 'invoke name="add">', "## Tools"),
         ("smollm2", None, '<tool_call>{"name": "add"', "- add(numbers: list of integer"),
         ("gemma", None, '<tool_call>{"name": "add"', "user\nTo call a tool"),
         ("qwen3", "qwen3", '<tool_call>\n{"name": "add"', "<tools>"),
@@ -96,6 +81,10 @@ def test_a_result_cannot_close_its_own_tags(name):
         (dialects.bare_json, '{"name": "add", "parameters": {'),
         (dialects.bracketed, "[TOOL_CALLS]add[ARGS]{"),
         (dialects.bracketed, "[TOOL_CALLS]"),
+        (dialects.harmony_messages, "<|channel|>commentary to=functions.add<|message|>{"),
+        (dialects.quote_tokens, "<|tool_call>call:add{numbers:[1]}"),
+        (dialects.quote_tokens, '<|tool_call>call:add{note:<|"|>a}<tool_call|>'),
+        (dialects.dsml, '<\uff5cDSML\uff5c invoke name="add">'),
     ],
 )
 def test_a_malformed_call_stays_one_in_every_dialect(dialect, text):

@@ -8,7 +8,7 @@ import pytest
 
 import counting
 import tiny
-from grpohub.rollout.chat import TemplateChat
+from grpohub.rollout.template_chat import TemplateChat
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Completion, Request
 

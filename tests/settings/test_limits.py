@@ -9,9 +9,9 @@ import pytest
 import grpohub as gh
 import tiny
 from grpohub.factories.environments import build_rollout_env, training_order
-from grpohub.rollout.chat import TemplateChat
 from grpohub.rollout.demonstrations import Conversations, DemonstrationPolicy
 from grpohub.rollout.groups import run_tasks
+from grpohub.rollout.template_chat import TemplateChat
 from grpohub.settings.plan import gather, make_plan
 
 

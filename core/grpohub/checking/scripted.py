@@ -9,7 +9,7 @@ from grpohub.factories.environments import build_rollout_env
 from grpohub.rollout.calls import Fault
 from grpohub.rollout.episode import Rollout, RolloutPolicy
 from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.replies import Reply
 from grpohub.rollout.tasks import SeededTask
 from grpohub.settings import schema
 from grpohub.settings.plan import Plan
@@ -33,7 +33,7 @@ class _ScriptPerMember(RolloutPolicy):
     async def reply(self, rollout: Rollout) -> Reply | Stop:
         result = self._scripts[rollout.member](rollout)
         text = result if isinstance(result, str) else await result
-        return "max_turns" if text is None else typed_reply(text)
+        return "max_turns" if text is None else rollout.typed_reply(text)
 
 
 class ScriptRunner:

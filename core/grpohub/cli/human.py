@@ -18,7 +18,7 @@ from grpohub.factories.environments import build_rollout_env, closing, training_
 from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.episode import Rollout, RolloutPolicy
 from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.replies import Reply
 from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.sampling.protocol import Result
 from grpohub.settings.plan import Plan
@@ -86,8 +86,8 @@ class _HumanPolicy(RolloutPolicy):
         while (text := _read()) is not None:
             if (reply := _with_calls(text, rollout.tools)) is not None:
                 # The person has seen their own reply.
-                self._messages_shown += 1
-                return typed_reply(reply)
+                self._messages_shown += rollout.prefill is None
+                return rollout.typed_reply(reply)
             terminal.say('That call cannot be read; put text in quotes, as in name("text").')
         return "max_turns"
 

@@ -43,7 +43,10 @@ def _read_file(path: Path) -> str:
         raise UsageError(
             f"{path} is over the limit of {MAX_TEMPLATE_BYTES:,} bytes for a template."
         )
-    return path.read_text(encoding="utf-8-sig")
+    template = path.read_text(encoding="utf-8-sig")
+    if not template.strip():
+        raise UsageError(f"the chat template in {path} is empty.")
+    return template
 
 
 def _template_of_model(name: str) -> str:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 
 from grpohub.api.errors import UsageError
 from grpohub.factories.samplers import start_sampler
-from grpohub.rollout.chat import Chat, TemplateChat
+from grpohub.rollout.chat import Chat
 from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.policies import ModelPolicy, RequestBatcher
 from grpohub.rollout.renderer import RendererChat
+from grpohub.rollout.template_chat import TemplateChat
 from grpohub.settings.schema import Settings
 
 if TYPE_CHECKING:
@@ -57,7 +58,8 @@ class PolicyFactory:
         return asked or self._positions
 
     def model_policy(self, settings: Settings, temperature: float) -> ModelPolicy:
-        return ModelPolicy(self.chat, *self._limits(settings), self._batcher, temperature)
+        limits = self._limits(settings)
+        return ModelPolicy(self.chat, *limits, self._batcher, temperature, settings.sampling.stop)
 
     def demonstration_policy(self, settings: Settings) -> DemonstrationPolicy:
         return DemonstrationPolicy(self.chat, *self._limits(settings))

@@ -1,8 +1,12 @@
 """Text to tokens, such that text from outside can never become a control token."""
 
+import functools
 import re
 import uuid
+from collections.abc import Sequence
 from typing import Any
+
+from grpohub.sampling.stop_strings import StopStrings
 
 
 def unique_mark() -> str:
@@ -31,6 +35,7 @@ class Codec:
         self._first_letters = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
         self._anchor = tokenizer.eos_token or ""
         self._anchor_ids = self._encode(self._anchor)
+        self._ids_with = functools.lru_cache(maxsize=64)(self._find_ids_with)
 
     def defuse(self, value: Any) -> Any:
         """A copy of strings, lists and dicts, to render with a template and then encode."""
@@ -50,6 +55,27 @@ class Codec:
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def stop_strings(self, texts: Sequence[str]) -> StopStrings | None:
+        if not texts:
+            return None
+        last_ids = self._ids_with(frozenset(text[-1] for text in texts))
+        return StopStrings(tuple(texts), self._decode_continuation, last_ids)
+
+    def _find_ids_with(self, characters: frozenset[str]) -> frozenset[int]:
+        """The tokens that hold one of these characters, or may hold some of its bytes."""
+        if not all(character.isascii() for character in characters):
+            characters |= {"\N{REPLACEMENT CHARACTER}"}
+        texts = enumerate(self._token_texts)
+        return frozenset(token for token, text in texts if not characters.isdisjoint(text))
+
+    @functools.cached_property
+    def _token_texts(self) -> list[str]:
+        return [self._decode_continuation([token]) for token in range(len(self.tokenizer))]
+
+    def _decode_continuation(self, ids: list[int]) -> str:
+        # SentencePiece drops a space at the start of a text.
+        return self.decode(self._anchor_ids + ids).removeprefix(self._anchor)
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -35,7 +35,11 @@ class DemonstrationPolicy(TokenPolicy):
         if rollout.tools and self.chat.one_call_a_turn:
             # Only the first call is kept. `solve` gives the others again in later turns.
             reply = replace(reply, text=through_first_call(reply.text))
-        completion = tokens.compose(rollout.as_message(reply))
+        if rollout.prefill:
+            written = reply.raw or reply.text
+            completion = tokens.compose_continuation(written.removeprefix(rollout.prefill))
+        else:
+            completion = tokens.compose(rollout.as_message(reply))
         if len(prompt) + len(completion.ids) > self.max_context:
             return "max_context"
         if len(completion.ids) > self.max_tokens:

@@ -8,7 +8,15 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from grpohub.api.tool_calls import JSON_STRING, call_from_json, in_tags, read_json, write_call
+from grpohub.api.tool_calls import (
+    CLOSE,
+    JSON_STRING,
+    call_from_json,
+    in_tags,
+    read_json,
+    write_call,
+)
+from grpohub.rollout import harmony
 from grpohub.rollout.markup_calls import Markup
 
 Schemas = Sequence[Mapping[str, Any]]
@@ -22,6 +30,21 @@ _BARE_ARGUMENTS = re.compile(r'"(?:parameters|arguments)"\s*+:')
 _MARKER = "[TOOL_CALLS]"
 _NAMED = re.compile(r"\s*+([^\[\]{}\"]*+)(?:\[CALL_ID\][^\[]*+)?\[ARGS\]")
 _UNTIL_MARKER = re.compile(rf'(?:(?!{re.escape(_MARKER)})[^"\\]|{JSON_STRING})*+', re.DOTALL)
+_QUOTE = '<|"|>'
+_QUOTED_CALL = re.compile(
+    r'<\|tool_call>((?:<\|"\|>.*?<\|"\|>|(?!<tool_call\|>|<\|tool_call>).)*+)(<tool_call\|>)?',
+    re.DOTALL,
+)
+_BARE_KEY = re.compile(r'(?<=[{,])\s*+([^{}\[\],:"]++):')
+_DSML = "\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE} ?"
+_DSML_BLOCK = re.compile(rf"\s*<{_DSML}\w*calls>|</{_DSML}\w*calls>")
+_DSML_CALL = re.compile(
+    rf'<{_DSML}invoke name="([^"]*)">(.*?)(</{_DSML}invoke>|(?=<{_DSML}invoke )|\Z)', re.DOTALL
+)
+_DSML_ARGUMENT = re.compile(
+    rf'<{_DSML}parameter name="([^"]*)" string="(true|false)">(.*?)(</{_DSML}parameter>|\Z)',
+    re.DOTALL,
+)
 
 
 def tagged_json(text: str, tools: Schemas) -> str:
@@ -80,7 +103,62 @@ def bracketed(text: str, tools: Schemas) -> str:
     return "".join(pieces)
 
 
-DIALECTS: tuple[Dialect, ...] = (tagged_json, tagged_xml, tagged_keys, bare_json, bracketed)
+def harmony_messages(text: str, tools: Schemas) -> str:
+    """gpt-oss: a message to=functions.NAME, whose body is the arguments."""
+    return harmony.read(text)[0]
+
+
+def quote_tokens(text: str, tools: Schemas) -> str:
+    """Gemma 4: <|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>}<tool_call|>."""
+
+    def convert(call: re.Match[str]) -> str:
+        name, brace, rest = call[1].strip().removeprefix("call:").partition("{")
+        arguments = _quote_tokens_as_json(brace + rest)
+        written = write_call(name.strip(), arguments)
+        return written if call[2] else written.removesuffix(CLOSE)
+
+    return _QUOTED_CALL.sub(convert, text)
+
+
+def dsml(text: str, tools: Schemas) -> str:
+    """DeepSeek V4: `invoke` and `parameter` tags, which say whether a value is a string."""
+
+    def convert(call: re.Match[str]) -> str:
+        found = _DSML_ARGUMENT.findall(call[2])
+        arguments = {
+            key: value if is_string == "true" else _json(value)
+            for key, is_string, value, _ in found
+        }
+        written = write_call(call[1], arguments)
+        is_whole = call[3] and all(closing for *_, closing in found)
+        return written if is_whole else written.removesuffix(CLOSE)
+
+    return _DSML_CALL.sub(convert, _DSML_BLOCK.sub("", text))
+
+
+DIALECTS: tuple[Dialect, ...] = (
+    tagged_json,
+    tagged_xml,
+    tagged_keys,
+    bare_json,
+    bracketed,
+    harmony_messages,
+    quote_tokens,
+    dsml,
+)
+
+
+def _quote_tokens_as_json(text: str) -> str:
+    pieces = text.split(_QUOTE)
+    pieces[1::2] = (json.dumps(string) for string in pieces[1::2])
+    pieces[::2] = map(_with_quoted_keys, pieces[::2])
+    return "".join(pieces)
+
+
+def _with_quoted_keys(structure: str) -> str:
+    # Gemma 4's first template wrote null as Python does.
+    structure = re.sub(r"\bNone\b(?!:)", "null", structure)
+    return _BARE_KEY.sub(lambda key: f"{json.dumps(key[1].strip())}:", structure)
 
 
 def _next_marker(text: str, start: int) -> int:

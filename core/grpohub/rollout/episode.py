@@ -26,7 +26,7 @@ from grpohub.rollout.calls import (
     finite,
     reward_value,
 )
-from grpohub.rollout.replies import Reply
+from grpohub.rollout.replies import Reply, prefill_of, typed_reply
 from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
@@ -102,6 +102,8 @@ class Rollout:
         self.tools: list[dict[str, Any]] = []
         self.tokens: TokenHistory | None = None
         """Set by a policy that records tokens."""
+        self.prefill: str | None = None
+        """The start of the next reply, if the last observation ended with an assistant message."""
         self.stop: Stop | None = None
         self.step_rewards: list[float] = []
         self.final_observation: Any = None
@@ -144,6 +146,7 @@ class Rollout:
                 raise Fault("the first observation holds no message")
             if (size := text_bytes(self.messages)) > MAX_TEXT_BYTES:
                 raise Fault(over_limit("the first observation", size))
+            self.prefill = prefill_of(self.messages)
             self.tools = self.env.tool_schemas if isinstance(self.env, ToolEnv) else []
 
     async def step(self, reply: Reply | Stop) -> None:
@@ -151,6 +154,10 @@ class Rollout:
         if not isinstance(reply, Reply):
             await self._end_at_limit(reply)
             return
+        if self.prefill is not None:
+            # The reply has the prefill's text, so it takes that message's place.
+            self.messages.pop()
+            self.prefill = None
         observation_start = len(self.messages) + 1
         async with self._ending_on_fault("step"):
             await self._step(reply)
@@ -180,6 +187,11 @@ class Rollout:
             self._config.faults.report("the environment's close", fault)
         finally:
             self._caller.release()
+
+    def typed_reply(self, text: str) -> Reply:
+        """The next reply from text that no model sampled, which may or may not have the prefill."""
+        prefill = self.prefill or ""
+        return typed_reply(prefill + text.removeprefix(prefill))
 
     def as_message(self, reply: Reply) -> Message:
         """The next reply as an OpenAI-style message."""
@@ -231,7 +243,9 @@ class Rollout:
         else:
             self._info_snapshot = _snapshot(self._info)
         if self.stop is None and len(self.replies) < self._config.max_turns:
-            self.messages += _messages(observation)
+            added = _messages(observation)
+            self.messages += added
+            self.prefill = prefill_of(added)
         elif self.tools and isinstance(observation, list):
             # Every tool call keeps its result, although the model will not see it.
             self.messages += [m for m in _messages(observation) if m["role"] == "tool"]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
 from grpohub.api.errors import UsageError
@@ -10,7 +10,7 @@ from grpohub.api.values import Stop
 from grpohub.rollout.calls import Fault
 from grpohub.rollout.chat import Chat
 from grpohub.rollout.episode import Rollout, RolloutPolicy
-from grpohub.rollout.replies import Reply, typed_reply
+from grpohub.rollout.replies import Reply
 from grpohub.rollout.text_limits import cannot_fit
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.sampling.protocol import Completion, Request, Result, Sampler
@@ -99,10 +99,13 @@ class ModelPolicy(TokenPolicy):
         max_context: int,
         batcher: RequestBatcher,
         temperature: float,
+        stop: Sequence[str] = (),
     ) -> None:
         super().__init__(chat, max_tokens, max_context)
         self._batcher = batcher
         self._temperature = temperature
+        self._stop = stop
+        self._stop_strings = chat.codec.stop_strings([*stop, *filter(None, [chat.end_text])])
 
     async def reply(self, rollout: Rollout) -> Reply | Stop:
         if self._overflows_context(rollout):
@@ -119,8 +122,9 @@ class ModelPolicy(TokenPolicy):
             stop_ids=self.chat.stop_ids,
             final=rollout.in_last_turn,
             group=rollout.task_number,
+            stop_strings=self._stop_strings,
         )
-        return tokens.add_completion(await self._batcher.sample(request))
+        return tokens.add_completion(await self._batcher.sample(request), self._stop)
 
     def wait(self, future: Future[Result]) -> Result:
         return self._batcher.sampler.wait(future)
@@ -130,10 +134,11 @@ class ScriptedPolicy(RolloutPolicy):
     """Gives one episode these replies. Running out of them counts as the limit on turns."""
 
     def __init__(self, replies: Iterable[str]) -> None:
-        self._replies = map(typed_reply, replies)
+        self._replies = iter(replies)
 
     async def reply(self, rollout: Rollout) -> Reply | Stop:
-        return next(self._replies, "max_turns")
+        text = next(self._replies, None)
+        return "max_turns" if text is None else rollout.typed_reply(text)
 
 
 class SolvePolicy(RolloutPolicy):
@@ -149,4 +154,4 @@ class SolvePolicy(RolloutPolicy):
             raise UsageError(
                 f"{method} gives no reply for task {rollout.task.id!r}; define it, or use a model."
             )
-        return typed_reply(text)
+        return rollout.typed_reply(text)

@@ -7,12 +7,14 @@ from typing import Any
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.tool_calls import CLOSE, OPEN, as_message, in_tags, read_calls, write_call
 from grpohub.api.values import Message
-from grpohub.rollout.chat import Transcript, through_stop
+from grpohub.rollout.chat import Transcript, through_stop, without_stop
 from grpohub.rollout.codec import Codec
 from grpohub.rollout.dialects import Dialect, Schemas
-from grpohub.rollout.replies import END_THINK, THINK, Reply
+from grpohub.rollout.replies import Reply
+from grpohub.rollout.thinking import THINK_TAGS, find_thinking_format
 from grpohub.rollout.tool_formats import find_dialect, for_template
 from grpohub.sampling.protocol import Completion
+from grpohub.sampling.stop_strings import cut_at_stop
 
 
 def renderer_config(name: str) -> Any:
@@ -31,6 +33,7 @@ class RendererChat:
     """The renderer with this name."""
 
     one_call_a_turn = False
+    end_text = ""
 
     def __init__(
         self, name: str, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]
@@ -39,6 +42,7 @@ class RendererChat:
         from renderers import create_renderer
 
         self.codec = Codec(tokenizer)
+        self.thinking = find_thinking_format(str(tokenizer.chat_template), self.codec.controls)
         with blame(f"the renderer {name!r} does not fit this model"):
             self.renderer = create_renderer(
                 _DefusingTokenizer(self.codec), config, chat_template_kwargs=variables or None
@@ -101,17 +105,23 @@ class _RendererTranscript:
             self._prompt = list(bridged.token_ids) if bridged else self._render(self._messages)
         return self._prompt
 
-    def reply(self, completion: Completion) -> Reply:
+    def reply(self, completion: Completion, stop: Sequence[str] = ()) -> Reply:
         self._completion = completion.ids
         try:
             text, reasoning = self._parse(completion.ids)
         except (RecursionError, ValueError):  # a call too deep or too large for its JSON parser
             text = OPEN
             reasoning = ""
+        text = cut_at_stop(text, stop)
         thinking = {"reasoning_content": reasoning} if reasoning else {}
         self._messages.append(self._adapted(as_message(text, len(self._messages)) | thinking))
-        body = completion.ids if completion.cut_off else completion.ids[:-1]
-        raw = self._codec.decode(body) if reasoning else ""
+        if not reasoning:
+            raw = ""
+        elif self._chat.thinking is THINK_TAGS:
+            body = without_stop(completion.ids, self._chat.stop_ids)
+            raw = cut_at_stop(self._codec.decode(body), stop)
+        else:
+            raw = THINK_TAGS.write(reasoning, text)
         return Reply(text, reasoning, completion.ids, completion.cut_off, raw=raw)
 
     def compose(self, message: Message) -> list[int]:
@@ -120,7 +130,7 @@ class _RendererTranscript:
             whole = self._render([*self._messages, self._adapted(message)], generate=False)
         if whole[: len(start)] != start:
             raise UsageError("this renderer's replies do not continue its prompts; try without it.")
-        return through_stop(whole[len(start) :], self._chat)
+        return through_stop(whole[len(start) :], self._chat.stop_ids, self._chat.closer)
 
     def _parse(self, ids: list[int]) -> tuple[str, str]:
         parsed = self._renderer.parse_response(ids, tools=self._tools, prompt_ids=self._prompt)
@@ -135,8 +145,9 @@ class _RendererTranscript:
 
     def _after_reasoning(self, ids: list[int], reasoning: str) -> str:
         text = self._codec.decode([token for token in ids if token not in self._chat.stop_ids])
-        text = text.lstrip().removeprefix(THINK).lstrip().removeprefix(reasoning.strip())
-        return text.lstrip().removeprefix(END_THINK).strip()
+        thinking = self._chat.thinking
+        text = text.lstrip().removeprefix(thinking.start).lstrip().removeprefix(reasoning.strip())
+        return text.lstrip().removeprefix(thinking.end).strip()
 
     def _render(self, messages: list[Message], generate: bool = True) -> list[int]:
         options = {"tools": self._tools, "add_generation_prompt": generate}

@@ -1,9 +1,10 @@
-"""A reply, and telling its thinking block from its text."""
+"""A reply, with its thinking apart from its text."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-THINK = "<think>"
-END_THINK = "</think>"
+from grpohub.api.values import Message
+from grpohub.rollout.thinking import THINK_TAGS
 
 
 @dataclass(frozen=True)
@@ -15,18 +16,17 @@ class Reply:
     ids: list[int] = field(default_factory=list)
     cut_off: bool = False
     raw: str = field(default="", compare=False)
-    """The reply as it was written, if it has a thinking block; otherwise empty."""
-
-
-def split_thinking(text: str, opened: bool = False) -> tuple[str, str | None]:
-    """The reply and the thinking block that leads it, if any. `opened`: the prompt began one."""
-    if not opened and not text.lstrip().startswith(THINK):
-        return text, None
-    reasoning, _, reply = text.lstrip().removeprefix(THINK).partition(END_THINK)
-    return reply.lstrip(), reasoning.strip()
+    """The reply with its thinking in <think> tags, if it has any; otherwise empty."""
 
 
 def typed_reply(text: str) -> Reply:
     """A reply that no model sampled."""
-    reply, reasoning = split_thinking(text)
+    reply, reasoning = THINK_TAGS.split(text)
     return Reply(reply, reasoning or "", raw="" if reasoning is None else text)
+
+
+def prefill_of(messages: Sequence[Message]) -> str | None:
+    """The start of the assistant's reply, if these new messages end with one to continue."""
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        return messages[-1]["content"]
+    return None

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 Render = Callable[..., str]
 
+_UNCLOSED_TAG = re.compile(r"<[^<>\s]*\Z")
 _PROBE_USER = {"role": "user", "content": "?"}
 _PROBE_CALL = Call("probe_tool", {"text": "7", "numbers": [7]})
 _PROBE_TOOL = {
@@ -34,6 +35,15 @@ _PROBE_TOOL = {
         },
     },
 }
+_CHOICE = {"type": "integer", "enum": [1, 2], "default": 1, "description": "One or two."}
+_CHOICE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "choose",
+        "description": "Tries the template.",
+        "parameters": {"type": "object", "properties": {"number": _CHOICE}},
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -44,16 +54,19 @@ class ToolFormat:
     native: bool = False
     has_system: bool = True
     one_call_a_turn: bool = False
-    call_text: str | None = None
-    """How the template writes a stand-in call, if it refuses sampled calls as plain content.
+    needs_call_messages: bool = False
+    """Whether the template shows results only behind a message that has `tool_calls`.
 
-    Mistral's templates demand that user and assistant alternate, apart from turns with calls.
+    Gemma 4's and gpt-oss's do. Mistral's let only such turns break the alternation of roles.
     """
+    needs_text_defaults: bool = False
+    """Whether the template fails on a choice whose default is not a string, as gpt-oss's does."""
 
-    def stand_in_call(self, name: str) -> tuple[Message, str]:
-        """An assistant message that calls a tool of this name, and the text that it becomes."""
-        assert self.call_text is not None
-        return _probe_reply(1, name), self.call_text.replace(_PROBE_CALL.name, name)
+    def adapt_tools(self, tools: Schemas) -> Schemas:
+        """The tools as the template must see them. It sees none if the prompt describes them."""
+        if not self.native:
+            return []
+        return list(map(_with_text_defaults, tools) if self.needs_text_defaults else tools)
 
     def adapt(self, messages: Sequence[Message], tools: Schemas, first: bool) -> list[Message]:
         """The messages as the template must see them. `first`: they open the conversation."""
@@ -93,6 +106,16 @@ def for_template(message: Message) -> Message:
     return {**message, "tool_calls": calls}
 
 
+def _with_text_defaults(schema: Any) -> Any:
+    if not isinstance(schema, Mapping):
+        return schema
+    adapted = {key: _with_text_defaults(value) for key, value in schema.items()}
+    is_choice = "enum" in schema or "oneOf" in schema
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        adapted["default"] = json.dumps(schema["default"])
+    return adapted
+
+
 def _calls_as_content(message: Message) -> Message:
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return {**others, "content": as_text(message)}
@@ -116,9 +139,9 @@ def written_reply(render: Render, message: Message, stop_texts: Sequence[str]) -
     shared = next(
         (n for n, (a, b) in enumerate(zip(prompt, written, strict=False)) if a != b), len(prompt)
     )
-    # Both texts may go on with "<" where they differ: <think> in one, <tool_call> in the other.
-    if written[:shared].endswith("<"):
-        shared -= 1
+    # The texts may differ inside a tag, such as <think> in one and <tool_call> in the other.
+    if shared < len(prompt) and (tag := _UNCLOSED_TAG.search(written, 0, shared)):
+        shared = tag.start()
     reply = written[shared:]
     for stop in stop_texts:
         reply = reply.partition(stop)[0]
@@ -135,17 +158,21 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     }
     if _PROBE_CALL.name in _attempt(render, _PROBE_USER):
         dialect = find_dialect(render, stop_texts)
-        # A sampled call reaches the template as plain content, and its result must still show.
-        plain_round = ({"role": "assistant", "content": "call"}, result)
-        answered = _attempt(render, _PROBE_USER, *plain_round)
-        if dialect and "r3sult" in answered:
-            single = not _attempt(render, _PROBE_USER, _probe_reply(2), generate=False)
-            call_text = None
-            if not _attempt(render, _PROBE_USER, *plain_round * 2):
-                written = written_reply(render, _probe_reply(1), stop_texts)
-                two_rounds = _attempt(render, _PROBE_USER, *(_probe_reply(1), result) * 2)
-                call_text = written if two_rounds.count(written) == 2 else None
-            return ToolFormat(dialect, native=True, one_call_a_turn=single, call_text=call_text)
+        plain_rounds = ({"role": "assistant", "content": "call"}, result) * 2
+        takes_plain = _attempt(render, _PROBE_USER, *plain_rounds).count("r3sult") == 2
+        call_rounds = _attempt(render, _PROBE_USER, *(_probe_reply(1), result) * 2)
+        written = written_reply(render, _probe_reply(1), stop_texts)
+        takes_calls = call_rounds.count("r3sult") == 2 and call_rounds.count(written) == 2
+        if dialect and (takes_plain or takes_calls):
+            two_calls = written_reply(render, _probe_reply(2), stop_texts)
+            single = len(read_calls(dialect(two_calls, [_PROBE_TOOL]))) < 2
+            return ToolFormat(
+                dialect,
+                native=True,
+                one_call_a_turn=single,
+                needs_call_messages=not takes_plain,
+                needs_text_defaults=not _attempt(render, _PROBE_USER, tool=_CHOICE_TOOL),
+            )
         log.warning(
             "The model's own tool format is not one that grpohub reads, so tools are described in "
             "the prompt instead. A renderer may know it: see the setting chat.renderer."
@@ -154,16 +181,23 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     return ToolFormat(has_system="l1sting" in _attempt(render, system, _PROBE_USER))
 
 
-def _probe_reply(calls: int, name: str = _PROBE_CALL.name) -> Message:
-    function = {"name": name, "arguments": _PROBE_CALL.arguments}
+def call_message(name: str, arguments: Mapping[str, Any], calls: int = 1) -> Message:
+    """An assistant message that only calls this tool, as templates take it."""
+    function = {"name": name, "arguments": arguments}
     call = {"id": call_id(0, 0), "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call] * calls}
 
 
-def _attempt(render: Render, *messages: Message, generate: bool = True) -> str:
+def _probe_reply(calls: int) -> Message:
+    return call_message(_PROBE_CALL.name, _PROBE_CALL.arguments, calls)
+
+
+def _attempt(
+    render: Render, *messages: Message, generate: bool = True, tool: Mapping[str, Any] = _PROBE_TOOL
+) -> str:
     """The messages as rendered with the probe's tool, or nothing if the template refuses them."""
     try:
-        return render(list(messages), generate, [_PROBE_TOOL])
+        return render(list(messages), generate, [tool])
     except UsageError:
         return ""
 

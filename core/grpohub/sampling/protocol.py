@@ -5,6 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from grpohub.sampling.stop_strings import StopStrings
+
 if TYPE_CHECKING:
     from grpohub.policy.policy import Weights
 
@@ -25,11 +27,23 @@ class Request:
     """Whether it is known that no turn follows, so that nothing of it need stay cached."""
     group: int = 0
     """Requests of one group share a prefix. Consecutive groups have consecutive numbers."""
+    stop_strings: StopStrings | None = None
+
+    @property
+    def last_ids_of_strings(self) -> frozenset[int]:
+        """The tokens that can complete one of the stop strings."""
+        return self.stop_strings.last_ids if self.stop_strings else frozenset()
+
+    def is_stopped(self, ids: Sequence[int]) -> bool:
+        """Whether the last of these sampled ids ends the reply, as a stop token or stop string."""
+        if ids[-1] in self.stop_ids:
+            return True
+        return self.stop_strings is not None and self.stop_strings.reached(ids)
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The sampled ids, the end-of-turn token included."""
+    """The sampled ids, the end-of-turn token or the stop string included."""
 
     ids: list[int]
     logprobs: list[float]

@@ -33,11 +33,17 @@ class Row:
         self.ids.append(token)
         self.logprobs.append(logprob)
         request = self.request
-        self.finished = token in request.stop_ids or len(self.logprobs) >= request.max_tokens
+        at_limit = len(self.logprobs) >= request.max_tokens
+        may_stop = token in request.stop_ids or token in request.last_ids_of_strings
+        self.finished = at_limit or (may_stop and request.is_stopped(self.sampled_ids))
+
+    @property
+    def sampled_ids(self) -> list[int]:
+        return self.ids[len(self.request.prompt) :]
 
     def completion(self, version: int | None) -> Completion:
-        ids = self.ids[len(self.request.prompt) :]
-        cut_off = ids[-1] not in self.request.stop_ids
+        ids = self.sampled_ids
+        cut_off = not self.request.is_stopped(ids)
         return Completion(ids, self.logprobs, cut_off, version)
 
 

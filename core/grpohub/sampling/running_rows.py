@@ -16,7 +16,9 @@ class RunningRows:
         self._free_table_rows = list(reversed(range(max_rows)))
         self.table_rows = np.zeros(0, dtype=np.int64)
         """The table rows in use, in the order of admission."""
-        self._stop_ids = np.zeros(0, dtype=np.int64)
+        self._known_stops: set[frozenset[int]] = set()
+        self._may_stop = np.zeros(1, dtype=np.bool_)
+        """Whether a token id can end any row. The last entry stands for all larger ids."""
         self._temperatures = np.zeros(max_rows, dtype=np.float32)
         self._max_tokens = np.zeros(max_rows, dtype=np.int64)
         self._counts = np.zeros(max_rows, dtype=np.int64)
@@ -43,7 +45,8 @@ class RunningRows:
         table_row = self._free_table_rows.pop()
         self._rows[table_row] = row
         self.table_rows = np.append(self.table_rows, table_row)
-        self._stop_ids = np.union1d(self._stop_ids, np.fromiter(request.stop_ids, dtype=np.int64))
+        self._watch_for(request.stop_ids)
+        self._watch_for(request.last_ids_of_strings)
         self._temperatures[table_row] = request.temperature
         self._max_tokens[table_row] = request.max_tokens
         self._counts[table_row] = 0
@@ -61,9 +64,10 @@ class RunningRows:
         self._logprobs[counts, table_rows] = logprobs
         self._counts[table_rows] = counts + 1
         finished: NDArray[np.bool_] = counts + 1 == self._max_tokens[table_rows]
-        may_stop = (tokens == self._stop_ids[:, None]).any(axis=0)
-        for index in may_stop.nonzero()[0]:
-            finished[index] |= tokens[index] in self._rows[table_rows[index]].request.stop_ids
+        for index in self._may_stop.take(tokens, mode="clip").nonzero()[0]:
+            table_row = table_rows[index]
+            sampled = self._tokens[: counts[index] + 1, table_row].tolist()
+            finished[index] |= self._rows[table_row].request.is_stopped(sampled)
         return finished
 
     def remove(self, table_row: int) -> Row:
@@ -76,3 +80,10 @@ class RunningRows:
         self.table_rows = self.table_rows[self.table_rows != table_row]
         self._free_table_rows.append(table_row)
         return row
+
+    def _watch_for(self, ids: frozenset[int]) -> None:
+        if ids and ids not in self._known_stops:
+            self._known_stops.add(ids)
+            missing = max(0, max(ids) + 2 - len(self._may_stop))
+            self._may_stop = np.pad(self._may_stop, (0, missing))
+            self._may_stop[list(ids)] = True

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 PER_ENV_KEYS = (
     *("env", "default_rewards", "rewards", "rollout", "difficulty", "teacher"),
-    *("sampling.max_tokens", "chat.system"),
+    *("sampling.max_tokens", "sampling.stop", "chat.system"),
 )
 """The settings that each environment of a mix has separately. Everything else is run-wide."""
 
@@ -197,5 +197,5 @@ def split_per_env(layer: Layer) -> tuple[Layer, Layer]:
     for table, _, key in (dotted.partition(".") for dotted in PER_ENV_KEYS if "." in dotted):
         if isinstance(shared.get(table), Mapping) and key in shared[table]:
             shared[table] = dict(shared[table])
-            per_env[table] = {key: shared[table].pop(key)}
+            per_env.setdefault(table, {})[key] = shared[table].pop(key)
     return per_env, shared

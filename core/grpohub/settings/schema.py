@@ -129,7 +129,7 @@ class Sampling(Table):
     temperature: PositiveFloat = 1.0
     """The temperature of training rollouts. The trainer's log-probs use it too."""
     stop: Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)] = []
-    """Strings that end a reply. The reply keeps the string, and loses any text behind it."""
+    """Strings that end a reply. A closing tag stays in the reply, and others are cut off."""
     backend: Literal["local", "vllm"] = "local"
     """Where sampling runs: the trainer's own process, or vLLM. `url` alone chooses vLLM."""
     url: Url | list[Url] | None = None
