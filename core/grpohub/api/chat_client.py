@@ -1,11 +1,15 @@
 """A client for an OpenAI-compatible endpoint, for judges and for `grpohub eval --url`."""
 
+import functools
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import parse_qsl, unquote_plus
 
 from grpohub.api.errors import RunError, UsageError
+from grpohub.api.open_files import max_connections
 from grpohub.api.values import Message
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -16,6 +20,12 @@ SHORTEST_SECRET = 4
 _URL = re.compile(r"https?://([^/\s]*@)?([\w.-]+|\[[\w:]+\])(:\d{1,5})?([/?]\S*)?")
 _SECRET_IN_URL = re.compile(r"(?:://[^/@:]*:|[?&][\w-]+=)([^/@&]+)")
 _CONTEXT_EXCEEDED = re.compile(r"context[ _](length|size|window)|maximum model length", re.I)
+
+
+@functools.cache
+def _connection_slots() -> threading.Semaphore:
+    """All clients share these, because the limit on open files is the whole process's."""
+    return threading.Semaphore(max_connections())
 
 
 class ChatClient:
@@ -50,13 +60,21 @@ class ChatClient:
                 "`key_variable` names an environment variable that holds the endpoint's key, and "
                 "there is no such variable."
             )
-        # A server without keys takes any, and the package insists on one.
+        # The package would append its route to a query, such as Azure's `api-version`.
+        base_url, _, query = url.partition("?")
         self._client = openai.OpenAI(
-            base_url=url, api_key=key or "none", max_retries=retries, timeout=timeout
+            base_url=base_url,
+            default_query=dict(parse_qsl(query, keep_blank_values=True)),
+            # A server without keys takes any, and the package insists on one.
+            api_key=key or "none",
+            max_retries=retries,
+            timeout=timeout,
         )
+        self._slots = _connection_slots()
         self._model = model
         self._key_variable = key_variable
-        secrets = [key, *_SECRET_IN_URL.findall(url)]
+        in_url = _SECRET_IN_URL.findall(url)
+        secrets = [key, *in_url, *map(unquote_plus, in_url)]
         self._secrets = [secret for secret in secrets if len(secret) >= SHORTEST_SECRET]
 
     def complete(self, messages: Sequence[Message], fields: Mapping[str, Any]) -> Any:
@@ -66,9 +84,10 @@ class ChatClient:
         """
         untyped: Any = list(messages)
         try:
-            response = self._client.chat.completions.create(
-                model=self._model, messages=untyped, extra_body=dict(fields)
-            )
+            with self._slots:
+                response = self._client.chat.completions.create(
+                    model=self._model, messages=untyped, extra_body=dict(fields)
+                )
         except Exception as error:
             raise self._failure(error) from None
         if not getattr(response, "choices", None):

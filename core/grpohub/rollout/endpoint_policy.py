@@ -1,6 +1,7 @@
 """The policy whose replies come from an OpenAI-compatible endpoint."""
 
 import asyncio
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -15,16 +16,20 @@ from grpohub.rollout.replies import Reply, typed_reply
 
 MAX_REQUESTS = 16
 RETRIES = 4
+REASONING_FIELDS = ("reasoning_content", "reasoning")
+"""The names under which endpoints give a message's reasoning."""
 
 
 class EndpointPolicy(RolloutPolicy):
-    """`fields` go into every request."""
+    """`fields` go into every request, and replace its seed. One that is False is left out."""
 
     def __init__(
         self, url: str, model: str, fields: Mapping[str, Any], timeout: float, concurrency: int
     ) -> None:
         self._client = ChatClient(url, model, retries=RETRIES, timeout=timeout)
         self._fields = fields
+        self._reasoning_field: str | None = None
+        """The endpoint's own name for reasoning, once it has used one. It may refuse any other."""
         self._threads = ThreadPoolExecutor(min(concurrency, MAX_REQUESTS))
 
     async def reply(self, rollout: Rollout) -> Reply | Stop:
@@ -36,41 +41,56 @@ class EndpointPolicy(RolloutPolicy):
 
     def _ask(self, rollout: Rollout) -> Reply | Stop:
         # Some servers take only a signed 32-bit seed.
-        body = {**self._fields, "seed": rollout.turn_seed // 2}
+        fields = {"seed": rollout.turn_seed // 2, **self._fields}
+        body = {name: value for name, value in fields.items() if value is not False}
         if rollout.tools:
             body["tools"] = rollout.tools
+        sends_reasoning = fields.get("reasoning_content") is not False
+        messages = _answered(rollout.messages, self._reasoning_field if sends_reasoning else None)
         try:
-            return _reply(self._client.complete(list(_answered(rollout.messages)), body))
+            return self._reply(self._client.complete(list(messages), body))
         except ChatClient.Error as error:
             # With no room even for a first reply, a score would say nothing of the model.
             if error.context_exceeded and rollout.replies:
                 return "max_context"
-            raise RunError(f"the endpoint failed: {error}") from None
+            advice = "" if error.context_exceeded else _advice(str(error), body)
+            raise RunError(f"the endpoint failed: {error}{advice}") from None
         except (AttributeError, TypeError) as error:
             raise RunError(f"the endpoint's reply cannot be read: {error}") from None
 
+    def _reply(self, choice: Any) -> Reply:
+        message = choice.message
+        reply = typed_reply(message.content or "")
+        functions = (call.function for call in message.tool_calls or ())
+        calls = [write_call(function.name, function.arguments) for function in functions]
+        field = next((name for name in REASONING_FIELDS if getattr(message, name, None)), None)
+        if field is not None:
+            self._reasoning_field = field
+        return replace(
+            reply,
+            text="\n".join(filter(None, [reply.text, *calls])),
+            reasoning=str(getattr(message, field)) if field else reply.reasoning,
+            cut_off=choice.finish_reason == "length",
+        )
 
-def _reply(choice: Any) -> Reply:
-    message = choice.message
-    reply = typed_reply(message.content or "")
-    functions = (call.function for call in message.tool_calls or ())
-    calls = [write_call(function.name, function.arguments) for function in functions]
-    thinking = getattr(message, "reasoning_content", None) or getattr(message, "reasoning", None)
-    return replace(
-        reply,
-        text="\n".join(filter(None, [reply.text, *calls])),
-        reasoning=str(thinking or reply.reasoning),
-        cut_off=choice.finish_reason == "length",
-    )
+
+def _advice(error: str, body: Mapping[str, Any]) -> str:
+    """How to leave out the field that an endpoint's error names, if it names one."""
+    for name in (*body, "reasoning_content"):
+        if name != "tools" and re.search(rf"\b{re.escape(name)}\b", error):
+            return f" To leave that field out: --set eval.request.{name}=false"
+    return ""
 
 
-def _answered(messages: Sequence[Message]) -> Iterator[Message]:
+def _answered(messages: Sequence[Message], reasoning_field: str | None) -> Iterator[Message]:
     """Endpoints refuse a call without its result, and a result without its call."""
     called = {call["id"] for message in messages for call in message.get("tool_calls", ())}
     paired = called & {message.get("tool_call_id") for message in messages}
     strays: list[Message] = []
     for message in messages:
         plain = {"role": message["role"], "content": message["content"]}
+        if reasoning_field and message.get("reasoning_content"):
+            plain[reasoning_field] = message["reasoning_content"]
         if message["role"] != "tool":
             calls = [call for call in message.get("tool_calls", ()) if call["id"] in paired]
             yield from (*strays, plain | ({"tool_calls": calls} if calls else {}))
