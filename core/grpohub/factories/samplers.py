@@ -5,25 +5,35 @@ from __future__ import annotations
 import logging
 import os
 import shutil
+import sys
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from grpohub.api.errors import UsageError
+from grpohub.api.tokens import Sample
 from grpohub.policy.source import Source
 from grpohub.sampling.protocol import Sampler
+from grpohub.sampling.vllm.gpus import check_devices
 from grpohub.settings.schema import Settings, Vllm
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from grpohub.policy.policy import Policy
     from grpohub.sampling.vllm.fingerprint import TrainerLogprobs
+    from grpohub.sampling.vllm.flags import ServerRequirements
 
 log = logging.getLogger(__name__)
 
 MAX_ROWS_ON_CPU = 64
 MAX_ROWS_ON_GPU = 512
+PROMPT_TOKENS = 8192
+"""Without `rollout.max_context`, a server's context has this room for prompts and observations."""
+REPLY_TOKENS = 24_576
+"""And at most this room for an episode's replies, unless a single reply may be longer."""
 
 
 def start_sampler(
@@ -58,29 +68,92 @@ def max_rows(settings: Settings, model: Policy) -> int:
 def start_vllm(
     model: Policy, env_settings: Sequence[Settings], trainer_logprobs: TrainerLogprobs
 ) -> Sampler:
-    from grpohub.sampling.vllm.flags import ServerRequirements
     from grpohub.sampling.vllm.process import LaunchConfig
     from grpohub.sampling.vllm.sampler import VllmSampler
     from grpohub.sampling.vllm.server import RetryConfig
 
     sampling = env_settings[0].sampling
     vllm = env_settings[0].vllm
-    contexts = [settings.rollout.max_context or 0 for settings in env_settings]
-    requirements = ServerRequirements(
-        model=model.source.base,
-        dtype=model.placement.precision,
-        lora_rank=model.lora_rank,
-        adapters=2 + (sampling.lag if sampling.overlap else 0),
-        context=max(contexts),
-        context_is_capped=all(contexts),
-    )
+    requirements = server_requirements(model, env_settings)
     device = model.placement.device
     servers = sampling.urls or LaunchConfig(find_program(vllm), vllm.args, vllm.devices, device)
     retry = RetryConfig(vllm.timeout, vllm.retries)
     sampler = VllmSampler(model, trainer_logprobs, requirements, servers, vllm.folder, retry)
-    if not all(contexts) and sampler.max_context < (model.context_length or 0):
-        log.info("Episodes end at %d tokens, the server's --max-model-len.", sampler.max_context)
+    is_capped = all(settings.rollout.max_context for settings in env_settings)
+    if not is_capped and sampler.max_context < (model.context_length or 0):
+        advice = "" if sampling.urls else " For more, set rollout.max_context."
+        log.info(
+            "Episodes end at %d tokens, the server's --max-model-len.%s",
+            sampler.max_context,
+            advice,
+        )
     return sampler
+
+
+def server_requirements(model: Policy, env_settings: Sequence[Settings]) -> ServerRequirements:
+    from grpohub.sampling.vllm.flags import ServerRequirements
+
+    sampling = env_settings[0].sampling
+    lag = sampling.lag if sampling.overlap else 0
+    lengths = [_episode_tokens(settings, model.context_length) for settings in env_settings]
+    episodes = sum(_episodes_at_once(settings, lag) for settings in env_settings)
+    return ServerRequirements(
+        model=model.source.base,
+        dtype=_server_dtype(model, env_settings[0].vllm),
+        lora_rank=model.lora_rank,
+        adapters=2 + lag,
+        context=max(settings.rollout.max_context or 0 for settings in env_settings),
+        max_model_len=None if None in lengths else max(filter(None, lengths)),
+        max_num_seqs=min(episodes, MAX_ROWS_ON_GPU),
+    )
+
+
+def _episode_tokens(settings: Settings, positions: int | None) -> int | None:
+    """The context that an environment's episodes get, or None if only vLLM knows the model's."""
+    if settings.rollout.max_context or positions is None:
+        return settings.rollout.max_context
+    max_tokens = settings.sampling.max_tokens
+    replies = min(max_tokens * (settings.rollout.max_turns or 1), max(REPLY_TOKENS, max_tokens))
+    return min(PROMPT_TOKENS + replies, positions)
+
+
+def _episodes_at_once(settings: Settings, lag: int) -> int:
+    training = settings.batch.prompts * settings.batch.group_size * (1 + lag)
+    evaluation = settings.eval.tasks * settings.eval.draws
+    return min(max(training, evaluation), settings.rollout.concurrency)
+
+
+def _server_dtype(model: Policy, vllm: Vllm) -> str:
+    """The trainer's precision, except that vLLM's LoRA kernels for GPUs take only 16 bits."""
+    import torch
+
+    on_gpu = bool(vllm.devices) or model.placement.device.type == "cuda"
+    if not (on_gpu and model.lora_rank and model.placement.precision == "float32"):
+        return model.placement.precision
+    is_old = torch.cuda.is_available() and not torch.cuda.is_bf16_supported(False)
+    return "float16" if is_old else "bfloat16"
+
+
+def frozen_logprobs(model: Policy) -> TrainerLogprobs:
+    """What a server is checked against in an evaluation, which has no training backend."""
+    from grpohub.learning.logprob_runner import LogprobRunner
+
+    runner = LogprobRunner(model.network, 1.0, token_budget=1, prefix_tree=False)
+
+    def logprobs(
+        groups: Sequence[Sequence[Sample]], tensors: Mapping[str, Tensor] | None
+    ) -> list[list[list[float]]]:
+        parameters = model.trainable
+        originals = {name: parameters[name].data for name in tensors or {}}
+        try:
+            for name, tensor in (tensors or {}).items():
+                parameters[name].data = tensor
+            return runner.logprobs(groups)
+        finally:
+            for name, tensor in originals.items():
+                parameters[name].data = tensor
+
+    return logprobs
 
 
 def check_sampler_settings(settings: Settings, source: Source) -> None:
@@ -98,12 +171,21 @@ def check_sampler_settings(settings: Settings, source: Source) -> None:
         )
     elif not sampling.urls:
         find_program(vllm)
+        check_devices(vllm.devices, vllm.args, _gpu_count() if vllm.devices else 0)
     elif vllm.args or vllm.devices:
         log.warning("The servers of sampling.url run already, so vllm.args and devices do nothing.")
 
 
+def _gpu_count() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def find_program(vllm: Vllm) -> str:
-    path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
+    """The path of `vllm.command`. One beside the running interpreter wins over one on PATH."""
+    beside = [str(Path(sys.executable).parent), sysconfig.get_path("scripts")]
+    path = os.pathsep.join([*beside, os.environ.get("PATH", "")])
     if (program := shutil.which(Path(vllm.command).expanduser(), path=path)) is None:
         raise UsageError(
             f"there is no program {vllm.command!r}. Install grpohub's extra `vllm`, name the "

@@ -21,8 +21,10 @@ class ServerRequirements:
     """The most adapters that are in use at once."""
     context: int
     """The largest `rollout.max_context` of any environment, or 0 if none sets it."""
-    context_is_capped: bool
-    """Whether every environment sets a limit, so that none can exceed `context`."""
+    max_model_len: int | None
+    """For a new server. Its default is the model's whole context, whose KV cache may not fit."""
+    max_num_seqs: int
+    """For a new server, which reserves memory for this many sequences at once."""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -33,8 +35,9 @@ class ServerRequirements:
     def arguments(self) -> list[str]:
         arguments = ["serve", self.model, "--dtype", self.dtype]
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
-        if self.context_is_capped:
-            arguments += ["--max-model-len", str(self.context)]
+        if self.max_model_len is not None:
+            arguments += ["--max-model-len", str(self.max_model_len)]
+        arguments += ["--max-num-seqs", str(self.max_num_seqs)]
         if self.lora_rank:
             rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
             arguments += ["--enable-lora", "--max-lora-rank", str(rank)]

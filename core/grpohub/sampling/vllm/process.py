@@ -12,14 +12,18 @@ from pathlib import Path
 
 import torch
 
-from grpohub.api.errors import UsageError
 from grpohub.sampling.vllm.flags import ServerRequirements
+from grpohub.sampling.vllm.gpus import parallel_flags
+from grpohub.sampling.vllm.server_log import first_error, last_lines
 
 log = logging.getLogger(__name__)
 
 SHARE_OF_GPU = 0.3
 """The --gpu-memory-utilization of a server that shares its GPU with the trainer."""
-LOG_LINES = 25
+_MEMORY_ADVICE = (
+    "Lower rollout.max_context, give the server GPUs of its own with vllm.devices, or change "
+    "--gpu-memory-utilization in vllm.args."
+)
 # vLLM would take itself for one of the trainer's ranks, with a rank's single thread.
 _TORCHRUN_VARIABLES = (
     *("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
@@ -38,11 +42,19 @@ class LaunchConfig:
     """The server's GPUs, numbered as the trainer sees them. Without any, it shares `device`."""
     device: torch.device
 
+    @property
+    def shares_a_gpu(self) -> bool:
+        """Whether a rank of the trainer is on one of the server's GPUs."""
+        if self.device.type != "cuda":
+            return False
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        taken = range(ranks) if ranks > 1 else [self.device.index or 0]
+        return not self.gpus or any(gpu in taken for gpu in self.gpus)
+
     def command(self, requirements: ServerRequirements, port: int) -> list[str]:
         run_flags = ["--host", "127.0.0.1", "--port", str(port)]
-        if self.gpus:
-            run_flags += ["--tensor-parallel-size", str(len(self.gpus))]
-        elif self.device.type == "cuda":
+        run_flags += parallel_flags(self.gpus, self.arguments)
+        if self.shares_a_gpu:
             run_flags += ["--gpu-memory-utilization", str(SHARE_OF_GPU)]
         return [self.program, *requirements.arguments, *run_flags, *self.arguments]
 
@@ -60,10 +72,11 @@ class LaunchConfig:
         if gpus:
             count = torch.cuda.device_count()
             named = os.environ.get("CUDA_VISIBLE_DEVICES")
-            if max(gpus) >= count:
-                raise UsageError(f"vllm.devices names GPU {max(gpus)}, but there are {count}.")
             visible = named.split(",") if named else list(map(str, range(count)))
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[gpu] for gpu in gpus)
+        # vLLM runs tools of its virtual environment, such as ninja, which may not be activated.
+        folders = [str(Path(self.program).parent), os.environ.get("PATH", os.defpath)]
+        variables["PATH"] = os.pathsep.join(folders)
         return variables | requirements.variables
 
 
@@ -75,6 +88,8 @@ class ServerProcess:
             port = free.getsockname()[1]
         command = launch.command(requirements, port)
         variables = launch.variables(requirements)
+        if launch.gpus and launch.shares_a_gpu:
+            log.warning("vllm.devices names a GPU of the trainer, so the server has to share it.")
         self.url = f"http://127.0.0.1:{port}"
         with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as output:
             self.log = Path(output.name)
@@ -90,11 +105,16 @@ class ServerProcess:
         log.info("Starting vLLM at %s. Its log is %s.", self.url, self.log)
 
     def exit_report(self) -> str | None:
-        """The end of the server's log if it has exited, or None while it runs."""
+        """Why the server has exited, from its log, or None while it runs."""
         if self._guard.poll() is None:
             return None
-        lines = self.log.read_text(encoding="utf-8", errors="replace").splitlines()[-LOG_LINES:]
-        return "\n".join([f"It has exited. The end of {self.log}:", *(x[:300] for x in lines)])
+        text = self.log.read_text(encoding="utf-8", errors="replace")
+        if (error := first_error(text)) is None:
+            return f"It has exited. The end of {self.log}:\n{last_lines(text)}"
+        report = f"It has exited. The first error in {self.log}:\n{error}"
+        if "memory" in error.lower():
+            report += f"\n{_MEMORY_ADVICE}"
+        return report
 
     def stop(self) -> None:
         """Stop the server. Its log is kept only if it had crashed."""
