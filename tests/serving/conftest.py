@@ -51,6 +51,8 @@ class Served:
         self.url = f"http://127.0.0.1:{port}"
         flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --enable-lora"
         flags += " --max-loras 3 --max-model-len 512 --logprobs-mode processed_logprobs"
+        # It then loads LoRA weights for the head and the embeddings, and silently ignores them.
+        flags += " --lora-target-modules qkv_proj o_proj gate_up_proj down_proj"
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", **ON_A_CPU}
         with log.open("a") as output:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -11,14 +12,28 @@ import pytest
 import torch
 
 import grpohub as gh
-from grpohub.sampling.vllm.fingerprint import WeightVerifier
+from grpohub.factories.samplers import find_program, server_requirements
+from grpohub.policy.device import Placement
+from grpohub.sampling.vllm.fingerprint import Expected, WeightVerifier
 from grpohub.sampling.vllm.flags import ServerRequirements
+from grpohub.sampling.vllm.gpus import check_devices, parallel_flags
 from grpohub.sampling.vllm.process import LaunchConfig
+from grpohub.sampling.vllm.server_log import first_error
+from grpohub.settings.schema import Settings, Vllm
 from letters import Letters
 
 REQUIREMENTS = ServerRequirements(
-    "org/model", "bfloat16", lora_rank=20, adapters=3, context=99, context_is_capped=True
+    "org/model", "bfloat16", lora_rank=20, adapters=3, context=99, max_model_len=99, max_num_seqs=7
 )
+CRASH_LOG = """\
+(APIServer pid=7) WARNING 12-27 10:20:01 [interface.py:9] ImportError: an optional kernel is absent
+(EngineCore pid=8) ERROR 12-27 10:20:32 [core.py:1] EngineCore failed to start.
+(EngineCore pid=8) ERROR 12-27 10:20:32 [core.py:1] Traceback (most recent call last):
+(EngineCore pid=8) ERROR 12-27 10:20:32 [core.py:1]     raise ValueError(
+(EngineCore pid=8) ERROR 12-27 10:20:32 [core.py:1] ValueError: No available memory for the cache.
+"""
+CRASH_LOG += "(APIServer pid=7)   File 'client.py', line 1, in start\n" * 40
+CRASH_LOG += "(APIServer pid=7) RuntimeError: Engine core initialization failed.\n"
 
 
 def program(body):
@@ -38,8 +53,9 @@ def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_la
     shared = LaunchConfig(sys.executable, ["--seed", "3"], [], torch.device("cuda:1"))
     assert " ".join(shared.command(REQUIREMENTS, 8)[1:]) == (
         "serve org/model --dtype bfloat16 --logprobs-mode processed_logprobs "
-        "--generation-config vllm --max-model-len 99 --enable-lora --max-lora-rank 32 "
-        "--max-loras 3 --host 127.0.0.1 --port 8 --gpu-memory-utilization 0.3 --seed 3"
+        "--generation-config vllm --max-model-len 99 --max-num-seqs 7 --enable-lora "
+        "--max-lora-rank 32 --max-loras 3 "
+        "--host 127.0.0.1 --port 8 --gpu-memory-utilization 0.3 --seed 3"
     )
     dedicated = LaunchConfig(sys.executable, [], [1, 2], torch.device("cuda"))
     assert dedicated.command(REQUIREMENTS, 8)[-2:] == ["--tensor-parallel-size", "2"]
@@ -48,8 +64,82 @@ def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_la
         "6,7",
     ]
     assert "RANK" not in dedicated.variables(REQUIREMENTS)
-    with pytest.raises(gh.UsageError, match="names GPU 3, but there are 3"):
-        LaunchConfig("vllm", [], [3], torch.device("cuda")).variables(REQUIREMENTS)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert dedicated.command(REQUIREMENTS, 8)[-2:] == ["--gpu-memory-utilization", "0.3"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "flags"),
+    [
+        ("--data-parallel-size 2", "--tensor-parallel-size 2 --api-server-count 1"),
+        ("-dp=4", "--tensor-parallel-size 1 --api-server-count 1"),
+        ("--tensor_parallel_size 1", "--data-parallel-size 4 --api-server-count 1"),
+        ("-pp 2", "--tensor-parallel-size 2"),
+        ("-tp 2 -dp 2", "--api-server-count 1"),
+    ],
+)
+def test_the_gpus_that_the_users_flags_leave_are_put_to_use(arguments, flags):
+    assert parallel_flags([1, 2, 3, 4], arguments.split()) == flags.split()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "arguments", "message"),
+    [
+        ([3], "", "names GPU 3, but there are 3"),
+        ([1, 1], "", "names a GPU twice"),
+        ([0, 1, 2], "-dp 2", "--data-parallel-size 2, which does not fit the 3 GPUs"),
+        ([0, 1], "-tp 1 -dp 1", "does not fit the 2 GPUs"),
+        ([0], "-tp", "takes a positive integer"),
+    ],
+)
+def test_gpus_that_cannot_work_are_refused(gpus, arguments, message):
+    with pytest.raises(gh.UsageError, match=message):
+        check_devices(gpus, arguments.split(), present=3)
+
+
+def requirements_of(*envs, device="cpu", lora_rank=16, positions=131_072):
+    model = SimpleNamespace(
+        source=SimpleNamespace(base="org/model"),
+        placement=Placement(torch.device(device), torch.float32),
+        lora_rank=lora_rank,
+        context_length=positions,
+    )
+    return server_requirements(model, [Settings.model_validate(env) for env in envs])
+
+
+def test_a_new_server_is_sized_for_the_run_and_not_for_the_models_whole_context():
+    four_turns = {"rollout": {"max_turns": 4}, "sampling": {"max_tokens": 1000}}
+    assert requirements_of(four_turns).max_model_len == 8192 + 4000
+    assert requirements_of(four_turns, positions=2048).max_model_len == 2048
+    assert requirements_of({"rollout": {"max_turns": 999}}).max_model_len == 32_768
+    assert requirements_of({"rollout": {"max_context": 300}}).max_model_len == 300
+    assert requirements_of({}, {"rollout": {"max_context": 50_000}}).max_model_len == 50_000
+    batch = {"batch": {"prompts": 5, "group_size": 8}, "eval": {"tasks": 4}}
+    assert requirements_of(batch).max_num_seqs == 40
+    assert requirements_of(batch | {"sampling": {"overlap": True, "lag": 2}}).max_num_seqs == 120
+    assert requirements_of(batch | {"rollout": {"concurrency": 6}}).max_num_seqs == 6
+
+
+def test_a_server_on_a_gpu_gets_16_bits_for_lora():
+    assert requirements_of({}, device="cuda").dtype in ("bfloat16", "float16")
+    assert requirements_of({"vllm": {"devices": [1]}}).dtype in ("bfloat16", "float16")
+    assert requirements_of({}, device="cuda", lora_rank=0).dtype == "float32"
+    assert requirements_of({}).dtype == "float32"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
+def test_the_program_is_found_beside_the_interpreter(monkeypatch):
+    path = program("")
+    monkeypatch.setattr(sys, "executable", str(Path("python").absolute()))
+    assert find_program(Vllm(command="fake")) == path
+
+
+def test_the_first_error_may_be_one_of_argparse_or_pydantic():
+    usage = "vllm serve: error: unrecognized arguments: --x"
+    assert first_error(f"usage: vllm serve [-h]\n{usage}\n") == usage
+    lines = ["pydantic_core.ValidationError: 1 validation error for ModelConfig", "  Too long."]
+    log = "".join(f"\x1b[0;36m(APIServer pid=7)\x1b[0;0m {line}\n" for line in lines)
+    assert first_error(log) == "\n".join(lines)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
@@ -60,6 +150,9 @@ def test_a_server_that_cannot_start_shows_its_log_or_is_stopped_at_the_limit(lla
 
     with pytest.raises(gh.UsageError, match=r"(?s)did not start.*no such flag"):
         start("echo no such flag; exit 2")
+    Path("log").write_text(CRASH_LOG)
+    with pytest.raises(gh.UsageError, match=r"log:\nValueError: No available.*\nLower rollout"):
+        start("cat log; exit 1")
     with pytest.raises(gh.UsageError, match=r"not up within vllm\.timeout = 2"):
         start("echo $$ >pid; exec sleep 99", **{"vllm.timeout": 2})
     assert not psutil.pid_exists(int(Path("pid").read_text()))
@@ -88,12 +181,12 @@ def test_a_server_and_its_workers_end_when_the_trainer_is_killed():
         ("vllm.args=--api-key=hush", "set VLLM_API_KEY"),
         ("vllm.args=--port 9", "--port is grpohub's to choose"),
         ("vllm.command=absent", "there is no program 'absent'"),
+        ("vllm.devices=[99]", "names GPU 99"),
     ],
 )
 def test_mistakes_show_before_a_model_loads(flag, message, cli):
-    done = cli(
-        "train", "reverse-text", "--model=a/b", "--set=sampling.backend=vllm", f"--set={flag}"
-    )
+    sets = ["sampling.backend=vllm", f"vllm.command={sys.executable}", flag]
+    done = cli("train", "reverse-text", "--model=a/b", *(f"--set={entry}" for entry in sets))
     assert (done.code, message in done.err, "hush" in done.err) == (2, True, False), done.err
 
 
@@ -104,7 +197,26 @@ def test_updates_too_small_to_tell_add_up_until_they_show_and_noise_is_no_alarm(
     synced = WeightVerifier(exact=True)
     verdicts = []
     for version in range(200):
-        expected = start + 1e-5 * version * direction
-        assert synced.mismatch(expected + 1e-4 * rng.normal(size=15), expected) is None
+        expected = Expected(start + 1e-5 * version * direction, np.zeros(1))
+        assert synced.mismatch(expected.fingerprint + 1e-4 * rng.normal(size=15), expected) is None
         verdicts.append(stale.mismatch(start + 1e-4 * noise, expected))
     assert verdicts[10] is None and "earlier weights" in verdicts[60]
+
+
+def test_in_bfloat16_a_missed_update_shows_although_it_is_smaller_than_the_rounding():
+    """The sizes are those of SmolLM2-135M-Instruct on vLLM's CPU build."""
+    rng = np.random.default_rng(0)
+    start, rounding, direction = rng.choice([-1.0, 1.0], size=(3, 15))
+
+    def verdict(update, trainer_change, server_change):
+        verifier = WeightVerifier(exact=False)
+        found = start + 0.05 * rounding
+        assert verifier.mismatch(found, Expected(start, np.zeros(1))) is None
+        expected = Expected(start + trainer_change * direction, np.full(1, update))
+        return verifier.mismatch(found + server_change * rng.choice([-1, 1], 15), expected)
+
+    assert "earlier weights" in verdict(1e-4, trainer_change=0.021, server_change=0.0015)
+    assert verdict(1e-4, trainer_change=0.019, server_change=0) is None
+    assert verdict(1e-4, trainer_change=0.055, server_change=0.06) is None
+    # An update this small rounds away in a server that has it.
+    assert verdict(1e-7, trainer_change=0.055, server_change=0.0015) is None

@@ -126,7 +126,7 @@ def test_a_server_that_ignores_an_update_is_caught_at_the_default_learning_rates
     first = []
 
     def ignore(route, body):
-        if route == "/v1/load_lora_adapter":
+        if route == "/v1/load_lora_adapter" and not body["lora_name"].endswith("probe"):
             first.append(Path(body["lora_path"], "adapter_model.safetensors").read_bytes())
             Path(body["lora_path"], "adapter_model.safetensors").write_bytes(first[0])
         return OK if route == "/collective_rpc" else None
@@ -136,6 +136,41 @@ def test_a_server_that_ignores_an_update_is_caught_at_the_default_learning_rates
     ):
         train(out="run", settings={**weights, "sampling.url": relay(ignore).url})
     assert Path("run/checkpoints/step-000001").is_dir()
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_a_layer_that_the_server_ignores_stops_the_run_at_the_start(precision, train, server):
+    targets = ["embed_tokens", "k_proj", "lm_head"]
+    with pytest.raises(gh.UsageError) as error:
+        train(settings={"lora.targets": targets, "precision": precision, "vllm.folder": "shared"})
+    assert "ignores LoRA weights on model.embed_tokens, lm_head, so" in str(error.value)
+    assert "Set lora.targets = ['k_proj']" in str(error.value)
+    assert (server.adapters(), list(Path("shared").iterdir())) == ([], [])
+    assert not Path("runs").exists()
+
+
+def test_an_evaluation_names_the_ignored_layer_of_a_trained_adapter(train, server):
+    local = {"sampling.url": None, "lora.targets": ["k_proj", "lm_head"], "batch.prompts": 1}
+    run = train(steps=1, settings=local).path
+    with pytest.raises(gh.UsageError, match=r"weights on lm_head, so .* `grpohub export`"):
+        gh.evaluate(Letters, model=run, settings={"device": "cpu", "sampling.url": server.url})
+
+
+def test_replies_wait_for_a_connection_when_open_files_are_few(train, relay, monkeypatch):
+    monkeypatch.setattr("grpohub.sampling.vllm.sampler.max_connections", lambda: 2)
+    connections = threading.Semaphore(2)
+
+    def refuse_a_third(route, body):
+        if not sampling(route, body):
+            return None
+        if not connections.acquire(blocking=False):
+            return 400, "text/plain", b"too many connections"
+        time.sleep(0.05)
+        connections.release()
+        return None
+
+    settings = {"sampling.url": relay(refuse_a_third).url, "batch.prompts": 1, "lora.rank": 0}
+    assert train(steps=1, settings=settings).metrics[-1]["step"] == 1
 
 
 def test_a_weight_sync_that_hangs_ends_at_its_limit_with_the_step_saved(train, relay):

@@ -9,7 +9,7 @@ from grpohub.api.errors import UsageError
 from grpohub.evaluation.metrics import Evaluation, blend, summarise
 from grpohub.factories.environments import build_rollout_env, closing, eval_tasks
 from grpohub.factories.policies import PolicyFactory
-from grpohub.factories.samplers import check_sampler_settings
+from grpohub.factories.samplers import check_sampler_settings, frozen_logprobs
 from grpohub.factories.sources import find_source
 from grpohub.policy.source import Source
 from grpohub.rollout.endpoint_policy import EndpointPolicy
@@ -106,12 +106,10 @@ def frozen_policies(
     check_sampler_settings(env_settings[0], source)
 
     from grpohub.factories.models import policy_loader
-    from grpohub.learning.logprob_runner import LogprobRunner
 
     model = policy_loader(env_settings[0], source, frozen=True)()
     model.place()
-    runner = LogprobRunner(model.network, 1.0, token_budget=1, prefix_tree=False)
-    factory = PolicyFactory(model, env_settings, lambda groups, _: runner.logprobs(groups), stack)
+    factory = PolicyFactory(model, env_settings, frozen_logprobs(model), stack)
     for line in factory.describe():
         log.info("%s", line)
     return [factory.model_policy(settings, temperature) for settings in env_settings]
@@ -124,6 +122,7 @@ def _endpoint_policy(url: str, settings: Settings, stack: ExitStack) -> RolloutP
     }
     if settings.chat.template_kwargs:
         fields["chat_template_kwargs"] = settings.chat.template_kwargs
+    fields |= settings.eval.request
     rollout = settings.rollout
     policy = EndpointPolicy(url, settings.model, fields, rollout.timeout, rollout.concurrency)
     stack.callback(policy.close)

@@ -55,6 +55,13 @@ class Connection:
             raise ServerError(f"{route} got no answer ({cause})") from error
         if reply.status != 200:
             advice = " Set VLLM_API_KEY to its key." if reply.status == 401 else ""
-            message = f"{route} answered {reply.status}: {text[:SHOWN_CHARACTERS]}{advice}"
+            message = f"{route} answered {reply.status}: {_both_ends(text)}{advice}"
             raise ServerError(message, reply.status)
         return json.loads(text) if reply.content_type == "application/json" else text
+
+
+def _both_ends(text: str) -> str:
+    """Shorten a text. vLLM lists the layers that it refuses last, after all those that it takes."""
+    if len(text) <= 2 * SHOWN_CHARACTERS:
+        return text
+    return f"{text[:SHOWN_CHARACTERS]} ... {text[-SHOWN_CHARACTERS:]}"

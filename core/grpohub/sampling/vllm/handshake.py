@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 
 from grpohub.api.errors import UsageError
+from grpohub.policy.policy import Policy
 from grpohub.sampling.vllm.connection import Connection, ServerError
 from grpohub.sampling.vllm.flags import ServerRequirements
 from grpohub.sampling.vllm.process import ServerProcess
@@ -47,9 +48,9 @@ async def wait_until_healthy(
 
 
 async def handshake(
-    connection: Connection, requirements: ServerRequirements, config: Any, retry: RetryConfig
+    connection: Connection, requirements: ServerRequirements, policy: Policy, retry: RetryConfig
 ) -> tuple[Server, int]:
-    """Check a server against the policy's `config`, and return it with its maximum context."""
+    """Check a server against the policy, and return it with its maximum context."""
     where = f"vLLM at {connection.name}"
     try:
         async with asyncio.timeout(retry.seconds):
@@ -58,7 +59,7 @@ async def handshake(
         problems = (
             list(requirements.problems(info)) if info else ["it lacks VLLM_SERVER_DEV_MODE=1"]
         )
-        if _has_other_architecture(card["root"], config):
+        if _has_other_architecture(card["root"], policy.model.config):
             problems.insert(0, f"it serves {card['root']}, which is of another architecture")
     except ServerError as failure:
         raise startup_error(requirements, f"{where} cannot be used: {failure}") from failure
@@ -73,9 +74,10 @@ async def handshake(
     if problems:
         raise startup_error(requirements, f"{where} does not suit: {'; '.join(problems)}")
     dtype = info["vllm_config"]["model_config"]["dtype"].removeprefix("torch.")
-    if dtype != requirements.dtype:
-        log.warning("%s computes in %s, and the trainer in %s.", where, dtype, requirements.dtype)
-    exact = dtype == requirements.dtype == "float32"
+    precision = policy.placement.precision
+    if dtype != precision:
+        log.warning("%s computes in %s, and the trainer in %s.", where, dtype, precision)
+    exact = dtype == precision == "float32"
     server = Server(connection, card["id"], retry, exact, _supports_seeds(info["vllm_config"]))
     return server, card["max_model_len"]
 

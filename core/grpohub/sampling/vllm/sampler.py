@@ -12,10 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from grpohub.api.errors import RunError, UsageError, describe
+from grpohub.api.open_files import max_connections
 from grpohub.policy.policy import Policy, Weights
 from grpohub.sampling.protocol import Completion, Request, Result
+from grpohub.sampling.vllm.adapter_probe import check_adapter_is_applied
 from grpohub.sampling.vllm.connection import Connection
-from grpohub.sampling.vllm.fingerprint import Fingerprints, TrainerLogprobs
+from grpohub.sampling.vllm.fingerprint import Fingerprint, Fingerprints, TrainerLogprobs
 from grpohub.sampling.vllm.flags import ServerRequirements
 from grpohub.sampling.vllm.handshake import handshake, startup_error, wait_until_healthy
 from grpohub.sampling.vllm.process import LaunchConfig, ServerProcess
@@ -42,6 +44,9 @@ class VllmSampler:
         self._connections: list[Connection] = []
         self._updates: list[WeightUpdate] = []
         self._numbers = itertools.count()
+        self._probe_numbers = itertools.count()
+        self._slots: dict[Server, asyncio.Semaphore] = {}
+        """Each completion in flight holds a connection, which counts as an open file."""
         self._process = None
         self.version: int | None = None
         self.max_context = 0
@@ -60,6 +65,8 @@ class VllmSampler:
             stack.callback(self._disconnect)
             self._schedule(self._connect(where, requirements, retry)).result()
             try:
+                if policy.lora_rank:
+                    check_adapter_is_applied(policy, self._try_adapter, self._fingerprints.compute)
                 self.sync_weights(policy.weights())
             except RunError as error:
                 raise startup_error(requirements, str(error)) from error
@@ -70,17 +77,13 @@ class VllmSampler:
         policy = self._policy
         folder = self._folder / str(next(self._numbers))
         kind: Any = "adapter" if policy.lora_rank else "all" if weights.tensors else "served"
-        fingerprint = self._fingerprints.compute(weights)
-        update = WeightUpdate(weights.version, kind, folder, self._fingerprints.ids, fingerprint)
+        expected = self._fingerprints.expected(weights)
+        update = WeightUpdate(weights.version, kind, folder, self._fingerprints.ids, expected)
         if kind == "all" and policy.placement.precision != "float32":
             # The server would round them as it loads, so the files need only be half as large.
             weights = policy.copy_for_inference(weights)
-        try:
-            if weights.tensors:
-                # vLLM's CPU build keeps its old output head unless the files have one.
-                policy.save_weights(folder, weights, untied=True)
-        except Exception as error:  # safetensors has its own errors for a full disk
-            raise RunError(f"cannot write {folder}; see vllm.folder: {describe(error)}") from error
+        if weights.tensors:
+            self._write(folder, weights)
         self._updates.append(update)
         syncs = _gather(server.sync_weights(update) for server in self._servers)
         self._schedule(self._with_server_log(syncs)).result()
@@ -109,6 +112,23 @@ class VllmSampler:
     def close(self) -> None:
         self._stack.close()
 
+    def _write(self, folder: Path, weights: Weights) -> None:
+        try:
+            # vLLM's CPU build keeps its old output head unless the files have one.
+            self._policy.save_weights(folder, weights, untied=True)
+        except Exception as error:  # safetensors has its own errors for a full disk
+            raise RunError(f"cannot write {folder}; see vllm.folder: {describe(error)}") from error
+
+    def _try_adapter(self, weights: Weights) -> dict[str, Fingerprint]:
+        """Each server's fingerprint under a throw-away adapter."""
+        folder = self._folder / f"{next(self._probe_numbers)}-probe"
+        self._write(folder, weights)
+        adapter = WeightUpdate(self._policy.version, "adapter", folder, self._fingerprints.ids)
+        tries = _gather(server.try_adapter(adapter) for server in self._servers)
+        found = self._schedule(self._with_server_log(tries)).result()
+        shutil.rmtree(folder, ignore_errors=True)
+        return dict(zip((server.name for server in self._servers), found, strict=True))
+
     def _schedule(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
         if self._closed:
             coroutine.close()
@@ -121,15 +141,18 @@ class VllmSampler:
         self._connections = [Connection(url) for url in urls]
         if self._process is not None:
             await wait_until_healthy(self._connections[0], self._process, retry)
-        config = self._policy.model.config
+        policy = self._policy
         handshakes = await _gather(
-            handshake(connection, requirements, config, retry) for connection in self._connections
+            handshake(connection, requirements, policy, retry) for connection in self._connections
         )
         self._servers = [server for server, _ in handshakes]
+        connections = max(1, max_connections() // len(urls))
+        self._slots = {server: asyncio.Semaphore(connections) for server in self._servers}
         self.max_context = min(context for _, context in handshakes)
 
     async def _complete(self, server: Server, request: Request) -> Completion:
-        return await self._with_server_log(server.complete(request))
+        async with self._slots[server]:
+            return await self._with_server_log(server.complete(request))
 
     async def _with_server_log(self, work: Awaitable[Result]) -> Result:
         try:

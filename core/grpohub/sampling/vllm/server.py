@@ -14,7 +14,7 @@ import numpy as np
 from grpohub.api.errors import RunError
 from grpohub.sampling.protocol import Completion, Request
 from grpohub.sampling.vllm.connection import Connection, ServerError
-from grpohub.sampling.vllm.fingerprint import Fingerprint, WeightVerifier
+from grpohub.sampling.vllm.fingerprint import Expected, Fingerprint, WeightVerifier
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +46,8 @@ class WeightUpdate:
     folder: Path
     """Its name is new each time, so that nothing cached for other weights is found under it."""
     ids: list[int]
-    fingerprint: Fingerprint
-    """The trainer's log-probs of `ids` under these weights."""
+    expected: Expected | None = None
+    """What the trainer computes for `ids` under these weights. A throw-away adapter has none."""
 
     @property
     def name(self) -> str:
@@ -75,6 +75,10 @@ class Server:
         self._adapters: list[WeightUpdate] = []
 
     @property
+    def name(self) -> str:
+        return self._connection.name
+
+    @property
     def updates(self) -> set[WeightUpdate | None]:
         """The updates whose folders the server may still read."""
         return {self._update, *self._adapters}
@@ -85,6 +89,17 @@ class Server:
                 await self._load_weights(update)
 
         await self._retrying(f"take version {update.version} of the weights", attempt)
+
+    async def try_adapter(self, adapter: WeightUpdate) -> Fingerprint:
+        """The server's fingerprint under an adapter that it holds only for this call."""
+
+        async def attempt() -> Fingerprint:
+            await self._load_adapter(adapter)
+            return await self._fingerprint(adapter)
+
+        found = await self._retrying("take a test adapter", attempt)
+        await self.unload_adapters()
+        return found
 
     async def complete(self, request: Request) -> Completion:
         return await self._retrying("sample", lambda: self._complete(request))
@@ -129,17 +144,7 @@ class Server:
         failures = self._failures
         path = str(update.folder)
         if update.kind == "adapter":
-            if update not in self._adapters:
-                self._adapters.append(update)
-            adapter = {"lora_name": update.name, "lora_path": path, "load_inplace": False}
-            try:
-                await self._call_with_folder(update, post("/v1/load_lora_adapter", **adapter))
-            except ServerError:
-                # An earlier try may have loaded it.
-                if update.name not in await self._served_models():
-                    raise
-            if update.name not in await self._served_models():
-                raise self._stale_error(update, "it does not list the adapter")
+            await self._load_adapter(update)
         elif update.kind == "all":
             # Requests in flight finish first, so that no completion mixes two versions.
             while self._in_flight.total():
@@ -151,11 +156,26 @@ class Server:
                 raise ServerError("/reset_prefix_cache did not succeed")
             await post("/update_weight_version", new_version=update.name)
         found = await self._fingerprint(update)
-        if mismatch := self._verifier.mismatch(found, update.fingerprint):
+        assert update.expected is not None
+        if mismatch := self._verifier.mismatch(found, update.expected):
             raise self._stale_error(update, mismatch)
         self._update = update
         self._failures_at_sync = failures
         await self.unload_adapters()
+
+    async def _load_adapter(self, update: WeightUpdate) -> None:
+        if update not in self._adapters:
+            self._adapters.append(update)
+        body = {"lora_name": update.name, "lora_path": str(update.folder), "load_inplace": False}
+        try:
+            call = self._connection.post("/v1/load_lora_adapter", **body)
+            await self._call_with_folder(update, call)
+        except ServerError:
+            # An earlier try may have loaded it.
+            if update.name not in await self._served_models():
+                raise
+        if update.name not in await self._served_models():
+            raise self._stale_error(update, "it does not list the adapter")
 
     async def _fingerprint(self, update: WeightUpdate) -> Fingerprint:
         """The server's log-probs of the fixed text, from one-token completions.
