@@ -134,6 +134,12 @@ def test_the_program_is_found_beside_the_interpreter(monkeypatch):
     assert find_program(Vllm(command="fake")) == path
 
 
+def test_the_first_error_is_that_of_a_subprocess_and_not_its_exit_status():
+    cause = "ModuleNotFoundError: No module named 'torchvision'"
+    wrappers = "subprocess.CalledProcessError: exit 1\nRuntimeError: Error raised in subprocess:"
+    assert first_error(f"{wrappers}\n{cause}\n") == cause
+
+
 def test_the_first_error_may_be_one_of_argparse_or_pydantic():
     usage = "vllm serve: error: unrecognized arguments: --x"
     assert first_error(f"usage: vllm serve [-h]\n{usage}\n") == usage

@@ -10,6 +10,8 @@ _PREFIX = re.compile(r"(?:\(\w+ pid=\d+\) ?)*(?:(?P<level>[A-Z]+) [\d-]+ [\d:.]+
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _ERROR = re.compile(r"[\w.]*(Error|Exception)(: |$)|[\w ]+: error: ")
 _HARMLESS_LEVELS = ("DEBUG", "INFO", "WARNING")
+# vLLM inspects a model in a subprocess, and logs these before that process's own error.
+_WRAPPERS = ("subprocess.CalledProcessError", "RuntimeError: Error raised in subprocess")
 
 
 def first_error(log: str) -> str | None:
@@ -20,7 +22,8 @@ def first_error(log: str) -> str | None:
     lines = _COLOUR.sub("", log).splitlines()
     for number, line in enumerate(lines):
         level, text = _split(line)
-        if level not in _HARMLESS_LEVELS and _ERROR.match(text):
+        is_cause = _ERROR.match(text) and not text.startswith(_WRAPPERS)
+        if is_cause and level not in _HARMLESS_LEVELS:
             return _shortened([text, *_continuation(text, lines[number + 1 :])])
     return None
 
