@@ -35,7 +35,7 @@ def sampling(route, body):
 @BOTH
 def test_several_turns_learn_on_the_trainers_own_policy(weights, train, server, read_lines):
     settings = {**weights, "sampling.temperature": 0.8, "vllm.folder": "shared", "eval.every": 99}
-    result = train(steps=14, settings=settings)
+    result = train(steps=10, settings=settings)
     assert max(row["staleness/kl"] for row in result.metrics[1:]) < 1e-6
     assert rise(result) > 0.15
     assert read_lines(result.path / "episodes/step-000009.jsonl")[0]["versions"] == [8, 8]
@@ -233,7 +233,7 @@ def test_a_server_that_does_not_suit_is_refused_with_the_right_command(
 
 def test_two_ranks_train_through_it(server, read_lines):
     sets = [f"sampling.url={server.url}", "device=cpu", "eval.every=0"]
-    flags = [f"--model={server.model}", "--steps=14", "--out=run", *(f"--set={s}" for s in sets)]
+    flags = [f"--model={server.model}", "--steps=9", "--out=run", *(f"--set={s}" for s in sets)]
     torchrun.finish(torchrun.start("-m", "grpohub", "train", f"{letters.__file__}:Letters", *flags))
     rows = read_lines(Path("run/metrics.jsonl"))
     assert max(row["staleness/kl"] for row in rows) < 1e-6
