@@ -280,6 +280,8 @@ class Eval(Table):
     """Samples per task (the k of pass@k)."""
     temperature: NonNegativeFloat | None = None
     """If not given, 0 (greedy) for one sample per task and `sampling.temperature` for more."""
+    request: dict[str, Any] = {}
+    """With `eval --url`, fields to add to each request. `false` leaves a field out."""
 
 
 class Sft(Table):
