@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from grpohub.api.errors import RunError, UsageError, describe
+from grpohub.api.errors import RunError, UsageError, describe, within
 from grpohub.factories.sources import from_folder
 from grpohub.hub.files import label_of
 from grpohub.hub.scope import Scope
@@ -31,14 +31,19 @@ pipeline_tag: text-generation
 |---|---|
 {% for row in scores %}| {{ row.step }} | {{ "%.3f" % row["eval/reward"] }} |
 {% endfor %}{% endif %}
-The weights are float32, with any adapter merged. Loading them in 16 bits rounds small updates away,
-so evaluate again at the precision that you serve. The base model's licence and limits still apply.
-"""
+The weights are {{ dtype }}, with any adapter merged. 16 bits round small updates away, so evaluate
+again at the precision that you serve. The base model's licence and limits still apply.
+{% if quantization == "nf4" %}
+The adapter was trained with QLoRA, and is merged into the dequantised NF4 weights.
+{% endif %}"""
 )
 
 
-def export(given: Path, out: Path) -> Path:
-    """Export the checkpoint `given`, or a run's newest one, and return that checkpoint."""
+def export(given: Path, out: Path, dtype: str = "float32") -> Path:
+    """Export the checkpoint `given`, or a run's newest one, and return that checkpoint.
+
+    `dtype` is the name of a torch dtype, or "auto" for the base model's own.
+    """
     given = given.expanduser()
     out = out.expanduser().absolute()
     run = given.resolve().parents[1] if (given / checkpoints.STATE).exists() else given
@@ -49,17 +54,18 @@ def export(given: Path, out: Path) -> Path:
     step = checkpoints.read_state(checkpoint).step
     source = from_folder(checkpoint.resolve(), Scope())
 
-    from grpohub.policy.device import choose_placement
-    from grpohub.policy.policy import Policy
-
-    policy = Policy(source, choose_placement("cpu", "float32"), needs_template=False, placed=False)
-    model = policy.model
-    if not type(model).__module__.startswith("transformers.models."):
-        raise UsageError(
-            f"{type(model).__name__} is a plugin's own architecture, which transformers and vLLM "
-            "cannot load; use the run itself as --model."
-        )
     base = checkpoints.read_state(checkpoint).base
+
+    from grpohub.policy.merging import load_merged, published_dtype
+
+    if dtype == "auto" and source.factory is not None:
+        raise UsageError(
+            f"the model plugin {base!r} has no published dtype for --dtype auto; name one, such as "
+            "--dtype bfloat16."
+        )
+    with within("--dtype auto reads the base model's config"):
+        dtype = published_dtype(base) if dtype == "auto" else dtype
+    model, preprocessor = load_merged(source, dtype)
     partial_out = disk.partial(out)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
@@ -70,12 +76,14 @@ def export(given: Path, out: Path) -> Path:
         on_hub=on_hub,
         command=about.command,
         step=step,
+        dtype=dtype,
+        quantization=source.quantization,
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
         scores=[row for row in scores if row["step"] in (0, step)],
     )
     try:
         model.save_pretrained(partial_out)
-        policy.tokenizer.save_pretrained(partial_out)
+        preprocessor.save(partial_out)
         (partial_out / "README.md").write_text(card + "\n", encoding="utf-8")
         partial_out.replace(out)
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk

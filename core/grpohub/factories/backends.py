@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+from grpohub.api.errors import UsageError
 from grpohub.factories.models import policy_loader
 from grpohub.learning.distributed import Coordinator
 from grpohub.learning.fsdp_backend import FsdpBackend
 from grpohub.learning.protocol import TrainingBackend
 from grpohub.learning.torch_backend import BackendConfig, TorchBackend
 from grpohub.policy.policy import Policy
+from grpohub.policy.quantization import is_quantized
 from grpohub.policy.source import Source
 from grpohub.settings.schema import Settings
 
@@ -24,7 +26,17 @@ def build_backend(
 ) -> tuple[TrainingBackend, Policy]:
     """The backend, and the whole policy that it keeps up to date."""
     load_policy = policy_loader(settings, source)
+    if coordinator is not None and source.quantization == "nf4":
+        raise UsageError(
+            "FSDP cannot shard the 4-bit weights of quantization = nf4; run one process without "
+            "torchrun, or --set quantization=none."
+        )
     policy = load_policy()
+    if coordinator is not None and is_quantized(policy.model):
+        raise UsageError(
+            f"FSDP cannot shard the quantised weights of model {source.base!r}; run one process "
+            "without torchrun, or choose the model's 16-bit checkpoint."
+        )
     # With FSDP and vLLM nothing runs the whole policy, so it stays in main memory.
     if coordinator is None or settings.sampling.backend == "local":
         policy.place()

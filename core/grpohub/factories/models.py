@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from grpohub.api.errors import UsageError
 from grpohub.factories.chat_templates import read_template, set_template
 from grpohub.learning.ranks import current_rank
 from grpohub.policy.device import Placement, choose_placement
@@ -17,6 +18,8 @@ def policy_loader(
     settings: Settings, source: Source, frozen: bool = False
 ) -> Callable[..., Policy]:
     """A picklable function that loads the same policy on any rank, not yet on its device."""
+    if source.quantization == "nf4":
+        _check_qlora(settings, source, frozen)
     if settings.chat.renderer:
         renderer_config(settings.chat.renderer)
     rank = 0 if frozen else settings.lora.rank
@@ -31,6 +34,24 @@ def policy_loader(
         frozen=frozen,
         needs_template=not (settings.chat.renderer or settings.chat.template),
     )
+
+
+def _check_qlora(settings: Settings, source: Source, frozen: bool) -> None:
+    if source.factory is not None:
+        raise UsageError(
+            f"quantization = nf4 cannot quantise the model plugin {source.base!r}, which builds "
+            "its own layers; drop the setting, or use a model in a folder or on the hub."
+        )
+    if not frozen and not settings.lora.rank:
+        raise UsageError(
+            "weights in 4 bits cannot train, so quantization = nf4 needs an adapter; set lora.rank "
+            "above 0, or --set quantization=none."
+        )
+    if settings.sampling.backend == "vllm":
+        raise UsageError(
+            "with quantization = nf4, vLLM would sample from the unquantised weights, which are "
+            "another policy; use sampling.backend = local, or --set quantization=none."
+        )
 
 
 def _placement(device: str, precision: str) -> Placement:

@@ -27,6 +27,15 @@ class _AdapterConfig(pydantic.BaseModel):
 
 
 def find_source(plan: Plan, name: str) -> tuple[Source, str]:
+    """`locate_source` for the policy. A run keeps its quantization unless the setting is given."""
+    source, resolved_name = locate_source(plan, name)
+    quantization = plan.settings.quantization
+    if quantization != "none" or "quantization" in plan.given.values:
+        source = replace(source, quantization=quantization)
+    return source, resolved_name
+
+
+def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
     """The model's source, and a name for it that stays valid in any directory and on resume."""
     if split_reference(name) or registry().claims("models", name):
         factory = plan.scope.find("models", name)
@@ -55,7 +64,7 @@ def from_folder(folder: Path, scope: Scope) -> Source:
             return replace(source, weights=state.plugin_weights, adapter=folder)
         return replace(source, weights=folder)
     if adapter and (base := state.base if state else adapter.base_model_name_or_path):
-        return Source(base, adapter=folder)
+        return Source(base, adapter=folder, quantization=state.quantization if state else "none")
     if not (folder / "config.json").exists():
         raise UsageError(
             f"{folder} holds no model, adapter or run: it has no config.json, adapter_config.json "
@@ -100,4 +109,5 @@ def checkpoint_state(step: int, source: Source, lora: schema.Lora) -> checkpoint
         plugin_seed=source.seed if source.factory else None,
         plugin_weights=source.weights,
         lora_targets=lora.targets if lora.rank else None,
+        quantization=source.quantization,
     )

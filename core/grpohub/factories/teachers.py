@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from grpohub.api.errors import UsageError, within
-from grpohub.factories.sources import find_source
+from grpohub.factories.sources import locate_source
 from grpohub.policy.source import Source
 from grpohub.settings import schema
 from grpohub.settings.plan import Plan
@@ -23,7 +23,7 @@ def find_teachers(plans: Sequence[Plan]) -> tuple[dict[str, schema.Teacher], dic
         table = plan.settings.teacher
         if table.model:
             with within(SETTING):
-                source, name = find_source(plan, table.model)
+                source, name = locate_source(plan, table.model)
             sources[name] = source
             tables[plan.label] = table.model_copy(update={"model": name})
     return tables, sources

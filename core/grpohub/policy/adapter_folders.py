@@ -5,7 +5,7 @@ from typing import Any
 
 import peft
 import torch
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 
 from grpohub.api.errors import blame
@@ -28,7 +28,8 @@ def load_adapter(model: Any, folder: Path) -> tuple[Any, bool]:
 def merge_adapter(adapter: Any) -> Any:
     """The plain model with the adapter's outputs. A tied head stays tied only if it can."""
     model = adapter.get_base_model()
-    if not getattr(model.config.get_text_config(), "tie_word_embeddings", False):
+    configs = (model.config, model.config.get_text_config())
+    if not any(getattr(config, "tie_word_embeddings", False) for config in configs):
         return adapter.merge_and_unload()
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     for layer in ends:
@@ -42,9 +43,24 @@ def merge_adapter(adapter: Any) -> Any:
     if torch.equal(embeddings.weight, head.weight):
         head.weight = embeddings.weight
     else:
-        model.config.tie_word_embeddings = False
-        model.config.get_text_config().tie_word_embeddings = False
+        for config in configs:
+            config.tie_word_embeddings = False
     return model
+
+
+@torch.no_grad()
+def merge_error(adapter: Any, dtype: torch.dtype) -> float:
+    """The relative error of a LoRA update after it is merged into weights of this dtype."""
+    squared_error = 0.0
+    squared_update = 0.0
+    for layer in adapter.modules():
+        if isinstance(layer, LoraLayer):
+            weight = layer.get_param() if isinstance(layer, ParamWrapper) else layer.weight
+            update = layer.get_delta_weight("default")
+            kept = (weight + update).to(dtype).float() - weight.to(dtype).float()
+            squared_error += float((kept - update).square().sum())
+            squared_update += float(update.square().sum())
+    return (squared_error / squared_update) ** 0.5 if squared_update else 0.0
 
 
 def _saved_embedding_rows(model: Any, folder: Path) -> int | None:

@@ -1,5 +1,7 @@
 """Loading a model and its tokenizer from the hub, a folder or a plugin's factory."""
 
+import copy
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,8 @@ import torch
 import transformers
 
 from grpohub.api.errors import UsageError, blame
+from grpohub.policy import multimodal, quantization
+from grpohub.policy.preprocessing import Preprocessor, load_tokenizer
 from grpohub.policy.source import Source
 
 
@@ -20,37 +24,98 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def load_base(source: Source, dtype: torch.dtype, needs_template: bool) -> tuple[Any, Any]:
-    """The model without its adapter, and its tokenizer."""
+def load_base(
+    source: Source,
+    dtype: torch.dtype,
+    needs_template: bool,
+    *,
+    trains: bool = False,
+    dequantized: bool = False,
+) -> tuple[Any, Preprocessor]:
+    """The model without its adapter, and its tokenizer.
+
+    If it `trains`, gradients must pass through it. If `dequantized`, it has only plain layers.
+    """
     transformers.logging.disable_progress_bar()
     if source.factory is not None:
-        return _build(source, source.factory, dtype, needs_template)
-    with _loading(source.base):
-        config = transformers.AutoConfig.from_pretrained(source.base, trust_remote_code=False)
+        model, tokenizer = _build(source, source.factory, dtype, needs_template)
+        return model, Preprocessor(tokenizer)
+    config = load_config(source.base)
+    if source.quantization == "nf4":
+        quantization.check_nf4_applies(source.base, config)
+    quantization.prepare_stored_quantization(source.base, config, trains)
     # An adapter may have been trained with added tokens, or with its own chat template.
     has_tokenizer = source.adapter and (source.adapter / "tokenizer_config.json").exists()
     location = str(source.adapter) if has_tokenizer else source.base
     with _loading(location):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            location, config=config, trust_remote_code=False
-        )
-    _check_template(source.base, tokenizer, needs_template)
+        processor_files = multimodal.read_processor(config, source.base, source.adapter)
+        preprocessor = Preprocessor(load_tokenizer(location, config), processor_files)
+    _check_template(source.base, preprocessor.tokenizer, needs_template)
+    model = _load_weights(source, config, dtype)
+    quantization.set_compute_dtype(model, dtype)
+    if dequantized and quantization.is_quantized(model):
+        quantization.dequantize(source.base, model, dtype)
+    if not quantization.is_quantized(model):
+        # transformers leaves this in a multimodal model's text config after it dequantises.
+        vars(model.config.get_text_config()).pop("quantization_config", None)
+    return model, preprocessor
+
+
+def load_config(name: str) -> Any:
+    with _loading(name):
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+
+
+def cast_weights(model: Any, dtype: torch.dtype) -> None:
+    """Cast the weights, except quantised ones and those that the model's class keeps in float32."""
+    kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
+    for name, parameter in model.named_parameters():
+        if parameter.is_floating_point() and not any(re.search(part, name) for part in kept):
+            parameter.data = parameter.data.to(dtype)
+    sub_configs = (getattr(model.config, name, None) for name in model.config.sub_configs)
+    for config in (model.config, *filter(None, sub_configs)):
+        config.dtype = dtype
+
+
+def _load_weights(source: Source, config: Any, dtype: torch.dtype) -> Any:
+    with blame(f"the adapter in {source.adapter} could not be loaded"):
+        auto_class = multimodal.auto_class(config, source.adapter)
     # torch's fused attention has no soft-capping.
     capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager" if capped else None}
+    stored_method = quantization.stored_method(config)
+    if source.quantization == "nf4" or stored_method == quantization.BITSANDBYTES:
+        # Quantising on the CPU gives the same 4 bits on every machine, also in an export.
+        options["device_map"] = "cpu"
     with _loading(source.base):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source.base,
-            dtype=dtype,
-            attn_implementation="eager" if capped else None,
-            trust_remote_code=False,
-            output_loading_info=True,
+        if source.quantization == "nf4" and stored_method is None:
+            options["quantization_config"] = quantization.nf4_config(
+                _not_for_nf4(config, auto_class)
+            )
+            if config.dtype != dtype:
+                # Rounding the weights first would make their 4 bits depend on the precision.
+                options["dtype"] = torch.float32
+        model, report = auto_class.from_pretrained(
+            source.base, config=config, trust_remote_code=False, output_loading_info=True, **options
         )
     if missing := sorted(report["missing_keys"]):
         raise UsageError(
             f"model {source.base!r} lacks {len(missing)} of the weights of a causal language "
             f"model, such as {missing[0]}; choose a whole causal model."
         )
-    return model, tokenizer
+    if options["dtype"] != dtype:
+        cast_weights(model, dtype)
+    return model
+
+
+def _not_for_nf4(config: Any, auto_class: Any) -> list[str] | None:
+    """A multimodal model's towers, which an export must keep as they are, and its output head."""
+    if not multimodal.is_multimodal(config):
+        return None
+    with torch.device("meta"):
+        model = auto_class.from_config(copy.deepcopy(config))
+    head = model.get_output_embeddings()
+    return multimodal.towers(model) + [name for name, m in model.named_modules() if m is head]
 
 
 def _build(

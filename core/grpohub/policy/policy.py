@@ -1,6 +1,7 @@
 """The model being trained, and the versions of its weights."""
 
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from grpohub.policy.kernels.patching import patch_layers
 from grpohub.policy.kernels.probes import probe_kernels
 from grpohub.policy.loading import load_base, seeded
 from grpohub.policy.memory import memory_for
+from grpohub.policy.multimodal import freeze_towers, is_within, towers
 from grpohub.policy.precision import compute_dtypes, copy_to_host
 from grpohub.policy.probe import probe
 from grpohub.policy.source import Source
@@ -66,7 +68,10 @@ class Policy:
     ) -> None:
         all_weights = lora is None and not frozen
         dtype = torch.float32 if all_weights else placement.dtype
-        model, self.tokenizer = load_base(source, dtype, needs_template)
+        model, self._preprocessor = load_base(
+            source, dtype, needs_template, trains=not frozen, dequantized=all_weights
+        )
+        self.tokenizer = self._preprocessor.tokenizer
         self.source = source
         self.placement = placement
         self.version = 0
@@ -81,6 +86,9 @@ class Policy:
             self._adapter = None
         if frozen and self._adapter is None:
             model.requires_grad_(False)
+        freeze_towers(model)
+        if source.quantization == "nf4" and _has_fused_experts(model):
+            log.warning("NF4 holds only linear layers, so this model's experts are not quantised.")
         # Dropout stays off: with it, the trainer would score a policy that nothing sampled from.
         self.model = model.eval()
         fuse_adapters(model)
@@ -155,7 +163,7 @@ class Policy:
     def save(self, folder: Path) -> None:
         """Write what PEFT or transformers loads with `from_pretrained`."""
         self.save_weights(folder, self.weights())
-        self.tokenizer.save_pretrained(folder)
+        self._preprocessor.save(folder)
 
     def save_weights(self, folder: Path, weights: Weights, untied: bool = False) -> None:
         """Write these weights. With `untied`, a tied tensor is written under both its names."""
@@ -203,7 +211,14 @@ def _with_new_adapter(model: Any, lora: Lora) -> Any:
     task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
     # PEFT declares alpha as an integer, so a whole number is saved as one.
     alpha = int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=alpha, target_modules=targets, task_type=task)
+    excluded = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model))
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=alpha,
+        target_modules=targets,
+        exclude_modules=excluded or None,
+        task_type=task,
+    )
     with blame("LoRA does not fit this model"), seeded(lora.seed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself
         return peft.get_peft_model(model, config)
@@ -216,13 +231,15 @@ def _has_fused_experts(model: Any) -> bool:
 
 def _checked_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
     """The LoRA targets, if all exist. PEFT accepts a misspelt one as long as another matches."""
-    names = [name for name, _ in model.named_modules()]
+    excluded = towers(model)
+    modules = {name: m for name, m in model.named_modules() if not is_within(name, excluded)}
     targets = [targets] if isinstance(targets, str) else list(targets)
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
-            layers = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
+        if not any(f".{name}".endswith(f".{target}") for name in modules):
+            layers = (n for n, m in modules.items() if isinstance(m, torch.nn.Linear))
             known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            owner = "language model" if excluded else "model"
             raise UsageError(
-                f"setting 'lora.targets': the model has no {target!r}; it has {known}."
+                f"setting 'lora.targets': the {owner} has no {target!r}; it has {known}."
             )
     return targets

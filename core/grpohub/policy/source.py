@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -19,3 +19,5 @@ class Source:
     """A folder of trained weights for the factory's model."""
     adapter: Path | None = None
     """A folder with a PEFT adapter for the base."""
+    quantization: Literal["none", "nf4"] = "none"
+    """How the base's linear weights are quantised as they load."""

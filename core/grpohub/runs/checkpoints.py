@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pydantic
 
@@ -51,6 +51,8 @@ class State(pydantic.BaseModel):
     plugin_weights: Path | None = None
     """The trained weights that the plugin's model had before this run, if any."""
     lora_targets: str | list[str] | None = None
+    quantization: Literal["none", "nf4"] = "none"
+    """How the base was quantised under the adapter."""
     training: Training = Training()
 
 

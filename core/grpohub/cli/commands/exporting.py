@@ -1,7 +1,7 @@
 """The command `export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -11,8 +11,12 @@ from grpohub.cli import terminal
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or one of its checkpoints.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    dtype: Annotated[
+        Literal["float32", "bfloat16", "float16", "auto"],
+        typer.Option(help="The weights' dtype. `auto` is the base model's own."),
+    ] = "float32",
 ) -> None:
     """Write a run's merged weights, tokenizer and model card, for transformers and vLLM."""
     from grpohub.export import export as export_run
 
-    terminal.say(f"{export_run(run, out)} is exported to {out}.")
+    terminal.say(f"{export_run(run, out, dtype)} is exported to {out}.")
