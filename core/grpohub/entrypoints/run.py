@@ -95,6 +95,7 @@ class Run:
         resolved = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
         self._check_resumable(checkpoint, resolved, builder.resolved_by_env)
         resolved["lora"] = lora_settings(mix.plans[0], source)
+        resolved["quantization"] = source.quantization
         settings = mix.settings.model_copy(update=resolved)
         check_sampler_settings(settings, source)
 

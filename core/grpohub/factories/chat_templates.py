@@ -50,9 +50,9 @@ def _read_file(path: Path) -> str:
 
 
 def _template_of_model(name: str) -> str:
-    import transformers
+    from grpohub.policy.preprocessing import load_tokenizer
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    tokenizer = load_tokenizer(name)
     if not tokenizer.chat_template:
         raise UsageError(f"chat.template names the model {name!r}, which has no chat template.")
     return tokenizer.get_chat_template()
