@@ -26,8 +26,8 @@ import random_models
 from grpohub.algorithm.diagnostics import Staleness
 from grpohub.algorithm.objective import Objective
 from grpohub.api.tokens import Sample, with_turn
-from grpohub.factories.backends import TOKEN_BUDGET_ON_GPU
 from grpohub.learning import head
+from grpohub.learning.batches import TOKEN_BUDGET_ON_GPU
 from grpohub.learning.gradients import GradientAccumulator
 from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.policy.attention.interface import AttentionSpec

@@ -7,7 +7,7 @@ from grpohub.api.tokens import Branch, Sample
 from grpohub.learning import head
 from grpohub.learning.batches import sequences_of
 from grpohub.learning.logprobs import token_logprobs
-from grpohub.policy import matmul, snapshot
+from grpohub.policy import matmul
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
 
@@ -42,7 +42,7 @@ def test_a_large_weight_is_packed_in_parts(monkeypatch):
 def test_the_sampler_follows_updates_with_the_private_operators_or_without(
     operators, folder_of, monkeypatch
 ):
-    monkeypatch.setattr(snapshot, "MIN_FLOAT16_ELEMENTS", 2000)
+    monkeypatch.setattr(matmul, "MIN_FLOAT16_ELEMENTS", 2000)
     if not operators:
         monkeypatch.setattr(matmul, "_works", matmul._works.__wrapped__)
         for name in ("mkldnn", "quantized"):

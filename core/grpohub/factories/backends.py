@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 
 from grpohub.api.errors import UsageError
 from grpohub.factories.models import policy_loader
+from grpohub.learning.batches import TOKEN_BUDGET_ON_CPU, TOKEN_BUDGET_ON_GPU
 from grpohub.learning.distributed import Coordinator
 from grpohub.learning.fsdp_backend import FsdpBackend
 from grpohub.learning.protocol import TrainingBackend
@@ -13,9 +14,6 @@ from grpohub.policy.policy import Policy
 from grpohub.policy.quantization import is_quantized
 from grpohub.policy.source import Source
 from grpohub.settings.schema import Settings
-
-TOKEN_BUDGET_ON_CPU = 1280
-TOKEN_BUDGET_ON_GPU = 8192
 
 
 def build_backend(

@@ -8,6 +8,8 @@ import numpy as np
 from grpohub.api.tokens import Sample
 from grpohub.policy.tree import Ints, PrefixTree, sequence_key
 
+TOKEN_BUDGET_ON_CPU = 1280
+TOKEN_BUDGET_ON_GPU = 8192
 # A branch that alone exceeds the budget sets the peak memory anyway, so a little more is
 # allowed on top of it: that keeps a long prompt from running once for each of its replies.
 OVERSIZE_ALLOWANCE = 1.25

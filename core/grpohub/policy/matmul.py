@@ -20,6 +20,8 @@ MAX_PACKED_ELEMENTS = 2**21
 """The most elements packed in one block. Small blocks reuse memory that the trainer has freed."""
 LOSSLESS = 2e-8
 """A relative error well under float32's own rounding."""
+MIN_FLOAT16_ELEMENTS = 2**19
+"""With fewer weight elements, running the adapter separately costs what float16 storage gains."""
 MIN_ONEDNN_ELEMENTS = 2**16
 """A matmul with fewer weight elements does not repay oneDNN's overhead for each call."""
 

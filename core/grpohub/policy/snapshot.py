@@ -15,9 +15,6 @@ from grpohub.policy.network import Network
 from grpohub.policy.policy import Weights
 from grpohub.policy.precision import compute_dtypes
 
-MIN_FLOAT16_ELEMENTS = 2**19
-"""With fewer weight elements, running the adapter separately costs what float16 storage gains."""
-
 
 class Snapshot:
     """Shares the policy's frozen weights and copies the rest.
@@ -79,7 +76,7 @@ class Snapshot:
 
 
 def _use_float16_weight(layer: Any) -> bool:
-    if not is_plain_lora(layer) or layer.weight.numel() < MIN_FLOAT16_ELEMENTS:
+    if not is_plain_lora(layer) or layer.weight.numel() < matmul.MIN_FLOAT16_ELEMENTS:
         return False
     if any(tensor is not None and tensor.requires_grad for tensor in (layer.weight, layer.bias)):
         return False
