@@ -19,6 +19,10 @@ _ADVICE = {
 }
 
 
+class OutOfMemory(RunError):
+    """A run stopped because an allocation failed."""
+
+
 @contextmanager
 def memory_for(work: str) -> Iterator[None]:
     try:
@@ -26,4 +30,4 @@ def memory_for(work: str) -> Iterator[None]:
     except RuntimeError as error:
         if not any(phrase in str(error) for phrase in _OOM_PHRASES):
             raise
-        raise RunError(f"out of memory while {work}. {_ADVICE[work]}") from error
+        raise OutOfMemory(f"out of memory while {work}. {_ADVICE[work]}") from error
