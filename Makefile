@@ -9,7 +9,7 @@ ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_
 .PHONY: setup demo test test-long test-vllm test-slow lint gpu-check gpu-benchmark
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
-.PHONY: benchmark-stragglers
+.PHONY: benchmark-stragglers benchmark-plan
 
 setup: $(READY)
 
@@ -75,6 +75,9 @@ benchmark-hub: $(READY)
 
 benchmark-overlap: $(READY)
 	$(BIN)/python benchmarks/overlap.py
+
+benchmark-plan: $(READY)
+	$(BIN)/python benchmarks/memory_plan.py
 
 benchmark-search: $(READY)
 	$(BIN)/python benchmarks/search.py

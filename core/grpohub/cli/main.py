@@ -6,7 +6,7 @@ import typer
 
 from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
-from grpohub.cli.commands import evaluating, exporting, parts, reporting, training
+from grpohub.cli.commands import evaluating, exporting, parts, planning, reporting, training
 
 app = typer.Typer(
     help="Train language models with GRPO on any installed environment.",
@@ -20,6 +20,7 @@ app.command("list")(parts.list_parts)
 app.command()(parts.info)
 app.command()(parts.new)
 app.command()(parts.check)
+app.command()(planning.plan)
 app.command()(training.train)
 app.command()(training.sft)
 app.command()(training.study)

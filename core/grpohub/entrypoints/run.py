@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from grpohub.api.errors import UsageError
 from grpohub.entrypoints.methods import GrpoBuilder, SftBuilder
+from grpohub.entrypoints.out_of_memory import advising_on_memory
 from grpohub.entrypoints.progress import Progress
 from grpohub.entrypoints.result import Result
 from grpohub.entrypoints.resuming import checkpoint_to_resume, run_to_resume
@@ -98,6 +99,8 @@ class Run:
         resolved["quantization"] = source.quantization
         settings = mix.settings.model_copy(update=resolved)
         check_sampler_settings(settings, source)
+        if self.command == "train":
+            stack.enter_context(advising_on_memory(mix, source))
 
         # This imports torch, which takes seconds.
         from grpohub.factories.backends import build_backend

@@ -1,0 +1,91 @@
+"""Showing what `grpohub plan` found."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from grpohub.cli import terminal
+from grpohub.planning.advice import Advice, advice_lines
+from grpohub.planning.estimate import PARTS, Estimate, Parts
+from grpohub.planning.hardware import GB
+from grpohub.planning.planner import Planner
+
+_LABELS = {
+    "sampler_copy": "sampler's copy",
+    "sampler_workspace": "sampler's workspace",
+    "kl_reference": "KL reference",
+    "kv_cache": "KV cache",
+    "vllm": "vLLM",
+}
+
+
+def as_json(planner: Planner, estimate: Estimate, advice: Advice | None) -> dict[str, Any]:
+    changes = [
+        {"setting": change.setting, "value": change.value, "saves_gb": change.saved / GB}
+        for change in (advice.changes if advice else ())
+    ]
+    return {
+        "total_gb": estimate.total / GB,
+        "fits": estimate.fits,
+        "parts": _in_gb(estimate.parts),
+        "device": planner.hardware.device,
+        "precision": planner.hardware.precision,
+        "available_gb": estimate.capacity / GB,
+        "phases": {name: _in_gb(parts) for name, parts in estimate.phases.items()},
+        "main_memory": _in_gb(estimate.main_memory),
+        "changes": changes,
+        "fits_with": dict(advice.together) if advice and advice.result.fits else None,
+        "notes": list(_notes(planner, estimate)),
+    }
+
+
+def show(title: str, planner: Planner, estimate: Estimate, advice: Advice | None) -> None:
+    hardware = planner.hardware
+    terminal.say(f"{title} ({hardware.device}, {hardware.precision})\n", "bold")
+    phases = estimate.phases.values()
+    terminal.say(_row("GB", list(estimate.phases)), "bold")
+    for name in PARTS:
+        if any(parts.get(name) for parts in phases):
+            sizes = [f"{parts[name] / GB:.2f}" if parts.get(name) else "" for parts in phases]
+            terminal.say(_row(_label(name), sizes))
+    terminal.say(_row("total", [f"{sum(parts.values()) / GB:.2f}" for parts in phases]), "bold")
+    terminal.say("\n".join(["", *_notes(planner, estimate), ""]))
+    verdict = "It fits" if estimate.fits else "It does not fit"
+    need = f"{estimate.total / GB:.2f} GB of {estimate.capacity / GB:.2f} GB"
+    but = "" if estimate.vllm_fits else ", and vLLM has too little room to start"
+    terminal.say(f"{verdict}: it needs about {need}{but}.", "bold")
+    for line in advice_lines(advice) if advice else ():
+        terminal.say(line)
+
+
+def _notes(planner: Planner, estimate: Estimate) -> Iterator[str]:
+    workload = estimate.workload
+    yield (
+        f"This assumes prompts of {workload.prompt:,} tokens, episodes of {workload.episode:,} and "
+        f"micro-batches of {estimate.batch.tokens:,}."
+    )
+    if estimate.cache_growth:
+        yield (
+            "The KV cache is counted with one episode. It grows into free memory, up to "
+            f"{estimate.cache_growth / GB:.2f} GB."
+        )
+    if estimate.vllm_need:
+        yield (
+            f"vLLM needs at least {estimate.vllm_need / GB:.2f} GB on each of its GPUs, and gets "
+            f"{estimate.vllm_room / GB:.2f} GB."
+        )
+    for name, size in estimate.main_memory.items():
+        if size:
+            yield f"The {_label(name)} takes {size / GB:.2f} GB of main memory."
+    yield from planner.notes
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, name.replace("_", " "))
+
+
+def _row(label: str, cells: list[str]) -> str:
+    return f"  {label:<20}{''.join(cell.rjust(10) for cell in cells)}".rstrip()
+
+
+def _in_gb(parts: Parts) -> dict[str, float]:
+    return {name: size / GB for name, size in parts.items()}

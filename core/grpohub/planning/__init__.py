@@ -1,0 +1,1 @@
+"""Estimating the memory of a run from its settings and its model's config."""

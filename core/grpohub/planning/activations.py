@@ -1,0 +1,153 @@
+"""The bytes that a micro-batch saves for its backward pass, and those of its logits."""
+
+import math
+from dataclasses import dataclass
+
+from grpohub.learning import head
+from grpohub.planning.hardware import FLOAT32, Hardware
+from grpohub.planning.layer_shape import Attention, LayerShape
+from grpohub.planning.model_shape import ModelShape
+from grpohub.planning.workload import MicroBatch, Workload
+from grpohub.policy.attention import tiled, varlen
+
+RECOMPUTED_MLPS = {
+    f"{name}MLP" for name in ("Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Qwen2", "Qwen3")
+}
+"""`policy.adapters.GATED`. Importing that module would import PEFT, which is slow."""
+
+
+@dataclass(frozen=True)
+class TrainerPass:
+    """One forward and backward pass over the largest micro-batch."""
+
+    model: ModelShape
+    hardware: Hardware
+    workload: Workload
+    batch: MicroBatch
+    all_weights: bool
+    quantized: bool
+
+    def activations(self, checkpointing: bool) -> float:
+        """The peak: all that is saved, and the gradients inside the layer that runs backward."""
+        layers = [self._layer(layer) for layer in self.model.layers]
+        largest = max(layers)
+        if not checkpointing:
+            return self.saved() + largest
+        inputs = len(layers) * self.batch.tokens * self.model.hidden_size * self._residual_bytes
+        return inputs + self._outside_layers() + 2 * largest
+
+    def saved(self) -> float:
+        """What the forward pass saves without activation checkpointing."""
+        return sum(map(self._layer, self.model.layers)) + self._outside_layers()
+
+    def logits(self, head_trains: bool) -> float:
+        """One chunk of the output head, as `learning/head.py` computes it."""
+        model = self.model
+        compute = self.hardware.compute_bytes
+        chunk = head.ROWS.get(self.hardware.device, head.ROWS_ON_GPU)
+        elements = min(chunk, self.batch.tokens) * model.vocabulary
+        # The logits, their log-softmax and the probabilities are float32.
+        whole_rows = elements * (3 * FLOAT32 + (compute if compute != FLOAT32 else 0))
+        if head_trains:
+            # Each chunk makes a gradient of the whole head, under autocast from a rounded copy.
+            rounded = 2 * compute if compute != FLOAT32 else 0
+            return whole_rows + model.head_elements * (FLOAT32 + rounded)
+        if model.plain_head and self.hardware.is_cuda:
+            return 2 * elements * compute
+        if model.plain_head and self.hardware.is_cpu and compute == FLOAT32:
+            return 3 * math.prod(head.TILE) * FLOAT32
+        return whole_rows
+
+    @property
+    def _residual_bytes(self) -> int:
+        """Trained embeddings are float32, and so is all that is added to them."""
+        return FLOAT32 if self.all_weights else self.hardware.compute_bytes
+
+    @property
+    def _uses_flash_attention(self) -> bool:
+        is_16_bit = self.hardware.compute_bytes != FLOAT32
+        return self.hardware.is_cuda and is_16_bit and not self.model.keeps_scores
+
+    def _outside_layers(self) -> float:
+        """The last norm's input, the trained states and their gradients, and the masks."""
+        total = 3.0 * self.batch.tokens * self.model.hidden_size * FLOAT32
+        attention = self.model.layers[0].attention
+        if attention and self.batch.on_tree and not self._uses_flash_attention:
+            # Each pair has an int32 distance, and a mask entry for each head that shares its key.
+            repeats = 2 * attention.queries / attention.keys_and_values
+            total += self._pairs() * (4 + repeats * self.hardware.compute_bytes)
+        return total
+
+    def _layer(self, layer: LayerShape) -> float:
+        compute = self.hardware.compute_bytes
+        hidden = self.model.hidden_size
+        # A fused norm saves its input. A plain one saves it in float32, and if its weight trains,
+        # the normalized values too.
+        if self.hardware.is_cuda:
+            per_token = layer.normalized * self._residual_bytes
+        else:
+            per_token = layer.normalized * FLOAT32 * (1 + self.all_weights)
+        # Projections share their input, unless autocast rounds it for each of them.
+        inputs = 2 if self._residual_bytes == compute else layer.projections
+        per_token += inputs * hidden * compute
+        per_token += self._mlp_tensors(layer) * layer.mlp * compute
+        # Each active expert gets a copy of the token, and its output is saved to be weighted.
+        per_token += layer.active_experts * (2 * hidden + 4 * layer.expert_size) * compute
+        if recurrence := layer.recurrence:
+            per_token += (2 * recurrence.conv_channels + recurrence.outputs) * compute
+            per_token += recurrence.scan * FLOAT32
+        attention = self._attention(layer.attention) if layer.attention else 0
+        return self.batch.tokens * per_token + attention
+
+    def _mlp_tensors(self, layer: LayerShape) -> int:
+        """A gated MLP saves its gate, its activation, its up projection and their product."""
+        if not layer.gated or layer.mlp_class not in RECOMPUTED_MLPS:
+            return 4
+        if self.hardware.is_cuda:
+            has_fused_swiglu = not layer.mlp_class.startswith("Gemma")
+            return 4 - has_fused_swiglu
+        is_recomputed = self.hardware.is_cpu and not (self.all_weights or self.quantized)
+        return 2 if is_recomputed else 4
+
+    def _attention(self, attention: Attention) -> float:
+        compute = self.hardware.compute_bytes
+        # The kernel saves its output, and the output projection saves a reordered copy of it.
+        copies = 1 if self._uses_flash_attention else 2
+        per_token = attention.queries + copies * attention.outputs
+        per_token += attention.latent + 2 * attention.gate
+        total = compute * (self.batch.tokens * per_token + self._keys() * attention.keys_and_values)
+        # Off CUDA, torch has no fused kernel for keys and values of different sizes.
+        is_unfused = attention.latent and not self.hardware.is_cuda
+        if self.model.keeps_scores or is_unfused:
+            total += self._pairs() * attention.heads * 2 * FLOAT32
+        return total
+
+    def _keys(self) -> float:
+        """The number of keys that attention saves. On a tree it copies each path that it reads."""
+        batch = self.batch
+        if not batch.on_tree:
+            return batch.tokens
+        prompt = self.workload.prompt
+        continuation = self.workload.continuation
+        continued = max(0, batch.tokens - batch.prompts * prompt)
+        if self._uses_flash_attention:
+            copied = continued / continuation * self.workload.episode
+            is_saved = copied <= varlen.MAX_SAVED_KEYS_PER_QUERY * batch.tokens
+            return max(copied, batch.tokens) if is_saved else batch.tokens
+        block = tiled.BLOCK_QUERIES
+        prompt_keys = batch.prompts * prompt * (prompt / block + 1) / 2
+        # Short continuations share a block, and with it one copy of their prompt.
+        shared_block = min(block, max(tiled.SHORT_PATH, self.workload.episode / 2))
+        sharing = max(1, min(tiled.BLOCK_PATHS, shared_block // continuation))
+        blocks_each = math.ceil(continuation / block)
+        blocks = continued / continuation * blocks_each / sharing
+        block_keys = prompt + sharing * continuation * (1 + 1 / blocks_each) / 2
+        # A tile's padding bounds its area, and so each side by the square root.
+        padding = tiled.PADDING_ON_CPU if self.hardware.is_cpu else tiled.PADDING_ON_GPU
+        return max(batch.tokens, (prompt_keys + blocks * block_keys) * math.sqrt(padding))
+
+    def _pairs(self) -> float:
+        """The number of pairs of a query and a key that attention computes."""
+        if self.batch.on_tree:
+            return self._keys() * min(tiled.BLOCK_QUERIES, self.workload.episode)
+        return self.batch.tokens * self.workload.episode

@@ -1,0 +1,120 @@
+"""Reading all that a run's estimate needs, once, so that other settings can be tried cheaply."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pydantic
+
+from grpohub.api.errors import UsageError, within
+from grpohub.factories import teachers
+from grpohub.factories.sources import find_source, lora_settings
+from grpohub.planning.estimate import Estimate, Judge, Models, estimate
+from grpohub.planning.hardware import Hardware, find_hardware
+from grpohub.planning.meta_model import build_meta_model
+from grpohub.planning.model_shape import ModelShape, read_shape
+from grpohub.planning.weights import SavedAdapter
+from grpohub.planning.workload import Lengths, measure_lengths, token_counter
+from grpohub.policy.source import Source
+from grpohub.settings.mix import Mix
+from grpohub.settings.plan import Plan
+from grpohub.settings.schema import Settings
+
+Changes = Mapping[str, Any]
+"""New values by dotted key, as `--set` gives them."""
+
+
+@dataclass(frozen=True)
+class Planner:
+    models: Models
+    hardware: Hardware
+    envs: Sequence[tuple[Settings, Lengths]]
+    """The environments that are trained on."""
+    notes: Sequence[str]
+    """What the estimate had to assume or leave out."""
+
+    @property
+    def settings(self) -> Settings:
+        """The settings of the environment that needs the most memory."""
+        return max(self.envs, key=lambda env: self._estimate(*env, {}).total)[0]
+
+    def estimate(self, changes: Changes | None = None) -> Estimate:
+        """The estimate with these settings changed. Of a mix, that of the largest environment."""
+        estimates = (self._estimate(*env, changes or {}) for env in self.envs)
+        return max(estimates, key=lambda found: (not found.fits, found.total))
+
+    def _estimate(self, settings: Settings, lengths: Lengths, changes: Changes) -> Estimate:
+        for key, value in changes.items():
+            settings = _changed(settings, key, value)
+        hardware = replace(
+            self.hardware, precision=changes.get("precision", self.hardware.precision)
+        )
+        return estimate(self.models, settings, hardware, lengths)
+
+
+def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = None) -> Planner:
+    """For a card with `gpu_gb`, or else this machine. `source` replaces the setting `model`."""
+    hardware = find_hardware(mix.settings, gpu_gb)
+    source = source or find_source(mix.plans[0], mix.settings.model)[0]
+    lora = lora_settings(mix.plans[0], source)
+    if mix.settings.quantization == "nf4" and not lora.rank:
+        raise UsageError(
+            "quantization = nf4 is for frozen weights, and lora.rank = 0 freezes none; "
+            "set lora.rank above 0, or quantization = none."
+        )
+    policy = read_shape(build_meta_model(source))
+    trained = [plan for plan, weight in zip(mix.plans, mix.weights, strict=True) if weight]
+    with within(teachers.SETTING):
+        teacher_sources = teachers.find_teachers(trained)[1].values()
+        teacher_shapes = tuple(read_shape(build_meta_model(each)) for each in teacher_sources)
+    judges, judge_notes = _local_judges(mix.plans)
+    adapter = SavedAdapter.read(source.adapter) if source.adapter else None
+    count = token_counter(source)
+    envs = [
+        (plan.settings.model_copy(update={"lora": lora}), measure_lengths(plan, count))
+        for plan in trained
+    ]
+    notes = [*_model_notes(policy, mix.settings), *judge_notes]
+    if count is None:
+        notes.append(
+            "No tokenizer was found, so the prompts' tokens are estimated from their bytes."
+        )
+    return Planner(Models(policy, adapter, teacher_shapes, judges), hardware, envs, notes)
+
+
+def _local_judges(plans: Sequence[Plan]) -> tuple[tuple[Judge, ...], list[str]]:
+    """The models of the rewards that name one through `local_model`, and notes on unknown ones."""
+    named = {
+        local_model(table.options)
+        for plan in plans
+        for label, table in plan.settings.rewards.items()
+        if (local_model := getattr(plan.rewards[label], "local_model", None))
+    }
+    judges = []
+    notes = []
+    for name, with_images, device in sorted(named - {None}):
+        try:
+            model = build_meta_model(Source(name), with_images)
+        except UsageError:
+            notes.append(f"The judge {name} is not counted, because its config could not be read.")
+        else:
+            judges.append(Judge(sum(p.numel() for p in model.parameters()), device))
+    return tuple(judges), notes
+
+
+def _model_notes(model: ModelShape, settings: Settings) -> list[str]:
+    notes = []
+    if model.quantization not in (None, "bitsandbytes"):
+        notes.append(f"The checkpoint's {model.quantization} weights are counted as dequantized.")
+    if settings.quantization == "nf4" and any(weight.is_experts for weight in model.weights):
+        notes.append(
+            "NF4 leaves this model's experts as they are, since they are no linear layers."
+        )
+    return notes
+
+
+def _changed(table: pydantic.BaseModel, key: str, value: Any) -> Any:
+    name, _, rest = key.partition(".")
+    return table.model_copy(
+        update={name: _changed(getattr(table, name), rest, value) if rest else value}
+    )

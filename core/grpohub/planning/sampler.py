@@ -1,0 +1,109 @@
+"""The memory of sampling: the local sampler's cache and workspace, or a vLLM server."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from grpohub.factories.samplers import MAX_ROWS_ON_CPU, MAX_ROWS_ON_GPU
+from grpohub.planning.hardware import FLOAT32, GB, Hardware
+from grpohub.planning.model_shape import ModelShape
+from grpohub.planning.workload import Workload
+from grpohub.sampling import cache_budget
+from grpohub.sampling.vllm.process import SHARE_OF_GPU
+from grpohub.settings.schema import Settings
+
+COPIES_OF_LOGITS = 4
+PREFILL_TENSORS = 4
+"""A prefill holds this many tensors of the hidden size, and as many of the MLP's size."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    model: ModelShape
+    hardware: Hardware
+    settings: Settings
+    workload: Workload
+
+    @property
+    def rows(self) -> int:
+        """The most sequences that decode at once."""
+        settings = self.settings
+        default = MAX_ROWS_ON_CPU if self.hardware.is_cpu else MAX_ROWS_ON_GPU
+        evaluated = settings.eval.tasks * settings.eval.draws if settings.eval.every else 0
+        episodes = max(self.workload.episodes * self._batches, evaluated)
+        return min(settings.sampling.max_rows or default, settings.rollout.concurrency, episodes)
+
+    @property
+    def sequence_bytes(self) -> int:
+        """The cache of one whole episode, which is the least that the sampler works with."""
+        tokens = self.workload.episode * self.model.cached_per_token * self.hardware.compute_bytes
+        return tokens + self.model.cached_per_sequence * FLOAT32
+
+    @property
+    def wanted_cache(self) -> float:
+        """The size that the cache grows to if nothing limits it."""
+        workload = self.workload
+        is_multi_turn = (self.settings.rollout.max_turns or 1) > 1
+        # The history of an episode that waits for its next turn stays in the cache.
+        sequences = max(self.rows, workload.episodes * self._batches if is_multi_turn else 0)
+        if not self.model.has_tree:
+            # The running batch is copied when its rows change, and histories are saved apart.
+            return (2 * self.rows + is_multi_turn * sequences) * self.sequence_bytes
+        prompts = math.ceil(sequences / workload.group_size)
+        if self.settings.eval.every:
+            prompts = max(prompts, min(sequences, self.settings.eval.tasks))
+        tokens = prompts * workload.prompt + sequences * workload.continuation
+        # The cache doubles as it grows, but a CPU maps only the pages that are written.
+        allocated = tokens if self.hardware.is_cpu else 2 * tokens
+        return allocated * self.model.cached_per_token * self.hardware.compute_bytes
+
+    @property
+    def cache_sizes_itself(self) -> bool:
+        return self.hardware.is_cuda and self.settings.sampling.cache_gb is None
+
+    def cache(self, free: float) -> float:
+        """The cache that the run needs, if the device has this much free beside the weights."""
+        sampling = self.settings.sampling
+        if sampling.cache_gb is not None:
+            budget = sampling.cache_gb * GB
+        elif not self.cache_sizes_itself:
+            budget = cache_budget.DEFAULT_BYTES
+        elif sampling.overlap:
+            budget = cache_budget.SHARE_WITH_OVERLAP * free
+        else:
+            # It takes only what is free, and gives that back before the trainer runs.
+            budget = 0
+        return max(self.sequence_bytes, min(self.wanted_cache, budget))
+
+    def workspace(self) -> float:
+        """The logits of one decode step, and the activations of one prefill."""
+        model = self.model
+        logits = COPIES_OF_LOGITS * self.rows * model.vocabulary * FLOAT32
+        most_tokens = cache_budget.prefill_tokens(torch.device(self.hardware.device))
+        tokens = min(most_tokens, self.rows * self.workload.prompt)
+        mlp = max(layer.mlp + layer.active_experts * layer.expert_size for layer in model.layers)
+        features = PREFILL_TENSORS * (model.hidden_size + mlp)
+        return logits + tokens * features * self.hardware.compute_bytes
+
+    def vllm_need(self) -> float:
+        """The least that a server starts with: the weights, its workspace and one sequence."""
+        weights = self.model.parameters * self.hardware.compute_bytes
+        return weights + self.workspace() + self.sequence_bytes
+
+    def vllm_share(self) -> float:
+        """The share of the trainer's GPU that the run's own server takes."""
+        words = [word for flag in self.settings.vllm.args for word in flag.split("=")]
+        share = SHARE_OF_GPU
+        for flag, value in itertools.pairwise(words):
+            is_number = value.replace(".", "", 1).isdigit()
+            if flag.replace("_", "-") == "--gpu-memory-utilization" and is_number:
+                share = float(value)
+        return share
+
+    @property
+    def _batches(self) -> int:
+        """The number of steps whose rollouts run at once."""
+        sampling = self.settings.sampling
+        return max(1, sampling.lag // self.settings.algorithm.updates) if sampling.overlap else 1

@@ -1,0 +1,152 @@
+"""The bytes of the weights, and of all that is kept once for each weight."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from grpohub.api.errors import UsageError
+from grpohub.planning.hardware import FLOAT32, Hardware
+from grpohub.planning.model_shape import ModelShape, Weight
+from grpohub.policy.matmul import MIN_FLOAT16_ELEMENTS
+from grpohub.settings.schema import Settings
+
+NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+"""4 bits a weight, an 8-bit scale for each 64 weights, and a float32 one for each 256 scales."""
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    """What an adapter's folder trains besides that which the LoRA settings say."""
+
+    whole_modules: Sequence[str] = ()
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    target_pattern: str | None = None
+    target_parameters: Sequence[str] = ()
+
+    @classmethod
+    def read(cls, folder: Path) -> "SavedAdapter":
+        config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
+        targets = config.get("target_modules")
+        return cls(
+            whole_modules=config.get("modules_to_save") or (),
+            ranks=config.get("rank_pattern") or {},
+            target_pattern=targets if isinstance(targets, str) else None,
+            target_parameters=config.get("target_parameters") or (),
+        )
+
+
+@dataclass(frozen=True)
+class WeightBytes:
+    frozen: float
+    trainable: float
+    gradients: float
+    optimizer: float
+    inference_copy: float
+    """One copy of the trainable weights, in the dtypes that the forward pass uses."""
+    autocast_copies: float
+    """The trainable matrices as autocast rounds them, which last until the backward pass."""
+    merged_experts: float
+    """The experts with their adapter added, which PEFT computes in each forward pass."""
+    packed: float
+    """The copies of the linear layers that the local sampler makes on a CPU in float32."""
+    dequantized: float
+    """The largest NF4 layer, which is dequantized for its matmul."""
+    head_trains: bool
+
+
+def weight_bytes(
+    model: ModelShape, settings: Settings, hardware: Hardware, saved: SavedAdapter | None
+) -> WeightBytes:
+    compute = hardware.compute_bytes
+    is_nf4 = settings.quantization == "nf4" or model.quantization == "bitsandbytes"
+    adapted: list[Weight] = []
+    if settings.lora.rank:
+        saved = saved or SavedAdapter()
+        adapted = _adapted_weights(model, settings, compute, saved)
+        whole = [w for w in _with_head(model) if _is_in(w.module, saved.whole_modules)]
+        adapters = {w: _adapter_elements(w, settings.lora.rank, saved) for w in adapted}
+        frozen = sum(
+            w.elements * (NF4_BYTES if is_nf4 and w.is_linear else compute) for w in model.weights
+        )
+    else:
+        whole = list(model.weights)
+        adapters = {}
+        frozen = 0
+
+    in_adapters = sum(adapters.values())
+    trainable = in_adapters + sum(w.elements for w in whole)
+    # Text gives a vision tower no gradient, and so the optimizer keeps no state for it.
+    with_gradient = in_adapters + sum(w.elements for w in whole if w.is_text)
+    under_muon = 0
+    if settings.optimizer.name == "muon":
+        under_muon += sum(count for w, count in adapters.items() if not w.is_vocabulary)
+        matrices = (w for w in whole if len(w.shape) == 2 and w.is_text and not w.is_vocabulary)
+        under_muon += sum(w.elements for w in matrices)
+    untied_head = model.head is not None and model.head in whole and not model.is_tied
+    rounded = in_adapters + sum(w.elements for w in whole if w.is_linear)
+    rounded += untied_head * model.head_elements
+    autocast = in_adapters + sum(w.elements for w in whole if w.is_linear and w.is_text)
+    largest_linear = max((w.elements for w in model.weights if w.is_linear), default=0)
+    return WeightBytes(
+        frozen=frozen,
+        trainable=FLOAT32 * trainable,
+        gradients=FLOAT32 * with_gradient,
+        optimizer=FLOAT32 * (2 * with_gradient - under_muon),
+        inference_copy=compute * rounded + FLOAT32 * (trainable - rounded),
+        autocast_copies=0 if compute == FLOAT32 else compute * autocast,
+        merged_experts=compute * sum(w.elements for w in adapted if w.is_experts),
+        packed=_packed_bytes(model, adapted, is_nf4) if hardware.packs_weights else 0,
+        dequantized=is_nf4 * compute * largest_linear,
+        head_trains=not settings.lora.rank or model.head in (*whole, *adapted),
+    )
+
+
+def _adapted_weights(
+    model: ModelShape, settings: Settings, compute_bytes: int, saved: SavedAdapter
+) -> list[Weight]:
+    """The weights that get an adapter, chosen as `Policy` and PEFT choose them."""
+    targets = settings.lora.targets
+    weights = [weight for weight in _with_head(model) if weight.is_text]
+    if targets == "all-linear":
+        linear = [weight for weight in weights if weight.is_linear]
+        experts = [weight for weight in weights if weight.is_experts]
+        if experts and compute_bytes != FLOAT32:
+            return [w for w in linear if "attn" in w.name or "attention" in w.name]
+        return linear + experts
+    matrices = [weight for weight in weights if len(weight.shape) == 2]
+    experts = [weight for weight in weights if _is_in(weight.name, saved.target_parameters)]
+    if saved.target_pattern:
+        return experts + [w for w in matrices if re.fullmatch(saved.target_pattern, w.module)]
+    names = [targets] if isinstance(targets, str) else targets
+    adapted = experts + [weight for weight in matrices if _is_in(weight.module, names)]
+    if not adapted:
+        known = ", ".join(sorted({w.module.rpartition(".")[2] for w in weights if w.is_linear}))
+        raise UsageError(f"setting 'lora.targets': the model has no {names[0]!r}; it has {known}.")
+    return adapted
+
+
+def _adapter_elements(weight: Weight, rank: int, saved: SavedAdapter) -> int:
+    for pattern, pattern_rank in saved.ranks.items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", weight.module):
+            rank = pattern_rank
+            break
+    experts = weight.shape[0] if len(weight.shape) == 3 else 1
+    return experts * rank * sum(weight.shape[-2:])
+
+
+def _packed_bytes(model: ModelShape, adapted: Sequence[Weight], is_nf4: bool) -> int:
+    """What `Snapshot` adds: a large adapted layer in float16, and any other in float32."""
+    halved = {w.name for w in adapted if w.elements >= MIN_FLOAT16_ELEMENTS}
+    linear = [] if is_nf4 else [weight for weight in model.weights if weight.is_linear]
+    layers = sum(w.elements * (2 if w.name in halved else FLOAT32) for w in linear)
+    return layers + FLOAT32 * model.head_elements
+
+
+def _with_head(model: ModelShape) -> list[Weight]:
+    return [*model.weights, model.head] if model.head and model.is_tied else list(model.weights)
+
+
+def _is_in(name: str, suffixes: Sequence[str]) -> bool:
+    return any(f".{name}".endswith(f".{suffix}") for suffix in suffixes)
