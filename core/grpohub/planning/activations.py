@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from grpohub.learning import head
 from grpohub.planning.hardware import FLOAT32, Hardware
@@ -14,6 +15,14 @@ RECOMPUTED_MLPS = {
     f"{name}MLP" for name in ("Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Qwen2", "Qwen3")
 }
 """`policy.adapters.GATED`. Importing that module would import PEFT, which is slow."""
+
+
+class _Blocks(NamedTuple):
+    """A number of blocks of tiled attention, and their mean shape."""
+
+    number: float
+    queries: float
+    keys: float
 
 
 @dataclass(frozen=True)
@@ -73,9 +82,9 @@ class TrainerPass:
         total = 3.0 * self.batch.tokens * self.model.hidden_size * FLOAT32
         attention = self.model.layers[0].attention
         if attention and self.batch.on_tree and not self._uses_flash_attention:
-            # Each pair has an int32 distance, and a mask entry for each head that shares its key.
+            # Each pair has a mask entry for each head that shares its key.
             repeats = 2 * attention.queries / attention.keys_and_values
-            total += self._pairs() * (4 + repeats * self.hardware.compute_bytes)
+            total += self._pairs() * repeats * self.hardware.compute_bytes
         return total
 
     def _layer(self, layer: LayerShape) -> float:
@@ -117,37 +126,58 @@ class TrainerPass:
         per_token += attention.latent + 2 * attention.gate
         total = compute * (self.batch.tokens * per_token + self._keys() * attention.keys_and_values)
         # Off CUDA, torch has no fused kernel for keys and values of different sizes.
-        is_unfused = attention.latent and not self.hardware.is_cuda
-        if self.model.keeps_scores or is_unfused:
-            total += self._pairs() * attention.heads * 2 * FLOAT32
-        return total
+        is_unfused = bool(attention.latent) and not self.hardware.is_cuda
+        # A softmax saves its output, and a cap or a sink saves the scores once more.
+        scores = 2 if self.model.keeps_scores else is_unfused
+        return total + scores * self._pairs() * attention.heads * FLOAT32
 
     def _keys(self) -> float:
         """The number of keys that attention saves. On a tree it copies each path that it reads."""
         batch = self.batch
         if not batch.on_tree:
             return batch.tokens
-        prompt = self.workload.prompt
-        continuation = self.workload.continuation
-        continued = max(0, batch.tokens - batch.prompts * prompt)
         if self._uses_flash_attention:
-            copied = continued / continuation * self.workload.episode
+            copied = self._continuations * self.workload.episode
             is_saved = copied <= varlen.MAX_SAVED_KEYS_PER_QUERY * batch.tokens
             return max(copied, batch.tokens) if is_saved else batch.tokens
-        block = tiled.BLOCK_QUERIES
-        prompt_keys = batch.prompts * prompt * (prompt / block + 1) / 2
-        # Short continuations share a block, and with it one copy of their prompt.
-        shared_block = min(block, max(tiled.SHORT_PATH, self.workload.episode / 2))
-        sharing = max(1, min(tiled.BLOCK_PATHS, shared_block // continuation))
-        blocks_each = math.ceil(continuation / block)
-        blocks = continued / continuation * blocks_each / sharing
-        block_keys = prompt + sharing * continuation * (1 + 1 / blocks_each) / 2
-        # A tile's padding bounds its area, and so each side by the square root.
-        padding = tiled.PADDING_ON_CPU if self.hardware.is_cpu else tiled.PADDING_ON_GPU
-        return max(batch.tokens, (prompt_keys + blocks * block_keys) * math.sqrt(padding))
+        keys = sum(blocks.number * blocks.keys for blocks in self._blocks())
+        return keys * math.sqrt(self._padding)
 
     def _pairs(self) -> float:
         """The number of pairs of a query and a key that attention computes."""
-        if self.batch.on_tree:
-            return self._keys() * min(tiled.BLOCK_QUERIES, self.workload.episode)
-        return self.batch.tokens * self.workload.episode
+        if not self.batch.on_tree:
+            return self.batch.tokens * self.workload.episode
+        pairs = sum(blocks.number * blocks.queries * blocks.keys for blocks in self._blocks())
+        return pairs * self._padding
+
+    def _blocks(self) -> tuple[_Blocks, _Blocks]:
+        """The blocks of tiled attention in the prompts, and in the continuations."""
+        prompt = self.workload.prompt
+        continuation = self.workload.continuation
+        per_prompt = math.ceil(prompt / tiled.BLOCK_QUERIES)
+        in_prompts = _Blocks(
+            number=self.batch.prompts * per_prompt,
+            queries=prompt / per_prompt,
+            keys=prompt * (1 + 1 / per_prompt) / 2,
+        )
+        # Short continuations share a block, and with it one copy of their prompt.
+        most_queries = min(tiled.BLOCK_QUERIES, max(tiled.SHORT_PATH, self.workload.episode / 2))
+        sharing = max(1, min(tiled.BLOCK_PATHS, self._continuations, most_queries // continuation))
+        per_continuation = math.ceil(continuation / tiled.BLOCK_QUERIES)
+        in_continuations = _Blocks(
+            number=self._continuations * per_continuation / sharing,
+            queries=sharing * continuation / per_continuation,
+            keys=prompt + sharing * continuation * (1 + 1 / per_continuation) / 2,
+        )
+        return in_prompts, in_continuations
+
+    @property
+    def _continuations(self) -> float:
+        """The number of episodes in the micro-batch."""
+        unshared = self.batch.tokens - self.batch.prompts * self.workload.prompt
+        return max(0, unshared) / self.workload.continuation
+
+    @property
+    def _padding(self) -> float:
+        """How much padding enlarges a tile's area: halfway between none and the limit."""
+        return (1 + (tiled.PADDING_ON_CPU if self.hardware.is_cpu else tiled.PADDING_ON_GPU)) / 2

@@ -63,8 +63,8 @@ def weight_bytes(
     is_nf4 = settings.quantization == "nf4" or model.quantization == "bitsandbytes"
     adapted: list[Weight] = []
     if settings.lora.rank:
-        saved = saved or SavedAdapter()
         adapted = _adapted_weights(model, settings, compute, saved)
+        saved = saved or SavedAdapter()
         whole = [w for w in _with_head(model) if _is_in(w.module, saved.whole_modules)]
         adapters = {w: _adapter_elements(w, settings.lora.rank, saved) for w in adapted}
         frozen = sum(
@@ -104,7 +104,7 @@ def weight_bytes(
 
 
 def _adapted_weights(
-    model: ModelShape, settings: Settings, compute_bytes: int, saved: SavedAdapter
+    model: ModelShape, settings: Settings, compute_bytes: int, saved: SavedAdapter | None
 ) -> list[Weight]:
     """The weights that get an adapter, chosen as `Policy` and PEFT choose them."""
     targets = settings.lora.targets
@@ -114,22 +114,29 @@ def _adapted_weights(
         experts = [weight for weight in weights if weight.is_experts]
         if experts and compute_bytes != FLOAT32:
             return [w for w in linear if "attn" in w.name or "attention" in w.name]
-        return linear + experts
+        # PEFT adapts the experts and routers that were linear layers before transformers 5.
+        routers = [w for w in weights if not w.is_linear and w.name.endswith(".gate.weight")]
+        return linear + routers + (experts if routers else [])
     matrices = [weight for weight in weights if len(weight.shape) == 2]
-    experts = [weight for weight in weights if _is_in(weight.name, saved.target_parameters)]
-    if saved.target_pattern:
+    experts = [w for w in weights if saved and _is_in(w.name, saved.target_parameters)]
+    if saved and saved.target_pattern:
         return experts + [w for w in matrices if re.fullmatch(saved.target_pattern, w.module)]
     names = [targets] if isinstance(targets, str) else targets
-    adapted = experts + [weight for weight in matrices if _is_in(weight.module, names)]
-    if not adapted:
-        known = ", ".join(sorted({w.module.rpartition(".")[2] for w in weights if w.is_linear}))
-        raise UsageError(f"setting 'lora.targets': the model has no {names[0]!r}; it has {known}.")
-    return adapted
+    for name in names:
+        # PEFT lets a saved adapter list layers that its base lacks.
+        if not (saved or any(_is_in(weight.module, [name]) for weight in weights)):
+            known = ", ".join(sorted({w.module.rpartition(".")[2] for w in weights if w.is_linear}))
+            raise UsageError(f"setting 'lora.targets': the model has no {name!r}; it has {known}.")
+    return experts + [weight for weight in matrices if _is_in(weight.module, names)]
 
 
 def _adapter_elements(weight: Weight, rank: int, saved: SavedAdapter) -> int:
+    name = weight.name if weight.is_experts else weight.module
+    if weight.is_experts and name.endswith("gate_up_proj") and not saved.target_parameters:
+        # Each of the two fused projections gets the whole rank.
+        rank *= 2
     for pattern, pattern_rank in saved.ranks.items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", weight.module):
+        if re.fullmatch(rf"(.*\.)?({pattern})", name):
             rank = pattern_rank
             break
     experts = weight.shape[0] if len(weight.shape) == 3 else 1

@@ -79,6 +79,7 @@ def workload_of(settings: Settings, lengths: Lengths, context_length: int | None
     sampled = turns * settings.sampling.max_tokens
     episode = lengths.prompt + sampled + (turns - 1) * lengths.observation
     episode = min(episode, settings.rollout.max_context or context_length or episode)
+    episode = max(episode, 2)
     prompt = min(lengths.prompt, episode - 1)
     return Workload(
         prompt=prompt,
