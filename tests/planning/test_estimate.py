@@ -166,7 +166,7 @@ def test_the_cache_and_the_prefix_tree_are_those_that_the_probe_finds(sources, f
 )
 def test_activations_are_near_what_autograd_saves(sources, family, rank, prompt, reply):
     policy = load(sources[family], rank)
-    workload = Workload(prompt, prompt + reply, reply, groups=1, group_size=4)
+    workload = Workload(prompt, prompt + reply, turns=1, groups=1, group_size=4)
     (batch,) = LogprobRunner(policy.network, 1.0, 1280).micro_batches(random_groups(workload))
     saved = {}
 
@@ -194,7 +194,7 @@ def test_activations_are_near_what_autograd_saves(sources, family, rank, prompt,
 @pytest.mark.parametrize("tree", [True, False])
 @pytest.mark.parametrize(("prompt", "reply"), [(10, 4), (40, 60), (100, 300), (2000, 100)])
 def test_the_largest_micro_batch_bounds_the_trainers_closely(sources, tree, prompt, reply):
-    workload = Workload(prompt, prompt + reply, reply, groups=12, group_size=8)
+    workload = Workload(prompt, prompt + reply, turns=1, groups=12, group_size=8)
     runner = LogprobRunner(load(sources["llama"], 2).network, 1.0, 1280, tree)
     sizes = []
     for batch in runner.micro_batches(random_groups(workload)):

@@ -145,6 +145,20 @@ def test_prompts_and_observations_are_measured_from_the_environment(plan, llama)
     assert episode - prompt == pytest.approx(3 * 10 + 2 * 150, rel=0.1)
 
 
+def test_an_environment_that_ends_at_once_is_not_counted_with_the_default_turns(plan, llama):
+    Path("once.py").write_text(
+        "import grpohub as gh\n"
+        "class Once(gh.Env):\n"
+        "    def tasks(self, split): return [gh.Task('a', 'hello')]\n"
+        "    def step(self, action): return '', 0.0, True, False, {}\n"
+    )
+
+    def total(*settings):
+        return plan(llama, *sets(*settings), env="once.py:Once")["total_gb"]
+
+    assert total() == total("rollout.max_turns=1") < total("rollout.max_turns=3")
+
+
 @pytest.mark.parametrize(
     ("config", "arguments", "message"),
     [

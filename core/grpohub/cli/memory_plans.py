@@ -63,6 +63,8 @@ def _notes(planner: Planner, estimate: Estimate) -> Iterator[str]:
         f"This assumes prompts of {workload.prompt:,} tokens, episodes of {workload.episode:,} and "
         f"micro-batches of {estimate.batch.tokens:,}."
     )
+    if workload.turns > 1:
+        yield f"Each episode is counted with all {workload.turns} turns of rollout.max_turns."
     if estimate.cache_growth:
         yield (
             "The KV cache is counted with one episode. It grows into free memory, up to "

@@ -118,7 +118,7 @@ def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any,
         yield "kl.weight", 0, "There is no KL penalty."
     if settings.sampling.max_tokens > 1:
         yield "sampling.max_tokens", settings.sampling.max_tokens // 2, "Replies end earlier."
-    if (settings.rollout.max_turns or 1) > 1:
+    if current.workload.turns > 1:
         workload = current.workload
         context = workload.prompt + math.ceil(workload.continuation / 2)
         yield "rollout.max_context", context, "Episodes end earlier."

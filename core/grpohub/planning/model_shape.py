@@ -86,7 +86,7 @@ def read_shape(model: Any) -> ModelShape:
     head = model.get_output_embeddings()
     text_parameters = {id(p) for part in (decoder, head) if part for p in part.parameters()}
 
-    weights = {}
+    weights: dict[int, Weight] = {}
     head_weight = None
     for module_name, module in model.named_modules():
         for name, parameter in module.named_parameters(module_name, recurse=False):

@@ -36,7 +36,7 @@ class Planner:
     @property
     def settings(self) -> Settings:
         """The settings of the environment that needs the most memory."""
-        return max(self.envs, key=lambda env: self._estimate(*env, {}).total)[0]
+        return max(self.envs, key=lambda env: self._estimate(env[0], env[1], {}).total)[0]
 
     def estimate(self, changes: Changes | None = None) -> Estimate:
         """The estimate with these settings changed. Of a mix, that of the largest environment."""

@@ -45,7 +45,7 @@ class Sampling:
     def wanted_cache(self) -> float:
         """The size that the cache grows to if nothing limits it."""
         workload = self.workload
-        is_multi_turn = (self.settings.rollout.max_turns or 1) > 1
+        is_multi_turn = workload.turns > 1
         # The history of an episode that waits for its next turn stays in the cache.
         sequences = max(self.rows, workload.episodes * self._batches if is_multi_turn else 0)
         if not self.model.has_tree:

@@ -10,13 +10,15 @@ from typing import Any
 
 import transformers
 
+from grpohub.api.env import Env
 from grpohub.api.errors import UsageError
 from grpohub.api.values import Episode, Message
 from grpohub.factories.environments import build_rollout_env, training_order
 from grpohub.learning import batches
 from grpohub.policy.source import Source
-from grpohub.rollout.groups import run_tasks
+from grpohub.rollout.groups import RolloutEnv, run_tasks
 from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
+from grpohub.rollout.tasks import SeededTask
 from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
 
@@ -37,6 +39,8 @@ class Lengths:
 
     prompt: int
     observation: int
+    ends_at_once: bool = False
+    """Whether it sets no limit on turns, and its episodes were seen to end with the first reply."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +49,7 @@ class Workload:
 
     prompt: int
     episode: int
-    sampled: int
-    """The tokens of one episode's replies."""
+    turns: int
     groups: int
     group_size: int
 
@@ -75,7 +78,7 @@ class MicroBatch:
 
 
 def workload_of(settings: Settings, lengths: Lengths, context_length: int | None) -> Workload:
-    turns = settings.rollout.max_turns or 1
+    turns = 1 if lengths.ends_at_once else settings.rollout.max_turns or 1
     sampled = turns * settings.sampling.max_tokens
     episode = lengths.prompt + sampled + (turns - 1) * lengths.observation
     episode = min(episode, settings.rollout.max_context or context_length or episode)
@@ -84,7 +87,7 @@ def workload_of(settings: Settings, lengths: Lengths, context_length: int | None
     return Workload(
         prompt=prompt,
         episode=episode,
-        sampled=min(sampled, episode - prompt),
+        turns=turns,
         groups=settings.batch.prompts,
         group_size=settings.batch.group_size,
     )
@@ -147,19 +150,27 @@ def measure_lengths(plan: Plan, count: CountTokens | None) -> Lengths:
     prompt = max(_tokens(episode.messages, count) for episode in started)
     if schemas := getattr(plan.env, "tool_schemas", None):
         prompt += count(json.dumps(schemas))
-    observations = []
-    if env.config.max_turns > 1:
-        try:
-            groups = run_tasks(env, SolvePolicy(), tasks[:SOLVED_TASKS])
-        except UsageError:
-            groups = run_tasks(env, ScriptedPolicy(["OK", "OK"]), tasks[:1])
-        observations = [n for group in groups for n in _observations(group.episodes[0], count)]
+    episodes = _trial_episodes(env, tasks[:SOLVED_TASKS]) if env.config.max_turns > 1 else []
+    observations = [tokens for episode in episodes for tokens in _observations(episode, count)]
+    # An environment with tools also ends at once on a reply that calls none.
+    has_default_limit = env.config.max_turns == Env.max_turns and not schemas
+    all_terminated = all(episode.stop == "terminated" for episode in episodes)
     # An observation that could not be seen is taken to be as long as a reply.
     observation = statistics.mean(observations or [plan.settings.sampling.max_tokens])
     return Lengths(
         prompt=prompt + TEMPLATE_TOKENS_PER_PROMPT,
         observation=math.ceil(observation) + TEMPLATE_TOKENS_PER_MESSAGE,
+        ends_at_once=has_default_limit and all_terminated and not observations,
     )
+
+
+def _trial_episodes(env: RolloutEnv, tasks: Sequence[SeededTask]) -> list[Episode]:
+    """Episodes of the environment's `solve`, or else one with placeholder replies."""
+    try:
+        groups = run_tasks(env, SolvePolicy(), tasks)
+    except UsageError:
+        groups = run_tasks(env, ScriptedPolicy(["OK", "OK"]), tasks[:1])
+    return [group.episodes[0] for group in groups]
 
 
 def _observations(episode: Episode, count: CountTokens) -> list[int]:
