@@ -60,16 +60,15 @@ class BaseJudge:
     defaults = {"advantages.grpo.std_floor": 0.1}
 
     @staticmethod
-    def local_model(options: dict[str, Any]) -> tuple[str, bool, str] | None:
-        """The model that these options load, whether it takes images, and its device.
+    def local_model(options: dict[str, Any]) -> tuple[str, str] | None:
+        """The model that these options load, and its device.
 
         `grpohub plan` counts it. A judge behind a `url` loads none.
         """
         if options.get("url"):
             return None
-        multimodal = bool(options.get("image"))
-        name = options.get("model") or (IMAGE_JUDGE if multimodal else TEXT_JUDGE)
-        return name, multimodal, options.get("device", "auto")
+        name = options.get("model") or (IMAGE_JUDGE if options.get("image") else TEXT_JUDGE)
+        return name, options.get("device", "auto")
 
     def _connect(self, *verdicts: Sequence[str]) -> None:
         self._lock = threading.Lock()
