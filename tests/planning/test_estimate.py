@@ -121,6 +121,9 @@ def test_weights_gradients_and_optimizer_state_are_those_of_a_real_step(
     sources, family, rank, precision, optimizer
 ):
     policy = load(sources[family], rank, precision)
+    for name, parameter in policy.model.named_parameters():
+        if "vision_tower" in name or "projector" in name:
+            parameter.requires_grad_(False)
     snapshot = Snapshot(policy.network)
     trainable = policy.trainable
     policy.network.call(torch.arange(3, 67)[None]).logits.sum().backward()

@@ -75,6 +75,12 @@ def test_the_advice_saves_what_it_says_when_it_is_followed(cli, plan, rank):
     assert plan(model, *asked, *shlex.split(flags))["fits"]
 
 
+def test_nf4_is_advised_under_vllm_only_together_with_the_local_sampler(plan):
+    found = plan(config_only(WIDE), "--gpu-gb", 9, *sets("sampling.backend=vllm"))
+    assert "quantization" not in [change["setting"] for change in found["changes"]]
+    assert found["fits_with"] == {"sampling.backend": "local", "quantization": "nf4"}
+
+
 def test_a_card_that_nothing_fits_is_told_so(cli):
     shown = cli("plan", "reverse-text", "--model", config_only(WIDE), "--gpu-gb", 2).out
     assert "No change of these settings makes it fit" in shown

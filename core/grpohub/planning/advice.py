@@ -41,6 +41,7 @@ def advise(planner: Planner) -> Advice:
     changes = [
         Change(setting, value, cost, current.total - planner.estimate({setting: value}).total)
         for setting, value, cost in candidates
+        if _is_allowed(planner, {setting: value})
     ]
     changes = [change for change in changes if change.saved >= SMALLEST_SAVING * current.total]
     changes.sort(key=lambda change: -change.saved)
@@ -81,15 +82,26 @@ def _fewest_changes(planner: Planner, candidates: Changes) -> Changes:
         if best.fits:
             break
         # A change that saves nothing yet is kept, because it may once another phase is the peak.
-        trial = planner.estimate(chosen | {setting: value})
-        if _shortfall(trial) <= _shortfall(best):
+        more = chosen | {setting: value}
+        trial = planner.estimate(more)
+        if _is_allowed(planner, more) and _shortfall(trial) <= _shortfall(best):
             chosen[setting] = value
             best = trial
     for setting in reversed(list(chosen)):
         others = {key: value for key, value in chosen.items() if key != setting}
-        if _shortfall(planner.estimate(others)) <= _shortfall(best):
+        is_needless = _shortfall(planner.estimate(others)) <= _shortfall(best)
+        if is_needless and _is_allowed(planner, others):
             chosen = others
     return chosen
+
+
+def _is_allowed(planner: Planner, changes: Changes) -> bool:
+    """Whether a run accepts these changes. NF4 needs an adapter and the local sampler."""
+    if "quantization" not in changes:
+        return True
+    settings = planner.settings
+    has_adapter = changes.get("lora.rank", settings.lora.rank) > 0
+    return has_adapter and changes.get("sampling.backend", settings.sampling.backend) == "local"
 
 
 def _shortfall(estimate: Estimate) -> float:
@@ -112,7 +124,7 @@ def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any,
             yield "lora.rank", default_rank, "An adapter trains in place of all weights."
     elif settings.lora.rank > default_rank and planner.models.adapter is None:
         yield "lora.rank", default_rank, "The adapter is smaller."
-    if settings.quantization == "none" and (settings.lora.rank or not planner.models.adapter):
+    if settings.quantization == "none" and not planner.is_plugin:
         yield "quantization", "nf4", "The frozen linear weights are rounded to 4 bits (QLoRA)."
     if settings.kl.weight:
         yield "kl.weight", 0, "There is no KL penalty."

@@ -193,7 +193,7 @@ def _training_parts(trainer: TrainerPass, weights: WeightBytes, checkpointing: b
 
 def _sampler_copy(model: ModelShape, weights: WeightBytes, hardware: Hardware) -> float:
     """What `Snapshot` holds besides the frozen weights that it shares with the trainer."""
-    unties_head = model.is_tied and not weights.frozen and hardware.compute_bytes != FLOAT32
+    unties_head = model.is_tied and weights.head_trains and hardware.compute_bytes != FLOAT32
     rounded_head = unties_head * model.head_elements * hardware.compute_bytes
     return weights.inference_copy + rounded_head + weights.packed
 

@@ -9,7 +9,7 @@ from grpohub.api.errors import UsageError, blame
 from grpohub.policy.source import Source
 
 
-def build_meta_model(source: Source, with_images: bool = False) -> Any:
+def build_meta_model(source: Source) -> Any:
     """The source's base model without weights. Of a model on the hub, only the config is read."""
     if source.factory is not None:
         with (
@@ -19,12 +19,8 @@ def build_meta_model(source: Source, with_images: bool = False) -> Any:
             return source.factory()[0]
     try:
         config = transformers.AutoConfig.from_pretrained(source.base, trust_remote_code=False)
-        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        auto_class: Any = transformers.AutoModelForImageTextToText
-        if not with_images and (is_causal or not config.sub_configs):
-            auto_class = transformers.AutoModelForCausalLM
         with torch.device("meta"):
-            return auto_class.from_config(config, trust_remote_code=False)
+            return _auto_class(config).from_config(config, trust_remote_code=False)
     except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UsageError(
@@ -32,3 +28,13 @@ def build_meta_model(source: Source, with_images: bool = False) -> Any:
             "causal language model on the Hugging Face hub, a folder with its config.json, a run "
             "folder, or a model in `grpohub list`."
         ) from error
+
+
+def _auto_class(config: Any) -> Any:
+    """The class that holds the whole checkpoint, with any vision or audio tower."""
+    has_language_model = config.get_text_config() is not config
+    if not (
+        has_language_model and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    ):
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText

@@ -32,6 +32,8 @@ class Planner:
     """The environments that are trained on."""
     notes: Sequence[str]
     """What the estimate had to assume or leave out."""
+    is_plugin: bool = False
+    """Whether a model plugin builds the policy's layers, which then cannot be quantized."""
 
     @property
     def settings(self) -> Settings:
@@ -57,10 +59,11 @@ def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = 
     hardware = find_hardware(mix.settings, gpu_gb)
     source = source or find_source(mix.plans[0], mix.settings.model)[0]
     lora = lora_settings(mix.plans[0], source)
-    if mix.settings.quantization == "nf4" and not lora.rank:
+    is_local = mix.settings.sampling.backend == "local"
+    if mix.settings.quantization == "nf4" and not (lora.rank and is_local):
         raise UsageError(
-            "quantization = nf4 is for frozen weights, and lora.rank = 0 freezes none; "
-            "set lora.rank above 0, or quantization = none."
+            "quantization = nf4 needs an adapter and the local sampler; set lora.rank above 0 and "
+            "sampling.backend = local, or --set quantization=none."
         )
     policy = read_shape(build_meta_model(source))
     trained = [plan for plan, weight in zip(mix.plans, mix.weights, strict=True) if weight]
@@ -79,7 +82,8 @@ def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = 
         notes.append(
             "No tokenizer was found, so the prompts' tokens are estimated from their bytes."
         )
-    return Planner(Models(policy, adapter, teacher_shapes, judges), hardware, envs, notes)
+    models = Models(policy, adapter, teacher_shapes, judges)
+    return Planner(models, hardware, envs, notes, is_plugin=source.factory is not None)
 
 
 def _local_judges(plans: Sequence[Plan]) -> tuple[tuple[Judge, ...], list[str]]:
@@ -92,9 +96,9 @@ def _local_judges(plans: Sequence[Plan]) -> tuple[tuple[Judge, ...], list[str]]:
     }
     judges = []
     notes = []
-    for name, with_images, device in sorted(named - {None}):
+    for name, device in sorted(named - {None}):
         try:
-            model = build_meta_model(Source(name), with_images)
+            model = build_meta_model(Source(name))
         except UsageError:
             notes.append(f"The judge {name} is not counted, because its config could not be read.")
         else:

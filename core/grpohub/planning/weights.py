@@ -67,33 +67,30 @@ def weight_bytes(
         saved = saved or SavedAdapter()
         whole = [w for w in _with_head(model) if _is_in(w.module, saved.whole_modules)]
         adapters = {w: _adapter_elements(w, settings.lora.rank, saved) for w in adapted}
-        frozen = sum(
-            w.elements * (NF4_BYTES if is_nf4 and w.is_linear else compute) for w in model.weights
-        )
+        quantized = sum(w.elements for w in model.weights if is_nf4 and w.is_linear and w.is_text)
+        frozen = NF4_BYTES * quantized + compute * (model.parameters - quantized)
     else:
-        whole = list(model.weights)
+        whole = [weight for weight in model.weights if weight.is_text]
         adapters = {}
-        frozen = 0
+        # A vision tower is loaded in float32 with the rest, and does not train.
+        frozen = FLOAT32 * sum(w.elements for w in model.weights if not w.is_text)
 
     in_adapters = sum(adapters.values())
     trainable = in_adapters + sum(w.elements for w in whole)
-    # Text gives a vision tower no gradient, and so the optimizer keeps no state for it.
-    with_gradient = in_adapters + sum(w.elements for w in whole if w.is_text)
     under_muon = 0
     if settings.optimizer.name == "muon":
         under_muon += sum(count for w, count in adapters.items() if not w.is_vocabulary)
-        matrices = (w for w in whole if len(w.shape) == 2 and w.is_text and not w.is_vocabulary)
+        matrices = (w for w in whole if len(w.shape) == 2 and not w.is_vocabulary)
         under_muon += sum(w.elements for w in matrices)
     untied_head = model.head is not None and model.head in whole and not model.is_tied
-    rounded = in_adapters + sum(w.elements for w in whole if w.is_linear)
-    rounded += untied_head * model.head_elements
-    autocast = in_adapters + sum(w.elements for w in whole if w.is_linear and w.is_text)
+    autocast = in_adapters + sum(w.elements for w in whole if w.is_linear)
+    rounded = autocast + untied_head * model.head_elements
     largest_linear = max((w.elements for w in model.weights if w.is_linear), default=0)
     return WeightBytes(
         frozen=frozen,
         trainable=FLOAT32 * trainable,
-        gradients=FLOAT32 * with_gradient,
-        optimizer=FLOAT32 * (2 * with_gradient - under_muon),
+        gradients=FLOAT32 * trainable,
+        optimizer=FLOAT32 * (2 * trainable - under_muon),
         inference_copy=compute * rounded + FLOAT32 * (trainable - rounded),
         autocast_copies=0 if compute == FLOAT32 else compute * autocast,
         merged_experts=compute * sum(w.elements for w in adapted if w.is_experts),
