@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from grpohub.api.isolation import isolated
     from grpohub.api.lines import read_jsonl, read_lines
     from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward, tool
+    from grpohub.api.sandbox import Sandbox
     from grpohub.api.tool_env import ToolEnv, ToolError
     from grpohub.api.trl import from_trl
     from grpohub.api.values import Episode, LazyTasks, Task
@@ -31,6 +32,7 @@ __all__ = [
     "LossBatch",
     "Reward",
     "RunError",
+    "Sandbox",
     "SingleTurnEnv",
     "Task",
     "ToolEnv",
@@ -66,6 +68,7 @@ _HOMES = (
     "api.env",
     "api.tool_env",
     "api.isolation",
+    "api.sandbox",
     "api.lines",
     "api.trl",
     "hub.parts",
