@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import grpohub as gh
+from processes import survivors
 
 MOODY = """
 import ctypes, os, grpohub as gh
@@ -111,3 +112,30 @@ threading.Thread(target=nap, args=(500,), daemon=True).start()
 time.sleep(0.2)
 """
     assert subprocess.run([sys.executable, "-c", script], timeout=60).returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, a worker polls for its parent")
+def test_a_worker_that_holds_the_gil_and_its_subprocess_die_with_a_killed_run():
+    script = """
+import ctypes, os, subprocess, grpohub as gh
+
+def hold_the_gil():
+    sleeper = subprocess.Popen(["sleep", "60"])
+    print(os.getpid(), sleeper.pid, flush=True)
+    ctypes.PyDLL(None).sleep(60)
+
+gh.isolated(hold_the_gil, timeout=600)()
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as run:
+        workers = [psutil.Process(int(pid)) for pid in run.stdout.readline().split()]
+        run.kill()
+    assert len(workers) == 2
+    assert survivors(workers) == []
+
+
+def test_a_worker_outlives_the_thread_that_started_it():
+    where = gh.isolated(os.getpid)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(where).result()
+    assert where() == first

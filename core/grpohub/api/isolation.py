@@ -10,6 +10,7 @@ import os
 import pickle
 import queue
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -33,9 +34,11 @@ def isolated(
     """The function, run in worker processes that are killed when a call overruns.
 
     A call raises `TimeoutError` after `timeout` seconds, `MemoryError` past `memory` bytes (on
-    Linux), and `ChildProcessError` if its worker crashes. The next call gets a new worker. It
-    contains faults, not malice: a worker has the user's rights. Its attribute `concurrency` is the
-    number of workers.
+    Linux), and `ChildProcessError` if its worker crashes. The next call gets a new worker. Its
+    attribute `concurrency` is the number of workers.
+
+    It is no sandbox: a worker has the user's rights, and keeps its state from call to call. Run a
+    model's code in `Sandbox`.
     """
     if not timeout > 0 or not (memory is None or memory >= 2**20):
         raise UsageError(
@@ -130,7 +133,7 @@ class _Worker:
             raise UsageError(
                 f"what is isolated must be picklable, with all that it refers to: {error}"
             ) from error
-        arguments = (payload, self._memory, os.getpid())
+        arguments = (payload, self._memory, os.getpid(), _parent_pipe(os.getpid()))
         self._pool = loky.ProcessPoolExecutor(1, initializer=_load, initargs=arguments)
         self._started = self._pool.submit(_raise_load_error)
         _pools().add(self._pool)
@@ -149,17 +152,27 @@ def _pools() -> weakref.WeakSet[Any]:
     return pools
 
 
+@functools.cache
+def _parent_pipe(parent: int) -> str:
+    """The path on Linux of a pipe that stays open until this process ends, however it ends."""
+    reader, _ = os.pipe()
+    return f"/proc/{parent}/fd/{reader}"
+
+
 # What follows runs in the worker.
 
 _loaded: Any = None
 """The function, or the error that building it raised."""
 
 
-def _load(payload: bytes, memory: int | None, parent: int) -> None:
+def _load(payload: bytes, memory: int | None, parent: int, parent_pipe: str) -> None:
     global _loaded
     import psutil
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # the thread below is the fallback
+            _kill_when_closed(parent_pipe)
     threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
     try:
         _loaded = pickle.loads(payload)()
@@ -168,6 +181,20 @@ def _load(payload: bytes, memory: int | None, parent: int) -> None:
     if memory is not None and hasattr(process := psutil.Process(), "rlimit"):
         with contextlib.suppress(ValueError, psutil.AccessDenied):  # a lower limit holds already
             process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + memory,) * 2)
+
+
+def _kill_when_closed(pipe: str) -> None:
+    """Have the kernel kill this worker and its subprocesses when the pipe's writer is gone.
+
+    That needs no GIL. PR_SET_PDEATHSIG would fire as soon as the thread that started us ends.
+    """
+    import fcntl
+
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    os.setpgid(0, 0)
+    fcntl.fcntl(reader, fcntl.F_SETOWN, -os.getpid())
+    fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _exit_with_parent(parent: int) -> None:
