@@ -9,6 +9,8 @@ from grpohub_dataset.templates import placeholders
 QUESTION_COLUMNS = ("question", "problem")
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
 CONTEXT_COLUMNS = ("input", "context", "system", "system_prompt")
+SOLUTION_COLUMNS = {"entry_point": "canonical_solution", "test_list": "code"}
+"""A column that marks HumanEval's or MBPP's layout, and the column of its solutions."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class ColumnNames:
         names = list(names)
         prompt, in_template = self._find_prompt(names)
         answer = find_field(self.answer, names)
+        if answer is None and self.answer == "answer":
+            answer = _solution(names)
         id_column = find_column("id", names)
         prompt_columns = {field.column for field in (prompt, *in_template.values()) if field}
         only_prompts = self.answer == "answer" and set(names) <= {*prompt_columns, id_column}
@@ -99,6 +103,14 @@ def _stand_in(names: list[str]) -> Field | None:
     return None
 
 
+def _solution(names: list[str]) -> Field | None:
+    """The answer's column in a file of programming problems."""
+    for mark, solution in SOLUTION_COLUMNS.items():
+        if find_column(mark, names) and (column := find_column(solution, names)):
+            return Field(column)
+    return None
+
+
 def _layout_hint(names: list[str]) -> str:
     """The settings for a well-known layout that has these columns."""
     present = set(map(folded, names))
@@ -109,6 +121,8 @@ def _layout_hint(names: list[str]) -> str:
             ". For Alpaca's layout: --set 'env.prompt={instruction}\\n\\n{input}' "
             "--set env.answer=output"
         )
+    if {"text", "test_list"} <= present:
+        return ". For MBPP's layout: --set 'env.prompt={text}\\n{test_list.0}'"
     if "prompt" in present and (chats := present.intersection(CONVERSATION_COLUMNS)):
         return f". To take a conversation's last turn as the answer: --set env.prompt={min(chats)}"
     return ""

@@ -21,4 +21,5 @@ def grpohub_rewards() -> dict[str, str]:
         "regex": "grpohub_rewards.patterns:Regex",
         "repetition": "grpohub_rewards.style:repetition",
         "similarity": "grpohub_rewards.matching:similarity",
+        "unit-tests": "grpohub_rewards.unit_tests:UnitTests",
     }
