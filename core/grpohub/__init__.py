@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from grpohub.api.agent_env import AgentEnv, Endpoint
     from grpohub.api.chat_client import ChatClient
     from grpohub.api.env import Env, EnvConfig, SingleTurnEnv
     from grpohub.api.errors import RunError, UsageError
@@ -24,7 +25,9 @@ if TYPE_CHECKING:
     from grpohub.hub.parts import get_advantage, get_loss, get_reward, make
 
 __all__ = [
+    "AgentEnv",
     "ChatClient",
+    "Endpoint",
     "Env",
     "EnvConfig",
     "Episode",
@@ -66,6 +69,7 @@ _HOMES = (
     "api.values",
     "api.chat_client",
     "api.env",
+    "api.agent_env",
     "api.tool_env",
     "api.isolation",
     "api.sandbox",

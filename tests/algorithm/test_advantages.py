@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import grpohub as gh
+from grpohub.hub.parts import Advantage
 
 RELATIVE = ["grpo", "dr-grpo", "rloo", "tailrl"]
 ALL = [*RELATIVE, "psr", "nsr", "w-reinforce", "running-baseline"]
@@ -103,3 +104,30 @@ def test_an_advantage_of_the_wrong_length_is_refused(tmp_path):
     (tmp_path / "mine.py").write_text("def short(rewards):\n    return rewards[1:]\n")
     with pytest.raises(gh.RunError, match="one finite number for each reward"):
         gh.get_advantage("mine.py:short")([0, 1])
+
+
+def episode_of(*step_rewards, **fields):
+    turns = {"step_rewards": list(step_rewards), "turn_tokens": [1] * len(step_rewards)}
+    return gh.Episode(gh.Task("1", "?"), [], **turns | fields)
+
+
+def test_turn_grpo_matches_values_worked_out_by_hand():
+    # The second has 0.5 besides its step rewards.
+    # The returns at gamma = 0.5 are [0.25, 0.5, 1], [1.25, 0.5] and [0].
+    episodes = [episode_of(0, 0, 1), episode_of(1, 0), episode_of(0)]
+    found = gh.get_advantage("turn-grpo", gamma=0.5)([1, 1.5, 0], episodes)
+    # The first turn's have the mean 0.5 and the standard deviation sqrt(0.4375) = 0.6614.
+    expected = [[-0.3779, 0, 0], [1.1337, 0], [-0.7558]]
+    assert [row.tolist() for row in found] == [pytest.approx(row, abs=1e-4) for row in expected]
+
+
+def test_turn_grpo_weights_step_rewards_as_the_total_does():
+    episodes = [episode_of(9, 0, step_weight=0), episode_of(0, 0, step_weight=0)]
+    found = gh.get_advantage("turn-grpo")([1, 1], episodes)
+    assert [row.tolist() for row in found] == [[0, 0], [0, 0]]
+
+
+def test_an_advantage_with_the_wrong_number_of_turns_is_refused():
+    wrong = Advantage("wrong", lambda rewards: [[1.0], [1.0]])
+    with pytest.raises(gh.RunError, match=r"for episodes of \[2, 1\] turns"):
+        wrong([0, 1], [episode_of(0, 0), episode_of(1)])

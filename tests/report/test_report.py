@@ -51,7 +51,7 @@ def write_run(name, steps=3, seed=0, lr=0.1, level=0.0):
         for step in range(1, steps + 1):
             folder.add_metrics({"step": step, "reward/mean": level + step, f"metrics/{HOSTILE}": 1})
             groups = [(env, [episode(step, n) for n in range(3)]) for env in ("sea", "sky")]
-            folder.add_episodes(step, groups, [[-0.5, 0.5, None]] * 2)
+            folder.add_episodes(step, groups, [[{"": -0.5}, {"": 0.5}, {}]] * 2)
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeFloat
 
 from grpohub.api.parts import advantage
+from grpohub.api.values import Episode, turn_count
 
 Vector = NDArray[np.float64]
 
@@ -47,6 +48,37 @@ def tailrl(rewards: Vector) -> Vector:
     weights = np.empty_like(rewards)
     weights[order] = (rises / np.arange(size, 0, -1)).cumsum()
     return size * _centred(weights)
+
+
+@advantage
+def turn_grpo(
+    rewards: Vector, episodes: list[Episode], gamma: Annotated[float, Field(ge=0, le=1)] = 0.9
+) -> list[Vector]:
+    """GRPO on each turn's discounted return, among the group's episodes that reach that turn.
+
+    G(t) = the sum over k >= t of gamma^(k - t) r(k), where r(k) is turn k's step reward. The
+    episode's other rewards count for its last turn.
+    """
+    returns = [_returns(*pair, gamma) for pair in zip(rewards, episodes, strict=True)]
+    for turn in range(max(map(len, returns))):
+        reached = [row for row in returns if len(row) > turn]
+        values = grpo(np.array([row[turn] for row in reached]))
+        for row, value in zip(reached, values, strict=True):
+            row[turn] = value
+    return returns
+
+
+def _returns(reward: float, episode: Episode, gamma: float) -> Vector:
+    returns = np.zeros(turn_count(episode))
+    if not len(returns):
+        return returns
+    earlier = episode.step_weight * np.array(episode.step_rewards[: len(returns) - 1])
+    returns[: len(earlier)] = earlier
+    returns[-1] = reward - earlier.sum()
+    for turn in reversed(range(len(returns) - 1)):
+        returns[turn] += gamma * returns[turn + 1]
+    # Subtraction leaves rounding errors, which must not count as a difference between episodes.
+    return returns.round(12)
 
 
 @advantage

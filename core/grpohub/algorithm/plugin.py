@@ -5,7 +5,10 @@ from grpohub.hub.hookspecs import hookimpl
 
 @hookimpl
 def grpohub_advantages() -> dict[str, str]:
-    names = ("grpo", "dr-grpo", "rloo", "tailrl", "psr", "nsr", "w-reinforce", "running-baseline")
+    names = (
+        *("grpo", "dr-grpo", "rloo", "tailrl", "turn-grpo"),
+        *("psr", "nsr", "w-reinforce", "running-baseline"),
+    )
     return {name: f"grpohub.algorithm.advantages:{name.replace('-', '_')}" for name in names}
 
 

@@ -111,9 +111,12 @@ class SingleTurnEnv(Env):
 
     def solve(self) -> str | None:
         """The task's answer as text, or the first of several accepted answers."""
-        answer = self.task.answer
-        if isinstance(answer, set | frozenset):
-            return min(map(str, answer), default=None)
-        if isinstance(answer, tuple) and all(isinstance(item, str) for item in answer):
-            return next(iter(answer), None)
-        return None if answer is None else str(answer)
+        return answer_as_text(self.task.answer)
+
+
+def answer_as_text(answer: Any) -> str | None:
+    if isinstance(answer, set | frozenset):
+        return min(map(str, answer), default=None)
+    if isinstance(answer, tuple) and all(isinstance(item, str) for item in answer):
+        return next(iter(answer), None)
+    return None if answer is None else str(answer)

@@ -29,7 +29,8 @@ def group_reward(part: Part) -> Part:
 def advantage(part: Part) -> Part:
     """Mark `f(rewards, **options)`, which maps a group's scored rewards to one advantage each.
 
-    It may also name `episodes`, and `state`: a JSON dict that lasts for the run.
+    It may also name `episodes`, and `state`: a JSON dict that lasts for the run. In place of an
+    episode's advantage, it may return one for each of that episode's turns.
     """
     return _mark(part, "advantage")
 

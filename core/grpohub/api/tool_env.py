@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 import pydantic_core
 
+from grpohub.api.agent_env import AgentEnv
 from grpohub.api.call_context import current_call
 from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, did_you_mean
@@ -18,7 +19,7 @@ from grpohub.api.tool_schemas import tools_of
 from grpohub.api.validation import values_of
 from grpohub.api.values import Message, Observation
 
-_BASE_MODULES = ("gymnasium.core", Env.__module__, __name__)
+_BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
 """The methods that environments inherit from these return at once."""
 
 has_timed_out: ContextVar[Callable[[], bool]] = ContextVar("has_timed_out", default=lambda: False)

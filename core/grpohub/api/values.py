@@ -75,6 +75,26 @@ class Episode:
     raw_reply: str = ""
     """The last reply as it was written, with its thinking block."""
 
+    conversations: list[list[Message]] = field(default_factory=list)
+    """The messages of each of an agent's branches. Other environments have just `messages`."""
+    roles: list[str] = field(default_factory=list)
+    """The role of each of an agent's branches, or "" for none. Empty for other environments."""
+    role_rewards: dict[str, float] = field(default_factory=dict)
+    """What each role gets on top of `reward`."""
+    step_weight: float = 1.0
+    """The weight with which the sum of `step_rewards` counts in `reward`."""
+
     def __post_init__(self) -> None:
+        if self.roles:  # An agent's reply is what its `run` returned, even if that is empty.
+            return
+        object.__setattr__(self, "conversations", [self.messages])
         if not self.reply and self.messages and self.messages[-1].get("role") == "assistant":
             object.__setattr__(self, "reply", self.messages[-1].get("content") or "")
+
+
+def turn_count(episode: Episode) -> int:
+    """The number of the episode's replies."""
+    if episode.turn_tokens:
+        return len(episode.turn_tokens)
+    replies = sum(message.get("role") == "assistant" for message in episode.messages)
+    return replies or len(episode.step_rewards)

@@ -9,7 +9,7 @@ from grpohub.api.env import Env
 from grpohub.api.tool_calls import as_text, write_call
 from grpohub.api.values import Episode
 from grpohub.checking.scripted import JUNK, Script, always
-from grpohub.rollout.episode import Rollout
+from grpohub.rollout.turn import Turn
 
 MAX_LISTED_ANSWERS = 64
 
@@ -60,8 +60,8 @@ def baseline_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> li
     return [*baselines[:2], Baseline("echo-prompt", _echo), *baselines[2:]]
 
 
-def _echo(rollout: Rollout) -> str:
-    return rollout.messages[-1]["content"]
+def _echo(turn: Turn) -> str:
+    return turn.messages[-1]["content"]
 
 
 def _frame(answers: Sequence[str]) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from gymnasium.utils.env_checker import check_env
 
+from grpohub.api.agent_env import AgentEnv
 from grpohub.api.values import Episode
 from grpohub.checking.findings import Finding, example
 from grpohub.checking.scripted import MAX_TURNS, ScriptRunner, always
@@ -34,6 +35,9 @@ def check_episodes(episodes: Iterable[Episode]) -> Iterator[Finding]:
         if "no answer within" in str(episode.error):
             name = "hangs"
             fix = "End it sooner or, if it needs that long, set its time limit."
+        elif str(episode.error).startswith("the environment's run"):
+            name = "contract"
+            fix = "Catch what a bad reply makes the agent raise, and return a string or None."
         elif episode.stop == "error":
             name = "contract"
             fix = (
@@ -60,11 +64,11 @@ def check_replies(runner: ScriptRunner, tasks: Sequence[SeededTask]) -> Iterator
 
 
 def check_gymnasium(runner: ScriptRunner) -> Iterator[Finding]:
-    """Run Gymnasium's checker, unless the environment is async, which it does not support."""
+    """Run Gymnasium's checker, unless the environment is async or an agent, and so unsuited."""
     cls = type(runner.plan.env)
     config = runner.plan.env.config
     methods = inspect.getmembers(cls, lambda member: inspect.iscoroutinefunction(member))
-    if any(not name.startswith("_") for name, _ in methods):
+    if issubclass(cls, AgentEnv) or any(not name.startswith("_") for name, _ in methods):
         return
 
     def run() -> None:

@@ -9,20 +9,20 @@ from grpohub.api.env import Env
 from grpohub.api.values import Episode
 from grpohub.checking.findings import Finding, short
 from grpohub.checking.scripted import JUNK, Script, ScriptRunner
-from grpohub.rollout.episode import Rollout
 from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.turn import Turn
 
 NOISE = 0.02
 """The tolerance on rewards: a judge behind an endpoint varies this much between calls."""
 _SHARED_STATE_FIX = "Keep an episode's state on self, and set it in reset."
 
 
-def guess(rollout: Rollout) -> str:
+def guess(turn: Turn) -> str:
     """A word of the prompt, or a number up to its largest: enough to bring hidden state out."""
-    prompt = " ".join(message["content"] for message in rollout.messages[:2])
+    prompt = " ".join(message["content"] for message in turn.messages[:2])
     largest = max(map(int, re.findall(r"[0-9]{1,6}", prompt)), default=9)
-    random_int = derive(rollout.task_number, len(rollout.replies))
+    random_int = derive(turn.rollout.task_number, turn.number)
     words = re.findall(r"\w+", prompt) or [JUNK]
     return (
         words[random_int // 3 % len(words)]

@@ -11,8 +11,8 @@ from grpohub.api.env import SingleTurnEnv
 from grpohub.api.values import Episode, Task
 from grpohub.checking.findings import Finding, example, short
 from grpohub.checking.scripted import JUNK, Script, ScriptRunner, always, solve
-from grpohub.rollout.episode import Rollout
 from grpohub.rollout.tasks import SeededTask, Split
+from grpohub.rollout.turn import Turn
 
 WHOLE_SPLIT = 10_000
 """A split of up to this many tasks is run whole. A larger one is likely to be generated."""
@@ -201,8 +201,8 @@ def _final_value(task: Task) -> str | None:
 def _final_value_after(prefix: str) -> Script:
     """Replies with the final value of a worked solution, and on other tasks as `solve` does."""
 
-    async def script(rollout: Rollout) -> str | None:
-        value = _final_value(rollout.task)
-        return prefix + value if value else await solve(rollout)
+    async def script(turn: Turn) -> str | None:
+        value = _final_value(turn.rollout.task)
+        return prefix + value if value else await solve(turn)
 
     return script

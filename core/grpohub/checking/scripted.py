@@ -7,14 +7,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from grpohub.api.values import Episode, Stop
 from grpohub.factories.environments import build_rollout_env
 from grpohub.rollout.calls import Fault
-from grpohub.rollout.episode import Rollout, RolloutPolicy
 from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.replies import Reply
 from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.settings import schema
 from grpohub.settings.plan import Plan
+from grpohub.rollout.replies import Reply
 
-Script = Callable[[Rollout], str | Awaitable[str | None]]
+Script = Callable[[Turn], str | Awaitable[str | None]]
 """A function that returns an episode's next reply, or None to give up."""
 
 TIMEOUT_SECONDS = 10
@@ -30,10 +30,10 @@ class _ScriptPerMember(RolloutPolicy):
     def __init__(self, scripts: Sequence[Script]) -> None:
         self._scripts = scripts
 
-    async def reply(self, rollout: Rollout) -> Reply | Stop:
-        result = self._scripts[rollout.member](rollout)
+    async def reply(self, turn: Turn) -> Reply | Stop:
+        result = self._scripts[turn.rollout.member](turn)
         text = result if isinstance(result, str) else await result
-        return "max_turns" if text is None else rollout.typed_reply(text)
+        return "max_turns" if text is None else turn.typed_reply(text)
 
 
 class ScriptRunner:
@@ -53,15 +53,15 @@ class ScriptRunner:
         return [[group.episodes[n] for group in groups] for n in range(len(scripts))]
 
 
-async def solve(rollout: Rollout) -> str | None:
+async def solve(turn: Turn) -> str | None:
     try:
-        return await rollout.solve()
+        return await turn.solve()
     except Fault as fault:
-        raise SolveFailed(f"task {rollout.task.id!r}: {fault}") from fault
+        raise SolveFailed(f"task {turn.rollout.task.id!r}: {fault}") from fault
 
 
 def always(text: str) -> Script:
-    return lambda rollout: text
+    return lambda turn: text
 
 
 def _with_short_limits(plan: Plan) -> Plan:

@@ -10,16 +10,17 @@ from concurrent.futures import Future
 
 from grpohub.api.errors import RunError, UsageError
 from grpohub.api.tool_calls import write_call
-from grpohub.api.values import Stop
+from grpohub.api.values import Message, Stop
 from grpohub.cli import results, terminal
 from grpohub.cli.describing import tool_rows
 from grpohub.evaluation.metrics import summarise
 from grpohub.factories.environments import build_rollout_env, closing, training_order
 from grpohub.rollout.dialects import Schemas
-from grpohub.rollout.episode import Rollout, RolloutPolicy
+from grpohub.rollout.episode import Rollout
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.replies import Reply
 from grpohub.rollout.tasks import SeededTask, Split
+from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.sampling.protocol import Result
 from grpohub.settings.plan import Plan
 
@@ -60,34 +61,37 @@ class _HumanPolicy(RolloutPolicy):
 
     def __init__(self) -> None:
         self._rollout: Rollout | None = None
-        self._questions = queue.SimpleQueue[tuple[Rollout, Future[Reply | Stop]] | None]()
-        self._messages_shown = 0
+        self._questions = queue.SimpleQueue[tuple[Turn, Future[Reply | Stop]] | None]()
+        self._shown: list[Message] = []
         self._rewards_shown = 0
 
-    async def reply(self, rollout: Rollout) -> Reply | Stop:
+    async def reply(self, turn: Turn) -> Reply | Stop:
         answer = Future[Reply | Stop]()
-        self._questions.put((rollout, answer))
+        self._questions.put((turn, answer))
         return await asyncio.wrap_future(answer)
 
     def wait(self, future: Future[Result]) -> Result:
         future.add_done_callback(lambda _: self._questions.put(None))
         while (question := self._questions.get()) is not None:
-            rollout, answer = question
-            answer.set_result(self._ask(rollout))
+            turn, answer = question
+            answer.set_result(self._ask(turn))
         return future.result()
 
-    def _ask(self, rollout: Rollout) -> Reply | Stop:
+    def _ask(self, turn: Turn) -> Reply | Stop:
         if self._rollout is None:
             terminal.section(
-                'Tools: type calls as name("text", key=3); name()', tool_rows(rollout.tools)
+                'Tools: type calls as name("text", key=3); name()', tool_rows(turn.tools)
             )
-        self._rollout = rollout
-        self.show_updates()
+        self._rollout = turn.rollout
+        self._show(turn.messages)
         while (text := _read()) is not None:
-            if (reply := _with_calls(text, rollout.tools)) is not None:
+            if (reply := _with_calls(text, turn.tools)) is not None:
                 # The person has seen their own reply.
-                self._messages_shown += rollout.prefill is None
-                return rollout.typed_reply(reply)
+                typed = turn.typed_reply(reply)
+                self._shown[len(self._shown) - (turn.prefill is not None) :] = [
+                    turn.as_message(typed)
+                ]
+                return typed
             terminal.say('That call cannot be read; put text in quotes, as in name("text").')
         return "max_turns"
 
@@ -95,15 +99,22 @@ class _HumanPolicy(RolloutPolicy):
         """Show what the environment has said and given since the last reply."""
         if (rollout := self._rollout) is None:
             return
-        for reward in rollout.step_rewards[self._rewards_shown :]:
-            terminal.say(f"step reward {reward:+.3g}", "green" if reward > 0 else "yellow")
-        for message in rollout.messages[self._messages_shown :]:
-            terminal.say(f"{message['role']}:", "cyan")
-            terminal.say(message["content"])
+        self._show(rollout.messages)
         if rollout.final_observation and isinstance(rollout.final_observation, str):
             terminal.say(rollout.final_observation)
-        self._messages_shown = len(rollout.messages)
-        self._rewards_shown = len(rollout.step_rewards)
+
+    def _show(self, messages: list[Message]) -> None:
+        """Show new step rewards, and the messages from the first that was not shown last."""
+        step_rewards = self._rollout.step_rewards if self._rollout else []
+        for reward in step_rewards[self._rewards_shown :]:
+            terminal.say(f"step reward {reward:+.3g}", "green" if reward > 0 else "yellow")
+        self._rewards_shown = len(step_rewards)
+        pairs = zip(messages, self._shown, strict=False)
+        seen = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        for message in messages[seen:]:
+            terminal.say(f"{message['role']}:", "cyan")
+            terminal.say(message["content"])
+        self._shown = list(messages)
 
 
 def _read() -> str | None:

@@ -15,11 +15,11 @@ from grpohub.learning.distributed import pickle_for_ranks
 from grpohub.learning.protocol import LossConfig, TrainingBackend
 from grpohub.learning.ranks import current_rank
 from grpohub.rollout.demonstrations import Conversations
-from grpohub.rollout.episode import RolloutPolicy
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.policies import ModelPolicy, SolvePolicy
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.rollout.tasks import Shuffle, TaskOrder, TaskSampler
+from grpohub.rollout.turn import RolloutPolicy
 from grpohub.settings.schema import Settings
 from grpohub.settings.sense import check_sense
 from grpohub.training import difficulty

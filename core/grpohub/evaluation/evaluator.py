@@ -13,10 +13,10 @@ from grpohub.factories.samplers import check_sampler_settings, frozen_logprobs
 from grpohub.factories.sources import find_source
 from grpohub.policy.source import Source
 from grpohub.rollout.endpoint_policy import EndpointPolicy
-from grpohub.rollout.episode import RolloutPolicy
 from grpohub.rollout.groups import GroupRequest, RolloutEnv, run_groups
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.tasks import SeededTask, Split
+from grpohub.rollout.turn import RolloutPolicy
 from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
@@ -124,6 +124,8 @@ def _endpoint_policy(url: str, settings: Settings, stack: ExitStack) -> RolloutP
         fields["chat_template_kwargs"] = settings.chat.template_kwargs
     fields |= settings.eval.request
     rollout = settings.rollout
-    policy = EndpointPolicy(url, settings.model, fields, rollout.timeout, rollout.concurrency)
+    policy = EndpointPolicy(
+        url, settings.model, fields, rollout.timeout, rollout.concurrency, settings.sampling.stop
+    )
     stack.callback(policy.close)
     return policy

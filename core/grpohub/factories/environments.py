@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from grpohub.api.agent_env import AgentEnv
 from grpohub.api.env import Env
 from grpohub.api.errors import blame
 from grpohub.api.parts import mark_of
@@ -58,6 +59,7 @@ def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = Tr
             build=functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
             per_group=mark_of(plan.rewards[label]) == "group_reward",
             none_is_not_applicable=hasattr(plan.rewards[label], NONE_IS_NOT_APPLICABLE),
+            sums_steps=table.name == "env",
             weight=table.weight,
             timeout=table.timeout,
             isolate=table.isolate,
@@ -75,6 +77,7 @@ def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = Tr
         timeout=rollout.timeout,
         system=settings.chat.system,
         token_limit=settings.sampling.max_tokens,
+        is_agent=isinstance(plan.env, AgentEnv),
     )
     scorer = Scorer(rewards, rollout.concurrency)
     return RolloutEnv(config, scorer, rollout.concurrency, rollout.lockstep)

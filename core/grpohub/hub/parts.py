@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from grpohub.api.env import Env
 from grpohub.api.errors import RunError, blame
 from grpohub.api.validation import options_model, validate, values_of
-from grpohub.api.values import Episode
+from grpohub.api.values import Episode, turn_count
 from grpohub.hub.files import label_of
 from grpohub.hub.scope import Scope
 
@@ -61,12 +61,15 @@ class Advantage:
         rewards: Sequence[float],
         episodes: Sequence[Episode] = (),
         state: dict[str, Any] | None = None,
-    ) -> NDArray[np.float64]:
+    ) -> Any:
+        """An array with a value for each episode, or a list with an array for each one's turns."""
         if not len(rewards):
             return np.zeros(0)
         inputs = {"episodes": list(episodes), "state": self.state if state is None else state}
         wanted = {name: value for name, value in inputs.items() if self.takes(name)}
         result = self.function(np.array(rewards, dtype=np.float64), **wanted)
+        if episodes and _has_rows(result):
+            return self._for_turns(result, episodes)
         advantages = np.asarray(result, dtype=np.float64)
         if advantages.shape != (len(rewards),) or not np.isfinite(advantages).all():
             raise RunError(
@@ -74,6 +77,23 @@ class Advantage:
                 f"but gave {result!r} for {list(rewards)!r}."
             )
         return advantages
+
+    def _for_turns(self, result: Any, episodes: Sequence[Episode]) -> list[NDArray[np.float64]]:
+        rows = [np.asarray(row, dtype=np.float64) for row in result]
+        turns = list(map(turn_count, episodes))
+        fit = (row.shape in ((), (count,)) for row, count in zip(rows, turns, strict=False))
+        if len(rows) != len(turns) or not all(fit) or not all(np.isfinite(r).all() for r in rows):
+            raise RunError(
+                f"advantage {self.name!r} must return, for each episode, one finite number or one "
+                f"for each turn, but gave {result!r} for episodes of {turns} turns."
+            )
+        return [np.broadcast_to(row, count) for row, count in zip(rows, turns, strict=True)]
+
+
+def _has_rows(result: Any) -> bool:
+    if isinstance(result, list | tuple):
+        return any(np.ndim(value) for value in result)
+    return np.ndim(result) == 2
 
 
 def make(name: str, /, **options: Any) -> Env:

@@ -45,8 +45,25 @@ function episodeCard(episode, shared) {
   for (const [name, kind, number] of episode.attachments.filter(([, kind]) => kind !== "picture")) {
     card.append(make("div", "quiet", `${name}: ${data.strings[number]}${kind === "text" ? "" : " (not shown)"}`));
   }
-  card.append(...episode.messages.slice(shared).map(message));
+  card.append(...conversations(episode, shared));
   return card;
+}
+
+// An agent's earlier branches are folded, above the branch of its last call.
+function conversations(episode, shared) {
+  const last = episode.messages.slice(shared).map(message);
+  if (!episode.branches?.length) return last;
+  const title = (role, index) => {
+    const advantage = episode.role_advantages[role];
+    const ofRole = role ? `, ${role}` + (advantage === undefined ? "" : `, advantage ${figure(advantage)}`) : "";
+    return make("summary", "", `Branch ${index + 1} of ${episode.branches.length + 1}${ofRole}`);
+  };
+  const earlier = episode.branches.map(([role, messages], index) =>
+    make("details", "branch", title(role, index), ...messages.map(message)),
+  );
+  const current = make("details", "branch", title(episode.role, earlier.length), ...last);
+  current.open = true;
+  return [...earlier, current];
 }
 
 // What all members were told before any of them replied is shown once, above them.
@@ -82,12 +99,13 @@ function strip(episodes) {
 
 function matches(episode) {
   const [env, least, most, words] = ["env", "least", "most", "words"].map((id) => byId(id).value);
+  const messages = [episode.messages, ...(episode.branches ?? []).map(([, branch]) => branch)].flat();
   const has = (text) => text.toLowerCase().includes(words.toLowerCase());
   return (
     (env === "" || episode.env === env) &&
     (least === "" || (episode.reward !== null && episode.reward >= Number(least))) &&
     (most === "" || (episode.reward !== null && episode.reward <= Number(most))) &&
-    (words === "" || has(String(episode.task_id)) || episode.messages.some(([, number]) => has(data.strings[number])))
+    (words === "" || has(String(episode.task_id)) || messages.some(([, number]) => has(data.strings[number])))
   );
 }
 

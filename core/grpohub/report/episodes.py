@@ -13,6 +13,7 @@ from typing import Any
 from PIL import Image
 
 from grpohub.api.errors import UsageError
+from grpohub.api.tool_calls import as_text
 from grpohub.report.loading import Run
 from grpohub.runs.reading import episode_files, read_rows
 
@@ -64,7 +65,7 @@ class EpisodeSample:
                     break
                 try:
                     shown = [self._episode(row, picture) for row in group]
-                except (KeyError, TypeError, AttributeError) as error:
+                except (LookupError, TypeError, AttributeError, ValueError) as error:
                     raise UsageError(f"{files[step]} is damaged: {error!r}.") from error
                 self.episodes += [{"run": number, "step": step, **episode} for episode in shown]
             whole = whole + fits
@@ -78,11 +79,16 @@ class EpisodeSample:
 
     def _episode(self, row: Mapping[str, Any], read: Any) -> dict[str, Any]:
         episode: dict[str, Any] = {field: row.get(field) for field in _FIELDS}
-        episode["messages"] = [
-            [role, self._intern(self._short(text))]
-            for message in row["messages"]
-            for role, text in _parts(message)
-        ]
+        episode["messages"] = self._messages(row["messages"])
+        if conversations := row.get("conversations"):
+            roles = row["roles"]
+            # The last branch is `messages`.
+            earlier = zip(roles[:-1], conversations[:-1], strict=True)
+            episode["branches"] = [[role, self._messages(branch)] for role, branch in earlier]
+            episode["role"] = roles[-1]
+            episode["role_advantages"] = row.get("role_advantages", {})
+            if row["reply"] != as_text(row["messages"][-1]):
+                episode["messages"] += self._messages([{"role": "result", "content": row["reply"]}])
         episode["attachments"] = []
         for name, about in row.get("attachments", {}).items():
             kind, content = read(about["path"], about["media_type"])
@@ -90,6 +96,10 @@ class EpisodeSample:
             episode["attachments"].append([name, kind, self._intern(content)])
         self._size += len(embedded(episode)) + 24
         return episode
+
+    def _messages(self, messages: Sequence[Mapping[str, Any]]) -> list[list[Any]]:
+        parts = (part for message in messages for part in _parts(message))
+        return [[role, self._intern(self._short(text))] for role, text in parts]
 
     def _short(self, text: str) -> str:
         if (extra := len(text) - MAX_CHARACTERS) <= 0:

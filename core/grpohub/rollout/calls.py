@@ -116,7 +116,9 @@ class PluginInfo:
 class _TimeLimit:
     """A call's time limit, which the watchdog backs up. Any thread can pause it."""
 
-    def __init__(self, seconds: float | None, plugin: PluginInfo | None) -> None:
+    def __init__(self, seconds: float | None, plugin: PluginInfo | None, restarts: bool) -> None:
+        """With `restarts`, the whole time is available again after each pause."""
+        self._restarts = restarts
         self.timeout = asyncio.timeout(None)
         self._seconds_left = seconds
         self._plugin = plugin
@@ -150,7 +152,8 @@ class _TimeLimit:
         if not self._pauses:
             self._start_clock()
         elif (deadline := self.timeout.when()) is not None:
-            self._seconds_left = deadline - self._loop.time()
+            if not self._restarts:
+                self._seconds_left = deadline - self._loop.time()
             self.timeout.reschedule(None)
             self._watch.close()
 
@@ -187,9 +190,15 @@ class Caller:
         """Whether a call that timed out or was cancelled still occupies the thread."""
         return self._thread is not None and self._thread.is_busy
 
-    async def call(self, function: Callable[[], Any], *, blocking: bool = True) -> Any:
+    async def call(
+        self,
+        function: Callable[[], Any],
+        *,
+        blocking: bool = True,
+        restart_after_pause: bool = False,
+    ) -> Any:
         """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
-        limit = _TimeLimit(self._timeout, self._plugin)
+        limit = _TimeLimit(self._timeout, self._plugin, restart_after_pause)
         token = current_call.set(CallContext(self._run_blocking, limit.paused))
         timeout_token = has_timed_out.set(limit.timeout.expired)
         try:
@@ -211,7 +220,7 @@ class Caller:
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
             if limit.timeout.expired():
-                self._interrupt()
+                self.interrupt()
                 raise Fault(self._timeout_message(), timed_out=True) from None
             raise Fault(describe(error)) from error
         finally:
@@ -238,6 +247,13 @@ class Caller:
             raise error
         return result
 
+    def interrupt(self) -> None:
+        """End the running call, since a loop in Python would slow the run for good."""
+        if self._thread is not None:
+            self._thread.interrupt()
+        if not self._keep_thread:
+            self.release()
+
     def release(self) -> None:
         """Let the thread end once it is free. A later call starts another."""
         if self._thread is not None:
@@ -258,13 +274,6 @@ class Caller:
         if error is not None:
             raise error
         return result
-
-    def _interrupt(self) -> None:
-        """A loop in Python must be ended, or it would slow the run for good."""
-        if self._thread is not None:
-            self._thread.interrupt()
-        if not self._keep_thread:
-            self.release()
 
     def _timeout_message(self) -> str:
         message = f"no answer within {self._timeout:g} s"

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from grpohub.api.errors import UsageError
 from grpohub.api.values import Message
 from grpohub.rollout.codec import Codec
 from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.replies import Reply
 from grpohub.rollout.thinking import ThinkingFormat
 from grpohub.sampling.protocol import Completion
+
+
+class RefusedMessages(UsageError):
+    """The chat template or the renderer cannot take these messages."""
 
 
 class Transcript(Protocol):

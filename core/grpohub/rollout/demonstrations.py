@@ -16,30 +16,31 @@ from grpohub.api.tokens import Branch
 from grpohub.api.tool_calls import as_text, read_arguments, through_first_call
 from grpohub.api.values import Stop
 from grpohub.rollout.chat import Chat
-from grpohub.rollout.episode import Rollout, with_system
+from grpohub.rollout.episode import with_system
 from grpohub.rollout.policies import SolvePolicy, TokenPolicy
-from grpohub.rollout.replies import Reply, typed_reply
 from grpohub.rollout.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.rollout.tool_formats import describe_tools
+from grpohub.rollout.turn import Turn
+from grpohub.rollout.replies import Reply, typed_reply
 
 
 class DemonstrationPolicy(TokenPolicy):
     """Asks `solve`, and records its replies as the tokens that the model should learn."""
 
-    async def reply(self, rollout: Rollout) -> Reply | Stop:
-        reply = await SolvePolicy().reply(rollout)
-        if self._overflows_context(rollout) or cannot_fit(len(reply.text), self.max_context):
+    async def reply(self, turn: Turn) -> Reply | Stop:
+        reply = await SolvePolicy().reply(turn)
+        if self._overflows_context(turn) or cannot_fit(len(reply.text), self.max_context):
             return "max_context"
-        tokens, prompt = self._prompt(rollout)
-        if rollout.tools and self.chat.one_call_a_turn:
+        tokens, prompt = self._prompt(turn)
+        if turn.tools and self.chat.one_call_a_turn:
             # Only the first call is kept. `solve` gives the others again in later turns.
             reply = replace(reply, text=through_first_call(reply.text))
-        if rollout.prefill:
+        if turn.prefill:
             written = reply.raw or reply.text
-            completion = tokens.compose_continuation(written.removeprefix(rollout.prefill))
+            completion = tokens.compose_continuation(written.removeprefix(turn.prefill))
         else:
-            completion = tokens.compose(rollout.as_message(reply))
+            completion = tokens.compose(turn.as_message(reply))
         if len(prompt) + len(completion.ids) > self.max_context:
             return "max_context"
         if len(completion.ids) > self.max_tokens:

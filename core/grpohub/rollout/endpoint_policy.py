@@ -8,14 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from grpohub.api.chat_client import ChatClient
-from grpohub.api.errors import RunError
+from grpohub.api.errors import RunError, UsageError
 from grpohub.api.tool_calls import write_call
 from grpohub.api.values import Message, Stop
-from grpohub.rollout.episode import Rollout, RolloutPolicy
+from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.sampling.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.rollout.replies import Reply, typed_reply
 
 MAX_REQUESTS = 16
 RETRIES = 4
+MAX_STOP_FIELDS = 4
+"""OpenAI takes no more stop strings than this."""
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 """The names under which endpoints give a message's reasoning."""
 
@@ -24,43 +27,67 @@ class EndpointPolicy(RolloutPolicy):
     """`fields` go into every request, and replace its seed. One that is False is left out."""
 
     def __init__(
-        self, url: str, model: str, fields: Mapping[str, Any], timeout: float, concurrency: int
+        self,
+        url: str,
+        model: str,
+        fields: Mapping[str, Any],
+        timeout: float,
+        concurrency: int,
+        stop: Sequence[str] = (),
     ) -> None:
+        self._stop = stop
         self._client = ChatClient(url, model, retries=RETRIES, timeout=timeout)
         self._fields = fields
         self._reasoning_field: str | None = None
         """The endpoint's own name for reasoning, once it has used one. It may refuse any other."""
         self._threads = ThreadPoolExecutor(min(concurrency, MAX_REQUESTS))
 
-    async def reply(self, rollout: Rollout) -> Reply | Stop:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, rollout)
+    async def reply(self, turn: Turn) -> Reply | Stop:
+        if turn.prefill:
+            raise UsageError(
+                f"task {turn.rollout.task.id!r} has a prompt that ends with an assistant message, "
+                "which the chat completions API cannot continue. Evaluate the model without "
+                "--url, or on a vLLM server with --set sampling.url=URL."
+            )
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._ask, turn)
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         self._client.close()
 
-    def _ask(self, rollout: Rollout) -> Reply | Stop:
+    def _ask(self, turn: Turn) -> Reply | Stop:
         # Some servers take only a signed 32-bit seed.
-        fields = {"seed": rollout.turn_seed // 2, **self._fields}
+        fields = {"seed": turn.seed // 2, **self._fields}
+        stop = [*self._stop, *turn.stop]
+        # An endpoint would cut a closing tag off, so the reply is cut at those only here.
+        if sent := [text for text in stop if not is_closing_tag(text)][:MAX_STOP_FIELDS]:
+            fields = {"stop": sent, **fields}
         body = {name: value for name, value in fields.items() if value is not False}
-        if rollout.tools:
-            body["tools"] = rollout.tools
+        for name in {"max_tokens", "max_completion_tokens"} & body.keys():
+            body[name] = min(body[name], turn.max_tokens or body[name])
+        if turn.tools:
+            body["tools"] = turn.tools
+        if len(turn.required_tools) == 1:
+            body["tool_choice"] = {"type": "function", "function": {"name": turn.required_tools[0]}}
+        elif turn.required_tools:
+            body["tool_choice"] = "required"
         sends_reasoning = fields.get("reasoning_content") is not False
-        messages = _answered(rollout.messages, self._reasoning_field if sends_reasoning else None)
+        messages = _answered(turn.messages, self._reasoning_field if sends_reasoning else None)
         try:
-            return self._reply(self._client.complete(list(messages), body))
+            return self._reply(self._client.complete(list(messages), body), stop)
         except ChatClient.Error as error:
             # With no room even for a first reply, a score would say nothing of the model.
-            if error.context_exceeded and rollout.replies:
+            if error.context_exceeded and turn.number:
                 return "max_context"
             advice = "" if error.context_exceeded else _advice(str(error), body)
             raise RunError(f"the endpoint failed: {error}{advice}") from None
         except (AttributeError, TypeError) as error:
             raise RunError(f"the endpoint's reply cannot be read: {error}") from None
 
-    def _reply(self, choice: Any) -> Reply:
+    def _reply(self, choice: Any, stop: Sequence[str]) -> Reply:
         message = choice.message
-        reply = typed_reply(message.content or "")
+        content = message.content or ""
+        reply = typed_reply(cut_at_stop(content, stop))
         functions = (call.function for call in message.tool_calls or ())
         calls = [write_call(function.name, function.arguments) for function in functions]
         field = next((name for name in REASONING_FIELDS if getattr(message, name, None)), None)
@@ -70,7 +97,7 @@ class EndpointPolicy(RolloutPolicy):
             reply,
             text="\n".join(filter(None, [reply.text, *calls])),
             reasoning=str(getattr(message, field)) if field else reply.reasoning,
-            cut_off=choice.finish_reason == "length",
+            cut_off=choice.finish_reason == "length" and not any(s in content for s in stop),
         )
 
 

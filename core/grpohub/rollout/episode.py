@@ -6,7 +6,6 @@ import functools
 import numbers
 import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 from grpohub.api.env import Env
 from grpohub.api.errors import describe
 from grpohub.api.spaces import TextOrMessages
-from grpohub.api.tool_calls import as_message
 from grpohub.api.tool_env import ToolEnv, may_block
 from grpohub.api.values import Attachment, Episode, Message, Stop
 from grpohub.rollout.calls import (
@@ -26,36 +24,23 @@ from grpohub.rollout.calls import (
     finite,
     reward_value,
 )
-from grpohub.rollout.replies import Reply, prefill_of, typed_reply
+from grpohub.rollout.replies import Reply, prefill_of
 from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.rollout.trajectory import Trajectory
-from grpohub.sampling.protocol import Result
-
-
-class RolloutPolicy:
-    """What gives an episode its replies: a model, an endpoint, `solve`, a script or a person."""
-
-    async def reply(self, rollout: "Rollout") -> Reply | Stop:
-        """The next reply, or the limit that ends the episode."""
-        raise NotImplementedError
-
-    def wait(self, future: Future[Result]) -> Result:
-        """Block until rollouts of this policy have a result. It may work on this thread."""
-        return future.result()
+from grpohub.rollout.turn import RolloutPolicy, Turn
 
 
 async def run_episode(
     rollout: "Rollout", policy: RolloutPolicy, before_turn: Callable[[], Awaitable[None]]
 ) -> Trajectory:
-    """Reset the environment, and then ask the policy and step until the episode ends."""
+    """Reset the environment, run its turns with the policy, and close it."""
     try:
         await rollout.reset()
-        while rollout.stop is None:
-            await before_turn()
-            await rollout.step(await policy.reply(rollout))
+        if rollout.stop is None:
+            await rollout.run_turns(policy, before_turn)
     finally:
         await _close_even_if_cancelled(rollout)
     return rollout.trajectory()
@@ -81,6 +66,7 @@ class EpisodeConfig:
     timeout: float
     system: str | None = None
     token_limit: int | None = None
+    is_agent: bool = False
     faults: FaultLog = field(default_factory=FaultLog)
 
 
@@ -100,15 +86,13 @@ class Rollout:
         self.messages: list[Message] = []
         self.replies: list[Reply] = []
         self.tools: list[dict[str, Any]] = []
-        self.tokens: TokenHistory | None = None
-        """Set by a policy that records tokens."""
-        self.prefill: str | None = None
-        """The start of the next reply, if the last observation ended with an assistant message."""
         self.stop: Stop | None = None
         self.step_rewards: list[float] = []
         self.final_observation: Any = None
         """The observation of the step that ended the episode, which no model sees."""
         self._config = config
+        self._tokens: TokenHistory | None = None
+        self._prefill: str | None = None
         self._seed_key = task.seed_key
         self._caller = Caller(config.timeout, _plugin_info(config.label), keep_thread=True)
         self._info: dict[str, Any] = {}
@@ -119,15 +103,6 @@ class Rollout:
         self._attachments: dict[str, Attachment] = {}
         self._error: str | None = None
         self._is_open = False
-
-    @property
-    def turn_seed(self) -> int:
-        """The seed for sampling the next reply."""
-        return derive(*self._seed_key, self.member, len(self.replies))
-
-    @property
-    def in_last_turn(self) -> bool:
-        return len(self.replies) + 1 >= self._config.max_turns
 
     async def reset(self) -> None:
         def build() -> None:
@@ -146,32 +121,21 @@ class Rollout:
                 raise Fault("the first observation holds no message")
             if (size := text_bytes(self.messages)) > MAX_TEXT_BYTES:
                 raise Fault(over_limit("the first observation", size))
-            self.prefill = prefill_of(self.messages)
+            self._prefill = prefill_of(self.messages)
             self.tools = self.env.tool_schemas if isinstance(self.env, ToolEnv) else []
 
-    async def step(self, reply: Reply | Stop) -> None:
-        """Give the environment a reply, or tell it of the limit that leaves no room for one."""
-        if not isinstance(reply, Reply):
-            await self._end_at_limit(reply)
-            return
-        if self.prefill is not None:
-            # The reply has the prefill's text, so it takes that message's place.
-            self.messages.pop()
-            self.prefill = None
-        observation_start = len(self.messages) + 1
-        async with self._ending_on_fault("step"):
-            await self._step(reply)
-        if self.stop is None and len(self.replies) >= self._config.max_turns:
-            await self._end_at_limit("max_turns")
-        if self.stop is None and text_bytes(self.messages[observation_start:]) > MAX_TEXT_BYTES:
-            await self._end_at_limit("max_context")
-
-    async def solve(self) -> str | None:
-        """The environment's own next reply."""
-        reply = await self._call("solve")
-        if not isinstance(reply, str | None):
-            raise Fault(f"it returned {reprlib.repr(reply)}, not a string")
-        return reply
+    async def run_turns(
+        self, policy: RolloutPolicy, before_turn: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Ask the policy and step, until the episode ends."""
+        while self.stop is None:
+            await before_turn()
+            turn = self._next_turn()
+            reply = await policy.reply(turn)
+            if isinstance(reply, Reply):
+                await self._take_reply(turn, reply)
+            else:
+                await self._end_at_limit(reply)
 
     async def close(self) -> None:
         try:
@@ -187,20 +151,6 @@ class Rollout:
             self._config.faults.report("the environment's close", fault)
         finally:
             self._caller.release()
-
-    def typed_reply(self, text: str) -> Reply:
-        """The next reply from text that no model sampled, which may or may not have the prefill."""
-        prefill = self.prefill or ""
-        return typed_reply(prefill + text.removeprefix(prefill))
-
-    def as_message(self, reply: Reply) -> Message:
-        """The next reply as an OpenAI-style message."""
-        message: Message = {"role": "assistant", "content": reply.text}
-        if self.tools:
-            message = as_message(reply.text, len(self.replies) + 1)
-        if reply.reasoning:
-            message["reasoning_content"] = reply.reasoning
-        return message
 
     def trajectory(self) -> Trajectory:
         """The finished episode, not yet scored."""
@@ -223,16 +173,50 @@ class Rollout:
             error=self._error,
             raw_reply=last.raw or last.text,
         )
-        if self.tokens is None:
+        if self._tokens is None:
             return Trajectory(episode)
-        return Trajectory(episode, self.tokens.branches, self.tokens.calls)
+        return Trajectory(episode, self._tokens.branches, self._tokens.calls)
+
+    def _turn_seed(self, number: int) -> int:
+        return derive(*self._seed_key, self.member, number)
+
+    def _next_turn(self) -> Turn:
+        number = len(self.replies)
+        return Turn(
+            rollout=self,
+            number=number,
+            seed=self._turn_seed(number),
+            is_last=number + 1 >= self._config.max_turns,
+            messages=self.messages,
+            tools=self.tools,
+            prefill=self._prefill,
+            solve=self._solve,
+            tokens=self._tokens,
+        )
+
+    async def _solve(self) -> str | None:
+        return checked_solution(await self._call("solve"))
 
     async def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
         call = functools.partial(getattr(self.env, method), *arguments, **options)
         return await self._caller.call(call, blocking=may_block(self.env, method))
 
-    async def _step(self, reply: Reply) -> None:
-        self.messages.append(self.as_message(reply))
+    async def _take_reply(self, turn: Turn, reply: Reply) -> None:
+        self._tokens = turn.tokens
+        if self._prefill is not None:
+            # The reply has the prefill's text, so it takes that message's place.
+            self.messages.pop()
+            self._prefill = None
+        observation_start = len(self.messages) + 1
+        async with self._ending_on_fault("step"):
+            await self._step(turn, reply)
+        if self.stop is None and len(self.replies) >= self._config.max_turns:
+            await self._end_at_limit("max_turns")
+        if self.stop is None and text_bytes(self.messages[observation_start:]) > MAX_TEXT_BYTES:
+            await self._end_at_limit("max_context")
+
+    async def _step(self, turn: Turn, reply: Reply) -> None:
+        self.messages.append(turn.as_message(reply))
         self.replies.append(reply)
         result = await self._call("step", reply.text)
         names = ("observation", "reward", "terminated", "truncated", "info")
@@ -245,7 +229,7 @@ class Rollout:
         if self.stop is None and len(self.replies) < self._config.max_turns:
             added = _messages(observation)
             self.messages += added
-            self.prefill = prefill_of(added)
+            self._prefill = prefill_of(added)
         elif self.tools and isinstance(observation, list):
             # Every tool call keeps its result, although the model will not see it.
             self.messages += [m for m in _messages(observation) if m["role"] == "tool"]
@@ -259,8 +243,9 @@ class Rollout:
             if reward is not None:
                 self.step_rewards.append(reward_value(reward, "its reward"))
 
-    def _keep_metrics(self) -> None:
-        """A metric is only logged, so one that is not a number must not cost the episode."""
+    def _keep_results(self) -> None:
+        self._attachments = dict(self.env.attachments)
+        # A metric is only logged, so one that is not a number must not cost the episode.
         for name, value in self.env.metrics.items():
             try:
                 self._metrics[str(name)] = finite(value, "it")
@@ -272,8 +257,7 @@ class Rollout:
         try:
             yield
             if self.stop is not None:
-                self._attachments = dict(self.env.attachments)
-                self._keep_metrics()
+                self._keep_results()
         except Exception as error:
             fault = error if isinstance(error, Fault) else Fault(describe(error))
             self.stop = "timeout" if fault.timed_out else "error"
@@ -281,6 +265,12 @@ class Rollout:
             if fault.timed_out:
                 self.task = copy.deepcopy(self._original_task)
                 self._info = self._info_snapshot
+
+
+def checked_solution(reply: Any) -> str | None:
+    if not isinstance(reply, str | None):
+        raise Fault(f"it returned {reprlib.repr(reply)}, not a string")
+    return reply
 
 
 def _plugin_info(label: str) -> PluginInfo:

@@ -10,11 +10,15 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
+from grpohub.rollout.agents.rollout import AgentRollout
 from grpohub.rollout.calls import CLOSING_SECONDS, event_loop, submit
-from grpohub.rollout.episode import EpisodeConfig, Rollout, RolloutPolicy, run_episode
+from grpohub.rollout.episode import EpisodeConfig, Rollout, run_episode
 from grpohub.rollout.scoring import Scorer
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
+from grpohub.rollout.turn import RolloutPolicy
+
+AGENT_PATIENCE_SECONDS = 0.1
 
 
 class RolloutEnv:
@@ -46,7 +50,10 @@ class Lockstep:
     The sampler's batches then do not depend on timing, and so neither does its rounding.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float | None = None) -> None:
+        """After `patience` seconds without an arrival, those that wait go on without the others."""
+        self._patience = patience
+        self._timer: asyncio.TimerHandle | None = None
         self._running = 0
         self._waiting: dict[int, asyncio.Future[None]] = {}
 
@@ -60,16 +67,25 @@ class Lockstep:
             self._release_if_all_wait()
 
     async def wait_for_others(self, order: int) -> None:
-        self._waiting[order] = released = asyncio.get_running_loop().create_future()
+        """An episode may have several calls that wait, and they are released together."""
+        loop = asyncio.get_running_loop()
+        released = self._waiting.setdefault(order, loop.create_future())
+        if self._patience is not None:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer = loop.call_later(self._patience, self._release)
         self._release_if_all_wait()
         await asyncio.shield(released)
 
     def _release_if_all_wait(self) -> None:
         if len(self._waiting) >= self._running:
-            for order in sorted(self._waiting):
-                released = self._waiting.pop(order)
-                # It is resolved later, so that the last to arrive does not run ahead of the rest.
-                released.get_loop().call_soon(released.set_result, None)
+            self._release()
+
+    def _release(self) -> None:
+        for order in sorted(self._waiting):
+            released = self._waiting.pop(order)
+            # It is resolved later, so that the last to arrive does not run ahead of the rest.
+            released.get_loop().call_soon(released.set_result, None)
 
 
 class _QueuedEpisode(NamedTuple):
@@ -85,6 +101,8 @@ class RunningGroups:
     def __init__(self, requests: Sequence[GroupRequest]) -> None:
         self._requests = requests
         self._lockstep = Lockstep()
+        # Agents may wait for each other, on a lock or a pool, so they cannot be held for ever.
+        self._agent_lockstep = Lockstep(AGENT_PATIENCE_SECONDS)
         self._task: asyncio.Task[None] | None = None
         self.groups = [Future[TrajectoryGroup]() for _ in requests]
         """Each request's group, as soon as it is scored."""
@@ -136,20 +154,18 @@ class RunningGroups:
 
     async def _run_episodes(self, env: RolloutEnv, episodes: deque[_QueuedEpisode]) -> None:
         """Take one of the environment's slots, and run queued episodes in it one after another."""
+        is_agent = env.config.is_agent
+        lockstep = self._agent_lockstep if is_agent else self._lockstep
         async with env.slots:
-            with self._lockstep.joined() if env.lockstep else nullcontext():
+            with lockstep.joined() if env.lockstep else nullcontext():
                 # Every task must have joined before the first one waits for the others.
                 await asyncio.sleep(0)
                 while episodes:
                     order, request, member, trajectory = episodes.popleft()
-                    rollout = Rollout(env.config, request.task, member)
-                    before_turn = self._turn_rule(env, order)
+                    kind = AgentRollout if is_agent else Rollout
+                    rollout = kind(env.config, request.task, member)
+                    before_turn = _turn_rule(lockstep if env.lockstep else None, order)
                     trajectory.set_result(await run_episode(rollout, request.policy, before_turn))
-
-    def _turn_rule(self, env: RolloutEnv, order: int) -> Callable[[], Awaitable[None]]:
-        if env.lockstep:
-            return lambda: self._lockstep.wait_for_others(order)
-        return lambda: asyncio.sleep(0)
 
     async def _score(
         self,
@@ -168,6 +184,12 @@ class RunningGroups:
         ]
         self.scored_at[index] = time.perf_counter()
         self.groups[index].set_result(TrajectoryGroup(env.config.label, trajectories))
+
+
+def _turn_rule(lockstep: Lockstep | None, order: int) -> Callable[[], Awaitable[None]]:
+    if lockstep is None:
+        return lambda: asyncio.sleep(0)
+    return lambda: lockstep.wait_for_others(order)
 
 
 def stop_groups(batches: Sequence[RunningGroups]) -> None:

@@ -9,11 +9,11 @@ from grpohub.api.errors import UsageError
 from grpohub.api.values import Stop
 from grpohub.rollout.calls import Fault
 from grpohub.rollout.chat import Chat
-from grpohub.rollout.episode import Rollout, RolloutPolicy
-from grpohub.rollout.replies import Reply
 from grpohub.rollout.text_limits import cannot_fit
 from grpohub.rollout.token_history import TokenHistory
+from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.sampling.protocol import Completion, Request, Result, Sampler
+from grpohub.rollout.replies import Reply
 
 log = logging.getLogger(__name__)
 
@@ -55,33 +55,34 @@ class TokenPolicy(RolloutPolicy):
         self.max_context = max_context
         self._warned: set[str] = set()
 
-    def _overflows_context(self, rollout: Rollout) -> bool:
+    def _overflows_context(self, turn: Turn) -> bool:
         """Whether the environment's text is so long that tokenising it would be wasted."""
-        characters = sum(len(m["content"]) for m in rollout.messages if m["role"] != "assistant")
+        characters = sum(len(m["content"]) for m in turn.messages if m["role"] != "assistant")
         overflows = cannot_fit(characters, self.max_context)
-        if overflows and not rollout.replies:
+        if overflows and not turn.number:
             self._warn_once(
                 "The prompt of task %r has %d characters, which leaves no room for a reply within "
                 "rollout.max_context = %d. Such episodes are scored with an empty reply.",
-                rollout.task.id,
+                turn.rollout.task.id,
                 characters,
                 self.max_context,
             )
         return overflows
 
-    def _prompt(self, rollout: Rollout) -> tuple[TokenHistory, list[int]]:
-        if rollout.tokens is None:
-            rollout.tokens = TokenHistory(self.chat, rollout.tools)
-        prompt = rollout.tokens.prompt(rollout.messages)
-        if len(prompt) >= self.max_context and not rollout.replies:
+    def _prompt(self, turn: Turn, forced: bool = False) -> tuple[TokenHistory, list[int]]:
+        """With `forced`, the prompt ends with the start of the tool call that the turn requires."""
+        if turn.tokens is None:
+            turn.tokens = TokenHistory(self.chat, turn.tools)
+        prompt = turn.tokens.prompt(turn.messages, turn.required_tools if forced else ())
+        if len(prompt) >= self.max_context and not turn.number:
             self._warn_once(
                 "The prompt of task %r has %d tokens, which leaves no room for a reply within "
                 "rollout.max_context = %d. Such episodes are scored with an empty reply.",
-                rollout.task.id,
+                turn.rollout.task.id,
                 len(prompt),
                 self.max_context,
             )
-        return rollout.tokens, prompt
+        return turn.tokens, prompt
 
     def _warn_once(self, message: str, *arguments: object) -> None:
         if message not in self._warned:
@@ -105,26 +106,29 @@ class ModelPolicy(TokenPolicy):
         self._batcher = batcher
         self._temperature = temperature
         self._stop = stop
-        self._stop_strings = chat.codec.stop_strings([*stop, *filter(None, [chat.end_text])])
 
-    async def reply(self, rollout: Rollout) -> Reply | Stop:
-        if self._overflows_context(rollout):
+    async def reply(self, turn: Turn) -> Reply | Stop:
+        if self._overflows_context(turn):
             return "max_context"
-        tokens, prompt = self._prompt(rollout)
-        room = min(self.max_tokens, self.max_context - len(prompt))
+        tokens, prompt = self._prompt(turn, forced=True)
+        room = min(
+            self.max_tokens, turn.max_tokens or self.max_tokens, self.max_context - len(prompt)
+        )
         if room <= 0:
             return "max_context"
+        stop = [*self._stop, *turn.stop]
+        end_texts = [self.chat.end_text] if self.chat.end_text else []
         request = Request(
             prompt=prompt,
             max_tokens=room,
             temperature=self._temperature,
-            seed=rollout.turn_seed,
+            seed=turn.seed,
             stop_ids=self.chat.stop_ids,
-            final=rollout.in_last_turn,
-            group=rollout.task_number,
-            stop_strings=self._stop_strings,
+            final=turn.is_last,
+            group=turn.rollout.task_number,
+            stop_strings=self.chat.codec.stop_strings(stop + end_texts),
         )
-        return tokens.add_completion(await self._batcher.sample(request), self._stop)
+        return tokens.add_completion(await self._batcher.sample(request), stop)
 
     def wait(self, future: Future[Result]) -> Result:
         return self._batcher.sampler.wait(future)
@@ -136,22 +140,23 @@ class ScriptedPolicy(RolloutPolicy):
     def __init__(self, replies: Iterable[str]) -> None:
         self._replies = iter(replies)
 
-    async def reply(self, rollout: Rollout) -> Reply | Stop:
+    async def reply(self, turn: Turn) -> Reply | Stop:
         text = next(self._replies, None)
-        return "max_turns" if text is None else rollout.typed_reply(text)
+        return "max_turns" if text is None else turn.typed_reply(text)
 
 
 class SolvePolicy(RolloutPolicy):
     """Asks the environment's own `solve`."""
 
-    async def reply(self, rollout: Rollout) -> Reply:
-        method = f"{type(rollout.env).__name__}.solve"
+    async def reply(self, turn: Turn) -> Reply:
+        method = f"{type(turn.rollout.env).__name__}.solve"
         try:
-            text = await rollout.solve()
+            text = await turn.solve()
         except Fault as fault:
             raise UsageError(f"{method} failed: {fault}") from fault
         if text is None:
+            task = turn.rollout.task
             raise UsageError(
-                f"{method} gives no reply for task {rollout.task.id!r}; define it, or use a model."
+                f"{method} gives no reply for task {task.id!r}; define it, or use a model."
             )
-        return rollout.typed_reply(text)
+        return turn.typed_reply(text)

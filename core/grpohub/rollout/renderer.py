@@ -7,7 +7,7 @@ from typing import Any
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.tool_calls import CLOSE, OPEN, as_message, in_tags, read_calls, write_call
 from grpohub.api.values import Message
-from grpohub.rollout.chat import Transcript, through_stop, without_stop
+from grpohub.rollout.chat import RefusedMessages, Transcript, through_stop, without_stop
 from grpohub.rollout.codec import Codec
 from grpohub.rollout.dialects import Dialect, Schemas
 from grpohub.rollout.replies import Reply
@@ -97,7 +97,7 @@ class _RendererTranscript:
     def prompt(self, messages: Sequence[Message]) -> list[int]:
         added = [self._adapted(message) for message in messages]
         self._messages += added
-        with blame("the renderer refuses the environment's messages"):
+        with blame("the renderer refuses the environment's messages", RefusedMessages):
             bridged = self._completion and self._renderer.bridge_to_next_turn(
                 self._prompt, self._completion, added, tools=self._tools
             )

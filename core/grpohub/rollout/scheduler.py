@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from grpohub.rollout.episode import RolloutPolicy
 from grpohub.rollout.groups import GroupRequest, RolloutEnv, RunningGroups, stop_groups
 from grpohub.rollout.stopwatch import Stopwatch
 from grpohub.rollout.tasks import TaskSampler
 from grpohub.rollout.trajectory import TrajectoryGroup
+from grpohub.rollout.turn import RolloutPolicy
 
 
 class _StartedGroup(NamedTuple):

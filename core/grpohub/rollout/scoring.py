@@ -31,6 +31,8 @@ class RewardConfig:
     """Gives the reward its options."""
     per_group: bool
     none_is_not_applicable: bool
+    sums_steps: bool
+    """Whether it is the sum of the step rewards."""
     weight: float
     timeout: float
     isolate: bool
@@ -151,7 +153,8 @@ class Scorer:
         if error is None and not terms and any(reward.weight for reward in self._rewards):
             error = "no reward applies to it: each one returned None"
         total = None if error else math.fsum(terms)
-        return replace(episode, rewards=values, reward=total, error=error)
+        step_weight = math.fsum(reward.weight for reward in self._rewards if reward.sums_steps)
+        return replace(episode, rewards=values, reward=total, error=error, step_weight=step_weight)
 
 
 def _one_each(result: Any, count: int) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpohub.api.errors import UsageError
 from grpohub.api.values import Message
-from grpohub.rollout.chat import Transcript
+from grpohub.rollout.chat import RefusedMessages, Transcript
 from grpohub.rollout.codec import Codec, unique_mark
 from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.template_transcript import TemplateTranscript
@@ -85,7 +85,7 @@ class TemplateChat:
             )
         except Exception as error:
             roles = ", ".join(message["role"] for message in messages[-6:])
-            raise UsageError(
+            raise RefusedMessages(
                 f"the model's chat template refuses messages with the roles {roles}: {error}. "
                 "Change the messages, the settings under `chat`, or the model."
             ) from error

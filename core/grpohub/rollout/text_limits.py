@@ -2,6 +2,8 @@
 
 from typing import Any
 
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 256
 MAX_TEXT_BYTES = 8_000_000
 """The limit on one prompt, observation or SFT conversation, in UTF-8: about 2 million tokens."""
 MAX_CHARS_PER_TOKEN = 32

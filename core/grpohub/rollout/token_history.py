@@ -3,11 +3,12 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from grpohub.api.errors import UsageError
 from grpohub.api.tokens import Branch, with_turn
+from grpohub.api.tool_calls import as_message, write_call
 from grpohub.api.values import Message
-from grpohub.rollout.chat import Chat
+from grpohub.rollout.chat import Chat, RefusedMessages
 from grpohub.rollout.dialects import Schemas
 from grpohub.rollout.replies import Reply, prefill_of
 from grpohub.rollout.thinking import THINK_TAGS
@@ -18,6 +19,14 @@ _OPENING_TOKENS = 8
 """A prompt that opens a thinking block does so within this many of its last tokens."""
 
 
+class _PastTurn(NamedTuple):
+    messages: Sequence[Message]
+    """Those that were new in this turn."""
+    required_tools: Sequence[str]
+    completion: Completion
+    stop: Sequence[str]
+
+
 class TokenHistory:
     """Follows a growing conversation. Call `prompt` and `add_completion` in turn."""
 
@@ -25,28 +34,34 @@ class TokenHistory:
         self.branches: list[Branch] = []
         self.calls: list[ModelCall] = []
         self._chat = chat
+        self._tools = tools
+        self._turns: list[_PastTurn] = []
+        self._asked: tuple[Sequence[Message], Sequence[str]] = ((), ())
         self._transcript = chat.open(tools)
         self._prompt: list[int] = []
         self._prefill: list[int] = []
         self._messages_seen = 0
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The ids to sample from, given all messages so far. The last may be a prefill."""
-        new = messages[self._messages_seen :]
-        prefill = prefill_of(new)
-        if prefill is not None:
-            new = new[:-1]
-        # The reply to this prompt is skipped next time, because the transcript has its ids.
-        self._messages_seen += len(new) + 1
-        self._prompt = self._transcript.prompt(new)
-        self._prefill = self._encode_prefill(prefill) if prefill else []
-        self._prompt = self._prompt + self._prefill
-        if not self._prompt:
-            raise UsageError("a prompt is empty, and the chat template adds no token to it.")
-        return self._prompt
+    def prompt(self, messages: Sequence[Message], required_tools: Sequence[str] = ()) -> list[int]:
+        """The ids to sample from, given all messages so far. The last may be a prefill.
+
+        With `required_tools`, the ids end with the start of a call to one of them.
+        """
+        return self._prompt_after(messages[self._messages_seen :], required_tools)
+
+    def rewound(self, turns: int) -> "TokenHistory":
+        """A copy as this one was after so many turns. Their tokens are context, and get no loss."""
+        copy = TokenHistory(self._chat, self._tools)
+        for turn in self._turns[:turns]:
+            copy._prompt_after(turn.messages, turn.required_tools)
+            copy.add_completion(turn.completion, turn.stop)
+        copy.branches = []
+        copy.calls = []
+        return copy
 
     def add_completion(self, completion: Completion, stop: Sequence[str] = ()) -> Reply:
         """Record the sampled tokens, and return their text behind that of the prefill."""
+        self._turns.append(_PastTurn(*self._asked, completion, stop))
         self.branches = with_turn(self.branches, self._prompt, completion.ids, completion.logprobs)
         start = len(self._prompt)
         end = start + len(completion.ids)
@@ -68,6 +83,30 @@ class TokenHistory:
         chat = self._chat
         end = chat.codec.encode(chat.end_text, continues=True) or [chat.closer]
         return _demonstrated(self._encode_with_thinking(text) + end)
+
+    def _prompt_after(self, new: Sequence[Message], required_tools: Sequence[str]) -> list[int]:
+        self._asked = (new, required_tools)
+        prefill = prefill_of(new)
+        if prefill is not None:
+            new = new[:-1]
+        # The reply to this prompt is skipped next time, because the transcript has its ids.
+        self._messages_seen += len(new) + 1
+        self._prompt = self._transcript.prompt(new)
+        self._prefill = self._encode_prefill(prefill) if prefill else []
+        if required_tools and not prefill:
+            self._prefill = self._start_of_call(required_tools)
+        self._prompt = self._prompt + self._prefill
+        if not self._prompt:
+            raise RefusedMessages("a prompt is empty, and the chat template adds no token to it.")
+        return self._prompt
+
+    def _start_of_call(self, names: Sequence[str]) -> list[int]:
+        """The ids with which every call to one of these tools starts, whatever its arguments."""
+        calls = [write_call(name, {}) for name in names] + [write_call(names[0], {"a": 1})]
+        written = [self._transcript.compose(as_message(call, turn=0)) for call in calls]
+        columns = enumerate(zip(*written, strict=False))
+        shared = next((n for n, column in columns if len(set(column)) > 1), 0)
+        return written[0][:shared]
 
     def _encode_prefill(self, text: str) -> list[int]:
         thinking = self._chat.thinking

@@ -1,6 +1,6 @@
 """What a rollout produces: an episode's text together with its tokens."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from grpohub.api.tokens import Branch
 from grpohub.api.values import Episode
@@ -18,6 +18,7 @@ class ModelCall:
     end: int
     version: int | None
     """The version of the weights that sampled it. None for a demonstration."""
+    role: str = ""
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,30 @@ class Trajectory:
     branches: list[Branch] = field(default_factory=list)
     """The token ids, with the positions that were sampled and their log-probs."""
     calls: list[ModelCall] = field(default_factory=list)
+
+    @property
+    def roles(self) -> list[str]:
+        """The roles that made calls. Without roles, that is just ""."""
+        return list(dict.fromkeys(call.role for call in self.calls)) or [""]
+
+    def of_role(self, role: str) -> "Trajectory":
+        """The part that one role sampled, as an episode with that role's reward."""
+        if self.roles == [""]:
+            return self
+        episode = self.episode
+        calls = [call for call in self.calls if call.role == role]
+        numbers = sorted({call.branch for call in calls})
+        branches = [self.branches[number] for number in numbers]
+        calls = [replace(call, branch=numbers.index(call.branch)) for call in calls]
+        sampled = [branches[call.branch].ids[call.start : call.end] for call in calls]
+        bonus = episode.role_rewards.get(role, 0.0)
+        episode = replace(
+            episode,
+            reward=None if episode.reward is None else episode.reward + bonus,
+            turn_tokens=list(map(len, sampled)),
+            completion_ids=[token for ids in sampled for token in ids],
+        )
+        return Trajectory(episode, branches, calls)
 
     @property
     def versions(self) -> list[int]:
@@ -51,3 +76,11 @@ class TrajectoryGroup:
     def rewards(self) -> list[float]:
         """The rewards of the episodes that could be scored."""
         return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+    def by_role(self) -> dict[str, dict[int, Trajectory]]:
+        """For each role, its part of each trajectory that it has a part in, by index."""
+        parts: dict[str, dict[int, Trajectory]] = {}
+        for index, trajectory in enumerate(self.trajectories):
+            for role in trajectory.roles:
+                parts.setdefault(role, {})[index] = trajectory.of_role(role)
+        return parts

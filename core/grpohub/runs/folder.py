@@ -7,6 +7,7 @@ import math
 import mimetypes
 import platform
 import shutil
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -114,10 +115,10 @@ class RunFolder:
         self,
         step: int,
         groups: Sequence[tuple[str, Sequence[Episode]]],
-        advantages: Sequence[Sequence[float | None]],
+        advantages: Sequence[Sequence[Mapping[str, float | list[float]]]],
         versions: Sequence[Sequence[Sequence[int]]] = (),
     ) -> None:
-        """Write a step's episodes. Each group comes with its environment's label."""
+        """Write a step's episodes. Groups come with their environment, and advantages by role."""
         self.episodes = [
             {
                 "env": env,
@@ -126,7 +127,8 @@ class RunFolder:
                 "messages": episode.messages,
                 "rewards": episode.rewards,
                 "reward": episode.reward,
-                "advantage": advantages[group][member],
+                **_advantage_fields(episode, advantages[group][member]),
+                **_agent_fields(episode),
                 "stop": episode.stop,
                 "cut_off": episode.cut_off,
                 "turn_tokens": episode.turn_tokens,
@@ -157,6 +159,26 @@ class RunFolder:
         with disk.writing(self.path):
             (self.path / name).parent.mkdir(exist_ok=True)
             disk.write_whole(self.path / name, data, durable)
+
+
+def _advantage_fields(episode: Episode, by_role: Mapping[str, float | list[float]]) -> Row:
+    """`advantage` goes with `messages`: it is the last role's, and the mean over its turns."""
+    means = {
+        role: statistics.fmean(value or [0.0]) if isinstance(value, list) else value
+        for role, value in by_role.items()
+    }
+    last_role = episode.roles[-1] if episode.roles else ""
+    fields: dict[str, Any] = {"advantage": means.get(last_role)}
+    if isinstance(by_role.get(last_role), list):
+        fields["turn_advantages"] = by_role[last_role]
+    if any(by_role):
+        fields["role_advantages"] = means
+    return fields
+
+
+def _agent_fields(episode: Episode) -> Row:
+    names = ("reply", "conversations", "roles", "role_rewards") if episode.roles else ()
+    return {name: getattr(episode, name) for name in names}
 
 
 def _lines(rows: Iterable[Row]) -> str:

@@ -36,6 +36,9 @@ def cut_at_stop(text: str, stops: Sequence[str]) -> str:
     if not found:
         return text
     start, stop = min(found)
+    return text[: start + len(stop.rstrip())] if is_closing_tag(stop) else text[:start]
+
+
+def is_closing_tag(stop: str) -> bool:
     tag = stop.strip()
-    is_closing_tag = tag.startswith("</") and tag.endswith(">")
-    return text[: start + len(stop.rstrip())] if is_closing_tag else text[:start]
+    return tag.startswith("</") and tag.endswith(">")

@@ -12,7 +12,7 @@ from grpohub.hub.hookspecs import NOUNS
 from grpohub.hub.registry import registry
 from grpohub.runs.disk import check_empty
 
-KINDS = ("single-turn", "multi-turn", "tools", "reward")
+KINDS = ("single-turn", "multi-turn", "tools", "agent", "reward")
 MAX_NAME_LENGTH = 32
 
 

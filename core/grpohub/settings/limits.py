@@ -13,8 +13,6 @@ MAX_REPEATS = 10_000
 """The limit on the epochs and on the refills of one step."""
 MAX_LORA_RANK = 65_536
 MAX_REWARD_WEIGHT = 1e6
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARACTERS = 256
 
 
 def check_episode_count(factors: dict[str, int], limit: int = MAX_EPISODES) -> None:

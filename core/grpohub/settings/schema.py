@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from grpohub.rollout.calls import MAX_REWARD
+from grpohub.rollout.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from grpohub.settings import limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -42,7 +43,7 @@ def _magnitude_at_most(limit: float) -> AfterValidator:
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
-StopString = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARACTERS)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Seconds = Annotated[float, Field(gt=0)]
 Url = Annotated[str, AfterValidator(_is_url)]
 
@@ -128,7 +129,7 @@ class Sampling(Table):
     """Maximum new tokens per reply."""
     temperature: PositiveFloat = 1.0
     """The temperature of training rollouts. The trainer's log-probs use it too."""
-    stop: Annotated[list[StopString], Field(max_length=limits.MAX_STOP_STRINGS)] = []
+    stop: Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
     """Strings that end a reply. A closing tag stays in the reply, and others are cut off."""
     backend: Literal["local", "vllm"] = "local"
     """Where sampling runs: the trainer's own process, or vLLM. `url` alone chooses vLLM."""

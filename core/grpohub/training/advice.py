@@ -41,7 +41,11 @@ class Advice:
         self._warned: set[str] = set()
 
     def observe(self, groups: Sequence[TrajectoryGroup], metrics: Metrics) -> None:
-        scores = [group.rewards for group in groups]
+        scores = [
+            TrajectoryGroup(group.env, list(parts.values())).rewards
+            for group in groups
+            for parts in group.by_role().values()
+        ]
         self._steps.append(
             _StepSummary(
                 metrics,

@@ -9,16 +9,19 @@ from grpohub.api.tokens import Sample
 from grpohub.api.values import Episode
 from grpohub.hub.parts import Advantage
 from grpohub.learning.protocol import Groups
-from grpohub.rollout.trajectory import TrajectoryGroup
+from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
 from grpohub.settings import schema
+
+Value = float | list[float]
+"""An episode's advantage, or one for each of its turns."""
 
 
 @dataclass(frozen=True)
 class TrainingGroup(TrajectoryGroup):
     """A group with its advantages."""
 
-    advantages: list[float | None]
-    """One for each trajectory. None for an unscored one."""
+    advantages: list[dict[str, Value]]
+    """For each trajectory, by role. An unscored one has none."""
     samples: list[Sample]
     """The trajectories that can get a loss."""
     kept: bool
@@ -47,37 +50,55 @@ class Advantages:
         return [self._training_group(group) for group in groups]
 
     def _training_group(self, group: TrajectoryGroup) -> TrainingGroup:
-        token_limit, teacher = self._envs[group.env]
-        advantages = group_advantages(self._advantage, group.episodes, self.states[group.env])
-        rewards = group.rewards
+        """Each role's episodes are compared with each other. Most environments have one role."""
+        advantages: list[dict[str, Value]] = [{} for _ in group.trajectories]
         samples = []
-        for trajectory, advantage in zip(group.trajectories, advantages, strict=True):
-            episode = trajectory.episode
-            is_overlong = episode.cut_off or episode.stop == "max_context"
-            is_masked = self._batch.mask_overlong and is_overlong
-            if advantage is None or is_masked or not trajectory.branches:
-                continue
-            samples.append(
-                Sample(
-                    branches=trajectory.branches,
-                    advantage=advantage * teacher.reward_weight,
-                    rank=1 + sum(reward > (episode.reward or 0) for reward in rewards),
-                    token_limit=token_limit,
-                )
-            )
-        has_gradient = bool(teacher.model) or any(sample.advantage for sample in samples)
+        for role, parts in group.by_role().items():
+            state = self.states[group.env]
+            if role:
+                state = state.setdefault("roles", {}).setdefault(role, {})
+            episodes = [trajectory.episode for trajectory in parts.values()]
+            rewards = [episode.reward for episode in episodes if episode.reward is not None]
+            values = group_advantages(self._advantage, episodes, state)
+            for (index, trajectory), value in zip(parts.items(), values, strict=True):
+                if value is None:
+                    continue
+                advantages[index][role] = value
+                if self._gets_loss(trajectory):
+                    rank = 1 + sum(reward > (trajectory.episode.reward or 0) for reward in rewards)
+                    samples.append(_sample(trajectory, value, rank, self._envs[group.env]))
+        has_signal = any(s.advantage or any(s.token_advantages or ()) for s in samples)
+        has_gradient = has_signal or bool(self._envs[group.env].teacher.model)
         kept = bool(samples) and (has_gradient or not self._batch.drop)
         return TrainingGroup(group.env, group.trajectories, advantages, samples, kept)
+
+    def _gets_loss(self, trajectory: Trajectory) -> bool:
+        episode = trajectory.episode
+        is_overlong = episode.cut_off or episode.stop == "max_context"
+        return bool(trajectory.branches) and not (self._batch.mask_overlong and is_overlong)
+
+
+def _sample(trajectory: Trajectory, value: Value, rank: int, env: EnvLossSettings) -> Sample:
+    weight = env.teacher.reward_weight
+    sample = Sample(trajectory.branches, advantage=0.0, rank=rank, token_limit=env.token_limit)
+    if not isinstance(value, list):
+        return replace(sample, advantage=value * weight)
+    # A sample has its tokens branch by branch, and an agent's turns may alternate between branches.
+    turns = sorted(
+        zip(trajectory.calls, value, strict=True), key=lambda turn: (turn[0].branch, turn[0].start)
+    )
+    tokens = [advantage * weight for call, advantage in turns for _ in range(call.start, call.end)]
+    return replace(sample, token_advantages=tokens)
 
 
 def group_advantages(
     advantage: Advantage, episodes: Sequence[Episode], state: dict[str, Any]
-) -> list[float | None]:
+) -> list[Value | None]:
     """Unscored episodes get none, and are no part of the others' baseline."""
     scored = [episode for episode in episodes if episode.reward is not None]
     rewards = [episode.reward for episode in episodes if episode.reward is not None]
     try:
-        values = iter(advantage(rewards, scored, state).tolist())
+        values = (value.tolist() for value in advantage(rewards, scored, state))
     except RunError:
         raise
     except Exception as error:

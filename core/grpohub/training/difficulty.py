@@ -10,10 +10,10 @@ import pydantic
 from grpohub.api.errors import UsageError
 from grpohub.api.lines import read_jsonl
 from grpohub.factories.environments import RunEnv
-from grpohub.rollout.episode import RolloutPolicy
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.tasks import LONGEST_EPOCH, SeededTask, Shuffle, Split, TaskOrder
 from grpohub.rollout.trajectory import TrajectoryGroup
+from grpohub.rollout.turn import RolloutPolicy
 
 log = logging.getLogger(__name__)
 

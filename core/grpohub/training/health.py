@@ -86,10 +86,17 @@ class HealthChecks:
         self._unscored_steps[env] = steps
         if steps < self._max_unscored_steps:
             return
-        no_room = "the prompt leaves no room within rollout.max_context"
-        ((cause, _),) = Counter(episode.error or no_room for episode in unscored).most_common(1)
+        ((cause, _),) = Counter(map(_why_untrained, unscored)).most_common(1)
         count = "1 step" if steps == 1 else f"{steps} steps in a row"
         raise RunError(
             f"{count} had mostly unscored episodes in {env} ({len(unscored)} of {len(episodes)} "
             f"in the last). Most common cause: {cause}"
         )
+
+
+def _why_untrained(episode: Episode) -> str:
+    if episode.error:
+        return episode.error
+    if episode.stop == "max_context":
+        return "the prompt leaves no room within rollout.max_context"
+    return "the agent made no call to the policy; give its client policy.base_url and api_key"

@@ -56,7 +56,7 @@ class SolvedExamples:
 
     def batch(self, step: int, folder: RunFolder) -> list[list[Branch]]:
         groups = self.rollouts.next_batch(step)
-        folder.add_episodes(step, [(g.env, g.episodes) for g in groups], [[None]] * len(groups))
+        folder.add_episodes(step, [(g.env, g.episodes) for g in groups], [[{}]] * len(groups))
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         examples = [
             trajectory.branches

@@ -32,7 +32,7 @@ class Teachers:
             for index, logprobs in zip(indices, teacher_logprobs, strict=True):
                 ratios = list(map(_log_ratios, groups[index], logprobs))
                 groups[index] = [
-                    replace(sample, token_advantages=[teacher.weight * ratio for ratio in row])
+                    _with_added(sample, [teacher.weight * ratio for ratio in row])
                     for sample, row in zip(groups[index], ratios, strict=True)
                 ]
                 log_ratios.setdefault(label, []).extend(ratio for row in ratios for ratio in row)
@@ -42,6 +42,12 @@ class Teachers:
         if self._per_env_metrics:
             metrics |= by_env({label: _kl(ratios) for label, ratios in log_ratios.items()})
         return groups, metrics
+
+
+def _with_added(sample: Sample, advantages: list[float]) -> Sample:
+    if sample.token_advantages is not None:
+        advantages = list(map(sum, zip(advantages, sample.token_advantages, strict=True)))
+    return replace(sample, token_advantages=advantages)
 
 
 def _log_ratios(sample: Sample, teacher_logprobs: Sequence[float]) -> list[float]:

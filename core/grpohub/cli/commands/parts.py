@@ -42,7 +42,9 @@ def new(
     name: Annotated[str, typer.Argument(metavar="NAME", help="As in word-count.")],
     kind: Annotated[
         str,
-        typer.Option("--kind", metavar="KIND", help="single-turn, multi-turn, tools or reward."),
+        typer.Option(
+            "--kind", metavar="KIND", help="single-turn, multi-turn, tools, agent or reward."
+        ),
     ] = "single-turn",
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder; by default NAME.")

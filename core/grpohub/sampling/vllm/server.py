@@ -224,6 +224,9 @@ class Server:
                 temperature=request.temperature,
                 seed=request.seed if self._seeded else None,
                 stop_token_ids=sorted(request.stop_ids),
+                stop=list(request.stop_strings.texts) if request.stop_strings else [],
+                # A stop string may spell a special token.
+                skip_special_tokens=False,
                 logprobs=0,
             )
             if update.kind == "all":
@@ -259,7 +262,11 @@ class Server:
     def _completion(self, request: Request, choice: dict[str, Any], version: int) -> Completion:
         ids = choice["token_ids"]
         logprobs = choice["logprobs"]["token_logprobs"]
-        ended = bool(ids) and ids[-1] in request.stop_ids
+        # The server may have sampled more tokens before it saw a stop string in its text.
+        if request.stop_strings and (end := request.stop_strings.first_end(ids)):
+            ids = ids[:end]
+            logprobs = logprobs[:end]
+        ended = bool(ids) and request.is_stopped(ids)
         if choice["finish_reason"] not in ("stop", "length"):
             raise ServerError(f"it ended a reply with {choice['finish_reason']!r}")
         if len(ids) != len(logprobs) or not (ended or len(ids) == request.max_tokens):
