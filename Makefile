@@ -6,10 +6,10 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxproc
 # For vLLM's CPU build: 1 GB of cache, and every core.
 ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_IFNAME=lo
 
-.PHONY: setup demo test test-long test-vllm test-slow lint gpu-check gpu-benchmark
+.PHONY: setup demo test test-long test-vllm test-frameworks test-slow lint gpu-check gpu-benchmark
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
-.PHONY: benchmark-stragglers benchmark-plan
+.PHONY: benchmark-stragglers benchmark-plan benchmark-agent
 
 setup: $(READY)
 
@@ -35,10 +35,18 @@ test-long: $(READY)
 test-vllm: $(READY) .venv-vllm/.ready
 	$(BIN)/pytest -m "vllm and not slow" tests/serving
 
+# What tests/NAME needs besides .venv goes in .venv-NAME, which also sees the packages of .venv.
+.venv-%/.ready: tests/%/requirements.txt $(READY)
+	tests/extend_venv.sh .venv-$* --constraint constraints.txt --requirement $<
+	touch $@
+
+test-frameworks: .venv-frameworks/.ready
+	.venv-frameworks/bin/python -m pytest -m own_venv tests/frameworks
+
 # Without a GPU this fails, so that skipped tests cannot pass for a check.
 gpu-check: $(READY)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
-	$(BIN)/pytest --numprocesses 6 -m "not slow and not vllm" -k "cuda or decode_kernel"
+	$(BIN)/pytest --numprocesses 6 -m "not slow and not vllm and not own_venv" -k "cuda or decode_kernel"
 
 gpu-benchmark: $(READY)
 	$(BIN)/python benchmarks/gpu_compare.py
@@ -54,6 +62,9 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-agent: $(READY)
+	$(BIN)/python benchmarks/agent_overhead.py
 
 benchmark-host: $(READY)
 	$(BIN)/python benchmarks/host_work.py

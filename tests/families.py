@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
+import multimodal
 import templates
 import tiny
 
@@ -12,7 +13,8 @@ import tiny
 class Family(NamedTuple):
     model_type: str
     template: str
-    options: dict
+    options: dict | None
+    """None for a multimodal model, whose `model_type` is its name in `multimodal`."""
     prefix_tree: bool = True
     native_tools: bool = True
 
@@ -70,6 +72,8 @@ FAMILIES = {
         },
     ),
     "Mistral": Family("mistral", "mistral_medium_3_5", {"sliding_window": None, **_HEADS}),
+    "Mistral 3": Family("mistral3", "mistral_medium_3_5", None),
+    "Qwen3-VL": Family("qwen3-vl", "qwen3_vl", None),
     "gpt-oss": Family(
         "gpt_oss",
         "gptoss",
@@ -98,6 +102,8 @@ FAMILIES = {
 def save_model(name, folder):
     family = FAMILIES[name]
     tokenizer = templates.tokenizer_of(family.template)
+    if family.options is None:
+        return str(multimodal.save_model(family.model_type, folder, tokenizer))
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 131_072}
     options = tiny.SHAPE | sizes | family.options
     torch.manual_seed(0)

@@ -116,7 +116,7 @@ def test_countup_trains_by_name(from_wheel, tmp_path, llama):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["single-turn", "multi-turn", "tools", "reward"])
+@pytest.mark.parametrize("kind", ["single-turn", "multi-turn", "tools", "agent", "reward"])
 def test_a_new_package_installs_passes_its_test_and_trains(kind, from_wheel, llama):
     run(from_wheel.bin / "grpohub", "new", name := f"my-{kind}", "--kind", kind, "--out", "new")
     from_wheel.pip("install", "./new")

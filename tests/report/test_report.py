@@ -158,3 +158,29 @@ def test_mistakes_get_one_message_and_nothing_is_overwritten(cli):
     assert "step-000002.jsonl is damaged" in cli("report", "run").err
     Path("run/metrics.jsonl").write_text('{"step": 1}\nnonsense\n')
     assert "metrics.jsonl is damaged at line 2" in cli("report", "run").err
+
+
+def test_an_agents_branches_are_shown_with_their_roles_and_can_be_searched(report):
+    branches = [
+        [{"role": "user", "content": "Move."}, {"role": "assistant", "content": move}]
+        for move in ("knight", "bishop")
+    ]
+    game = {"conversations": branches, "roles": ["black", "white"], "reply": "1-0", "reward": 0}
+    with locked(Path("run")) as folder:
+        folder.start({}, {"command": "train"})
+        folder.set_config("seed = 0\n")
+        folder.add_metrics({"step": 1, "reward/mean": 0})
+        group = [gh.Episode(gh.Task("1", "?"), branches[-1], **game)]
+        folder.add_episodes(1, [("game", group)], [[{"black": 0.5, "white": -0.5}]])
+    page = report("run")
+    assert page.locator(".branch > summary").all_inner_texts() == [
+        "Branch 1 of 2, black, advantage 0.5",
+        "Branch 2 of 2, white, advantage -0.5",
+    ]
+    assert page.locator(".episode .message:visible").all_inner_texts() == [
+        "assistant\nbishop",
+        "result\n1-0",
+    ]
+    page.fill("#words", "knight")
+    page.locator(".branch > summary").first.click()
+    assert "knight" in page.locator(".episode").inner_text()

@@ -164,3 +164,24 @@ def test_arguments_are_read_however_the_endpoint_sends_them(server, given, argum
     episode = server.evaluate(Calculator, says(None, ("add", given)), says("done"))
     (call,) = episode.messages[1]["tool_calls"]
     assert json.loads(call["function"]["arguments"]) == arguments
+
+
+def test_stop_strings_are_sent_except_closing_tags_which_stay_in_the_reply(server):
+    stop = {"sampling.stop": ["\nQ:", "</answer>"]}
+    said = says("<answer>4</answer> and so on", reason="length")
+    episode = server.evaluate("reverse-text", said, settings=stop)
+    assert server.requests[0]["stop"] == ["\nQ:"]
+    assert (episode.reply, episode.cut_off) == ("<answer>4</answer>", False)
+
+
+def test_a_prefill_is_refused_because_an_endpoint_would_take_it_for_a_finished_turn(server):
+    class Prefilled(gh.SingleTurnEnv):
+        rewards = {"noise": 1.0}
+
+        def tasks(self, split):
+            prompt = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "It is"}]
+            return [gh.Task(split, prompt)]
+
+    with pytest.raises(gh.UsageError, match="cannot continue"):
+        server.evaluate(Prefilled, says("4"))
+    assert not server.requests

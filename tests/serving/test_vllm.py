@@ -55,6 +55,39 @@ def test_it_serves_an_export_and_an_adapter_for_evaluation(train, server):
         assert local.episodes == remote.episodes
 
 
+def test_stop_strings_end_replies_as_on_the_local_sampler(server):
+    free = gh.evaluate(Letters, model=server.model, settings={"device": "cpu"}).episodes
+    stop = next(c for e in free for c in e.messages[1]["content"][1:] if c.isascii())
+    local, remote = (
+        gh.evaluate(
+            Letters,
+            model=server.model,
+            settings={"device": "cpu", "sampling.url": url, "sampling.stop": [stop]},
+        ).episodes
+        for url in (None, server.url)
+    )
+    assert local == remote != free
+
+
+def test_an_agent_trains_on_it_and_is_evaluated_through_its_chat_endpoint(train, server):
+    class Agent(gh.AgentEnv):
+        rewards = {"noise": 1.0}
+        defaults = {"sampling.max_tokens": 4, "batch.prompts": 1}
+
+        def tasks(self, split):
+            return [gh.Task(split, split)]
+
+        async def run(self, policy):
+            ask = {"role": "user", "content": self.task.prompt}
+            await policy.chat([ask, await policy.chat([ask], max_tokens=2), ask])
+            await policy.chat([{"role": "user", "content": "Another branch."}])
+
+    (metrics,) = train(Agent, steps=1).metrics
+    assert metrics["staleness/kl"] < 1e-6 and metrics["metrics/branches"] == 2
+    (episode,) = gh.evaluate(Agent, url=f"{server.url}/v1", model=server.model).episodes
+    assert [len(branch) for branch in episode.conversations] == [4, 2]
+
+
 def test_eval_runs_several_turns_through_its_chat_endpoint(server):
     remote = gh.evaluate(Letters, url=f"{server.url}/v1", model=server.model)
     assert [(e.stop, e.cut_off, len(e.messages)) for e in remote.episodes] == [

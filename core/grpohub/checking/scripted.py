@@ -8,11 +8,11 @@ from grpohub.api.values import Episode, Stop
 from grpohub.factories.environments import build_rollout_env
 from grpohub.rollout.calls import Fault
 from grpohub.rollout.groups import run_tasks
+from grpohub.rollout.replies import Reply
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.settings import schema
 from grpohub.settings.plan import Plan
-from grpohub.rollout.replies import Reply
 
 Script = Callable[[Turn], str | Awaitable[str | None]]
 """A function that returns an episode's next reply, or None to give up."""

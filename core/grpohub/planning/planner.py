@@ -60,7 +60,7 @@ def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = 
     source = source or find_source(mix.plans[0], mix.settings.model)[0]
     lora = lora_settings(mix.plans[0], source)
     is_local = mix.settings.sampling.backend == "local"
-    if mix.settings.quantization == "nf4" and not (lora.rank and is_local):
+    if source.quantization == "nf4" and not (lora.rank and is_local):
         raise UsageError(
             "quantization = nf4 needs an adapter and the local sampler; set lora.rank above 0 and "
             "sampling.backend = local, or --set quantization=none."
@@ -73,11 +73,12 @@ def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = 
     judges, judge_notes = _local_judges(mix.plans)
     adapter = SavedAdapter.read(source.adapter) if source.adapter else None
     count = token_counter(source)
+    resolved = {"lora": lora, "quantization": source.quantization}
     envs = [
-        (plan.settings.model_copy(update={"lora": lora}), measure_lengths(plan, count))
+        (plan.settings.model_copy(update=resolved), measure_lengths(plan, count))
         for plan in trained
     ]
-    notes = [*_model_notes(policy, mix.settings), *judge_notes]
+    notes = [*_model_notes(policy, envs[0][0]), *judge_notes]
     if count is None:
         notes.append(
             "No tokenizer was found, so the prompts' tokens are estimated from their bytes."

@@ -18,11 +18,11 @@ from grpohub.api.values import Stop
 from grpohub.rollout.chat import Chat
 from grpohub.rollout.episode import with_system
 from grpohub.rollout.policies import SolvePolicy, TokenPolicy
+from grpohub.rollout.replies import Reply, typed_reply
 from grpohub.rollout.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.rollout.tool_formats import describe_tools
 from grpohub.rollout.turn import Turn
-from grpohub.rollout.replies import Reply, typed_reply
 
 
 class DemonstrationPolicy(TokenPolicy):

@@ -11,9 +11,9 @@ from grpohub.api.chat_client import ChatClient
 from grpohub.api.errors import RunError, UsageError
 from grpohub.api.tool_calls import write_call
 from grpohub.api.values import Message, Stop
+from grpohub.rollout.replies import Reply, typed_reply
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.sampling.stop_strings import cut_at_stop, is_closing_tag
-from grpohub.rollout.replies import Reply, typed_reply
 
 MAX_REQUESTS = 16
 RETRIES = 4

@@ -9,11 +9,11 @@ from grpohub.api.errors import UsageError
 from grpohub.api.values import Stop
 from grpohub.rollout.calls import Fault
 from grpohub.rollout.chat import Chat
+from grpohub.rollout.replies import Reply
 from grpohub.rollout.text_limits import cannot_fit
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.sampling.protocol import Completion, Request, Result, Sampler
-from grpohub.rollout.replies import Reply
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,62 @@
+"""What it costs to train reverse-text as an agent over HTTP, with a new client for each episode."""
+
+import ssl
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import openai
+import typer
+
+import grpohub as gh
+from compare import MODEL
+from grpohub_reverse_text.env import ReverseText
+
+
+class OverHttp(gh.AgentEnv):
+    tls: ssl.SSLContext | None = None
+    """Without one, each new client loads the system's certificates."""
+
+    async def run(self, policy: gh.Endpoint) -> None:
+        messages: Any = [{"role": "user", "content": self.task.prompt}]
+        http = openai.DefaultAsyncHttpxClient(verify=self.tls or True)
+        client = openai.AsyncOpenAI(
+            base_url=policy.base_url, api_key=policy.api_key, http_client=http
+        )
+        async with client:
+            await client.chat.completions.create(model=policy.model, messages=messages)
+
+
+class WithSharedTls(OverHttp):
+    tls = ssl.create_default_context()
+
+
+def train(bases: tuple[type, ...], model: str, steps: int) -> tuple[float, str]:
+    """The median time of a step, and the held-out reward before and after."""
+    # Tasks and seeds derive from the class's name, so both environments get the same.
+    env = type("Reverse", bases, {})
+    with tempfile.TemporaryDirectory() as folder:
+        out = Path(folder, "run")
+        settings = {"eval.every": steps}
+        result = gh.train(env, model=model, steps=steps, out=out, settings=settings, quiet=True)
+    assert result.before is not None and result.after is not None
+    lines = [line for line in result.metrics if "time/learn" in line]
+    seconds = statistics.median(line["time/rollout"] + line["time/learn"] for line in lines)
+    return seconds, f"{result.before.reward:.3f} to {result.after.reward:.3f}"
+
+
+def main(
+    steps: Annotated[int, typer.Option()] = 12, model: Annotated[str, typer.Option()] = MODEL
+) -> None:
+    """Print each form's step time and held-out reward."""
+    plain, plain_reward = train((ReverseText,), model, steps)
+    print(f"plain: {plain:.2f} s a step, held-out reward {plain_reward}")
+    for name, agent in {"one TLS context": WithSharedTls, "default clients": OverHttp}.items():
+        seconds, reward = train((agent, ReverseText), model, steps)
+        ratio = seconds / plain
+        print(f"agent, {name}: {seconds:.2f} s a step, held-out reward {reward}: {ratio:.2f}x")
+
+
+if __name__ == "__main__":
+    typer.run(main)
