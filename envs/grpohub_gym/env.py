@@ -16,7 +16,7 @@ import pydantic
 import grpohub as gh
 from grpohub_gym.adapter import TextAdapter
 from grpohub_gym.planning import best_actions, worst_reward
-from grpohub_gym.toy_text import ADAPTERS
+from grpohub_gym.toy_text import ADAPTERS, asks_for_random_map, random_map
 
 SEEDS = {"train": range(100_000), "eval": range(100_000, 100_256)}
 
@@ -27,6 +27,7 @@ class _Shared:
     adapter: type[TextAdapter]
     policy: list[int] | None
     unreadable: float
+    has_random_map: bool
 
 
 class GymEnv(gh.Env):
@@ -60,7 +61,9 @@ class GymEnv(gh.Env):
     @classmethod
     def load(cls, config: Config) -> _Shared:
         try:
-            wrapped_env = gymnasium.make(cls.gym_id, **config.kwargs)
+            has_random_map = asks_for_random_map(cls.gym_id, config.kwargs)
+            first_map = random_map(seed=0) if has_random_map else {}
+            wrapped_env = gymnasium.make(cls.gym_id, **config.kwargs | first_map)
         except gymnasium.error.Error as error:
             raise gh.UsageError(f"Gymnasium cannot make {cls.gym_id!r}: {error}") from error
         with wrapped_env:
@@ -84,6 +87,7 @@ class GymEnv(gh.Env):
             _adapter(config.adapter) if config.adapter else default_adapter,
             best_actions(transitions) if transitions else None,
             unreadable,
+            has_random_map,
         )
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
@@ -91,7 +95,7 @@ class GymEnv(gh.Env):
         return gh.LazyTasks(len(seeds), lambda number: self._task(seeds[number]))
 
     def _task(self, seed: int) -> gh.Task:
-        with closing(gymnasium.make(self.gym_id, **self.shared.arguments)) as wrapped_env:
+        with closing(self._make(seed)) as wrapped_env:
             adapter = self.shared.adapter(wrapped_env)
             return gh.Task(
                 str(seed),
@@ -99,12 +103,18 @@ class GymEnv(gh.Env):
                 data={"seed": seed},
             )
 
+    def _make(self, seed: int) -> gymnasium.Env[Any, Any]:
+        # FrozenLake draws its map when it is made, where the seed of `reset` has no effect.
+        own_map = random_map(seed) if self.shared.has_random_map else {}
+        return gymnasium.make(self.gym_id, **self.shared.arguments | own_map)
+
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[str, dict[str, Any]]:
         super().reset(seed=seed, options=options)
         self.close()
-        self.wrapped_env = gymnasium.make(self.gym_id, **self.shared.arguments)
+        self.wrapped_env = self._make(int(self.task.data["seed"]))
+        self._best_actions: list[int] | None = None
         self.adapter: TextAdapter = self.shared.adapter(self.wrapped_env)
         self.observation, info = self.wrapped_env.reset(seed=int(self.task.data["seed"]))
         self.metrics = {"return": 0, "unreadable": 0}
@@ -121,7 +131,10 @@ class GymEnv(gh.Env):
         return text, float(reward), bool(terminated), bool(truncated), info
 
     def solve(self) -> str | None:
-        policy = self.shared.policy
+        if self.shared.has_random_map and self._best_actions is None:
+            assert self.wrapped_env is not None
+            self._best_actions = best_actions(self.wrapped_env.get_wrapper_attr("P"))
+        policy = self._best_actions or self.shared.policy
         return None if policy is None else self.adapter.name(policy[self.observation])
 
     def close(self) -> None:

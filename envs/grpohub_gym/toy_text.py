@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gymnasium.envs.toy_text.frozen_lake import generate_random_map
+
 from grpohub_gym.adapter import TextAdapter
 
 
@@ -35,6 +37,17 @@ class Taxi(TextAdapter):
         if under.isalpha():
             facts += f" You are at {under}."
         return "\n".join([*map("".join, rows), facts])
+
+
+def asks_for_random_map(gym_id: str, arguments: dict[str, Any]) -> bool:
+    """Gymnasium's way to ask is `map_name=None`, for which TOML has no spelling."""
+    is_unnamed = arguments.get("map_name", "") in (None, "None", "random")
+    return gym_id.startswith("FrozenLake") and is_unnamed and arguments.get("desc") is None
+
+
+def random_map(seed: int) -> dict[str, Any]:
+    """The arguments for FrozenLake with this seed's map, which has a safe path."""
+    return {"desc": generate_random_map(seed=seed), "map_name": None}
 
 
 ADAPTERS = {"FrozenLakeEnv": FrozenLake, "TaxiEnv": Taxi}

@@ -78,3 +78,13 @@ def test_they_train_as_they_come(name, llama):
     settings = {"eval.tasks": 1, "batch.prompts": 1, "rollout.max_turns": 3}
     result = gh.train(f"gym:{name}", model=llama, steps=1, quiet=True, settings=settings)
     assert (result.metrics[1]["reward/unscored"], result.metrics[1]["episodes/turns"]) == (0, 3)
+
+
+@pytest.mark.parametrize("name", [None, "random"])
+def test_a_random_map_is_the_tasks_own_and_the_same_for_its_whole_group(name):
+    kwargs = {"map_name": name, "is_slippery": False}
+    settings = {"env.kwargs": kwargs, "eval.tasks": 4, "eval.draws": 3}
+    result = gh.evaluate("gym:FrozenLake-v1", solve=True, settings=settings)
+    starts = {(episode.task.prompt, episode.messages[0]["content"]) for episode in result.episodes}
+    assert len(starts) == 4 and all(prompt == start for prompt, start in starts)
+    assert result.reward == 1

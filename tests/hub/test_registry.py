@@ -112,3 +112,20 @@ def test_every_public_name_is_the_one_that_type_checkers_see_and_listing_needs_n
     code = "import sys; from grpohub.cli import main, listing; listing.catalogue(False); "
     code += "sys.exit('gymnasium' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_plugins_name_wins_and_a_bundled_environment_keeps_its_rewards(install, cli, caplog):
+    source = "import grpohub as gh\n@gh.reward\ndef seven(episode): return 7.0\n"
+    install("mine", "[grpohub.rewards]\nsimilarity = mine:seven\n", mine=source)
+
+    def reward(*rewards):
+        settings = {"eval.tasks": 1}
+        return gh.evaluate("reverse-text", solve=True, rewards=rewards, settings=settings).reward
+
+    assert (reward(), reward("grpohub/similarity")) == (1, 1)
+    assert not caplog.text
+    assert reward("similarity") == 7
+    assert "'similarity' is that of mine. The bundled one is 'grpohub/similarity'" in caplog.text
+    listed = cli("list")
+    assert "grpohub  shadowed by mine; say 'grpohub/similarity'" in listed.out
+    assert "another package" not in listed.out

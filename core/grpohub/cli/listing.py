@@ -22,7 +22,8 @@ def _row(entry: Entry, check: bool) -> dict[str, Any]:
     target = entry.target
     full_name = f"{entry.distribution}/{entry.name}"
     error = None
-    if len(registry().claims(entry.kind, entry.name)) > 1:
+    shadowed_by = registry().shadowing(entry)
+    if not shadowed_by and len(registry().claims(entry.kind, entry.name)) > 1:
         error = f"another package offers this name too; say {full_name!r}"
     try:
         if check and entry.name.endswith(":"):
@@ -40,7 +41,14 @@ def _row(entry: Entry, check: bool) -> dict[str, Any]:
         "distribution": entry.distribution,
         "target": target,
         "error": error,
+        "shadowed_by": shadowed_by,
     }
+
+
+def _remark(row: dict[str, Any]) -> str:
+    if row["error"] or not row["shadowed_by"]:
+        return row["error"] or ""
+    return f"shadowed by {', '.join(row['shadowed_by'])}; say '{row['distribution']}/{row['name']}'"
 
 
 def has_faults(found: Catalogue) -> bool:
@@ -51,9 +59,7 @@ def show(found: Catalogue) -> None:
     for kind in NOUNS:
         # Columns are aligned by hand because a rich table takes a millisecond per row.
         width = max((len(row["name"]) for row in found[kind]), default=0)
-        lines = (
-            f"  {r['name']:{width}}  {r['distribution']}  {r['error'] or ''}" for r in found[kind]
-        )
+        lines = (f"  {r['name']:{width}}  {r['distribution']}  {_remark(r)}" for r in found[kind])
         if found[kind]:
             terminal.say("Environments" if kind == "envs" else kind.title(), "bold")
             print(terminal.escape_controls("\n".join(map(str.rstrip, lines))), end="\n\n")

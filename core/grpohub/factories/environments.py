@@ -59,7 +59,7 @@ def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = Tr
             build=functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
             per_group=mark_of(plan.rewards[label]) == "group_reward",
             none_is_not_applicable=hasattr(plan.rewards[label], NONE_IS_NOT_APPLICABLE),
-            sums_steps=table.name == "env",
+            sums_steps=table.name in ("env", "grpohub/env"),
             weight=table.weight,
             timeout=table.timeout,
             isolate=table.isolate,

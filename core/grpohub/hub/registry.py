@@ -1,6 +1,7 @@
 """Discovery of installed plugins, and look-up of their parts by name."""
 
 import functools
+import logging
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,11 @@ from grpohub.api.errors import UsageError, blame, describe, did_you_mean
 from grpohub.hub import hookspecs
 from grpohub.hub.hookspecs import NOUNS
 from grpohub.hub.short_form import ShortForm
+
+log = logging.getLogger(__name__)
+
+BUNDLED = "grpohub"
+"""The distribution whose names give way to a plugin's, so that a release cannot break one."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,7 @@ class Registry:
     def __init__(self) -> None:
         self.entries: list[Entry] = []
         self.failures: list[Failure] = []
+        self._noted: set[tuple[str, str]] = set()
         self._manager = pluggy.PluginManager("grpohub")
         self._manager.add_hookspecs(hookspecs)
         # pluggy's own loader skips a repeated entry-point name and stops at the first error.
@@ -67,7 +74,24 @@ class Registry:
         return sorted({entry.name for entry in self.entries if entry.kind == kind})
 
     def claims(self, kind: str, name: str) -> list[Entry]:
-        return [entry for entry in self.entries if entry.kind == kind and entry.answers_to(name)]
+        """The parts that this name may mean. A plugin's hides a bundled one."""
+        offers = self._offers(kind, name)
+        return [entry for entry in offers if entry.distribution != BUNDLED] or offers
+
+    def shadowing(self, entry: Entry) -> list[str]:
+        """The distributions whose part is found under this bundled part's name."""
+        claims = self.claims(entry.kind, entry.name) if entry.distribution == BUNDLED else []
+        return [claim.distribution for claim in claims if claim.distribution != BUNDLED]
+
+    def bundled_name(self, kind: str, name: str) -> str:
+        """A name that finds the bundled part, even if a plugin has taken this one."""
+        is_shadowed = len(self.claims(kind, name)) < len(self._offers(kind, name))
+        return f"{BUNDLED}/{name}" if is_shadowed else name
+
+    def is_bundled(self, env: type) -> bool:
+        package = env.__module__.partition(".")[0]
+        bundled = (e for e in self.entries if e.kind == "envs" and e.distribution == BUNDLED)
+        return any(str(entry.target).partition(".")[0] == package for entry in bundled)
 
     def find(self, kind: str, name: str) -> Any:
         """Import and return the one part that has this name."""
@@ -82,6 +106,10 @@ class Registry:
             choices = " or ".join(repr(f"{entry.distribution}/{name}") for entry in claims)
             raise UsageError(f"more than one package offers the {noun} {name!r}; say {choices}.")
         entry = claims[0]
+        if (bundled := self.bundled_name(kind, name)) != name and (kind, name) not in self._noted:
+            self._noted.add((kind, name))
+            message = "The %s %r is that of %s. The bundled one is %r."
+            log.warning(message, noun, name, entry.distribution, bundled)
         if not entry.name.endswith(":"):
             return entry.load()
         with blame(f"{noun} {name!r} failed to load"):
@@ -95,6 +123,9 @@ class Registry:
             f"\nIt may belong to {f.distribution}, whose {f.plugin} failed to load: {f.error}"
             for f in self.failures
         )
+
+    def _offers(self, kind: str, name: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.kind == kind and entry.answers_to(name)]
 
     def _add(self, distribution: str, label: str, plugin: object) -> None:
         if self._manager.is_registered(plugin):

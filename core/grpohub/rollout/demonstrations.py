@@ -16,7 +16,7 @@ from grpohub.api.tokens import Branch
 from grpohub.api.tool_calls import as_text, read_arguments, through_first_call
 from grpohub.api.values import Stop
 from grpohub.rollout.chat import Chat
-from grpohub.rollout.episode import with_system
+from grpohub.rollout.observations import with_system
 from grpohub.rollout.policies import SolvePolicy, TokenPolicy
 from grpohub.rollout.replies import Reply, typed_reply
 from grpohub.rollout.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit

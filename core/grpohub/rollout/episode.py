@@ -3,8 +3,6 @@
 import asyncio
 import copy
 import functools
-import numbers
-import reprlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -12,7 +10,6 @@ from typing import Any
 
 from grpohub.api.env import Env
 from grpohub.api.errors import describe
-from grpohub.api.spaces import TextOrMessages
 from grpohub.api.tool_env import ToolEnv, may_block
 from grpohub.api.values import Attachment, Episode, Message, Stop
 from grpohub.rollout.calls import (
@@ -23,6 +20,14 @@ from grpohub.rollout.calls import (
     PluginInfo,
     finite,
     reward_value,
+)
+from grpohub.rollout.global_random import EpisodeRandom, SeedDetector
+from grpohub.rollout.observations import (
+    as_messages,
+    checked_solution,
+    snapshot,
+    unpack,
+    with_system,
 )
 from grpohub.rollout.replies import Reply, prefill_of
 from grpohub.rollout.seeds import derive
@@ -69,6 +74,10 @@ class EpisodeConfig:
     is_agent: bool = False
     faults: FaultLog = field(default_factory=FaultLog)
 
+    @functools.cached_property
+    def seed_detector(self) -> SeedDetector:
+        return SeedDetector(self.label)
+
 
 class Rollout:
     """An episode in progress, with its own instance of the environment.
@@ -91,6 +100,7 @@ class Rollout:
         self.final_observation: Any = None
         """The observation of the step that ended the episode, which no model sees."""
         self._config = config
+        self._random = EpisodeRandom(config.seed_detector)
         self._tokens: TokenHistory | None = None
         self._prefill: str | None = None
         self._seed_key = task.seed_key
@@ -111,12 +121,16 @@ class Rollout:
             self.env = self._config.build()
             self._is_open = True
 
+        async def reset() -> Any:
+            seed = derive(*self._seed_key)
+            call = functools.partial(self.env.reset, seed=seed, options={"task": self.task})
+            return await self._caller.call(call, blocking=may_block(self.env, "reset"))
+
         async with self._ending_on_fault("reset"):
             await self._caller.call(build, blocking=self._config.build_may_block)
-            seed = derive(*self._seed_key)
-            result = await self._call("reset", seed=seed, options={"task": self.task})
-            observation, _ = _unpack(result, "observation", "info")
-            self.messages = with_system(self._config.system, _messages(observation))
+            result = await self._random.reset(reset)
+            observation, _ = unpack(result, "observation", "info")
+            self.messages = with_system(self._config.system, as_messages(observation))
             if not self.messages:
                 raise Fault("the first observation holds no message")
             if (size := text_bytes(self.messages)) > MAX_TEXT_BYTES:
@@ -197,9 +211,10 @@ class Rollout:
     async def _solve(self) -> str | None:
         return checked_solution(await self._call("solve"))
 
-    async def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        call = functools.partial(getattr(self.env, method), *arguments, **options)
-        return await self._caller.call(call, blocking=may_block(self.env, method))
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        call = functools.partial(getattr(self.env, method), *arguments)
+        async with self._random.in_use():
+            return await self._caller.call(call, blocking=may_block(self.env, method))
 
     async def _take_reply(self, turn: Turn, reply: Reply) -> None:
         self._tokens = turn.tokens
@@ -220,19 +235,19 @@ class Rollout:
         self.replies.append(reply)
         result = await self._call("step", reply.text)
         names = ("observation", "reward", "terminated", "truncated", "info")
-        observation, reward, terminated, truncated, self._info = _unpack(result, *names)
+        observation, reward, terminated, truncated, self._info = unpack(result, *names)
         self.step_rewards.append(reward_value(reward, "its reward"))
         if terminated or truncated:
             self.stop = "terminated" if terminated else "truncated"
         else:
-            self._info_snapshot = _snapshot(self._info)
+            self._info_snapshot = snapshot(self._info)
         if self.stop is None and len(self.replies) < self._config.max_turns:
-            added = _messages(observation)
+            added = as_messages(observation)
             self.messages += added
             self._prefill = prefill_of(added)
         elif self.tools and isinstance(observation, list):
             # Every tool call keeps its result, although the model will not see it.
-            self.messages += [m for m in _messages(observation) if m["role"] == "tool"]
+            self.messages += [m for m in as_messages(observation) if m["role"] == "tool"]
         else:
             self.final_observation = observation
 
@@ -267,62 +282,6 @@ class Rollout:
                 self._info = self._info_snapshot
 
 
-def checked_solution(reply: Any) -> str | None:
-    if not isinstance(reply, str | None):
-        raise Fault(f"it returned {reprlib.repr(reply)}, not a string")
-    return reply
-
-
 def _plugin_info(label: str) -> PluginInfo:
     advice = "To contain work that can spin or crash, run it through gh.isolated."
     return PluginInfo(f"the environment {label!r}", "rollout.timeout", advice)
-
-
-def _snapshot(info: dict[str, Any]) -> dict[str, Any]:
-    """A copy of plain data. Other objects may be costly to copy, so only their types are named."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, str | bytes | numbers.Number | None):
-            return value
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in list(value.items())}
-        for container in (list, tuple, set, frozenset):
-            if isinstance(value, container):
-                return container(map(plain, list(value)))
-        return f"<{type(value).__name__}>"
-
-    try:
-        return plain(info)
-    except RecursionError:
-        return {}
-
-
-def _unpack(result: Any, *names: str) -> Any:
-    if not isinstance(result, tuple | list) or len(result) != len(names):
-        raise Fault(f"it must return ({', '.join(names)}), not {reprlib.repr(result)}")
-    if not isinstance(result[-1], dict):
-        raise Fault(f"its info must be a dict, not {reprlib.repr(result[-1])}")
-    return result
-
-
-def _messages(observation: Any) -> list[Message]:
-    if observation not in TextOrMessages():
-        raise Fault(
-            "an observation must be a string, or a list of messages whose role and content are "
-            f"strings, not {reprlib.repr(observation)}"
-        )
-    single = isinstance(observation, str)
-    messages = [{"role": "user", "content": observation}] if single else copy.deepcopy(observation)
-    for message in messages:
-        # This raises on a lone surrogate, which would otherwise stop the tokenizer and the run.
-        message["content"].encode()
-    return messages
-
-
-def with_system(system: str | None, messages: list[Message]) -> list[Message]:
-    if not system or not messages:
-        return messages
-    if messages[0]["role"] == "system":
-        system = f"{system}\n\n{messages[0]['content']}"
-        messages = messages[1:]
-    return [{"role": "system", "content": system}, *messages]

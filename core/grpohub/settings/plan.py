@@ -164,7 +164,8 @@ def _reference(cls: type[Env]) -> str:
     targets = (cls, f"{cls.__module__}:{cls.__name__}")
     for entry in registry().entries:
         if entry.kind == "envs" and entry.target in targets:
-            return entry.name
+            is_shadowed = registry().shadowing(entry)
+            return f"{entry.distribution}/{entry.name}" if is_shadowed else entry.name
     file = getattr(inspect.getmodule(cls), "__file__", None) or ""
     return absolute(f"{file}:{cls.__name__}") if file.endswith(".py") else cls.__name__
 

@@ -10,6 +10,7 @@ from grpohub.api.parts import Reward, mark_of
 from grpohub.api.validation import validate
 from grpohub.hub.files import absolute, label_of
 from grpohub.hub.parts import check_options
+from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
 from grpohub.settings.layers import Layer, merge
 from grpohub.settings.schema import RewardSettings
@@ -69,6 +70,13 @@ def resolve_rewards(
     for label in labels:
         given = tables[label].model_dump(exclude_unset=True) if label in tables else {}
         source, declared = _source_and_settings(label, env.rewards.get(label, 1.0))
+        if label in env.rewards and isinstance(source, str) and registry().is_bundled(type(env)):
+            bundled = registry().bundled_name("rewards", source)
+            if defaults:
+                # Installing a plugin must not change what a bundled environment rewards.
+                source = bundled
+            elif bundled != source:
+                declared = {"weight": declared["weight"]}  # The options are the bundled reward's.
         if name := given.get("name"):
             if not isinstance(source, str) or absolute(name) != absolute(source):
                 declared = {"weight": declared["weight"]}  # The options are another reward's.

@@ -21,7 +21,8 @@ from grpohub.rollout.agents.requests import ChatRequest, read_request
 from grpohub.rollout.agents.responses import Answer
 from grpohub.rollout.calls import CLOSING_SECONDS, Caller, Fault, reward_value
 from grpohub.rollout.chat import RefusedMessages
-from grpohub.rollout.episode import EpisodeConfig, Rollout, checked_solution, with_system
+from grpohub.rollout.episode import EpisodeConfig, Rollout
+from grpohub.rollout.observations import checked_solution, with_system
 from grpohub.rollout.replies import Reply
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.text_limits import MAX_TEXT_BYTES, text_bytes

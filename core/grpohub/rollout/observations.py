@@ -1,0 +1,66 @@
+"""Checking what an environment's methods return, and turning observations into messages."""
+
+import copy
+import numbers
+import reprlib
+from typing import Any
+
+from grpohub.api.spaces import TextOrMessages
+from grpohub.api.values import Message
+from grpohub.rollout.calls import Fault
+
+
+def checked_solution(reply: Any) -> str | None:
+    if not isinstance(reply, str | None):
+        raise Fault(f"it returned {reprlib.repr(reply)}, not a string")
+    return reply
+
+
+def snapshot(info: dict[str, Any]) -> dict[str, Any]:
+    """A copy of plain data. Other objects may be costly to copy, so only their types are named."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, str | bytes | numbers.Number | None):
+            return value
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in list(value.items())}
+        for container in (list, tuple, set, frozenset):
+            if isinstance(value, container):
+                return container(map(plain, list(value)))
+        return f"<{type(value).__name__}>"
+
+    try:
+        return plain(info)
+    except RecursionError:
+        return {}
+
+
+def unpack(result: Any, *names: str) -> Any:
+    if not isinstance(result, tuple | list) or len(result) != len(names):
+        raise Fault(f"it must return ({', '.join(names)}), not {reprlib.repr(result)}")
+    if not isinstance(result[-1], dict):
+        raise Fault(f"its info must be a dict, not {reprlib.repr(result[-1])}")
+    return result
+
+
+def as_messages(observation: Any) -> list[Message]:
+    if observation not in TextOrMessages():
+        raise Fault(
+            "an observation must be a string, or a list of messages whose role and content are "
+            f"strings, not {reprlib.repr(observation)}"
+        )
+    single = isinstance(observation, str)
+    messages = [{"role": "user", "content": observation}] if single else copy.deepcopy(observation)
+    for message in messages:
+        # This raises on a lone surrogate, which would otherwise stop the tokenizer and the run.
+        message["content"].encode()
+    return messages
+
+
+def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+    if not system or not messages:
+        return messages
+    if messages[0]["role"] == "system":
+        system = f"{system}\n\n{messages[0]['content']}"
+        messages = messages[1:]
+    return [{"role": "system", "content": system}, *messages]
