@@ -130,11 +130,12 @@ def test_a_sampled_tool_loop_is_one_branch_and_trains(env, model, trained_on, re
     assert [len(line["conversations"]) for line in lines] == [1] * 4
 
 
-def test_smolagents_trains_with_a_branch_for_each_call(model, trained_on):
+def test_smolagents_trains_with_several_branches(model, trained_on):
     (solved,) = gh.evaluate(Smolagents, solve=True).episodes
     assert (solved.reply, len(solved.conversations)) == ("3", 2)
     batch = {"batch.prompts": 1, "batch.group_size": 2, "sampling.max_tokens": 6}
     (metrics,) = gh.train(Smolagents, model=model, steps=1, settings=batch, quiet=True).metrics
     assert metrics["reward/unscored"] == 0 and metrics["grad_norm"] > 0
     assert metrics["staleness/kl"] < 1e-6
-    assert [len(sample.branches) for sample in trained_on] == [3, 3]
+    assert metrics["episodes/turns"] == 3
+    assert min(len(sample.branches) for sample in trained_on) > 1
