@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from grpohub.api.isolation import isolated
     from grpohub.api.lines import read_jsonl, read_lines
     from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward, tool
+    from grpohub.api.python_session import PythonSession
     from grpohub.api.sandbox import Sandbox
-    from grpohub.api.tool_env import ToolEnv, ToolError
+    from grpohub.api.tool_env import ToolEnv
+    from grpohub.api.tool_schemas import ToolError
     from grpohub.api.trl import from_trl
     from grpohub.api.values import Episode, LazyTasks, Task
     from grpohub.checking.calls import check
@@ -33,6 +35,7 @@ __all__ = [
     "Episode",
     "LazyTasks",
     "LossBatch",
+    "PythonSession",
     "Reward",
     "RunError",
     "Sandbox",
@@ -71,6 +74,7 @@ _HOMES = (
     "api.env",
     "api.agent_env",
     "api.tool_env",
+    "api.python_session",
     "api.isolation",
     "api.sandbox",
     "api.lines",

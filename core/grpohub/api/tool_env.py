@@ -15,7 +15,7 @@ from grpohub.api.call_context import current_call
 from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.tool_calls import Call, call_id, read_calls, write_call
-from grpohub.api.tool_schemas import tools_of
+from grpohub.api.tool_schemas import ToolError, tools_of
 from grpohub.api.validation import values_of
 from grpohub.api.values import Message, Observation
 
@@ -24,10 +24,6 @@ _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__
 
 has_timed_out: ContextVar[Callable[[], bool]] = ContextVar("has_timed_out", default=lambda: False)
 """Tells, on any thread, whether the trainer's current call to a plugin is past its time limit."""
-
-
-class ToolError(Exception):
-    """Raise it in a tool to tell the model what it did wrong. The episode goes on."""
 
 
 class ToolEnv(Env):

@@ -14,6 +14,10 @@ from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
 
 
+class ToolError(Exception):
+    """Raise it in a tool to tell the model what it did wrong. The episode goes on."""
+
+
 @dataclass(frozen=True)
 class Tool:
     arguments: type[pydantic.BaseModel]

@@ -1,0 +1,58 @@
+"""Values that leave a model's code, checked before the host works on them."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+MAX_CHARS = 1_000_000
+MAX_DEPTH = 100
+CHARS_PER_ITEM = 10
+
+
+def as_json_data(value: Any) -> Any:
+    """The value as a tool gets it from a JSON call. Raises `TypeError` or `ValueError`."""
+    _check_size(value)
+    return json.loads(json.dumps(value, allow_nan=False, default=_set_as_list))
+
+
+def shown(value: Any) -> str:
+    """The text for the value of the code's last expression."""
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        return value
+    try:
+        _check_size(value)
+        return repr(value)
+    except ValueError:  # `repr` also refuses an integer with thousands of digits.
+        return "[the value is too large to show]"
+
+
+def _set_as_list(value: Any) -> list[Any]:
+    if isinstance(value, set | frozenset):
+        return sorted(value, key=repr)
+    raise TypeError("arguments must be strings, numbers, booleans, None, lists or dicts")
+
+
+def _check_size(value: Any) -> None:
+    """A list that holds another twice, 60 levels deep, is small until it is written out."""
+    chars = 0
+    pending = [(value, 0)]
+    while pending:
+        item, depth = pending.pop()
+        children = _children(item)
+        chars += len(item) if isinstance(item, str | bytes) else CHARS_PER_ITEM * len(children)
+        if chars > MAX_CHARS or depth > MAX_DEPTH:
+            raise ValueError(
+                f"the arguments exceed {MAX_CHARS:,} characters or {MAX_DEPTH} levels of nesting"
+            )
+        pending += [(child, depth + 1) for child in children]
+
+
+def _children(item: Any) -> Collection[Any]:
+    # An instance of the code's own class arrives as a proxy with `attributes`.
+    item = getattr(item, "attributes", item)
+    if isinstance(item, Mapping):
+        return [*item, *item.values()]
+    is_container = isinstance(item, Collection) and not isinstance(item, str | bytes | range)
+    return item if is_container else ()
