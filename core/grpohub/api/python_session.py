@@ -18,6 +18,7 @@ from grpohub.api.open_files import max_connections
 from grpohub.api.python_values import as_json_data, shown
 from grpohub.api.tool_schemas import ToolError
 
+MAX_HOST_CALLS = 1000
 MAX_RECURSION = 200
 MAX_ERROR_CHARS = 500
 MAX_WORKERS = 1_000_000
@@ -52,7 +53,7 @@ class PythonSession:
         timeout: float = 2.0,
         memory: int = 64 * 2**20,
         max_output_chars: int = 8000,
-        max_host_calls: int = 1000,
+        max_host_calls: int = MAX_HOST_CALLS,
     ) -> None:
         """`memory` is in bytes. The other limits are for each run, and `timeout` is in seconds.
 

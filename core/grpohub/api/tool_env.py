@@ -7,16 +7,16 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
-import pydantic
 import pydantic_core
 
+from grpohub.api import python_tool
 from grpohub.api.agent_env import AgentEnv
 from grpohub.api.call_context import current_call
 from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, did_you_mean
+from grpohub.api.python_session import MAX_HOST_CALLS, PythonSession
 from grpohub.api.tool_calls import Call, call_id, read_calls, write_call
-from grpohub.api.tool_schemas import ToolError, tools_of
-from grpohub.api.validation import values_of
+from grpohub.api.tool_schemas import Tool, ToolError, tools_of
 from grpohub.api.values import Message, Observation
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
@@ -37,14 +37,17 @@ class ToolEnv(Env):
     """The limit on tool calls in an episode. Reaching it truncates it, and calls `on_end`."""
     max_calls_per_turn = 8
     max_result_chars = 8000
+    programmatic: Any = False
+    """If True, the model gets the one tool `python`, in which the tools are functions."""
     # Private names are mangled, because subclasses use the likes of `_answer` and `_count`.
     __ending: float | None
+    __session: PythonSession | None
 
     def __init__(self, config: EnvConfig | None = None) -> None:
         super().__init__(config)
         cls: type = type(self)
         self.__tools = tools_of(cls)
-        taken = {*dir(ToolEnv), *vars(self), "task", "info"}
+        taken = {*dir(ToolEnv), *vars(self), "task", "info"} - {"programmatic"}
         if clash := taken.intersection(self.__tools):
             raise UsageError(f"a tool cannot be called {clash.pop()!r}, which ToolEnv uses itself.")
         self.__begin()
@@ -52,7 +55,7 @@ class ToolEnv(Env):
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
         """The tools in OpenAI's form."""
-        return [tool.schema for tool in self.__tools.values()]
+        return [tool.schema for tool in self.__offered().values()]
 
     @staticmethod
     def write_call(name: str, /, **arguments: Any) -> str:
@@ -87,8 +90,21 @@ class ToolEnv(Env):
         self.info: dict[str, Any] = {}
         """Returned as each step's info, so that rewards find it in `episode.info`."""
         self.metrics |= {"tool_calls": 0, "tool_errors": 0}
+        if self.__is_programmatic():
+            self.metrics |= {"python_calls": 0, "python_errors": 0}
         self.__turn = self.__calls = 0
         self.__ending = None
+        self.__session = None
+
+    def __is_programmatic(self) -> bool:
+        # A subclass may use this name for something else, such as a tool.
+        return self.programmatic is True
+
+    def __offered(self) -> dict[str, Tool]:
+        """The tools that the model sees."""
+        if self.__is_programmatic():
+            return {python_tool.NAME: python_tool.python_tool(self.__tools)}
+        return self.__tools
 
     async def __step(self, action: str, run: Callable[..., Any]) -> Any:
         self.__turn += 1
@@ -102,45 +118,91 @@ class ToolEnv(Env):
         return observation or "", reward or 0.0, ended, out_of_calls, dict(self.info)
 
     async def __answer(self, calls: list[Call], run: Callable[..., Any]) -> list[Message]:
-        allowed = min(self.max_calls_per_turn, self.max_calls - self.__calls)
+        offered = self.__offered()
         results = []
-        for index, call in enumerate(calls[: allowed + 1]):
-            try:
-                if index == allowed:
-                    raise ToolError(f"only {allowed} calls are allowed now; the rest did not run")
-                self.__calls += 1
-                self.__count("tool_calls")
-                arguments = self.__arguments(call)
-                text = _as_text(await run(getattr(self, call.name), **arguments))
-            except ToolError as error:
-                self.__count("tool_errors")
-                text = f"Error: {error}"
-            if (extra := len(text) - self.max_result_chars) > 0:
-                text = f"{text[: self.max_result_chars]}\n[{extra:,} more characters cut]"
-            name = call.name if call.name in self.__tools else "unknown"
+        for index, call in enumerate(calls):
+            is_refused = index >= self.max_calls_per_turn or self.__calls >= self.max_calls
+            if is_refused:
+                text = self.__error(f"only {index} calls are allowed now; the rest did not run")
+            else:
+                text = await self.__result(call, offered, run)
+            name = call.name if call.name in offered else "unknown"
             identity = {"tool_call_id": call_id(self.__turn, index), "name": name}
             results.append({"role": "tool", **identity, "content": text})
-            if self.__ending is not None:
+            if is_refused or self.__ending is not None:
                 break
         return results
 
-    def __count(self, metric: str) -> None:
-        self.metrics[metric] = self.metrics.get(metric, 0) + 1
+    async def __result(self, call: Call, offered: dict[str, Tool], run: Callable[..., Any]) -> str:
+        try:
+            arguments = self.__arguments(call, offered)
+        except ToolError as error:
+            self.__count_call()
+            return self.__error(error)
+        if self.__is_programmatic():
+            return await self.__run_code(arguments["code"], run)
+        self.__count_call()
+        try:
+            return self.__cut(_as_text(await run(getattr(self, call.name), **arguments)))
+        except ToolError as error:
+            return self.__error(error)
 
-    def __arguments(self, call: Call) -> dict[str, Any]:
+    def __arguments(self, call: Call, offered: dict[str, Tool]) -> dict[str, Any]:
         if call.problem:
             raise ToolError(call.problem)
-        if call.name not in self.__tools:
-            hint = did_you_mean(call.name[:80], self.__tools)
-            known = ", ".join(self.__tools)
-            raise ToolError(f"there is no tool {reprlib.repr(call.name)}{hint} The tools: {known}")
-        try:
-            return values_of(self.__tools[call.name].arguments.model_validate(call.arguments))
-        except pydantic.ValidationError as error:
-            problems = (
-                f"{'.'.join(map(str, p['loc'])):.80}: {p['msg']}" for p in error.errors()[:3]
+        if call.name in offered:
+            return offered[call.name].check(call.arguments)
+        if call.name in self.__tools:
+            raise ToolError(f"{call.name} is a function; call it in the code of the tool python")
+        hint = did_you_mean(call.name[:80], offered)
+        known = ", ".join(offered)
+        raise ToolError(f"there is no tool {reprlib.repr(call.name)}{hint} The tools: {known}")
+
+    async def __run_code(self, code: str, run: Callable[..., Any]) -> str:
+        if self.__session is None:
+            self.__session = PythonSession(
+                functions={n: functools.partial(self.__function, n, run) for n in self.__tools},
+                max_output_chars=self.max_result_chars,
+                max_host_calls=MAX_HOST_CALLS + int(min(self.max_calls, 10**9)),
             )
-            raise ToolError(f"invalid arguments for {call.name}: {'; '.join(problems)}") from None
+        self.__count("python_calls")
+        result = await self.__session.run(
+            code,
+            until=lambda: self.__ending is not None or self.__calls >= self.max_calls,
+            blocking=run is _call_sync,
+        )
+        if result.failed:
+            self.__count("python_errors")
+        return result.text or "Done."
+
+    async def __function(
+        self, name: str, run: Callable[..., Any], /, *positional: Any, **named: Any
+    ) -> Any:
+        """A tool as the model's code calls it."""
+        self.__count_call()
+        method = getattr(self, name)
+        try:
+            arguments = python_tool.by_name(name, method, positional, named)
+            return await run(method, **self.__tools[name].check(arguments))
+        except ToolError:
+            self.__count("tool_errors")
+            raise
+
+    def __error(self, reason: object) -> str:
+        self.__count("tool_errors")
+        return self.__cut(f"Error: {reason}")
+
+    def __cut(self, text: str) -> str:
+        if (extra := len(text) - self.max_result_chars) > 0:
+            return f"{text[: self.max_result_chars]}\n[{extra:,} more characters cut]"
+        return text
+
+    def __count_call(self) -> None:
+        self.__calls += 1
+        self.__count("tool_calls")
+
+    def __count(self, metric: str) -> None:
+        self.metrics[metric] = self.metrics.get(metric, 0) + 1
 
 
 def may_block(env: Env | type[Env], method: str) -> bool:

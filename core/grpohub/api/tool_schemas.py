@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.parts import mark_of
-from grpohub.api.validation import options_model
+from grpohub.api.validation import options_model, values_of
 
 
 class ToolError(Exception):
@@ -23,6 +24,19 @@ class Tool:
     arguments: type[pydantic.BaseModel]
     schema: dict[str, Any]
     """The tool's definition in OpenAI's form, which chat templates take."""
+    result_type: str = ""
+    result_description: str = ""
+
+    def check(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments as the method takes them. Raises `ToolError`."""
+        try:
+            return values_of(self.arguments.model_validate(arguments))
+        except pydantic.ValidationError as error:
+            name = self.schema["function"]["name"]
+            problems = (
+                f"{'.'.join(map(str, p['loc'])):.80}: {p['msg']}" for p in error.errors()[:3]
+            )
+            raise ToolError(f"invalid arguments for {name}: {'; '.join(problems)}") from None
 
 
 class _Untitled(GenerateJsonSchema):
@@ -64,4 +78,15 @@ def _tool(name: str, method: Callable[..., Any], docstring: str) -> Tool:
             parameters["properties"][parameter.arg_name]["description"] = text
     description = " ".join((doc.description or "").split())
     function = {"name": name, "description": description, "parameters": parameters}
-    return Tool(arguments, {"type": "function", "function": function})
+    returns = " ".join((doc.returns.description or "").split()) if doc.returns else ""
+    schema = {"type": "function", "function": function}
+    return Tool(arguments, schema, result_type=_result_type(method), result_description=returns)
+
+
+def _result_type(method: Callable[..., Any]) -> str:
+    """The return annotation, without the names of modules."""
+    annotation = inspect.signature(method).return_annotation
+    if annotation is inspect.Signature.empty:
+        return ""
+    text = annotation if isinstance(annotation, str) else inspect.formatannotation(annotation)
+    return re.sub(r"\b[A-Za-z_][\w.<>]*\.(?=[A-Za-z_])", "", text)

@@ -1,0 +1,91 @@
+"""The tool `python`, in which a programmatic environment's tools are functions."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import pydantic
+
+from grpohub.api.tool_schemas import Tool, ToolError
+
+NAME = "python"
+
+_INTRODUCTION = (
+    "Run Python, and get what it prints. Variables last between calls. It has these functions:"
+)
+_TYPES = {
+    "string": "str",
+    "integer": "int",
+    "number": "float",
+    "boolean": "bool",
+    "null": "None",
+    "object": "dict",
+}
+
+
+class _Arguments(pydantic.BaseModel, extra="forbid"):
+    code: str
+
+
+def python_tool(tools: Mapping[str, Tool]) -> Tool:
+    """Its description has the signature and the docs of each of these tools."""
+    lines = [_INTRODUCTION]
+    for tool in tools.values():
+        lines += _describe(tool)
+    parameters = {
+        "type": "object",
+        "properties": {"code": {"type": "string"}},
+        "required": ["code"],
+        "additionalProperties": False,
+    }
+    function = {"name": NAME, "description": "\n".join(lines), "parameters": parameters}
+    return Tool(_Arguments, {"type": "function", "function": function})
+
+
+def by_name(
+    name: str, method: Callable[..., Any], positional: Sequence[Any], named: dict[str, Any]
+) -> dict[str, Any]:
+    """A call's arguments as a JSON call gives them."""
+    parameters = inspect.signature(method).parameters.values()
+    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    if len(positional) > len(names):
+        raise ToolError(f"{name} takes at most {len(names)} arguments, but got {len(positional)}")
+    given = dict(zip(names, positional, strict=False))
+    if twice := sorted(given.keys() & named.keys()):
+        raise ToolError(f"{name} got two values for {twice[0]!r}")
+    return given | named
+
+
+def _describe(tool: Tool) -> list[str]:
+    function = tool.schema["function"]
+    properties = function["parameters"]["properties"]
+    arguments = (
+        f"{name}: {_type(schema)}" + (f" = {schema['default']!r}" if "default" in schema else "")
+        for name, schema in properties.items()
+    )
+    line = f"{function['name']}({', '.join(arguments)})"
+    if tool.result_type:
+        line += f" -> {tool.result_type}"
+    if function["description"]:
+        line += f": {function['description']}"
+    notes = {name: schema.get("description") for name, schema in properties.items()}
+    notes["Returns"] = tool.result_description
+    types = function["parameters"].get("$defs", {})
+    return [
+        line,
+        *(f"  {name}: {note}" for name, note in notes.items() if note),
+        *(f"  {name} = {json.dumps(schema)}" for name, schema in types.items()),
+    ]
+
+
+def _type(schema: Mapping[str, Any]) -> str:
+    if "enum" in schema or "const" in schema:
+        return " | ".join(map(repr, schema.get("enum") or [schema["const"]]))
+    if "anyOf" in schema:
+        return " | ".join(map(_type, schema["anyOf"]))
+    if "$ref" in schema:
+        return schema["$ref"].rpartition("/")[2]
+    if schema.get("type") == "array":
+        return f"list[{_type(schema['items'])}]" if schema.get("items") else "list"
+    return _TYPES.get(str(schema.get("type")), "Any")
