@@ -18,6 +18,12 @@ SNIPPET_CHARS = 220
 DOCUMENT_CHARS = 4000
 MAX_TERMS = 128
 INSTRUCTIONS = "Search the filings, curate the documents that support the query, then finish."
+SEARCH_CODE = """\
+for clue in {clues!r}:
+  for hit in bm25_search(clue, {k}).splitlines():
+    row = hit.split(' | ')
+    print(row[0], max(row[-1].split('. '), key=lambda s: sum(w in s for w in clue.split())))"""
+"""With this, `solve` shows of each hit only its id and the sentence most like the clue."""
 
 Hits = Annotated[int, pydantic.Field(ge=1, le=MAX_HITS)]
 Ids = Annotated[list[str], pydantic.Field(min_length=1)]
@@ -39,10 +45,13 @@ class SecSearch(gh.ToolEnv):
         super().__init__(config)
         clues = self.config.facts[-1]
         self.max_turns = 4 if self.config.small else 20
+        if self.config.programmatic:
+            self.programmatic = True
+        reply_tokens = 32 + 48 * clues + (96 if self.config.programmatic else 0)
         self.defaults = {
             "steps": 30,
             "optimizer.lr": 3e-4,
-            "sampling.max_tokens": 32 + 48 * clues if self.config.small else 512,
+            "sampling.max_tokens": reply_tokens if self.config.small else 512,
             "learner.token_budget": 2048,
         }
 
@@ -80,7 +89,11 @@ class SecSearch(gh.ToolEnv):
 
     @gh.tool
     def bm25_search(self, query: str, k: Hits = 10) -> str:
-        """Rank documents by keywords."""
+        """Rank documents by keywords.
+
+        Returns:
+            A line for each hit: id | title | score | snippet
+        """
         self._searched.add((query, k))
         wanted = terms(query)
         if not 1 <= len(wanted) <= MAX_TERMS:
@@ -99,7 +112,11 @@ class SecSearch(gh.ToolEnv):
         case_sensitive: bool = False,
         k: Hits = 10,
     ) -> str:
-        """Find documents by a regular expression."""
+        """Find documents by a regular expression.
+
+        Returns:
+            A line for each hit: id | title | snippet
+        """
         found = self.shared.chunks.grep(pattern, case_sensitive, k)
         return self._show([(row, place, "") for row, place in found])
 
@@ -143,9 +160,20 @@ class SecSearch(gh.ToolEnv):
         )
         for k in (3, MAX_HITS) if any(unseen) and not self._curated else ():
             if fresh := [clue for clue in open_clues if (clue, k) not in self._searched]:
-                return "\n".join(self.write_call("bm25_search", query=clue, k=k) for clue in fresh)
+                return self._search_reply(fresh, k)
         gold = set().union(*facts) - set(self._curated)
         found = [name for name in self._shown if name in gold][: MAX_CURATED - len(self._curated)]
+        return self._final_reply(found)
+
+    def _search_reply(self, clues: list[str], k: int) -> str:
+        if self.config.programmatic:
+            return self.write_call("python", code=SEARCH_CODE.format(clues=clues, k=k))
+        return "\n".join(self.write_call("bm25_search", query=clue, k=k) for clue in clues)
+
+    def _final_reply(self, found: list[str]) -> str:
+        if self.config.programmatic:
+            code = f"curate({found!r})\nfinish()" if found else "finish()"
+            return self.write_call("python", code=code)
         curate = [self.write_call("curate", document_ids=found)] if found else []
         return "\n".join([*curate, self.write_call("finish")])
 

@@ -28,6 +28,8 @@ class Options(gh.EnvConfig):
     """The part of Harness-1 to use."""
     ranker: Literal["auto", "rank-bm25", "bm25s"] = "auto"
     """`auto` takes rank-bm25 up to 10,000 chunks. Both give the same scores."""
+    programmatic: bool = False
+    """Whether the model calls the tools from Python, and sees only what its code prints."""
 
     @pydantic.field_validator("corpus")
     @classmethod
