@@ -97,8 +97,8 @@ class ToolEnv(Env):
         self.__session = None
 
     def __is_programmatic(self) -> bool:
-        # A subclass may use this name for something else, such as a tool.
-        return self.programmatic is True
+        # A subclass may use this name for a tool, or for a property that is not ready yet.
+        return getattr(self, "programmatic", False) is True
 
     def __offered(self) -> dict[str, Tool]:
         """The tools that the model sees."""
