@@ -173,6 +173,9 @@ class AgentRollout(Rollout):
                 caller = asyncio.current_task()
                 if caller and caller.cancelling():
                     raise
+                if not self._is_over:
+                    # The sampler has closed, so the run is stopping and the agent is not at fault.
+                    self._limit.cancel()
                 raise Endpoint.Error(_ENDED, "episode_ended") from None
 
     async def _refuse_at_limit(self, limit: Stop) -> Endpoint.Error:
