@@ -1,0 +1,1 @@
+"""The games of TextArena as grpohub environments, under the names `textarena:ID`."""

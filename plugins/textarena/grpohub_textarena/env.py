@@ -1,0 +1,125 @@
+"""The environment `textarena:ID`, in which the policy makes every player's moves."""
+
+import asyncio
+import functools
+import logging
+import statistics
+from collections.abc import Mapping, Sequence
+from importlib import metadata
+from typing import Any, ClassVar
+
+import pydantic
+
+import grpohub as gh
+from grpohub_textarena.game import MAX_PLAYERS, Game, check_id, load_game
+
+log = logging.getLogger("grpohub.textarena")
+
+SEEDS = {"train": range(1_000, 1_001_000), "eval": range(1_000)}
+FORFEIT = -1.0
+"""The reward for a move on which the game raises. It is TextArena's for repeated invalid moves."""
+
+_logged_errors: set[tuple[str, type]] = set()
+
+
+@gh.reward
+def game_reward(episode: gh.Episode) -> float:
+    """The mean of the players' rewards."""
+    return statistics.fmean(episode.info["rewards"])
+
+
+@gh.reward
+def legal_moves(episode: gh.Episode) -> float:
+    """The share of the episode's moves that the game accepted."""
+    return episode.metrics["legal_moves"] / max(1, episode.metrics["moves"])
+
+
+class TextArena(gh.AgentEnv):
+    """A game of TextArena. With several players it is self-play, with a role for each."""
+
+    class Config(gh.EnvConfig):
+        options: dict[str, Any] = {}
+        """The game's own arguments, as in --set env.options.num_rounds=3."""
+        players: int | None = pydantic.Field(None, ge=1, le=MAX_PLAYERS)
+        """The number of players. If not given, the fewest that the game takes."""
+
+    game_id: ClassVar[str]
+    config: Config
+    max_turns = 256
+    rewards = {"game": gh.Reward(game_reward), "legal-moves": gh.Reward(legal_moves, weight=0.0)}
+
+    @classmethod
+    def load(cls, config: Config) -> int:
+        return load_game(cls.game_id, config.options, config.players)
+
+    @property
+    def players(self) -> int:
+        return self.shared
+
+    def provenance(self) -> Mapping[str, str | float]:
+        return {"textarena": metadata.version("textarena"), "players": self.players}
+
+    def tasks(self, split: str) -> Sequence[gh.Task]:
+        title = f"{self.game_id} for {self.players}"
+
+        def task(number: int) -> gh.Task:
+            seed = SEEDS[split][number]
+            return gh.Task(f"seed-{seed}", f"{title}, with seed {seed}", data={"seed": seed})
+
+        return gh.LazyTasks(len(SEEDS[split]), task)
+
+    async def run(self, policy: gh.Endpoint) -> None:
+        endpoints = [policy]
+        if self.players > 1:
+            endpoints = [policy.as_role(_role(player)) for player in range(self.players)]
+        self.metrics = {"moves": 0, "legal_moves": 0, "game_errors": 0}
+        # A limit on turns or context cancels this coroutine, and then this result stands.
+        self._set_result({}, "The game was not finished.")
+        seed = self.task.data["seed"]
+        # Some games take seconds to generate a puzzle, so none runs on the shared event loop.
+        game = await asyncio.to_thread(Game, self.game_id, self.config.options, self.players, seed)
+        while not game.is_over:
+            player = game.player
+            reply = await endpoints[player].chat([{"role": "user", "content": game.observation}])
+            self.metrics["moves"] += 1
+            try:
+                is_legal = await asyncio.to_thread(game.move, reply["content"])
+                if game.is_over:
+                    self._set_result(*game.result())
+            except Exception as error:
+                # Many games raise on a move that they did not foresee, which must still be scored.
+                self._forfeit(player, error)
+                return
+            self.metrics["legal_moves"] += is_legal
+
+    def _set_result(self, by_player: Mapping[int, float], reason: str) -> None:
+        rewards = [by_player.get(player, 0.0) for player in range(self.players)]
+        self.info = {"rewards": rewards, "reason": reason}
+        if self.players > 1:
+            # A role's reward is added to the episode's, which is the mean.
+            mean = statistics.fmean(rewards)
+            self.role_rewards = {_role(n): reward - mean for n, reward in enumerate(rewards)}
+
+    def _forfeit(self, player: int, error: Exception) -> None:
+        self.metrics["game_errors"] = 1
+        self._set_result({player: FORFEIT}, f"The game raised {error!r:.200}.")
+        if (self.game_id, type(error)) not in _logged_errors:
+            _logged_errors.add((self.game_id, type(error)))
+            log.warning(
+                "%s raised on a move, which counts as that player's loss; see the metric "
+                "game_errors (shown once)",
+                self.game_id,
+                exc_info=error,
+            )
+
+
+@functools.cache
+def family(game_id: str) -> type[TextArena]:
+    """The environment for the name textarena:ID."""
+    check_id(game_id)
+    members = {"game_id": game_id, "__doc__": TextArena.__doc__, "__module__": __name__}
+    return type("TextArena", (TextArena,), members)
+
+
+def _role(player: int) -> str:
+    return f"player-{player}"
