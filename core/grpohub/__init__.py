@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from grpohub.api.agent_env import AgentEnv, Endpoint
+    from grpohub.api.call_context import pause_timeout
     from grpohub.api.chat_client import ChatClient
     from grpohub.api.env import Env, EnvConfig, SingleTurnEnv
     from grpohub.api.errors import RunError, UsageError
@@ -56,6 +57,7 @@ __all__ = [
     "isolated",
     "loss",
     "make",
+    "pause_timeout",
     "play",
     "read_jsonl",
     "read_lines",
@@ -68,6 +70,7 @@ __all__ = [
 _HOMES = (
     "hub.hookspecs",
     "api.errors",
+    "api.call_context",
     "api.parts",
     "api.values",
     "api.chat_client",

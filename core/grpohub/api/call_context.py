@@ -16,3 +16,11 @@ class CallContext(NamedTuple):
 
 _WITHOUT_TRAINER = CallContext(asyncio.to_thread, nullcontext)
 current_call: ContextVar[CallContext] = ContextVar("current_call", default=_WITHOUT_TRAINER)
+
+
+def pause_timeout() -> AbstractContextManager[None]:
+    """A `with` block whose time does not count towards the time limit of the running call.
+
+    Use it to wait for something that other episodes hold, such as a server's few sessions.
+    """
+    return current_call.get().pause_time_limit()
