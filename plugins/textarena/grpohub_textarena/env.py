@@ -17,7 +17,9 @@ log = logging.getLogger("grpohub.textarena")
 
 SEEDS = {"train": range(1_000, 1_001_000), "eval": range(1_000)}
 FORFEIT = -1.0
-"""The reward for a move on which the game raises. It is TextArena's for repeated invalid moves."""
+"""The reward of a player who forfeits. It is TextArena's for repeated invalid moves."""
+MAX_INVALID_IN_A_ROW = 8
+"""Some games never stop asking again, so a losing player could stall until the limit on turns."""
 
 _logged_errors: set[tuple[str, type]] = set()
 
@@ -78,6 +80,7 @@ class TextArena(gh.AgentEnv):
         seed = self.task.data["seed"]
         # Some games take seconds to generate a puzzle, so none runs on the shared event loop.
         game = await asyncio.to_thread(Game, self.game_id, self.config.options, self.players, seed)
+        invalid_in_a_row = 0
         while not game.is_over:
             player = game.player
             reply = await endpoints[player].chat([{"role": "user", "content": game.observation}])
@@ -88,9 +91,16 @@ class TextArena(gh.AgentEnv):
                     self._set_result(*game.result())
             except Exception as error:
                 # Many games raise on a move that they did not foresee, which must still be scored.
-                self._forfeit(player, error)
+                self._report(error)
+                self._set_result({player: FORFEIT}, f"The game raised {error!r:.200}.")
                 return
             self.metrics["legal_moves"] += is_legal
+            invalid_in_a_row = 0 if is_legal else invalid_in_a_row + 1
+            if not game.is_over and game.player != player:
+                invalid_in_a_row = 0
+            if not game.is_over and invalid_in_a_row >= MAX_INVALID_IN_A_ROW:
+                self._set_result({player: FORFEIT}, f"Player {player} kept making invalid moves.")
+                return
 
     def _set_result(self, by_player: Mapping[int, float], reason: str) -> None:
         rewards = [by_player.get(player, 0.0) for player in range(self.players)]
@@ -100,9 +110,8 @@ class TextArena(gh.AgentEnv):
             mean = statistics.fmean(rewards)
             self.role_rewards = {_role(n): reward - mean for n, reward in enumerate(rewards)}
 
-    def _forfeit(self, player: int, error: Exception) -> None:
+    def _report(self, error: Exception) -> None:
         self.metrics["game_errors"] = 1
-        self._set_result({player: FORFEIT}, f"The game raised {error!r:.200}.")
         if (self.game_id, type(error)) not in _logged_errors:
             _logged_errors.add((self.game_id, type(error)))
             log.warning(

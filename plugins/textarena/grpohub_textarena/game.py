@@ -31,7 +31,10 @@ class Game:
             self._env.reset(num_players=players, seed=seed)
         if (needed := self._env.state.num_players) != players:
             raise ValueError(f"it is for {needed} players, not {players}")
+        if players == 1 and not isinstance(self._env.state, textarena.SinglePlayerState):
+            raise ValueError("it is for several players")
         self._watch_for_invalid_moves()
+        self._end_when_all_are_eliminated()
         self.is_over = False
         self.player, self.observation = self._observe()
 
@@ -69,6 +72,19 @@ class Game:
 
         state.set_invalid_move = record
 
+    def _end_when_all_are_eliminated(self) -> None:
+        # TextArena would search for the next player for ever.
+        state = self._env.state
+        step = state.step
+
+        def guarded_step(*arguments: Any, **options: Any) -> Any:
+            everyone = set(range(state.num_players))
+            if not state.done and everyone <= set(getattr(state, "elimination_order", ())):
+                state.set_winners([], "Every player was eliminated.")
+            return step(*arguments, **options)
+
+        state.step = guarded_step
+
 
 def check_id(game_id: str) -> None:
     """Raise `UsageError` unless TextArena has this game in a form that a policy can play."""
@@ -85,6 +101,8 @@ def check_id(game_id: str) -> None:
             f"{game_id} sends the replies to a hosted model at OpenRouter, whose failures would "
             "count as lost games; choose another game."
         )
+    if game_id.startswith("CharacterConclave"):
+        raise gh.UsageError(f"TextArena's {game_id} raises on every move; choose another game.")
 
 
 def load_game(game_id: str, options: Mapping[str, Any], players: int | None) -> int:

@@ -1,0 +1,1 @@
+"""Running OpenEnv servers as grpohub environments, under the names `openenv:URL`."""

@@ -1,0 +1,131 @@
+"""The environment `openenv:URL`, in which each episode is one session of a running server."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+import pydantic
+
+import grpohub as gh
+from grpohub_openenv.client import Json, Server, ServerError, Session
+from grpohub_openenv.tools import Tools, discover_tools, mcp_result_text, observation_text
+
+SEEDS = {"train": range(1_000, 1_001_000), "eval": range(1_000)}
+MALFORMED = "Error: the tool call is malformed or cut off."
+
+
+@gh.reward
+def server_reward(episode: gh.Episode) -> float:
+    """The sum of the rewards that the server gave for the episode's steps."""
+    return sum(reward for reward in episode.info["rewards"] if reward is not None)
+
+
+class OpenEnv(gh.AgentEnv):
+    """A running OpenEnv server. Its action, or its own tools, are the model's tools."""
+
+    class Config(gh.EnvConfig):
+        prompt: str = "Act in this environment by calling the tools."
+        """The instruction before the first observation. OpenEnv has none, so describe the goal."""
+        reset: dict[str, Any] = {}
+        """Arguments of the server's reset, besides the task's seed."""
+        hide: list[str] = []
+        """Fields of observations that the model must not see, such as "metadata"."""
+        max_result_chars: pydantic.PositiveInt = 8000
+        """A longer tool result is cut, and says so."""
+
+    url: ClassVar[str]
+    config: Config
+    rewards = {"server": gh.Reward(server_reward)}
+
+    @classmethod
+    def load(cls, config: Config) -> Server:
+        return Server(cls.url)
+
+    def provenance(self) -> Mapping[str, str | float]:
+        return {key: str(self.shared.metadata.get(key)) for key in ("name", "version")}
+
+    def tasks(self, split: str) -> Sequence[gh.Task]:
+        name = self.shared.metadata.get("name")
+
+        def task(number: int) -> gh.Task:
+            seed = SEEDS[split][number]
+            return gh.Task(f"seed-{seed}", f"{name}, with seed {seed}", data={"seed": seed})
+
+        return gh.LazyTasks(len(SEEDS[split]), task)
+
+    async def run(self, policy: gh.Endpoint) -> None:
+        self.metrics = {"tool_calls": 0, "tool_errors": 0, "done": 0}
+        async with self.shared.session() as session:
+            tools = await discover_tools(session, self.shared.action_schema)
+            start = await session.request("reset", self.task.data | self.config.reset)
+            self.info = {"rewards": [], "observation": start["observation"]}
+            self._is_over = False
+            observation = observation_text(start["observation"], self.config.hide)
+            messages = [{"role": "user", "content": f"{self.config.prompt}\n\n{observation}"}]
+            while not self._is_over:
+                reply = await policy.chat(messages, tools=tools.schemas)
+                messages += [reply, *await self._answer(reply, session, tools)]
+
+    async def _answer(self, reply: Json, session: Session, tools: Tools) -> list[Json]:
+        """Run the reply's calls in order. A reply that attempts none ends the episode."""
+        if not reply.get("tool_calls"):
+            self._is_over = "<tool_call>" not in reply["content"]
+            self.metrics["tool_errors"] += not self._is_over
+            return [{"role": "user", "content": MALFORMED}]
+        results = []
+        for call in reply["tool_calls"]:
+            self.metrics["tool_calls"] += 1
+            try:
+                text = await self._call(call["function"], session, tools)
+            except gh.ToolError as error:
+                self.metrics["tool_errors"] += 1
+                text = f"Error: {error}"
+            if (extra := len(text) - self.config.max_result_chars) > 0:
+                text = f"{text[:-extra]}\n[{extra:,} more characters cut]"
+            results.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+            if self._is_over:
+                break
+        return results
+
+    async def _call(self, function: Json, session: Session, tools: Tools) -> str:
+        name = function["name"]
+        if name not in tools.names:
+            raise gh.ToolError(
+                f"there is no tool {name!r:.80}. The tools: {', '.join(tools.names)}"
+            )
+        try:
+            step = await session.request(
+                "step", tools.action(name, json.loads(function["arguments"]))
+            )
+        except ServerError as error:
+            # The server ends a session when it cannot serialise its objection to an action. The
+            # reply caused that, so the episode is scored on its steps so far.
+            self._is_over = error.code == "SESSION_ERROR"
+            raise gh.ToolError(error.reason) from None
+        observation = self.info["observation"] = step["observation"]
+        self.info["rewards"].append(step.get("reward"))
+        self._is_over = bool(step.get("done"))
+        self.metrics["done"] = self._is_over
+        if not tools.is_mcp:
+            return observation_text(observation, self.config.hide)
+        if not isinstance(failure := observation.get("error"), dict):
+            return mcp_result_text(observation, self.config.hide)
+        if failure.get("error_type") == "transport_error":
+            raise ConnectionError(f"the server at {self.url} cannot reach its tool: {failure}")
+        raise gh.ToolError(failure.get("message"))
+
+
+@functools.cache
+def family(url: str) -> type[OpenEnv]:
+    """The environment for the name openenv:URL."""
+    parts = urlsplit(url)
+    is_address = parts.scheme in ("http", "https") and parts.hostname
+    if not is_address or parts.query or parts.fragment or "@" in parts.netloc:
+        raise gh.UsageError(
+            "after openenv: comes the http or https address of a running server, with no "
+            "credentials or query, as in openenv:http://127.0.0.1:8000."
+        )
+    members = {"url": url.rstrip("/"), "__doc__": OpenEnv.__doc__, "__module__": __name__}
+    return type("OpenEnv", (OpenEnv,), members)

@@ -1,0 +1,145 @@
+"""plugins/openenv against real servers, with OpenEnv's own client as the reference."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import grpohub as gh
+import tiny
+
+pytestmark = pytest.mark.own_venv
+call = gh.ToolEnv.write_call
+SMALL = {"batch.prompts": 1, "batch.group_size": 4, "sampling.max_tokens": 4, "eval.tasks": 2}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextlib.contextmanager
+def serving(port, **variables):
+    command = [sys.executable, Path(__file__).with_name("servers.py"), str(port)]
+    with subprocess.Popen(command, env=os.environ | variables) as process:
+        try:
+            while True:
+                assert process.poll() is None, "the server did not start"
+                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.2)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving(free_port()) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.save_model("llama", tmp_path_factory.mktemp("model"), max_position_embeddings=4096)
+
+
+def play(url, replies, seed=0, **options):
+    env = gh.make(f"openenv:{url}", **options)
+    return gh.play(env, env.tasks("eval")[seed], replies)
+
+
+def own_clients_rewards(url, actions, seed=0):
+    from openenv.core import GenericEnvClient
+
+    with GenericEnvClient(base_url=url).sync() as client:
+        client.reset(seed=seed)
+        return [client.step(action).reward for action in actions]
+
+
+def results(episode):
+    return [message["content"] for message in episode.messages if message["role"] == "tool"]
+
+
+def test_an_action_is_a_tool_and_earns_what_openenvs_client_gets(url):
+    actions = [{"by": 1}, {"by": 0}, {"by": 3}]
+    episode = play(f"{url}/walk", [call("step", **action) for action in actions], seed=1)
+    assert episode.info["rewards"] == own_clients_rewards(f"{url}/walk", actions, seed=1)
+    assert (episode.reward, episode.stop, episode.metrics["done"]) == (9.75, "terminated", 1)
+    assert results(episode)[0] == '{"position": 1, "goal": 4}'
+
+
+def test_a_servers_own_tools_earn_what_openenvs_client_gets(url):
+    episode = play(f"{url}/shout", [call("shout", text="hey"), call("shout"), "Done."])
+    action = {"type": "call_tool", "tool_name": "shout", "arguments": {"text": "hey"}}
+    expected = own_clients_rewards(f"{url}/shout", [action, action | {"arguments": {}}])
+    assert episode.info["rewards"] == expected == [3, None]
+    assert results(episode)[0] == "HEY"
+    assert results(episode)[1].startswith("Error: ")
+
+
+def test_mistakes_go_back_to_the_model(url):
+    mistakes = [call("step", by="far"), call("step", by=7), call("jump"), "<tool_call>{"]
+    episode = play(f"{url}/walk", [*mistakes, call("step", by=3) + call("step", by=1)])
+    assert (episode.reward, episode.metrics["tool_errors"]) == (10, 4)
+    assert results(episode)[0].startswith("Error: by: ")
+    assert results(episode)[1] == "Error: too far"
+
+
+def test_an_action_that_ends_the_session_is_scored(url):
+    episode = play(f"{url}/walk", [call("step", by=1), call("step", by=13)])
+    assert (episode.reward, episode.stop) == (-0.25, "terminated")
+
+
+def test_the_limit_on_turns_keeps_the_rewards_and_frees_the_session(url):
+    for _ in range(2):
+        episode = play(f"{url}/single", [call("step", by=1)])
+        assert (episode.reward, episode.stop) == (-0.25, "max_turns")
+
+
+def test_hidden_fields_do_not_reach_the_model(url):
+    assert "secret" in play(f"{url}/walk", ["No."]).messages[0]["content"]
+    assert "secret" not in play(f"{url}/walk", ["No."], hide=["metadata"]).messages[0]["content"]
+
+
+def test_episodes_wait_for_a_full_server_for_longer_than_their_time_limit(url):
+    class Solved(type(gh.make(f"openenv:{url}/single"))):
+        def solve(self, messages):
+            return call("step", by=1)
+
+    # The episodes have 32 steps in all, so the last one waits for over twice its time limit.
+    settings = {"eval.tasks": 8, "rollout.timeout": 3, "env.reset.seconds": 0.2}
+    episodes = gh.evaluate(Solved, solve=True, settings=settings).episodes
+    assert [(episode.error, episode.metrics.get("done")) for episode in episodes] == [(None, 1)] * 8
+
+
+def test_a_killed_server_stops_the_run_which_then_resumes(model, tmp_path, read_lines):
+    port = free_port()
+    run = {"model": model, "steps": 6, "out": tmp_path / "run", "quiet": True}
+    run["settings"] = SMALL | {"eval.every": 0}
+    with serving(port, DIE_AT_RESET="5") as url, pytest.raises(gh.RunError) as error:
+        gh.train(f"openenv:{url}/single", **run)
+    assert f"OpenEnv server at {url}" in str(error.value) and "--resume" in str(error.value)
+    lost = read_lines(tmp_path / "run/episodes/step-000002.jsonl")
+    assert [line["reward"] for line in lost] == [None] * 4
+    assert any("dropped the connection" in line["error"] for line in lost)
+    with serving(port):
+        metrics = gh.train(f"openenv:{url}/single", resume=True, **run).metrics
+    assert [line["step"] for line in metrics] == [1, 2, 3, 4, 5, 6]
+    assert metrics[0]["reward/unscored"] == metrics[-1]["reward/unscored"] == 0
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:1", "http://me:secret@127.0.0.1:1"])
+def test_a_wrong_address_is_refused(address):
+    with pytest.raises(gh.UsageError, match="http or https address"):
+        gh.make(f"openenv:{address}")
+
+
+def test_an_address_without_an_environment_is_refused(url):
+    with pytest.raises(gh.UsageError, match="no OpenEnv server answers"):
+        gh.evaluate(f"openenv:{url}/nothing", solve=True)
