@@ -10,6 +10,7 @@ ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
 .PHONY: benchmark-stragglers benchmark-plan benchmark-agent
+.PHONY: test-textarena test-openenv
 
 setup: $(READY)
 
@@ -42,6 +43,14 @@ test-vllm: $(READY) .venv-vllm/.ready
 
 test-frameworks: .venv-frameworks/.ready
 	.venv-frameworks/bin/python -m pytest -m own_venv tests/frameworks
+
+test-textarena: .venv-hub_textarena/.ready
+	.venv-hub_textarena/bin/python -m pip install --quiet --no-deps ./plugins/textarena
+	.venv-hub_textarena/bin/python -m pytest -m own_venv tests/hub_textarena
+
+test-openenv: .venv-hub_openenv/.ready
+	.venv-hub_openenv/bin/python -m pip install --quiet --no-deps openenv==0.10.0 ./plugins/openenv
+	.venv-hub_openenv/bin/python -m pytest -m own_venv tests/hub_openenv
 
 # Without a GPU this fails, so that skipped tests cannot pass for a check.
 gpu-check: $(READY)
