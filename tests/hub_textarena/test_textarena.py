@@ -105,7 +105,7 @@ def test_a_move_on_which_the_game_raises_is_a_loss():
 
 
 def test_a_game_ends_when_every_player_is_eliminated():
-    episode = play("PublicGoodsGame-v0", ["{hi}"] * 6 + ["?", "?", "[1]"] * 2 + ["{hi}"] * 8)
+    episode = play("PublicGoodsGame-v0", ["{hi}"] * 6 + ["?", "?", "?", "[1]"] * 2)
     assert (episode.stop, episode.metrics["game_errors"]) == ("terminated", 0)
     assert episode.info["rewards"] == [-1, -1]
 
