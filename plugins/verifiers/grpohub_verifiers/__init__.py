@@ -1,0 +1,1 @@
+"""`verifiers:ID`: an installed verifiers environment, with its own rewards."""
