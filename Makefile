@@ -52,6 +52,18 @@ test-openenv: .venv-hub_openenv/.ready
 	.venv-hub_openenv/bin/python -m pip install --quiet --no-deps openenv==0.10.0 ./plugins/openenv
 	.venv-hub_openenv/bin/python -m pytest -m own_venv tests/hub_openenv
 
+# verifiers' two APIs are in different releases, so each gets a virtual environment.
+.venv-verifiers-%/.installed: tests/hub_verifiers/install.sh $(READY)
+	$< $(@D) $*
+	touch $@
+
+.PHONY: test-verifiers
+test-verifiers: .venv-verifiers-0.4.0/.installed .venv-verifiers-0.3.1/.installed
+	.venv-verifiers-0.4.0/bin/python -m pip install --quiet ./plugins/verifiers
+	.venv-verifiers-0.4.0/bin/python -m pytest -m own_venv tests/hub_verifiers/test_v1.py
+	.venv-verifiers-0.3.1/bin/python -m pip install --quiet ./plugins/verifiers
+	.venv-verifiers-0.3.1/bin/python -m pytest -m own_venv tests/hub_verifiers/test_legacy.py
+
 # Without a GPU this fails, so that skipped tests cannot pass for a check.
 gpu-check: $(READY)
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('No CUDA device.')"
