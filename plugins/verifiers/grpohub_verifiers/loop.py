@@ -45,7 +45,8 @@ async def enter_until_exit(context: AbstractAsyncContextManager[Result]) -> Resu
         await holder
 
     holder = asyncio.create_task(hold())
-    await asyncio.wait([entered, holder], return_when=asyncio.FIRST_COMPLETED)
+    outcomes: list[asyncio.Future[Any]] = [entered, holder]
+    await asyncio.wait(outcomes, return_when=asyncio.FIRST_COMPLETED)
     if holder.done():
         holder.result()
     # A hook of `atexit` runs after thread pools have shut down, and verifiers' teardown needs one.
