@@ -44,13 +44,7 @@ def load_base(
     if source.quantization == "nf4":
         quantization.check_nf4_applies(source.base, config)
     quantization.prepare_stored_quantization(source.base, config, trains)
-    # An adapter may have been trained with added tokens, or with its own chat template.
-    has_tokenizer = source.adapter and (source.adapter / "tokenizer_config.json").exists()
-    location = str(source.adapter) if has_tokenizer else source.base
-    with _loading(location):
-        processor_files = multimodal.read_processor(config, source.base, source.adapter)
-        preprocessor = Preprocessor(load_tokenizer(location, config), processor_files)
-    _check_template(source.base, preprocessor.tokenizer, needs_template)
+    preprocessor = load_preprocessor(source, config, needs_template)
     model = _load_weights(source, config, dtype)
     quantization.set_compute_dtype(model, dtype)
     if dequantized and quantization.is_quantized(model):
@@ -59,6 +53,17 @@ def load_base(
         # transformers leaves this in a multimodal model's text config after it dequantises.
         vars(model.config.get_text_config()).pop("quantization_config", None)
     return model, preprocessor
+
+
+def load_preprocessor(source: Source, config: Any, needs_template: bool) -> Preprocessor:
+    # An adapter may have been trained with added tokens, or with its own chat template.
+    has_tokenizer = source.adapter and (source.adapter / "tokenizer_config.json").exists()
+    location = str(source.adapter) if has_tokenizer else source.base
+    with _loading(location):
+        processor_files = multimodal.read_processor(config, source.base, source.adapter)
+        preprocessor = Preprocessor(load_tokenizer(location, config), processor_files)
+    _check_template(source.base, preprocessor.tokenizer, needs_template)
+    return preprocessor
 
 
 def load_config(name: str) -> Any:
