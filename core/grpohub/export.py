@@ -9,6 +9,7 @@ from grpohub.api.errors import RunError, UsageError, describe, within
 from grpohub.factories.sources import from_folder
 from grpohub.hub.files import label_of
 from grpohub.hub.scope import Scope
+from grpohub.policy.tinker.checkpoint import require_local_weights
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.reading import read_about, read_metrics
 from grpohub.settings.layers import read_file
@@ -53,6 +54,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     config = read_file(run / "config.toml")
     step = checkpoints.read_state(checkpoint).step
     source = from_folder(checkpoint.resolve(), Scope())
+    require_local_weights(source, "`grpohub export`", "download them with Tinker's own tools.")
 
     base = checkpoints.read_state(checkpoint).base
 

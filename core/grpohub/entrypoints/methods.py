@@ -1,18 +1,18 @@
 """Building GRPO or SFT, in two stages, so that a mistake shows before the model loads."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from grpohub.api.errors import UsageError
 from grpohub.factories.algorithm import build_algorithm, build_loss_config
 from grpohub.factories.environments import RunEnv, build_rollout_env
 from grpohub.factories.policies import PolicyFactory
-from grpohub.factories.teachers import find_teachers, load_teacher
+from grpohub.factories.teachers import TeacherLoader, find_teachers
 from grpohub.learning.distributed import pickle_for_ranks
-from grpohub.learning.protocol import LossConfig, TrainingBackend
+from grpohub.learning.protocol import Groups, Logprobs, LossConfig, TrainingBackend
 from grpohub.learning.ranks import current_rank
 from grpohub.rollout.demonstrations import Conversations
 from grpohub.rollout.groups import run_tasks
@@ -32,9 +32,6 @@ from grpohub.training.sft import Examples, FileExamples, Sft, SolvedExamples
 from grpohub.training.sft import negative_log_likelihood as sft_loss
 from grpohub.training.teachers import Teacher, Teachers
 from grpohub.training.weight_sync import WeightSync
-
-if TYPE_CHECKING:
-    from grpohub.policy.policy import Policy
 
 
 class BuiltMethod(NamedTuple):
@@ -76,18 +73,21 @@ class GrpoBuilder:
             label: {"teacher": table} for label, table in self._teacher_tables.items()
         }
 
+    def loss_config(self, settings: Settings) -> LossConfig:
+        return build_loss_config(self._loss, settings)
+
     def build(
         self,
         settings: Settings,
-        model: "Policy",
+        load_teacher: TeacherLoader,
         backend: TrainingBackend,
         weight_sync: WeightSync,
         policy_factory: PolicyFactory,
         stack: ExitStack,
     ) -> BuiltMethod:
         sampling = settings.sampling
-        teachers = self._load_teachers(settings, model, policy_factory)
-        loss = build_loss_config(self._loss, settings)
+        teachers = self._load_teachers(load_teacher, policy_factory)
+        loss = self.loss_config(settings)
         if current_rank():
             pickle_for_ranks(loss)
         if settings.kl.weight:
@@ -126,32 +126,22 @@ class GrpoBuilder:
         return BuiltMethod(method, tasks, advantages.states, measured)
 
     def _load_teachers(
-        self, settings: Settings, student: "Policy", policy_factory: PolicyFactory
+        self, load_teacher: TeacherLoader, policy_factory: PolicyFactory
     ) -> Teachers:
         """Environments that name the same teacher share one copy of it."""
-        from grpohub.factories.backends import token_budget
-        from grpohub.learning.logprob_runner import LogprobRunner
-
         env_settings = {env.label: env.plan.settings for env in self._envs}
 
         @functools.cache
-        def load(name: str) -> LogprobRunner:
+        def load(name: str) -> Callable[[Groups], Logprobs]:
             max_context = max(
                 policy_factory.max_context(env_settings[label]) or 0
                 for label, table in self._teacher_tables.items()
                 if table.model == name
             )
-            teacher = load_teacher(name, self._teacher_sources[name], student, max_context)
-            # At the student's temperature, a student that equals its teacher has nothing to learn.
-            return LogprobRunner(
-                teacher.network,
-                settings.sampling.temperature,
-                token_budget(settings, student),
-                settings.learner.prefix_tree,
-            )
+            return load_teacher(name, self._teacher_sources[name], max_context)
 
         teachers = {
-            label: Teacher(load(table.model).logprobs, table.weight)
+            label: Teacher(load(table.model), table.weight)
             for label, table in self._teacher_tables.items()
         }
         return Teachers(teachers, self._per_env_metrics)
@@ -178,17 +168,20 @@ class SftBuilder:
                 unscored = build_rollout_env(env.plan, scored=False)
                 run_tasks(unscored, SolvePolicy(), [env.order.task(0)])
 
+    def loss_config(self, settings: Settings) -> LossConfig:
+        from grpohub.algorithm.objective import Objective, per_token
+
+        return LossConfig(Objective(per_token(sft_loss)))
+
     def build(
         self,
         settings: Settings,
-        model: "Policy",
+        load_teacher: TeacherLoader,
         backend: TrainingBackend,
         weight_sync: WeightSync,
         policy_factory: PolicyFactory,
         stack: ExitStack,
     ) -> BuiltMethod:
-        from grpohub.algorithm.objective import Objective, per_token
-
         policies = {
             env.label: policy_factory.demonstration_policy(env.plan.settings) for env in self._envs
         }
@@ -205,7 +198,7 @@ class SftBuilder:
                 system=plan.settings.chat.system,
                 tools=getattr(plan.env, "tool_schemas", ()),
             )
-        loss = LossConfig(Objective(per_token(sft_loss)))
+        loss = self.loss_config(settings)
         states: dict[str, dict[str, Any]] = {env.label: {} for env in self._envs}
         return BuiltMethod(Sft(examples, backend, loss, weight_sync), tasks, states)
 

@@ -20,8 +20,9 @@ from grpohub.evaluation.evaluator import EvalSet, Evaluator
 from grpohub.evaluation.metrics import Evaluation, as_json, from_json
 from grpohub.factories.environments import RunEnv, build_run_envs, closing, provenance
 from grpohub.factories.policies import PolicyFactory
-from grpohub.factories.samplers import check_sampler_settings, max_rows
+from grpohub.factories.samplers import check_sampler_settings
 from grpohub.factories.sources import checkpoint_state, find_source, lora_settings
+from grpohub.factories.tinker_settings import backend_settings
 from grpohub.hub import files
 from grpohub.learning.distributed import Coordinator, coordinating
 from grpohub.policy.source import Source
@@ -42,7 +43,7 @@ from grpohub.training.loop import Schedule, TrainingLoop
 from grpohub.training.weight_sync import WeightSync
 
 if TYPE_CHECKING:
-    from grpohub.policy.policy import Policy
+    from grpohub.factories.model_parts import ModelParts
 
 log = logging.getLogger(__name__)
 
@@ -94,30 +95,37 @@ class Run:
         builder = self._method_builder([env for env in envs if env.weight])
         trackers = Trackers(mix.plans[0], progress)
         resolved = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
+        resolved |= backend_settings(mix.settings, source)
         self._check_resumable(checkpoint, resolved, builder.resolved_by_env)
         resolved["lora"] = lora_settings(mix.plans[0], source)
         resolved["quantization"] = source.quantization
         settings = mix.settings.model_copy(update=resolved)
-        check_sampler_settings(settings, source)
+        check_sampler_settings(settings, source, trains=True)
         if self.command == "train":
             stack.enter_context(advising_on_memory(mix, source))
 
         # This imports torch, which takes seconds.
-        from grpohub.factories.backends import build_backend
+        from grpohub.factories.model_parts import build_model_parts
+        from grpohub.learning.tinker.loss import check_loss
 
+        if settings.backend == "tinker":
+            check_loss(builder.loss_config(settings))
         interrupts = Interrupts()
-        backend, model = build_backend(settings, source, coordinator, interrupts.deferred)
         env_settings = [plan.settings for plan in mix.plans]
-        policies = PolicyFactory(model, env_settings, backend.plain_logprobs, stack)
+        parts = build_model_parts(
+            settings, env_settings, source, coordinator, interrupts.deferred, stack
+        )
+        backend = parts.backend
+        policies = parts.policies
         for env in envs:
             _try_chat_template(env, policies.chat)
         sampling = settings.sampling
         weight_sync = WeightSync(backend, policies.sampler, sampling.lag, sampling.overlap)
-        built = builder.build(settings, model, backend, weight_sync, policies, stack)
+        built = builder.build(settings, parts.load_teacher, backend, weight_sync, policies, stack)
 
         # A new run's folder is made last, so a run that cannot start leaves nothing behind.
-        config = self._config(resolved, builder.resolved_by_env, model, policies)
-        hardware = model.placement.describe() | {"ranks": coordinator.ranks if coordinator else 1}
+        config = self._config(resolved, builder.resolved_by_env, parts)
+        hardware = {**parts.hardware, "ranks": coordinator.ranks if coordinator else 1}
         folder = folder or self._start_folder(config, hardware, stack)
         out = shlex.quote(str(folder.path))
         checkpointer = Checkpointer(
@@ -127,7 +135,7 @@ class Run:
             tasks=built.tasks,
             advantage_states=built.advantage_states,
             settings=settings.checkpoint,
-            initial_state=checkpoint_state(0, model.source, settings.lora),
+            initial_state=checkpoint_state(0, source, settings.lora),
             first_step=0 if settings.eval.every else 1,
             resume_command=f"grpohub {self.command} --resume --out {out}",
         )
@@ -185,22 +193,15 @@ class Run:
             raise UsageError(f"{self._resumed} has made {done} steps; `steps` cannot be fewer.")
 
     def _config(
-        self,
-        resolved: Layer,
-        by_env: Mapping[str, Mapping[str, Any]],
-        model: "Policy",
-        policies: PolicyFactory,
+        self, resolved: Layer, by_env: Mapping[str, Mapping[str, Any]], parts: "ModelParts"
     ) -> str:
         """Every setting as TOML, with those filled in that depend on the model or the device."""
-        from grpohub.factories.backends import token_budget
-
         tables = {}
         for plan in self.mix.plans:
             settings = plan.settings
             defaults = {
-                "rollout": {"max_context": policies.max_context(settings)},
-                "sampling": {"max_rows": max_rows(settings, model)},
-                "learner": {"token_budget": token_budget(settings, model)},
+                "rollout": {"max_context": parts.policies.max_context(settings)},
+                **parts.defaults,
             }
             filled = {
                 name: getattr(settings, name).model_copy(update=values)

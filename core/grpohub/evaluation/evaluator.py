@@ -1,5 +1,6 @@
 """Running held-out tasks: during training, and for `grpohub eval` and `gh.evaluate`."""
 
+import functools
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -9,8 +10,9 @@ from grpohub.api.errors import UsageError
 from grpohub.evaluation.metrics import Evaluation, blend, summarise
 from grpohub.factories.environments import build_rollout_env, closing, eval_tasks
 from grpohub.factories.policies import PolicyFactory
-from grpohub.factories.samplers import check_sampler_settings, frozen_logprobs
+from grpohub.factories.samplers import check_sampler_settings, frozen_logprobs, start_sampler
 from grpohub.factories.sources import find_source
+from grpohub.factories.tinker_settings import backend_settings
 from grpohub.policy.source import Source
 from grpohub.rollout.endpoint_policy import EndpointPolicy
 from grpohub.rollout.groups import GroupRequest, RolloutEnv, run_groups
@@ -103,13 +105,19 @@ def frozen_policies(
     env_settings: Sequence[Settings], source: Source, temperature: float, stack: ExitStack
 ) -> list[RolloutPolicy]:
     """A policy for each environment, from a model that does not train."""
-    check_sampler_settings(env_settings[0], source)
+    run_wide = env_settings[0].model_copy(update=backend_settings(env_settings[0], source))
+    check_sampler_settings(run_wide, source)
 
     from grpohub.factories.models import policy_loader
+    from grpohub.factories.tinker import TinkerFactory
 
-    model = policy_loader(env_settings[0], source, frozen=True)()
-    model.place()
-    factory = PolicyFactory(model, env_settings, frozen_logprobs(model), stack)
+    if run_wide.backend == "tinker":
+        factory = TinkerFactory(run_wide, source, stack).for_evaluation(env_settings)
+    else:
+        model = policy_loader(run_wide, source, frozen=True)()
+        model.place()
+        start = functools.partial(start_sampler, model, env_settings, frozen_logprobs(model), stack)
+        factory = PolicyFactory(model, env_settings, start)
     for line in factory.describe():
         log.info("%s", line)
     return [factory.model_policy(settings, temperature) for settings in env_settings]

@@ -1,4 +1,4 @@
-"""Choosing and building the training backend. A new `TrainingBackend` plugs in here."""
+"""Choosing and building the training backend for weights on this machine."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

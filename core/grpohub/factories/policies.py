@@ -1,33 +1,39 @@
 """Building the rollout policies of a model: its chat format, its limits and its sampler."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 from grpohub.api.errors import UsageError
-from grpohub.factories.samplers import start_sampler
 from grpohub.rollout.chat import Chat
 from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.policies import ModelPolicy, RequestBatcher
 from grpohub.rollout.renderer import RendererChat
 from grpohub.rollout.template_chat import TemplateChat
+from grpohub.sampling.protocol import Sampler
 from grpohub.settings.schema import Settings
 
-if TYPE_CHECKING:
-    from grpohub.policy.policy import Policy
-    from grpohub.sampling.vllm.fingerprint import TrainerLogprobs
+
+class ModelFacts(Protocol):
+    """What is known of a model wherever its weights are."""
+
+    tokenizer: Any
+
+    @property
+    def end_ids(self) -> set[int]: ...
+
+    @property
+    def context_length(self) -> int | None: ...
 
 
 class PolicyFactory:
-    """Starts one sampler, which the policies of all environments share until `stack` closes."""
+    """Starts one sampler, which the policies of all environments share."""
 
     def __init__(
         self,
-        model: "Policy",
+        model: ModelFacts,
         env_settings: Sequence[Settings],
-        trainer_logprobs: "TrainerLogprobs",
-        stack: ExitStack,
+        start_sampler: Callable[[], Sampler],
     ) -> None:
         chat = env_settings[0].chat
         arguments = (model.tokenizer, model.end_ids, chat.template_kwargs)
@@ -38,7 +44,7 @@ class PolicyFactory:
         # A context that is too long is refused before a server takes minutes to start.
         for settings in env_settings:
             self.max_context(settings)
-        self.sampler = start_sampler(model, env_settings, trainer_logprobs, stack)
+        self.sampler = start_sampler()
         if self.sampler.max_context is not None:
             self._positions = min(self._positions or sys.maxsize, self.sampler.max_context)
         self._batcher = RequestBatcher(self.sampler)

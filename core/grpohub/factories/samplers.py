@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 
 from grpohub.api.errors import UsageError
 from grpohub.api.tokens import Sample
+from grpohub.factories.tinker_settings import check_tinker_settings
 from grpohub.policy.source import Source
 from grpohub.sampling.protocol import Sampler
 from grpohub.sampling.vllm.gpus import check_devices
-from grpohub.settings.schema import Settings, Vllm
+from grpohub.settings.schema import Settings, Tinker, Vllm
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -156,8 +157,12 @@ def frozen_logprobs(model: Policy) -> TrainerLogprobs:
     return logprobs
 
 
-def check_sampler_settings(settings: Settings, source: Source) -> None:
-    """Find mistakes in the choice of sampler, before any model loads."""
+def check_sampler_settings(settings: Settings, source: Source, trains: bool = False) -> None:
+    """Find mistakes in the choice of sampler and backend, before any model loads."""
+    if settings.backend == "tinker":
+        check_tinker_settings(settings, source, trains)
+    elif settings.tinker != Tinker():
+        log.warning("backend is local, so the settings under `tinker` do nothing.")
     sampling = settings.sampling
     vllm = settings.vllm
     # Idle settings are no error, because a run that is resumed cannot take its saved ones away.

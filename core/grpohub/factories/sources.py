@@ -11,6 +11,7 @@ from grpohub.hub.files import absolute, split_reference
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
 from grpohub.policy.source import Source
+from grpohub.policy.tinker import checkpoint as tinker
 from grpohub.runs import checkpoints
 from grpohub.runs.reading import read_record
 from grpohub.settings import schema
@@ -57,6 +58,9 @@ def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
 
 def from_folder(folder: Path, scope: Scope) -> Source:
     state = checkpoints.read_state(folder) if (folder / checkpoints.STATE).exists() else None
+    if state and (folder / tinker.FILE).exists():
+        saved = read_record(tinker.TinkerCheckpoint, folder / tinker.FILE)
+        return tinker.TinkerSource(state.base, adapter=folder, checkpoint=saved)
     adapter = _adapter_config(folder)
     if state and state.plugin_seed is not None:
         source = Source(state.base, scope.find("models", state.base), state.plugin_seed)
@@ -81,6 +85,14 @@ def _adapter_config(folder: Path) -> _AdapterConfig | None:
 def lora_settings(plan: Plan, source: Source) -> schema.Lora:
     """The LoRA settings. A source's adapter keeps training, so checkpoints need only the base."""
     requested = plan.settings.lora
+    if isinstance(source, tinker.TinkerSource):
+        rank = source.checkpoint.rank
+        if "rank" in plan.given.values.get("lora", {}) and requested.rank != rank:
+            raise UsageError(
+                f"the adapter of {source.adapter} has lora.rank = {rank}, which training on from "
+                "it cannot change; drop that setting."
+            )
+        return requested.model_copy(update={"rank": rank})
     if (
         source.adapter is None
         or requested.rank == 0

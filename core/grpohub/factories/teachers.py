@@ -1,11 +1,14 @@
 """Finding and loading the teachers for distillation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from grpohub.api.errors import UsageError, within
+from grpohub.factories.policies import ModelFacts
 from grpohub.factories.sources import locate_source
+from grpohub.learning.protocol import Groups, Logprobs
 from grpohub.policy.source import Source
+from grpohub.policy.tinker.checkpoint import require_local_weights
 from grpohub.settings import schema
 from grpohub.settings.plan import Plan
 
@@ -13,6 +16,9 @@ if TYPE_CHECKING:
     from grpohub.policy.policy import Policy
 
 SETTING = "setting 'teacher.model'"
+
+TeacherLoader = Callable[[str, Source, int], Callable[[Groups], Logprobs]]
+"""From a teacher's name and source, and the longest episode or 0, to its log-prob function."""
 
 
 def find_teachers(plans: Sequence[Plan]) -> tuple[dict[str, schema.Teacher], dict[str, Source]]:
@@ -29,12 +35,30 @@ def find_teachers(plans: Sequence[Plan]) -> tuple[dict[str, schema.Teacher], dic
     return tables, sources
 
 
-def load_teacher(name: str, source: Source, student: "Policy", max_context: int) -> "Policy":
-    """`max_context` is the longest episode that it must score, or 0 if there is no limit."""
+def load_teacher(
+    student: "Policy",
+    settings: schema.Settings,
+    token_budget: int,
+    name: str,
+    source: Source,
+    max_context: int,
+) -> Callable[[Groups], Logprobs]:
+    """A teacher on this machine. Its last three parameters are those of a `TeacherLoader`."""
+    from grpohub.learning.logprob_runner import LogprobRunner
     from grpohub.policy.policy import Policy
 
     with within(SETTING):
+        require_local_weights(source, "backend = local", "--set backend=tinker.")
         teacher = Policy(source, student.placement, frozen=True, needs_template=False)
+    check_teacher(name, teacher, student, max_context)
+    # At the student's temperature, a student that equals its teacher has nothing to learn.
+    temperature = settings.sampling.temperature
+    runner = LogprobRunner(teacher.network, temperature, token_budget, settings.learner.prefix_tree)
+    return runner.logprobs
+
+
+def check_teacher(name: str, teacher: ModelFacts, student: ModelFacts, max_context: int) -> None:
+    """`max_context` is the longest episode that it must score, or 0 if there is no limit."""
     teacher_vocabulary = teacher.tokenizer.get_vocab()
     different = sorted(
         token
@@ -52,4 +76,3 @@ def load_teacher(name: str, source: Source, student: "Policy", max_context: int)
             f"the teacher {name} has only {teacher.context_length} positions; "
             f"--set rollout.max_context={teacher.context_length}."
         )
-    return teacher

@@ -1,9 +1,9 @@
 """One update's gradient, accumulated over micro-batches."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,9 +14,10 @@ from grpohub.algorithm.objective import Objective
 from grpohub.api.parts import LossBatch
 from grpohub.api.tokens import Sample
 from grpohub.learning.batches import MicroBatch
-from grpohub.learning.logprob_runner import LogprobRunner, Scores
+from grpohub.learning.logprob_runner import Scores
 from grpohub.learning.loss_batch import EpisodeLayout
 from grpohub.learning.protocol import Groups
+from grpohub.learning.shards import Shards
 
 Divisor = Callable[[Sample], int]
 
@@ -39,10 +40,22 @@ AVERAGES = {"token": _by_token, "sequence": _by_sequence, "constant": _by_consta
 """From all of an update's episodes to what each one's summed loss is divided by."""
 
 
+class LogprobSource(Protocol):
+    """Where log-probs with a gradient come from. `LogprobRunner` documents the methods."""
+
+    shards: Shards
+
+    def micro_batches(self, groups: Groups) -> list[MicroBatch]: ...
+
+    def passes(self, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor, Tensor]]: ...
+
+    def scores(self, groups: Groups) -> list[Scores]: ...
+
+
 class GradientAccumulator:
     """Computes the loss, averaged over the whole update however it is cut, and its gradient."""
 
-    def __init__(self, runner: LogprobRunner, objective: Objective, average: str = "token") -> None:
+    def __init__(self, runner: LogprobSource, objective: Objective, average: str = "token") -> None:
         self.runner = runner
         self._objective = objective
         self._average = AVERAGES[average]

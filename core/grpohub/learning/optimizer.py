@@ -22,6 +22,11 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 MUON_EPS = 1e-18
 
 
+def scheduled_lr(lr: float, warmup: int, schedule: str, updates: int, progress: float) -> float:
+    """The learning rate after this many updates, when this share of the run is done."""
+    return lr * min(1.0, (updates + 1) / max(warmup, 1)) * SCHEDULES[schedule](progress)
+
+
 class Optimizer:
     """Applies accumulated gradients. Muon takes `matrices`, and AdamW the other parameters."""
 
@@ -44,7 +49,7 @@ class Optimizer:
         self._shards = shards or Shards()
         self._lr = lr
         self._warmup = warmup
-        self._schedule = SCHEDULES[schedule]
+        self._schedule = schedule
         self._clip = clip
         self._clip_per_parameter = clip_by == "parameter"
         self._optimizers: list[torch.optim.Optimizer] = []
@@ -66,11 +71,7 @@ class Optimizer:
 
     def lr(self, progress: float) -> float:
         """The learning rate of the next update, when this share of the run is done."""
-        return (
-            self._lr
-            * min(1.0, (self.updates + 1) / max(self._warmup, 1))
-            * self._schedule(progress)
-        )
+        return scheduled_lr(self._lr, self._warmup, self._schedule, self.updates, progress)
 
     def step(self, progress: float = 0.0) -> float:
         """Update the weights if there is a finite gradient. Returns its norm before clipping."""

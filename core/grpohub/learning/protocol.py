@@ -36,7 +36,7 @@ class LossConfig:
 class TrainingBackend(Protocol):
     """A policy with its optimizer and its KL reference.
 
-    `factories/backends.py` chooses and builds one from the settings.
+    `factories/model_parts.py` chooses and builds one from the settings.
     """
 
     @property

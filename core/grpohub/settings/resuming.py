@@ -15,7 +15,7 @@ SAFE_TO_CHANGE = (
     *("rollout.timeout", "rewards.*.timeout", "rewards.*.isolate"),
     # These change only how numbers are rounded.
     *("device", "learner.*", "sampling.max_rows", "sampling.cache_gb", "rollout.concurrency"),
-    *("sampling.backend", "sampling.url"),
+    *("sampling.backend", "sampling.url", "tinker.url", "tinker.timeout"),
 )
 
 

@@ -191,6 +191,22 @@ class Vllm(Table):
         return flags
 
 
+class Tinker(Table):
+    url: Url | None = None
+    """A server for the Tinker API. If not given, the SDK's default, which is the hosted service."""
+    model: Annotated[str, Field(min_length=1)] | None = None
+    """The server's name for the base model, if that differs from `model`."""
+    timeout: Annotated[float, Field(gt=0, le=1e6)] = 1800
+    """Seconds that the server may take for one call, or go without finishing any reply."""
+
+    @field_validator("url")
+    @classmethod
+    def _refuse_credentials(cls, value: str | None) -> str | None:
+        if value and ("@" in value or "?" in value):
+            raise ValueError("it is saved, so it may have no password or query; set TINKER_API_KEY")
+        return value
+
+
 class Algorithm(Table):
     advantage: str = "grpo"
     """The advantage estimator. Its options go under `advantages.<name>`."""
@@ -310,6 +326,8 @@ class Settings(Table):
     """Training steps. Each samples one batch and trains on it."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """All of a run's randomness derives from it."""
+    backend: Literal["local", "tinker"] = "local"
+    """Where the weights are: on this machine, or on a Tinker server, which samples and trains."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`auto` takes CUDA, else MPS, else the CPU."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -326,6 +344,7 @@ class Settings(Table):
     chat: Chat = Chat()
     sampling: Sampling = Sampling()
     vllm: Vllm = Vllm()
+    tinker: Tinker = Tinker()
     algorithm: Algorithm = Algorithm()
     advantages: dict[str, dict[str, Any]] = {}
     losses: dict[str, dict[str, Any]] = {}

@@ -1,0 +1,130 @@
+"""Building the sampler, the training backend and the teachers on a Tinker server."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from grpohub.api.errors import UsageError, within
+from grpohub.factories.chat_templates import read_template, set_template
+from grpohub.factories.policies import PolicyFactory
+from grpohub.factories.teachers import SETTING, check_teacher
+from grpohub.factories.tinker_settings import source_objections
+from grpohub.learning.protocol import Groups, Logprobs
+from grpohub.learning.tinker.backend import TinkerBackend, TinkerConfig, sampled_logprobs
+from grpohub.learning.tinker.probe import clips_gradients, measure_reduction
+from grpohub.policy.policy import Weights
+from grpohub.policy.source import Source
+from grpohub.policy.tinker.adapter import Adapter
+from grpohub.policy.tinker.checkpoint import TinkerSource
+from grpohub.policy.tinker.model import TinkerModel
+from grpohub.policy.tinker.service import Service
+from grpohub.rollout.seeds import derive
+from grpohub.sampling.tinker import TinkerSampler
+from grpohub.settings import schema
+from grpohub.settings.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+class TinkerFactory:
+    """Connects to the server for one model. The session lasts until `stack` closes."""
+
+    def __init__(self, settings: Settings, source: Source, stack: ExitStack) -> None:
+        self._settings = settings
+        self._source = source
+        self._stack = stack
+        self._service = Service(settings.tinker.url, settings.tinker.timeout)
+        stack.callback(self._service.close)
+        self._served = self._service.find_model(settings.tinker.model or source.base)
+        chat = settings.chat
+        self._model = TinkerModel(source, needs_template=not (chat.renderer or chat.template))
+        if chat.template:
+            set_template(self._model.tokenizer, read_template(chat.template))
+
+    def for_evaluation(self, env_settings: Sequence[Settings]) -> PolicyFactory:
+        def client_for(weights: Weights) -> Any:
+            if isinstance(self._source, TinkerSource):
+                # SkyRL cannot sample from the saved weights of an adapter that it has unloaded.
+                return self._adapter_of(self._source, self._served.name).sampling_client()
+            create = self._service.client.create_sampling_client
+            return self._service.call("start sampling", lambda: create(None, self._served.name))
+
+        return self._policies(env_settings, client_for)
+
+    def for_training(self, env_settings: Sequence[Settings]) -> tuple[TinkerBackend, PolicyFactory]:
+        settings = self._settings
+        name = self._served.name
+        seed = derive(settings.seed, "lora")
+        new_adapter = functools.partial(Adapter, self._service, name, settings.lora.rank, seed)
+        scratch = new_adapter()
+        config = TinkerConfig(
+            url=settings.tinker.url,
+            model=name,
+            rank=settings.lora.rank,
+            optimizer=settings.optimizer.model_dump(),
+            reduction=measure_reduction(scratch),
+        )
+        _check_clip(settings.optimizer.clip, scratch)
+        trainer = new_adapter()
+        if isinstance(self._source, TinkerSource):
+            trainer.load_state(self._source.checkpoint.state)
+        backend = TinkerBackend(trainer, new_adapter, self._model.preprocessor, config)
+
+        def client_for(weights: Weights) -> Any:
+            if not settings.sampling.lag:
+                return trainer.sampling_client()
+            # SkyRL samples by loading the weights into the adapter that saved them. With a lag,
+            # that would put old weights in the trainer, so they go through another adapter.
+            scratch.load_state(backend.saved_state(weights))
+            return scratch.sampling_client()
+
+        return backend, self._policies(env_settings, client_for)
+
+    def load_teacher(
+        self, name: str, source: Source, max_context: int
+    ) -> Callable[[Groups], Logprobs]:
+        """The teacher runs on the server too, so it is one of its models or a run on it."""
+        with within(SETTING):
+            if reason := next(source_objections(source), None):
+                raise UsageError(f"with backend = tinker, {reason}")
+            base = source.checkpoint.model if isinstance(source, TinkerSource) else source.base
+            served = self._service.find_model(base)
+            teacher = TinkerModel(source, needs_template=False)
+        limits = filter(None, (teacher.context_length, served.max_context))
+        teacher.context_length = min(limits, default=None)
+        check_teacher(name, teacher, self._model, max_context)
+        return functools.partial(sampled_logprobs, self._adapter_of(source, served.name))
+
+    def _adapter_of(self, source: Source, name: str) -> Adapter:
+        """A new adapter changes nothing, so without a checkpoint it is the base model."""
+        if not isinstance(source, TinkerSource):
+            return Adapter(self._service, name, rank=1)
+        adapter = Adapter(self._service, name, source.checkpoint.rank)
+        adapter.load_state(source.checkpoint.state)
+        return adapter
+
+    def _policies(
+        self, env_settings: Sequence[Settings], client_for: Callable[[Weights], Any]
+    ) -> PolicyFactory:
+        def start_sampler() -> TinkerSampler:
+            sampler = TinkerSampler(self._service, client_for, self._served.max_context)
+            self._stack.callback(sampler.close)
+            sampler.sync_weights(Weights(0, {}))
+            return sampler
+
+        return PolicyFactory(self._model, env_settings, start_sampler)
+
+
+def _check_clip(clip: float, scratch: Adapter) -> None:
+    if not clip or clips_gradients(scratch):
+        return
+    if clip != schema.Optimizer().clip:
+        raise UsageError(
+            f"this Tinker server does not clip gradients, so optimizer.clip = {clip:g} would do "
+            "nothing; --set optimizer.clip=0."
+        )
+    log.warning(
+        "This Tinker server does not clip gradients, so the default optimizer.clip does nothing."
+    )

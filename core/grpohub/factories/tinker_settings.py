@@ -1,0 +1,65 @@
+"""Choosing `backend`, and refusing what a Tinker server cannot do. Nothing here imports torch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from grpohub.api.errors import UsageError
+from grpohub.learning.ranks import current_rank
+from grpohub.policy.source import Source
+from grpohub.policy.tinker.checkpoint import TinkerSource, require_local_weights
+from grpohub.settings.schema import Settings
+
+
+def backend_settings(settings: Settings, source: Source) -> dict[str, Any]:
+    """The values of `backend` and `tinker`. A Tinker run keeps its server unless one is given."""
+    if not isinstance(source, TinkerSource):
+        return {"backend": settings.backend, "tinker": settings.tinker}
+    if settings.backend == "local" and "backend" in settings.model_fields_set:
+        require_local_weights(source, "backend = local", "--set backend=tinker.")
+    saved = {"url": source.checkpoint.url, "model": source.checkpoint.model}
+    if source.checkpoint.model == source.base:
+        del saved["model"]
+    values = saved | settings.tinker.model_dump(exclude_none=True)
+    return {"backend": "tinker", "tinker": settings.tinker.model_copy(update=values)}
+
+
+def check_tinker_settings(settings: Settings, source: Source, trains: bool) -> None:
+    reasons = [*source_objections(source), *_sampling_objections(settings)]
+    if trains:
+        reasons += _training_objections(settings)
+    if reasons:
+        raise UsageError(f"with backend = tinker, {' Also, '.join(reasons)}")
+
+
+def source_objections(source: Source) -> Iterator[str]:
+    if source.factory is not None:
+        yield f"the server cannot build the model plugin {source.base!r}; choose one of its models."
+    elif source.adapter is not None and not isinstance(source, TinkerSource):
+        yield (
+            f"the adapter in {source.adapter} cannot be uploaded; start from one of the server's "
+            "models, or from a run that was trained there."
+        )
+
+
+def _sampling_objections(settings: Settings) -> Iterator[str]:
+    if settings.sampling.backend == "vllm" or settings.sampling.urls:
+        yield "the server samples too; remove sampling.backend and sampling.url."
+    if settings.quantization != "none":
+        yield "the server chooses how it holds the weights; --set quantization=none."
+    if settings.precision != "auto":
+        yield "the server chooses the precision; --set precision=auto."
+
+
+def _training_objections(settings: Settings) -> Iterator[str]:
+    if current_rank() is not None:
+        yield "one process drives the server; run it without torchrun."
+    if not settings.lora.rank:
+        yield "only a LoRA adapter can be trained; set lora.rank above 0."
+    if settings.lora.alpha is not None:
+        yield "the server chooses the adapter's scale; remove lora.alpha."
+    if settings.lora.targets != "all-linear":
+        yield "all attention and MLP layers are adapted; remove lora.targets."
+    if settings.optimizer.name != "adamw":
+        yield "the optimizer is AdamW; --set optimizer.name=adamw."
+    if settings.optimizer.clip_by != "whole":
+        yield "only the whole gradient can be clipped; --set optimizer.clip_by=whole."

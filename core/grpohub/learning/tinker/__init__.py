@@ -1,0 +1,1 @@
+"""The training backend on a server for the Tinker API."""

@@ -1,0 +1,1 @@
+"""A model whose weights are on a server for the Tinker API."""

@@ -1,0 +1,30 @@
+"""All that this machine has of a model on a Tinker server: its tokenizer and its config."""
+
+from typing import Any
+
+import transformers
+
+from grpohub.policy.loading import load_config, load_preprocessor
+from grpohub.policy.source import Source
+
+
+class TinkerModel:
+    def __init__(self, source: Source, needs_template: bool) -> None:
+        config = load_config(source.base)
+        self.preprocessor = load_preprocessor(source, config, needs_template)
+        self.tokenizer = self.preprocessor.tokenizer
+        text_config = config.get_text_config()
+        self.context_length: int | None = getattr(text_config, "max_position_embeddings", None)
+        self.end_ids: set[int] = set()
+        """Every token that the model or its tokenizer says ends a reply."""
+        for owner in (self.tokenizer, config, _generation_config(source.base, config)):
+            named = getattr(owner, "eos_token_id", None)
+            if named is not None:
+                self.end_ids.update(named if isinstance(named, list) else [named])
+
+
+def _generation_config(name: str, config: Any) -> Any:
+    try:
+        return transformers.GenerationConfig.from_pretrained(name)
+    except OSError:
+        return transformers.GenerationConfig.from_model_config(config)
