@@ -16,6 +16,7 @@ from grpohub.planning.model_shape import ModelShape, read_shape
 from grpohub.planning.weights import SavedAdapter
 from grpohub.planning.workload import Lengths, measure_lengths, token_counter
 from grpohub.policy.source import Source
+from grpohub.policy.tinker.checkpoint import TinkerSource
 from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
@@ -58,6 +59,11 @@ def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = 
     """For a card with `gpu_gb`, or else this machine. `source` replaces the setting `model`."""
     hardware = find_hardware(mix.settings, gpu_gb)
     source = source or find_source(mix.plans[0], mix.settings.model)[0]
+    if mix.settings.backend == "tinker" or isinstance(source, TinkerSource):
+        raise UsageError(
+            "`grpohub plan` estimates the memory for weights on this machine, and with backend = "
+            "tinker there are none; to plan a local run, give its base model and backend = local."
+        )
     lora = lora_settings(mix.plans[0], source)
     is_local = mix.settings.sampling.backend == "local"
     if source.quantization == "nf4" and not (lora.rank and is_local):
