@@ -9,6 +9,7 @@ ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_
 .PHONY: setup demo test test-long test-vllm test-frameworks test-slow lint gpu-check gpu-benchmark
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
+.PHONY: test-tinker
 .PHONY: benchmark-stragglers benchmark-plan benchmark-agent
 .PHONY: test-textarena test-openenv
 
@@ -63,6 +64,13 @@ test-verifiers: .venv-verifiers-0.4.0/.installed .venv-verifiers-0.3.1/.installe
 	.venv-verifiers-0.4.0/bin/python -m pytest -m own_venv tests/hub_verifiers/test_v1.py
 	.venv-verifiers-0.3.1/bin/python -m pip install --quiet ./plugins/verifiers
 	.venv-verifiers-0.3.1/bin/python -m pytest -m own_venv tests/hub_verifiers/test_legacy.py
+
+.venv-skyrl/.ready: tests/tinker_api/install_server.sh tests/tinker_api/requirements.txt $(READY)
+	tests/tinker_api/install_server.sh .venv-skyrl
+	touch $@
+
+test-tinker: .venv-tinker_api/.ready .venv-skyrl/.ready
+	.venv-tinker_api/bin/python -m pytest -m own_venv tests/tinker_api
 
 # Without a GPU this fails, so that skipped tests cannot pass for a check.
 gpu-check: $(READY)
