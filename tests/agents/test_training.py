@@ -1,6 +1,7 @@
 """Training agents: tokens, gradients, roles and credit for each turn."""
 
 import asyncio
+import ssl
 from pathlib import Path
 
 import openai
@@ -102,25 +103,25 @@ def test_the_gradient_of_branches_equals_that_of_the_same_calls_as_plain_sequenc
 
 
 def test_512_agents_run_at_once_over_http(llama):
-    arrived = []
+    keys = set()
+    all_answered = asyncio.Event()
+    tls = ssl.create_default_context()
 
     class Crowd(Base):
-        @classmethod
-        def load(cls, config):
-            return asyncio.Event(), openai.AsyncOpenAI(api_key="unused")
-
         async def run(self, policy):
-            all_here, shared = self.shared
-            arrived.append(policy.api_key)
-            if len(arrived) == 512:
-                all_here.set()
-            await all_here.wait()
-            client = shared.with_options(base_url=policy.base_url, api_key=policy.api_key)
-            await client.chat.completions.create(model="any", messages=[user(self.task.prompt)])
+            http = openai.DefaultAsyncHttpxClient(verify=tls)
+            address = {"base_url": policy.base_url, "api_key": policy.api_key}
+            async with openai.AsyncOpenAI(**address, http_client=http) as client:
+                await client.chat.completions.create(model="any", messages=[user(self.task.prompt)])
+                # No agent ends before all have an open connection.
+                keys.add(policy.api_key)
+                if len(keys) == 512:
+                    all_answered.set()
+                await all_answered.wait()
 
     crowd = {"batch.group_size": 256, "rollout.concurrency": 512, "sampling.max_tokens": 2}
     result = gh.train(Crowd, model=llama, steps=1, settings=SMALL | crowd, quiet=True)
-    assert len(set(arrived)) == 512
+    assert len(keys) == 512
     assert (result.metrics[-1]["reward/unscored"], result.metrics[-1]["episodes/turns"]) == (0, 1)
 
 

@@ -28,7 +28,9 @@ class Answer:
     def events(self, include_usage: bool) -> str:
         """The reply as server-sent events. It is sampled whole before the first is sent."""
         envelope = _envelope("chat.completion.chunk")
-        choices = [{"index": 0, "delta": delta, "finish_reason": None} for delta in self._deltas()]
+        choices: list[dict[str, Any]] = [
+            {"index": 0, "delta": delta, "finish_reason": None} for delta in self._deltas()
+        ]
         choices.append({"index": 0, "delta": {}, "finish_reason": self._finish_reason})
         chunks = [envelope | {"choices": [choice]} for choice in choices]
         if include_usage:

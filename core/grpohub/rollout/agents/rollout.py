@@ -30,6 +30,7 @@ from grpohub.rollout.trajectory import Trajectory
 from grpohub.rollout.turn import RolloutPolicy, Turn
 
 _ENDED = "the episode has ended"
+_starting = asyncio.Lock()
 
 
 class AgentRollout(Rollout):
@@ -62,9 +63,14 @@ class AgentRollout(Rollout):
         """Run the agent until it returns, raises, hangs or passes the limit on turns."""
         self._policy = policy
         self._before_turn = before_turn
+        # Agents start one at a time. Hundreds that set up their clients in one pass of the event
+        # loop would hold it for longer than a client waits for its connection.
+        async with _starting:
+            await asyncio.sleep(0)
         agent = asyncio.create_task(self._run_agent())
+        either: list[asyncio.Future[Any]] = [agent, self._limit]
         try:
-            await asyncio.wait([agent, self._limit], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             await self._stop(agent)
         if self._limit.done():

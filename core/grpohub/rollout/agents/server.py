@@ -114,7 +114,8 @@ class AgentServer:
             await self._check_loop_runs()
         answering = asyncio.wrap_future(submit(owner.answer(chat)))
         disconnected = asyncio.ensure_future(request.receive())
-        await asyncio.wait([answering, disconnected], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [answering, disconnected]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         disconnected.cancel()
         # A reply that the agent no longer waits for must not be trained on.
         if answering.cancel() or answering.cancelled():
