@@ -47,7 +47,7 @@ def train(bases: tuple[type, ...], model: str, steps: int) -> tuple[float, str]:
 
 
 def main(
-    steps: Annotated[int, typer.Option()] = 12, model: Annotated[str, typer.Option()] = MODEL
+    steps: Annotated[int, typer.Option()] = 10, model: Annotated[str, typer.Option()] = MODEL
 ) -> None:
     """Print each form's step time and held-out reward."""
     plain, plain_reward = train((ReverseText,), model, steps)

@@ -4,6 +4,7 @@ Without a GPU, the Triton kernel runs under the interpreter, and a reference sta
 FlashAttention. That tests how they are wired in, and says nothing about CUDA.
 """
 
+import contextlib
 import logging
 from dataclasses import replace
 
@@ -183,7 +184,8 @@ def test_the_cache_sizes_itself_from_free_memory_and_is_given_back(folder_of, mo
         "KV cache: up to 54.0 GB, which fits 215 sequences of 1,048,576 tokens. "
         "At most 64 decode at once."
     )
-    assert "up to 15.0 GB" in LocalSampler(policy, overlap=True).describe(1)[1]
+    with contextlib.closing(LocalSampler(policy, overlap=True)) as overlapping:
+        assert "up to 15.0 GB" in overlapping.describe(1)[1]
     capacities = []
     for free in (60 * 2**30, 30 * 2**30):  # noqa: B007
         sampler.sample([Request([5, 6, 7], 4, 1.0, 0, frozenset())])
