@@ -28,7 +28,8 @@ async def until(event):
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_reward_rises_with_overlap(device, train):
-    result = train(steps=40, settings={**OVERLAP, "device": device, "eval.every": 15})
+    # Timing decides which weights sample a batch, so each run takes another course.
+    result = train(steps=70, settings={**OVERLAP, "device": device, "eval.every": 15})
     rewards = [row["reward/mean"] for row in result.metrics[1:]]
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.3
 

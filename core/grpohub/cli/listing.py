@@ -41,12 +41,12 @@ def _row(entry: Entry, check: bool) -> dict[str, Any]:
         "distribution": entry.distribution,
         "target": target,
         "error": error,
-        "shadowed_by": shadowed_by,
+        **({"shadowed_by": shadowed_by} if shadowed_by else {}),
     }
 
 
 def _remark(row: dict[str, Any]) -> str:
-    if row["error"] or not row["shadowed_by"]:
+    if row["error"] or "shadowed_by" not in row:
         return row["error"] or ""
     return f"shadowed by {', '.join(row['shadowed_by'])}; say '{row['distribution']}/{row['name']}'"
 
