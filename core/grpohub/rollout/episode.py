@@ -114,6 +114,12 @@ class Rollout:
         self._error: str | None = None
         self._is_open = False
 
+    def turn_seed(self, number: int) -> int:
+        return derive(*self._seed_key, self.member, number)
+
+    def is_last_turn(self, number: int) -> bool:
+        return number + 1 >= self._config.max_turns
+
     async def reset(self) -> None:
         def build() -> None:
             # The task is copied, so that what one episode does to it cannot reach the next.
@@ -191,16 +197,10 @@ class Rollout:
             return Trajectory(episode)
         return Trajectory(episode, self._tokens.branches, self._tokens.calls)
 
-    def _turn_seed(self, number: int) -> int:
-        return derive(*self._seed_key, self.member, number)
-
     def _next_turn(self) -> Turn:
-        number = len(self.replies)
         return Turn(
             rollout=self,
-            number=number,
-            seed=self._turn_seed(number),
-            is_last=number + 1 >= self._config.max_turns,
+            number=len(self.replies),
             messages=self.messages,
             tools=self.tools,
             prefill=self._prefill,

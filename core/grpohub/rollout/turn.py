@@ -22,8 +22,6 @@ class Turn:
     rollout: "Rollout"
     number: int
     """How many calls the episode made before this one."""
-    seed: int
-    is_last: bool
     messages: list[Message]
     tools: list[dict[str, Any]]
     prefill: str | None
@@ -36,6 +34,14 @@ class Turn:
     max_tokens: int | None = None
     required_tools: Sequence[str] = ()
     """If it names any, the reply has to call one of them."""
+
+    @property
+    def seed(self) -> int:
+        return self.rollout.turn_seed(self.number)
+
+    @property
+    def is_last(self) -> bool:
+        return self.rollout.is_last_turn(self.number)
 
     def typed_reply(self, text: str) -> Reply:
         """The reply from text that no model sampled, which may or may not have the prefill."""

@@ -199,8 +199,6 @@ class AgentRollout(Rollout):
         turn = Turn(
             rollout=self,
             number=number,
-            seed=self._turn_seed(number),
-            is_last=number + 1 >= self._config.max_turns,
             messages=call.messages,
             tools=call.tools,
             prefill=call.messages[-1]["content"] if has_prefill else None,
