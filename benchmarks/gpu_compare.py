@@ -24,7 +24,7 @@ import typer
 import gpu_trainers
 import random_models
 from gpu_trainers import Step
-from workloads import GPU_WORKLOADS, Workload
+from workloads import GPU_WORKLOADS
 
 SHAPES = ["Qwen3-4B", "Qwen2.5-0.5B"]
 TRAINERS = {"grpohub": gpu_trainers.grpohub_step, "TRL": gpu_trainers.trl_step}
@@ -52,17 +52,6 @@ def _serve(pipe: Connection, trainer: str) -> None:
             result = type(error).__name__
         gpu_trainers.free_memory()
         pipe.send(result)
-
-
-def _toy_size(workload: Workload) -> Workload:
-    return Workload(
-        prompts=2,
-        group_size=2,
-        prompt_tokens=16 + workload.prompt_tokens // 100,
-        new_tokens=2 + workload.new_tokens // 100,
-        turns=workload.turns,
-        observation_tokens=workload.observation_tokens // 100,
-    )
 
 
 def _cells(
@@ -128,7 +117,7 @@ def main(
                 random_models.save(shape_name, model, device)
                 gpu_trainers.free_memory()
                 for name in workload:
-                    size = GPU_WORKLOADS[name] if on_gpu else _toy_size(GPU_WORKLOADS[name])
+                    size = GPU_WORKLOADS[name] if on_gpu else GPU_WORKLOADS[name].at_toy_size()
                     grpohub_step, trl_step = (
                         ask(trainer, size, model, Path(f"{model}-{name}-{trainer}"), device)
                         for trainer in TRAINERS

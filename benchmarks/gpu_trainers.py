@@ -145,12 +145,16 @@ def free_memory() -> None:
     torch.cuda.empty_cache()
 
 
+def synchronize() -> None:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
 def _fastest(work: Callable[[], object], tries: int) -> float:
     times = []
     for _ in range(tries):
         began = time.perf_counter()
         work()
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
+        synchronize()
         times.append(time.perf_counter() - began)
     return min(times)

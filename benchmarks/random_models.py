@@ -15,6 +15,17 @@ CHATML = (
 )
 
 SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3-8B": {
+        "model_type": "qwen3",
+        "vocab_size": 151_936,
+        "hidden_size": 4096,
+        "intermediate_size": 12_288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "tie_word_embeddings": False,
+    },
     "Qwen3-4B": {
         "model_type": "qwen3",
         "vocab_size": 151_936,
@@ -51,9 +62,8 @@ def save(shape: str, folder: Path, device: str = "cpu") -> None:
     """Write a model of this shape in bfloat16. Its weights are initialized on `device`."""
     tokenizer = _tokenizer(SHAPES[shape]["vocab_size"])
     config = transformers.AutoConfig.for_model(
-        **SHAPES[shape],
+        **{"tie_word_embeddings": True, **SHAPES[shape]},
         max_position_embeddings=32_768,
-        tie_word_embeddings=True,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,

@@ -1,6 +1,6 @@
 """A workload trained by grpohub."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,6 +25,7 @@ def train(
     out: Path,
     on_step: Callable[[dict[str, Any], Sequence[Sample]], None],
     device: str = "cpu",
+    overrides: Mapping[str, Any] | None = None,
 ) -> None:
     """`on_step` gets each step's metrics, and the episodes that it learned from."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -52,6 +53,7 @@ def train(
         "optimizer.lr": workloads.LEARNING_RATE,
         "eval.every": 0,
         "device": device,
+        **(overrides or {}),
     }
     given = gather(settings=settings, model=model, steps=steps)
     # The patch is only there to see the tokens of each step.

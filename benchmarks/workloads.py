@@ -28,6 +28,16 @@ class Workload:
         observations = (self.turns - 1) * self.observation_tokens
         return self.prompt_tokens + self.turns * self.new_tokens + observations
 
+    def at_toy_size(self) -> "Workload":
+        return Workload(
+            prompts=2,
+            group_size=2,
+            prompt_tokens=16 + self.prompt_tokens // 100,
+            new_tokens=2 + self.new_tokens // 100,
+            turns=self.turns,
+            observation_tokens=self.observation_tokens // 100,
+        )
+
 
 WORKLOADS = {
     "short": Workload(prompts=4, prompt_tokens=46, new_tokens=32),
@@ -45,6 +55,9 @@ GPU_WORKLOADS = {
         prompts=8, prompt_tokens=1000, new_tokens=64, turns=6, observation_tokens=600
     ),
 }
+
+LARGE_WORKLOAD = Workload(prompts=64, prompt_tokens=1000, new_tokens=1024)
+"""512 long episodes. For an 8B model, their KV cache does not fit an 80 GB GPU at once."""
 
 
 def words(count: int, seed: str) -> str:
