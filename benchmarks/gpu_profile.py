@@ -26,7 +26,10 @@ import random_models
 import with_grpohub
 import workloads
 from grpohub.api.tokens import Sample
+from grpohub.entrypoints.progress import Progress
+from grpohub.entrypoints.run import Run
 from grpohub.learning.logprob_runner import LogprobRunner
+from grpohub.planning.planner import make_planner
 from grpohub.sampling.engine import Engine
 from workloads import Workload
 
@@ -63,6 +66,7 @@ def measure(workload: Workload, model: Path, out: Path, device: str, overrides: 
     calls: Counter[str] = Counter()
     steps_done = 0
     passes = LogprobRunner.passes
+    start = Run.run
 
     def timed(name: str) -> Any:
         method = getattr(Engine, name)
@@ -81,6 +85,9 @@ def measure(workload: Workload, model: Path, out: Path, device: str, overrides: 
 
     def profiled_passes(runner: LogprobRunner, batches: list[Any]) -> Iterator[Any]:
         calls["micro-batches"] = len(batches)
+        if device == "cuda":
+            # The KV cache fills the card, so only the trainer's peak says anything.
+            torch.cuda.reset_peak_memory_stats()
         if steps_done:
             yield from passes(runner, batches)
             return
@@ -98,17 +105,21 @@ def measure(workload: Workload, model: Path, out: Path, device: str, overrides: 
             f"tokens. Prefill {seconds['_prefill']:.2f} s, {calls['_decode']} decode steps "
             f"{seconds['_decode']:.2f} s, {calls['micro-batches']} micro-batches "
             f"{metrics['time/learn']:.2f} s at {operations / metrics['time/learn'] / 1e12:.0f} "
-            f"TFLOP/s. Peak {peak / 2**30:.1f} GB, sampler KL {metrics['staleness/kl']:.1e}."
+            f"TFLOP/s in {peak / 2**30:.1f} GB. Sampler KL {metrics['staleness/kl']:.1e}."
         )
         seconds.clear()
         calls.clear()
 
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
+    def planned_run(run: Run, progress: Progress) -> Any:
+        for phase, parts in make_planner(run.mix).estimate().phases.items():
+            print(f"  `grpohub plan` estimates {sum(parts.values()) / 2**30:.1f} GB for {phase}.")
+        return start(run, progress)
+
     with (
         timed("_prefill"),
         timed("_decode"),
         mock.patch.object(LogprobRunner, "passes", profiled_passes),
+        mock.patch.object(Run, "run", planned_run),
     ):
         with_grpohub.train(workload, str(model), 2, out, on_step, device, overrides)
 
