@@ -30,6 +30,8 @@ from grpohub.sampling.protocol import Request
 from grpohub.settings.schema import Settings
 from letters import Letters
 from tinker_api import skyrl_server
+from tinker_api.environments import Branching, Counter
+from tinker_api.traffic import Traffic
 
 pytestmark = pytest.mark.own_venv
 
@@ -145,6 +147,35 @@ def test_logprobs_equal_those_of_transformers_and_a_rewarded_reply_becomes_likel
     assert new.version == 1
     assert new.logprobs == pytest.approx(trainer_logprobs, abs=1e-4)
     assert new.logprobs != pytest.approx(logprobs_of(model, new.ids), abs=1e-2)
+
+
+def train_on_exactly_the_sampled_tokens(env, server, small, monkeypatch):
+    """Train for two steps, so that the second samples from weights that have moved."""
+    traffic = Traffic(monkeypatch)
+    settings = small | {"eval.every": 0}
+    result = gh.train(env, model=server.model, steps=2, settings=settings, quiet=True)
+    assert [row["reward/unscored"] for row in result.metrics] == [0, 0]
+    assert all(row["grad_norm"] > 0 for row in result.metrics)
+    sampled = traffic.sampled_tokens()
+    trained = traffic.trained_tokens()
+    assert len(sampled) == sum(row["tokens/trained"] for row in result.metrics)
+    assert [token.ids for token in trained] == [token.ids for token in sampled]
+    expected = pytest.approx([token.logprob for token in sampled], abs=1e-4)
+    assert [token.logprob for token in trained] == expected
+    return result, traffic
+
+
+def test_an_agents_branches_train_each_sampled_token_once(server, small, monkeypatch):
+    _, traffic = train_on_exactly_the_sampled_tokens(Branching, server, small, monkeypatch)
+    episodes = 16
+    assert (len(traffic.replies), len(traffic.sequences)) == (4 * episodes, 3 * episodes)
+
+
+def test_a_tool_loop_trains_the_replies_and_not_the_tools_results(server, small, monkeypatch):
+    result, traffic = train_on_exactly_the_sampled_tokens(Counter, server, small, monkeypatch)
+    assert [row["episodes/turns"] for row in result.metrics] == [3, 3]
+    texts = [tiny.tokenizer().decode(datum.model_input.to_ints()) for datum in traffic.sequences]
+    assert [text.count(" characters.") for text in texts] == [2] * 16
 
 
 def test_updates_equal_those_of_the_local_backend(server, connect, tmp_path):
