@@ -362,10 +362,18 @@ def test_an_sft_run_learns_and_then_is_a_start_and_a_teacher(server, small):
     assert abs(teacher_kl(server.model)) < 1e-4 < 1e-2 < teacher_kl(warm.path)
 
 
+def test_a_copy_of_the_base_model_is_a_teacher_under_the_servers_name(server, small):
+    shutil.copytree(server.model, "copy", ignore=shutil.ignore_patterns("*.safetensors"))
+    settings = small | {"tinker.model": server.model, "teacher.model": "copy", "eval.every": 0}
+    result = gh.train(Letters, model="copy", steps=1, settings=settings, quiet=True)
+    assert abs(result.metrics[0]["teacher/kl"]) < 1e-4
+
+
 def test_what_this_server_cannot_do_is_refused_before_a_folder_is_made(server, small, llama):
     shutil.copytree(llama, "other")
     for model, settings, message in [
-        ("other", {}, "has no model .*other"),
+        ("other", {}, "has no model .*other.*Give one as --model"),
+        (server.model, {"teacher.model": "other"}, "teacher.model.*no model .*other.*or a run"),
         (server.model, {"optimizer.clip": 0.5}, "does not clip"),
         (server.model, {"lora.rank": 64}, "lora.rank = 64"),
     ]:

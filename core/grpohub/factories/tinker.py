@@ -37,7 +37,10 @@ class TinkerFactory:
         self._stack = stack
         self._service = Service(settings.tinker.url, settings.tinker.timeout)
         stack.callback(self._service.close)
-        self._served = self._service.find_model(settings.tinker.model or source.base)
+        self._served = self._service.find_model(
+            settings.tinker.model or source.base,
+            "Give one as --model, or as tinker.model if it is the same model under another name.",
+        )
         chat = settings.chat
         self._model = TinkerModel(source, needs_template=not (chat.renderer or chat.template))
         if chat.template:
@@ -90,7 +93,10 @@ class TinkerFactory:
             if reason := next(source_objections(source), None):
                 raise UsageError(f"with backend = tinker, {reason}")
             base = source.checkpoint.model if isinstance(source, TinkerSource) else source.base
-            served = self._service.find_model(base)
+            if base == self._source.base:
+                # The server may know the policy's base model only by the name in `tinker.model`.
+                base = self._served.name
+            served = self._service.find_model(base, "Give one of them, or a run on that server.")
             teacher = TinkerModel(source, needs_template=False)
         limits = filter(None, (teacher.context_length, served.max_context))
         teacher.context_length = min(limits, default=None)

@@ -48,7 +48,7 @@ class Service:
             if model.model_name
         ]
 
-    def find_model(self, name: str) -> ServedModel:
+    def find_model(self, name: str, advice: str) -> ServedModel:
         """SkyRL runs its one model under any name that it is given, so the name is checked here."""
         for model in self._models:
             if name in (model.name, str(Path(model.name).resolve())):
@@ -59,8 +59,7 @@ class Service:
             listed += f" and {len(names) - MAX_LISTED_MODELS} more"
         raise UsageError(
             f"{self.name} has no model {name!r}{did_you_mean(name, names, cutoff=0.8)} It has "
-            f"{listed or 'none'}. Give one as --model, or as tinker.model if it is the same model "
-            "under another name."
+            f"{listed or 'none'}. {advice}"
         )
 
     def call(self, action: str, function: Callable[[], Result]) -> Result:
