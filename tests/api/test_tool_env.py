@@ -72,9 +72,10 @@ def test_several_calls_run_in_order_until_one_ends_the_episode():
         ("<tool_call>add(1, 2)</tool_call>", "not valid JSON"),
         ('<tool_call>{"name": "submit", "answer": 3}</tool_call>', '"arguments"'),
         ('<tool_call>{"name": "\\ud800"}</tool_call>', "not valid JSON"),
+        ('<tool_call>{"name": "add", "arguments": {"a": [-1e999]}}</tool_call>', "too large"),
         (f"<tool_call>{'[' * 5000}</tool_call>", "not valid JSON"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_call_goes_back_to_the_model_and_is_counted(reply, complaint):
     episode = run_replies(reply, RIGHT)

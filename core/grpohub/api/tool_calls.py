@@ -68,7 +68,13 @@ def read_json(text: str) -> Any:
         return _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", string[0])
 
     # Unlike `json`, this refuses lone surrogates and deep nesting.
-    return pydantic_core.from_json(_STRING.sub(escape, text).encode(), allow_inf_nan=False)
+    value = pydantic_core.from_json(_STRING.sub(escape, text).encode(), allow_inf_nan=False)
+    try:
+        # The parser reads 1e999 as infinity, which could not be written back as JSON.
+        json.dumps(value, allow_nan=False)
+    except ValueError:
+        raise ValueError("a number is too large") from None
+    return value
 
 
 def read_arguments(given: Any) -> dict[str, Any]:
