@@ -91,6 +91,23 @@ def test_mistakes_go_back_to_the_model(url):
     assert results(episode)[1] == "Error: too far"
 
 
+def test_a_malformed_call_beside_a_good_one_is_reported(url):
+    episode = play(f"{url}/walk", [call("step", by=1) + "<tool_call>{", "Done."])
+    assert (episode.reward, episode.metrics["tool_errors"]) == (-0.25, 1)
+    (result,) = results(episode)
+    assert result.startswith('{"position": 1') and "malformed" in result
+
+
+def test_a_number_too_large_for_json_does_not_escape_the_penalty(url):
+    overflow = '<tool_call>{"name": "step", "arguments": {"by": 1e999}}</tool_call>'
+    episode = play(f"{url}/walk", [call("step", by=1), overflow, "Done."])
+    assert (episode.error, episode.reward, episode.metrics["tool_errors"]) == (None, -0.25, 1)
+
+
+def test_a_tools_empty_text_stays_empty(url):
+    assert results(play(f"{url}/shout", [call("shout", text=""), "Done."])) == [""]
+
+
 def test_an_action_that_ends_the_session_is_scored(url):
     episode = play(f"{url}/walk", [call("step", by=1), call("step", by=13)])
     assert (episode.reward, episode.stop) == (-0.25, "terminated")

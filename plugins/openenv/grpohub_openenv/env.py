@@ -13,7 +13,7 @@ from grpohub_openenv.client import Json, Server, ServerError, Session
 from grpohub_openenv.tools import Tools, discover_tools, mcp_result_text, observation_text
 
 SEEDS = {"train": range(1_000, 1_001_000), "eval": range(1_000)}
-MALFORMED = "Error: the tool call is malformed or cut off."
+MALFORMED = "Error: a tool call is malformed or cut off."
 
 
 @gh.reward
@@ -70,12 +70,12 @@ class OpenEnv(gh.AgentEnv):
 
     async def _answer(self, reply: Json, session: Session, tools: Tools) -> list[Json]:
         """Run the reply's calls in order. A reply that attempts none ends the episode."""
-        if not reply.get("tool_calls"):
-            self._is_over = "<tool_call>" not in reply["content"]
-            self.metrics["tool_errors"] += not self._is_over
-            return [{"role": "user", "content": MALFORMED}]
+        calls = reply.get("tool_calls", ())
+        # A call that cannot be read stays in the content.
+        has_malformed_call = "<tool_call>" in reply["content"]
+        self._is_over = not (calls or has_malformed_call)
         results = []
-        for call in reply["tool_calls"]:
+        for call in calls:
             self.metrics["tool_calls"] += 1
             try:
                 text = await self._call(call["function"], session, tools)
@@ -87,6 +87,12 @@ class OpenEnv(gh.AgentEnv):
             results.append({"role": "tool", "tool_call_id": call["id"], "content": text})
             if self._is_over:
                 break
+        if has_malformed_call:
+            self.metrics["tool_errors"] += 1
+            if not results:
+                return [{"role": "user", "content": MALFORMED}]
+            # Some chat templates refuse a user's message directly after a tool's.
+            results[-1]["content"] += f"\n\n{MALFORMED}"
         return results
 
     async def _call(self, function: Json, session: Session, tools: Tools) -> str:

@@ -57,7 +57,8 @@ def mcp_result_text(observation: Json, hidden: Collection[str]) -> str:
         return result
     parts = result.get("content") if isinstance(result, dict) else None
     if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
-        return "\n".join(part.get("text", f"[{part.get('type')}]") for part in parts) or "Done."
+        texts = [part.get("text", f"[{part.get('type')}]") for part in parts]
+        return "\n".join(texts) if texts else "Done."
     return observation_text(observation, hidden)
 
 
