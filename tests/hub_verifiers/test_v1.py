@@ -1,4 +1,4 @@
-"""Against verifiers 0.4. The ids that end in -v1 are environments of its own repository."""
+"""Against verifiers 0.4. The ids that end in -v1 are from the tests in its source distribution."""
 
 import asyncio
 import subprocess
@@ -32,7 +32,7 @@ def traces_from_verifiers(env_id, url, agents=("agent",)):
 
 
 @pytest.mark.parametrize("env_id", ["echo-v1", "counter-tool-v1", "echo-user-sim-v1"])
-def test_an_environment_of_the_repository_evaluates_and_trains(env_id, evaluate_and_train):
+def test_an_environment_of_the_distribution_evaluates_and_trains(env_id, evaluate_and_train):
     metrics = evaluate_and_train(f"verifiers:{env_id}")
     assert metrics["episodes/turns"] == (2 if env_id == "echo-user-sim-v1" else 1)
 
