@@ -161,10 +161,10 @@ def test_what_cannot_be_resumed_is_named(cli, train):
 
 
 def test_the_best_checkpoint_outlives_newer_ones_and_none_holds_a_pickle(train, monkeypatch):
-    scores, evaluate = iter([9, 1, 5, 2, 5, 3]), Evaluator.evaluate
+    scores, evaluate = iter([0, 1, 5, 2, 5, 3]), Evaluator.evaluate
 
-    def scripted(self):
-        return type(found := evaluate(self))(**{**vars(found), "reward": next(scores)})
+    def scripted(self, save):
+        return type(found := evaluate(self, save))(**{**vars(found), "reward": next(scores)})
 
     monkeypatch.setattr(Evaluator, "evaluate", scripted)
     result = train(steps=5, settings={"eval.every": 1, "checkpoint": {"every": 1, "keep": 1}})

@@ -13,7 +13,7 @@ from grpohub.api.tool_calls import as_text
 from grpohub.api.values import Episode, Message
 from grpohub.cli import terminal
 from grpohub.entrypoints.progress import PlainProgress, Progress, number, with_error
-from grpohub.entrypoints.result import Result
+from grpohub.entrypoints.result import Result, describe_best
 from grpohub.evaluation.metrics import Evaluation
 from grpohub.hub.files import label_of
 from grpohub.settings.layers import flatten
@@ -68,8 +68,8 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
         terminal.section(title, [("", "before", "after"), *rows])
         for episode in last.episodes[:1]:
             _show_episode(episode)
-    if result.best not in (None, result.checkpoint):
-        terminal.say(f"The best held-out reward was that of {result.best}.")
+    if (best := describe_best(result)) is not None:
+        terminal.say(best)
     terminal.say(f"The run is in {result.path}. Try next:")
     report = ["report", str(result.path), "--out", str(result.path / "report.html")]
     terminal.say(f"  {shlex.join(['grpohub', *report])}", "bold")

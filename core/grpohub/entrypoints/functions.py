@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from grpohub.evaluation.metrics import Evaluation
     from grpohub.settings.layers import Given
     from grpohub.settings.mix import Asked
+    from grpohub.training.early_stopping import Callback
 
 Rewards = Sequence[str] | Mapping[str, float]
 Envs = str | type[Env] | Sequence[str | type[Env]] | Mapping[Any, float] | None
@@ -30,15 +31,17 @@ def train(
     config: str | Path | None = None,
     rewards: Rewards = (),
     settings: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
     resume: bool = False,
     quiet: bool = False,
 ) -> Result:
     """Train with RL, like `grpohub train`. `settings` is like `--set`: {"batch.prompts": 8}.
 
-    For a mix, `env` is a list, or a dict of weights.
+    For a mix, `env` is a list, or a dict of weights. Each callback gets the metrics of each step,
+    and ends the run by returning True.
     """
     given = as_given(config, rewards, settings, model, steps=steps, seed=seed)
-    return _run("train", env, given, out, resume, quiet)
+    return _run("train", env, given, out, resume, quiet, callbacks)
 
 
 def sft(
@@ -51,13 +54,14 @@ def sft(
     out: str | Path | None = None,
     config: str | Path | None = None,
     settings: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callback] = (),
     resume: bool = False,
     quiet: bool = False,
 ) -> Result:
     """Run supervised fine-tuning, like `grpohub sft`."""
     settings = {**(settings or {}), **({"sft.data": data} if data else {})}
     given = as_given(config, (), settings, model, steps=steps, seed=seed)
-    return _run("sft", env, given, out, resume, quiet)
+    return _run("sft", env, given, out, resume, quiet, callbacks)
 
 
 def evaluate(
@@ -99,21 +103,36 @@ def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Epis
 
 
 def _run(
-    command: str, env: Envs, given: Given, out: str | Path | None, resume: bool, quiet: bool
+    command: str,
+    env: Envs,
+    given: Given,
+    out: str | Path | None,
+    resume: bool,
+    quiet: bool,
+    callbacks: Sequence[Callback],
 ) -> Result:
     from grpohub.entrypoints.progress import PlainProgress, Progress
+    from grpohub.entrypoints.result import describe_best
     from grpohub.entrypoints.run import Run
     from grpohub.learning.distributed import serve_rank_zero
     from grpohub.learning.ranks import is_worker_rank
 
     if is_worker_rank():
         return serve_rank_zero()
+    if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
+        raise UsageError(
+            "`callbacks` must be a list of functions that each take a step's metrics, such as "
+            f"[lambda metrics: metrics['reward/mean'] > 0.9], not {callbacks!r:.80}."
+        )
     arguments = (command, as_asked(env), given, None if out is None else Path(out), resume)
     if quiet:
-        return Run(*arguments).run(Progress())
+        return Run(*arguments).run(Progress(), callbacks)
     progress = PlainProgress()
     with progress.showing_log():
-        return Run(*arguments).run(progress)
+        result = Run(*arguments).run(progress, callbacks)
+    if (best := describe_best(result)) is not None:
+        progress.say(best)
+    return result
 
 
 def as_asked(env: Envs) -> Asked:

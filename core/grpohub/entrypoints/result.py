@@ -21,4 +21,18 @@ class Result:
     metrics: list[Metrics] = field(repr=False)
     """The lines of metrics.jsonl."""
     best: Path | None = None
-    """The checkpoint with the highest held-out reward."""
+    """The checkpoint with the highest held-out reward. None if that was step 0's."""
+    best_step: int | None = None
+    """The step with the highest held-out reward. 0 is the model before training."""
+
+
+def describe_best(result: Result) -> str | None:
+    """A sentence for a run whose final weights are not its best."""
+    if result.best_step == 0:
+        return (
+            "The best held-out reward was that of step 0, before training: no later evaluation "
+            "beat it."
+        )
+    if result.best not in (None, result.checkpoint):
+        return f"The best held-out reward was that of {result.best}."
+    return None

@@ -1,5 +1,6 @@
 """Starting or resuming a run: building its parts from the settings, and running the loop."""
 
+import functools
 import logging
 import shlex
 import tomllib
@@ -38,6 +39,7 @@ from grpohub.settings.mix import Asked, Mix, make_mix
 from grpohub.settings.resuming import check_given_again, check_unchanged, on_top_of, unsaved
 from grpohub.settings.saving import to_toml
 from grpohub.training.checkpointer import Checkpointer
+from grpohub.training.early_stopping import Callback, EarlyStopping
 from grpohub.training.interrupts import Interrupts
 from grpohub.training.loop import Schedule, TrainingLoop
 from grpohub.training.weight_sync import WeightSync
@@ -74,14 +76,20 @@ class Run:
             given = on_top_of(self._saved, asked, given, self._resumed)
         self.mix: Mix = make_mix(asked, given)
 
-    def run(self, progress: Progress) -> Result:
+    def run(self, progress: Progress, callbacks: Sequence[Callback] = ()) -> Result:
         with coordinating() as coordinator, closing(*self.mix.plans), ExitStack() as stack:
-            result = self._run(progress, coordinator, stack)
+            result = self._run(progress, callbacks, coordinator, stack)
             if coordinator is not None:
                 coordinator.result = _without_episodes(result)
             return result
 
-    def _run(self, progress: Progress, coordinator: Coordinator | None, stack: ExitStack) -> Result:
+    def _run(
+        self,
+        progress: Progress,
+        callbacks: Sequence[Callback],
+        coordinator: Coordinator | None,
+        stack: ExitStack,
+    ) -> Result:
         mix = self.mix
         folder = None
         checkpoint = None
@@ -156,9 +164,12 @@ class Run:
         progress.start(title, settings.steps, folder.path, checkpointer.state.step)
         for line in (*policies.describe(), *backend.describe()):
             log.info("%s", line)
-        evaluate = self._evaluation(envs, policies, weight_sync)
+        evaluate = self._evaluation(envs, policies, weight_sync, folder)
         schedule = Schedule(settings.steps, settings.eval.every, settings.checkpoint.every)
-        loop = TrainingLoop(built.method, evaluate, checkpointer, folder, interrupts, schedule)
+        early_stopping = EarlyStopping(callbacks, settings.eval.patience)
+        loop = TrainingLoop(
+            built.method, evaluate, checkpointer, folder, interrupts, schedule, early_stopping
+        )
         with trackers.following(folder, tomllib.loads(config), checkpointer.next_step):
             loop.run(trackers.step)
         return _result(folder.path, checkpointer)
@@ -221,8 +232,12 @@ class Run:
         return folder
 
     def _evaluation(
-        self, envs: Sequence[RunEnv], policies: PolicyFactory, weight_sync: WeightSync
-    ) -> Callable[[], Evaluation]:
+        self,
+        envs: Sequence[RunEnv],
+        policies: PolicyFactory,
+        weight_sync: WeightSync,
+        folder: RunFolder,
+    ) -> Callable[[int], Evaluation]:
         table = self.mix.settings.eval
         sets = []
         for env in envs:
@@ -230,9 +245,9 @@ class Run:
             sets.append(EvalSet(env.rollout_env, env.eval_tasks, policy))
         evaluator = Evaluator(sets, table.draws, self.mix.weights if self.mix.labelled else None)
 
-        def evaluate() -> Evaluation:
+        def evaluate(step: int) -> Evaluation:
             with weight_sync.newest_weights():
-                return evaluator.evaluate()
+                return evaluator.evaluate(functools.partial(folder.add_evaluation, step))
 
         return evaluate
 
@@ -259,7 +274,8 @@ def _result(run: Path, checkpointer: Checkpointer) -> Result:
         before=evaluations[0] if evaluations else None,
         after=evaluations[-1] if evaluations else None,
         metrics=read_metrics(run),
-        best=checkpoints.path_of(run, best.step) if best else None,
+        best=checkpointer.best_checkpoint,
+        best_step=best.step if best else None,
     )
 
 

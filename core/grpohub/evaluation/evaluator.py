@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from grpohub.rollout.groups import GroupRequest, RolloutEnv, run_groups
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.runs.folder import Groups
 from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
@@ -42,13 +43,16 @@ class Evaluator:
         self._samples_per_task = samples_per_task
         self._weights = weights
 
-    def evaluate(self) -> Evaluation:
+    def evaluate(self, save: Callable[[Groups], None] | None = None) -> Evaluation:
+        """`save` gets the scored episodes of each task."""
         requests = [
             GroupRequest(env, policy, task, self._samples_per_task)
             for env, tasks, policy in self._sets
             for task in tasks
         ]
         groups = run_groups(requests)
+        if save is not None:
+            save([(group.env, group.episodes) for group in groups])
         labels = [eval_set.env.config.label for eval_set in self._sets]
         envs = {label: summarise([g for g in groups if g.env == label]) for label in labels}
         return envs[labels[0]] if self._weights is None else blend(envs, self._weights)

@@ -37,6 +37,8 @@ class Training(pydantic.BaseModel):
     evaluations: list[dict[str, Any]] = []
     """The first and the latest evaluation, without their episodes."""
     best: Best | None = None
+    """The evaluation with the highest reward. Step 0 can be it, and has no checkpoint."""
+    evaluations_since_best: int = 0
 
 
 class State(pydantic.BaseModel):
@@ -87,10 +89,9 @@ def _write(final: Path, state: str, write_tensors: Callable[[Path], None]) -> No
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def prune(run: Path, newest: State, keep: int) -> None:
-    best = newest.training.best
+def prune(run: Path, keep: int, best: Path | None) -> None:
     for old in every(run)[:-keep]:
-        if best is None or old != path_of(run, best.step):
+        if old != best:
             with disk.writing(run):
                 shutil.rmtree(old.rename(disk.partial(old)))
 

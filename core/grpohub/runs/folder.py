@@ -20,13 +20,16 @@ import filelock
 from grpohub.api.errors import UsageError
 from grpohub.api.values import Attachment, Episode
 from grpohub.runs import disk
-from grpohub.runs.reading import FORMAT, episode_files, read_metrics
+from grpohub.runs.reading import EVAL, FORMAT, episode_files, read_metrics
 
 DIFFICULTY = "difficulty.jsonl"
-_CONTENTS = ("config.toml", "metrics.jsonl", DIFFICULTY, "episodes", "attachments", "checkpoints")
+_FOLDERS = ("episodes", "attachments", "checkpoints")
+_CONTENTS = ("config.toml", "metrics.jsonl", DIFFICULTY, *_FOLDERS)
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
 
 Row = Mapping[str, Any]
+Groups = Sequence[tuple[str, Sequence[Episode]]]
+"""The episodes of each task, with the label of their environment."""
 
 
 def fresh_path(label: str) -> Path:
@@ -43,7 +46,11 @@ def check_free(path: Path) -> None:
         raise UsageError(f"{nearest} is a file, so no run fits in {path}; choose another --out.")
     if (path / "run.json").exists():
         raise UsageError(f"{path} already holds a run; add --resume, or choose another --out.")
-    if taken := [name for name in _CONTENTS if (path / name).exists()]:
+    taken = [name for name in _CONTENTS if (path / name).exists()]
+    # Many projects have a folder of this name, which a run can share.
+    if (path / EVAL).is_file() or episode_files(path, EVAL):
+        taken.append(EVAL)
+    if taken:
         raise UsageError(
             f"{path} already holds {taken[0]}, which a run writes; choose another --out."
         )
@@ -95,7 +102,10 @@ class RunFolder:
             for step, file in episode_files(self.path).items():
                 if step > learned:
                     file.unlink()
-            for place in ("episodes", "attachments", "checkpoints", "checkpoints/*"):
+            for step, file in episode_files(self.path, EVAL).items():
+                if step >= next_line:
+                    file.unlink()
+            for place in (*_FOLDERS, EVAL, "checkpoints/*"):
                 for path in list(self.path.glob(f"{place}/{disk.PARTIAL}")):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -114,35 +124,51 @@ class RunFolder:
     def add_episodes(
         self,
         step: int,
-        groups: Sequence[tuple[str, Sequence[Episode]]],
+        groups: Groups,
         advantages: Sequence[Sequence[Mapping[str, float | list[float]]]],
         versions: Sequence[Sequence[Sequence[int]]] = (),
     ) -> None:
-        """Write a step's episodes. Groups come with their environment, and advantages by role."""
+        """Write a step's training episodes. Their advantages are by role."""
         self.episodes = [
             {
-                "env": env,
-                "task_id": str(episode.task.id),
-                "group": group,
-                "messages": episode.messages,
-                "rewards": episode.rewards,
-                "reward": episode.reward,
+                **self._record(env, group, episode),
                 **_advantage_fields(episode, advantages[group][member]),
-                **_agent_fields(episode),
-                "stop": episode.stop,
-                "cut_off": episode.cut_off,
-                "turn_tokens": episode.turn_tokens,
                 "versions": versions[group][member] if versions else [],
-                "metrics": episode.metrics,
-                "error": episode.error,
-                "attachments": {
-                    str(k): self._save_attachment(v) for k, v in episode.attachments.items()
-                },
             }
             for group, (env, episodes) in enumerate(groups)
             for member, episode in enumerate(episodes)
         ]
         self._write(f"episodes/step-{step:06d}.jsonl", _lines(self.episodes), durable=False)
+
+    def add_evaluation(self, step: int, groups: Groups) -> None:
+        self.write_held_out(f"{EVAL}/step-{step:06d}.jsonl", groups)
+
+    def write_held_out(self, name: str, groups: Groups) -> None:
+        """Write the episodes of an evaluation, which have no advantages, to this file."""
+        records = (
+            self._record(env, group, episode)
+            for group, (env, episodes) in enumerate(groups)
+            for episode in episodes
+        )
+        self._write(name, _lines(records), durable=False)
+
+    def _record(self, env: str, group: int, episode: Episode) -> Row:
+        attachments = episode.attachments.items()
+        return {
+            "env": env,
+            "task_id": str(episode.task.id),
+            "group": group,
+            "messages": episode.messages,
+            "rewards": episode.rewards,
+            "reward": episode.reward,
+            **_agent_fields(episode),
+            "stop": episode.stop,
+            "cut_off": episode.cut_off,
+            "turn_tokens": episode.turn_tokens,
+            "metrics": episode.metrics,
+            "error": episode.error,
+            "attachments": {str(name): self._save_attachment(item) for name, item in attachments},
+        }
 
     def set_difficulty(self, rows: Iterable[Row]) -> None:
         self._write(DIFFICULTY, _lines(rows))

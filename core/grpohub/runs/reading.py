@@ -10,6 +10,8 @@ import pydantic
 from grpohub.api.errors import UsageError
 
 FORMAT = 1
+EVAL = "eval"
+"""The folder of a run's held-out episodes."""
 
 Record = TypeVar("Record", bound=pydantic.BaseModel)
 
@@ -56,9 +58,9 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
     return list(read_rows(path, "step")) if path.exists() else []
 
 
-def episode_files(run: Path) -> dict[int, Path]:
-    """The run's episode files by step, in order."""
-    files = (path for path in run.glob("episodes/step-*.jsonl") if path.stem[5:].isdecimal())
+def episode_files(run: Path, folder: str = "episodes") -> dict[int, Path]:
+    """The files of training episodes, or of those in `EVAL`, by step and in order."""
+    files = (path for path in run.glob(f"{folder}/step-*.jsonl") if path.stem[5:].isdecimal())
     return dict(sorted((int(path.stem[5:]), path) for path in files))
 
 

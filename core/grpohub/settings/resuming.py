@@ -11,7 +11,8 @@ from grpohub.settings.mix import Asked
 from grpohub.settings.rewards import rewards_as_in
 
 SAFE_TO_CHANGE = (
-    *("steps", "eval.every", "checkpoint.*", "trackers.*", "sampling.max_kl", "vllm.*"),
+    *("steps", "eval.every", "eval.patience", "checkpoint.*", "trackers.*"),
+    *("sampling.max_kl", "vllm.*"),
     *("rollout.timeout", "rewards.*.timeout", "rewards.*.isolate"),
     # These change only how numbers are rounded.
     *("device", "learner.*", "sampling.max_rows", "sampling.cache_gb", "rollout.concurrency"),

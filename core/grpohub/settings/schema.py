@@ -297,6 +297,8 @@ class Eval(Table):
     """Samples per task (the k of pass@k)."""
     temperature: NonNegativeFloat | None = None
     """If not given, 0 (greedy) for one sample per task and `sampling.temperature` for more."""
+    patience: PositiveInt | None = None
+    """The run ends after this many evaluations in a row with no new best reward."""
     request: dict[str, Any] = {}
     """With `eval --url`, fields to add to each request. `false` leaves a field out."""
 

@@ -29,6 +29,8 @@ def _objections(settings: Settings) -> Iterator[str]:
         )
     if batch.refill and not batch.drop:
         yield "batch.refill replaces dropped groups, but batch.drop is off; change one of them."
+    if settings.eval.patience and not settings.eval.every:
+        yield "eval.patience counts evaluations, which eval.every = 0 turns off."
     if settings.kl.refresh and not settings.kl.weight:
         yield "kl.refresh does nothing while kl.weight is 0; set a weight, such as 0.04."
     high = algorithm.correction_high

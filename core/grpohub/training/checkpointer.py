@@ -12,6 +12,7 @@ from grpohub.rollout.tasks import TaskSampler
 from grpohub.runs import checkpoints
 from grpohub.runs.checkpoints import Best, Training
 from grpohub.runs.folder import RunFolder
+from grpohub.runs.reading import read_metrics
 from grpohub.settings import schema
 from grpohub.training.weight_sync import WeightSync
 
@@ -70,6 +71,7 @@ class Checkpointer:
             pending=pending,
             evaluations=list(map(as_json, self.evaluations)),
             best=self.state.training.best,
+            evaluations_since_best=self.state.training.evaluations_since_best,
         )
         self.state = self.state.model_copy(update={"step": step, "training": training})
         self._weights_match_state = True
@@ -77,20 +79,35 @@ class Checkpointer:
     def add_evaluation(self, step: int, evaluation: Evaluation) -> bool:
         """Record it, and return whether these are the best weights so far and should be kept."""
         self.evaluations[1:] = [evaluation]
-        if not (step and self._settings.best) or evaluation.reward is None:
+        return self._track_best(step, evaluation.reward) and self._settings.best
+
+    def _track_best(self, step: int, reward: float | None) -> bool:
+        """Whether this held-out reward is a new best. That of step 0 counts too."""
+        training = self.state.training
+        if reward is None:
             return False
+        if training.best is not None and reward <= training.best.reward:
+            training.evaluations_since_best += 1
+            return False
+        training.best = Best(step=step, reward=reward)
+        training.evaluations_since_best = 0
+        return True
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """None if the best weights are not kept, or are those that the run started with."""
         best = self.state.training.best
-        is_best = best is None or evaluation.reward > best.reward
-        if is_best:
-            self.state.training.best = Best(step=step, reward=evaluation.reward)
-        return is_best
+        if best is None or not self._settings.best:
+            return None
+        path = checkpoints.path_of(self._folder.path, best.step)
+        return path if path.exists() else None
 
     def save(self) -> None:
         self._write()
         self.prune()
 
     def prune(self) -> None:
-        checkpoints.prune(self._folder.path, self.state, self._settings.keep)
+        checkpoints.prune(self._folder.path, self._settings.keep, self.best_checkpoint)
 
     def save_on_stop(self) -> None:
         """Save the last mark if the weights still match it. Later rollouts run again on resume."""
@@ -116,6 +133,12 @@ class Checkpointer:
         self.evaluations = list(map(from_json, training.evaluations))
         is_logged = training.pending is None
         self.next_step = self.state.step + 1 if is_logged else self.state.step
+        if "evaluations_since_best" not in training.model_fields_set:
+            # An older checkpoint's best leaves out step 0, so the metrics decide.
+            training.best = None
+            for row in read_metrics(self._folder.path):
+                if row["step"] < self.next_step:
+                    self._track_best(row["step"], row.get("eval/reward"))
 
     def _write(self) -> None:
         def write_tensors(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """The training loop: steps, evaluations and checkpoints. `grpo.py` has the algorithm of a step."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
@@ -8,7 +9,10 @@ from grpohub.evaluation.metrics import Evaluation, Metrics, evaluation_metrics
 from grpohub.rollout import watchdog
 from grpohub.runs.folder import RunFolder
 from grpohub.training.checkpointer import Checkpointer
+from grpohub.training.early_stopping import EarlyStopping
 from grpohub.training.interrupts import Interrupts
+
+log = logging.getLogger(__name__)
 
 
 class Schedule(NamedTuple):
@@ -68,18 +72,21 @@ class TrainingLoop:
     def __init__(
         self,
         method: Method,
-        evaluate: Callable[[], Evaluation],
+        evaluate: Callable[[int], Evaluation],
         checkpointer: Checkpointer,
         folder: RunFolder,
         interrupts: Interrupts,
         schedule: Schedule,
+        early_stopping: EarlyStopping,
     ) -> None:
+        """`evaluate` gets the step's number, under which it saves the episodes."""
         self._method = method
         self._evaluate = evaluate
         self._checkpointer = checkpointer
         self._folder = folder
         self._interrupts = interrupts
         self._schedule = schedule
+        self._early_stopping = early_stopping
 
     def run(self, on_step: Callable[[Metrics], None]) -> None:
         """Train for the steps that are left. However it stops, it saves what it can."""
@@ -87,13 +94,30 @@ class TrainingLoop:
         with self._interrupts.caught():
             try:
                 with watchdog.watching(f"Then resume with: {checkpointer.resume_command}"):
-                    for number in range(checkpointer.next_step, self._schedule.steps + 1):
-                        on_step(self._evaluate_and_save(number, self._train(number)))
-                        self._interrupts.let_through()
+                    self._run_steps(on_step)
             except BaseException:
                 self._interrupts.hold()
                 checkpointer.save_on_stop()
                 raise
+
+    def _run_steps(self, on_step: Callable[[Metrics], None]) -> None:
+        for number in range(self._checkpointer.next_step, self._schedule.steps + 1):
+            if self._is_out_of_patience():
+                log.info(
+                    "The run ends after step %d: none of the last %d evaluations had a new best "
+                    "reward. To go on, resume it with a higher eval.patience.",
+                    number - 1,
+                    self._checkpointer.state.training.evaluations_since_best,
+                )
+                return
+            metrics, is_last = self._evaluate_and_save(number, self._train(number))
+            on_step(metrics)
+            self._interrupts.let_through()
+            if is_last:
+                return
+
+    def _is_out_of_patience(self) -> bool:
+        return self._early_stopping.is_out_of_patience(self._checkpointer.state.training)
 
     def _train(self, number: int) -> Metrics:
         state = self._checkpointer.state
@@ -104,21 +128,30 @@ class TrainingLoop:
         self._method.train_step(step, self._folder)
         return step.finish()
 
-    def _evaluate_and_save(self, number: int, metrics: Metrics) -> Metrics:
+    def _evaluate_and_save(self, number: int, metrics: Metrics) -> tuple[Metrics, bool]:
+        """The step's line of metrics, and whether the run ends with it."""
         schedule = self._schedule
-        is_last = number == schedule.steps
+        self._interrupts.let_through()
         evaluation = None
+        is_last = number == schedule.steps
         if schedule.eval_every and (is_last or _is_due(number, schedule.eval_every)):
-            self._interrupts.let_through()
-            evaluation = self._evaluate()
+            evaluation = self._evaluate(number)
             metrics = metrics | evaluation_metrics(evaluation)
+        if number and self._early_stopping.callback_stops(metrics):
+            is_last = True
+            # The run's last evaluation must be that of its final weights.
+            if schedule.eval_every and evaluation is None:
+                evaluation = self._evaluate(number)
+                metrics = metrics | evaluation_metrics(evaluation)
+
         self._interrupts.hold()
         self._folder.add_metrics(metrics)
         is_best = evaluation is not None and self._checkpointer.add_evaluation(number, evaluation)
         self._checkpointer.mark(number)
-        if number and (is_last or is_best or _is_due(number, schedule.checkpoint_every)):
+        is_final = is_last or self._is_out_of_patience()
+        if number and (is_final or is_best or _is_due(number, schedule.checkpoint_every)):
             self._checkpointer.save()
-        return metrics
+        return metrics, is_last
 
 
 def _is_due(step: int, every: int) -> bool:
