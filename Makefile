@@ -9,7 +9,7 @@ ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_
 .PHONY: setup demo test test-long test-vllm test-frameworks test-slow lint gpu-check gpu-benchmark
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
-.PHONY: test-tinker
+.PHONY: test-tinker gpu-profile
 .PHONY: benchmark-stragglers benchmark-plan benchmark-agent
 .PHONY: test-textarena test-openenv
 
@@ -79,6 +79,9 @@ gpu-check: $(READY)
 
 gpu-benchmark: $(READY)
 	$(BIN)/python benchmarks/gpu_compare.py
+
+gpu-profile: $(READY)
+	$(BIN)/python benchmarks/gpu_profile.py
 
 test-slow: $(READY) .venv-vllm/.ready
 	$(BIN)/pytest -m slow

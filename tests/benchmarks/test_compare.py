@@ -57,6 +57,17 @@ def test_the_gpu_benchmark_runs_both_trainers_on_all_workloads_at_toy_size_offli
 
 
 @pytest.mark.long
+@pytest.mark.skipif("cuda" in tiny.DEVICES, reason="it would run at full size")
+def test_the_gpu_profile_shows_decoding_and_training_at_toy_size():
+    command = [sys.executable, SCRIPT.with_name("gpu_profile.py")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "A decode step:" in done.stdout
+    assert "A micro-batch:" in done.stdout
+    assert done.stdout.count(" 6 decode steps ") == 2
+
+
+@pytest.mark.long
 def test_the_host_benchmark_runs_at_toy_size():
     command = [sys.executable, SCRIPT.with_name("host_work.py"), "--episodes=16", "--tokens=20"]
     done = subprocess.run(command, capture_output=True, text=True)
