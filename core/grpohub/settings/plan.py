@@ -218,5 +218,15 @@ def _eval(settings: Settings) -> schema.Eval:
     return schema.Eval(**{"temperature": temperature, **_without_none(settings.eval)})
 
 
+def with_derived(settings: Settings) -> Settings:
+    """The settings with the defaults filled in that depend only on other settings."""
+    tables = {
+        "sampling": _sampling(settings),
+        "algorithm": _algorithm(settings.algorithm),
+        "eval": _eval(settings),
+    }
+    return settings.model_copy(update=tables)
+
+
 def _without_none(table: schema.Table) -> Layer:
     return table.model_dump(exclude_none=True)
