@@ -11,6 +11,7 @@ from grpohub.hub.files import label_of
 from grpohub.hub.scope import Scope
 from grpohub.policy.tinker.checkpoint import require_local_weights
 from grpohub.runs import checkpoints, disk
+from grpohub.runs.changes import read_changes
 from grpohub.runs.reading import read_about, read_metrics
 from grpohub.settings.layers import read_file
 
@@ -52,8 +53,8 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     checkpoint = checkpoints.latest(run) if run == given else given
     disk.check_empty(out)
     config = read_file(run / "config.toml")
-    step = checkpoints.read_state(checkpoint).step
     source = from_folder(checkpoint.resolve(), Scope())
+    step = checkpoints.read_state(checkpoint).step
     require_local_weights(source, "`grpohub export`", "download them with Tinker's own tools.")
 
     base = checkpoints.read_state(checkpoint).base
@@ -71,6 +72,10 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     partial_out = disk.partial(out)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
+    # Step 0's score says nothing beside one that other settings gave.
+    is_altered = any(
+        change.alters_score and 0 < change.step <= step for change in read_changes(run)
+    )
     card = _CARD.render(
         name=out.name,
         # The card may be published, and a local path is private.
@@ -81,7 +86,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
         dtype=dtype,
         quantization=source.quantization,
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
-        scores=[row for row in scores if row["step"] in (0, step)],
+        scores=[row for row in scores if row["step"] in ((step,) if is_altered else (0, step))],
     )
     try:
         model.save_pretrained(partial_out)

@@ -128,14 +128,14 @@ def test_sft_resumes_too_and_a_finished_run_is_left_as_it_is(cli, llama):
     assert "is a run of `grpohub sft`" in cli("train", "--resume", "--out=run").err
 
 
-def test_changed_settings_are_refused_by_name_and_safe_ones_are_taken(cli, llama):
+def test_settings_that_the_checkpoint_depends_on_are_refused_with_the_reason(cli, llama):
     cli("train", FILE, f"--model={llama}", "--steps=2", "--out=run", "--set=eval.every=0")
     before, config = contents("run"), Path("run/config.toml").read_text()
     refusals = {
-        "--set=optimizer.lr=0.5": "optimizer.lr was 0.02 and is now 0.5",
-        "--seed=1": "seed was 0 and is now 1",
-        "--set=chat.system=Hi": "chat.system was 'not set'",
-        "--reward=length": "rewards.env.weight was 1.0",
+        "--set=optimizer.name=muon": "is now 'muon', but the checkpoint's optimizer state",
+        "--seed=1": "seed was 0 and is now 1, but the checkpoint's place in the order of tasks",
+        "--set=lora.rank=2": "lora.rank was 16 and is now 2, but the checkpoint's weights",
+        "--preset=dapo": "preset was 'not set' and is now 'dapo', but a preset only gives defaults",
         "--model=owner/other": "is now 'owner/other'",
         "--steps=1": "has made 2 steps",
         "gridworld": "trains on Letters, not gridworld",
@@ -144,6 +144,7 @@ def test_changed_settings_are_refused_by_name_and_safe_ones_are_taken(cli, llama
         done = cli("train", flag, "--resume", "--out=run")
         assert (done.code, message in done.err) == (2, True), done.err
     assert (contents("run"), Path("run/config.toml").read_text()) == (before, config)
+    assert not Path("run/changes.jsonl").exists()
     safe = ["--steps=3", "--set=rollout.timeout=9", "--set=eval.every=3"]
     assert cli("train", FILE, *safe, "--resume", "--out=run").code == 0
     assert "timeout = 9" in Path("run/config.toml").read_text()

@@ -24,10 +24,18 @@ class Result:
     """The checkpoint with the highest held-out reward. None if that was step 0's."""
     best_step: int | None = None
     """The step with the highest held-out reward. 0 is the model before training."""
+    scored_since: int = 0
+    """If a resume altered the held-out reward, as a new `eval.tasks` does, the step that it went
+    on from. `before` is then that step's under the new settings, and `best` is none earlier."""
 
 
 def describe_best(result: Result) -> str | None:
-    """A sentence for a run whose final weights are not its best."""
+    """What to know of a run whose final weights are not its best, or whose score was altered."""
+    if result.scored_since and result.best_step is not None:
+        return (
+            f"The held-out rewards are compared from step {result.scored_since} on, after which "
+            f"the settings changed. Since then the best was that of step {result.best_step}."
+        )
     if result.best_step == 0:
         return (
             "The best held-out reward was that of step 0, before training: no later evaluation "

@@ -2,12 +2,24 @@
 
 import logging
 import math
+import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 from grpohub.api.errors import UsageError
 from grpohub.runs import checkpoints, disk
+from grpohub.runs.changes import Change, read_changes
+from grpohub.runs.folder import NO_CHECKPOINT_YET
 from grpohub.runs.reading import read_about, read_metrics
-from grpohub.settings.layers import Layer
+from grpohub.settings.changes import (
+    alters_score,
+    check_allowed,
+    describe_change,
+    differences,
+    settings_before,
+)
+from grpohub.settings.layers import Given, Layer, flatten
+from grpohub.settings.resuming import unsaved
 
 log = logging.getLogger(__name__)
 
@@ -29,14 +41,15 @@ def run_to_resume(command: str, out: Path | None, can_start_anew: bool) -> Path 
 
 
 def checkpoint_to_resume(run: Path, saved: Layer) -> Path | None:
-    """The newest checkpoint, or None if the run never saved one and so starts over."""
-    if found := checkpoints.every(run):
-        return found[-1]
+    """The newest intact checkpoint, or None if the run never saved one and so starts over."""
+    if checkpoints.every(run):
+        return _newest_intact(run)
     # Starting over drops the history, which a run that has lost its checkpoints must keep.
     done = max((row["step"] for row in read_metrics(run)), default=0)
     interval = saved.get("checkpoint", {}).get("every") or math.inf
     was_saving = any(run.glob(f"checkpoints/{disk.PARTIAL}"))
-    if done > interval or (done == saved.get("steps") and not was_saving):
+    was_due = done > interval or (done == saved.get("steps") and not was_saving)
+    if was_due and not (run / NO_CHECKPOINT_YET).exists():
         raise UsageError(
             f"{run} has made {done} steps, but its checkpoints are gone, so it cannot be "
             "resumed; choose another --out."
@@ -44,3 +57,91 @@ def checkpoint_to_resume(run: Path, saved: Layer) -> Path | None:
     if done:
         log.warning("%s stopped before its first checkpoint, so it starts over.", run)
     return None
+
+
+def _newest_intact(run: Path) -> Path:
+    damages = []
+    for checkpoint in reversed(checkpoints.every(run)):
+        if damage := checkpoints.find_damage(checkpoint):
+            damages.append(damage)
+            continue
+        if damages:
+            log.warning(
+                "%s The run goes back to its last good checkpoint, that of step %d.",
+                " ".join(damages),
+                checkpoints.step_of(checkpoint),
+            )
+        return checkpoint
+    advice = "start anew in another --out"
+    if loadable := checkpoints.newest_loadable(run):
+        advice = (
+            f"start a new run from its intact weights with --model {shlex.quote(str(loadable))}"
+        )
+    raise UsageError(
+        f"{run} has no good checkpoint to resume from. {' '.join(damages[:8])} Nothing was "
+        f"changed. Restore a checkpoint from a copy, or {advice}"
+    )
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What `changes.jsonl` holds once a run is resumed."""
+
+    earlier: tuple[Change, ...] = ()
+    """Those that the checkpoint has taken in."""
+    new: Change | None = None
+
+    @property
+    def lines(self) -> tuple[Change, ...]:
+        return self.earlier if self.new is None else (*self.earlier, self.new)
+
+    def announce(self, steps: int) -> None:
+        if self.new is None:
+            return
+        for key, value in self.new.settings.items():
+            log.info("After step %d, %s.", self.new.step, describe_change(key, value))
+        if self.new.step == steps:
+            log.warning("The run has made all its %d steps. To train on, raise --steps.", steps)
+
+
+def find_changes(
+    run: Path, checkpoint: Path | None, saved: Layer, current: Layer, given: Given
+) -> Changes:
+    """Compare the current settings with the checkpoint's, and refuse those that cannot change.
+
+    A change that came after the checkpoint was saved is in `config.toml` already. It now holds
+    from the checkpoint's step on, since the steps after that one are run again.
+    """
+    state = checkpoints.read_state(checkpoint) if checkpoint else None
+    taken_in = state.training.changes if state else 0
+    recorded = read_changes(run)
+    old = settings_before(saved, recorded[taken_in:])
+    new = flatten(current)
+    changed = differences(old, new, given)
+    advice = "start anew in another --out."
+    if checkpoint is not None:
+        advice = f"start a new run from its weights with --model {shlex.quote(str(checkpoint))}"
+    check_allowed(changed, run, advice)
+    earlier = tuple(recorded[:taken_in])
+    if not changed:
+        return Changes(earlier)
+    change = Change(
+        step=state.step if state else 0,
+        settings=changed,
+        alters_score=alters_score(changed, old, new),
+        unsaved=unsaved(current, given),
+    )
+    return Changes(earlier, change)
+
+
+def unsaved_settings(run: Path) -> list[str]:
+    """The keys that every resume must be given again."""
+    later = (key for change in read_changes(run) for key in change.unsaved)
+    return list(dict.fromkeys([*read_about(run).unsaved, *later]))
+
+
+def resume_advice(command: str, run: Path) -> str:
+    """How to resume. It ends with the command, so that this can be copied."""
+    keys = ", ".join(unsaved_settings(run))
+    condition = f", add {keys} again, which a run folder does not keep, to" if keys else ""
+    return f"To resume{condition}: grpohub {command} --resume --out {shlex.quote(str(run))}"

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import shlex
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,7 +14,14 @@ from grpohub.entrypoints.methods import GrpoBuilder, SftBuilder
 from grpohub.entrypoints.out_of_memory import advising_on_memory
 from grpohub.entrypoints.progress import Progress
 from grpohub.entrypoints.result import Result
-from grpohub.entrypoints.resuming import checkpoint_to_resume, run_to_resume
+from grpohub.entrypoints.resuming import (
+    Changes,
+    checkpoint_to_resume,
+    find_changes,
+    resume_advice,
+    run_to_resume,
+    unsaved_settings,
+)
 from grpohub.entrypoints.tracking import Trackers
 from grpohub.evaluation.evaluator import EvalSet, Evaluator
 from grpohub.evaluation.metrics import Evaluation, as_json, from_json
@@ -33,10 +39,10 @@ from grpohub.rollout.episode import Rollout
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.runs import checkpoints
 from grpohub.runs.folder import DIFFICULTY, RunFolder, check_free, fresh_path, locked
-from grpohub.runs.reading import read_about, read_metrics
+from grpohub.runs.reading import read_metrics
 from grpohub.settings.layers import Given, Layer, read_file
 from grpohub.settings.mix import Asked, Mix, make_mix
-from grpohub.settings.resuming import check_given_again, check_unchanged, on_top_of, unsaved
+from grpohub.settings.resuming import check_given_again, on_top_of, unsaved
 from grpohub.settings.saving import to_toml
 from grpohub.training.checkpointer import Checkpointer
 from grpohub.training.early_stopping import Callback, EarlyStopping
@@ -72,7 +78,7 @@ class Run:
         # A run that was killed in its first moment has no settings yet.
         if self._resumed and (self._resumed / "config.toml").exists():
             self._saved = read_file(self._resumed / "config.toml")
-            check_given_again(read_about(self._resumed).unsaved, given, self._resumed)
+            check_given_again(unsaved_settings(self._resumed), given, self._resumed)
             given = on_top_of(self._saved, asked, given, self._resumed)
         self.mix: Mix = make_mix(asked, given)
 
@@ -104,7 +110,7 @@ class Run:
         trackers = Trackers(mix.plans[0], progress)
         resolved = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
         resolved |= backend_settings(mix.settings, source)
-        self._check_resumable(checkpoint, resolved, builder.resolved_by_env)
+        changes = self._check_resumable(checkpoint, resolved, builder.resolved_by_env)
         resolved["lora"] = lora_settings(mix.plans[0], source)
         resolved["quantization"] = source.quantization
         settings = mix.settings.model_copy(update=resolved)
@@ -135,7 +141,6 @@ class Run:
         config = self._config(resolved, builder.resolved_by_env, parts)
         hardware = {**parts.hardware, "ranks": coordinator.ranks if coordinator else 1}
         folder = folder or self._start_folder(config, hardware, stack)
-        out = shlex.quote(str(folder.path))
         checkpointer = Checkpointer(
             folder=folder,
             backend=backend,
@@ -145,12 +150,12 @@ class Run:
             settings=settings.checkpoint,
             initial_state=checkpoint_state(0, source, settings.lora),
             first_step=0 if settings.eval.every else 1,
-            resume_command=f"grpohub {self.command} --resume --out {out}",
+            batch_size=settings.batch.prompts,
         )
         if checkpoint is not None:
-            checkpointer.restore(checkpoint)
-        folder.set_config(config)
-        folder.rewind(checkpointer.next_step, checkpointer.state.step)
+            checkpointer.restore(checkpoint, changes.new)
+        checkpointer.state.training.changes = len(changes.lines)
+        _rewind(folder, checkpointer, config, changes)
         if built.measurements and checkpoint is None:
             folder.set_difficulty(row.model_dump() for row in built.measurements)
         if checkpointer.next_step > settings.steps:
@@ -162,6 +167,7 @@ class Run:
             where += f", {coordinator.ranks} ranks"
         title = f"{mix.settings.model} on {mix.label} ({where})"
         progress.start(title, settings.steps, folder.path, checkpointer.state.step)
+        changes.announce(settings.steps)
         for line in (*policies.describe(), *backend.describe()):
             log.info("%s", line)
         evaluate = self._evaluation(envs, policies, weight_sync, folder)
@@ -171,7 +177,8 @@ class Run:
             built.method, evaluate, checkpointer, folder, interrupts, schedule, early_stopping
         )
         with trackers.following(folder, tomllib.loads(config), checkpointer.next_step):
-            loop.run(trackers.step)
+            loop.run(trackers.step, resume_advice(self.command, folder.path))
+        folder.check_owned()
         return _result(folder.path, checkpointer)
 
     def _find_model(self, checkpoint: Path | None) -> tuple[Source, str]:
@@ -193,15 +200,17 @@ class Run:
 
     def _check_resumable(
         self, checkpoint: Path | None, resolved: Layer, by_env: Mapping[str, Mapping[str, Any]]
-    ) -> None:
+    ) -> Changes:
         mix = self.mix
+        changes = Changes()
         if self._resumed and self._saved:
             tables = {plan.label: {**resolved, **by_env.get(plan.label, {})} for plan in mix.plans}
             current = tomllib.loads(to_toml(mix.joined(tables)))
-            check_unchanged(self._saved, current, self._given, self._resumed)
+            changes = find_changes(self._resumed, checkpoint, self._saved, current, self._given)
         done = checkpoints.read_state(checkpoint).step if checkpoint else 0
         if done > mix.settings.steps:
             raise UsageError(f"{self._resumed} has made {done} steps; `steps` cannot be fewer.")
+        return changes
 
     def _config(
         self, resolved: Layer, by_env: Mapping[str, Mapping[str, Any]], parts: "ModelParts"
@@ -237,7 +246,7 @@ class Run:
         policies: PolicyFactory,
         weight_sync: WeightSync,
         folder: RunFolder,
-    ) -> Callable[[int], Evaluation]:
+    ) -> Callable[[int | None], Evaluation]:
         table = self.mix.settings.eval
         sets = []
         for env in envs:
@@ -245,9 +254,10 @@ class Run:
             sets.append(EvalSet(env.rollout_env, env.eval_tasks, policy))
         evaluator = Evaluator(sets, table.draws, self.mix.weights if self.mix.labelled else None)
 
-        def evaluate(step: int) -> Evaluation:
+        def evaluate(step: int | None) -> Evaluation:
+            save = None if step is None else functools.partial(folder.add_evaluation, step)
             with weight_sync.newest_weights():
-                return evaluator.evaluate(functools.partial(folder.add_evaluation, step))
+                return evaluator.evaluate(save)
 
         return evaluate
 
@@ -265,6 +275,21 @@ def _try_chat_template(env: RunEnv, chat: Chat) -> None:
         TokenHistory(chat, rollout.tools).prompt(rollout.messages)
 
 
+def _rewind(folder: RunFolder, checkpointer: Checkpointer, config: str, changes: Changes) -> None:
+    """Bring the folder to where the run goes on, with the settings that it now has."""
+    done = checkpointer.state.step
+    if place := folder.set_aside(checkpointer.next_step, done):
+        log.warning(
+            "The damaged checkpoints, and the metrics and episodes after step %d, are kept in %s.",
+            done,
+            place,
+        )
+    # The changes come first, because they hold the values that the new settings replace.
+    folder.set_changes(changes.lines)
+    folder.set_config(config)
+    folder.rewind(checkpointer.next_step, done)
+
+
 def _result(run: Path, checkpointer: Checkpointer) -> Result:
     evaluations = checkpointer.evaluations
     best = checkpointer.state.training.best
@@ -276,6 +301,7 @@ def _result(run: Path, checkpointer: Checkpointer) -> Result:
         metrics=read_metrics(run),
         best=checkpointer.best_checkpoint,
         best_step=best.step if best else None,
+        scored_since=checkpointer.state.training.scored_since,
     )
 
 

@@ -19,6 +19,10 @@ Value = TypeVar("Value")
 
 COLLECTIVE_TIMEOUT = timedelta(days=30)
 """Ranks wait through all rollouts. One that dies is noticed by its closed connection."""
+STOP_SIGNALS = tuple(
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)
+)
+"""Rank 0 saves the run on these, and the others ignore them. Windows has no SIGHUP."""
 
 
 class Coordinator:
@@ -86,8 +90,7 @@ def serve_rank_zero() -> Any:
     """What every other rank does in place of a run. Returns rank 0's result."""
     _join()
     # torchrun signals all ranks. This one must outlive the signal, for rank 0 to save the run.
-    stop_signals = (signal.SIGINT, signal.SIGTERM)
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in stop_signals}
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}
     logger = logging.getLogger("grpohub")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -167,6 +167,9 @@ class TorchBackend:
                 name, _, field = key.removeprefix("optimizer/").rpartition("/")
                 value = saved.get_tensor(key).clone()
                 self._optimizer.restore(self._parameters[name], field, value)
+        if not any(key.startswith("reference/") for key in saved.keys()):  # noqa: SIM118
+            # The run had no KL penalty so far, so the weights that it loaded stay the reference.
+            return
         for name, shard in self._reference.items():
             value = saved.get_tensor(f"reference/{name}")
             shard.copy_(self._shards.local(self._shards.like(self._parameters[name], value)))

@@ -122,13 +122,29 @@ class TaskSampler:
         self.unused: dict[str, list[int]] = {label: [] for label in orders}
         """The numbers of the tasks that were given, but that no step has taken yet."""
         self._to_repeat: dict[str, deque[int]] = {label: deque() for label in orders}
+        self._given_before_weights = Counter[str]()
 
-    def restore(self, sampled: Mapping[str, int], unused: Mapping[str, list[int]]) -> None:
+    def restore(
+        self,
+        sampled: Mapping[str, int],
+        unused: Mapping[str, list[int]],
+        given_before_weights: Mapping[str, int],
+    ) -> None:
         """Continue from a checkpoint. Its unused tasks come first."""
         self.sampled.update(sampled)
+        self._given_before_weights.update(given_before_weights)
         for label, numbers in unused.items():
             self.unused[label] = list(numbers)
             self._to_repeat[label] = deque(numbers)
+
+    def restart_shares(self) -> dict[str, int]:
+        """Count shares from here, so that new weights do not make up for the steps before them.
+
+        Returns the counts to `restore` later.
+        """
+        counts = {label: self._given(label) for label in self.sampled}
+        self._given_before_weights = Counter(counts)
+        return counts
 
     def sample(self, count: int) -> list[tuple[str, SeededTask]]:
         """The next tasks, each with its environment's label."""
@@ -151,8 +167,11 @@ class TaskSampler:
         """Make this task its environment's next one again."""
         self._to_repeat[label].appendleft(task.number)
 
+    def _given(self, label: str) -> int:
+        return self.sampled[label] - len(self._to_repeat.get(label, ()))
+
     def _share_given(self, label: str) -> float:
-        given = self.sampled[label] - len(self._to_repeat[label])
+        given = self._given(label) - self._given_before_weights[label]
         return (given + 0.5) / self._weights[label]
 
 

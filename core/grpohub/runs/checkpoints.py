@@ -1,7 +1,8 @@
 """Saving and finding a run's checkpoints."""
 
+import secrets
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,10 +10,12 @@ import pydantic
 
 from grpohub.api.errors import RunError, UsageError, describe
 from grpohub.runs import disk
+from grpohub.runs.checksums import Checksum, checksum_of, file_damage
 from grpohub.runs.reading import FORMAT, check_format, read_record
 
 STATE = "state.json"
 TENSORS = "training.safetensors"
+_TINKER = "tinker.json"
 
 
 class Best(pydantic.BaseModel):
@@ -26,6 +29,10 @@ class Training(pydantic.BaseModel):
     updates: int = 0
     drawn: dict[str, int] = {}
     """How many tasks have been sampled so far, by environment."""
+    drawn_before_weights: dict[str, int] = {}
+    """How many of those were given before the weights of the mix last changed."""
+    examples: int | None = None
+    """The sum of the steps' batch sizes, which is the place in `sft.data`. Older ones lack it."""
     unlearned: dict[str, list[int]] = {}
     """The numbers of tasks sampled but not yet trained on, which a resumed run rolls out again."""
     advantages: dict[str, dict[str, Any]] = {}
@@ -39,6 +46,13 @@ class Training(pydantic.BaseModel):
     best: Best | None = None
     """The evaluation with the highest reward. Step 0 can be it, and has no checkpoint."""
     evaluations_since_best: int = 0
+    scored_since: int = 0
+    """The step after which a setting last altered the held-out reward. The three fields above
+    count only evaluations since then."""
+    earlier_bests: list[Best] = []
+    """The best evaluation before each such change, whose checkpoint is kept."""
+    changes: int = 0
+    """How many lines of `changes.jsonl` this state has taken in."""
 
 
 class State(pydantic.BaseModel):
@@ -56,42 +70,113 @@ class State(pydantic.BaseModel):
     quantization: Literal["none", "nf4"] = "none"
     """How the base was quantised under the adapter."""
     training: Training = Training()
+    checksums: dict[str, Checksum] | None = None
+    """Of each other file in the checkpoint. Older checkpoints have none."""
 
 
 def path_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:06d}"
 
 
-def save(run: Path, state: State, write_tensors: Callable[[Path], None]) -> Path:
-    """Save a checkpoint atomically: its folder gets its name only once it is complete."""
+def save(
+    run: Path,
+    state: State,
+    write_tensors: Callable[[Path], None],
+    check_folder: Callable[[], None] = lambda: None,
+) -> Path:
+    """Save a checkpoint atomically: its folder gets its name only once it is complete.
+
+    `check_folder` is called just before that, and raises if `run` is no longer this run's.
+    """
     final = path_of(run, state.step)
-    text = state.model_dump_json(indent=2) + "\n"
     with disk.writing(run):
         if final.exists():  # a step's tensors never change
-            disk.write_whole(final / STATE, text)
+            try:
+                checksums = read_state(final).checksums
+            except UsageError as error:
+                raise RunError(f"cannot write {final}: {error}") from error
+            disk.write_whole(final / STATE, _as_json(state, checksums))
         else:
-            _write(final, text, write_tensors)
+            _write(final, state, write_tensors, check_folder)
     return final
 
 
-def _write(final: Path, state: str, write_tensors: Callable[[Path], None]) -> None:
-    draft = disk.partial(final)
+def _write(
+    final: Path,
+    state: State,
+    write_tensors: Callable[[Path], None],
+    check_folder: Callable[[], None],
+) -> None:
+    # Should another run take the folder's name meanwhile, its draft has another name.
+    draft = disk.partial(final.with_name(f"{final.name}-{secrets.token_hex(4)}"))
     try:
         draft.mkdir(parents=True)
         write_tensors(draft)
-        (draft / STATE).write_text(state, encoding="utf-8")
-        for file in filter(Path.is_file, draft.rglob("*")):
+        files = sorted(filter(Path.is_file, draft.rglob("*")))
+        checksums = {file.relative_to(draft).as_posix(): checksum_of(file) for file in files}
+        (draft / STATE).write_text(_as_json(state, checksums), encoding="utf-8")
+        for file in (*files, draft / STATE):
             disk.sync(file)
+        check_folder()
         draft.rename(final)
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
+        check_folder()
         raise RunError(f"cannot write {final}: {describe(error)}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def prune(run: Path, keep: int, best: Path | None) -> None:
+def _as_json(state: State, checksums: dict[str, Checksum] | None) -> str:
+    return state.model_copy(update={"checksums": checksums}).model_dump_json(indent=2) + "\n"
+
+
+def find_damage(checkpoint: Path, weights_only: bool = False) -> str | None:
+    """A sentence about its first damaged file. `weights_only` skips what only a resume reads."""
+    try:
+        state = read_record(State, checkpoint / STATE)
+    except UsageError as error:
+        return str(error)
+    check_format(checkpoint / STATE, state.format)
+    checksums = state.checksums or {}
+    for name in _expected_files(checkpoint, state) if state.checksums is None else checksums:
+        if weights_only and name == TENSORS:
+            continue
+        if reason := file_damage(checkpoint / name, checksums.get(name)):
+            return f"{checkpoint / name} is missing or damaged: {reason}."
+    return None
+
+
+def _expected_files(checkpoint: Path, state: State) -> list[str]:
+    """The files of a checkpoint that does not list its own."""
+    names = {file.name for file in checkpoint.iterdir() if not file.name.startswith(".")}
+    if _TINKER in names:
+        return sorted(names)
+    if state.lora_targets or "adapter_config.json" in names:
+        names |= {"adapter_config.json", "adapter_model.safetensors"}
+    elif "model.safetensors.index.json" not in names:
+        names |= {"config.json", "model.safetensors"}
+    return sorted(names | {TENSORS})
+
+
+def check_loadable(folder: Path) -> None:
+    """Refuse a checkpoint whose model is damaged. Any other folder passes."""
+    is_in_run = folder.parent.name == "checkpoints" and (folder.parents[1] / "run.json").exists()
+    is_checkpoint = (folder / STATE).exists() or (is_in_run and folder in every(folder.parents[1]))
+    if not is_checkpoint or (damage := find_damage(folder, weights_only=True)) is None:
+        return
+    other = newest_loadable(folder.parents[1]) if is_in_run else None
+    advice = f"The newest checkpoint with intact weights is {other}; give that folder instead."
+    raise UsageError(f"{damage} {advice if other else 'Restore the checkpoint from a copy.'}")
+
+
+def newest_loadable(run: Path) -> Path | None:
+    intact = (path for path in reversed(every(run)) if not find_damage(path, weights_only=True))
+    return next(intact, None)
+
+
+def prune(run: Path, keep: int, bests: Collection[Path]) -> None:
     for old in every(run)[:-keep]:
-        if old != best:
+        if old not in bests:
             with disk.writing(run):
                 shutil.rmtree(old.rename(disk.partial(old)))
 

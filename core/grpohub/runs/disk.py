@@ -11,6 +11,10 @@ PARTIAL = ".*.partial"
 """Matches files being written or removed. Readers ignore them, and resuming deletes them."""
 
 
+class FolderLost(RunError):
+    """A run's folder is gone, and what now has its name belongs to someone else."""
+
+
 def partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 

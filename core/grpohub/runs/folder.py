@@ -5,10 +5,11 @@ import itertools
 import json
 import math
 import mimetypes
+import os
 import platform
 import shutil
 import statistics
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
@@ -19,12 +20,17 @@ import filelock
 
 from grpohub.api.errors import UsageError
 from grpohub.api.values import Attachment, Episode
-from grpohub.runs import disk
+from grpohub.runs import checkpoints, disk
+from grpohub.runs.changes import CHANGES, Change
 from grpohub.runs.reading import EVAL, FORMAT, episode_files, read_metrics
 
 DIFFICULTY = "difficulty.jsonl"
+NO_CHECKPOINT_YET = ".no-checkpoint-yet"
+"""Tells a run that never saved from one whose checkpoints were removed. It is written at the
+start, because a disk that is too full for a checkpoint may have no room for it later."""
 _FOLDERS = ("episodes", "attachments", "checkpoints")
-_CONTENTS = ("config.toml", "metrics.jsonl", DIFFICULTY, *_FOLDERS)
+_RECORDS = ("config.toml", "metrics.jsonl", CHANGES)
+_CONTENTS = (*_RECORDS, DIFFICULTY, *_FOLDERS)
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
 
 Row = Mapping[str, Any]
@@ -63,21 +69,41 @@ def locked(path: Path) -> Iterator["RunFolder"]:
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()
+        lock_file = (path / ".lock").stat()
     except filelock.Timeout:
         raise UsageError(f"another run is writing {path}; stop it, or wait for it.") from None
     except OSError as error:
         raise UsageError(f"cannot write to {path}: {error}; choose another --out.") from error
     try:
-        yield RunFolder(path)
+        yield RunFolder(path, lock_file)
     finally:
         lock.release()
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lock_file: os.stat_result | None = None) -> None:
+        """`lock_file` identifies the folder: no other file gets its inode while it is held open."""
         self.path = path
+        self._lock_file = lock_file
+        self._has_started = (path / "run.json").exists()
         self.episodes: list[Row] = []
         """The episode records of the last step that had any."""
+
+    def check_owned(self) -> None:
+        """Raise if the folder was deleted or moved, since another run may have taken its name."""
+        if self._lock_file is None:
+            return
+        with disk.writing(self.path):
+            try:
+                is_same = os.path.samestat(self._lock_file, (self.path / ".lock").stat())
+            except (FileNotFoundError, NotADirectoryError):
+                is_same = False
+            is_emptied = self._has_started and not (self.path / "run.json").exists()
+        if is_emptied or not is_same:
+            raise disk.FolderLost(
+                f"{self.path} was deleted, moved or replaced while this run was writing it. The "
+                "run has stopped without saving, so that its files cannot mix with another's."
+            )
 
     def start(self, hardware: Row, facts: Row) -> None:
         check_free(self.path)
@@ -89,37 +115,77 @@ class RunFolder:
             "hardware": {"platform": platform.platform(), **hardware},
             **facts,
         }
+        self._write(NO_CHECKPOINT_YET, "")
         self._write("run.json", json.dumps(about, indent=2, default=str) + "\n")
+        self._has_started = True
 
     def set_config(self, config: str) -> None:
         self._write("config.toml", config)
+
+    def set_changes(self, changes: Sequence[Change]) -> None:
+        if changes or (self.path / CHANGES).exists():
+            self._write(CHANGES, "".join(change.model_dump_json() + "\n" for change in changes))
+
+    def save_checkpoint(
+        self, state: checkpoints.State, write_tensors: Callable[[Path], None]
+    ) -> None:
+        with self._writing():
+            # A checkpoint must never outlive its steps' lines.
+            disk.sync(self.path / "metrics.jsonl")
+            checkpoints.save(self.path, state, write_tensors, self.check_owned)
+            (self.path / NO_CHECKPOINT_YET).unlink(missing_ok=True)
+
+    def prune_checkpoints(self, keep: int, bests: Collection[Path]) -> None:
+        self.check_owned()
+        checkpoints.prune(self.path, keep, bests)
+
+    def set_aside(self, next_line: int, learned: int) -> Path | None:
+        """Keep the checkpoints after step `learned`, and all that `rewind` would drop with them.
+
+        Returns the new folder that holds them, or None if there are no such checkpoints.
+        """
+        newer = [
+            path for path in checkpoints.every(self.path) if checkpoints.step_of(path) > learned
+        ]
+        if not newer:
+            return None
+        places = (self.path / f"damaged-{number}" for number in itertools.count(1))
+        place = next(path for path in places if not path.exists())
+        with self._writing():
+            place.mkdir()
+            for name in _RECORDS:
+                if (self.path / name).exists():
+                    shutil.copy(self.path / name, place)
+            # The checkpoints go last, so that a resume after a kill sets aside what is left.
+            for path in (*self._episode_files_past(next_line, learned), *newer):
+                (place / path.parent.name).mkdir(exist_ok=True)
+                shutil.move(path, place / path.parent.name)
+        return place
 
     def rewind(self, next_line: int, learned: int) -> None:
         """Drop what a stopped run wrote past its checkpoint, and what it left half written."""
         rows = [row for row in read_metrics(self.path) if row["step"] < next_line]
         self._write("metrics.jsonl", _lines(rows))
-        with disk.writing(self.path):
-            for step, file in episode_files(self.path).items():
-                if step > learned:
-                    file.unlink()
-            for step, file in episode_files(self.path, EVAL).items():
-                if step >= next_line:
-                    file.unlink()
+        with self._writing():
+            for file in self._episode_files_past(next_line, learned):
+                file.unlink()
+            if learned:
+                (self.path / NO_CHECKPOINT_YET).unlink(missing_ok=True)
             for place in (*_FOLDERS, EVAL, "checkpoints/*"):
                 for path in list(self.path.glob(f"{place}/{disk.PARTIAL}")):
                     shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def _episode_files_past(self, next_line: int, learned: int) -> list[Path]:
+        training = [file for step, file in episode_files(self.path).items() if step > learned]
+        held_out = episode_files(self.path, EVAL).items()
+        return training + [file for step, file in held_out if step >= next_line]
 
     def add_metrics(self, metrics: Mapping[str, float | None]) -> None:
         # JSON has no NaN or infinity.
         row = {k: v if v is not None and math.isfinite(v) else None for k, v in metrics.items()}
         path = self.path / "metrics.jsonl"
-        with disk.writing(self.path), path.open("a", encoding="utf-8") as file:
+        with self._writing(), path.open("a", encoding="utf-8") as file:
             file.write(_lines([row]))
-
-    def sync_metrics(self) -> None:
-        """Flush the metrics to disk, so that a checkpoint never outlives its steps' lines."""
-        with disk.writing(self.path):
-            disk.sync(self.path / "metrics.jsonl")
 
     def add_episodes(
         self,
@@ -182,9 +248,15 @@ class RunFolder:
         return {"path": name, "media_type": attachment.media_type}
 
     def _write(self, name: str, data: bytes | str, durable: bool = True) -> None:
-        with disk.writing(self.path):
+        with self._writing():
             (self.path / name).parent.mkdir(exist_ok=True)
             disk.write_whole(self.path / name, data, durable)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.check_owned()
+        with disk.writing(self.path):
+            yield
 
 
 def _advantage_fields(episode: Episode, by_role: Mapping[str, float | list[float]]) -> Row:

@@ -1,14 +1,17 @@
-"""The settings of a run that is resumed: its own, with only safe changes."""
+"""The settings of a run that is resumed: its own, under those that are given anew."""
 
 import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
 from grpohub.api.errors import UsageError
+from grpohub.api.validation import validate
 from grpohub.hub.files import label_of
-from grpohub.settings.layers import Given, Layer, flatten, merge
+from grpohub.settings.layers import Given, Layer, flatten, merge, nest
 from grpohub.settings.mix import Asked
+from grpohub.settings.plan import with_derived
 from grpohub.settings.rewards import rewards_as_in
+from grpohub.settings.schema import Settings
 
 SAFE_TO_CHANGE = (
     *("steps", "eval.every", "eval.patience", "checkpoint.*", "trackers.*"),
@@ -18,6 +21,14 @@ SAFE_TO_CHANGE = (
     *("device", "learner.*", "sampling.max_rows", "sampling.cache_gb", "rollout.concurrency"),
     *("sampling.backend", "sampling.url", "tinker.url", "tinker.timeout"),
 )
+"""The settings that change neither how a run trains nor its scores. `changes.py` has the others."""
+
+_DERIVED = (
+    *("sampling.backend", "sampling.lag", "sampling.max_kl"),
+    *("algorithm.correction_high", "eval.temperature"),
+)
+"""The settings whose defaults depend on others. Each comes after those that it depends on."""
+_DERIVED_TABLES = ("sampling", "algorithm", "eval")
 
 
 def on_top_of(saved: Layer, asked: Asked, given: Given, run: Path) -> Given:
@@ -28,39 +39,65 @@ def on_top_of(saved: Layer, asked: Asked, given: Given, run: Path) -> Given:
     if sorted(names) != sorted(saved_names) and any(isinstance(source, str) for source, _ in asked):
         raise UsageError(
             f"{run} trains on {' '.join(saved_names)}, not {' '.join(names)}: its `environment` "
-            "cannot change on --resume."
+            "cannot change on --resume, because the checkpoint's place in the order of tasks "
+            f"belongs to it. To start a new run from its weights, give --model {run}."
         )
-    return Given(merge(rewards_as_in(saved, given.values), given.values), given.typed, given.values)
+    kept = _with_new_defaults(_without_replaced(saved, given.values), given)
+    return Given(merge(kept, given.values), given.typed, given.values)
 
 
-def check_unchanged(saved: Layer, now: Layer, given: Given, run: Path) -> None:
-    """Refuse unsafe changes. A new key that was not given comes from a newer grpohub."""
-    old = flatten(saved)
-    new = flatten(now)
-    asked = set(map(_without_env_prefix, flatten(given.values)))
-    keys = [*old, *(key for key in new if key not in old and _without_env_prefix(key) in asked)]
-    changes = [
-        f"{key} was {old.get(key, 'not set')!r:.80} and is now {new.get(key, 'not set')!r:.80}"
-        for key in keys
-        if old.get(key) != new.get(key) and not is_safe(key)
-    ]
-    if changes:
-        raise UsageError(
-            f"{run} cannot be resumed with other settings: {'; '.join(changes[:8])}. Leave them "
-            f"out, or start a new run from its weights with --model {run}."
+def _without_replaced(saved: Layer, values: Layer) -> Layer:
+    """The saved settings without the rewards, advantage or loss that the given ones replace."""
+    if saved.get("default_rewards"):
+        # They are saved as if they had been given, and would outlast `default_rewards = false`.
+        values = {"rewards": {}, **values}
+    kept = rewards_as_in(saved, values)
+    given = flatten(values)
+    for key, kind in (("algorithm.advantage", "advantages"), ("algorithm.loss", "losses")):
+        if isinstance(name := given.get(key), str):
+            tables = saved.get(kind, {}).items()
+            kept = {
+                **kept,
+                kind: {label: table for label, table in tables if label == label_of(name)},
+            }
+    return kept
+
+
+def _with_new_defaults(saved: Layer, given: Given) -> Layer:
+    """The saved settings, where a value that was its default follows what it derives from.
+
+    Otherwise a new `eval.draws` would keep the greedy decoding that was saved for one sample.
+    """
+
+    def default_of(key: str, *layers: Layer) -> object:
+        table, name = key.split(".")
+        merged = merge(*layers)
+        tables = {other: merged[other] for other in _DERIVED_TABLES if other in merged}
+        tables[table] = {k: v for k, v in tables[table].items() if k != name}
+        return getattr(
+            getattr(with_derived(validate(Settings, tables, "", given.typed)), table), name
         )
+
+    new = saved
+    for key in _DERIVED:
+        value = flatten(saved).get(key)
+        table = key.partition(".")[0]
+        is_open = value is not None and isinstance(given.values.get(table, {}), dict)
+        if is_open and value == default_of(key, saved):
+            new = merge(new, nest({key: default_of(key, new, given.values)}))
+    return new
 
 
 def unsaved(saved: Layer, given: Given) -> list[str]:
     """The keys of secrets, objects and None, which a resume would silently reset to defaults."""
-    kept = {"environment", *map(_without_env_prefix, flatten(saved))}
+    kept = {"environment", *map(without_env_prefix, flatten(saved))}
     # The options of an advantage or a loss that is not in use are left out too, and not missed.
     unused = tuple(
         f"{kind}.{name}."
         for kind in ("advantages", "losses")
         for name in given.values.get(kind, {}).keys() - saved.get(kind, {}).keys()
     )
-    lost = (key for key in flatten(given.values) if _without_env_prefix(key) not in kept)
+    lost = (key for key in flatten(given.values) if without_env_prefix(key) not in kept)
     return sorted(key for key in lost if not (is_safe(key) or key.startswith(unused)))
 
 
@@ -73,8 +110,8 @@ def check_given_again(keys: Sequence[str], given: Given, run: Path) -> None:
 
 
 def is_safe(key: str) -> bool:
-    return any(fnmatch.fnmatch(_without_env_prefix(key), pattern) for pattern in SAFE_TO_CHANGE)
+    return any(fnmatch.fnmatch(without_env_prefix(key), pattern) for pattern in SAFE_TO_CHANGE)
 
 
-def _without_env_prefix(key: str) -> str:
+def without_env_prefix(key: str) -> str:
     return key.split(".", 2)[-1] if key.startswith("envs.") else key

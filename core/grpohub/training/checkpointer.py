@@ -10,7 +10,9 @@ from grpohub.evaluation.metrics import Evaluation, Metrics, as_json, from_json
 from grpohub.learning.protocol import TrainingBackend
 from grpohub.rollout.tasks import TaskSampler
 from grpohub.runs import checkpoints
-from grpohub.runs.checkpoints import Best, Training
+from grpohub.runs.changes import Change
+from grpohub.runs.checkpoints import Best
+from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
 from grpohub.runs.reading import read_metrics
 from grpohub.settings import schema
@@ -37,7 +39,7 @@ class Checkpointer:
         settings: schema.Checkpoint,
         initial_state: checkpoints.State,
         first_step: int,
-        resume_command: str,
+        batch_size: int,
     ) -> None:
         self._folder = folder
         self._backend = backend
@@ -45,12 +47,17 @@ class Checkpointer:
         self._tasks = tasks
         self._advantage_states = advantage_states
         self._settings = settings
+        self._batch_size = batch_size
         self._weights_match_state = True
         self.state = initial_state
         self.next_step = first_step
-        self.resume_command = resume_command
         self.evaluations: list[Evaluation] = []
         """The first and the latest."""
+
+    @property
+    def examples(self) -> int:
+        """The sum of the batch sizes of the steps so far."""
+        return self.state.training.examples or 0
 
     def invalidate(self) -> None:
         """The weights are about to change, so nothing can be saved until the next `mark`."""
@@ -62,17 +69,19 @@ class Checkpointer:
         for label in states:
             # The run goes on with what a checkpoint would give back, as a resumed one would.
             states[label] = _through_json(states[label])
-        training = Training(
-            updates=self._backend.version,
-            drawn=dict(self._tasks.sampled),
-            unlearned={label: numbers for label, numbers in self._tasks.unused.items() if numbers},
-            advantages=_through_json(states),
-            lagged=[weights.version for weights in self._weight_sync.history],
-            pending=pending,
-            evaluations=list(map(as_json, self.evaluations)),
-            best=self.state.training.best,
-            evaluations_since_best=self.state.training.evaluations_since_best,
-        )
+        examples = self.examples + (step - self.state.step) * self._batch_size
+        unused = self._tasks.unused.items()
+        update = {
+            "updates": self._backend.version,
+            "drawn": dict(self._tasks.sampled),
+            "examples": examples,
+            "unlearned": {label: list(numbers) for label, numbers in unused if numbers},
+            "advantages": _through_json(states),
+            "lagged": [weights.version for weights in self._weight_sync.history],
+            "pending": pending and dict(pending),
+            "evaluations": list(map(as_json, self.evaluations)),
+        }
+        training = self.state.training.model_copy(update=update)
         self.state = self.state.model_copy(update={"step": step, "training": training})
         self._weights_match_state = True
 
@@ -96,7 +105,9 @@ class Checkpointer:
     @property
     def best_checkpoint(self) -> Path | None:
         """None if the best weights are not kept, or are those that the run started with."""
-        best = self.state.training.best
+        return self._checkpoint_of(self.state.training.best)
+
+    def _checkpoint_of(self, best: Best | None) -> Path | None:
         if best is None or not self._settings.best:
             return None
         path = checkpoints.path_of(self._folder.path, best.step)
@@ -107,27 +118,35 @@ class Checkpointer:
         self.prune()
 
     def prune(self) -> None:
-        checkpoints.prune(self._folder.path, self._settings.keep, self.best_checkpoint)
+        training = self.state.training
+        bests = map(self._checkpoint_of, (training.best, *training.earlier_bests))
+        self._folder.prune_checkpoints(self._settings.keep, set(filter(None, bests)))
 
-    def save_on_stop(self) -> None:
+    def save_on_stop(self, resume_advice: str) -> None:
         """Save the last mark if the weights still match it. Later rollouts run again on resume."""
         try:
+            self._folder.check_owned()
             # No older checkpoint is removed, because these may be the weights that went wrong.
             if self.state.step and self._weights_match_state:
                 self._write()
+        except FolderLost as error:
+            # There is nothing to resume, or the command would resume another run.
+            log.warning("%s", error)
+            return
         except RunError as error:
             log.warning("The run could not be saved: %s", error)
-        place = "before its first checkpoint"
+        place = "before its first checkpoint, and will start over"
         if found := checkpoints.every(self._folder.path):
             place = f"at step {checkpoints.step_of(found[-1])}"
-        log.warning("The run stopped %s. To resume: %s", place, self.resume_command)
+        log.warning("The run stopped %s. %s", place, resume_advice)
 
-    def restore(self, checkpoint: Path) -> None:
+    def restore(self, checkpoint: Path, change: Change | None) -> None:
+        """`change` has the settings that are not those which the checkpoint was saved under."""
         self.state = checkpoints.read_state(checkpoint)
         training = self.state.training
         state_file = checkpoint / checkpoints.TENSORS
         self._weight_sync.restore(self._backend.load(state_file, training.updates, training.lagged))
-        self._tasks.restore(training.drawn, training.unlearned)
+        self._tasks.restore(training.drawn, training.unlearned, training.drawn_before_weights)
         for label in self._advantage_states:
             self._advantage_states[label] = _through_json(training.advantages.get(label, {}))
         self.evaluations = list(map(from_json, training.evaluations))
@@ -139,13 +158,54 @@ class Checkpointer:
             for row in read_metrics(self._folder.path):
                 if row["step"] < self.next_step:
                     self._track_best(row["step"], row.get("eval/reward"))
+        if training.examples is None:
+            batch_size = change.settings.get("batch.prompts") if change else None
+            training.examples = self.state.step * (
+                batch_size.old if batch_size else self._batch_size
+            )
+        if change is not None:
+            self._apply(change)
+
+    def _apply(self, change: Change) -> None:
+        """Drop the parts of the state that belong to the old settings."""
+        training = self.state.training
+        if "algorithm.advantage" in change.settings:
+            training.advantages = {}
+            for label in self._advantage_states:
+                self._advantage_states[label] = {}
+        if any(
+            f"envs.{label}.weight" in change.settings
+            for label in {*training.drawn, *self._advantage_states}
+        ):
+            training.drawn_before_weights = self._tasks.restart_shares()
+        kl_weight = change.settings.get("kl.weight")
+        if kl_weight is not None and not kl_weight.old:
+            log.info("The KL reference is the weights of step %d.", self.state.step)
+        if change.alters_score and self.evaluations:
+            self._restart_scores()
+
+    def _restart_scores(self) -> None:
+        training = self.state.training
+        kept = ""
+        if training.best is not None and (path := self.best_checkpoint):
+            training.earlier_bests.append(training.best)
+            kept = f" The best checkpoint so far, {path}, is kept."
+        log.warning(
+            "The new settings alter the held-out reward, so earlier scores no longer count for "
+            "the best checkpoint or for eval.patience.%s",
+            kept,
+        )
+        self.evaluations = []
+        training.evaluations = []
+        training.best = None
+        training.evaluations_since_best = 0
+        training.scored_since = self.state.step
 
     def _write(self) -> None:
         def write_tensors(folder: Path) -> None:
             self._backend.save(folder, folder / checkpoints.TENSORS, self._weight_sync.history)
 
-        self._folder.sync_metrics()
-        checkpoints.save(self._folder.path, self.state, write_tensors)
+        self._folder.save_checkpoint(self.state, write_tensors)
 
 
 def _through_json(state: dict[str, Any]) -> dict[str, Any]:

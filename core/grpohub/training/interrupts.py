@@ -1,13 +1,16 @@
-"""Ctrl-C and SIGTERM, which end a run only where it can be saved."""
+"""Ctrl-C, SIGTERM and SIGHUP, which end a run only where it can be saved."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from grpohub.learning.distributed import STOP_SIGNALS
+from grpohub.training.lost_terminal import discard_lost_output, outliving_terminal
+
 
 class Interrupts:
-    """Raises `KeyboardInterrupt`, or for SIGTERM `SystemExit`: at once, unless deferred."""
+    """Raises `KeyboardInterrupt`, or for the others `SystemExit`: at once, unless deferred."""
 
     def __init__(self) -> None:
         self._deferring = False
@@ -16,10 +19,11 @@ class Interrupts:
     @contextmanager
     def caught(self) -> Iterator[None]:
         is_main_thread = threading.current_thread() is threading.main_thread()
-        signals = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
+        signals = filter(_is_caught, STOP_SIGNALS) if is_main_thread else ()
         previous_handlers = {number: signal.signal(number, self._handle) for number in signals}
         try:
-            yield
+            with outliving_terminal():
+                yield
         finally:
             for number, handler in previous_handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
@@ -41,6 +45,8 @@ class Interrupts:
             self._raise()
 
     def _handle(self, number: int, frame: object) -> None:
+        # A step that is finished first may log, and a write that fails would cost the step.
+        discard_lost_output()
         # A second Ctrl-C stops the run at once. A second SIGTERM does not, because schedulers
         # and wrappers forward one SIGTERM several times.
         is_repeated_ctrl_c = self._signal and number == signal.SIGINT
@@ -52,3 +58,8 @@ class Interrupts:
         # The run saves a checkpoint next, which another signal must not interrupt.
         self._deferring = True
         raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
+
+
+def _is_caught(number: signal.Signals) -> bool:
+    """`nohup` starts a process with SIGHUP ignored, and so it must stay."""
+    return number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN

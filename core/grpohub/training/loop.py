@@ -7,10 +7,12 @@ from typing import NamedTuple, Protocol
 
 from grpohub.evaluation.metrics import Evaluation, Metrics, evaluation_metrics
 from grpohub.rollout import watchdog
+from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
 from grpohub.training.checkpointer import Checkpointer
 from grpohub.training.early_stopping import EarlyStopping
 from grpohub.training.interrupts import Interrupts
+from grpohub.training.lost_terminal import discard_lost_output
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +34,8 @@ class Step:
         self.number = number
         self.progress = (number - 1) / steps
         """The share of the run that is done, for the learning rate's schedule."""
+        self.examples_before = checkpointer.examples
+        """The sum of the earlier steps' batch sizes, which a resume may have changed."""
         self._interrupts = interrupts
         self._checkpointer = checkpointer
         self._started_at = time.perf_counter()
@@ -72,14 +76,14 @@ class TrainingLoop:
     def __init__(
         self,
         method: Method,
-        evaluate: Callable[[int], Evaluation],
+        evaluate: Callable[[int | None], Evaluation],
         checkpointer: Checkpointer,
         folder: RunFolder,
         interrupts: Interrupts,
         schedule: Schedule,
         early_stopping: EarlyStopping,
     ) -> None:
-        """`evaluate` gets the step's number, under which it saves the episodes."""
+        """`evaluate` gets the step's number, under which it saves the episodes, or None."""
         self._method = method
         self._evaluate = evaluate
         self._checkpointer = checkpointer
@@ -88,17 +92,41 @@ class TrainingLoop:
         self._schedule = schedule
         self._early_stopping = early_stopping
 
-    def run(self, on_step: Callable[[Metrics], None]) -> None:
+    def run(self, on_step: Callable[[Metrics], None], resume_advice: str) -> None:
         """Train for the steps that are left. However it stops, it saves what it can."""
         checkpointer = self._checkpointer
         with self._interrupts.caught():
             try:
-                with watchdog.watching(f"Then resume with: {checkpointer.resume_command}"):
+                with watchdog.watching(resume_advice):
+                    self._evaluate_baseline()
                     self._run_steps(on_step)
+            except FolderLost:
+                raise
             except BaseException:
                 self._interrupts.hold()
-                checkpointer.save_on_stop()
+                discard_lost_output()
+                checkpointer.save_on_stop(resume_advice)
                 raise
+
+    def _evaluate_baseline(self) -> None:
+        """After new settings altered the score, later steps compete with these weights' new one."""
+        checkpointer = self._checkpointer
+        state = checkpointer.state
+        lacks_baseline = state.training.scored_since and not checkpointer.evaluations
+        comes_anyway = checkpointer.next_step == state.step and self._is_evaluated(state.step)
+        if not self._schedule.eval_every or not lacks_baseline or comes_anyway:
+            return
+        # The step's line of metrics and its saved episodes stay those of the old settings.
+        evaluation = self._evaluate(None)
+        with self._interrupts.deferred():
+            checkpointer.add_evaluation(state.step, evaluation)
+            checkpointer.mark(state.step, state.training.pending)
+        reward = "none" if evaluation.reward is None else f"{evaluation.reward:.3f}"
+        log.info("With the new settings, step %d has held-out reward %s.", state.step, reward)
+
+    def _is_evaluated(self, number: int) -> bool:
+        every = self._schedule.eval_every
+        return bool(every) and (number == self._schedule.steps or _is_due(number, every))
 
     def _run_steps(self, on_step: Callable[[Metrics], None]) -> None:
         for number in range(self._checkpointer.next_step, self._schedule.steps + 1):
@@ -134,7 +162,7 @@ class TrainingLoop:
         self._interrupts.let_through()
         evaluation = None
         is_last = number == schedule.steps
-        if schedule.eval_every and (is_last or _is_due(number, schedule.eval_every)):
+        if self._is_evaluated(number):
             evaluation = self._evaluate(number)
             metrics = metrics | evaluation_metrics(evaluation)
         if number and self._early_stopping.callback_stops(metrics):

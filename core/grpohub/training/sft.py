@@ -18,7 +18,7 @@ from grpohub.training.weight_sync import WeightSync
 
 
 class Examples(Protocol):
-    def batch(self, step: int, folder: RunFolder) -> list[list[Branch]]:
+    def batch(self, step: Step, folder: RunFolder) -> list[list[Branch]]:
         """The tokens of each of this step's examples."""
 
 
@@ -31,7 +31,7 @@ class Sft:
 
     def train_step(self, step: Step, folder: RunFolder) -> None:
         self.weight_sync.release_sampler_memory()
-        examples = self.examples.batch(step.number, folder)
+        examples = self.examples.batch(step, folder)
         # All examples form one group, so that their system prompt is computed once.
         group = [Sample(branches, advantage=1.0) for branches in examples]
         metrics = self.backend.forward_backward([group], self.loss)
@@ -54,9 +54,11 @@ class SolvedExamples:
 
     rollouts: RolloutScheduler
 
-    def batch(self, step: int, folder: RunFolder) -> list[list[Branch]]:
-        groups = self.rollouts.next_batch(step)
-        folder.add_episodes(step, [(g.env, g.episodes) for g in groups], [[{}]] * len(groups))
+    def batch(self, step: Step, folder: RunFolder) -> list[list[Branch]]:
+        groups = self.rollouts.next_batch(step.number)
+        folder.add_episodes(
+            step.number, [(g.env, g.episodes) for g in groups], [[{}]] * len(groups)
+        )
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         examples = [
             trajectory.branches
@@ -81,8 +83,8 @@ class FileExamples:
     system: str | None
     tools: Sequence[Any]
 
-    def batch(self, step: int, folder: RunFolder) -> list[list[Branch]]:
-        numbers = range((step - 1) * self.batch_size, step * self.batch_size)
+    def batch(self, step: Step, folder: RunFolder) -> list[list[Branch]]:
+        numbers = range(step.examples_before, step.examples_before + self.batch_size)
         return [
             self.conversations.branches(
                 self.order[number], self.chat, self.max_context, self.system, self.tools

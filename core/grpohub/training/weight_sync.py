@@ -51,7 +51,10 @@ class WeightSync:
     def restore(self, history: Sequence["Weights"]) -> None:
         """Call after the backend has loaded a checkpoint."""
         self.history.clear()
-        self.history.extend(history)
+        # The lag may have changed. A longer one builds up from the weights that were kept.
+        if self._fixed_lag:
+            self.history.extend(history)
+        self.record_version()
         # The sampler holds the checkpoint as version 0, so an equal version proves nothing.
         self._sampler.sync_weights(self._training_weights())
 

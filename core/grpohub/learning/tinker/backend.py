@@ -150,14 +150,14 @@ class TinkerBackend:
     def load(self, state_file: Path, version: int, lagged: Sequence[int]) -> list[Weights]:
         path = state_file.with_name(checkpoint.FILE)
         record = checkpoint.TinkerCheckpoint.model_validate_json(path.read_text("utf-8-sig"))
-        lacks_reference = self._reference is not None and record.reference is None
-        if lacks_reference or not record.lagged.keys() >= set(lagged):
+        if not record.lagged.keys() >= set(lagged):
             raise UsageError(
-                f"{path} lacks the KL reference or the lagged weights, so the run cannot continue "
-                f"exactly. To start a new one from its weights: --model {path.parent}"
+                f"{path} lacks the lagged weights, so the run cannot continue exactly. "
+                f"To start a new one from its weights: --model {path.parent}"
             )
         self._trainer.load_state(record.state, with_optimizer=True)
-        if record.reference is not None:
+        # A run that had no KL penalty so far keeps the weights that it loaded as its reference.
+        if self._reference is not None and record.reference is not None:
             self._load_reference(record.reference)
         self.version = version
         self._copy = None

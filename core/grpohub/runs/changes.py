@@ -1,0 +1,44 @@
+"""A run's `changes.jsonl`: the settings that were changed when it was resumed."""
+
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from grpohub.api.errors import UsageError
+from grpohub.runs.reading import read_rows
+
+CHANGES = "changes.jsonl"
+
+
+class ChangedValue(pydantic.BaseModel):
+    """None stands for a setting that is not set."""
+
+    model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
+
+    old: Any
+    new: Any
+
+
+class Change(pydantic.BaseModel):
+    """What one resume changed."""
+
+    model_config = pydantic.ConfigDict(ser_json_inf_nan="constants")
+
+    step: int
+    """The last step that had the old settings."""
+    settings: dict[str, ChangedValue]
+    alters_score: bool
+    """Whether the same weights may now get another held-out reward."""
+    unsaved: list[str] = []
+    """The settings that were given, but that `config.toml` cannot or must not hold."""
+
+
+def read_changes(run: Path) -> list[Change]:
+    path = run / CHANGES
+    rows = read_rows(path, "step") if path.exists() else ()
+    try:
+        return [Change.model_validate(row) for row in rows]
+    except pydantic.ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from error

@@ -1,0 +1,52 @@
+"""Going on without a terminal that is gone, as when ssh drops and every write to it fails."""
+
+import os
+import select
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_OUTPUTS = (1, 2)
+_POLL_SECONDS = 0.2
+
+
+def discard_lost_output() -> None:
+    """Send standard output and error to the null device if their terminal or pipe has closed."""
+    for descriptor in _closed(_OUTPUTS, seconds=0):
+        _discard(descriptor)
+
+
+@contextmanager
+def outliving_terminal() -> Iterator[None]:
+    """Do the same as soon as the terminal closes, for a run that gets no SIGHUP or ignores it."""
+    terminals = list(filter(os.isatty, _OUTPUTS)) if hasattr(select, "poll") else []
+    has_ended = threading.Event()
+
+    def watch() -> None:
+        # The wait keeps this loop idle on systems that cannot poll a terminal.
+        while terminals and not has_ended.wait(0.001):
+            for descriptor in _closed(tuple(terminals), _POLL_SECONDS):
+                _discard(descriptor)
+                terminals.remove(descriptor)
+
+    threading.Thread(target=watch, name="grpohub-terminal", daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+
+
+def _closed(descriptors: tuple[int, ...], seconds: float) -> list[int]:
+    if not hasattr(select, "poll"):
+        return []
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLHUP)
+    is_closed = select.POLLHUP | select.POLLERR
+    return [descriptor for descriptor, events in poller.poll(seconds * 1000) if events & is_closed]
+
+
+def _discard(descriptor: int) -> None:
+    null = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, descriptor)
+    os.close(null)
