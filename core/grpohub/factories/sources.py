@@ -57,6 +57,7 @@ def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
 
 
 def from_folder(folder: Path, scope: Scope) -> Source:
+    checkpoints.check_loadable(folder)
     state = checkpoints.read_state(folder) if (folder / checkpoints.STATE).exists() else None
     if state and (folder / tinker.FILE).exists():
         saved = read_record(tinker.TinkerCheckpoint, folder / tinker.FILE)
