@@ -7,6 +7,7 @@ import typer
 from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
 from grpohub.cli.commands import evaluating, exporting, parts, planning, reporting, training
+from grpohub.cli.leaked_threads import limit_wait_at_exit
 
 app = typer.Typer(
     help="Train language models with GRPO on any installed environment.",
@@ -33,6 +34,7 @@ app.command()(exporting.export)
 def main() -> None:
     """Run the CLI. A usage error exits with 2 and a stopped run with 1, each with one message."""
     terminal.set_up()
+    limit_wait_at_exit()
     try:
         app(prog_name="grpohub")
     except (UsageError, RunError) as error:
