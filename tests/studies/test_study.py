@@ -112,6 +112,10 @@ def test_a_study_is_summed_up_without_checkpoints_but_not_with_a_changed_run(stu
     assert "cannot be compared" in " ".join(shorter(text, "--resume", code=2).err.split())
     shutil.rmtree(OUT / "a/seed-1")
     shorter(text, "--resume")
+    assert cli("train", "--resume", "--out", OUT / "a/seed-1", "--set=optimizer.lr=1").code == 0
+    assert "another optimizer.lr" in " ".join(shorter(text, "--resume", code=2).err.split())
+    shutil.rmtree(OUT / "a/seed-1")
+    shorter(text, "--resume")
     for saved in [*OUT.glob("*/*/checkpoints"), OUT / "warm-up"]:
         shutil.rmtree(saved)
     for old, new in ("steps = 1", "steps = 2"), ("true", "false"):

@@ -11,6 +11,7 @@ import pydantic
 
 from grpohub.api.errors import UsageError
 from grpohub.runs import checkpoints, disk
+from grpohub.runs.changes import read_changes
 from grpohub.runs.reading import check_format, read_metrics, read_record
 from grpohub.settings.layers import Given, flatten, read_file
 from grpohub.settings.resuming import is_safe
@@ -104,6 +105,17 @@ def check_alike(runs: Iterable[Path], key: str) -> None:
             raise UsageError(
                 f"{first} has {key} = {values[first]!r} and {other} has {values[other]!r}, so they "
                 "cannot be compared. Delete the one that is wrong, and add --resume."
+            )
+
+
+def check_not_altered(runs: Iterable[Path]) -> None:
+    """Refuse a run that was resumed outside the study with settings that are not its arm's."""
+    for run in runs:
+        keys = (key for change in read_changes(run) for key in change.settings)
+        if altered := next((key for key in keys if not is_safe(key)), None):
+            raise UsageError(
+                f"{run} was resumed with another {altered}, so it cannot be compared with the "
+                "study's other runs. Delete it, and add --resume."
             )
 
 

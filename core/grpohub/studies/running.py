@@ -15,7 +15,7 @@ from grpohub.learning import distributed
 from grpohub.learning.ranks import current_rank
 from grpohub.report.page import Preface, write_report
 from grpohub.runs import checkpoints
-from grpohub.runs.folder import locked
+from grpohub.runs.folder import RunFolder, locked
 from grpohub.runs.reading import read_metrics
 from grpohub.settings.layers import Given, read_file
 from grpohub.studies import folder
@@ -37,10 +37,10 @@ def run_study(file: Path, flags: Given, out: Path, resume: bool, display: Displa
     given = {arm: arms.given(arm, 0) for arm in design.arms}
     if warm_up := arms.warm_up():
         given[folder.WARM_UP] = warm_up
-    with locked(out):
+    with locked(out) as study_folder:
         beforehand = folder.record(out, design, given)
         try:
-            _run_all(design, arms, out, display)
+            _run_all(design, arms, study_folder, display)
         except (KeyboardInterrupt, SystemExit):
             log.warning("To resume the whole study, repeat its command with --resume.")
             raise
@@ -48,8 +48,9 @@ def run_study(file: Path, flags: Given, out: Path, resume: bool, display: Displa
         return _summarize(design, out, beforehand)
 
 
-def _run_all(design: Design, arms: Arms, out: Path, display: Display) -> None:
+def _run_all(design: Design, arms: Arms, study_folder: RunFolder, display: Display) -> None:
     """Run seed by seed, so that an interrupted study has complete pairs."""
+    out = study_folder.path
     warm_up = arms.warm_up()
     runs = [(arm, seed) for seed in design.seeds for arm in design.arms]
     for number, (arm, seed) in enumerate(runs, 1):
@@ -62,6 +63,7 @@ def _run_all(design: Design, arms: Arms, out: Path, display: Display) -> None:
         try:
             _finish("train", arms.given(arm, seed, model), run, display)
         except RunError as error:
+            study_folder.check_owned()
             folder.record_stop(out, run.relative_to(out).as_posix(), str(error))
             if current_rank():  # The ranks may be out of sync.
                 raise
@@ -106,6 +108,7 @@ def _summarize(design: Design, out: Path, beforehand: bool) -> Outcome:
     }
     for arm_paths in paths.values():
         folder.check_alike(arm_paths, "steps")
+        folder.check_not_altered(arm_paths)
     if design.warm_up is None:
         folder.check_alike(itertools.chain(*paths.values()), "model")
     names = {run.relative_to(out).as_posix() for arm_paths in paths.values() for run in arm_paths}
