@@ -210,6 +210,4 @@ def test_a_change_moves_back_with_a_run_that_loses_its_newer_checkpoints(train):
         Path(f"run/checkpoints/step-00000{step}/state.json").unlink()
     result = resume({"optimizer.warmup": 5})
     assert changes() == [(1, {"steps": (2, 3), "optimizer.lr": (0.02, 0.001)})]
-    assert result.metrics[1]["lr"] == pytest.approx(
-        0.001 * (2 if result.metrics[0]["grad_norm"] else 1) / 5
-    )
+    assert result.metrics[1]["lr"] == pytest.approx(0.001 * 2 / 5)

@@ -32,9 +32,10 @@ class Result:
 def describe_best(result: Result) -> str | None:
     """What to know of a run whose final weights are not its best, or whose score was altered."""
     if result.scored_since and result.best_step is not None:
+        best = result.best or f"step {result.best_step}"
         return (
             f"The held-out rewards are compared from step {result.scored_since} on, after which "
-            f"the settings changed. Since then the best was that of step {result.best_step}."
+            f"the settings changed. Since then the best was that of {best}."
         )
     if result.best_step == 0:
         return (

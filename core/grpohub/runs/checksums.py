@@ -18,7 +18,7 @@ class Checksum(pydantic.BaseModel):
 
 def checksum_of(file: Path) -> Checksum:
     with file.open("rb") as stream:
-        digest = hashlib.file_digest(stream, xxhash.xxh3_128)  # type: ignore[arg-type]
+        digest = hashlib.file_digest(stream, xxhash.xxh3_128)
         return Checksum(size=stream.tell(), xxh3_128=digest.hexdigest())
 
 

@@ -2,12 +2,15 @@
 
 import os
 import select
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 _OUTPUTS = (1, 2)
 _POLL_SECONDS = 0.2
+_CAN_POLL = sys.platform == "linux"
+"""Windows has no `poll`, and that of macOS does not work on a terminal."""
 
 
 def discard_lost_output() -> None:
@@ -19,12 +22,11 @@ def discard_lost_output() -> None:
 @contextmanager
 def outliving_terminal() -> Iterator[None]:
     """Do the same as soon as the terminal closes, for a run that gets no SIGHUP or ignores it."""
-    terminals = list(filter(os.isatty, _OUTPUTS)) if hasattr(select, "poll") else []
+    terminals = list(filter(os.isatty, _OUTPUTS)) if _CAN_POLL else []
     has_ended = threading.Event()
 
     def watch() -> None:
-        # The wait keeps this loop idle on systems that cannot poll a terminal.
-        while terminals and not has_ended.wait(0.001):
+        while terminals and not has_ended.is_set():
             for descriptor in _closed(tuple(terminals), _POLL_SECONDS):
                 _discard(descriptor)
                 terminals.remove(descriptor)
@@ -37,13 +39,13 @@ def outliving_terminal() -> Iterator[None]:
 
 
 def _closed(descriptors: tuple[int, ...], seconds: float) -> list[int]:
-    if not hasattr(select, "poll"):
+    if not _CAN_POLL:
         return []
     poller = select.poll()
     for descriptor in descriptors:
         poller.register(descriptor, select.POLLHUP)
-    is_closed = select.POLLHUP | select.POLLERR
-    return [descriptor for descriptor, events in poller.poll(seconds * 1000) if events & is_closed]
+    # Errors, such as that of a pipe without a reader, are reported without being asked for.
+    return [descriptor for descriptor, _ in poller.poll(seconds * 1000)]
 
 
 def _discard(descriptor: int) -> None:
