@@ -12,6 +12,7 @@ import safetensors.torch
 
 import grpohub as gh
 import letters
+from grpohub.entrypoints.resuming import steps_from_checkpoint
 from grpohub.rollout.demonstrations import Conversations
 from grpohub.settings.changes import why_fixed
 from grpohub.settings.layers import flatten
@@ -101,6 +102,7 @@ def test_the_weights_move_by_the_new_learning_rate_with_the_old_moments(train):
         assert (10 * (slower[name] - start[name])).allclose(usual[name] - start[name], atol=1e-6)
 
 
+@pytest.mark.long
 def test_tasks_that_were_started_ahead_come_first_in_smaller_batches(train):
     train(FILE, {**SMALL, "batch.prompts": 16}, steps=1, out="epoch")
     settings = {**SMALL, "batch.prompts": 3, "sampling.overlap": True, "sampling.max_kl": 99}
@@ -130,6 +132,11 @@ def test_sft_goes_on_through_its_file_after_a_new_batch_size(is_older, llama, mo
         state = json.loads((first.checkpoint / "state.json").read_text())
         del state["training"]["examples"]
         (first.checkpoint / "state.json").write_text(json.dumps(state))
+    # Of an epoch's 10 examples, 6 are left, in batches of 10, 1 or 2.
+    saved = tomllib.loads(Path("run/config.toml").read_text())
+    lengths = [(1, 10), (10, 1), (5, 2)]
+    found = [steps_from_checkpoint(first.path, first.checkpoint, saved, *n) for n in lengths]
+    assert found == [3, 8, 5]
     gh.sft(steps=4, resume=True, settings={"batch.prompts": 3}, **options)
     assert sorted(seen) == list(range(10))
 
@@ -193,7 +200,7 @@ def test_the_algorithm_the_lag_the_kl_penalty_and_the_precision_may_change(train
     assert result.metrics[4]["loss/kl"] > 1e-9
 
 
-def test_a_secret_that_a_resume_brought_must_be_given_again(train):
+def test_a_secret_that_a_resume_brought_must_be_given_again(train, caplog):
     Path("paid.py").write_text("def paid(episode, api_key=''):\n    return len(api_key)\n")
     train(FILE, SMALL, steps=1, out="run")
     result = resume({"rewards.paid": {"name": "paid.py:paid", "api_key": "hush"}}, steps=2)
@@ -201,6 +208,9 @@ def test_a_secret_that_a_resume_brought_must_be_given_again(train):
     assert "hush" not in Path("run/changes.jsonl").read_text()
     with pytest.raises(gh.UsageError, match=r"rewards\.paid\.api_key"):
         resume(steps=3)
+    with pytest.raises(ZeroDivisionError):
+        resume({"rewards.paid.api_key": "hush"}, steps=3, callbacks=[lambda metrics: 1 / 0])
+    assert "To resume, add rewards.paid.api_key again" in caplog.text
 
 
 def test_a_change_moves_back_with_a_run_that_loses_its_newer_checkpoints(train):

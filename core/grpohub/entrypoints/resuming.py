@@ -134,14 +134,15 @@ def find_changes(
     return Changes(earlier, change)
 
 
-def unsaved_settings(run: Path) -> list[str]:
-    """The keys that every resume must be given again."""
-    later = (key for change in read_changes(run) for key in change.unsaved)
-    return list(dict.fromkeys([*read_about(run).unsaved, *later]))
+def steps_from_checkpoint(
+    run: Path, checkpoint: Path, saved: Layer, steps: int, batch_size: int
+) -> int:
+    """The length at which a resumed run has had the tasks of `steps` batches of this size.
 
-
-def resume_advice(command: str, run: Path) -> str:
-    """How to resume. It ends with the command, so that this can be copied."""
-    keys = ", ".join(unsaved_settings(run))
-    condition = f", add {keys} again, which a run folder does not keep, to" if keys else ""
-    return f"To resume{condition}: grpohub {command} --resume --out {shlex.quote(str(run))}"
+    `epochs` asks for a number of tasks, and the steps so far may have had another batch size.
+    """
+    state = checkpoints.read_state(checkpoint)
+    examples = state.training.examples
+    if examples is None:
+        examples = state.step * settings_before(saved, read_changes(run))["batch.prompts"]
+    return state.step + math.ceil((steps * batch_size - examples) / batch_size)

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import shlex
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -18,9 +19,8 @@ from grpohub.entrypoints.resuming import (
     Changes,
     checkpoint_to_resume,
     find_changes,
-    resume_advice,
     run_to_resume,
-    unsaved_settings,
+    steps_from_checkpoint,
 )
 from grpohub.entrypoints.tracking import Trackers
 from grpohub.evaluation.evaluator import EvalSet, Evaluator
@@ -38,6 +38,7 @@ from grpohub.rollout.chat import Chat
 from grpohub.rollout.episode import Rollout
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.runs import checkpoints
+from grpohub.runs.changes import unsaved_settings
 from grpohub.runs.folder import DIFFICULTY, RunFolder, check_free, fresh_path, locked
 from grpohub.runs.reading import read_metrics
 from grpohub.settings.layers import Given, Layer, read_file
@@ -108,8 +109,17 @@ class Run:
         envs = build_run_envs(mix)
         builder = self._method_builder([env for env in envs if env.weight])
         trackers = Trackers(mix.plans[0], progress)
-        resolved = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
+        resolved: Layer = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
         resolved |= backend_settings(mix.settings, source)
+        # A builder fills in `steps` if the length was given in epochs.
+        if self._resumed and checkpoint and "steps" in resolved:
+            resolved["steps"] = steps_from_checkpoint(
+                self._resumed,
+                checkpoint,
+                self._saved,
+                resolved["steps"],
+                mix.settings.batch.prompts,
+            )
         changes = self._check_resumable(checkpoint, resolved, builder.resolved_by_env)
         resolved["lora"] = lora_settings(mix.plans[0], source)
         resolved["quantization"] = source.quantization
@@ -141,16 +151,18 @@ class Run:
         config = self._config(resolved, builder.resolved_by_env, parts)
         hardware = {**parts.hardware, "ranks": coordinator.ranks if coordinator else 1}
         folder = folder or self._start_folder(config, hardware, stack)
+        out = shlex.quote(str(folder.path))
         checkpointer = Checkpointer(
             folder=folder,
             backend=backend,
             weight_sync=weight_sync,
             tasks=built.tasks,
             advantage_states=built.advantage_states,
+            batch_size=settings.batch.prompts,
             settings=settings.checkpoint,
             initial_state=checkpoint_state(0, source, settings.lora),
             first_step=0 if settings.eval.every else 1,
-            batch_size=settings.batch.prompts,
+            resume_command=f"grpohub {self.command} --resume --out {out}",
         )
         if checkpoint is not None:
             checkpointer.restore(checkpoint, changes.new)
@@ -167,9 +179,9 @@ class Run:
             where += f", {coordinator.ranks} ranks"
         title = f"{mix.settings.model} on {mix.label} ({where})"
         progress.start(title, settings.steps, folder.path, checkpointer.state.step)
-        changes.announce(settings.steps)
         for line in (*policies.describe(), *backend.describe()):
             log.info("%s", line)
+        changes.announce(settings.steps)
         evaluate = self._evaluation(envs, policies, weight_sync, folder)
         schedule = Schedule(settings.steps, settings.eval.every, settings.checkpoint.every)
         early_stopping = EarlyStopping(callbacks, settings.eval.patience)
@@ -177,7 +189,7 @@ class Run:
             built.method, evaluate, checkpointer, folder, interrupts, schedule, early_stopping
         )
         with trackers.following(folder, tomllib.loads(config), checkpointer.next_step):
-            loop.run(trackers.step, resume_advice(self.command, folder.path))
+            loop.run(trackers.step)
         folder.check_owned()
         return _result(folder.path, checkpointer)
 

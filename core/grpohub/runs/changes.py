@@ -6,7 +6,7 @@ from typing import Any
 import pydantic
 
 from grpohub.api.errors import UsageError
-from grpohub.runs.reading import read_rows
+from grpohub.runs.reading import read_about, read_rows
 
 CHANGES = "changes.jsonl"
 
@@ -42,3 +42,9 @@ def read_changes(run: Path) -> list[Change]:
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise UsageError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from error
+
+
+def unsaved_settings(run: Path) -> list[str]:
+    """The keys that every resume must be given again."""
+    later = (key for change in read_changes(run) for key in change.unsaved)
+    return list(dict.fromkeys([*read_about(run).unsaved, *later]))

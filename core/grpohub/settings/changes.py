@@ -29,7 +29,7 @@ ALTERS_SCORE = (
     *("sampling.max_tokens", "sampling.stop", "rollout.max_turns", "rollout.max_context"),
 )
 KEEPS_SCORE = (
-    *("epochs", "batch.*", "optimizer.*", "algorithm.*", "advantages.*", "losses.*", "kl.*"),
+    *("batch.*", "optimizer.*", "algorithm.*", "advantages.*", "losses.*", "kl.*"),
     *("teacher.*", "sampling.temperature", "sampling.lag", "sampling.overlap"),
     *("rollout.lockstep", "precision", "default_rewards", "eval.request.*"),
 )

@@ -10,7 +10,7 @@ from grpohub.evaluation.metrics import Evaluation, Metrics, as_json, from_json
 from grpohub.learning.protocol import TrainingBackend
 from grpohub.rollout.tasks import TaskSampler
 from grpohub.runs import checkpoints
-from grpohub.runs.changes import Change
+from grpohub.runs.changes import Change, unsaved_settings
 from grpohub.runs.checkpoints import Best
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
@@ -36,10 +36,11 @@ class Checkpointer:
         weight_sync: WeightSync,
         tasks: TaskSampler,
         advantage_states: dict[str, dict[str, Any]],
+        batch_size: int,
         settings: schema.Checkpoint,
         initial_state: checkpoints.State,
         first_step: int,
-        batch_size: int,
+        resume_command: str,
     ) -> None:
         self._folder = folder
         self._backend = backend
@@ -51,6 +52,7 @@ class Checkpointer:
         self._weights_match_state = True
         self.state = initial_state
         self.next_step = first_step
+        self.resume_command = resume_command
         self.evaluations: list[Evaluation] = []
         """The first and the latest."""
 
@@ -122,7 +124,7 @@ class Checkpointer:
         bests = map(self._checkpoint_of, (training.best, *training.earlier_bests))
         self._folder.prune_checkpoints(self._settings.keep, set(filter(None, bests)))
 
-    def save_on_stop(self, resume_advice: str) -> None:
+    def save_on_stop(self) -> None:
         """Save the last mark if the weights still match it. Later rollouts run again on resume."""
         try:
             self._folder.check_owned()
@@ -138,7 +140,13 @@ class Checkpointer:
         place = "before its first checkpoint, and will start over"
         if found := checkpoints.every(self._folder.path):
             place = f"at step {checkpoints.step_of(found[-1])}"
-        log.warning("The run stopped %s. %s", place, resume_advice)
+        log.warning("The run stopped %s. %s", place, self.resume_advice())
+
+    def resume_advice(self) -> str:
+        """A sentence that ends with the command, so that this can be copied."""
+        keys = ", ".join(unsaved_settings(self._folder.path))
+        condition = f", add {keys} again, which a run folder does not keep, to" if keys else ""
+        return f"To resume{condition}: {self.resume_command}"
 
     def restore(self, checkpoint: Path, change: Change | None) -> None:
         """`change` has the settings that are not those which the checkpoint was saved under."""

@@ -92,12 +92,12 @@ class TrainingLoop:
         self._schedule = schedule
         self._early_stopping = early_stopping
 
-    def run(self, on_step: Callable[[Metrics], None], resume_advice: str) -> None:
+    def run(self, on_step: Callable[[Metrics], None]) -> None:
         """Train for the steps that are left. However it stops, it saves what it can."""
         checkpointer = self._checkpointer
         with self._interrupts.caught():
             try:
-                with watchdog.watching(resume_advice):
+                with watchdog.watching(checkpointer.resume_advice()):
                     self._evaluate_baseline()
                     self._run_steps(on_step)
             except FolderLost:
@@ -105,7 +105,7 @@ class TrainingLoop:
             except BaseException:
                 self._interrupts.hold()
                 discard_lost_output()
-                checkpointer.save_on_stop(resume_advice)
+                checkpointer.save_on_stop()
                 raise
 
     def _evaluate_baseline(self) -> None:
