@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import grpohub as gh
+from grpohub.evaluation.intervals import interval
 from grpohub.studies.conditions import Condition
 from grpohub.studies.design import Measure
-from grpohub.studies.intervals import interval
 from grpohub.studies.reducing import take
 
 VALUES = {

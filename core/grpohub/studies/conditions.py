@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from grpohub.api.errors import UsageError, did_you_mean
-from grpohub.studies.intervals import BySeed, interval, spread
+from grpohub.evaluation.intervals import Observations, interval, spread
 
 MAX_CHARACTERS = 1000
 MAX_DEPTH = 50
 
+BySeed = Observations
 Values = Mapping[str, Mapping[str, BySeed]]
 """Per-seed values, by arm and then by the metric's name under `measures`."""
 

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from grpohub.studies.conditions import Values
+from grpohub.evaluation.intervals import interval, spread
+from grpohub.studies.conditions import BySeed, Values
 from grpohub.studies.design import Design
-from grpohub.studies.intervals import BySeed, interval, spread
 from grpohub.studies.reducing import take
 
 Rows = Sequence[Mapping[str, Any]]
