@@ -10,17 +10,21 @@ import pydantic
 from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.parts import mark_of
+from grpohub.api.tool_env import ToolEnv
 from grpohub.api.validation import options_model
+from grpohub.api.values import Task
 from grpohub.cli import terminal
 from grpohub.cli.results import transcript
-from grpohub.factories.environments import closing, provenance
+from grpohub.factories.environments import build_rollout_env, closing, provenance
 from grpohub.hub.files import split_reference
 from grpohub.hub.hookspecs import NOUNS
 from grpohub.hub.parts import ADVANTAGE_INPUTS
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import KIND_OF_MARK, Scope
+from grpohub.rollout.calls import submit
 from grpohub.rollout.dialects import Schemas
-from grpohub.rollout.tasks import BadTasks, Split
+from grpohub.rollout.episode import Rollout
+from grpohub.rollout.tasks import BadTasks, SeededTask, Split
 from grpohub.rollout.tool_formats import signature
 from grpohub.settings.layers import Given
 from grpohub.settings.mix import make_one
@@ -97,11 +101,11 @@ def _show_env(plan: Plan) -> None:
         for label, table in settings.rewards.items()
     )
     terminal.section("Rewards", rewards)
-    terminal.section("Tools", tool_rows(getattr(env, "tool_schemas", ())))
+    task = tasks[0]
+    terminal.section("Tools", tool_rows(_tools_sent(plan, task)))
     terminal.section("Provenance", provenance(plan).items())
     defaults = {"rollout.max_turns": settings.rollout.max_turns, **env.defaults}
     terminal.section("Default settings", ((key, repr(value)) for key, value in defaults.items()))
-    task = tasks[0]
     prompt = (
         [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
     )
@@ -127,6 +131,25 @@ def _usable_tasks(env: Env) -> tuple[str, Split]:
             raise error from None
         terminal.say_to_stderr(f"It cannot be trained on: {error}")
         return "eval", tasks
+
+
+def _tools_sent(plan: Plan, task: Task) -> Schemas:
+    """The tools that the model gets for this task, which an episode's `reset` may decide."""
+    if not isinstance(plan.env, ToolEnv):
+        return []
+    config = build_rollout_env(plan, scored=False).config
+    rollout = Rollout(config, SeededTask(task, (plan.settings.seed, plan.label, "info")), member=0)
+
+    async def start_episode() -> None:
+        try:
+            await rollout.reset()
+        finally:
+            await rollout.close()
+
+    submit(start_episode()).result()
+    if rollout.stop is not None:
+        terminal.say_to_stderr("The tools are not shown, because no episode could start.")
+    return rollout.tools
 
 
 def tool_rows(tools: Schemas) -> Iterator[tuple[str, str]]:
