@@ -1,6 +1,7 @@
 """The command line's entry point, and its commands in the order that the help shows them."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -8,6 +9,7 @@ from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
 from grpohub.cli.commands import evaluating, exporting, parts, planning, reporting, training
 from grpohub.cli.leaked_threads import limit_wait_at_exit
+from grpohub.cli.repeated_options import StrictCommand
 
 app = typer.Typer(
     help="Train language models with GRPO on any installed environment.",
@@ -17,18 +19,23 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("list")(parts.list_parts)
-app.command()(parts.info)
-app.command()(parts.new)
-app.command()(parts.check)
-app.command()(planning.plan)
-app.command()(training.train)
-app.command()(training.sft)
-app.command()(training.study)
-app.command()(parts.play)
-app.command("eval")(evaluating.evaluate)
-app.command()(reporting.report)
-app.command()(exporting.export)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "list": parts.list_parts,
+    "info": parts.info,
+    "new": parts.new,
+    "check": parts.check,
+    "plan": planning.plan,
+    "train": training.train,
+    "sft": training.sft,
+    "study": training.study,
+    "play": parts.play,
+    "eval": evaluating.evaluate,
+    "compare": evaluating.compare,
+    "report": reporting.report,
+    "export": exporting.export,
+}
+for name, function in COMMANDS.items():
+    app.command(name, cls=StrictCommand)(function)
 
 
 def main() -> None:

@@ -4,10 +4,14 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from grpohub.api.chat_client import ChatClient
 from grpohub.api.errors import UsageError
+from grpohub.api.values import Episode
 from grpohub.evaluation.metrics import Evaluation, blend, summarise
+from grpohub.evaluation.saving import empty_folder, save_evaluation
 from grpohub.factories.environments import build_rollout_env, closing, eval_tasks
 from grpohub.factories.policies import PolicyFactory
 from grpohub.factories.samplers import check_sampler_settings, frozen_logprobs, start_sampler
@@ -19,12 +23,22 @@ from grpohub.rollout.groups import GroupRequest, RolloutEnv, run_groups
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.rollout.turn import RolloutPolicy
-from grpohub.runs.folder import Groups
+from grpohub.runs.folder import Groups, RunFolder
 from grpohub.settings.mix import Mix
 from grpohub.settings.plan import Plan
+from grpohub.settings.saving import to_toml
 from grpohub.settings.schema import Settings
 
 log = logging.getLogger(__name__)
+
+
+class Model(NamedTuple):
+    """A model to evaluate. It has a `source` to load it from, or an endpoint's `url`."""
+
+    name: str
+    """For a run, this is the folder of its checkpoint."""
+    source: Source | None = None
+    url: str | None = None
 
 
 class EvalSet(NamedTuple):
@@ -58,36 +72,94 @@ class Evaluator:
         return envs[labels[0]] if self._weights is None else blend(envs, self._weights)
 
 
-def run_evaluation(mix: Mix, solve: bool = False, url: str | None = None) -> Evaluation:
-    """Evaluate the settings' model, or the endpoint at `url`, or each environment's `solve`."""
-    settings = mix.settings
+def run_evaluation(
+    mix: Mix, solve: bool = False, url: str | None = None, out: Path | None = None
+) -> Evaluation:
+    """Evaluate the settings' model, or the endpoint at `url`, or each environment's `solve`.
+
+    With `out`, the episodes and the scores are saved in that folder.
+    """
     with closing(*mix.plans), ExitStack() as stack:
         if url is not None and (solve or "model" not in mix.given.values):
             raise UsageError("with --url, give the endpoint's name for its model as --model.")
-        tasks = [eval_tasks(plan) for plan in mix.plans]
-        for plan, chosen in zip(mix.plans, tasks, strict=True):
-            _tell_of_cap(plan, len(chosen))
-        is_local_model = not solve and url is None
-        source = find_source(mix.plans[0], settings.model)[0] if is_local_model else None
+        tasks = held_out_tasks(mix)
+        model = None if solve else find_model(mix, mix.settings.model, url)
+        folder = None if out is None else stack.enter_context(empty_folder(out))
+        if not solve:
+            warn_of_equal_samples(mix.settings)
+        return evaluate_model(mix, tasks, model, folder)[0]
+
+
+def held_out_tasks(mix: Mix) -> list[list[SeededTask]]:
+    """Each environment's evaluation tasks, with their seeds."""
+    tasks = [eval_tasks(plan) for plan in mix.plans]
+    for plan, chosen in zip(mix.plans, tasks, strict=True):
+        _tell_of_cap(plan, len(chosen))
+    return tasks
+
+
+def find_model(mix: Mix, name: str, url: str | None) -> Model:
+    """The model of this name at the endpoint, or without one, wherever `--model` looks."""
+    if url is not None:
+        return Model(name, url=url)
+    source, resolved_name = find_source(mix.plans[0], name)
+    return Model(resolved_name, source)
+
+
+def check_model(mix: Mix, model: Model) -> None:
+    """Find the mistakes in a model's name or URL that show without loading any weights."""
+    if model.url is not None:
+        ChatClient(model.url, model.name).close()
+    elif model.source is not None and model.source.factory is None:
+        from grpohub.policy.loading import load_config
+
+        load_config(model.source.base)
+
+
+def evaluate_model(
+    mix: Mix, tasks: Sequence[Sequence[SeededTask]], model: Model | None, folder: RunFolder | None
+) -> tuple[Evaluation, Groups]:
+    """The scores, and each task's episodes. Without a model, the replies are those of `solve`."""
+    groups: list[tuple[str, Sequence[Episode]]] = []
+    with ExitStack() as stack:
         envs = [build_rollout_env(plan) for plan in mix.plans]
-        temperature = settings.eval.temperature or 0.0
-        if not solve and settings.eval.draws > 1 and not temperature:
-            log.warning(
-                "At eval.temperature = 0 all samples of a task are the same; raise it for pass@k."
-            )
-        env_settings = [plan.settings for plan in mix.plans]
-        policies: Sequence[RolloutPolicy] = [SolvePolicy()] * len(envs)
-        if url is not None:
-            policies = [_endpoint_policy(url, entry, stack) for entry in env_settings]
-        elif source is not None:
-            policies = frozen_policies(env_settings, source, temperature, stack)
-        sets = list(map(EvalSet, envs, tasks, policies))
+        sets = list(map(EvalSet, envs, tasks, _policies(mix, model, stack)))
         weights = mix.weights if mix.labelled else None
-        evaluation = Evaluator(sets, settings.eval.draws, weights).evaluate()
+        evaluation = Evaluator(sets, mix.settings.eval.draws, weights).evaluate(groups.extend)
     cut_off = sum(episode.cut_off for episode in evaluation.episodes)
-    if url is not None and cut_off:
+    if model is not None and model.url is not None and cut_off:
         log.warning("%d episodes were cut off; see the setting sampling.max_tokens.", cut_off)
-    return evaluation
+    if folder is not None:
+        save_evaluation(folder, evaluation, groups, _config(mix, model))
+    return evaluation, groups
+
+
+def warn_of_equal_samples(settings: Settings) -> None:
+    if settings.eval.draws > 1 and not settings.eval.temperature:
+        log.warning(
+            "At eval.temperature = 0 all samples of a task are the same; raise it for pass@k."
+        )
+
+
+def _policies(mix: Mix, model: Model | None, stack: ExitStack) -> Sequence[RolloutPolicy]:
+    """A policy for each environment."""
+    env_settings = [plan.settings for plan in mix.plans]
+    if model is None:
+        return [SolvePolicy()] * len(env_settings)
+    if model.url is not None:
+        return [_endpoint_policy(model.url, model.name, entry, stack) for entry in env_settings]
+    assert model.source is not None
+    temperature = mix.settings.eval.temperature or 0.0
+    return frozen_policies(env_settings, model.source, temperature, stack)
+
+
+def _config(mix: Mix, model: Model | None) -> str:
+    """The settings as TOML, with those filled in that come with the model."""
+    resolved: dict[str, Any] = {"model": None if model is None else model.name}
+    if model is not None and model.source is not None:
+        resolved["quantization"] = model.source.quantization
+        resolved |= backend_settings(mix.settings, model.source)
+    return to_toml(mix.joined({plan.label: resolved for plan in mix.plans}))
 
 
 def _tell_of_cap(plan: Plan, used: int) -> None:
@@ -127,7 +199,7 @@ def frozen_policies(
     return [factory.model_policy(settings, temperature) for settings in env_settings]
 
 
-def _endpoint_policy(url: str, settings: Settings, stack: ExitStack) -> RolloutPolicy:
+def _endpoint_policy(url: str, model: str, settings: Settings, stack: ExitStack) -> RolloutPolicy:
     fields: dict[str, Any] = {
         "max_completion_tokens": settings.sampling.max_tokens,
         "temperature": settings.eval.temperature,
@@ -137,7 +209,7 @@ def _endpoint_policy(url: str, settings: Settings, stack: ExitStack) -> RolloutP
     fields |= settings.eval.request
     rollout = settings.rollout
     policy = EndpointPolicy(
-        url, settings.model, fields, rollout.timeout, rollout.concurrency, settings.sampling.stop
+        url, model, fields, rollout.timeout, rollout.concurrency, settings.sampling.stop
     )
     stack.callback(policy.close)
     return policy

@@ -1,5 +1,6 @@
-"""The command `eval`."""
+"""The commands `eval` and `compare`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,6 +8,11 @@ import typer
 from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
 from grpohub.cli.options import Config, Envs, Json, Model, Rewards, Seed, Sets, read_given
+
+Out = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A new or empty folder for the episodes and the scores."),
+]
 
 
 def evaluate(
@@ -25,6 +31,7 @@ def evaluate(
     seed: Seed = None,
     rewards: Rewards = None,
     sets: Sets = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Score a model on an environment's held-out tasks."""
@@ -35,14 +42,65 @@ def evaluate(
 
     if solve and model is not None:
         raise UsageError("give --model or --solve, not both.")
+    out = out and out.expanduser()
     with terminal.stdout_reserved():
         given = read_given(config, rewards, sets, model=model, seed=seed)
         mix = make_mix(read_arguments(envs or ()), given, others_allowed=True)
-        evaluation = run_evaluation(mix, solve, url)
+        evaluation = run_evaluation(mix, solve, url, out)
     if as_json:
         terminal.print_json(json_of(evaluation))
     else:
         results.show_evaluation(mix, evaluation)
+    _tell_of_folder(out)
     if evaluation.reward is None:
         cause = next(episode.error for episode in evaluation.episodes if episode.error)
         raise RunError(f"no episode could be scored. The first cause: {cause}")
+
+
+def compare(
+    envs: Envs = None,
+    config: Config = None,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", metavar="NAME|DIR|RUN", help="Give it twice: first A, then B."),
+    ] = None,
+    urls: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--url",
+            metavar="URL",
+            help="An OpenAI-compatible endpoint that has both models. Or give it twice, for A and "
+            "for B, with `local` for a model that is loaded here.",
+        ),
+    ] = None,
+    seed: Seed = None,
+    rewards: Rewards = None,
+    sets: Sets = None,
+    out: Out = None,
+    as_json: Json = False,
+) -> None:
+    """Tell whether model B is better than model A, on the same held-out tasks and seeds."""
+    from grpohub.cli import comparisons
+    from grpohub.evaluation.comparison import run_comparison
+    from grpohub.settings.mix import make_mix, read_arguments
+
+    out = out and out.expanduser()
+    with terminal.stdout_reserved():
+        given = read_given(config, rewards, sets, seed=seed)
+        mix = make_mix(read_arguments(envs or ()), given, others_allowed=True)
+        comparison = run_comparison(mix, models or (), urls or (), out)
+    if as_json:
+        terminal.print_json(comparison.as_json())
+    else:
+        comparisons.show(mix, comparison)
+    _tell_of_folder(out)
+    if comparison.overall.difference is None:
+        episodes = (*comparison.a.evaluation.episodes, *comparison.b.evaluation.episodes)
+        cause = next(episode.error for episode in episodes if episode.error)
+        where = " of one environment" if mix.labelled else ""
+        raise RunError(f"no task{where} could be scored for both models. The first cause: {cause}")
+
+
+def _tell_of_folder(out: Path | None) -> None:
+    if out is not None:
+        terminal.say_to_stderr(f"The episodes and scores are in {out}.")

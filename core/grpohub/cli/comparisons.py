@@ -1,0 +1,87 @@
+"""Showing what `grpohub compare` found."""
+
+from collections.abc import Iterator, Sequence
+
+from grpohub.cli import terminal
+from grpohub.entrypoints.progress import number
+from grpohub.evaluation.comparison import Comparison
+from grpohub.evaluation.differences import MIN_CHANGED_TASKS, Difference, TaskPair
+from grpohub.settings.mix import Mix
+
+SHOWN_TASKS = 5
+"""How many of the largest gains are shown, and how many of the largest losses."""
+
+
+def show(mix: Mix, comparison: Comparison) -> None:
+    terminal.say(f"A: {comparison.a.model}")
+    terminal.say(f"B: {comparison.b.model}\n")
+    gains = [pair for pair in comparison.changed if (pair.difference or 0) > 0]
+    losses = [pair for pair in reversed(comparison.changed) if (pair.difference or 0) < 0]
+    _show_tasks("higher", gains, mix.labelled)
+    _show_tasks("lower", losses, mix.labelled)
+    samples = mix.settings.eval.draws
+    sampling = f", {samples} samples per task" if samples > 1 else ""
+    for label, difference in comparison.envs.items():
+        rows = [*_rows(difference), ("verdict", difference.verdict)]
+        terminal.section(f"{label}, on {_tasks(difference.tasks)}{sampling}", rows)
+    overall = comparison.overall
+    title = "The mix" if mix.labelled else mix.label
+    terminal.section(f"{title}, on {_tasks(overall.tasks)}{sampling}", _rows(overall))
+    unscored_a = comparison.a.evaluation.unscored
+    unscored_b = comparison.b.evaluation.unscored
+    if unscored_a or unscored_b:
+        terminal.say(f"Unscored episodes are left out: {unscored_a} of A and {unscored_b} of B.")
+    terminal.say(conclusion(overall), "bold")
+
+
+def _show_tasks(direction: str, pairs: Sequence[TaskPair], with_env: bool) -> None:
+    rows = [
+        (
+            f"{pair.env} {pair.task_id:.80}" if with_env else f"{pair.task_id:.80}",
+            f"{number(pair.a)} to {number(pair.b)}",
+        )
+        for pair in pairs[:SHOWN_TASKS]
+    ]
+    title = f"B's reward is {direction} on {_tasks(len(pairs))}"
+    if len(pairs) > SHOWN_TASKS:
+        title += ", most of all on these (--json lists all)"
+    terminal.section(title, rows)
+
+
+def _rows(difference: Difference) -> Iterator[tuple[str, str]]:
+    yield "reward of A", number(difference.reward_a)
+    yield "reward of B", number(difference.reward_b)
+    yield "B minus A", _signed(difference.difference)
+    if difference.low is not None:
+        yield "95% interval", f"{_signed(difference.low)} to {_signed(difference.high)}"
+    if difference.left_out:
+        yield "left out", f"{_tasks(difference.left_out)}, for lack of a score of A or B"
+
+
+def conclusion(difference: Difference) -> str:
+    """Whether B is better, worse or not shown to differ, and in the last case why."""
+    if difference.verdict != "not shown to differ":
+        return f"B is {difference.verdict} than A."
+    changed = difference.higher + difference.lower
+    if difference.low is None or difference.high is None:
+        reason = "an interval needs at least 2 scored tasks of each environment"
+    elif not changed:
+        reason = "their rewards are the same on every task that was compared"
+    elif difference.low <= 0 <= difference.high:
+        reason = "the interval includes 0"
+    else:
+        reason = f"only {_tasks(changed)} changed, and fewer than {MIN_CHANGED_TASKS} may be chance"
+    return f"B is not shown to differ from A: {reason}."
+
+
+def _signed(value: float | None) -> str:
+    if value is None:
+        return "none"
+    if not value:
+        return "0"
+    # A bound just above 0 decides the verdict, so it must not be rounded to 0.
+    return format(value, "+.1e" if abs(value) < 0.001 else "+.3f")
+
+
+def _tasks(count: int) -> str:
+    return "1 task" if count == 1 else f"{count:,} tasks"

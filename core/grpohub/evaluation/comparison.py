@@ -1,0 +1,142 @@
+"""`grpohub compare`: two models on the same tasks, with the same seeds and settings."""
+
+import gc
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from grpohub.api.errors import UsageError
+from grpohub.evaluation.differences import Difference, TaskPair, pair_tasks, paired_difference
+from grpohub.evaluation.evaluator import (
+    Model,
+    check_model,
+    evaluate_model,
+    find_model,
+    held_out_tasks,
+    warn_of_equal_samples,
+)
+from grpohub.evaluation.metrics import Evaluation, as_json
+from grpohub.evaluation.run_settings import warn_of_other_settings
+from grpohub.evaluation.saving import empty_folder, save_summary
+from grpohub.factories.environments import closing
+from grpohub.rollout.tasks import SeededTask
+from grpohub.runs.folder import Groups
+from grpohub.settings.mix import Mix
+
+log = logging.getLogger(__name__)
+
+NO_ENDPOINT = "local"
+"""In place of a URL, this says that the model is loaded here."""
+
+
+class ScoredModel(NamedTuple):
+    model: str
+    evaluation: Evaluation
+    groups: Groups
+
+
+@dataclass(frozen=True)
+class Comparison:
+    a: ScoredModel
+    b: ScoredModel
+    overall: Difference
+    envs: dict[str, Difference]
+    """For a mix, each environment's own difference, by label."""
+    changed: list[TaskPair]
+    """The tasks whose reward differs, from B's largest gain to its largest loss."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            **asdict(self.overall),
+            "envs": {label: asdict(difference) for label, difference in self.envs.items()},
+            "a": {"model": self.a.model, **as_json(self.a.evaluation)},
+            "b": {"model": self.b.model, **as_json(self.b.evaluation)},
+            "changed": [asdict(pair) | {"difference": pair.difference} for pair in self.changed],
+        }
+
+
+def run_comparison(
+    mix: Mix, names: Sequence[str], urls: Sequence[str] = (), out: Path | None = None
+) -> Comparison:
+    """Compare the second model with the first. `urls` has none, one for both, or one for each."""
+    with closing(*mix.plans), ExitStack() as stack:
+        first, second = _find_models(mix, names, urls)
+        # They are built once, because an environment may give other tasks each time it is asked.
+        tasks = held_out_tasks(mix)
+        folder = None if out is None else stack.enter_context(empty_folder(out))
+        # A mistake in B must not show only after all of A's episodes.
+        for model in (first, second):
+            check_model(mix, model)
+        _warn_of_unequal_terms(mix, first, second)
+        a = _score(mix, tasks, first, "A", out)
+        if first.source is not None:
+            _free_memory()
+        b = _score(mix, tasks, second, "B", out)
+        comparison = _compare(mix, a, b)
+        if folder is not None:
+            save_summary(folder, comparison.as_json())
+        return comparison
+
+
+def _find_models(mix: Mix, names: Sequence[str], urls: Sequence[str]) -> list[Model]:
+    if len(names) != 2 or not all(names):
+        raise UsageError(
+            "compare takes exactly two models, as in: grpohub compare ENV --model A --model B"
+        )
+    if "model" in mix.given.flags:
+        raise UsageError("compare takes its models from --model; remove --set model.")
+    if len(urls) > 2:
+        raise UsageError("give --url once for both models, or twice, first A's and then B's.")
+    first_url, second_url = (urls[0], urls[-1]) if urls else (NO_ENDPOINT, NO_ENDPOINT)
+    return [
+        find_model(mix, name, None if url == NO_ENDPOINT else url)
+        for name, url in zip(names, (first_url, second_url), strict=True)
+    ]
+
+
+def _warn_of_unequal_terms(mix: Mix, a: Model, b: Model) -> None:
+    """Say what else than the weights may move the difference, or what it does not measure."""
+    warn_of_equal_samples(mix.settings)
+    for name in dict.fromkeys(model.name for model in (a, b) if model.source is not None):
+        warn_of_other_settings(mix, Path(name))
+    if (a.url is None) != (b.url is None):
+        log.warning(
+            "Only one model is at an endpoint, whose episodes have no token ids. A reward that "
+            "counts tokens would treat the two models differently."
+        )
+    if a.source and b.source and a.source.quantization != b.source.quantization:
+        log.warning(
+            "A has quantization = %s and B has %s, which is part of the difference. To load both "
+            "alike: --set quantization=nf4",
+            a.source.quantization,
+            b.source.quantization,
+        )
+
+
+def _score(
+    mix: Mix, tasks: Sequence[Sequence[SeededTask]], model: Model, letter: str, out: Path | None
+) -> ScoredModel:
+    log.info("Evaluating %s: %s", letter, model.name)
+    with nullcontext() if out is None else empty_folder(out / letter.lower()) as folder:
+        return ScoredModel(model.name, *evaluate_model(mix, tasks, model, folder))
+
+
+def _free_memory() -> None:
+    """Free the last model, so that two that each fill the device can be compared."""
+    gc.collect()  # Reference cycles keep it alive.
+    if torch := sys.modules.get("torch"):
+        # A vLLM server is another process, which cannot use what torch keeps in its cache.
+        torch.cuda.empty_cache()
+
+
+def _compare(mix: Mix, a: ScoredModel, b: ScoredModel) -> Comparison:
+    pairs = pair_tasks(a.groups, b.groups)
+    weights = {plan.label: weight for plan, weight in zip(mix.plans, mix.weights, strict=True)}
+    envs = {label: paired_difference(pairs, {label: 1.0}) for label in weights if mix.labelled}
+    changed = [pair for pair in pairs if pair.difference]
+    changed.sort(key=lambda pair: pair.difference or 0.0, reverse=True)
+    return Comparison(a, b, paired_difference(pairs, weights), envs, changed)

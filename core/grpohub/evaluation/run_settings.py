@@ -1,0 +1,72 @@
+"""Telling the user when a run is evaluated with other settings than it was trained with."""
+
+import logging
+import shlex
+import tomllib
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from grpohub.api.errors import UsageError
+from grpohub.runs import checkpoints
+from grpohub.settings.layers import Layer, flatten, merge, read_file
+from grpohub.settings.mix import Mix
+from grpohub.settings.plan import Plan
+from grpohub.settings.saving import to_toml
+
+log = logging.getLogger(__name__)
+
+EPISODE_KEYS = (
+    *("env.*", "chat.*", "rewards.*.weight"),
+    *("sampling.max_tokens", "sampling.stop", "rollout.max_turns"),
+)
+"""Patterns of the settings that decide an episode's task, prompt, length or reward."""
+
+
+def warn_of_other_settings(mix: Mix, model: Path) -> None:
+    """If the model is a run's checkpoint, name the run's settings that defaults replace here."""
+    run = model.parent.parent
+    if not ((model / checkpoints.STATE).is_file() and (run / "run.json").is_file()):
+        return
+    config = run / "config.toml"
+    try:
+        saved = read_file(config)
+    except UsageError as error:
+        log.warning("The settings of the run %s cannot be checked: %s", run, error)
+        return
+    changes = [
+        change for plan in mix.plans for change in _changes(plan, flatten(_saved_for(plan, saved)))
+    ]
+    if changes:
+        log.warning(
+            "The run %s was trained with other settings than both models get here: %s. To give "
+            "both the run's settings: --config %s",
+            run,
+            "; ".join(changes),
+            shlex.quote(str(config)),
+        )
+
+
+def _saved_for(plan: Plan, saved: Layer) -> Layer:
+    """The run's settings for this environment. There are none if the run did not have it."""
+    name = plan.settings.environment
+    if saved.get("environment") == name:
+        return saved
+    tables = {
+        label: table for label, table in saved.get("envs", {}).items() if table.get("name") == name
+    }
+    table = tables.get(plan.label) or next(iter(tables.values()), None)
+    return {} if table is None else merge(saved, table)
+
+
+def _changes(plan: Plan, saved: Layer) -> Iterator[str]:
+    # The settings pass through TOML, so that paths and tuples compare as they were saved.
+    current = flatten(tomllib.loads(to_toml(plan.settings)))
+    chosen = flatten(plan.given.values)
+    for key, value in saved.items():
+        shapes_episodes = any(fnmatchcase(key, pattern) for pattern in EPISODE_KEYS)
+        rewards_were_chosen = key.startswith("rewards.") and not plan.settings.default_rewards
+        was_chosen = key in chosen or rewards_were_chosen
+        if shapes_episodes and not was_chosen and current.get(key) != value:
+            here = f"{current[key]!r:.60}" if key in current else "not set"
+            yield f"{plan.table}{key} = {value!r:.60} (here {here})"

@@ -1,0 +1,26 @@
+"""An option that names an input is refused when it is given twice."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("command", ["eval", "train", "sft", "plan", "check", "study"])
+def test_two_models_are_an_error_that_names_compare(command, cli, llama):
+    result = cli(command, "reverse-text", "--model", llama, f"--model={llama}")
+    assert (result.code, result.out, list(Path().iterdir())) == (2, "", [])
+    assert f"{command} takes one --model" in result.err and "grpohub compare" in result.err
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"), [("eval", "--url"), ("compare", "--config"), ("sft", "--data")]
+)
+def test_no_other_input_is_dropped_silently(command, flag, cli):
+    result = cli(command, "reverse-text", flag, "first", flag, "second")
+    assert result.code == 2 and f"takes one {flag}, but got 2" in result.err
+
+
+def test_the_last_of_two_numbers_still_wins(cli):
+    flags = ["--seed", -1, "--seed", 2, "--set", "eval.tasks=1", "--json"]
+    assert json.loads(cli("eval", "reverse-text", "--solve", *flags).out)["reward"] == 1
