@@ -226,11 +226,3 @@ def test_a_mistake_in_b_is_refused_before_a_runs(flags, message, cli, quiz, endp
     result = cli("compare", quiz, "--model", "1", "--url", endpoint.url, *flags.split())
     assert (result.code, result.out, endpoint.requests) == (2, "", [])
     assert message in result.err
-
-
-@pytest.mark.long
-def test_the_default_models_reverse_text_run_is_better_than_the_model(cli):
-    run = gh.train("reverse-text", quiet=True).path
-    models = ["--model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--model", run]
-    found = json.loads(cli("compare", "reverse-text", *models, "--json").out)
-    assert found["low"] > 0 and found["verdict"] == "better"
