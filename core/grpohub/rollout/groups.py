@@ -199,14 +199,22 @@ def stop_groups(batches: Sequence[RunningGroups]) -> None:
     concurrent.futures.wait([batch.ended for batch in batches], CLOSING_SECONDS)
 
 
-def run_groups(requests: Sequence[GroupRequest]) -> list[TrajectoryGroup]:
-    """Run and score the groups, and wait for them."""
+def run_groups(
+    requests: Sequence[GroupRequest], until_ended: bool = False
+) -> list[TrajectoryGroup]:
+    """Run and score the groups, and wait for them.
+
+    The event loop holds on to the policies for a moment longer. `until_ended` waits for that too.
+    """
     running = RunningGroups(requests)
     try:
-        return [
+        groups = [
             request.policy.wait(group)
             for request, group in zip(requests, running.groups, strict=True)
         ]
+        if until_ended:
+            running.ended.result()
+        return groups
     except BaseException:
         stop_groups([running])
         raise
