@@ -22,7 +22,25 @@ def model():
     print("weights still in memory:", sum(ref() is not None for ref in weights), file=sys.stderr)
     built = transformers.AutoModelForCausalLM.from_pretrained({folder!r})
     weights.extend(map(weakref.ref, built.parameters()))
+    # Hooks and patched layers make reference cycles like this one.
+    built.call = built.forward
     return built, tiny.tokenizer()
+"""
+AGENT = """
+import openai
+import grpohub as gh
+
+class Agent(gh.AgentEnv):
+    rewards = {"exact-match": 1}
+    defaults = {"sampling.max_tokens": 2}
+
+    def tasks(self, split):
+        return [gh.Task("1", "hello", "yes")]
+
+    def run(self, policy):
+        client = openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key)
+        messages = [{"role": "user", "content": self.task.prompt}]
+        client.chat.completions.create(model=policy.model, messages=messages)
 """
 RESTLESS = """
 import itertools
@@ -101,11 +119,14 @@ def test_a_warning_says_when_only_one_model_is_quantised(cli, letters, llama, tr
     assert "A has quantization = none and B has nf4" in result.err
 
 
-def test_the_first_model_is_freed_before_the_second_loads(cli, letters, llama):
+@pytest.mark.parametrize("is_agent", [False, True])
+def test_the_first_model_is_freed_before_the_second_loads(is_agent, cli, letters, llama):
+    Path("agent.py").write_text(AGENT)
+    env = "agent.py:Agent" if is_agent else letters
     Path("counted.py").write_text(COUNTED.format(folder=llama))
     gc.disable()
     try:
-        result = cli("compare", letters, *["--model", "counted.py:model"] * 2)
+        result = cli("compare", env, *["--model", "counted.py:model"] * 2)
     finally:
         gc.enable()
     assert result.code == 0

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -57,14 +58,16 @@ class Evaluator:
         self._samples_per_task = samples_per_task
         self._weights = weights
 
-    def evaluate(self, save: Callable[[Groups], None] | None = None) -> Evaluation:
-        """`save` gets the scored episodes of each task."""
+    def evaluate(
+        self, save: Callable[[Groups], None] | None = None, until_ended: bool = False
+    ) -> Evaluation:
+        """`save` gets the scored episodes of each task. `until_ended` is as in `run_groups`."""
         requests = [
             GroupRequest(env, policy, task, self._samples_per_task)
             for env, tasks, policy in self._sets
             for task in tasks
         ]
-        groups = run_groups(requests)
+        groups = run_groups(requests, until_ended)
         if save is not None:
             save([(group.env, group.episodes) for group in groups])
         labels = [eval_set.env.config.label for eval_set in self._sets]
@@ -123,9 +126,13 @@ def evaluate_model(
     groups: list[tuple[str, Sequence[Episode]]] = []
     with ExitStack() as stack:
         envs = [build_rollout_env(plan) for plan in mix.plans]
-        sets = list(map(EvalSet, envs, tasks, _policies(mix, model, stack)))
+        policies = _policies(mix, model, stack)
+        # The next model needs this one's memory, so no other thread may hold it afterwards. The
+        # agents' server keeps episodes for a moment, so those get only weak references.
+        sets = list(map(EvalSet, envs, tasks, map(weakref.proxy, policies)))
         weights = mix.weights if mix.labelled else None
-        evaluation = Evaluator(sets, mix.settings.eval.draws, weights).evaluate(groups.extend)
+        evaluator = Evaluator(sets, mix.settings.eval.draws, weights)
+        evaluation = evaluator.evaluate(groups.extend, until_ended=True)
     cut_off = sum(episode.cut_off for episode in evaluation.episodes)
     if model is not None and model.url is not None and cut_off:
         log.warning("%d episodes were cut off; see the setting sampling.max_tokens.", cut_off)
