@@ -1,4 +1,4 @@
-"""An option that names an input is refused when it is given twice."""
+"""An option that names an input is never dropped silently when it is given twice."""
 
 import json
 from pathlib import Path
@@ -6,19 +6,19 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("command", ["eval", "train", "sft", "plan", "check", "study"])
-def test_two_models_are_an_error_that_names_compare(command, cli, llama):
-    result = cli(command, "reverse-text", "--model", llama, f"--model={llama}")
+def test_two_models_for_eval_are_an_error_that_names_compare(cli, llama):
+    result = cli("eval", "reverse-text", "--model", llama, f"--model={llama}")
     assert (result.code, result.out, list(Path().iterdir())) == (2, "", [])
-    assert f"{command} takes one --model" in result.err and "grpohub compare" in result.err
+    assert "eval takes one --model" in result.err and "grpohub compare" in result.err
 
 
 @pytest.mark.parametrize(
-    ("command", "flag"), [("eval", "--url"), ("compare", "--config"), ("sft", "--data")]
+    ("command", "flag"), [("train", "--model"), ("compare", "--config"), ("sft", "--data")]
 )
-def test_no_other_input_is_dropped_silently(command, flag, cli):
-    result = cli(command, "reverse-text", flag, "first", flag, "second")
-    assert result.code == 2 and f"takes one {flag}, but got 2" in result.err
+def test_of_two_other_inputs_the_last_is_used_with_a_warning(command, flag, cli):
+    result = cli(command, "reverse-text", flag, "./first", flag, "./second")
+    assert f"takes one {flag}, but got 2, so it uses the last" in result.err
+    assert "second" in result.err and "first" not in result.err
 
 
 def test_the_last_of_two_numbers_still_wins(cli):

@@ -9,7 +9,7 @@ from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
 from grpohub.cli.commands import evaluating, exporting, parts, planning, reporting, training
 from grpohub.cli.leaked_threads import limit_wait_at_exit
-from grpohub.cli.repeated_options import StrictCommand
+from grpohub.cli.repeated_options import CheckedCommand
 
 app = typer.Typer(
     help="Train language models with GRPO on any installed environment.",
@@ -35,7 +35,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "export": exporting.export,
 }
 for name, function in COMMANDS.items():
-    app.command(name, cls=StrictCommand)(function)
+    app.command(name, cls=CheckedCommand)(function)
 
 
 def main() -> None:
