@@ -103,6 +103,10 @@ class TaskOrder:
         self._among = range(len(split)) if among is None else among
         self._shuffle = Shuffle(len(self._among), seed, label)
 
+    def __len__(self) -> int:
+        """The number of tasks in an epoch."""
+        return len(self._among)
+
     def task(self, number: int) -> SeededTask:
         task = self.split[self._among[self._shuffle[number]]]
         return SeededTask(task, (*self._seed_key, number), number)
