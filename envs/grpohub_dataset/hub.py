@@ -2,7 +2,9 @@
 
 import logging
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -24,19 +26,36 @@ def read_hub(name: str, subset: str | None, split: str) -> Iterator[Row]:
             f"{name!r} is no file, and a hub dataset needs the extra grpohub[datasets]."
         ) from error
     try:
-        table = _load(datasets, name, subset, split)
+        with _bars_only_on_a_terminal(datasets):
+            table = _load(datasets, name, subset, split)
     except gh.UsageError:
         raise
     except Exception as error:
         raise gh.UsageError(
             f"{name!r} is no file, and cannot be loaded as a hub dataset: {first_line(error)}"
         ) from error
+    for number, row in enumerate(rows_of_dataset(name, table), 1):
+        yield f"{name}, row {number}", row
+
+
+def rows_of_dataset(name: str, table: Any) -> Iterator[dict[str, Any]]:
     _refuse_image_columns(name, table)
-    number = 0
     for batch in table.iter(BATCH_ROWS):
         for values in zip(*batch.values(), strict=True):
-            number += 1
-            yield f"{name}, row {number}", dict(zip(batch, values, strict=True))
+            yield dict(zip(batch, values, strict=True))
+
+
+@contextmanager
+def _bars_only_on_a_terminal(datasets: Any) -> Iterator[None]:
+    """In a log file, the progress bars of `datasets` would leave control characters."""
+    hides_bars = not sys.stderr.isatty() and not datasets.are_progress_bars_disabled()
+    if hides_bars:
+        datasets.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hides_bars:
+            datasets.enable_progress_bars()
 
 
 def _load(datasets: Any, name: str, subset: str | None, split: str) -> Any:

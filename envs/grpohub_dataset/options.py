@@ -7,6 +7,7 @@ from typing import Any, Self
 import pydantic
 
 import grpohub as gh
+from grpohub_dataset.objects import Rows
 from grpohub_dataset.readers import has_splits, is_glob, is_local_file
 from grpohub_dataset.split_names import DEFAULT_SPLIT
 
@@ -14,6 +15,9 @@ from grpohub_dataset.split_names import DEFAULT_SPLIT
 class Options(gh.EnvConfig):
     path: str
     """A file, a glob of files, a folder, or the name of a dataset on the Hugging Face hub."""
+    rows: Any = None
+    """From Python, in place of `path`: a list of dicts, a `datasets.Dataset`, a data frame, or a
+    dict of them by split."""
     prompt: str = pydantic.Field("prompt", min_length=1)
     """The column of prompts (text or chat messages), a nested field as a.b, or a template as
     "{instruction} {input}". Without a column `prompt`: `question`, `problem` or `messages`."""
@@ -36,19 +40,28 @@ class Options(gh.EnvConfig):
     """The split to evaluate on."""
 
     @property
+    def has_main_source(self) -> bool:
+        return bool(self.path) or self.rows is not None
+
+    @property
     def has_eval_source(self) -> bool:
         return bool(self.eval_path or self.eval_split)
 
     @property
     def only_evaluates(self) -> bool:
-        return not self.path if self.has_eval_source else self.held_out == 1
+        return not self.has_main_source if self.has_eval_source else self.held_out == 1
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _allow_eval_path_alone(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("eval_path"):
+    def _allow_other_sources_alone(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (values.get("eval_path") or values.get("rows") is not None):
             return {"path": "", **values}
         return values
+
+    @pydantic.field_validator("rows")
+    @classmethod
+    def _copy_rows(cls, rows: Any) -> Rows | None:
+        return rows if rows is None or isinstance(rows, Rows) else Rows(rows)
 
     @pydantic.field_validator("path", "eval_path")
     @classmethod
@@ -72,15 +85,18 @@ class Options(gh.EnvConfig):
     @pydantic.model_validator(mode="after")
     def _names_what_exists(self) -> Self:
         sources = [name for name in (self.path, self.eval_path) if name]
-        if not sources:
+        if self.rows is not None and self.path:
+            raise ValueError("give path or rows, not both")
+        if not sources and self.rows is None:
             raise ValueError("path must not be empty")
         if self.subset and all(map(is_local_file, sources)):
             raise ValueError("subset is for hub datasets, not files")
+        train_source = self.path if self.has_main_source else self.eval_path
         for is_named, name in (
-            (self.split != DEFAULT_SPLIT, sources[0]),
-            (self.eval_split, sources[-1]),
+            (self.split != DEFAULT_SPLIT, train_source),
+            (self.eval_split, self.eval_path or self.path),
         ):
-            if is_named and not has_splits(name):
+            if is_named and name and not has_splits(name):
                 raise ValueError(
                     "split and eval_split are for hub datasets, workbooks and JSON objects, not "
                     "other files; to evaluate on a whole file, --set env.held_out=1"

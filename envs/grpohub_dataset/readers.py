@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpohub as gh
 from grpohub_dataset import limits
@@ -85,6 +86,16 @@ def _shards(pattern: str) -> list[Path]:
     return files
 
 
+def rows_of_frame(table: Any) -> Iterator[dict[str, Any]]:
+    """The rows of a polars LazyFrame."""
+    import polars as pl
+
+    # Through text, or a float32's 0.1 would become 0.10000000149011612.
+    widened = pl.col(pl.Float32).cast(pl.String).cast(pl.Float64)
+    for batch in table.with_columns(widened).collect_batches(chunk_size=10_000):
+        yield from batch.iter_rows(named=True)
+
+
 def _read_parquet(path: Path) -> Iterator[Row]:
     import polars as pl
 
@@ -92,10 +103,7 @@ def _read_parquet(path: Path) -> Iterator[Row]:
         table = pl.scan_parquet(path, glob=False)
         if table.select(pl.len()).collect().item() > limits.MAX_ROWS:
             raise gh.UsageError(f"{path} has over {limits.MAX_ROWS:,} rows; use a sample of them.")
-        # Through text, or a float32's 0.1 would become 0.10000000149011612.
-        widened = pl.col(pl.Float32).cast(pl.String).cast(pl.Float64)
-        batches = table.with_columns(widened).collect_batches(chunk_size=10_000)
-        rows = (row for batch in batches for row in batch.iter_rows(named=True))
+        rows = rows_of_frame(table)
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pl.exceptions.PolarsError, OSError) as error:
         raise gh.UsageError(f"cannot read {path}: {first_line(error)}") from error

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import grpohub as gh
+from grpohub_dataset import objects
 from grpohub_dataset.columns import ColumnNames
 from grpohub_dataset.options import Options
 from grpohub_dataset.readers import RowSource
@@ -30,7 +31,7 @@ class Splits:
     @cached_property
     def _train(self) -> Sequence[gh.Task]:
         options = self._options
-        if not options.path:
+        if not options.has_main_source:
             raise gh.UsageError(
                 "there is nothing to train on; name a file or dataset with --set env.path=FILE."
             )
@@ -52,14 +53,17 @@ class Splits:
 
     @cached_property
     def table(self) -> TaskTable:
-        """Every row of `env.path`."""
+        """Every row of `env.path` or `env.rows`."""
         return self._read(self._options.path, self._options.split)
 
     @cached_property
     def _eval_table(self) -> TaskTable:
         options = self._options
-        default_split = DEFAULT_SPLIT if options.path else options.split
+        default_split = DEFAULT_SPLIT if options.has_main_source else options.split
         return self._read(options.eval_path or options.path, options.eval_split or default_split)
 
     def _read(self, name: str, split: str) -> TaskTable:
-        return TaskTable(name, self._parser.parse(name, self._source.rows(name, split)))
+        """An empty name means `env.rows`."""
+        rows = self._source.rows(name, split) if name else self._options.rows.read(split)
+        name = name or objects.NAME
+        return TaskTable(name, self._parser.parse(name, rows))

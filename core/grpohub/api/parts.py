@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -50,9 +51,16 @@ def _mark(part: Part, mark: str) -> Part:
     return part
 
 
+def attribute_of(part: object, name: str) -> Any:
+    """A part's attribute, or None. A `functools.partial` has those of its function."""
+    while isinstance(part, functools.partial) and not hasattr(part, name):
+        part = part.func
+    return getattr(part, name, None)
+
+
 def mark_of(part: object) -> str | None:
     """The name of the decorator that marked this part, if any."""
-    mark = getattr(part, _MARK, None)
+    mark = attribute_of(part, _MARK)
     return mark if isinstance(mark, str) else None
 
 

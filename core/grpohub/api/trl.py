@@ -4,10 +4,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from grpohub.api.parts import group_reward
+from grpohub.api.parts import attribute_of, group_reward
 from grpohub.api.values import Episode, Message
 
 NONE_IS_NOT_APPLICABLE = "__grpohub_none_is_not_applicable__"
+_TRL_LISTS = ("prompts", "completions", "completion_ids")
 
 
 def from_trl(
@@ -36,9 +37,20 @@ def from_trl(
 
     is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
     adapted: Callable[..., Any] = score_async if is_async else score
+    adapted.__name__ = attribute_of(function, "__name__") or type(function).__name__
     adapted.__doc__ = function.__doc__
     vars(adapted)[NONE_IS_NOT_APPLICABLE] = True
     return group_reward(adapted)
+
+
+def is_written_for_trl(function: Callable[..., Any]) -> bool:
+    """Whether it needs one of the lists that TRL passes to a reward function."""
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return False
+    needed = [p for p in parameters if p.default is p.empty]
+    return any(p.name in _TRL_LISTS for p in (*parameters[:1], *needed))
 
 
 def _ignore_log(*arguments: Any, **options: Any) -> None:

@@ -12,12 +12,18 @@ import pydantic
 from grpohub.api.errors import UsageError, did_you_mean
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
+Hint = Callable[[str], str | None]
+"""From an unknown key to the end of the error's sentence, or to None for the usual one."""
 
 _SECRET = re.compile(r"[-_?&](key|token|secret)\b['\"]?[=, ]|:[^/\s]*@", re.IGNORECASE)
 
 
 def validate(
-    model: type[Model], values: Mapping[str, Any], table: str, typed: Mapping[str, str] = {}
+    model: type[Model],
+    values: Mapping[str, Any],
+    table: str,
+    typed: Mapping[str, str] = {},
+    hint_for: Hint = lambda key: None,
 ) -> Model:
     """Build `model` from the values under `table`, or say which key is wrong.
 
@@ -32,8 +38,9 @@ def validate(
         path = _given_path(values, problem["loc"])
         if (key := _dotted(table, *path)) in typed and problem["type"] != "extra_forbidden":
             others = {k: text for k, text in typed.items() if k != key}
-            return validate(model, _with_value(values, path, typed[key]), table, others)
-    raise UsageError(" ".join(dict.fromkeys(_explain(model, table, p) for p in problems[:5])))
+            return validate(model, _with_value(values, path, typed[key]), table, others, hint_for)
+    sentences = (_explain(model, table, problem, hint_for) for problem in problems[:5])
+    raise UsageError(" ".join(dict.fromkeys(sentences)))
 
 
 def options_model(
@@ -118,9 +125,11 @@ def _keys(model: type[pydantic.BaseModel], table: str) -> list[str]:
     return keys
 
 
-def _explain(model: type[pydantic.BaseModel], table: str, problem: Any) -> str:
+def _explain(model: type[pydantic.BaseModel], table: str, problem: Any, hint_for: Hint) -> str:
     key = _dotted(table, *problem["loc"])
     if problem["type"] == "extra_forbidden":
+        if special_hint := hint_for(key):
+            return f"unknown setting {key!r}{special_hint}"
         keys = _keys(model, table)
         (parent, _, leaf) = key.rpartition(".")
         siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == parent]

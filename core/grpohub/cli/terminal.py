@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import os
-import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,16 +13,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-# Control characters move the cursor or retitle the window; the others reorder what is shown.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from grpohub.api.escapes import escape_controls, unstyle_library_logs
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)
-
-
-def escape_controls(text: object) -> str:
-    """The text with every character that a terminal would act on spelled out."""
-    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
 def say(text: object = "", style: str = "") -> None:
@@ -79,5 +72,6 @@ def set_up() -> None:
     logger.handlers = [_LogHandler()]
     logger.propagate = False
     logger.setLevel(logging.INFO)
+    unstyle_library_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,30 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from grpohub.api.env import Env
 from grpohub.api.errors import UsageError
+from grpohub.api.parts import Reward
 from grpohub.api.values import Episode, Task
+from grpohub.entrypoints.arguments import as_asked, as_given, with_rows, with_trl_hints
 
 if TYPE_CHECKING:
     from grpohub.entrypoints.result import Result
     from grpohub.evaluation.metrics import Evaluation
     from grpohub.settings.layers import Given
-    from grpohub.settings.mix import Asked
     from grpohub.training.early_stopping import Callback
 
-Rewards = Sequence[str] | Mapping[str, float]
+
+class Table(Protocol):
+    """A `datasets.Dataset` or a data frame."""
+
+    @property
+    def shape(self) -> Any: ...
+
+
+class Module(Protocol):
+    """A transformers model or a PeftModel."""
+
+    def state_dict(self) -> Any: ...
+
+
+Rewards = Sequence[str | Callable[..., Any] | Reward] | Mapping[Any, Any]
+Model = str | Path | Module | tuple[Module, Any]
+Rows = Table | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 Envs = str | type[Env] | Sequence[str | type[Env]] | Mapping[Any, float] | None
 
 
+@with_trl_hints
 def train(
-    env: Envs = None,
+    env: Envs | Rows = None,
     *,
-    model: str | Path | None = None,
+    model: Model | None = None,
     steps: int | None = None,
+    epochs: float | None = None,
     seed: int | None = None,
     out: str | Path | None = None,
     config: str | Path | None = None,
@@ -37,19 +57,24 @@ def train(
 ) -> Result:
     """Train with RL, like `grpohub train`. `settings` is like `--set`: {"batch.prompts": 8}.
 
-    For a mix, `env` is a list, or a dict of weights. Each callback gets the metrics of each step,
-    and ends the run by returning True.
+    `env` is an environment, a list or a dict of weights for a mix, or a dataset's rows. `rewards`
+    takes functions and names, as a list or a dict of weights. `model` may be (model, tokenizer), of
+    which a copy is trained. Each callback gets the metrics of each step, and ends the run by
+    returning True.
     """
-    given = as_given(config, rewards, settings, model, steps=steps, seed=seed)
+    env, settings = with_rows(env, settings)
+    given = as_given(config, rewards, settings, model, steps=steps, epochs=epochs, seed=seed)
     return _run("train", env, given, out, resume, quiet, callbacks)
 
 
+@with_trl_hints
 def sft(
-    env: Envs = None,
+    env: Envs | Rows = None,
     *,
     data: str | Path | None = None,
-    model: str | Path | None = None,
+    model: Model | None = None,
     steps: int | None = None,
+    epochs: float | None = None,
     seed: int | None = None,
     out: str | Path | None = None,
     config: str | Path | None = None,
@@ -59,15 +84,17 @@ def sft(
     quiet: bool = False,
 ) -> Result:
     """Run supervised fine-tuning, like `grpohub sft`."""
-    settings = {**(settings or {}), **({"sft.data": data} if data else {})}
-    given = as_given(config, (), settings, model, steps=steps, seed=seed)
+    env, settings = with_rows(env, settings)
+    settings = {**settings, **({"sft.data": data} if data else {})}
+    given = as_given(config, (), settings, model, steps=steps, epochs=epochs, seed=seed)
     return _run("sft", env, given, out, resume, quiet, callbacks)
 
 
+@with_trl_hints
 def evaluate(
-    env: Envs = None,
+    env: Envs | Rows = None,
     *,
-    model: str | Path | None = None,
+    model: Model | None = None,
     solve: bool = False,
     url: str | None = None,
     seed: int | None = None,
@@ -76,13 +103,20 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Evaluate a policy on held-out tasks, like `grpohub eval`."""
+    from grpohub.entrypoints.progress import showing_log
     from grpohub.evaluation.evaluator import run_evaluation
+    from grpohub.factories.model_objects import saved_for_call
     from grpohub.settings.mix import make_mix
 
     if solve and model is not None:
         raise UsageError("give a model or solve=True, not both.")
+    if url is not None and not isinstance(model, str | Path | None):
+        raise UsageError("with `url`, `model` is the endpoint's name for its model, not an object.")
+    env, settings = with_rows(env, settings)
+    asked = as_asked(env)
     given = as_given(config, rewards, settings, model, seed=seed)
-    return run_evaluation(make_mix(as_asked(env), given, others_allowed=True), solve, url)
+    with showing_log(logging.WARNING), saved_for_call(given) as given:
+        return run_evaluation(make_mix(asked, given, others_allowed=True), solve, url)
 
 
 def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Episode:
@@ -104,14 +138,14 @@ def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Epis
 
 def _run(
     command: str,
-    env: Envs,
+    env: Envs | Rows,
     given: Given,
     out: str | Path | None,
     resume: bool,
     quiet: bool,
     callbacks: Sequence[Callback],
 ) -> Result:
-    from grpohub.entrypoints.progress import PlainProgress, Progress
+    from grpohub.entrypoints.progress import PlainProgress, Progress, showing_log
     from grpohub.entrypoints.result import describe_best
     from grpohub.entrypoints.run import Run
     from grpohub.learning.distributed import serve_rank_zero
@@ -126,37 +160,11 @@ def _run(
         )
     arguments = (command, as_asked(env), given, None if out is None else Path(out), resume)
     if quiet:
-        return Run(*arguments).run(Progress(), callbacks)
+        with showing_log(logging.WARNING):
+            return Run(*arguments).run(Progress(), callbacks)
     progress = PlainProgress()
-    with progress.showing_log():
+    with showing_log(logging.INFO):
         result = Run(*arguments).run(progress, callbacks)
     if (best := describe_best(result)) is not None:
         progress.say(best)
     return result
-
-
-def as_asked(env: Envs) -> Asked:
-    sources: Any = [] if env is None else env if isinstance(env, list | tuple | Mapping) else [env]
-    for instance in (source for source in sources if isinstance(source, Env)):
-        raise UsageError(
-            "each rollout builds its own environment, so an instance's state would be lost; pass "
-            f"the class {type(instance).__name__}, and its options as "
-            "settings={'env.NAME': VALUE}."
-        )
-    return list(env.items()) if isinstance(env, Mapping) else [(s, None) for s in sources]
-
-
-def as_given(
-    config: str | Path | None,
-    rewards: Rewards,
-    settings: Mapping[str, Any] | None,
-    model: str | Path | None,
-    **flags: int | None,
-) -> Given:
-    from grpohub.settings.plan import gather
-
-    if isinstance(rewards, Mapping):
-        rewards = [f"{name}={weight}" for name, weight in rewards.items()]
-    names = [rewards] if isinstance(rewards, str) else rewards
-    name = None if model is None else str(model)
-    return gather(config, names, settings or {}, {}, model=name, **flags)

@@ -1,8 +1,10 @@
 """Building GRPO or SFT, in two stages, so that a mistake shows before the model loads."""
 
 import functools
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +22,8 @@ from grpohub.rollout.policies import ModelPolicy, SolvePolicy
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.rollout.tasks import Shuffle, TaskOrder, TaskSampler
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.settings.epochs import steps_for_epochs
+from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
 from grpohub.settings.sense import check_sense
 from grpohub.training import difficulty
@@ -32,6 +36,8 @@ from grpohub.training.sft import Examples, FileExamples, Sft, SolvedExamples
 from grpohub.training.sft import negative_log_likelihood as sft_loss
 from grpohub.training.teachers import Teacher, Teachers
 from grpohub.training.weight_sync import WeightSync
+
+log = logging.getLogger(__name__)
 
 
 class BuiltMethod(NamedTuple):
@@ -67,7 +73,7 @@ class GrpoBuilder:
         self._teacher_tables, self._teacher_sources = find_teachers(plans)
         all_have_teachers = len(self._teacher_tables) == len(envs)
         self._advantage, self._loss, tables = build_algorithm(plans, all_have_teachers)
-        self.resolved: Mapping[str, Any] = tables
+        self.resolved: Mapping[str, Any] = {**tables, **_length(envs)}
         """The run-wide settings that it has filled in."""
         self.resolved_by_env: Mapping[str, Mapping[str, Any]] = {
             label: {"teacher": table} for label, table in self._teacher_tables.items()
@@ -109,7 +115,10 @@ class GrpoBuilder:
         )
         env_losses = {env.label: _env_loss(env, policies[env.label]) for env in self._envs}
         advantages = Advantages(self._advantage, env_losses, settings.batch)
-        advice = {env.label: Advice(env.plan, self._per_env_metrics) for env in self._envs}
+        advice = {
+            env.label: Advice(_with_steps(env.plan, settings.steps), self._per_env_metrics)
+            for env in self._envs
+        }
         method = Grpo(
             rollouts=rollouts,
             advantages=advantages,
@@ -150,7 +159,6 @@ class GrpoBuilder:
 class SftBuilder:
     """Making one checks all that needs no model. `envs` are those that are trained on."""
 
-    resolved: Mapping[str, Any] = {}
     resolved_by_env: Mapping[str, Mapping[str, Any]] = {}
 
     def __init__(self, envs: Sequence[RunEnv]) -> None:
@@ -162,6 +170,8 @@ class SftBuilder:
                 "others weight 0, which only evaluates them."
             )
         self._conversations = Conversations(path.expanduser()) if path else None
+        examples = None if self._conversations is None else len(self._conversations)
+        self.resolved: Mapping[str, Any] = _length(envs, examples)
         if self._conversations is None:
             # One episode shows whether an environment has a `solve`.
             for env in envs:
@@ -201,6 +211,27 @@ class SftBuilder:
         loss = self.loss_config(settings)
         states: dict[str, dict[str, Any]] = {env.label: {} for env in self._envs}
         return BuiltMethod(Sft(examples, backend, loss, weight_sync), tasks, states)
+
+
+def _length(envs: Sequence[RunEnv], examples: int | None = None) -> dict[str, Any]:
+    """`epochs` as `steps`, which is what a run saves. An epoch is `examples`, or else all tasks."""
+    settings = envs[0].plan.settings
+    if settings.epochs is None:
+        return {}
+    size = examples or sum(len(env.order) for env in envs)
+    steps = steps_for_epochs(settings, size)
+    log.info(
+        "epochs = %g is %s steps: %s of the %s training tasks in each.",
+        settings.epochs,
+        f"{steps:,}",
+        f"{settings.batch.prompts:,}",
+        f"{size:,}",
+    )
+    return {"steps": steps, "epochs": None}
+
+
+def _with_steps(plan: Plan, steps: int) -> Plan:
+    return replace(plan, settings=plan.settings.model_copy(update={"steps": steps}))
 
 
 def _schedule_rollouts(

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
+from grpohub.api.escapes import escape_controls, unstyle_library_logs
 from grpohub.evaluation.metrics import Metrics
 
 
@@ -40,26 +41,11 @@ class PlainProgress(Progress):
             score = with_error(metrics["eval/reward"], metrics["eval/stderr"])
             self.say(f"step {metrics['step']}/{self.steps}  held-out reward {score}")
 
-    @contextmanager
-    def showing_log(self) -> Iterator[None]:
-        """Show grpohub's log messages too, unless the program has set up logging itself."""
-        logger = logging.getLogger("grpohub")
-        handler = logging.StreamHandler()
-        level = logger.level
-        if not logger.hasHandlers():
-            logger.addHandler(handler)
-            logger.setLevel(logging.INFO)
-        try:
-            yield
-        finally:
-            logger.removeHandler(handler)
-            logger.setLevel(level)
-
     def show_step(self, step: int, status: str) -> None:
         self.say(f"step {step}/{self.steps}  {status}")
 
     def say(self, line: str) -> None:
-        print(line, file=sys.stderr, flush=True)
+        print(escape_controls(line), file=sys.stderr, flush=True)
 
     def _status(self, metrics: Metrics) -> str:
         step = metrics["step"]
@@ -80,6 +66,31 @@ class PlainProgress(Progress):
             tokens = metrics["tokens/trained"]
         speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
         return f"{score}  {speed}  {timedelta(seconds=round(seconds_left))} left"
+
+
+class _EscapingFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return escape_controls(super().format(record))
+
+
+@contextmanager
+def showing_log(level: int) -> Iterator[None]:
+    """Show grpohub's log from this level up, unless the program has set up logging itself."""
+    unstyle_library_logs()
+    logger = logging.getLogger("grpohub")
+    handler = logging.StreamHandler()
+    handler.setFormatter(_EscapingFormatter())
+    earlier_level = logger.level
+    if not logger.hasHandlers():
+        logger.addHandler(handler)
+        # A program that has silenced grpohub gets no warnings from a quiet call.
+        is_quiet = level > logging.INFO
+        logger.setLevel(max(level, earlier_level) if is_quiet else level)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(earlier_level)
 
 
 def number(value: float | None) -> str:

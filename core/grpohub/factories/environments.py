@@ -9,7 +9,7 @@ from typing import Any
 from grpohub.api.agent_env import AgentEnv
 from grpohub.api.env import Env
 from grpohub.api.errors import blame
-from grpohub.api.parts import mark_of
+from grpohub.api.parts import attribute_of, mark_of
 from grpohub.api.tool_env import may_block
 from grpohub.api.trl import NONE_IS_NOT_APPLICABLE
 from grpohub.hub.parts import bind
@@ -58,7 +58,7 @@ def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = Tr
             table=f"{plan.table}rewards.{label}",
             build=functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
             per_group=mark_of(plan.rewards[label]) == "group_reward",
-            none_is_not_applicable=hasattr(plan.rewards[label], NONE_IS_NOT_APPLICABLE),
+            none_is_not_applicable=bool(attribute_of(plan.rewards[label], NONE_IS_NOT_APPLICABLE)),
             sums_steps=table.name in ("env", "grpohub/env"),
             weight=table.weight,
             timeout=table.timeout,

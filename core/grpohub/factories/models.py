@@ -39,7 +39,7 @@ def policy_loader(
 def _check_qlora(settings: Settings, source: Source, frozen: bool) -> None:
     if source.factory is not None:
         raise UsageError(
-            f"quantization = nf4 cannot quantise the model plugin {source.base!r}, which builds "
+            f"quantization = nf4 cannot quantise {source.factory_title}, which builds "
             "its own layers; drop the setting, or use a model in a folder or on the hub."
         )
     if not frozen and not settings.lora.rank:

@@ -171,7 +171,7 @@ def check_sampler_settings(settings: Settings, source: Source, trains: bool = Fa
             log.warning("sampling.backend is local, so sampling.url and `vllm` do nothing.")
     elif source.factory is not None:
         raise UsageError(
-            f"vLLM cannot build the model plugin {source.base!r}; use sampling.backend = local, "
+            f"vLLM cannot build {source.factory_title}; use sampling.backend = local, "
             "or a model that lies in a folder or on the hub."
         )
     elif not sampling.urls:

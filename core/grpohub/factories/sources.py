@@ -7,7 +7,9 @@ from pathlib import Path
 import pydantic
 
 from grpohub.api.errors import UsageError, did_you_mean
+from grpohub.factories.model_objects import find_saved_base
 from grpohub.hub.files import absolute, split_reference
+from grpohub.hub.objects import is_object_name
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
 from grpohub.policy.source import Source
@@ -38,7 +40,7 @@ def find_source(plan: Plan, name: str) -> tuple[Source, str]:
 
 def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
     """The model's source, and a name for it that stays valid in any directory and on resume."""
-    if split_reference(name) or registry().claims("models", name):
+    if is_object_name(name) or split_reference(name) or registry().claims("models", name):
         factory = plan.scope.find("models", name)
         return Source(absolute(name), factory, plan.settings.seed), absolute(name)
     path = Path(name).expanduser()
@@ -64,11 +66,14 @@ def from_folder(folder: Path, scope: Scope) -> Source:
         return tinker.TinkerSource(state.base, adapter=folder, checkpoint=saved)
     adapter = _adapter_config(folder)
     if state and state.plugin_seed is not None:
+        _check_has_base(folder, state.base, scope)
         source = Source(state.base, scope.find("models", state.base), state.plugin_seed)
         if adapter:
             return replace(source, weights=state.plugin_weights, adapter=folder)
         return replace(source, weights=folder)
     if adapter and (base := state.base if state else adapter.base_model_name_or_path):
+        _check_has_base(folder, base, scope)
+        base = find_saved_base(base, folder)
         return Source(base, adapter=folder, quantization=state.quantization if state else "none")
     if not (folder / "config.json").exists():
         raise UsageError(
@@ -76,6 +81,15 @@ def from_folder(folder: Path, scope: Scope) -> Source:
             "that names a base model, or run.json."
         )
     return Source(str(folder))
+
+
+def _check_has_base(folder: Path, base: str, scope: Scope) -> None:
+    if is_object_name(base) and not scope.has_object(base):
+        raise UsageError(
+            f"{folder} was trained on {base}, which transformers cannot build. It needs that model "
+            "with the weights that it started from: pass it as `model` to resume, or load the "
+            "checkpoint onto it with PEFT or safetensors."
+        )
 
 
 def _adapter_config(folder: Path) -> _AdapterConfig | None:

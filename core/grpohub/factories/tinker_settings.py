@@ -33,7 +33,7 @@ def check_tinker_settings(settings: Settings, source: Source, trains: bool) -> N
 
 def source_objections(source: Source) -> Iterator[str]:
     if source.factory is not None:
-        yield f"the server cannot build the model plugin {source.base!r}; choose one of its models."
+        yield f"the server cannot build {source.factory_title}; choose one of its models."
     elif source.adapter is not None and not isinstance(source, TinkerSource):
         yield (
             f"the adapter in {source.adapter} cannot be uploaded; start from one of the server's "

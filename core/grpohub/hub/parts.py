@@ -35,7 +35,9 @@ def check_options(
 def bind(part: Callable[..., Any], options: Mapping[str, Any], table: str) -> Callable[..., Any]:
     """Give a function its options, or build a class with them."""
     if not inspect.isclass(part):
-        return functools.partial(part, **options)
+        # Unwrapped, a callable object still shows that it is async, and its `last_failure`.
+        is_object = not inspect.isroutine(part) and not options
+        return part if is_object else functools.partial(part, **options)
     with blame(f"{table!r} could not be built"):
         built: Any = part(**options)
     return built

@@ -1,7 +1,7 @@
 """What a name means in one run: a part of the user's own files, or an installed one."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +10,7 @@ from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.parts import mark_of
 from grpohub.hub.files import import_file, split_reference
 from grpohub.hub.hookspecs import NOUNS
+from grpohub.hub.objects import is_object_name
 from grpohub.hub.registry import registry
 
 KIND_OF_MARK = {
@@ -23,7 +24,9 @@ KIND_OF_MARK = {
 class Scope:
     """Finds parts by name. Once a file is imported, its other parts are found by name too."""
 
-    def __init__(self) -> None:
+    def __init__(self, objects: Mapping[str, Any] = {}) -> None:
+        """`objects` are the parts that were given as Python objects, by their names."""
+        self._objects = dict(objects)
         self._files: list[ModuleType] = []
         self._packages: list[ModuleType] = []
 
@@ -32,9 +35,13 @@ class Scope:
         """The union of scopes, for a part that a mix shares and any environment may define."""
         joined = cls()
         for scope in scopes:
+            joined._objects |= scope._objects
             joined._files += scope._files
             joined._packages += scope._packages
         return joined
+
+    def has_object(self, name: str) -> bool:
+        return name in self._objects
 
     def env(self, source: str | type[Env]) -> type[Env]:
         """An environment's class. The rewards defined beside it need no registration."""
@@ -56,6 +63,10 @@ class Scope:
 
     def look_up(self, kind: str, name: str) -> Any:
         """Whatever has this name, even if it is another kind of part."""
+        if name in self._objects:
+            return self._objects[name]
+        if is_object_name(name):
+            raise UsageError(f"the {NOUNS[kind]} {name} can only be given from Python.")
         if reference := split_reference(name):
             module = import_file(reference[0])
             self._files.append(module)

@@ -10,7 +10,8 @@ MAX_EPISODES = 1_000_000
 """The limit on the episodes of one step or evaluation, all of which are held in memory."""
 MAX_MEASURED_EPISODES = 10_000_000
 MAX_REPEATS = 10_000
-"""The limit on the epochs and on the refills of one step."""
+"""The limit on `algorithm.epochs` and on the refills of one step."""
+MAX_EPOCHS = 1_000_000
 MAX_LORA_RANK = 65_536
 MAX_REWARD_WEIGHT = 1e6
 

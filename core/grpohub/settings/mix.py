@@ -15,6 +15,7 @@ from grpohub.settings.layers import Given, Layer, flatten, merge, nest
 from grpohub.settings.plan import Draft, Plan, make_plan
 from grpohub.settings.rewards import rewards_as_in
 from grpohub.settings.schema import Settings, Table
+from grpohub.settings.trl_names import trl_hint, validate_settings
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def read_arguments(arguments: Sequence[str]) -> Asked:
 
 def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
     """With `others_allowed`, `asked` may pick some of the environments under `envs`."""
-    tables = validate(Settings, given.values, "", given.typed).envs
+    tables = validate_settings(given.values, given.typed).envs
     if not tables and len(asked) < 2:
         if asked and asked[0][1] is not None:
             _check_weights([validate(_Entry, {"name": "", "weight": asked[0][1]}, "ENV").weight])
@@ -93,9 +94,11 @@ def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
         head: Layer = {key: table.pop(key) for key in ("name", "weight") if key in table}
         entry = validate(_Entry, {"name": label, **head}, f"envs.{label}")
         if stray := flatten(split_per_env(table)[1]):
+            key = next(iter(stray))
+            advice = f" You gave {key!r}{trl_hint(key)}" if trl_hint(key) else ""
             raise UsageError(
-                f"envs.{label}.{next(iter(stray))} is not a setting of one environment. Those "
-                f"are: name, weight, {', '.join(PER_ENV_KEYS)}."
+                f"envs.{label}.{key} is not a setting of one environment. Those are: name, weight, "
+                f"{', '.join(PER_ENV_KEYS)}.{advice}"
             )
         with within(f"in envs.{label}"):
             env_given = _given_to(label, table, given)

@@ -4,22 +4,27 @@ Later wins: the core's defaults, the rewards', the environment's, a preset, the 
 """
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from grpohub.api.env import Env, EnvConfig
 from grpohub.api.errors import UsageError, blame
+from grpohub.api.parts import attribute_of
 from grpohub.api.validation import validate, values_of
-from grpohub.hub.files import absolute, label_of
+from grpohub.hub.files import absolute, label_of, split_reference
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
 from grpohub.settings import limits, schema
+from grpohub.settings.epochs import check_one_length, without_replaced_epochs
 from grpohub.settings.layers import Given, Layer, flatten, merge, nest, read_file
+from grpohub.settings.objects import check_has_objects, given_objects
 from grpohub.settings.presets import preset
+from grpohub.settings.reward_arguments import reward_tables
 from grpohub.settings.rewards import choose_rewards, resolve_rewards
 from grpohub.settings.schema import Settings
+from grpohub.settings.trl_names import validate_settings
 
 
 @dataclass(frozen=True)
@@ -37,20 +42,31 @@ class Plan:
     table: str
     """The prefix of this environment's setting keys: `envs.LABEL.` in a mix, else empty."""
 
+    @property
+    def env_is_object(self) -> bool:
+        """Whether no name finds the environment's class, as for one of a notebook or a function."""
+        name = self.settings.environment
+        if reference := split_reference(name):
+            cls = type(self.env)
+            is_local = "<locals>" in cls.__qualname__
+            return is_local and not hasattr(inspect.getmodule(cls), reference[1])
+        return not registry().claims("envs", name)
+
 
 def gather(
     config: Path | str | None = None,
-    rewards: Sequence[str] = (),
+    rewards: Any = (),
     settings: Mapping[str, Any] = {},
     typed: Mapping[str, str] = {},
     **flags: Any,
 ) -> Given:
     """The file, then `--reward`, then dotted settings, then flags such as `steps` that are set."""
     values = read_file(Path(config)) if config is not None else {}
-    if rewards:
-        values = choose_rewards(values, rewards)
+    tables = reward_tables(rewards)
+    if tables:
+        values = choose_rewards(values, tables)
     named = {key: value for key, value in flags.items() if value is not None}
-    chosen = choose_rewards({}, rewards) if rewards else {}
+    chosen = choose_rewards({}, tables) if tables else {}
     return on_file(values, merge(chosen, nest(settings), named), typed)
 
 
@@ -58,7 +74,9 @@ def on_file(file: Layer, flags: Layer, typed: Mapping[str, str]) -> Given:
     """Merge flags over a settings file, refusing flags that the file would undermine."""
     _check_learning_rate(file, flags)
     _check_preset(file, flags)
-    return Given(merge(file, flags), typed, flags)
+    check_one_length(file)
+    check_one_length(flags)
+    return Given(merge(without_replaced_epochs(file, flags), flags), typed, flags)
 
 
 def _check_preset(file: Layer, flags: Layer) -> None:
@@ -102,21 +120,22 @@ class Draft:
 
     def __init__(self, source: str | type[Env] | Env, given: Given, label: str = "") -> None:
         self._given = given
-        self._scope = Scope()
+        check_has_objects(given.values)
+        self._scope = Scope(given_objects(given.values))
         typed = given.typed
         cls = self._scope.env(type(source) if isinstance(source, Env) else source)
         name = absolute(source) if isinstance(source, str) else _reference(cls)
         self._label = label or label_of(name)
         self._values = {**given.values, "environment": name}
         self._table = f"envs.{label}." if label else ""
-        asked = validate(Settings, self._values, "", typed)
+        asked = validate_settings(self._values, typed)
         self._env = env = source if isinstance(source, Env) else _build(cls, asked.env, typed)
         with blame(f"the defaults of {cls.__name__} cannot be read"):
             defaults = nest(env.defaults)
         if not asked.default_rewards:
             tables = defaults.get("rewards", {})
             defaults["rewards"] = {key: tables[key] for key in asked.rewards if key in tables}
-        settings = validate(Settings, merge(defaults, self._values), "", typed)
+        settings = validate_settings(merge(defaults, self._values), typed)
         self._rewards = resolve_rewards(
             env, settings.rewards, settings.default_rewards, self._scope, typed
         )
@@ -127,7 +146,8 @@ class Draft:
 
     def plan(self, defaults: Layer) -> Plan:
         chosen = preset(self._values.get("preset", defaults.get("preset")))
-        settings = validate(Settings, merge(defaults, chosen, self._values), "", self._given.typed)
+        defaults = without_replaced_epochs(defaults, self._values)
+        settings = validate_settings(merge(defaults, chosen, self._values), self._given.typed)
         filled = {
             "env": values_of(self._env.config),
             "rewards": {label: table for label, (_, table) in self._rewards.items()},
@@ -156,7 +176,7 @@ def _check_episode_counts(settings: Settings) -> None:
 
 def _defaults_of(reward: Callable[..., Any]) -> Layer:
     with blame(f"the defaults of {reward!r} cannot be read"):
-        return nest(getattr(reward, "defaults", {}))
+        return nest(attribute_of(reward, "defaults") or {})
 
 
 def _reference(cls: type[Env]) -> str:

@@ -1,14 +1,16 @@
 """Which rewards a run uses: the environment's own, the settings' tables, and `--reward`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from inspect import isfunction
+from collections.abc import Callable, Mapping
+from inspect import isclass
 from typing import Any
 
 from grpohub.api.env import Env
 from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.parts import Reward, mark_of
+from grpohub.api.trl import is_written_for_trl
 from grpohub.api.validation import validate
 from grpohub.hub.files import absolute, label_of
+from grpohub.hub.objects import is_object_name
 from grpohub.hub.parts import check_options
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import Scope
@@ -16,23 +18,29 @@ from grpohub.settings.layers import Layer, merge
 from grpohub.settings.schema import RewardSettings
 
 
-def choose_rewards(values: Layer, flags: Sequence[str]) -> Layer:
-    """Apply NAME[=WEIGHT] flags: only the rewards that they name remain, with their options."""
+def split_weight(flag: str) -> tuple[str, str | float]:
+    """The name and the weight of NAME[=WEIGHT]."""
+    name, equals, weight = flag.rpartition("=")
+    return (name, weight) if equals else (flag, 1.0)
+
+
+def add_named_reward(tables: Layer, name: str, weight: Any, label: str | None = None) -> str:
+    """Add the table of the reward with this name, and return its label."""
+    label = label or label_of(name)
+    if label in tables:
+        raise UsageError(
+            f"--reward names {label!r} twice; to use one reward twice, give it two labels: "
+            f"--set rewards.LABEL.name={name}"
+        )
+    tables[label] = {"weight": weight} | ({"name": name} if label != name else {})
+    return label
+
+
+def choose_rewards(values: Layer, chosen: Layer) -> Layer:
+    """Only the chosen rewards remain, with the options that `values` gives them."""
     tables = values.get("rewards", {})
-    chosen: Layer = {}
-    for flag in flags:
-        name, equals, weight = flag.rpartition("=")
-        name = name if equals else flag
-        label = label_of(name)
-        if label in chosen:
-            raise UsageError(
-                f"--reward names {label!r} twice; to use one reward twice, give it two labels: "
-                f"--set rewards.LABEL.name={name}"
-            )
-        table = {"weight": weight if equals else 1.0} | ({"name": name} if label != name else {})
-        earlier = {label: tables.get(label, {})} if isinstance(tables, Mapping) else {}
-        chosen |= merge(earlier, {label: table})
-    return {**values, "rewards": chosen, "default_rewards": False}
+    earlier = {label: tables.get(label, {}) for label in chosen if isinstance(tables, Mapping)}
+    return {**values, "rewards": merge(earlier, chosen), "default_rewards": False}
 
 
 def rewards_as_in(values: Layer, flags: Layer) -> Layer:
@@ -82,7 +90,7 @@ def resolve_rewards(
                 declared = {"weight": declared["weight"]}  # The options are another reward's.
             source = name
         part = _find(source, scope, label, env) if isinstance(source, str) else source
-        if not mark_of(part) and "completions" in _first_arguments(part):
+        if not mark_of(part) and not isclass(part) and is_written_for_trl(part):
             raise UsageError(
                 f"the reward {label!r} is written for TRL. Adapt it with one line, "
                 "`adapted = grpohub.from_trl(function)`, and name that instead."
@@ -90,6 +98,9 @@ def resolve_rewards(
         table = f"rewards.{label}"
         settings = validate(RewardSettings, merge(declared, given), table, typed)
         options = check_options(part, settings.options, table, typed)
+        if is_object_name(source) and not isclass(part):
+            # A function keeps its own defaults, which may be large, or differ on a resume.
+            options = {key: value for key, value in options.items() if key in settings.options}
         if clash := options.keys() & RewardSettings.model_fields.keys():
             raise UsageError(
                 f"the reward {label!r} has an option {clash.pop()!r}, which is a key that grpohub "
@@ -98,10 +109,6 @@ def resolve_rewards(
         name = absolute(source) if isinstance(source, str) else None
         resolved[label] = part, settings.model_copy(update={**options, "name": name})
     return resolved
-
-
-def _first_arguments(part: Callable[..., Any]) -> tuple[str, ...]:
-    return part.__code__.co_varnames[: part.__code__.co_argcount][:2] if isfunction(part) else ()
 
 
 def _source_and_settings(

@@ -10,6 +10,7 @@ import pydantic_core
 import tomli_w
 
 from grpohub.api.validation import values_of
+from grpohub.hub.objects import object_name
 from grpohub.settings.schema import Settings
 
 _SECRET_KEY = re.compile(
@@ -42,6 +43,8 @@ def to_toml(settings: Settings | Mapping[str, Any]) -> str:
 
 
 def _plain(value: Any, key: str, left_out: list[str]) -> Any:
+    if isinstance(description := getattr(value, "__grpohub_description__", None), str):
+        return object_name(description)
     if isinstance(value, pydantic.BaseModel):
         value = values_of(value)
     if isinstance(value, Mapping):

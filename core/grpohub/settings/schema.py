@@ -326,6 +326,8 @@ class Settings(Table):
     """A model on the hub, a folder, a run, or a model plugin."""
     steps: PositiveInt = 100
     """Training steps. Each samples one batch and trains on it."""
+    epochs: Annotated[float, Field(gt=0, le=limits.MAX_EPOCHS)] | None = None
+    """In place of `steps`: passes over the training tasks, which may be a fraction."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """All of a run's randomness derives from it."""
     backend: Literal["local", "tinker"] = "local"

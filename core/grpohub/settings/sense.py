@@ -48,6 +48,12 @@ def _objections(settings: Settings) -> Iterator[str]:
         yield "algorithm.correction_low and correction_high must lie on either side of 1."
     if teacher.model is None and teacher != schema.Teacher():
         yield "the weights under `teacher` do nothing without teacher.model."
+    if settings.epochs and difficulty.tasks:
+        yield (
+            "with difficulty.tasks, the size of an epoch is unknown until the tasks are measured; "
+            "give `steps` in place of `epochs`, or an earlier run's measurements as "
+            "difficulty.file."
+        )
     if difficulty.tasks and difficulty.file:
         yield "give difficulty.tasks to measure, or difficulty.file to read, not both."
     if not (difficulty.tasks or difficulty.file) and difficulty != schema.Difficulty():

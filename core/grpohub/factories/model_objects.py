@@ -1,0 +1,148 @@
+"""`model=(model, tokenizer)`: turning a model in memory into a name that the rest can load.
+
+A model that transformers can build again is saved into the run's folder, so that checkpoints,
+exports, vLLM and other ranks all find the very weights that were given. The folder's name has
+their hash, so no other weights can take its place. Any other model is copied in memory, as if it
+came from a plugin, and its name has the hash too.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from grpohub.api.errors import RunError, UsageError, describe
+from grpohub.hub.objects import NamedObject, object_name
+from grpohub.runs import disk
+from grpohub.settings.layers import Given
+from grpohub.settings.schema import Settings
+
+if TYPE_CHECKING:
+    from grpohub.policy.model_object import ModelObject
+
+log = logging.getLogger(__name__)
+
+_SAVED_BASE = re.compile(r"base-[0-9a-f]{16}")
+
+
+class ModelToSave(NamedObject):
+    """The name of a `ModelObject` until it is saved, and its folder takes its place."""
+
+
+def name_model(model: Any) -> str:
+    """The setting `model` for the argument of that name."""
+    if isinstance(model, str | os.PathLike):
+        return str(model)
+    from grpohub.policy.model_object import ModelObject
+
+    given = ModelObject(model)
+    if given.custom_part is None:
+        return ModelToSave.of(given, given.description)
+    log.warning(
+        "The model has %s, so it cannot be saved as a transformers model. Checkpoints load only "
+        "onto this object; vLLM and `grpohub export` do not work.",
+        given.custom_part,
+    )
+    factory = functools.partial(given.copy, object_name(given.description))
+    return NamedObject.of(factory, given.description)
+
+
+@contextmanager
+def saved_in_run(model: ModelToSave, settings: Settings, run: Path) -> Iterator[str]:
+    """The model's folder inside the run's. It is removed again if the run never starts."""
+    _check_backend(settings.backend)
+    run_is_new = not run.exists()
+    base = run.resolve() / _base_name(model.target)
+    try:
+        name = _save(model.target, base)
+        log.info("A copy of the model is trained, which starts from %s. Yours is unchanged.", name)
+        yield name
+    finally:
+        if not (run / "run.json").exists():
+            shutil.rmtree(base, ignore_errors=True)
+            if run_is_new:
+                with suppress(OSError):
+                    run.rmdir()
+
+
+def name_on_resume(model: ModelToSave, saved_name: str, run: Path) -> str:
+    """The name that the run knows this model by. A checkpoint brings its own adapter."""
+    if _base_name(model.target) not in Path(saved_name).parts:
+        raise UsageError(
+            f"{run} did not start from this model object: its weights, config or tokenizer differ. "
+            "Leave `model` out to resume with the run's own."
+        )
+    return saved_name
+
+
+@contextmanager
+def saved_for_call(given: Given) -> Iterator[Given]:
+    """The same settings with a model object in a temporary folder, for a call that makes no run."""
+    model = given.values.get("model")
+    if not isinstance(model, ModelToSave):
+        yield given
+        return
+    _check_backend(given.values.get("backend"))
+    with tempfile.TemporaryDirectory(prefix="grpohub-") as folder:
+        name = _save(model.target, Path(folder, _base_name(model.target)))
+        yield replace(given, values={**given.values, "model": name})
+
+
+def find_saved_base(base: str, adapter: Path) -> str:
+    """An adapter's base. One that is saved in its run is found even if the run has moved."""
+    name = Path(base).name
+    if not (Path(base).is_absolute() and _SAVED_BASE.fullmatch(name)):
+        return base
+    places = [*(parent / name for parent in adapter.parents[:2]), Path(base)]
+    if found := next((place for place in places if place.is_dir()), None):
+        return str(found)
+    raise UsageError(
+        f"{adapter} was trained on a model object that was saved as {base}, which is gone. Put "
+        "that folder back, or load the adapter onto the same model with PeftModel.from_pretrained."
+    )
+
+
+def _check_backend(backend: str | None) -> None:
+    if backend == "tinker":
+        raise UsageError(
+            "with backend = tinker, the server cannot take a model object's weights; name one of "
+            "its models."
+        )
+
+
+def _base_name(model: ModelObject) -> str:
+    return f"base-{model.digest}"
+
+
+def _save(model: ModelObject, base: Path) -> str:
+    if not base.exists():
+        _write_folder(base, model.save_base)
+    if not model.has_adapter:
+        return str(base)
+    adapter = base / "adapter"
+    shutil.rmtree(adapter, ignore_errors=True)
+    _write_folder(adapter, functools.partial(model.save_adapter, base=base))
+    return str(adapter)
+
+
+def _write_folder(folder: Path, write: Callable[[Path], None]) -> None:
+    draft = disk.partial(folder)
+    try:
+        draft.mkdir(parents=True, exist_ok=True)
+        write(draft)
+        for file in filter(Path.is_file, draft.rglob("*")):
+            disk.sync(file)
+        draft.rename(folder)
+    except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
+        raise RunError(f"cannot save the model to {folder}: {describe(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,29 @@
+"""A run's length, given as `steps` or as `epochs`."""
+
+import math
+from fractions import Fraction
+
+from grpohub.api.errors import UsageError
+from grpohub.settings.layers import Layer
+from grpohub.settings.schema import Settings
+
+_KEYS = ("steps", "epochs")
+
+
+def check_one_length(layer: Layer) -> None:
+    if all(layer.get(key) is not None for key in _KEYS):
+        raise UsageError("give a run's length as `steps` or as `epochs`, not both.")
+
+
+def without_replaced_epochs(earlier: Layer, later: Layer) -> Layer:
+    """The earlier layer without its `epochs`, which would otherwise win over later `steps`."""
+    if "steps" not in later:
+        return earlier
+    return {key: value for key, value in earlier.items() if key != "epochs"}
+
+
+def steps_for_epochs(settings: Settings, epoch_size: int) -> int:
+    """The steps that take `epochs` times this many tasks. The last step's batch is full too."""
+    # The fraction keeps 0.1 epochs of 30 tasks from being a little over 3 tasks.
+    tasks = Fraction(str(settings.epochs)) * epoch_size
+    return math.ceil(tasks / settings.batch.prompts)
