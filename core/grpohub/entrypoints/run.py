@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import shlex
 import tomllib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from grpohub.api.errors import UsageError
 from grpohub.entrypoints.methods import GrpoBuilder, SftBuilder
+from grpohub.entrypoints.objects import check_objects_given_again, needed_objects, resume_command
 from grpohub.entrypoints.out_of_memory import advising_on_memory
 from grpohub.entrypoints.progress import Progress
 from grpohub.entrypoints.result import Result
@@ -26,6 +26,7 @@ from grpohub.entrypoints.tracking import Trackers
 from grpohub.evaluation.evaluator import EvalSet, Evaluator
 from grpohub.evaluation.metrics import Evaluation, as_json, from_json
 from grpohub.factories.environments import RunEnv, build_run_envs, closing, provenance
+from grpohub.factories.model_objects import ModelToSave, name_on_resume, saved_in_run
 from grpohub.factories.policies import PolicyFactory
 from grpohub.factories.samplers import check_sampler_settings
 from grpohub.factories.sources import checkpoint_state, find_source, lora_settings
@@ -79,6 +80,7 @@ class Run:
         # A run that was killed in its first moment has no settings yet.
         if self._resumed and (self._resumed / "config.toml").exists():
             self._saved = read_file(self._resumed / "config.toml")
+            check_objects_given_again(self._resumed, asked, given, self._saved)
             check_given_again(unsaved_settings(self._resumed), given, self._resumed)
             given = on_top_of(self._saved, asked, given, self._resumed)
         self.mix: Mix = make_mix(asked, given)
@@ -105,7 +107,7 @@ class Run:
             checkpoint = checkpoint_to_resume(self._resumed, self._saved)
 
         # Everything that needs no model is checked first.
-        source, model_name = self._find_model(checkpoint)
+        source, model_name = self._find_model(checkpoint, stack)
         envs = build_run_envs(mix)
         builder = self._method_builder([env for env in envs if env.weight])
         trackers = Trackers(mix.plans[0], progress)
@@ -151,7 +153,7 @@ class Run:
         config = self._config(resolved, builder.resolved_by_env, parts)
         hardware = {**parts.hardware, "ranks": coordinator.ranks if coordinator else 1}
         folder = folder or self._start_folder(config, hardware, stack)
-        out = shlex.quote(str(folder.path))
+        objects = needed_objects(mix, config)
         checkpointer = Checkpointer(
             folder=folder,
             backend=backend,
@@ -162,7 +164,7 @@ class Run:
             settings=settings.checkpoint,
             initial_state=checkpoint_state(0, source, settings.lora),
             first_step=0 if settings.eval.every else 1,
-            resume_command=f"grpohub {self.command} --resume --out {out}",
+            resume_command=resume_command(self.command, folder.path, objects),
         )
         if checkpoint is not None:
             checkpointer.restore(checkpoint, changes.new)
@@ -179,6 +181,8 @@ class Run:
             where += f", {coordinator.ranks} ranks"
         title = f"{mix.settings.model} on {mix.label} ({where})"
         progress.start(title, settings.steps, folder.path, checkpointer.state.step)
+        if objects:
+            log.info("To resume this run: %s", checkpointer.resume_command)
         for line in (*policies.describe(), *backend.describe()):
             log.info("%s", line)
         changes.announce(settings.steps)
@@ -193,10 +197,16 @@ class Run:
         folder.check_owned()
         return _result(folder.path, checkpointer)
 
-    def _find_model(self, checkpoint: Path | None) -> tuple[Source, str]:
+    def _find_model(self, checkpoint: Path | None, stack: ExitStack) -> tuple[Source, str]:
         """A resumed run has its own weights, so the checkpoint that it began from may be gone."""
         plan = self.mix.plans[0]
         name = self.mix.settings.model
+        if isinstance(model := self._given.values.get("model"), ModelToSave):
+            self._out = self._out or self._fresh_path()
+            if self._saved:
+                name = name_on_resume(model, self._saved["model"], self._out)
+            if checkpoint is None:
+                name = stack.enter_context(saved_in_run(model, plan.settings, self._out))
         if checkpoint is None:
             return find_source(plan, name)
         if name != self._saved.get("model"):
@@ -220,7 +230,7 @@ class Run:
             current = tomllib.loads(to_toml(mix.joined(tables)))
             changes = find_changes(self._resumed, checkpoint, self._saved, current, self._given)
         done = checkpoints.read_state(checkpoint).step if checkpoint else 0
-        if done > mix.settings.steps:
+        if done > resolved.get("steps", mix.settings.steps):
             raise UsageError(f"{self._resumed} has made {done} steps; `steps` cannot be fewer.")
         return changes
 
@@ -247,10 +257,13 @@ class Run:
         origins = {plan.label: provenance(plan) for plan in mix.plans}
         facts = {"envs": origins} if mix.labelled else {"environment": origins[mix.label]}
         not_saved = unsaved(tomllib.loads(config), self._given)
-        name = f"{mix.label}-sft" if self.command == "sft" else mix.label
-        folder = stack.enter_context(locked(self._out or fresh_path(name)))
-        folder.start(hardware, {"command": self.command, **facts, "unsaved": not_saved})
+        lost = {"unsaved": not_saved, "objects": needed_objects(mix, config)}
+        folder = stack.enter_context(locked(self._out or self._fresh_path()))
+        folder.start(hardware, {"command": self.command, **facts, **lost})
         return folder
+
+    def _fresh_path(self) -> Path:
+        return fresh_path(f"{self.mix.label}-sft" if self.command == "sft" else self.mix.label)
 
     def _evaluation(
         self,
