@@ -14,7 +14,7 @@ from grpohub.settings.rewards import rewards_as_in
 from grpohub.settings.schema import Settings
 
 SAFE_TO_CHANGE = (
-    *("steps", "eval.every", "eval.patience", "checkpoint.*", "trackers.*"),
+    *("steps", "epochs", "eval.every", "eval.patience", "checkpoint.*", "trackers.*"),
     *("sampling.max_kl", "vllm.*"),
     *("rollout.timeout", "rewards.*.timeout", "rewards.*.isolate"),
     # These change only how numbers are rounded.
