@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpohub.api.env import Env
-from grpohub.entrypoints.functions import Rewards, as_asked, as_given
+from grpohub.entrypoints.arguments import as_asked, as_given
+from grpohub.entrypoints.functions import Model, Rewards
 
 if TYPE_CHECKING:
     from grpohub.checking.findings import Verdict
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 def check(
     env: str | type[Env] | None = None,
     *,
-    model: str | Path | None = None,
+    model: Model | None = None,
     seed: int | None = None,
     config: str | Path | None = None,
     rewards: Rewards = (),
@@ -25,11 +26,13 @@ def check(
     """What `grpohub check` does, for a test: any fault raises `AssertionError`."""
     __tracebackhide__ = True  # This hides the frame from pytest's tracebacks.
     from grpohub.checking.running import run_check
+    from grpohub.factories.model_objects import saved_for_call
     from grpohub.settings.mix import make_one
 
     as_asked(env)
-    plan = make_one(env, as_given(config, rewards, settings, model, seed=seed))
-    verdict = run_check(plan, None if model is None else str(model))
+    with saved_for_call(as_given(config, rewards, settings, model, seed=seed)) as given:
+        plan = make_one(env, given)
+        verdict = run_check(plan, None if model is None else plan.settings.model)
     if verdict.faults:
         raise AssertionError(
             "\n".join([f"{plan.label} fails the check.", *map(str, verdict.faults)])

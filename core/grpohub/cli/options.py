@@ -25,6 +25,9 @@ Model = Annotated[
     typer.Option(metavar="NAME|DIR|RUN", help="A hub model, a model plugin, a folder or a run."),
 ]
 Steps = Annotated[int | None, typer.Option(metavar="N", help="Training steps, one batch each.")]
+Epochs = Annotated[
+    float | None, typer.Option(metavar="N", help="Passes over the tasks, in place of --steps.")
+]
 Out = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The run folder; by default a new one in runs/.")
 ]

@@ -10,6 +10,7 @@ from grpohub.cli import terminal
 from grpohub.cli.options import (
     Config,
     Envs,
+    Epochs,
     Json,
     Model,
     Out,
@@ -35,6 +36,7 @@ def train(
     ] = None,
     model: Model = None,
     steps: Steps = None,
+    epochs: Epochs = None,
     seed: Seed = None,
     out: Out = None,
     rewards: Rewards = None,
@@ -43,7 +45,9 @@ def train(
     resume: Resume = False,
 ) -> None:
     """Train a model on an environment, or on a mix of them."""
-    given = read_given(config, rewards, sets, model=model, steps=steps, seed=seed, preset=preset)
+    given = read_given(
+        config, rewards, sets, model=model, steps=steps, epochs=epochs, seed=seed, preset=preset
+    )
     _run("train", envs, given, trackers, out, resume)
 
 
@@ -56,6 +60,7 @@ def sft(
     config: Config = None,
     model: Model = None,
     steps: Steps = None,
+    epochs: Epochs = None,
     seed: Seed = None,
     out: Out = None,
     sets: Sets = None,
@@ -64,7 +69,9 @@ def sft(
 ) -> None:
     """Supervised fine-tuning (SFT) on episodes from the environment's `solve`, or on a file."""
     table = None if data is None else {"data": data}
-    given = read_given(config, None, sets, model=model, steps=steps, seed=seed, sft=table)
+    given = read_given(
+        config, None, sets, model=model, steps=steps, epochs=epochs, seed=seed, sft=table
+    )
     _run("sft", envs, given, trackers, out, resume)
 
 
