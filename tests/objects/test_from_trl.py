@@ -46,6 +46,7 @@ def test_the_gsm8k_script_has_15_lines_and_trains_as_it_is_written(llama, monkey
     assert [script["correct"](gh.Episode(task, [], reply)) for reply in replies] == [1, 0, 0]
 
 
+@pytest.mark.long
 def test_the_ported_script_trains_with_trls_reward_functions(llama):
     objects = {
         "gh": gh,

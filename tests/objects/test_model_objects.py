@@ -136,6 +136,7 @@ def test_a_peft_model_is_saved_with_the_logits_that_it_has_in_memory(options, ll
     assert not Path(given.values["model"]).exists()
 
 
+@pytest.mark.long
 def test_a_peft_models_own_adapter_is_trained_on(llama):
     def adapted():
         return peft.get_peft_model(changed(llama), peft.LoraConfig(r=2, target_modules=["q_proj"]))

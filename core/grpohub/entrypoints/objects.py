@@ -41,7 +41,7 @@ def check_objects_given_again(run: Path, asked: Asked, given: Given, saved: Laye
     about = read_record(_About, run / "run.json")
     classes = [key for key in about.objects if key == "environment" or _is_mix_entry(key)]
     if missing or (classes and not asked):
-        needed = about.objects or missing
+        needed = [*classes, *object_keys(saved)]
         raise UsageError(
             f"{run} was made from Python objects, which a run folder does not keep. To resume it, "
             f"call {resume_command(about.command, run, needed)}."
