@@ -10,6 +10,7 @@ import torch
 import transformers
 
 import grpohub as gh
+import multimodal
 import tiny
 from grpohub.factories.model_objects import name_model, saved_for_call
 from grpohub.factories.sources import from_folder
@@ -177,6 +178,15 @@ def test_a_custom_architecture_trains_and_resumes_only_with_the_same_weights(cli
     assert train((model, tokenizer), resume=True, steps=2).metrics[-1]["step"] == 2
     with pytest.raises(gh.UsageError, match="vLLM cannot build the custom model"):
         train((model, tokenizer), {"sampling.backend": "vllm"}, out="other")
+
+
+def test_a_multimodal_model_keeps_its_towers_and_its_processor():
+    multimodal.save_model("gemma3", Path("gemma3"), tiny.tokenizer())
+    model = transformers.AutoModelForImageTextToText.from_pretrained("gemma3")
+    with saved_for_call(Given({"model": name_model(model)})) as given:
+        folder = Path(given.values["model"])
+        assert loaded(folder).state_dict().keys() == model.state_dict().keys()
+        assert {f.name for f in folder.iterdir()} == {f.name for f in Path("gemma3").iterdir()}
 
 
 def test_a_run_that_cannot_start_leaves_no_copy_behind(llama):

@@ -221,11 +221,11 @@ def _length(envs: Sequence[RunEnv], examples: int | None = None) -> dict[str, An
     size = examples or sum(len(env.order) for env in envs)
     steps = steps_for_epochs(settings, size)
     log.info(
-        "epochs = %g is %s steps: %s of the %s training tasks in each.",
+        "epochs = %g is %s steps, for %s training tasks in batches of %s.",
         settings.epochs,
         f"{steps:,}",
-        f"{settings.batch.prompts:,}",
         f"{size:,}",
+        f"{settings.batch.prompts:,}",
     )
     return {"steps": steps, "epochs": None}
 

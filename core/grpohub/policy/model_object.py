@@ -9,6 +9,7 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,13 @@ class ModelObject:
         transformers.logging.disable_progress_bar()
         self._base.save_pretrained(folder)
         self._preprocessor.save_pretrained(folder)
+        files: dict[str, bytes] = {}
+        if self._preprocessor is self._tokenizer and (name := self._base.name_or_path):
+            # Text needs no processor, but an export of a multimodal model should have it.
+            with suppress(OSError, ValueError):
+                files = multimodal.read_processor(self._base.config, name, None)
+        for file, content in files.items():
+            (folder / file).write_bytes(content)
 
     def save_adapter(self, folder: Path, base: Path) -> None:
         """Write the active adapter, as one for the model in the folder `base`."""
