@@ -1,6 +1,5 @@
 """`grpohub export`: a run's weights as one plain transformers model."""
 
-import shutil
 from pathlib import Path
 
 import jinja2
@@ -69,7 +68,6 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     with within("--dtype auto reads the base model's config"):
         dtype = published_dtype(base) if dtype == "auto" else dtype
     model, preprocessor = load_merged(source, dtype)
-    partial_out = disk.partial(out)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
     # Step 0's score says nothing beside one that other settings gave.
@@ -89,12 +87,10 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
         scores=[row for row in scores if row["step"] in ((step,) if is_altered else (0, step))],
     )
     try:
-        model.save_pretrained(partial_out)
-        preprocessor.save(partial_out)
-        (partial_out / "README.md").write_text(card + "\n", encoding="utf-8")
-        partial_out.replace(out)
+        with disk.writing_folder(out) as draft:
+            model.save_pretrained(draft)
+            preprocessor.save(draft)
+            (draft / "README.md").write_text(card + "\n", encoding="utf-8")
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
         raise RunError(f"cannot write {out}: {describe(error)}") from error
-    finally:
-        shutil.rmtree(partial_out, ignore_errors=True)
     return checkpoint

@@ -42,6 +42,10 @@ def test_an_epoch_takes_each_task_once_and_a_resume_adds_more(llama, cli, read_l
     environment = f"{letters.__file__}:Letters"
     assert cli("train", environment, "--resume", "--out=run", "--epochs=2").code == 0
     assert tasks_seen() == {f"train{n}": 4 for n in range(16)}
+    larger = ["--epochs=3", "--set=batch.prompts=16"]
+    assert cli("train", environment, "--resume", "--out=run", *larger).code == 0
+    assert tasks_seen() == {f"train{n}": 6 for n in range(16)}
+    assert "optimizer.lr" in cli("train", "--resume", "--out=run", "--set=learning_rate=1").err
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,8 @@ from grpohub.hub.hookspecs import NOUNS
 from grpohub.hub.parts import ADVANTAGE_INPUTS
 from grpohub.hub.registry import registry
 from grpohub.hub.scope import KIND_OF_MARK, Scope
-from grpohub.rollout.calls import submit
 from grpohub.rollout.dialects import Schemas
-from grpohub.rollout.episode import Rollout
+from grpohub.rollout.episode import reset_only
 from grpohub.rollout.tasks import BadTasks, SeededTask, Split
 from grpohub.rollout.tool_formats import signature
 from grpohub.settings.layers import Given
@@ -138,15 +137,7 @@ def _tools_sent(plan: Plan, task: Task) -> Schemas:
     if not isinstance(plan.env, ToolEnv):
         return []
     config = build_rollout_env(plan, scored=False).config
-    rollout = Rollout(config, SeededTask(task, (plan.settings.seed, plan.label, "info")), member=0)
-
-    async def start_episode() -> None:
-        try:
-            await rollout.reset()
-        finally:
-            await rollout.close()
-
-    submit(start_episode()).result()
+    rollout = reset_only(config, SeededTask(task, (plan.settings.seed, plan.label, "info")))
     if rollout.stop is not None:
         terminal.say_to_stderr("The tools are not shown, because no episode could start.")
     return rollout.tools

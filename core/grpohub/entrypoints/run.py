@@ -34,9 +34,8 @@ from grpohub.factories.tinker_settings import backend_settings
 from grpohub.hub import files
 from grpohub.learning.distributed import Coordinator, coordinating
 from grpohub.policy.source import Source
-from grpohub.rollout.calls import submit
 from grpohub.rollout.chat import Chat
-from grpohub.rollout.episode import Rollout
+from grpohub.rollout.episode import reset_only
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.runs import checkpoints
 from grpohub.runs.changes import unsaved_settings
@@ -289,13 +288,7 @@ class Run:
 
 def _try_chat_template(env: RunEnv, chat: Chat) -> None:
     """A template that refuses the first prompt must do so before the run's folder is made."""
-    rollout = Rollout(env.rollout_env.config, env.order.task(0), member=0)
-
-    async def reset_and_close() -> None:
-        await rollout.reset()
-        await rollout.close()
-
-    submit(reset_and_close()).result()
+    rollout = reset_only(env.rollout_env.config, env.order.task(0))
     if rollout.stop is None:
         TokenHistory(chat, rollout.tools).prompt(rollout.messages)
 

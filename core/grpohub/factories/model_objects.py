@@ -135,14 +135,8 @@ def _save(model: ModelObject, base: Path) -> str:
 
 
 def _write_folder(folder: Path, write: Callable[[Path], None]) -> None:
-    draft = disk.partial(folder)
     try:
-        draft.mkdir(parents=True, exist_ok=True)
-        write(draft)
-        for file in filter(Path.is_file, draft.rglob("*")):
-            disk.sync(file)
-        draft.rename(folder)
+        with disk.writing_folder(folder) as draft:
+            write(draft)
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
         raise RunError(f"cannot save the model to {folder}: {describe(error)}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)

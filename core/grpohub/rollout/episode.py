@@ -20,6 +20,7 @@ from grpohub.rollout.calls import (
     PluginInfo,
     finite,
     reward_value,
+    submit,
 )
 from grpohub.rollout.global_random import EpisodeRandom, SeedDetector
 from grpohub.rollout.observations import (
@@ -49,6 +50,20 @@ async def run_episode(
     finally:
         await _close_even_if_cancelled(rollout)
     return rollout.trajectory()
+
+
+def reset_only(config: "EpisodeConfig", task: SeededTask) -> "Rollout":
+    """A rollout that was reset and closed at once, which shows its first messages and its tools."""
+    rollout = Rollout(config, task, member=0)
+
+    async def reset_and_close() -> None:
+        try:
+            await rollout.reset()
+        finally:
+            await rollout.close()
+
+    submit(reset_and_close()).result()
+    return rollout
 
 
 async def _close_even_if_cancelled(rollout: "Rollout") -> None:

@@ -107,23 +107,17 @@ def _write(
     write_tensors: Callable[[Path], None],
     check_folder: Callable[[], None],
 ) -> None:
-    # Should another run take the folder's name meanwhile, its draft has another name.
-    draft = disk.partial(final.with_name(f"{final.name}-{secrets.token_hex(4)}"))
     try:
-        draft.mkdir(parents=True)
-        write_tensors(draft)
-        files = sorted(filter(Path.is_file, draft.rglob("*")))
-        checksums = {file.relative_to(draft).as_posix(): checksum_of(file) for file in files}
-        (draft / STATE).write_text(_as_json(state, checksums), encoding="utf-8")
-        for file in (*files, draft / STATE):
-            disk.sync(file)
-        check_folder()
-        draft.rename(final)
+        # Should another run take the folder's name meanwhile, its draft has another name.
+        with disk.writing_folder(final, tag=f"-{secrets.token_hex(4)}") as draft:
+            write_tensors(draft)
+            files = sorted(filter(Path.is_file, draft.rglob("*")))
+            checksums = {file.relative_to(draft).as_posix(): checksum_of(file) for file in files}
+            (draft / STATE).write_text(_as_json(state, checksums), encoding="utf-8")
+            check_folder()
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
         check_folder()
         raise RunError(f"cannot write {final}: {describe(error)}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _as_json(state: State, checksums: dict[str, Checksum] | None) -> str:

@@ -1,6 +1,7 @@
 """Atomic writes: a crash or a full disk leaves a file either complete or unchanged."""
 
 import os
+import shutil
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,6 +30,23 @@ def write_whole(path: Path, data: bytes | str, durable: bool = True) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_folder(path: Path, tag: str = "") -> Iterator[Path]:
+    """A draft to write into, which gets this name once it is complete and on disk.
+
+    `tag` is added to the draft's name.
+    """
+    draft = partial(path.with_name(path.name + tag))
+    try:
+        draft.mkdir(parents=True, exist_ok=True)
+        yield draft
+        for file in filter(Path.is_file, draft.rglob("*")):
+            sync(file)
+        draft.replace(path)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

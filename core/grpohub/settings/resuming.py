@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from grpohub.api.errors import UsageError
-from grpohub.api.validation import validate
 from grpohub.hub.files import label_of
 from grpohub.settings.layers import Given, Layer, flatten, merge, nest
 from grpohub.settings.mix import Asked
 from grpohub.settings.plan import with_derived
 from grpohub.settings.rewards import rewards_as_in
-from grpohub.settings.schema import Settings
+from grpohub.settings.trl_names import validate_settings
 
 SAFE_TO_CHANGE = (
     *("steps", "epochs", "eval.every", "eval.patience", "checkpoint.*", "trackers.*"),
@@ -74,9 +73,8 @@ def _with_new_defaults(saved: Layer, given: Given) -> Layer:
         merged = merge(*layers)
         tables = {other: merged[other] for other in _DERIVED_TABLES if other in merged}
         tables[table] = {k: v for k, v in tables[table].items() if k != name}
-        return getattr(
-            getattr(with_derived(validate(Settings, tables, "", given.typed)), table), name
-        )
+        settings = with_derived(validate_settings(tables, given.typed))
+        return getattr(getattr(settings, table), name)
 
     new = saved
     for key in _DERIVED:
