@@ -1,84 +1,13 @@
-"""In a real browser: Chromium or Chrome, from the PATH."""
+"""The table of runs, the curves, and the command."""
 
-import io
-import itertools
-import json
-import shutil
 from pathlib import Path
 
-import pytest
-from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect
 
-import grpohub as gh
-from grpohub.api.values import Attachment
-from grpohub.report import episodes
 from grpohub.runs.folder import locked
+from report.run_folders import write_evaluations, write_run
 
-BROWSER = next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), 0
-)
-HOSTILE = "</script><script>window.hit = 1</script><img src=x onerror='window.hit = 2'><!--"
-CALL = {"function": {"name": "look", "arguments": '{"at": "<b>sky</b>"}'}}
-
-
-def png(shade):
-    file = io.BytesIO()
-    Image.new("RGB", (20, 20), (shade, 0, 0)).save(file, "PNG")
-    return file.getvalue()
-
-
-def episode(step, member):
-    messages = [
-        {"role": "user", "content": "Look."},
-        {"role": "assistant", "content": "", "tool_calls": [CALL], "reasoning_content": "Hm."},
-        {"role": "tool", "content": "Blue."},
-        {"role": "assistant", "content": f"{HOSTILE} {step} {member}"},
-    ]
-    attachments = {
-        "drawing": Attachment(png(step % 256), "image/png"),
-        "source": Attachment(b"<svg onload='window.hit = 3'/>", "image/svg+xml"),
-    }
-    reward = None if member == 2 else member + step / 100
-    return gh.Episode(gh.Task(HOSTILE, "?"), messages, attachments=attachments, reward=reward)
-
-
-def write_run(name, steps=3, seed=0, lr=0.1, level=0.0):
-    with locked(Path(name)) as folder:
-        folder.start({}, {"command": "train"})
-        settings = f"seed = {seed}\nsteps = 3\nenvironment = {json.dumps(HOSTILE)}\nlr = {lr}\n"
-        folder.set_config(settings)
-        for step in range(1, steps + 1):
-            folder.add_metrics({"step": step, "reward/mean": level + step, f"metrics/{HOSTILE}": 1})
-            groups = [(env, [episode(step, n) for n in range(3)]) for env in ("sea", "sky")]
-            folder.add_episodes(step, groups, [[{"": -0.5}, {"": 0.5}, {}]] * 2)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not BROWSER:
-        pytest.skip("there is no Chromium on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=BROWSER)
-
-
-@pytest.fixture
-def report(browser, cli):
-    """Opens a report. It may fetch nothing, log no error, and run none of a model's text."""
-    page, troubles = browser.new_context(offline=True).new_page(), []
-    page.on("pageerror", lambda error: troubles.append(error))
-    page.on("console", lambda note: note.type == "error" and troubles.append(note.text))
-    page.on("request", lambda sent: sent.is_navigation_request() or troubles.append(sent.url))
-
-    def show(*runs):
-        assert cli("report", *runs, "--out=page.html").code == 0
-        page.goto(Path("page.html").resolve().as_uri())
-        page.wait_for_selector("#filters")
-        return page
-
-    yield show
-    assert (troubles, page.evaluate("window.hit")) == ([], None)
-    page.close()
+PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
 
 def curve(page):
@@ -86,40 +15,7 @@ def curve(page):
     return page.locator(".js-plotly-plot").first.evaluate("plot => plot.data.map(trace => trace.y)")
 
 
-def test_conversations_are_shown_as_text_and_drawings_as_pixels(report):
-    write_run("run")
-    page = report("run")
-    best = page.locator(".group").first.locator(".episode").first
-    assert best.locator(".message").all_inner_texts() == [
-        "thinking\nHm.",
-        'tool call\nlook({"at": "<b>sky</b>"})',
-        "tool\nBlue.",
-        f"assistant\n{HOSTILE} 3 1",
-    ]
-    assert "reward 1.03 advantage +0.5" in best.inner_text()
-    assert "source: image/svg+xml (not shown)" in best.inner_text()
-    assert best.locator("img").evaluate("image => image.naturalWidth") == 20
-    assert page.locator(".strip > button").all_inner_texts() == ["Step 1", "Step 2", "Step 3"]
-    assert curve(page) == [[1, 2, 3]]
-
-
-def test_filters(report):
-    write_run("run")
-    page = report("run")
-    counts = [page.locator(".episode").count()]
-    for narrow in (
-        lambda: page.select_option("#env", "sky"),
-        lambda: page.fill("#least", "0.015"),
-        lambda: page.click("text=Step 2 >> nth=0"),
-        lambda: page.fill("#most", "1"),
-        lambda: page.fill("#words", "absent"),
-    ):
-        narrow()
-        counts.append(page.locator(".episode").count())
-    assert counts == [18, 9, 5, 2, 1, 0]
-
-
-def test_seeds_show_as_a_mean_in_a_band_and_other_runs_beside_them(report):
+def test_seeds_show_as_a_mean_in_a_band_and_the_legend_hides_a_run(report):
     write_run("a", seed=0)
     write_run("b", seed=1, level=4)
     write_run("c", lr=0.2, level=10)
@@ -128,25 +24,90 @@ def test_seeds_show_as_a_mean_in_a_band_and_other_runs_beside_them(report):
     rows = page.locator("#differences tr").all_inner_texts()
     assert rows == ["\ta and 1 more seed\tc", "seed\t0, 1\t0", "lr\t0.1\t0.2"]
 
+    legend = page.locator("#legend button", has_text="a and 1 more seed")
+    legend.click()
+    expect(page.locator(".plot .trace")).to_have_count(page.locator(".plot").count())
+    assert curve(page) == [[11, 12, 13]]
+    legend.click()
+    expect(page.locator(".plot").first.locator(".trace")).to_have_count(4)
+
 
 def test_a_running_run_and_one_that_has_only_begun(report):
     write_run("run", steps=2)
     write_run("new", steps=0, lr=1)
+    Path("run/episodes/step-000003.jsonl").write_text('{"group": 0, "mess')
     with locked(Path("run")), Path("run/metrics.jsonl").open("a") as file:
         print('{"step": 3, "reward/me', end="", file=file, flush=True)
         page = report("run", "new")
-    assert curve(page) == [[1, 2]] and "2 of 3, unfinished" in page.inner_text("#runs")
+    assert curve(page) == [[1, 2]]
+    steps = page.locator("[data-label=Steps]").all_inner_texts()
+    assert steps == ["2 of 3, unfinished", "0 of 3, unfinished"]
+    assert page.inner_text("#count") == "12 of 12 training episodes"
+    page.select_option("#run", "new")
+    assert "This run has no training episodes." in page.inner_text("#episodes")
 
 
-def test_a_long_run_is_thinned_evenly_and_the_page_says_so(report, monkeypatch):
-    monkeypatch.setattr(episodes, "BYTES", 100_000)
-    write_run("run", steps=1000)
-    page = report("run")
-    steps = list(map(int, page.locator("#step option").all_inner_texts()[1:]))
-    assert (steps[0], steps[-1]) == (1, 1000)
-    assert max(b - a for a, b in itertools.pairwise(steps)) < 3 * 1000 / len(steps)
-    assert f"episodes of {len(steps)} of its 1,000 steps" in page.inner_text("#left-out")
-    assert curve(page)[0][:2] == [1.5, 3.5] and "mean of up to 2 steps" in page.inner_text("#runs")
+def test_a_run_that_only_got_worse_says_so(report):
+    runs = {"worse": [0.5, 0.4, 0.2], "flat": [0.5, 0.2, 0.5], "peak": [0.5, 0.9, 0.4]}
+    runs |= {"better": [0.5, 0.4, 0.6], "begun": [0.5]}
+    for name, scores in runs.items():
+        rewards = {10 * n: {"a": [score]} for n, score in enumerate(scores)}
+        write_evaluations(rewards, name, settings="steps = 90\n[eval]\npatience = 2\n")
+    page = report(*runs)
+    assert page.locator(".score").all_inner_texts() == [
+        "0.500 → 0.200\nThis run only got worse: its best held-out reward is that of step 0.",
+        "0.500 → 0.500\nThis run did not improve: no evaluation beat that of step 0.",
+        "0.500 → 0.400\nThe best is 0.900, at step 10.",
+        "0.500 → 0.600",
+        "0.500 at step 0",
+    ]
+    assert page.locator("[data-label=Steps]").all_inner_texts()[1:3] == [
+        "20 of 90, ended by eval.patience",
+        "20 of 90, unfinished",
+    ]
+
+
+def swipe_up(page, x, y):
+    session = page.context.new_cdp_session(page)
+    events = [("touchStart", 0), *(("touchMove", 20 * n) for n in range(1, 6))]
+    for kind, distance in events:
+        points = [{"x": x, "y": y - distance}]
+        session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+    session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+
+
+def test_on_a_phone_all_figures_are_in_view_nothing_is_covered_and_a_swipe_scrolls(report):
+    name = "a-run-with-a-long-name-" * 3
+    write_evaluations({step: {"a": [step / 7]} for step in range(9)}, name)
+    write_run("other")
+    page = report(name, "other", **PHONE)
+    assert "0.000 → 1.143" in page.inner_text("#runs")
+    figures = page.locator("#runs td, .cell, .episode, .plot, #filters input, nav a")
+    edges = figures.evaluate_all("all => all.map(each => each.getBoundingClientRect().right)")
+    assert max(edges) <= 390
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+    plot = page.locator(".plot").first
+    plot.evaluate("plot => plot.scrollIntoView({block: 'center'})")
+    area = plot.locator(".nsewdrag").bounding_box()
+    axes = "plot => [plot.layout.xaxis.range, plot.layout.yaxis.range]"
+    ranges = plot.evaluate(axes)
+    top = page.evaluate("scrollY")
+    swipe_up(page, area["x"] + 100, area["y"] + area["height"] - 20)
+    for _ in range(100):
+        if page.evaluate("scrollY") > top + 50:
+            break
+        page.wait_for_timeout(50)
+    assert page.evaluate("scrollY") > top + 50
+    assert plot.evaluate(axes) == ranges
+
+    page.select_option("#run", "other")
+    group = page.locator(".group").nth(1)
+    is_uncovered = """group => {
+        group.scrollIntoView();
+        return [5, 50, 100, 200].every(y => group.contains(document.elementFromPoint(195, y)));
+    }"""
+    assert group.evaluate(is_uncovered)
 
 
 def test_mistakes_get_one_message_and_nothing_is_overwritten(cli):
@@ -155,32 +116,9 @@ def test_mistakes_get_one_message_and_nothing_is_overwritten(cli):
     assert "is not a report" in cli("report", "run", "--out=run/config.toml").err
     assert [cli("report", "run").code for _ in range(2)] == [0, 0]
     Path("run/episodes/step-000002.jsonl").write_text('{"group": 0}\n')
-    assert "step-000002.jsonl is damaged" in cli("report", "run").err
+    assert "episodes/step-000002.jsonl is damaged" in cli("report", "run").err
+    Path("run/eval").mkdir()
+    Path("run/eval/step-000002.jsonl").write_text('{"group": 0}\n')
+    assert "eval/step-000002.jsonl is damaged" in cli("report", "run").err
     Path("run/metrics.jsonl").write_text('{"step": 1}\nnonsense\n')
     assert "metrics.jsonl is damaged at line 2" in cli("report", "run").err
-
-
-def test_an_agents_branches_are_shown_with_their_roles_and_can_be_searched(report):
-    branches = [
-        [{"role": "user", "content": "Move."}, {"role": "assistant", "content": move}]
-        for move in ("knight", "bishop")
-    ]
-    game = {"conversations": branches, "roles": ["black", "white"], "reply": "1-0", "reward": 0}
-    with locked(Path("run")) as folder:
-        folder.start({}, {"command": "train"})
-        folder.set_config("seed = 0\n")
-        folder.add_metrics({"step": 1, "reward/mean": 0})
-        group = [gh.Episode(gh.Task("1", "?"), branches[-1], **game)]
-        folder.add_episodes(1, [("game", group)], [[{"black": 0.5, "white": -0.5}]])
-    page = report("run")
-    assert page.locator(".branch > summary").all_inner_texts() == [
-        "Branch 1 of 2, black, advantage 0.5",
-        "Branch 2 of 2, white, advantage -0.5",
-    ]
-    assert page.locator(".episode .message:visible").all_inner_texts() == [
-        "assistant\nbishop",
-        "result\n1-0",
-    ]
-    page.fill("#words", "knight")
-    page.locator(".branch > summary").first.click()
-    assert "knight" in page.locator(".episode").inner_text()

@@ -13,11 +13,19 @@ import plotly.offline
 
 from grpohub.api.errors import UsageError
 from grpohub.report import curves
-from grpohub.report.episodes import EpisodeSample, embedded
+from grpohub.report.episodes import RunEpisodes, choose_episodes
 from grpohub.report.loading import Family, Run, load_families
+from grpohub.report.summary import summarise
+from grpohub.report.transcripts import Transcripts, embedded
 from grpohub.runs import disk
 
 OPENING = "<!doctype html>\n<!-- grpohub report -->"
+# A page of one file cannot import modules, so these are joined into one script, in this order.
+SCRIPTS = (
+    *("elements.js", "charts.js", "search.js", "filters.js", "episodes.js", "dialog.js"),
+    *("groups.js", "held_out.js", "pictures.js", "main.js"),
+)
+STYLES = ("page.css", "episodes.css", "held_out.css", "narrow.css")
 
 
 @dataclass(frozen=True)
@@ -49,32 +57,50 @@ def write_report(paths: Sequence[Path], out: Path, preface: Preface | None = Non
 
 def _page(families: Sequence[Family], preface: Preface | None) -> str:
     runs = [run for family in families for run in family.runs]
-    sections, left_out = curves.sections(families)
-    (sample := EpisodeSample()).add(runs)
+    sections, curves_left_out = curves.sections(families)
+    transcripts = Transcripts()
+    chosen = choose_episodes(runs, transcripts)
     data = {
-        "runs": [run.name for run in runs],
+        "runs": [_run_data(run, episodes) for run, episodes in zip(runs, chosen, strict=True)],
         "families": [family.name for family in families],
         "sections": sections,
-        "episodes": sample.episodes,
-        "strings": list(sample.strings),
+        "strings": list(transcripts.strings),
     }
-    scripts = [plotly.offline.get_plotlyjs(), _resource("charts.js") + _resource("episodes.js")]
+    episodes_left_out = [
+        f"{run.name}: {selection.left_out}"
+        for run, episodes in zip(runs, chosen, strict=True)
+        for selection in (episodes.training, episodes.held_out)
+        if selection.left_out
+    ]
+    scripts = [plotly.offline.get_plotlyjs(), "\n".join(map(_resource, SCRIPTS))]
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     rows = [(key, [_setting(family, key) for family in families]) for key in keys]
-    return OPENING + jinja2.Template(_resource("page.html"), autoescape=True).render(
+    template = jinja2.Template(
+        _resource("page.html"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    return OPENING + template.render(
         title=", ".join(family.name for family in families),
         preface=preface,
         families=families,
-        summaries=[(n, _summary(run)) for n, family in enumerate(families) for run in family.runs],
+        summaries=[(n, summarise(run)) for n, family in enumerate(families) for run in family.runs],
         different=[row for row in rows if len(set(row[1])) > 1],
         same=[(key, values[0]) for key, values in rows if len(set(values)) == 1],
-        left_out=left_out + sample.left_out,
-        style=_resource("page.css"),
+        left_out=[*curves_left_out, *episodes_left_out, *transcripts.left_out()],
+        style="\n".join(map(_resource, STYLES)),
         data=embedded(data),
         scripts=scripts,
         allowed=" ".join(f"'sha256-{digest}'" for digest in hashes),
     )
+
+
+def _run_data(run: Run, episodes: RunEpisodes) -> dict[str, Any]:
+    return {
+        "name": run.name,
+        "was_evaluated": any("eval/reward" in row for row in run.rows),
+        "training": vars(episodes.training),
+        "held_out": vars(episodes.held_out),
+    }
 
 
 def _setting(family: Family, key: str) -> str:
@@ -82,27 +108,5 @@ def _setting(family: Family, key: str) -> str:
     return ", ".join(dict.fromkeys(values))
 
 
-def _summary(run: Run) -> dict[str, Any]:
-    def numbers(key: str) -> list[float]:
-        return [row[key] for row in run.rows if isinstance(row.get(key), int | float)]
-
-    labels = (key.split(".")[1] for key in run.settings if key.startswith("envs."))
-    return {
-        "name": run.name,
-        "command": run.about.command,
-        "envs": ", ".join(dict.fromkeys(labels)) or _tail(run.settings.get("environment", "")),
-        "model": _tail(run.settings.get("model", "")),
-        "done": max(numbers("step"), default=0),
-        "steps": run.settings.get("steps"),
-        "scores": numbers("eval/reward"),
-        "minutes": sum(numbers("time/step")) / 60,
-    }
-
-
-def _tail(name: Any) -> str:
-    path = Path(str(name))
-    return "/".join(path.parts[-3:]) if path.is_absolute() else str(name)
-
-
 def _resource(name: str) -> str:
-    return resources.files("grpohub.report").joinpath(name).read_text(encoding="utf-8")
+    return resources.files("grpohub.report").joinpath("web", name).read_text(encoding="utf-8")

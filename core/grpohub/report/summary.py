@@ -1,0 +1,81 @@
+"""A run's row in the table at the top of a report."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from grpohub.report.loading import Run
+
+
+class Score(NamedTuple):
+    """The held-out reward at one step."""
+
+    step: int
+    reward: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    command: str
+    envs: str
+    model: str
+    progress: str
+    minutes: float
+    scores: list[Score]
+
+    @property
+    def best(self) -> Score:
+        """The earliest of the highest scores, as the trainer chooses it."""
+        return max(self.scores, key=lambda score: score.reward)
+
+    @property
+    def warning(self) -> str:
+        """A sentence for a run in which no evaluation beat the model that it started with."""
+        if len(self.scores) < 2 or self.best.step != 0:
+            return ""
+        if self.scores[-1].reward < self.best.reward:
+            return "This run only got worse: its best held-out reward is that of step 0."
+        return "This run did not improve: no evaluation beat that of step 0."
+
+
+def summarise(run: Run) -> Summary:
+    labels = (key.split(".")[1] for key in run.settings if key.startswith("envs."))
+    scores = [Score(step, reward) for step, reward in _values(run, "eval/reward").items()]
+    return Summary(
+        name=run.name,
+        command=run.about.command,
+        envs=", ".join(dict.fromkeys(labels)) or _tail(run.settings.get("environment", "")),
+        model=_tail(run.settings.get("model", "")),
+        progress=_progress(run, scores),
+        minutes=sum(_values(run, "time/step").values()) / 60,
+        scores=scores,
+    )
+
+
+def _progress(run: Run, scores: list[Score]) -> str:
+    done = max((row["step"] for row in run.rows), default=0)
+    planned = run.settings.get("steps")
+    if not isinstance(planned, int) or done >= planned:
+        return f"{done:,}"
+    patience = run.settings.get("eval.patience")
+    rewards = [score.reward for score in scores]
+    since_best = len(rewards) - 1 - rewards.index(max(rewards)) if rewards else 0
+    is_out_of_patience = isinstance(patience, int) and since_best >= patience
+    state = "ended by eval.patience" if is_out_of_patience else "unfinished"
+    return f"{done:,} of {planned:,}, {state}"
+
+
+def _values(run: Run, key: str) -> dict[int, float]:
+    """A metric by step, where it is a finite number."""
+    return {
+        row["step"]: row[key]
+        for row in run.rows
+        if isinstance(row.get(key), int | float) and math.isfinite(row[key])
+    }
+
+
+def _tail(name: Any) -> str:
+    path = Path(str(name))
+    return "/".join(path.parts[-3:]) if path.is_absolute() else str(name)

@@ -1,0 +1,126 @@
+// The curves, and the legend that hides a run.
+
+const COLOURS = "#2563eb #ea580c #16a34a #9333ea #db2777 #0891b2 #a16207 #475569".split(" ");
+const PHASE_COLOURS = ["#64748b", "#f59e0b", "#14b8a6", "#cbd5e1"];
+const FOLDED_SECTIONS = ["Evaluation", "Everything else"];
+// With a finger, a drag on a chart has to scroll the page, so only a mouse zooms.
+const touchScreen = matchMedia("(any-pointer: coarse), (max-width: 700px)");
+
+const hiddenFamilies = new Set();
+const chartOfPlot = new Map();
+
+const colourOf = (family) => COLOURS[family % COLOURS.length];
+
+// Plotly reads a little HTML in labels.
+function plotlyLabel(family) {
+  const name = data.families[family];
+  return name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll("%{", "% {");
+}
+
+function lineTraces({ family, x, y, low, high }) {
+  const color = colourOf(family);
+  const dash = family < COLOURS.length ? "solid" : "dot";
+  const mode = x.length < 16 ? "lines+markers" : "lines";
+  const line = { x, y, mode, line: { color, width: 1.8, dash }, name: plotlyLabel(family) };
+  if (!low) return [line];
+  const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
+  const band = { ...edge, y: high, fill: "tonexty", fillcolor: color + "2b" };
+  return [{ ...edge, y: low }, band, line];
+}
+
+// One run's phases are stacked over its steps. Several runs get a bar each, of their means.
+function stackTraces(keys, series) {
+  return keys.map((key, index) => {
+    const ofKey = series.filter((entry) => entry.key === key);
+    const color = PHASE_COLOURS[index];
+    const name = key.split("/").pop();
+    if (data.families.length === 1) {
+      const { x, y } = ofKey[0];
+      return { x, y, name, stackgroup: "all", line: { width: 0, color }, fillcolor: color };
+    }
+    const x = ofKey.map((entry) => mean(entry.y));
+    const y = ofKey.map((entry) => plotlyLabel(entry.family));
+    return { type: "bar", orientation: "h", x, y, name, marker: { color } };
+  });
+}
+
+function chartLayout(chart, series) {
+  const hasBars = chart.stacked && data.families.length > 1;
+  const axis = {
+    gridcolor: "#eef0f4",
+    zerolinecolor: "#dde1e8",
+    automargin: true,
+    exponentformat: "e",
+    fixedrange: touchScreen.matches,
+  };
+  const steps = series.flatMap((entry) => entry.x);
+  // Left to itself, Plotly puts ticks between the steps of a short run.
+  const needsWholeTicks = !hasBars && steps.every((step) => Math.abs(step - steps[0]) < 6);
+  return {
+    margin: { l: 40, r: 12, t: chart.stacked ? 26 : 10, b: 26 },
+    font: { family: "system-ui, sans-serif", size: 11, color: "#647084" },
+    xaxis: { ...axis, ...(needsWholeTicks && { dtick: 1 }) },
+    yaxis: { ...axis, hoverformat: ".4g", ...(hasBars && { type: "category" }) },
+    dragmode: touchScreen.matches ? false : "zoom",
+    hovermode: hasBars ? "y unified" : "x unified",
+    barmode: "stack",
+    showlegend: chart.stacked,
+    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
+  };
+}
+
+function drawChart(plot) {
+  const chart = chartOfPlot.get(plot);
+  const series = chart.series.filter((entry) => !hiddenFamilies.has(entry.family));
+  const traces = chart.stacked ? stackTraces(chart.keys, series) : series.flatMap(lineTraces);
+  const options = { displayModeBar: false, responsive: true };
+  Plotly.react(plot, traces, chartLayout(chart, series), options);
+}
+
+// A chart is drawn when it comes near the window, so that a report with hundreds opens at once.
+const plotObserver = new IntersectionObserver(
+  (entries) => {
+    for (const { target } of entries.filter((entry) => entry.isIntersecting)) {
+      plotObserver.unobserve(target);
+      drawChart(target);
+    }
+  },
+  { rootMargin: "400px" },
+);
+
+function redrawCharts() {
+  for (const plot of chartOfPlot.keys()) plotObserver.observe(plot);
+}
+
+function chartCard(chart) {
+  const plot = make("div", "plot");
+  chartOfPlot.set(plot, chart);
+  const caption = make("figcaption", "", chart.title);
+  caption.title = `${chart.keys.join(", ")}, by step`;
+  return make("figure", "card", caption, plot);
+}
+
+function toggleFamily(entry) {
+  const family = Number(entry.dataset.family);
+  const wasHidden = hiddenFamilies.delete(family);
+  if (!wasHidden) hiddenFamilies.add(family);
+  entry.setAttribute("aria-pressed", wasHidden);
+  redrawCharts();
+}
+
+function setUpCharts() {
+  for (const section of data.sections) {
+    const grid = make("div", "charts", section.charts.map(chartCard));
+    const details = make("details", "", make("summary", "", section.title), grid);
+    details.open = !FOLDED_SECTIONS.includes(section.title);
+    byId("curves").append(details);
+  }
+  for (const swatch of document.querySelectorAll(".swatch")) {
+    swatch.style.background = colourOf(swatch.dataset.family);
+  }
+  for (const entry of document.querySelectorAll("#legend button")) {
+    entry.addEventListener("click", () => toggleFamily(entry));
+  }
+  touchScreen.addEventListener("change", redrawCharts);
+  redrawCharts();
+}

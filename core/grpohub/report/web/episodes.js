@@ -1,0 +1,152 @@
+// One episode: its reward, how it ended, and its conversation.
+
+const STOP_LABELS = { max_turns: "out of turns", max_context: "out of context" };
+
+const picturesOf = (episode) => episode.attachments.filter(([, kind]) => kind === "picture");
+const otherAttachmentsOf = (episode) =>
+  episode.attachments.filter(([, kind]) => kind !== "picture");
+const textsOf = (messages) => messages.flatMap(([role, number]) => [role, data.strings[number]]);
+const rewardLabel = ({ reward }) => (isNumber(reward) ? `reward ${figure(reward)}` : "unscored");
+
+// An environment ends normally on a reply that ran into the token limit, so `stop` does not say it.
+function endingsOf(episode) {
+  const stop = STOP_LABELS[episode.stop] ?? String(episode.stop);
+  if (!episode.cut_off) return [stop];
+  return episode.stop === "terminated" ? ["cut off"] : ["cut off", stop];
+}
+
+function outcomesOf(episode) {
+  return isNumber(episode.reward) ? endingsOf(episode) : [...endingsOf(episode), "unscored"];
+}
+
+// Everything that a reader can see of an episode, so that any word on the page can be found.
+function searchableTexts(episode) {
+  episode.texts ??= [
+    ...[episode.env, episode.task_id, episode.error ?? ""].map(String),
+    rewardLabel(episode),
+    advantageLabel(episode),
+    ...endingsOf(episode),
+    ...figuresOf(episode),
+    ...otherAttachmentsOf(episode).map(attachmentLabel),
+    ...episode.branches.flatMap(([role, messages]) => [role, ...textsOf(messages)]),
+  ];
+  return episode.texts;
+}
+
+function advantageLabel({ advantage }) {
+  return isNumber(advantage) ? `advantage ${signed(advantage)}` : "";
+}
+
+function attachmentLabel([name, kind, number]) {
+  return `${name}: ${data.strings[number]}${kind === "text" ? "" : " (not shown)"}`;
+}
+
+function figuresOf(episode) {
+  const entries = (values) => Object.entries(values ?? {});
+  const pairs = [...entries(episode.rewards), ...entries(episode.metrics)];
+  const figures = pairs.map(([name, value]) => `${name} ${figure(value)}`);
+  for (const [role, value] of entries(episode.role_rewards)) {
+    figures.push(`${role} gets ${signed(value)}`);
+  }
+  if (episode.turn_advantages) {
+    figures.push(`advantage by turn ${episode.turn_advantages.map(signed).join(", ")}`);
+  }
+  if (episode.tokens) figures.push(counted(episode.tokens, "token"));
+  return figures;
+}
+
+function image([name, , number]) {
+  const element = make("img");
+  element.src = "data:image/png;base64," + data.strings[number];
+  element.alt = name;
+  return element;
+}
+
+function messageBlock([role, number], search) {
+  const text = make("pre", "", search.marked(data.strings[number]));
+  const element = make("div", "message", make("small", "", role), text);
+  element.dataset.role = role;
+  return element;
+}
+
+// The messages that every branch of these episodes starts with, before the model's first reply.
+function sharedPrompt(episodes) {
+  const branches = episodes.flatMap((episode) => episode.branches.map(([, messages]) => messages));
+  const isShared = ([role, number], index) =>
+    ["system", "user"].includes(role) &&
+    branches.every((branch) => branch[index]?.[0] === role && branch[index][1] === number);
+  const end = branches[0].findIndex((message, index) => !isShared(message, index));
+  return end < 0 ? branches[0] : branches[0].slice(0, end);
+}
+
+function branchTitle(episode, index) {
+  const [role] = episode.branches[index];
+  const parts = [`Branch ${index + 1} of ${episode.branches.length}`];
+  if (role) parts.push(role);
+  const advantage = episode.role_advantages?.[role];
+  if (role && isNumber(advantage)) parts.push(`advantage ${figure(advantage)}`);
+  return parts.join(", ");
+}
+
+// `skip` messages of each branch are shown elsewhere. Of an agent's branches, the last one is
+// open, and those in which the search found something.
+function conversation(episode, search, { skip = 0, openAll = false }) {
+  const blocks = (messages) => messages.map((message) => messageBlock(message, search));
+  const branches = episode.branches.map(([, messages]) => messages.slice(skip));
+  const isPlain = branches.length === 1 && !episode.branches[0][0];
+  if (isPlain) return make("div", "conversation", blocks(branches[0]));
+  const folds = branches.map((messages, index) => {
+    const title = make("summary", "", branchTitle(episode, index));
+    const fold = make("details", "branch", title, blocks(messages));
+    fold.open = openAll || index === branches.length - 1 || search.findsAnyIn(textsOf(messages));
+    return fold;
+  });
+  return make("div", "conversation", folds);
+}
+
+function scoreLine(episode) {
+  const reward = make("b", "reward", rewardLabel(episode));
+  const advantage = make("span", direction(episode.advantage), advantageLabel(episode));
+  return make("span", "", reward, " ", advantage);
+}
+
+// Everything about an episode but its score and its conversation.
+function episodeFacts(episode, search) {
+  const endings = endingsOf(episode).map((ending) => {
+    return make("span", ending === "terminated" ? "ending" : "ending unusual", ending);
+  });
+  const line = (className, text) => make("div", className, search.marked(text));
+  return make(
+    "div",
+    "facts",
+    picturesOf(episode).map(image),
+    make("div", "quiet", endings, search.marked(figuresOf(episode).join(" · "))),
+    episode.error ? line("error", String(episode.error)) : [],
+    otherAttachmentsOf(episode).map((entry) => line("quiet attachment", attachmentLabel(entry))),
+  );
+}
+
+// One of the `episodes` that are shown side by side, below the `skip` messages that they share.
+// One that the filters reject keeps its place and its score, which the others are compared with.
+function episodeCard(episode, episodes, skip, filter) {
+  const open = button("link open", "Open", () => openDialog(episodes, episode, filter.search));
+  open.title = "Open the whole conversation at full width";
+  const head = make("div", "head", scoreLine(episode), open);
+  if (!filter.matches(episode)) {
+    return make("article", "filtered", head, make("div", "quiet", "Hidden by the filters"));
+  }
+  const card = make("article", "episode", head, episodeFacts(episode, filter.search));
+  card.append(conversation(episode, filter.search, { skip }));
+  card.dataset.advantage = direction(episode.advantage);
+  return card;
+}
+
+function taskLabel({ env, task_id }, search) {
+  return make("span", "quiet", search.marked(`${env} · ${task_id}`));
+}
+
+// The best episode comes first, and unscored ones come last.
+function ranked(episodes) {
+  const rewardOf = (episode) => episode.reward ?? -Number.MAX_VALUE;
+  return [...episodes].sort((a, b) => rewardOf(b) - rewardOf(a));
+}

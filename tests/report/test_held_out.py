@@ -1,0 +1,62 @@
+"""Held-out tasks, followed through a run."""
+
+import grpohub as gh
+from letters import Letters
+from report.run_folders import HOSTILE, write_evaluations
+
+
+def task_names(page):
+    return [text.removeprefix("env · ") for text in page.locator(".name .quiet").all_inner_texts()]
+
+
+def test_each_task_shows_its_reward_and_its_episodes_at_each_evaluation(report):
+    write_evaluations(
+        {
+            0: {"same": [1], "gain": [0, 0.5], "loss": [1], HOSTILE: [None]},
+            10: {"same": [0], "gain": [0.5, None], "loss": [1], HOSTILE: [0]},
+            20: {"same": [1], "gain": [0.5, 1], "loss": [0], HOSTILE: [0.5], "new": [0.25]},
+        }
+    )
+    page = report("run")
+    assert page.inner_text(".changes") == (
+        "5 tasks, from step 0 to step 20: 1 better, 1 worse, 1 the same, "
+        "2 without a score at both steps."
+    )
+    assert task_names(page) == ["loss", "gain", "same", HOSTILE, "new"]
+    cells = "cells => cells.map(cell => cell.lastChild.textContent)"
+    assert [task.locator(".cell").evaluate_all(cells) for task in page.locator(".task").all()] == [
+        ["1", "1", "0", "-1"],
+        ["0.25", "0.5", "0.75", "+0.5"],
+        ["1", "0", "1", "0"],
+        ["unscored", "0", "0.5", "none"],
+        ["not run", "not run", "0.25", "none"],
+    ]
+    same = page.locator(".task").nth(2)
+    same.locator("summary").click()
+    same.locator(".open").first.click()
+    page.click("#next")
+    assert page.inner_text("#dialog-title") == "Step 10 env · same"
+    page.click("#close")
+    texts = same.locator("pre").all_inner_texts()
+    assert texts == ["Question same?", "same at 0", "same at 10", "same at 20"]
+
+    page.select_option("#order", "better")
+    assert task_names(page)[:3] == ["gain", "same", "loss"]
+    page.fill("#last-step", "10")
+    assert "from step 0 to step 10: 1 better, 1 worse, 1 the same" in page.inner_text(".changes")
+    assert task_names(page)[:3] == ["gain", "loss", "same"]
+    page.fill("#words", '"loss at 10"')
+    assert task_names(page) == ["loss"]
+    assert (page.locator(".episode").count(), page.locator(".filtered").count()) == (1, 1)
+
+
+def test_a_trained_runs_task_rewards_add_up_to_its_held_out_reward(report, llama):
+    settings = {"device": "cpu", "batch.prompts": 1, "batch.group_size": 2, "eval.every": 1}
+    result = gh.train(Letters, model=llama, steps=1, settings=settings, quiet=True)
+    page = report(result.path)
+    for step, evaluation in enumerate((result.before, result.after)):
+        cells = page.locator(".cell", has_text=f"step {step}").all_inner_texts()
+        rewards = [float(cell.split()[-1]) for cell in cells]
+        assert len(rewards) == evaluation.tasks
+        assert abs(sum(rewards) / len(rewards) - evaluation.reward) < 0.001
+    assert result.before.reward > 0
