@@ -57,7 +57,6 @@ def test_a_conversation_opens_whole_at_full_width_and_leads_to_its_neighbours(re
     texts = page.locator("dialog pre")
     assert texts.all_inner_texts() == ["Question 1?", long]
     assert texts.last.bounding_box()["width"] > 0.85 * page.viewport_size["width"]
-    page.keyboard.press("End")
     assert texts.last.evaluate("text => text.scrollHeight <= text.clientHeight")
     page.click("#next")
     assert (texts.last.inner_text(), page.is_disabled("#next")) == ("short", True)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from report.run_folders import reply, write_group, write_run
+from report.run_folders import new_run, reply, write_group, write_run
 
 
 def replies(page):
@@ -116,3 +116,16 @@ def test_filters_narrow_a_mix_and_a_range_of_steps_filters_the_pictures_too(repo
     assert "the judge failed: </script>" in page.inner_text(".episode .error")
     page.fill("#least", "0")
     assert shown() == (0, 0)
+
+
+def test_a_reader_of_the_training_groups_stays_with_them_when_a_filter_changes(report):
+    groups = [("env", [reply("text", task / 20, str(task))]) for task in range(20)]
+    with new_run() as folder:
+        folder.add_evaluation(1, groups)
+        folder.add_episodes(1, groups, [[{"": 0}]] * 20)
+    page = report("run")
+    page.locator(".group").nth(8).scroll_into_view_if_needed()
+    page.fill("#least", "0.7")
+    bar = page.locator("#filters").bounding_box()
+    gap = page.locator("#episodes h2").bounding_box()["y"] - bar["y"] - bar["height"]
+    assert 0 <= gap < 50

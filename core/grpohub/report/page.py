@@ -67,7 +67,7 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
         "strings": list(transcripts.strings),
     }
     episodes_left_out = [
-        f"{run.name}: {selection.left_out}"
+        f"{run.name}: {selection.left_out} The run's folder has them all."
         for run, episodes in zip(runs, chosen, strict=True)
         for selection in (episodes.training, episodes.held_out)
         if selection.left_out

@@ -51,6 +51,7 @@ function chartLayout(chart, series) {
     zerolinecolor: "#dde1e8",
     automargin: true,
     exponentformat: "e",
+    visible: series.length > 0,
     fixedrange: touchScreen.matches,
   };
   const steps = series.flatMap((entry) => entry.x);

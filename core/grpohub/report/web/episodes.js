@@ -115,12 +115,15 @@ function episodeFacts(episode, search) {
   const endings = endingsOf(episode).map((ending) => {
     return make("span", ending === "terminated" ? "ending" : "ending unusual", ending);
   });
+  const figures = figuresOf(episode).flatMap((text) => {
+    return [" ", make("span", "figure", search.marked(text))];
+  });
   const line = (className, text) => make("div", className, search.marked(text));
   return make(
     "div",
     "facts",
     picturesOf(episode).map(image),
-    make("div", "quiet", endings, search.marked(figuresOf(episode).join(" · "))),
+    make("div", "quiet", endings, figures),
     episode.error ? line("error", String(episode.error)) : [],
     otherAttachmentsOf(episode).map((entry) => line("quiet attachment", attachmentLabel(entry))),
   );

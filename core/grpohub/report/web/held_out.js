@@ -1,7 +1,7 @@
 // The held-out tasks: each task's reward at each evaluation, and the episodes behind it.
 
 const TASKS_IN_A_PAGE = 8;
-const SCORES_IN_A_ROW = 6;
+const SCORES_IN_A_ROW = 7;
 const EVALUATIONS_IN_A_TASK = 12;
 
 // Each order is a key that is lowest for the first task, or null for a task that goes last.
@@ -103,8 +103,11 @@ function taskRow(task, steps, filter, isOpen) {
   const row = make("details", "task card", make("summary", "", name, scoreCells(task, steps)));
   const addBody = () => row.append(taskBody(task, steps, filter));
   // The episodes are laid out only for a task that is opened.
-  if (isOpen) addBody();
-  else row.addEventListener("toggle", addBody, { once: true });
+  if (isOpen) {
+    addBody();
+  } else {
+    row.addEventListener("toggle", addBody, { once: true });
+  }
   row.open = isOpen;
   return row;
 }

@@ -1,5 +1,7 @@
 // Starts the page, and shows the episodes anew whenever a filter changes.
 
+const READING_MARGIN = 40;
+
 function showEpisodes() {
   const filter = new Filter();
   const { run } = filter;
@@ -20,10 +22,21 @@ function showEpisodes() {
   byId("clear").hidden = !filter.isSet;
 }
 
+// The section that the reader is in, if the filter bar is stuck to the top of the window.
+function sectionBehindFilters() {
+  const edge = byId("filters").getBoundingClientRect().bottom + READING_MARGIN;
+  const sections = [...document.querySelectorAll("#explorer > section:not([hidden])")];
+  const isStuck = byId("filters").offsetTop > byId("explorer").offsetTop + READING_MARGIN;
+  return isStuck ? sections.find((each) => each.getBoundingClientRect().bottom > edge) : null;
+}
+
 function onFilterChange(event) {
   if (event.target.id === "run") offerChoices();
   saveFilters();
+  const section = sectionBehindFilters();
   showEpisodes();
+  // The sections above it have changed their height, which would carry the reader elsewhere.
+  section?.scrollIntoView();
 }
 
 function restoreEpisodes() {

@@ -1,6 +1,7 @@
 // Searching episodes for text, and marking what was found.
 
 const MAX_MARKS_IN_A_TEXT = 200;
+const LONG_TEXT = 500;
 
 // An episode has to hold every word, in any case and order. Words in quotes are one phrase.
 class Search {
@@ -9,9 +10,9 @@ class Search {
     const straight = query.replace(/[“”]/g, '"');
     const found = [...straight.matchAll(/"([^"]+)"|\S+/g)];
     // A quote at the start of a word opens a phrase that is still being typed.
-    const terms = found.map(([word, phrase]) => (phrase ?? word.replace(/^"/, "")).trim());
-    const sources = terms.filter(Boolean).map(Search.patternSource);
-    this.patterns = sources.map((source) => new RegExp(source, "i"));
+    const words = found.map(([word, phrase]) => (phrase ?? word.replace(/^"/, "")).trim());
+    const sources = words.filter(Boolean).map(Search.patternSource);
+    this.terms = sources.map((source) => Search.finder(new RegExp(source, "i")));
     this.anyTerm = new RegExp(sources.join("|"), "gi");
   }
 
@@ -20,16 +21,26 @@ class Search {
     return term.replace(/[.*+?^${}()|[\]\\]/g, "\\$&").replace(/\s+/g, "\\s+");
   }
 
+  // Thousands of episodes can share one long prompt, which is searched only once.
+  static finder(pattern) {
+    const answers = new Map();
+    return (text) => {
+      if (text.length < LONG_TEXT) return pattern.test(text);
+      if (!answers.has(text)) answers.set(text, pattern.test(text));
+      return answers.get(text);
+    };
+  }
+
   get isEmpty() {
-    return this.patterns.length === 0;
+    return this.terms.length === 0;
   }
 
   findsAllIn(texts) {
-    return this.patterns.every((pattern) => texts.some((text) => pattern.test(text)));
+    return this.terms.every((isIn) => texts.some(isIn));
   }
 
   findsAnyIn(texts) {
-    return this.patterns.some((pattern) => texts.some((text) => pattern.test(text)));
+    return this.terms.some((isIn) => texts.some(isIn));
   }
 
   // The text as a list of strings and <mark> elements.
