@@ -72,12 +72,18 @@ def test_an_agents_branches_are_shown_with_their_roles_and_can_be_searched(repor
         for move in ("knight", "bishop")
     ]
     game = {"conversations": branches, "roles": ["black", "white"], "reply": "1-0", "reward": 0}
+    summarised = [branches[0], reply("done", task="summary").messages]
+    agent = gh.Episode(
+        gh.Task("2", "?"), summarised[-1], "done", conversations=summarised, roles=["", ""]
+    )
+    with new_run("summarising") as folder:
+        folder.add_episodes(1, [("research", [agent])], [[{}]])
     with new_run() as folder:
         folder.add_metrics({"step": 1, "reward/mean": 0})
         group = [gh.Episode(gh.Task("1", "?"), branches[-1], role_rewards={"black": 1}, **game)]
         folder.add_episodes(1, [("game", group)], [[{"black": 0.5, "white": -0.5}]])
         folder.add_evaluation(1, [("game", group)])
-    page = report("run")
+    page = report("run", "summarising")
     assert page.locator(".group .branch > summary").all_inner_texts() == [
         "Branch 1 of 2, black, advantage 0.5",
         "Branch 2 of 2, white, advantage -0.5",
@@ -94,3 +100,8 @@ def test_an_agents_branches_are_shown_with_their_roles_and_can_be_searched(repor
     page.click("#close")
     page.fill("#words", "knight")
     assert "assistant\nknight" in visible.all_inner_texts()
+
+    page.click("#clear")
+    page.select_option("#run", "summarising")
+    assert page.inner_text(".group .preview") == "Move."
+    assert visible.all_inner_texts() == ["user\nQuestion summary?", "assistant\ndone"]

@@ -1,5 +1,8 @@
 """Held-out tasks, followed through a run."""
 
+import json
+from pathlib import Path
+
 import grpohub as gh
 from letters import Letters
 from report.run_folders import HOSTILE, write_evaluations
@@ -48,6 +51,24 @@ def test_each_task_shows_its_reward_and_its_episodes_at_each_evaluation(report):
     page.fill("#words", '"loss at 10"')
     assert task_names(page) == ["loss"]
     assert (page.locator(".episode").count(), page.locator(".filtered").count()) == (1, 1)
+
+
+def test_scores_are_not_compared_across_a_resume_that_changed_the_reward(report):
+    rewards = {0: {"a": [0.6]}, 10: {"a": [0.8]}, 20: {"a": [0.42]}, 30: {"a": [0.45]}}
+    write_evaluations(rewards)
+    write_evaluations(rewards, "unchanged", settings="seed = 1\n")
+    settings = {"rewards.score.weight": {"old": 1.0, "new": 0.5}}
+    change = {"step": 10, "settings": settings, "alters_score": True}
+    Path("run/changes.jsonl").write_text(json.dumps(change) + "\n")
+    page = report("run", "unchanged")
+    changed, unchanged = page.locator(".score").all_inner_texts()
+    assert changed == "0.420 → 0.450\nFrom step 20 on. Earlier evaluations had other settings."
+    assert unchanged.startswith("0.600 → 0.450")
+    assert "After step 10: rewards.score.weight 1.0 → 0.5." in page.inner_text("#runs")
+    assert page.locator("#legend button").all_inner_texts() == ["run", "unchanged"]
+    assert "changed after step 10" in page.inner_text("#held-out .note")
+    page.fill("#first-step", "20")
+    assert page.locator("#held-out .note").count() == 0
 
 
 def test_a_trained_runs_task_rewards_add_up_to_its_held_out_reward(report, llama):

@@ -120,5 +120,7 @@ def test_mistakes_get_one_message_and_nothing_is_overwritten(cli):
     Path("run/eval").mkdir()
     Path("run/eval/step-000002.jsonl").write_text('{"group": 0}\n')
     assert "eval/step-000002.jsonl is damaged" in cli("report", "run").err
+    Path("run/changes.jsonl").write_text('{"step": 2}\n')
+    assert "changes.jsonl is damaged" in cli("report", "run").err
     Path("run/metrics.jsonl").write_text('{"step": 1}\nnonsense\n')
     assert "metrics.jsonl is damaged at line 2" in cli("report", "run").err

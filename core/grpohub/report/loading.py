@@ -7,10 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from grpohub.api.errors import UsageError
-from grpohub.runs.reading import About, read_about, read_metrics
+from grpohub.runs.reading import About, read_about, read_metrics, read_rows
 from grpohub.settings.layers import Layer, flatten, read_file
 
 MAX_RUNS = 100
+
+
+@dataclass(frozen=True)
+class Resume:
+    """A resume that changed settings."""
+
+    step: int
+    """The last step that had the old settings."""
+    settings: dict[str, tuple[Any, Any]]
+    """The old and the new value, by dotted key."""
+    alters_score: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +32,12 @@ class Run:
     settings: Layer
     """The run's settings, by dotted key."""
     rows: list[dict[str, Any]]
+    resumes: list[Resume]
+
+    @property
+    def score_changes(self) -> list[int]:
+        """The steps after which the same weights may get another held-out reward."""
+        return [resume.step for resume in self.resumes if resume.alters_score]
 
 
 @dataclass(frozen=True)
@@ -49,7 +66,8 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
     for place, path in places.items():
         about = read_about(path)
         settings = flatten(read_file(path / "config.toml"))
-        run = Run(place.relative_to(root).as_posix(), path, about, settings, read_metrics(path))
+        name = place.relative_to(root).as_posix()
+        run = Run(name, path, about, settings, read_metrics(path), _read_resumes(path))
         title = path.parent.name if by_folder else ""
         matching = (
             f for f in families if (f.title == title if by_folder else _is_other_seed(run, f))
@@ -61,8 +79,21 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
     return families
 
 
+def _read_resumes(run: Path) -> list[Resume]:
+    path = run / "changes.jsonl"
+    resumes = []
+    for row in read_rows(path, "step") if path.exists() else ():
+        try:
+            values = {key: (pair["old"], pair["new"]) for key, pair in row["settings"].items()}
+            resumes.append(Resume(row["step"], values, row["alters_score"]))
+        except (LookupError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path} is damaged: {error!r}.") from error
+    return resumes
+
+
 def _is_other_seed(run: Run, family: Family) -> bool:
     first = family.runs[0]
     same = {**run.settings, "seed": None} == {**first.settings, "seed": None}
     new = all(other.settings.get("seed") != run.settings.get("seed") for other in family.runs)
-    return same and new and run.about.command == first.about.command
+    same_history = run.about.command == first.about.command and run.resumes == first.resumes
+    return same and new and same_history

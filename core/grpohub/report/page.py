@@ -98,6 +98,7 @@ def _run_data(run: Run, episodes: RunEpisodes) -> dict[str, Any]:
     return {
         "name": run.name,
         "was_evaluated": any("eval/reward" in row for row in run.rows),
+        "score_changes": run.score_changes,
         "training": vars(episodes.training),
         "held_out": vars(episodes.held_out),
     }

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpohub.report.loading import Run
+from grpohub.report.loading import Resume, Run
 
 
 class Score(NamedTuple):
@@ -24,6 +24,9 @@ class Summary:
     progress: str
     minutes: float
     scores: list[Score]
+    """The last held-out reward, and the earlier ones that were measured in the same way."""
+    has_earlier_scores: bool
+    resumes: list[str]
 
     @property
     def best(self) -> Score:
@@ -42,7 +45,10 @@ class Summary:
 
 def summarise(run: Run) -> Summary:
     labels = (key.split(".")[1] for key in run.settings if key.startswith("envs."))
-    scores = [Score(step, reward) for step, reward in _values(run, "eval/reward").items()]
+    rewards = _values(run, "eval/reward")
+    last = max(rewards, default=0)
+    changed = max((step for step in run.score_changes if step < last), default=-1)
+    scores = [Score(step, reward) for step, reward in rewards.items() if step > changed]
     return Summary(
         name=run.name,
         command=run.about.command,
@@ -51,7 +57,17 @@ def summarise(run: Run) -> Summary:
         progress=_progress(run, scores),
         minutes=sum(_values(run, "time/step").values()) / 60,
         scores=scores,
+        has_earlier_scores=len(scores) < len(rewards),
+        resumes=[_describe(resume) for resume in run.resumes],
     )
+
+
+def _describe(resume: Resume) -> str:
+    def text(value: Any) -> str:
+        return "not set" if value is None else str(value)[:80]
+
+    changes = (f"{key} {text(old)} → {text(new)}" for key, (old, new) in resume.settings.items())
+    return f"After step {resume.step}: {', '.join(changes)}."
 
 
 def _progress(run: Run, scores: list[Score]) -> str:

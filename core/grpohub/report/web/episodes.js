@@ -1,5 +1,6 @@
 // One episode: its reward, how it ended, and its conversation.
 
+const PREVIEW_CHARACTERS = 300;
 const STOP_LABELS = { max_turns: "out of turns", max_context: "out of context" };
 
 const picturesOf = (episode) => episode.attachments.filter(([, kind]) => kind === "picture");
@@ -142,6 +143,12 @@ function episodeCard(episode, episodes, skip, filter) {
   card.append(conversation(episode, filter.search, { skip }));
   card.dataset.advantage = direction(episode.advantage);
   return card;
+}
+
+function promptPreview(episode) {
+  const [, messages] = episode.branches[0];
+  const question = messages.find(([role]) => role === "user");
+  return question ? data.strings[question[1]].slice(0, PREVIEW_CHARACTERS) : "";
 }
 
 function taskLabel({ env, task_id }, search) {

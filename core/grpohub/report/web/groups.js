@@ -11,15 +11,15 @@ function groupCard(group, filter) {
   const hidden = members.filter((episode) => !filter.matches(episode)).length;
   if (hidden) figures.push(`${hidden} of ${members.length} hidden by the filters`);
   const cards = members.map((episode) => episodeCard(episode, members, prompt.length, filter));
+  const blocks = prompt.map((message) => messageBlock(message, filter.search));
+  // An agent's branches may share no prompt, and the first of them, which has the task, is folded.
+  const preview = make("div", "preview", filter.search.marked(promptPreview(members[0])));
+  const needsPreview = prompt.length === 0 && members[0].branches.length > 1;
   return make(
     "div",
     "group card",
     make("div", "heading", title, make("span", "quiet", figures.join(" · "))),
-    make(
-      "div",
-      "prompt",
-      prompt.map((message) => messageBlock(message, filter.search)),
-    ),
+    needsPreview ? preview : make("div", "prompt", blocks),
     make("div", "members", cards),
   );
 }

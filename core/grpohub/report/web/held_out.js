@@ -90,12 +90,6 @@ function taskBody(task, steps, filter) {
   return body;
 }
 
-function promptPreview(episode) {
-  const [, messages] = episode.branches[0];
-  const question = messages.find(([role]) => role === "user");
-  return question ? data.strings[question[1]].slice(0, 300) : "";
-}
-
 function taskRow(task, steps, filter, isOpen) {
   const [episode] = task.episodes;
   const preview = make("span", "preview", filter.search.marked(promptPreview(episode)));
@@ -123,6 +117,15 @@ function describeChanges(tasks, steps) {
   return `${all}, from step ${steps[0]} to step ${steps.at(-1)}: ${parts.join(", ")}.`;
 }
 
+// A resume with a new reward weight or token limit moves scores although the model is the same.
+function scoreChangeNotes(run, steps) {
+  const between = run.score_changes.filter((step) => steps[0] <= step && step < steps.at(-1));
+  return between.map((step) => {
+    const change = `The settings that the scores depend on changed after step ${step}`;
+    return make("p", "note", `${change}, so a difference across it may not be the model's.`);
+  });
+}
+
 // `matching` holds the held-out episodes that pass the filter. Their tasks are shown.
 function showHeldOut(filter, matching) {
   const selection = filter.run.held_out;
@@ -139,6 +142,7 @@ function showHeldOut(filter, matching) {
   const notes = leftOutNote(selection);
   if (tasks.length) {
     notes.push(make("p", "changes", describeChanges(tasks, steps)));
+    notes.push(...scoreChangeNotes(filter.run, steps));
   } else if (selection.episodes.length) {
     notes.push(nothingMatches("held-out episode"));
   } else if (!selection.left_out) {
