@@ -18,24 +18,34 @@ def browser():
         yield playwright.chromium.launch(executable_path=executable)
 
 
+@pytest.fixture(scope="module")
+def desktop(browser):
+    """One tab for a module's tests, because a new window costs more than most of them do."""
+    return browser.new_context(offline=True).new_page()
+
+
 @pytest.fixture
-def report(browser, cli):
+def report(browser, desktop, cli):
     """Opens a report. It may fetch nothing, log no error, and run none of a model's text."""
     pages = []
     troubles = []
+    listeners = {
+        "pageerror": lambda error: troubles.append(error),
+        "console": lambda note: note.type == "error" and troubles.append(note.text),
+        "request": lambda sent: sent.is_navigation_request() or troubles.append(sent.url),
+    }
 
     def show(*runs, **device):
-        page = browser.new_context(offline=True, **device).new_page()
+        page = browser.new_context(offline=True, **device).new_page() if device else desktop
         pages.append(page)
-        page.on("pageerror", lambda error: troubles.append(error))
-        page.on("console", lambda note: note.type == "error" and troubles.append(note.text))
-        page.on("request", lambda sent: sent.is_navigation_request() or troubles.append(sent.url))
+        for event, listener in listeners.items():
+            page.on(event, listener)
         assert cli("report", *runs, "--out=page.html").code == 0
         page.goto(Path("page.html").resolve().as_uri())
         return page
 
     yield show
-    hits = [page.evaluate("window.hit") for page in pages]
     for page in pages:
-        page.context.close()
-    assert (troubles, hits) == ([], [None] * len(pages))
+        for event, listener in listeners.items():
+            page.remove_listener(event, listener)
+        assert (troubles, page.evaluate("window.hit")) == ([], None)

@@ -1,4 +1,7 @@
-"""Small run folders, written by the trainer's own writer."""
+"""Small run folders, written by the trainer's own writer.
+
+A run without metrics has no curves, and its page opens much faster for lack of Plotly.
+"""
 
 import io
 import json
@@ -36,7 +39,6 @@ def write_group(episodes, name="run"):
     """A run of one step and one group, whose advantages are its rewards minus their mean."""
     mean = sum(episode.reward for episode in episodes) / len(episodes)
     with new_run(name) as folder:
-        folder.add_metrics({"step": 1, "reward/mean": mean})
         folder.add_episodes(1, [("env", episodes)], [[{"": e.reward - mean} for e in episodes]])
 
 
@@ -68,17 +70,19 @@ def tool_episode(step, member):
     )
 
 
-def write_run(name="run", steps=3, seed=0, lr=0.1, level=0.0):
+def write_run(name="run", steps=3, seed=0, lr=0.1, level=0.0, metrics=True):
     """A mix of the environments sea and sky, with a group of three for each at every step."""
     settings = f"seed = {seed}\nsteps = 3\nenvironment = {json.dumps(HOSTILE)}\nlr = {lr}\n"
     with new_run(name, settings) as folder:
         for step in range(1, steps + 1):
-            folder.add_metrics({"step": step, "reward/mean": level + step, f"metrics/{HOSTILE}": 1})
+            if metrics:
+                row = {"step": step, "reward/mean": level + step, f"metrics/{HOSTILE}": 1}
+                folder.add_metrics(row)
             groups = [(env, [tool_episode(step, n) for n in range(3)]) for env in ("sea", "sky")]
             folder.add_episodes(step, groups, [[{"": -0.5}, {"": 0.5}, {}]] * 2)
 
 
-def write_evaluations(rewards, name="run", settings="seed = 0\n"):
+def write_evaluations(rewards, name="run", settings="seed = 0\n", metrics=True):
     """`rewards` has, for each step, each task's rewards: one for each of its samples."""
     with new_run(name, settings) as folder:
         for step, tasks in rewards.items():
@@ -87,5 +91,6 @@ def write_evaluations(rewards, name="run", settings="seed = 0\n"):
                 for task, samples in tasks.items()
             ]
             scored = [r for samples in tasks.values() for r in samples if r is not None]
-            folder.add_metrics({"step": step, "eval/reward": sum(scored) / len(scored)})
+            if metrics:
+                folder.add_metrics({"step": step, "eval/reward": sum(scored) / len(scored)})
             folder.add_evaluation(step, groups)

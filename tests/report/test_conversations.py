@@ -9,7 +9,7 @@ RELEASED_RUN = Path(__file__).parents[1] / "fixtures/format-1"
 
 
 def test_thinking_and_tool_calls_are_shown_as_text_and_drawings_as_pixels(report):
-    write_run("run")
+    write_run("run", metrics=False)
     page = report("run")
     best = page.locator(".group").first.locator(".episode").first
     messages = [
@@ -79,7 +79,6 @@ def test_an_agents_branches_are_shown_with_their_roles_and_can_be_searched(repor
     with new_run("summarising") as folder:
         folder.add_episodes(1, [("research", [agent])], [[{}]])
     with new_run() as folder:
-        folder.add_metrics({"step": 1, "reward/mean": 0})
         group = [gh.Episode(gh.Task("1", "?"), branches[-1], role_rewards={"black": 1}, **game)]
         folder.add_episodes(1, [("game", group)], [[{"black": 0.5, "white": -0.5}]])
         folder.add_evaluation(1, [("game", group)])

@@ -89,7 +89,7 @@ def test_a_search_finds_any_word_on_the_page_and_says_how_to_clear_it(report):
 
 
 def test_filters_narrow_a_mix_and_a_range_of_steps_filters_the_pictures_too(report):
-    write_run(steps=4)
+    write_run(steps=4, metrics=False)
     page = report("run")
 
     def shown():

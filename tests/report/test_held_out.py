@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 import grpohub as gh
 from letters import Letters
 from report.run_folders import HOSTILE, write_evaluations
@@ -18,7 +20,8 @@ def test_each_task_shows_its_reward_and_its_episodes_at_each_evaluation(report):
             0: {"same": [1], "gain": [0, 0.5], "loss": [1], HOSTILE: [None]},
             10: {"same": [0], "gain": [0.5, None], "loss": [1], HOSTILE: [0]},
             20: {"same": [1], "gain": [0.5, 1], "loss": [0], HOSTILE: [0.5], "new": [0.25]},
-        }
+        },
+        metrics=False,
     )
     page = report("run")
     assert page.inner_text(".changes") == (
@@ -71,6 +74,7 @@ def test_scores_are_not_compared_across_a_resume_that_changed_the_reward(report)
     assert page.locator("#held-out .note").count() == 0
 
 
+@pytest.mark.long
 def test_a_trained_runs_task_rewards_add_up_to_its_held_out_reward(report, llama):
     settings = {"device": "cpu", "batch.prompts": 1, "batch.group_size": 2, "eval.every": 1}
     result = gh.train(Letters, model=llama, steps=1, settings=settings, quiet=True)

@@ -72,7 +72,9 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
         for selection in (episodes.training, episodes.held_out)
         if selection.left_out
     ]
-    scripts = [plotly.offline.get_plotlyjs(), "\n".join(map(_resource, SCRIPTS))]
+    # Plotly is most of a small page's size, and of the time that it takes to open.
+    scripts = [plotly.offline.get_plotlyjs()] if sections else []
+    scripts.append("\n".join(map(_resource, SCRIPTS)))
     hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     rows = [(key, [_setting(family, key) for family in families]) for key in keys]
