@@ -7,21 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from grpohub.api.errors import UsageError
-from grpohub.runs.reading import About, read_about, read_metrics, read_rows
+from grpohub.runs.changes import Change, read_changes
+from grpohub.runs.reading import About, read_about, read_metrics
 from grpohub.settings.layers import Layer, flatten, read_file
 
 MAX_RUNS = 100
-
-
-@dataclass(frozen=True)
-class Resume:
-    """A resume that changed settings."""
-
-    step: int
-    """The last step that had the old settings."""
-    settings: dict[str, tuple[Any, Any]]
-    """The old and the new value, by dotted key."""
-    alters_score: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +22,8 @@ class Run:
     settings: Layer
     """The run's settings, by dotted key."""
     rows: list[dict[str, Any]]
-    resumes: list[Resume]
+    resumes: list[Change]
+    """The resumes that changed settings."""
 
     @property
     def score_changes(self) -> list[int]:
@@ -67,7 +58,7 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
         about = read_about(path)
         settings = flatten(read_file(path / "config.toml"))
         name = place.relative_to(root).as_posix()
-        run = Run(name, path, about, settings, read_metrics(path), _read_resumes(path))
+        run = Run(name, path, about, settings, read_metrics(path), read_changes(path))
         title = path.parent.name if by_folder else ""
         matching = (
             f for f in families if (f.title == title if by_folder else _is_other_seed(run, f))
@@ -77,18 +68,6 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
         else:
             families.append(Family([run], title))
     return families
-
-
-def _read_resumes(run: Path) -> list[Resume]:
-    path = run / "changes.jsonl"
-    resumes = []
-    for row in read_rows(path, "step") if path.exists() else ():
-        try:
-            values = {key: (pair["old"], pair["new"]) for key, pair in row["settings"].items()}
-            resumes.append(Resume(row["step"], values, row["alters_score"]))
-        except (LookupError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged: {error!r}.") from error
-    return resumes
 
 
 def _is_other_seed(run: Run, family: Family) -> bool:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpohub.report.loading import Resume, Run
+from grpohub.report.loading import Run
+from grpohub.runs.changes import Change
 
 
 class Score(NamedTuple):
@@ -62,11 +63,13 @@ def summarise(run: Run) -> Summary:
     )
 
 
-def _describe(resume: Resume) -> str:
+def _describe(resume: Change) -> str:
     def text(value: Any) -> str:
         return "not set" if value is None else str(value)[:80]
 
-    changes = (f"{key} {text(old)} → {text(new)}" for key, (old, new) in resume.settings.items())
+    changes = (
+        f"{key} {text(value.old)} → {text(value.new)}" for key, value in resume.settings.items()
+    )
     return f"After step {resume.step}: {', '.join(changes)}."
 
 
