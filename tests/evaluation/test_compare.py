@@ -102,6 +102,11 @@ def test_a_runs_saved_settings_apply_to_neither_model_and_a_warning_names_them(
     assert "warning" not in cli("compare", letters, *models, "--set", "sampling.max_tokens=2").err
 
 
+def test_eval_names_a_runs_other_settings_too(cli, letters, trained):
+    result = cli("eval", letters, "--model", trained.path, "--set", "eval.tasks=1")
+    assert "sampling.max_tokens = 6 (here 4)" in result.err
+
+
 def test_the_options_of_an_environment_in_a_runs_mix_are_named_too(cli, llama):
     settings = {"envs.x.name": "reverse-text", "envs.x.env.unit": "letter", "eval.every": 0}
     run = gh.train(model=llama, steps=1, settings=settings, quiet=True).path

@@ -56,6 +56,12 @@ def test_a_float32_answer_keeps_its_spelling(kind):
     assert gh.make("dataset", rows=rows, held_out=1).tasks("eval")[0].answer == "0.1"
 
 
+def test_check_takes_rows_and_finds_an_answer_that_earns_nothing():
+    rows = [{**ROWS[0], "answer": "half"}, *ROWS[1:]]
+    with pytest.raises(AssertionError, match="gold-un"):
+        gh.check(rows, rewards=["numeric"])
+
+
 def test_a_dict_of_splits_or_another_file_gives_the_held_out_tasks():
     Path("test.jsonl").write_text(json.dumps(ROWS[0]))
     splits = {"train": ROWS[1:], "test": pd.DataFrame(ROWS[:1])}

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpohub.api.env import Env
-from grpohub.entrypoints.arguments import as_asked, as_given
-from grpohub.entrypoints.functions import Model, Rewards
+from grpohub.entrypoints.arguments import as_asked, as_given, with_rows
+from grpohub.entrypoints.functions import Model, Rewards, Rows
 
 if TYPE_CHECKING:
     from grpohub.checking.findings import Verdict
 
 
 def check(
-    env: str | type[Env] | None = None,
+    env: str | type[Env] | Rows | None = None,
     *,
     model: Model | None = None,
     seed: int | None = None,
@@ -29,9 +29,10 @@ def check(
     from grpohub.factories.model_objects import saved_for_call
     from grpohub.settings.mix import make_one
 
-    as_asked(env)
+    source, settings = with_rows(env, settings)
+    as_asked(source)
     with saved_for_call(as_given(config, rewards, settings, model, seed=seed)) as given:
-        plan = make_one(env, given)
+        plan = make_one(source, given)
         verdict = run_check(plan, None if model is None else plan.settings.model)
     if verdict.faults:
         raise AssertionError(

@@ -12,6 +12,7 @@ from grpohub.api.chat_client import ChatClient
 from grpohub.api.errors import UsageError
 from grpohub.api.values import Episode
 from grpohub.evaluation.metrics import Evaluation, blend, summarise
+from grpohub.evaluation.run_settings import warn_of_other_settings
 from grpohub.evaluation.saving import empty_folder, save_evaluation
 from grpohub.factories.environments import build_rollout_env, closing, eval_tasks
 from grpohub.factories.policies import PolicyFactory
@@ -90,6 +91,8 @@ def run_evaluation(
         folder = None if out is None else stack.enter_context(empty_folder(out))
         if not solve:
             warn_of_equal_samples(mix.settings)
+        if model is not None and model.source is not None:
+            warn_of_other_settings(mix, Path(model.name))
         return evaluate_model(mix, tasks, model, folder)[0]
 
 

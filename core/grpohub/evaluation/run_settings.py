@@ -39,8 +39,8 @@ def warn_of_other_settings(mix: Mix, model: Path) -> None:
     ]
     if changes:
         log.warning(
-            "The run %s was trained with other settings than both models get here: %s. To give "
-            "both the run's settings: --config %s",
+            "The run %s was trained with other settings than it gets here: %s. To evaluate with "
+            "the run's settings: --config %s",
             run,
             "; ".join(changes),
             shlex.quote(str(config)),

@@ -47,7 +47,7 @@ class Scope:
         """An environment's class. The rewards defined beside it need no registration."""
         found = self.find("envs", source) if isinstance(source, str) else source
         if not (inspect.isclass(found) and issubclass(found, Env)):
-            raise UsageError(f"{source!r} is not an environment: it must subclass grpohub.Env.")
+            raise UsageError(f"{source!r:.80} is not an environment: it must subclass grpohub.Env.")
         # An installed environment's module must not hide a clash between registered names.
         modules = self._packages if isinstance(source, str) else self._files
         modules += filter(None, map(inspect.getmodule, found.__mro__))
