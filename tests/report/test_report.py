@@ -52,7 +52,7 @@ def test_a_run_that_only_got_worse_says_so(report):
     runs |= {"better": [0.5, 0.4, 0.6], "begun": [0.5]}
     for name, scores in runs.items():
         rewards = {10 * n: {"a": [score]} for n, score in enumerate(scores)}
-        write_evaluations(rewards, name, settings="steps = 90\n[eval]\npatience = 2\n")
+        write_evaluations(rewards, name, settings="steps = 90\n")
     page = report(*runs)
     assert page.locator(".score").all_inner_texts() == [
         "0.500 → 0.200\nThis run only got worse: its best held-out reward is that of step 0.",
@@ -60,10 +60,6 @@ def test_a_run_that_only_got_worse_says_so(report):
         "0.500 → 0.400\nThe best is 0.900, at step 10.",
         "0.500 → 0.600",
         "0.500 at step 0",
-    ]
-    assert page.locator("[data-label=Steps]").all_inner_texts()[1:3] == [
-        "20 of 90, ended by eval.patience",
-        "20 of 90, unfinished",
     ]
 
 

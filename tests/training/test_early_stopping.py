@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import grpohub as gh
+from grpohub.report.loading import load_families
+from grpohub.report.summary import summarise
 from letters import Letters
 
 SMALL = {"batch.prompts": 1, "batch.group_size": 2, "eval.tasks": 1}
@@ -29,6 +31,28 @@ def scripted(scores):
 
 def checkpoint_steps(result):
     return sorted(int(path.name[5:]) for path in (result.path / "checkpoints").iterdir())
+
+
+def reported(run):
+    return summarise(load_families([Path(run)])[0].runs[0])
+
+
+def test_the_report_says_what_ended_a_run_until_it_goes_on(train):
+    # The third score is step 1's under the new settings, which no line of the metrics has.
+    env = scripted([0.1, 0.2, 0.9, 0.3, 0.4])
+    train(env, SMALL | {"eval.every": 1}, steps=9, out="run", callbacks=[lambda metrics: True])
+    assert reported("run").progress == "1 of 9, ended by callback"
+    train(env, {"sampling.max_tokens": 2, "eval.patience": 1}, out="run", resume=True)
+    assert reported("run").progress == "2 of 9, ended by eval.patience"
+    with pytest.raises(ZeroDivisionError):
+        train(env, {"eval.patience": 5}, out="run", resume=True, callbacks=[lambda metrics: 1 / 0])
+    assert reported("run").progress == "2 of 9, unfinished"
+    # Step 3 has its weights but not its line, which it gets although patience has run out.
+    result = train(scripted([0.5]), {"eval.patience": 1}, out="run", resume=True)
+    assert (reported("run").progress, result.after.reward) == (
+        "3 of 9, ended by eval.patience",
+        0.5,
+    )
 
 
 def test_a_callback_ends_the_run_whose_final_weights_are_then_evaluated_and_saved(train):

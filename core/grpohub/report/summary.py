@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from grpohub.report.loading import Run
 from grpohub.runs.changes import Change
+from grpohub.runs.reading import read_early_stop
 
 
 class Score(NamedTuple):
@@ -55,7 +56,7 @@ def summarise(run: Run) -> Summary:
         command=run.about.command,
         envs=", ".join(dict.fromkeys(labels)) or _tail(run.settings.get("environment", "")),
         model=_tail(run.settings.get("model", "")),
-        progress=_progress(run, scores),
+        progress=_progress(run),
         minutes=sum(_values(run, "time/step").values()) / 60,
         scores=scores,
         has_earlier_scores=len(scores) < len(rewards),
@@ -73,16 +74,13 @@ def _describe(resume: Change) -> str:
     return f"After step {resume.step}: {', '.join(changes)}."
 
 
-def _progress(run: Run, scores: list[Score]) -> str:
+def _progress(run: Run) -> str:
     done = max((row["step"] for row in run.rows), default=0)
     planned = run.settings.get("steps")
     if not isinstance(planned, int) or done >= planned:
         return f"{done:,}"
-    patience = run.settings.get("eval.patience")
-    rewards = [score.reward for score in scores]
-    since_best = len(rewards) - 1 - rewards.index(max(rewards)) if rewards else 0
-    is_out_of_patience = isinstance(patience, int) and since_best >= patience
-    state = "ended by eval.patience" if is_out_of_patience else "unfinished"
+    stop = read_early_stop(run.path)
+    state = "unfinished" if stop is None else f"ended by {stop.cause}"
     return f"{done:,} of {planned:,}, {state}"
 
 

@@ -22,7 +22,7 @@ from grpohub.api.errors import UsageError
 from grpohub.api.values import Attachment, Episode
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import CHANGES, Change
-from grpohub.runs.reading import EVAL, FORMAT, episode_files, read_metrics
+from grpohub.runs.reading import EARLY_STOP, EVAL, FORMAT, EarlyStop, episode_files, read_metrics
 
 DIFFICULTY = "difficulty.jsonl"
 NO_CHECKPOINT_YET = ".no-checkpoint-yet"
@@ -30,7 +30,7 @@ NO_CHECKPOINT_YET = ".no-checkpoint-yet"
 start, because a disk that is too full for a checkpoint may have no room for it later."""
 _FOLDERS = ("episodes", "attachments", "checkpoints")
 _RECORDS = ("config.toml", "metrics.jsonl", CHANGES)
-_CONTENTS = (*_RECORDS, DIFFICULTY, *_FOLDERS)
+_CONTENTS = (*_RECORDS, DIFFICULTY, EARLY_STOP, *_FOLDERS)
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
 
 Row = Mapping[str, Any]
@@ -126,6 +126,9 @@ class RunFolder:
         if changes or (self.path / CHANGES).exists():
             self._write(CHANGES, "".join(change.model_dump_json() + "\n" for change in changes))
 
+    def set_early_stop(self, step: int, cause: str) -> None:
+        self._write(EARLY_STOP, EarlyStop(step=step, cause=cause).model_dump_json() + "\n")
+
     def save_checkpoint(
         self, state: checkpoints.State, write_tensors: Callable[[Path], None]
     ) -> None:
@@ -167,6 +170,7 @@ class RunFolder:
         rows = [row for row in read_metrics(self.path) if row["step"] < next_line]
         self._write("metrics.jsonl", _lines(rows))
         with self._writing():
+            (self.path / EARLY_STOP).unlink(missing_ok=True)
             for file in self._episode_files_past(next_line, learned):
                 file.unlink()
             if learned:

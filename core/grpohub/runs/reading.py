@@ -12,6 +12,7 @@ from grpohub.api.errors import UsageError
 FORMAT = 1
 EVAL = "eval"
 """The folder of a run's held-out episodes."""
+EARLY_STOP = "early-stop.json"
 
 Record = TypeVar("Record", bound=pydantic.BaseModel)
 
@@ -23,6 +24,19 @@ class About(pydantic.BaseModel):
     command: str = "train"
     unsaved: list[str] = []
     """The settings that were given, but that `config.toml` cannot or must not hold."""
+
+
+class EarlyStop(pydantic.BaseModel):
+    """Why a run ended before its last step, though nothing went wrong."""
+
+    step: int
+    cause: str
+    """It is "callback" or "eval.patience"."""
+
+
+def read_early_stop(run: Path) -> EarlyStop | None:
+    path = run / EARLY_STOP
+    return read_record(EarlyStop, path) if path.exists() else None
 
 
 def read_about(run: Path) -> About:

@@ -130,7 +130,9 @@ class TrainingLoop:
 
     def _run_steps(self, on_step: Callable[[Metrics], None]) -> None:
         for number in range(self._checkpointer.next_step, self._schedule.steps + 1):
-            if self._is_out_of_patience():
+            # A resumed step that lacks only its evaluation is finished first.
+            if number > self._checkpointer.state.step and self._is_out_of_patience():
+                self._folder.set_early_stop(number - 1, "eval.patience")
                 log.info(
                     "The run ends after step %d: none of the last %d evaluations had a new best "
                     "reward. To go on, resume it with a higher eval.patience.",
@@ -139,6 +141,8 @@ class TrainingLoop:
                 )
                 return
             metrics, is_last = self._evaluate_and_save(number, self._train(number))
+            if is_last and number < self._schedule.steps:
+                self._folder.set_early_stop(number, "callback")
             on_step(metrics)
             self._interrupts.let_through()
             if is_last:
