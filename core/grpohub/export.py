@@ -10,7 +10,7 @@ from grpohub.hub.files import label_of
 from grpohub.hub.scope import Scope
 from grpohub.policy.tinker.checkpoint import require_local_weights
 from grpohub.runs import checkpoints, disk
-from grpohub.runs.changes import read_changes
+from grpohub.runs.changes import comparable_from, read_changes
 from grpohub.runs.reading import read_about, read_metrics
 from grpohub.settings.layers import read_file
 
@@ -71,9 +71,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
     # Step 0's score says nothing beside one that other settings gave.
-    is_altered = any(
-        change.alters_score and 0 < change.step <= step for change in read_changes(run)
-    )
+    shown = (0, step) if comparable_from(read_changes(run), step) == 0 else (step,)
     card = _CARD.render(
         name=out.name,
         # The card may be published, and a local path is private.
@@ -84,7 +82,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
         dtype=dtype,
         quantization=source.quantization,
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
-        scores=[row for row in scores if row["step"] in ((step,) if is_altered else (0, step))],
+        scores=[row for row in scores if row["step"] in shown],
     )
     try:
         with disk.writing_folder(out) as draft:

@@ -74,6 +74,18 @@ def test_scores_are_not_compared_across_a_resume_that_changed_the_reward(report)
     assert page.locator("#held-out .note").count() == 0
 
 
+def test_a_new_number_of_held_out_tasks_pairs_only_the_tasks_that_both_sets_have(report):
+    # A larger sample need not hold a smaller one.
+    rewards = {0: {"a": [0], "b": [1]}, 10: {"b": [0], "c": [1], "d": [1]}}
+    write_evaluations(rewards, metrics=False)
+    settings = {"eval.tasks": {"old": 2, "new": 3}}
+    change = {"step": 10, "settings": settings, "alters_score": True, "before_evaluation": True}
+    Path("run/changes.jsonl").write_text(json.dumps(change) + "\n")
+    page = report("run")
+    assert "0 better, 1 worse, 0 the same, 3 without a score" in page.inner_text(".changes")
+    assert "changed after step 10" in page.inner_text("#held-out .note")
+
+
 @pytest.mark.long
 def test_a_trained_runs_task_rewards_add_up_to_its_held_out_reward(report, llama):
     settings = {"device": "cpu", "batch.prompts": 1, "batch.group_size": 2, "eval.every": 1}

@@ -1,6 +1,7 @@
 """Callbacks, patience, the best step, and the held-out episodes that a run saves."""
 
 import json
+import shutil
 import statistics
 from pathlib import Path
 
@@ -53,6 +54,23 @@ def test_the_report_says_what_ended_a_run_until_it_goes_on(train):
         "3 of 9, ended by eval.patience",
         0.5,
     )
+
+
+@pytest.mark.parametrize(
+    ("has_checkpoint", "scores"),
+    [(True, [(1, 0.3)]), (False, [(0, 0.3), (1, 0.4)])],
+    ids=["stopped-in-the-last-evaluation", "started-over"],
+)
+def test_the_report_compares_only_scores_of_the_same_settings(has_checkpoint, scores, train):
+    env = scripted([0.9, 0.8, 0.3, 0.4])
+    with pytest.raises(ZeroDivisionError):
+        train(env, SMALL, steps=1, out="run", callbacks=[lambda metrics: 1 / 0])
+    if not has_checkpoint:
+        shutil.rmtree("run/checkpoints")
+    train(env, {"sampling.max_tokens": 2}, out="run", resume=True)
+    summary = reported("run")
+    assert (summary.scores, summary.has_earlier_scores) == (scores, has_checkpoint)
+    assert not summary.warning
 
 
 def test_a_callback_ends_the_run_whose_final_weights_are_then_evaluated_and_saved(train):

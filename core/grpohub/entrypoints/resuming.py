@@ -130,6 +130,7 @@ def find_changes(
         settings=changed,
         alters_score=alters_score(changed, old, new),
         unsaved=unsaved(current, given),
+        before_evaluation=state is None or state.training.pending is not None,
     )
     return Changes(earlier, change)
 

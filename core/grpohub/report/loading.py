@@ -25,11 +25,6 @@ class Run:
     resumes: list[Change]
     """The resumes that changed settings."""
 
-    @property
-    def score_changes(self) -> list[int]:
-        """The steps after which the same weights may get another held-out reward."""
-        return [resume.step for resume in self.resumes if resume.alters_score]
-
 
 @dataclass(frozen=True)
 class Family:

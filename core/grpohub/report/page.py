@@ -100,7 +100,11 @@ def _run_data(run: Run, episodes: RunEpisodes) -> dict[str, Any]:
     return {
         "name": run.name,
         "was_evaluated": any("eval/reward" in row for row in run.rows),
-        "score_changes": run.score_changes,
+        "score_changes": [
+            {"step": resume.step, "scored_from": resume.scored_from}
+            for resume in run.resumes
+            if resume.alters_score
+        ],
         "training": vars(episodes.training),
         "held_out": vars(episodes.held_out),
     }

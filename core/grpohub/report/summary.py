@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpohub.report.loading import Run
-from grpohub.runs.changes import Change
+from grpohub.runs.changes import Change, comparable_from
 from grpohub.runs.reading import read_early_stop
 
 
@@ -48,9 +48,8 @@ class Summary:
 def summarise(run: Run) -> Summary:
     labels = (key.split(".")[1] for key in run.settings if key.startswith("envs."))
     rewards = _values(run, "eval/reward")
-    last = max(rewards, default=0)
-    changed = max((step for step in run.score_changes if step < last), default=-1)
-    scores = [Score(step, reward) for step, reward in rewards.items() if step > changed]
+    first = comparable_from(run.resumes, max(rewards, default=0))
+    scores = [Score(step, reward) for step, reward in rewards.items() if step >= first]
     return Summary(
         name=run.name,
         command=run.about.command,

@@ -180,7 +180,10 @@ class TaskSampler:
 
 
 def held_out(split: Split, count: int, seed: int, label: str) -> list[SeededTask]:
-    """A random sample, which is the same for every seed and step."""
+    """A random sample, which is the same for every seed and step.
+
+    A larger one need not hold the tasks of a smaller one, so evaluations are paired by task id.
+    """
     sample = np.random.default_rng(0).choice(len(split), min(count, len(split)), replace=False)
     return [
         SeededTask(split[index], (seed, label, "eval", index), number)

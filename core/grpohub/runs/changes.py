@@ -1,5 +1,6 @@
 """A run's `changes.jsonl`: the settings that were changed when it was resumed."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,13 @@ class Change(pydantic.BaseModel):
     """Whether the same weights may now get another held-out reward."""
     unsaved: list[str] = []
     """The settings that were given, but that `config.toml` cannot or must not hold."""
+    before_evaluation: bool = False
+    """Whether `step` had no line of metrics yet, so that its evaluation has the new settings."""
+
+    @property
+    def scored_from(self) -> int:
+        """The first step whose held-out reward in the metrics has the new settings."""
+        return self.step if self.before_evaluation else self.step + 1
 
 
 def read_changes(run: Path) -> list[Change]:
@@ -42,6 +50,12 @@ def read_changes(run: Path) -> list[Change]:
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise UsageError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from error
+
+
+def comparable_from(changes: Iterable[Change], step: int) -> int:
+    """The first step whose held-out reward was measured in the same way as this step's."""
+    starts = (change.scored_from for change in changes if change.alters_score)
+    return max((start for start in starts if start <= step), default=0)
 
 
 def unsaved_settings(run: Path) -> list[str]:

@@ -119,8 +119,8 @@ function describeChanges(tasks, steps) {
 
 // A resume with a new reward weight or token limit moves scores although the model is the same.
 function scoreChangeNotes(run, steps) {
-  const between = run.score_changes.filter((step) => steps[0] <= step && step < steps.at(-1));
-  return between.map((step) => {
+  const isBetween = ({ scored_from: step }) => steps[0] < step && step <= steps.at(-1);
+  return run.score_changes.filter(isBetween).map(({ step }) => {
     const change = `The settings that the scores depend on changed after step ${step}`;
     return make("p", "note", `${change}, so a difference across it may not be the model's.`);
   });
