@@ -76,6 +76,17 @@ def test_a_resume_without_the_objects_says_what_it_needs(run, llama, cli):
         train(llama, run, resume=True, rewards=())
 
 
+def test_a_mix_resumes_with_the_reward_functions_that_its_environments_share(llama):
+    mix = {"envs.a.name": "reverse-text", "envs.b.name": "dataset", "envs.b.env.rows": rows()}
+    arguments = {"model": llama, "settings": SMALL | mix, "out": "run", "quiet": True}
+    gh.train(rewards=[length], steps=1, **arguments)
+    with pytest.raises(gh.UsageError, match=r"same objects for envs\.a\.rewards\.length"):
+        gh.train(steps=2, resume=True, **arguments)
+    result = gh.train(rewards={length: 2}, steps=2, resume=True, **arguments)
+    last = result.metrics[-1]
+    assert (last["step"], last["reward/mean"]) == (2, pytest.approx(2 * last["rewards/length"]))
+
+
 def test_a_resume_with_other_rows_is_refused(run, llama):
     with pytest.raises(gh.UsageError, match=r"env\.rows"):
         train(llama, run, rows("other"), steps=2, resume=True)

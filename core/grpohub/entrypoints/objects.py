@@ -9,10 +9,9 @@ import pydantic
 
 from grpohub.api.errors import UsageError
 from grpohub.runs.reading import read_record
-from grpohub.settings.layers import Given, Layer, merge
-from grpohub.settings.mix import Asked, Mix
+from grpohub.settings.layers import Given, Layer
+from grpohub.settings.mix import Asked, Mix, values_by_env
 from grpohub.settings.objects import listed, object_keys
-from grpohub.settings.rewards import rewards_as_in
 
 
 class _About(pydantic.BaseModel):
@@ -37,7 +36,8 @@ def resume_command(command: str, run: Path, objects: Sequence[str]) -> str:
 
 
 def check_objects_given_again(run: Path, asked: Asked, given: Given, saved: Layer) -> None:
-    missing = object_keys(merge(rewards_as_in(saved, given.values), given.values))
+    """`given` has the new settings on top of the saved ones."""
+    missing = any(map(object_keys, values_by_env(given)))
     about = read_record(_About, run / "run.json")
     classes = [key for key in about.objects if key == "environment" or _is_mix_entry(key)]
     if missing or (classes and not asked):

@@ -130,6 +130,13 @@ def make_one(name: Source | None, given: Given) -> Plan:
     return plan
 
 
+def values_by_env(given: Given) -> list[Layer]:
+    """The settings that are given to each environment under `envs`, or to the only one."""
+    tables = validate_settings(given.values, given.typed).envs
+    values = [_given_to(label, table, given).values for label, table in tables.items()]
+    return values or [given.values]
+
+
 def _entries(
     asked: Asked, tables: Mapping[str, Layer], others_allowed: bool
 ) -> dict[str, tuple[Source, Layer]]:
