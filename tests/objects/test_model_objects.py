@@ -94,6 +94,18 @@ def test_a_moved_run_finds_its_base_and_a_checkpoint_without_it_is_refused(llama
         loaded("alone")
 
 
+def test_a_damaged_base_is_refused_until_a_resume_with_the_object_saves_it_again(trained, cli):
+    model, result = trained
+    shutil.copytree(result.path, "run")
+    (file,) = Path("run").glob("base-*/model.safetensors")
+    intact = file.read_bytes()
+    file.write_bytes(intact[:-400] + bytes(400))
+    for command in (["train", "--resume", "--out=run", "--steps=2"], ["export", "run", "--out=m"]):
+        assert "model.safetensors is missing or damaged" in cli(*command).err
+    assert train((model, tiny.tokenizer()), resume=True, steps=2).metrics[-1]["step"] == 2
+    assert file.read_bytes() == intact
+
+
 def test_a_resume_refuses_other_weights_and_needs_no_object(trained, llama, cli):
     shutil.copytree(trained[1].path, "run")
     with pytest.raises(gh.UsageError, match="did not start from this model object"):
@@ -186,7 +198,8 @@ def test_a_multimodal_model_keeps_its_towers_and_its_processor():
     with saved_for_call(Given({"model": name_model(model)})) as given:
         folder = Path(given.values["model"])
         assert loaded(folder).state_dict().keys() == model.state_dict().keys()
-        assert {f.name for f in folder.iterdir()} == {f.name for f in Path("gemma3").iterdir()}
+        names = {file.name for file in folder.iterdir()} - {"checksums.json"}
+        assert names == {file.name for file in Path("gemma3").iterdir()}
 
 
 def test_a_run_that_cannot_start_leaves_no_copy_behind(llama):

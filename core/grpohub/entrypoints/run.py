@@ -26,7 +26,7 @@ from grpohub.entrypoints.tracking import Trackers
 from grpohub.evaluation.evaluator import EvalSet, Evaluator
 from grpohub.evaluation.metrics import Evaluation, as_json, from_json
 from grpohub.factories.environments import RunEnv, build_run_envs, closing, provenance
-from grpohub.factories.model_objects import ModelToSave, name_on_resume, saved_in_run
+from grpohub.factories.model_objects import ModelToSave, name_on_resume, restore_base, saved_in_run
 from grpohub.factories.policies import PolicyFactory
 from grpohub.factories.samplers import check_sampler_settings
 from grpohub.factories.sources import checkpoint_state, find_source, lora_settings
@@ -206,6 +206,8 @@ class Run:
                 name = name_on_resume(model, self._saved["model"], self._out)
             if checkpoint is None:
                 name = stack.enter_context(saved_in_run(model, plan.settings, self._out))
+            else:
+                restore_base(model, checkpoint, self._out)
         if checkpoint is None:
             return find_source(plan, name)
         if name != self._saved.get("model"):

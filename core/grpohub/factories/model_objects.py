@@ -20,9 +20,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pydantic
+
 from grpohub.api.errors import RunError, UsageError, describe
 from grpohub.hub.objects import NamedObject, object_name
-from grpohub.runs import disk
+from grpohub.runs import checkpoints, disk
+from grpohub.runs.checksums import Checksum, checksums_of, folder_damage
+from grpohub.runs.reading import read_record
 from grpohub.settings.layers import Given
 from grpohub.settings.schema import Settings
 
@@ -32,6 +36,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _SAVED_BASE = re.compile(r"base-[0-9a-f]{16}")
+_RESTORE = (
+    "Restore that folder from a copy, or resume its run from Python with the same `model`, which "
+    "saves it again."
+)
+_CHECKSUMS = "checksums.json"
+_Checksums = pydantic.RootModel[dict[str, Checksum]]
 
 
 class ModelToSave(NamedObject):
@@ -84,6 +94,12 @@ def name_on_resume(model: ModelToSave, saved_name: str, run: Path) -> str:
     return saved_name
 
 
+def restore_base(model: ModelToSave, checkpoint: Path, run: Path) -> None:
+    """Save the model again if the checkpoint needs the run's copy, and that is gone or damaged."""
+    if checkpoints.read_state(checkpoint).lora_targets:
+        _save_base(model.target, run / _base_name(model.target))
+
+
 @contextmanager
 def saved_for_call(given: Given) -> Iterator[Given]:
     """The same settings with a model object in a temporary folder, for a call that makes no run."""
@@ -106,9 +122,24 @@ def find_saved_base(base: str, adapter: Path) -> str:
     if found := next((place for place in places if place.is_dir()), None):
         return str(found)
     raise UsageError(
-        f"{adapter} was trained on a model object that was saved as {base}, which is gone. Put "
-        "that folder back, or load the adapter onto the same model with PeftModel.from_pretrained."
+        f"{adapter} was trained on a model object that was saved as {base}, which is gone. "
+        + _RESTORE
     )
+
+
+def check_saved_base(base: Path) -> None:
+    """Refuse the damaged copy of a model object. Any other folder passes."""
+    if _SAVED_BASE.fullmatch(base.name) and (damage := _find_damage(base)):
+        raise UsageError(f"{damage} {_RESTORE}")
+
+
+def _find_damage(base: Path) -> str | None:
+    if not (base / _CHECKSUMS).exists():
+        return None
+    try:
+        return folder_damage(base, read_record(_Checksums, base / _CHECKSUMS).root)
+    except UsageError as error:
+        return str(error)
 
 
 def _check_backend(backend: str | None) -> None:
@@ -123,9 +154,21 @@ def _base_name(model: ModelObject) -> str:
     return f"base-{model.digest}"
 
 
-def _save(model: ModelObject, base: Path) -> str:
+def _save_base(model: ModelObject, base: Path) -> None:
+    def write(draft: Path) -> None:
+        model.save_base(draft)
+        checksums = _Checksums(checksums_of(draft)).model_dump_json(indent=2)
+        (draft / _CHECKSUMS).write_text(checksums + "\n", encoding="utf-8")
+
+    if damage := _find_damage(base):
+        log.warning("%s The model object is saved again.", damage)
+        shutil.rmtree(base)
     if not base.exists():
-        _write_folder(base, model.save_base)
+        _write_folder(base, write)
+
+
+def _save(model: ModelObject, base: Path) -> str:
+    _save_base(model, base)
     if not model.has_adapter:
         return str(base)
     adapter = base / "adapter"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pydantic
 
 from grpohub.api.errors import UsageError, did_you_mean
-from grpohub.factories.model_objects import find_saved_base
+from grpohub.factories.model_objects import check_saved_base, find_saved_base
 from grpohub.hub.files import absolute, split_reference
 from grpohub.hub.objects import is_object_name
 from grpohub.hub.registry import registry
@@ -74,12 +74,14 @@ def from_folder(folder: Path, scope: Scope) -> Source:
     if adapter and (base := state.base if state else adapter.base_model_name_or_path):
         _check_has_base(folder, base, scope)
         base = find_saved_base(base, folder)
+        check_saved_base(Path(base))
         return Source(base, adapter=folder, quantization=state.quantization if state else "none")
     if not (folder / "config.json").exists():
         raise UsageError(
             f"{folder} holds no model, adapter or run: it has no config.json, adapter_config.json "
             "that names a base model, or run.json."
         )
+    check_saved_base(folder)
     return Source(str(folder))
 
 

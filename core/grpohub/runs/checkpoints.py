@@ -10,7 +10,7 @@ import pydantic
 
 from grpohub.api.errors import RunError, UsageError, describe
 from grpohub.runs import disk
-from grpohub.runs.checksums import Checksum, checksum_of, file_damage
+from grpohub.runs.checksums import Checksum, checksums_of, folder_damage
 from grpohub.runs.reading import FORMAT, check_format, read_record
 
 STATE = "state.json"
@@ -111,9 +111,7 @@ def _write(
         # Should another run take the folder's name meanwhile, its draft has another name.
         with disk.writing_folder(final, tag=f"-{secrets.token_hex(4)}") as draft:
             write_tensors(draft)
-            files = sorted(filter(Path.is_file, draft.rglob("*")))
-            checksums = {file.relative_to(draft).as_posix(): checksum_of(file) for file in files}
-            (draft / STATE).write_text(_as_json(state, checksums), encoding="utf-8")
+            (draft / STATE).write_text(_as_json(state, checksums_of(draft)), encoding="utf-8")
             check_folder()
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
         check_folder()
@@ -132,12 +130,9 @@ def find_damage(checkpoint: Path, weights_only: bool = False) -> str | None:
         return str(error)
     check_format(checkpoint / STATE, state.format)
     checksums = state.checksums or {}
-    for name in _expected_files(checkpoint, state) if state.checksums is None else checksums:
-        if weights_only and name == TENSORS:
-            continue
-        if reason := file_damage(checkpoint / name, checksums.get(name)):
-            return f"{checkpoint / name} is missing or damaged: {reason}."
-    return None
+    names = _expected_files(checkpoint, state) if state.checksums is None else checksums
+    needed = (name for name in names if not (weights_only and name == TENSORS))
+    return folder_damage(checkpoint, {name: checksums.get(name) for name in needed})
 
 
 def _expected_files(checkpoint: Path, state: State) -> list[str]:

@@ -1,8 +1,9 @@
-"""Checksums of a checkpoint's files, which show accidental damage."""
+"""Checksums of saved files, which show accidental damage."""
 
 import functools
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import pydantic
@@ -22,7 +23,21 @@ def checksum_of(file: Path) -> Checksum:
         return Checksum(size=stream.tell(), xxh3_128=digest.hexdigest())
 
 
-def file_damage(file: Path, expected: Checksum | None) -> str | None:
+def checksums_of(folder: Path) -> dict[str, Checksum]:
+    """Those of each file in the folder, by its path from there."""
+    files = sorted(filter(Path.is_file, folder.rglob("*")))
+    return {file.relative_to(folder).as_posix(): checksum_of(file) for file in files}
+
+
+def folder_damage(folder: Path, expected: Mapping[str, Checksum | None]) -> str | None:
+    """A sentence about the first of these files that is damaged."""
+    for name, checksum in expected.items():
+        if reason := _file_damage(folder / name, checksum):
+            return f"{folder / name} is missing or damaged: {reason}."
+    return None
+
+
+def _file_damage(file: Path, expected: Checksum | None) -> str | None:
     """What is wrong with the file, if anything. Without a checksum, only its structure is read."""
     try:
         status = file.stat()
