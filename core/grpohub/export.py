@@ -5,6 +5,7 @@ from pathlib import Path
 import jinja2
 
 from grpohub.api.errors import RunError, UsageError, describe, within
+from grpohub.factories.model_objects import find_saved_base
 from grpohub.factories.sources import from_folder
 from grpohub.hub.files import label_of
 from grpohub.hub.scope import Scope
@@ -66,7 +67,8 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
             "--dtype bfloat16."
         )
     with within("--dtype auto reads the base model's config"):
-        dtype = published_dtype(base) if dtype == "auto" else dtype
+        if dtype == "auto":
+            dtype = published_dtype(find_saved_base(base, checkpoint.resolve()))
     model, preprocessor = load_merged(source, dtype)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]

@@ -94,6 +94,17 @@ def test_a_moved_run_finds_its_base_and_a_checkpoint_without_it_is_refused(llama
         loaded("alone")
 
 
+def test_a_moved_run_is_exported_in_its_own_dtype_and_can_start_over(llama, cli):
+    model = changed(llama).to(torch.bfloat16)
+    first = weights(train(model))
+    Path("run").rename("moved")
+    assert cli("export", "moved", "--out=export", "--dtype=auto").code == 0
+    assert json.loads(Path("export/config.json").read_text())["dtype"] == "bfloat16"
+    shutil.rmtree("moved/checkpoints")
+    Path("moved/.no-checkpoint-yet").touch()
+    assert weights(train(None, out="moved", resume=True)) == first
+
+
 def test_a_damaged_base_is_refused_until_a_resume_with_the_object_saves_it_again(trained, cli):
     model, result = trained
     shutil.copytree(result.path, "run")

@@ -26,7 +26,13 @@ from grpohub.entrypoints.tracking import Trackers
 from grpohub.evaluation.evaluator import EvalSet, Evaluator
 from grpohub.evaluation.metrics import Evaluation, as_json, from_json
 from grpohub.factories.environments import RunEnv, build_run_envs, closing, provenance
-from grpohub.factories.model_objects import ModelToSave, name_on_resume, restore_base, saved_in_run
+from grpohub.factories.model_objects import (
+    ModelToSave,
+    moved_with_run,
+    name_on_resume,
+    restore_base,
+    saved_in_run,
+)
 from grpohub.factories.policies import PolicyFactory
 from grpohub.factories.samplers import check_sampler_settings
 from grpohub.factories.sources import checkpoint_state, find_source, lora_settings
@@ -209,6 +215,10 @@ class Run:
             else:
                 restore_base(model, checkpoint, self._out)
         if checkpoint is None:
+            if self._resumed and self._saved:
+                # The run starts over, and its folder may have moved since it first started.
+                name = moved_with_run(name, self._resumed)
+                self._saved["model"] = moved_with_run(self._saved["model"], self._resumed)
             return find_source(plan, name)
         if name != self._saved.get("model"):
             name = find_source(plan, name)[1]

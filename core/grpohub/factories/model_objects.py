@@ -94,6 +94,15 @@ def name_on_resume(model: ModelToSave, saved_name: str, run: Path) -> str:
     return saved_name
 
 
+def moved_with_run(name: str, run: Path) -> str:
+    """Where the model of this name is now, if it was saved in the run's folder."""
+    path = Path(name)
+    for base in (path, path.parent):
+        if _SAVED_BASE.fullmatch(base.name) and (run / base.name).is_dir():
+            return str(run.resolve() / path.relative_to(base.parent))
+    return name
+
+
 def restore_base(model: ModelToSave, checkpoint: Path, run: Path) -> None:
     """Save the model again if the checkpoint needs the run's copy, and that is gone or damaged."""
     if checkpoints.read_state(checkpoint).lora_targets:
