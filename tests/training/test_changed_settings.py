@@ -12,7 +12,6 @@ import safetensors.torch
 
 import grpohub as gh
 import letters
-from grpohub.entrypoints.resuming import steps_from_checkpoint
 from grpohub.rollout.demonstrations import Conversations
 from grpohub.settings.changes import why_fixed
 from grpohub.settings.layers import flatten
@@ -132,12 +131,8 @@ def test_sft_goes_on_through_its_file_after_a_new_batch_size(is_older, llama, mo
         state = json.loads((first.checkpoint / "state.json").read_text())
         del state["training"]["examples"]
         (first.checkpoint / "state.json").write_text(json.dumps(state))
-    # Of an epoch's 10 examples, 6 are left, in batches of 10, 1 or 2.
-    saved = tomllib.loads(Path("run/config.toml").read_text())
-    lengths = [(1, 10), (10, 1), (5, 2)]
-    found = [steps_from_checkpoint(first.path, first.checkpoint, saved, *n) for n in lengths]
-    assert found == [3, 8, 5]
-    gh.sft(steps=4, resume=True, settings={"batch.prompts": 3}, **options)
+    # Of the epoch's 10 examples, 6 are left, which fill two batches of 3.
+    gh.sft(epochs=1, resume=True, settings={"batch.prompts": 3}, **options)
     assert sorted(seen) == list(range(10))
 
 

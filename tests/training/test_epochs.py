@@ -11,6 +11,7 @@ import grpohub as gh
 import letters
 from grpohub.entrypoints.methods import GrpoBuilder, SftBuilder
 from grpohub.factories.environments import build_run_envs
+from grpohub.settings.epochs import steps_for_epochs
 from grpohub.settings.mix import make_mix
 from grpohub.settings.plan import gather, make_plan
 from letters import Letters
@@ -58,14 +59,15 @@ def test_an_epoch_takes_each_task_once_and_a_resume_adds_more(llama, cli, read_l
     ],
 )
 def test_epochs_become_whole_steps(asked, settings, steps):
-    assert GrpoBuilder(envs_of(asked, settings), False).resolved["steps"] == steps
+    envs = envs_of(asked, settings)
+    assert steps_for_epochs(envs[0].plan.settings, GrpoBuilder(envs, False).epoch_size) == steps
 
 
 def test_an_sft_epoch_is_the_files_conversations():
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     Path("data.jsonl").write_text((json.dumps({"messages": messages}) + "\n") * 6)
     envs = envs_of([Letters], {"epochs": 2, "sft.data": "data.jsonl"})
-    assert SftBuilder(envs).resolved["steps"] == 3
+    assert SftBuilder(envs).epoch_size == 6
 
 
 def test_steps_replace_the_epochs_of_a_file_or_an_environment():

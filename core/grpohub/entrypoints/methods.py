@@ -1,7 +1,6 @@
 """Building GRPO or SFT, in two stages, so that a mistake shows before the model loads."""
 
 import functools
-import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,7 +21,6 @@ from grpohub.rollout.policies import ModelPolicy, SolvePolicy
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.rollout.tasks import Shuffle, TaskOrder, TaskSampler
 from grpohub.rollout.turn import RolloutPolicy
-from grpohub.settings.epochs import steps_for_epochs
 from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
 from grpohub.settings.sense import check_sense
@@ -36,8 +34,6 @@ from grpohub.training.sft import Examples, FileExamples, Sft, SolvedExamples
 from grpohub.training.sft import negative_log_likelihood as sft_loss
 from grpohub.training.teachers import Teacher, Teachers
 from grpohub.training.weight_sync import WeightSync
-
-log = logging.getLogger(__name__)
 
 
 class BuiltMethod(NamedTuple):
@@ -73,8 +69,9 @@ class GrpoBuilder:
         self._teacher_tables, self._teacher_sources = find_teachers(plans)
         all_have_teachers = len(self._teacher_tables) == len(envs)
         self._advantage, self._loss, tables = build_algorithm(plans, all_have_teachers)
-        self.resolved: Mapping[str, Any] = {**tables, **_length(envs)}
+        self.resolved: Mapping[str, Any] = tables
         """The run-wide settings that it has filled in."""
+        self.epoch_size = sum(len(env.order) for env in envs)
         self.resolved_by_env: Mapping[str, Mapping[str, Any]] = {
             label: {"teacher": table} for label, table in self._teacher_tables.items()
         }
@@ -159,6 +156,7 @@ class GrpoBuilder:
 class SftBuilder:
     """Making one checks all that needs no model. `envs` are those that are trained on."""
 
+    resolved: Mapping[str, Any] = {}
     resolved_by_env: Mapping[str, Mapping[str, Any]] = {}
 
     def __init__(self, envs: Sequence[RunEnv]) -> None:
@@ -170,8 +168,8 @@ class SftBuilder:
                 "others weight 0, which only evaluates them."
             )
         self._conversations = Conversations(path.expanduser()) if path else None
-        examples = None if self._conversations is None else len(self._conversations)
-        self.resolved: Mapping[str, Any] = _length(envs, examples)
+        tasks = sum(len(env.order) for env in envs)
+        self.epoch_size = tasks if self._conversations is None else len(self._conversations)
         if self._conversations is None:
             # One episode shows whether an environment has a `solve`.
             for env in envs:
@@ -211,23 +209,6 @@ class SftBuilder:
         loss = self.loss_config(settings)
         states: dict[str, dict[str, Any]] = {env.label: {} for env in self._envs}
         return BuiltMethod(Sft(examples, backend, loss, weight_sync), tasks, states)
-
-
-def _length(envs: Sequence[RunEnv], examples: int | None = None) -> dict[str, Any]:
-    """`epochs` as `steps`, which is what a run saves. An epoch is `examples`, or else all tasks."""
-    settings = envs[0].plan.settings
-    if settings.epochs is None:
-        return {}
-    size = examples or sum(len(env.order) for env in envs)
-    steps = steps_for_epochs(settings, size)
-    log.info(
-        "epochs = %g is %s steps, for %s training tasks in batches of %s.",
-        settings.epochs,
-        f"{steps:,}",
-        f"{size:,}",
-        f"{settings.batch.prompts:,}",
-    )
-    return {"steps": steps, "epochs": None}
 
 
 def _with_steps(plan: Plan, steps: int) -> Plan:

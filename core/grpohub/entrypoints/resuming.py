@@ -135,15 +135,10 @@ def find_changes(
     return Changes(earlier, change)
 
 
-def steps_from_checkpoint(
-    run: Path, checkpoint: Path, saved: Layer, steps: int, batch_size: int
-) -> int:
-    """The length at which a resumed run has had the tasks of `steps` batches of this size.
-
-    `epochs` asks for a number of tasks, and the steps so far may have had another batch size.
-    """
+def trained_so_far(run: Path, checkpoint: Path, saved: Layer) -> tuple[int, int]:
+    """The checkpoint's number of steps, and the sum of their batch sizes."""
     state = checkpoints.read_state(checkpoint)
     examples = state.training.examples
     if examples is None:
         examples = state.step * settings_before(saved, read_changes(run))["batch.prompts"]
-    return state.step + math.ceil((steps * batch_size - examples) / batch_size)
+    return state.step, examples

@@ -20,7 +20,7 @@ from grpohub.entrypoints.resuming import (
     checkpoint_to_resume,
     find_changes,
     run_to_resume,
-    steps_from_checkpoint,
+    trained_so_far,
 )
 from grpohub.entrypoints.tracking import Trackers
 from grpohub.evaluation.evaluator import EvalSet, Evaluator
@@ -47,6 +47,7 @@ from grpohub.runs import checkpoints
 from grpohub.runs.changes import unsaved_settings
 from grpohub.runs.folder import DIFFICULTY, RunFolder, check_free, fresh_path, locked
 from grpohub.runs.reading import read_metrics
+from grpohub.settings.epochs import steps_for_epochs
 from grpohub.settings.layers import Given, Layer, read_file
 from grpohub.settings.mix import Asked, Mix, make_mix
 from grpohub.settings.resuming import check_given_again, on_top_of, unsaved
@@ -118,15 +119,8 @@ class Run:
         trackers = Trackers(mix.plans[0], progress)
         resolved: Layer = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
         resolved |= backend_settings(mix.settings, source)
-        # A builder fills in `steps` if the length was given in epochs.
-        if self._resumed and checkpoint and "steps" in resolved:
-            resolved["steps"] = steps_from_checkpoint(
-                self._resumed,
-                checkpoint,
-                self._saved,
-                resolved["steps"],
-                mix.settings.batch.prompts,
-            )
+        if mix.settings.epochs is not None:
+            resolved |= {"steps": self._steps(builder.epoch_size, checkpoint), "epochs": None}
         changes = self._check_resumable(checkpoint, resolved, builder.resolved_by_env)
         resolved["lora"] = lora_settings(mix.plans[0], source)
         resolved["quantization"] = source.quantization
@@ -230,6 +224,17 @@ class Run:
         if self._resumed and (self._resumed / DIFFICULTY).exists():
             return GrpoBuilder(envs, self.mix.labelled, self._resumed / DIFFICULTY)
         return GrpoBuilder(envs, self.mix.labelled)
+
+    def _steps(self, epoch_size: int, checkpoint: Path | None) -> int:
+        """`epochs` as `steps`, which is what a run saves."""
+        settings = self.mix.settings
+        done = (0, 0)
+        if self._resumed and checkpoint:
+            done = trained_so_far(self._resumed, checkpoint, self._saved)
+        steps = steps_for_epochs(settings, epoch_size, *done)
+        size = f"{epoch_size:,} training tasks in batches of {settings.batch.prompts:,}"
+        log.info("epochs = %g is %s steps, for %s.", settings.epochs, f"{steps:,}", size)
+        return steps
 
     def _check_resumable(
         self, checkpoint: Path | None, resolved: Layer, by_env: Mapping[str, Mapping[str, Any]]

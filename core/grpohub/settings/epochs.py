@@ -22,8 +22,13 @@ def without_replaced_epochs(earlier: Layer, later: Layer) -> Layer:
     return {key: value for key, value in earlier.items() if key != "epochs"}
 
 
-def steps_for_epochs(settings: Settings, epoch_size: int) -> int:
-    """The steps that take `epochs` times this many tasks. The last step's batch is full too."""
+def steps_for_epochs(
+    settings: Settings, epoch_size: int, steps_done: int = 0, tasks_done: int = 0
+) -> int:
+    """The length of a run that takes `epochs` times this many tasks. Its last batch is full too.
+
+    The steps that a resumed run has done may have had another batch size.
+    """
     # The fraction keeps 0.1 epochs of 30 tasks from being a little over 3 tasks.
     tasks = Fraction(str(settings.epochs)) * epoch_size
-    return math.ceil(tasks / settings.batch.prompts)
+    return steps_done + math.ceil((tasks - tasks_done) / settings.batch.prompts)
