@@ -81,6 +81,19 @@ def test_a_failed_gate_gives_void_and_changed_rules_are_flagged(study):
     assert "changed after a run had ended" in shown and not results()["stated_beforehand"]
 
 
+def test_a_run_that_eval_patience_ends_counts_with_its_last_score(study, read_lines):
+    text = f"seeds = 1\n{TWINS}[settings]\noptimizer.lr = 0\neval.every = 1\neval.patience = 1\n"
+    text += "rollout.max_turns = 1\nbatch.prompts = 1\n"
+    study(text, steps=9)
+    last = read_lines(OUT / "a/seed-0/metrics.jsonl")[-1]
+    assert (last["step"], results()["measures"]["score"]["a"]["seeds"]) == (
+        1,
+        [last["eval/reward"]],
+    )
+    longer = study(text, "--resume", "--set=eval.patience=2", steps=9, code=2)
+    assert "eval.patience was 1 and is now 2" in " ".join(longer.err.split())
+
+
 def test_an_interrupted_study_resumes_to_the_same_result(study, monkeypatch):
     text = f"seeds = [4, 7]\n{TWINS}[measures.score]\nmetric = 'entropy'"
     study(text, "--out", "whole")

@@ -12,7 +12,7 @@ import pydantic
 from grpohub.api.errors import UsageError
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import read_changes
-from grpohub.runs.reading import check_format, read_metrics, read_record
+from grpohub.runs.reading import check_format, read_early_stop, read_metrics, read_record
 from grpohub.settings.layers import Given, flatten, read_file
 from grpohub.settings.resuming import is_safe
 from grpohub.settings.saving import to_toml
@@ -47,9 +47,11 @@ def run_path(out: Path, arm: str, seed: int) -> Path:
 
 
 def is_finished(run: Path) -> bool:
-    """Whether a run reached its last step, even if its checkpoints were deleted since."""
+    """Whether a run reached its last step or ran out of patience. It needs no checkpoints."""
     if not (run / "config.toml").exists():
         return False
+    if (stop := read_early_stop(run)) and stop.cause == "eval.patience":
+        return True
     steps = read_file(run / "config.toml")["steps"]
     found = checkpoints.every(run)
     logged = any(row["step"] == steps for row in read_metrics(run))
@@ -66,7 +68,8 @@ def record(out: Path, design: Design, given: Mapping[str, Given]) -> bool:
         include={"question", "seeds", "measures", "gates", "verdict"},
         exclude_defaults=True,
     ) | {"arms": list(design.arms)}
-    compared = {"steps", "eval.every"}.union(*map(flatten, design.arms.values()))
+    compared = {"steps", "epochs", "eval.every", "eval.patience"}
+    compared = compared.union(*map(flatten, design.arms.values()))
     now = _Record(
         rules=rules, settings={arm: _plain(arm_given, compared) for arm, arm_given in given.items()}
     )
@@ -99,7 +102,8 @@ def check_alike(runs: Iterable[Path], key: str) -> None:
 
     A run can be resumed outside the study, and so can a run that serves as its `model`.
     """
-    values = {run: read_file(run / "config.toml")[key] for run in runs if is_finished(run)}
+    finished = filter(is_finished, runs)
+    values = {run: flatten(read_file(run / "config.toml")).get(key) for run in finished}
     for first, other in itertools.pairwise(values):
         if values[first] != values[other]:
             raise UsageError(

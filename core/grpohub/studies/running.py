@@ -108,6 +108,7 @@ def _summarize(design: Design, out: Path, beforehand: bool) -> Outcome:
     }
     for arm_paths in paths.values():
         folder.check_alike(arm_paths, "steps")
+        folder.check_alike(arm_paths, "eval.patience")
         folder.check_not_altered(arm_paths)
     if design.warm_up is None:
         folder.check_alike(itertools.chain(*paths.values()), "model")
