@@ -97,6 +97,14 @@ def test_the_config_never_takes_a_bundled_reward_for_a_function_of_its_name(run,
     assert refused.code == 2 and "Python objects (env.rows, rewards.length" in refused.err
 
 
+def test_compare_does_not_advise_a_config_that_it_would_refuse(run, llama, cli):
+    Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows()["train"]))
+    flags = ["--set=env.path=rows.jsonl", "--set=sampling.max_tokens=1"]
+    compared = cli("compare", "dataset", *flags, "--model", llama, "--model", run)
+    assert compared.code == 0
+    assert "--reward FILE.py:FUNCTION" in compared.err and "--config" not in compared.err
+
+
 def test_a_stopped_run_of_a_notebooks_environment_says_how_to_resume(llama, cli, caplog):
     class InNotebook(Letters):
         pass

@@ -11,6 +11,7 @@ from grpohub.api.errors import UsageError
 from grpohub.runs import checkpoints
 from grpohub.settings.layers import Layer, flatten, merge, read_file
 from grpohub.settings.mix import Mix
+from grpohub.settings.objects import object_keys
 from grpohub.settings.plan import Plan
 from grpohub.settings.saving import to_toml
 
@@ -37,14 +38,20 @@ def warn_of_other_settings(mix: Mix, model: Path) -> None:
     changes = [
         change for plan in mix.plans for change in _changes(plan, flatten(_saved_for(plan, saved)))
     ]
-    if changes:
-        log.warning(
-            "The run %s was trained with other settings than it gets here: %s. To evaluate with "
-            "the run's settings: --config %s",
-            run,
-            "; ".join(changes),
-            shlex.quote(str(config)),
+    if not changes:
+        return
+    advice = f"To evaluate with the run's settings: --config {shlex.quote(str(config))}"
+    if object_keys(saved):
+        advice = (
+            "It was made from Python objects, so give rows and rewards as files, with --set "
+            "env.path=FILE and --reward FILE.py:FUNCTION, and other settings with --set."
         )
+    log.warning(
+        "The run %s was trained with other settings than it gets here: %s. %s",
+        run,
+        "; ".join(changes),
+        advice,
+    )
 
 
 def _saved_for(plan: Plan, saved: Layer) -> Layer:
