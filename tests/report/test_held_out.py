@@ -86,6 +86,15 @@ def test_a_new_number_of_held_out_tasks_pairs_only_the_tasks_that_both_sets_have
     assert "changed after step 10" in page.inner_text("#held-out .note")
 
 
+def test_tasks_that_share_an_id_are_not_averaged_into_one(report):
+    write_evaluations({0: {"a": [0, 0], "b": [1]}, 10: {"a": [1, 1], "b": [0]}}, metrics=False)
+    for file in Path("run/eval").iterdir():
+        file.write_text(file.read_text().replace('"task_id": "b"', '"task_id": "a"'))
+    assert report("run").inner_text(".changes") == (
+        "2 tasks, from step 0 to step 10: 1 better, 1 worse, 0 the same."
+    )
+
+
 @pytest.mark.long
 def test_a_trained_runs_task_rewards_add_up_to_its_held_out_reward(report, llama):
     settings = {"device": "cpu", "batch.prompts": 1, "batch.group_size": 2, "eval.every": 1}

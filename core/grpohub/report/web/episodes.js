@@ -145,10 +145,14 @@ function episodeCard(episode, episodes, skip, filter) {
   return card;
 }
 
-function promptPreview(episode) {
+function firstQuestion(episode) {
   const [, messages] = episode.branches[0];
   const question = messages.find(([role]) => role === "user");
-  return question ? data.strings[question[1]].slice(0, PREVIEW_CHARACTERS) : "";
+  return question ? data.strings[question[1]] : "";
+}
+
+function promptPreview(episode) {
+  return firstQuestion(episode).slice(0, PREVIEW_CHARACTERS);
 }
 
 function taskLabel({ env, task_id }, search) {

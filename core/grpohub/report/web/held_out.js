@@ -126,10 +126,21 @@ function scoreChangeNotes(run, steps) {
   });
 }
 
+// A function that names an episode's task. Tasks that share an id are told apart by their prompts.
+function taskKeys(episodes) {
+  const idOf = (episode) => JSON.stringify([episode.env, episode.task_id]);
+  const sharedIds = new Set(
+    groupBy(episodes, (episode) => `${episode.step} ${idOf(episode)}`)
+      .filter((sameId) => sameId.some((episode) => episode.group !== sameId[0].group))
+      .map(([episode]) => idOf(episode)),
+  );
+  return (episode) => idOf(episode) + (sharedIds.has(idOf(episode)) ? firstQuestion(episode) : "");
+}
+
 // `matching` holds the held-out episodes that pass the filter. Their tasks are shown.
 function showHeldOut(filter, matching) {
   const selection = filter.run.held_out;
-  const taskOf = (episode) => JSON.stringify([episode.env, episode.task_id]);
+  const taskOf = taskKeys(selection.episodes);
   const wanted = new Set(matching.map(taskOf));
   const inRange = selection.episodes.filter((episode) => filter.steps.includes(episode.step));
   const steps = distinct(inRange.map((episode) => episode.step)).sort((a, b) => a - b);
