@@ -13,6 +13,7 @@ import safetensors.torch
 import grpohub as gh
 import letters
 from grpohub.rollout.demonstrations import Conversations
+from grpohub.runs.changes import unsaved_settings
 from grpohub.settings.changes import why_fixed
 from grpohub.settings.layers import flatten
 from grpohub.settings.schema import Settings
@@ -206,6 +207,9 @@ def test_a_secret_that_a_resume_brought_must_be_given_again(train, caplog):
     with pytest.raises(ZeroDivisionError):
         resume({"rewards.paid.api_key": "hush"}, steps=3, callbacks=[lambda metrics: 1 / 0])
     assert "To resume, add rewards.paid.api_key again" in caplog.text
+    # Without its reward, the secret is no longer needed.
+    assert "rewards/paid" not in resume(steps=4, rewards=["env"]).metrics[-1]
+    assert unsaved_settings(Path("run")) == []
 
 
 def test_a_change_moves_back_with_a_run_that_loses_its_newer_checkpoints(train):

@@ -60,5 +60,5 @@ def comparable_from(changes: Iterable[Change], step: int) -> int:
 
 def unsaved_settings(run: Path) -> list[str]:
     """The keys that every resume must be given again."""
-    later = (key for change in read_changes(run) for key in change.unsaved)
-    return list(dict.fromkeys([*read_about(run).unsaved, *later]))
+    changes = read_changes(run)
+    return changes[-1].unsaved if changes else read_about(run).unsaved

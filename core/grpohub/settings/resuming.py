@@ -7,7 +7,7 @@ from pathlib import Path
 from grpohub.api.errors import UsageError
 from grpohub.hub.files import label_of
 from grpohub.settings.layers import Given, Layer, flatten, merge, nest
-from grpohub.settings.mix import Asked
+from grpohub.settings.mix import Asked, values_by_env
 from grpohub.settings.plan import with_derived
 from grpohub.settings.rewards import rewards_as_in
 from grpohub.settings.trl_names import validate_settings
@@ -100,7 +100,15 @@ def unsaved(saved: Layer, given: Given) -> list[str]:
 
 
 def check_given_again(keys: Sequence[str], given: Given, run: Path) -> None:
-    if missing := [key for key in keys if key not in flatten(given.values)]:
+    """`given` has the new settings on top of the saved ones. A dropped reward needs nothing."""
+    labels = (label for values in values_by_env(given) for label in values.get("rewards", {}))
+    in_use = tuple(f"rewards.{label}." for label in labels)
+
+    def is_needed(key: str) -> bool:
+        key = without_env_prefix(key)
+        return key.startswith(in_use) or not key.startswith("rewards.")
+
+    if missing := [key for key in filter(is_needed, keys) if key not in flatten(given.flags)]:
         raise UsageError(
             f"{run} was started with {', '.join(missing)}, which a run folder does not keep; give "
             "the same again to resume it."
