@@ -43,8 +43,9 @@ def save_workbook(name, **sheets):
 
 
 FILES = {
-    "a.jsonl.gz": gzip.compress(LINES.encode()),
-    "a.JSON.GZ": gzip.compress(json.dumps(ROWS).encode()),
+    # gzip's header holds the time. It would reach a test's id, which all workers must agree on.
+    "a.jsonl.gz": gzip.compress(LINES.encode(), mtime=0),
+    "a.JSON.GZ": gzip.compress(json.dumps(ROWS).encode(), mtime=0),
     "a.csv.bz2": bz2.compress(CSV.encode()),
     "a.jsonl.xz": lzma.compress(LINES.encode()),
     "lines.json": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
