@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from grpohub.api.errors import UsageError
 from grpohub.factories.chat_templates import read_template, set_template
+from grpohub.factories.sources import describe_factory
 from grpohub.learning.ranks import current_rank
 from grpohub.policy.device import Placement, choose_placement
 from grpohub.policy.policy import Lora, Policy
@@ -39,7 +40,7 @@ def policy_loader(
 def _check_qlora(settings: Settings, source: Source, frozen: bool) -> None:
     if source.factory is not None:
         raise UsageError(
-            f"quantization = nf4 cannot quantise {source.factory_title}, which builds "
+            f"quantization = nf4 cannot quantise {describe_factory(source)}, which builds "
             "its own layers; drop the setting, or use a model in a folder or on the hub."
         )
     if not frozen and not settings.lora.rank:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from grpohub.api.errors import UsageError
 from grpohub.api.tokens import Sample
+from grpohub.factories.sources import describe_factory
 from grpohub.factories.tinker_settings import check_tinker_settings
 from grpohub.policy.source import Source
 from grpohub.sampling.protocol import Sampler
@@ -171,7 +172,7 @@ def check_sampler_settings(settings: Settings, source: Source, trains: bool = Fa
             log.warning("sampling.backend is local, so sampling.url and `vllm` do nothing.")
     elif source.factory is not None:
         raise UsageError(
-            f"vLLM cannot build {source.factory_title}; use sampling.backend = local, "
+            f"vLLM cannot build {describe_factory(source)}; use sampling.backend = local, "
             "or a model that lies in a folder or on the hub."
         )
     elif not sampling.urls:

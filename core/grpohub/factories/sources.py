@@ -85,6 +85,13 @@ def from_folder(folder: Path, scope: Scope) -> Source:
     return Source(str(folder))
 
 
+def describe_factory(source: Source) -> str:
+    """What messages call a model that `source.factory` builds."""
+    if is_object_name(source.base):
+        return f"the custom model {source.base}"
+    return f"the model plugin {source.base!r}"
+
+
 def _check_has_base(folder: Path, base: str, scope: Scope) -> None:
     if is_object_name(base) and not scope.has_object(base):
         raise UsageError(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from grpohub.api.errors import UsageError
+from grpohub.factories.sources import describe_factory
 from grpohub.learning.ranks import current_rank
 from grpohub.policy.source import Source
 from grpohub.policy.tinker.checkpoint import TinkerSource, require_local_weights
@@ -33,7 +34,7 @@ def check_tinker_settings(settings: Settings, source: Source, trains: bool) -> N
 
 def source_objections(source: Source) -> Iterator[str]:
     if source.factory is not None:
-        yield f"the server cannot build {source.factory_title}; choose one of its models."
+        yield f"the server cannot build {describe_factory(source)}; choose one of its models."
     elif source.adapter is not None and not isinstance(source, TinkerSource):
         yield (
             f"the adapter in {source.adapter} cannot be uploaded; start from one of the server's "

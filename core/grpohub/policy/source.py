@@ -21,9 +21,3 @@ class Source:
     """A folder with a PEFT adapter for the base."""
     quantization: Literal["none", "nf4"] = "none"
     """How the base's linear weights are quantised as they load."""
-
-    @property
-    def factory_title(self) -> str:
-        """What messages call a model that `factory` builds."""
-        is_object = self.base.startswith("<")
-        return f"the custom model {self.base}" if is_object else f"the model plugin {self.base!r}"
