@@ -38,7 +38,13 @@ def test_several_turns_learn_on_the_trainers_own_policy(weights, train, server, 
     result = train(steps=10, settings=settings)
     assert max(row["staleness/kl"] for row in result.metrics[1:]) < 1e-6
     assert rise(result) > 0.15
-    assert read_lines(result.path / "episodes/step-000009.jsonl")[0]["versions"] == [8, 8]
+    # A step whose rollouts all earn the maximum reward trains nothing, and so makes no new version.
+    updates = 0
+    for row in result.metrics[1:]:
+        episodes = read_lines(result.path / f"episodes/step-{row['step']:06}.jsonl")
+        assert {tuple(episode["versions"]) for episode in episodes} == {(updates, updates)}
+        if row["tokens/trained"]:
+            updates += 1
     local = gh.evaluate(Letters, model=result.path, settings={"device": "cpu"})
     assert local.episodes == result.after.episodes
     assert (server.adapters(), list(Path("shared").iterdir())) == ([], [])
