@@ -1,6 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/.ready
+# On a machine with an NVIDIA GPU, every install adds the extra `gpu`.
+GPU := $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo gpu)
+# These files mark that .venv has grpohub, and that it also has the extra `dev`.
+INSTALLED := .venv/.installed$(GPU:%=-%)
+READY := .venv/.ready$(GPU:%=-%)
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Tiny models gain nothing from threads, so each core takes tests of its own.
 PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 # For vLLM's CPU build: 1 GB of cache, and every core.
@@ -9,19 +14,29 @@ ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_
 .PHONY: setup demo test test-long test-vllm test-frameworks test-slow lint gpu-check gpu-benchmark
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
-.PHONY: test-tinker gpu-profile
+.PHONY: test-tinker gpu-profile check-pins
 .PHONY: benchmark-stragglers benchmark-plan benchmark-agent
 .PHONY: test-textarena test-openenv
 
 setup: $(READY)
 
-$(READY): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt
+	@echo "Installing grpohub in .venv. The first time, this takes a few minutes."
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(INSTALL) ".$(GPU:%=[%])"
 	touch $@
 
-demo: $(READY)
-	$(BIN)/grpohub train reverse-text
+$(READY): pyproject.toml constraints.txt
+	@echo "Installing grpohub and its development tools in .venv. The first time, this takes a few minutes."
+	$(PYTHON) -m venv .venv
+	$(INSTALL) ".[dev$(GPU:%=,%)]"
+	touch $@ $(INSTALLED)
+
+demo: $(INSTALLED)
+	$(BIN)/grpohub train reverse-text $(ARGS)
+
+check-pins: $(READY)
+	UV=$(BIN)/uv tests/install/check_pins.sh
 
 test: $(READY)
 	$(PARALLEL_PYTEST)
