@@ -237,3 +237,16 @@ def test_a_vision_tower_is_held_but_gets_no_adapter(tmp_path):
 
 def test_the_plan_knows_which_mlps_the_adapters_recompute():
     assert activations.RECOMPUTED_MLPS == adapters.GATED
+
+
+@pytest.mark.parametrize(("backend", "bytes_per_weight"), [("vllm", 16 / 8), ("local", 16 / 8 + 4)])
+def test_eight_ranks_share_the_training_state_and_rank_0_also_holds_the_samplers_model(
+    sources, backend, bytes_per_weight
+):
+    shape = shape_of(sources["llama"])
+    settings = Settings(lora={"rank": 0}, sampling={"backend": backend})
+    hardware = Hardware("cuda", "bfloat16", GB, ranks=8)
+    phases = estimate(Models(shape), settings, hardware, Lengths(8, 0)).phases
+    parts = phases.get("training") or phases["peak"]
+    state = parts["trainable_weights"] + parts["gradients"] + parts["optimizer_state"]
+    assert state == pytest.approx(bytes_per_weight * shape.parameters)

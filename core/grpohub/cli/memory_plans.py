@@ -8,6 +8,7 @@ from grpohub.planning.advice import Advice, advice_lines
 from grpohub.planning.estimate import PARTS, Estimate, Parts
 from grpohub.planning.hardware import GB
 from grpohub.planning.planner import Planner
+from grpohub.planning.refusal import why_refused
 
 _LABELS = {
     "sampler_copy": "sampler's copy",
@@ -26,6 +27,8 @@ def as_json(planner: Planner, estimate: Estimate, advice: Advice | None) -> dict
     return {
         "total_gb": estimate.total / GB,
         "fits": estimate.fits,
+        "refused": why_refused(planner) is not None,
+        "activation_checkpointing": planner.settings.learner.activation_checkpointing,
         "parts": _in_gb(estimate.parts),
         "device": planner.hardware.device,
         "precision": planner.hardware.precision,
@@ -53,6 +56,10 @@ def show(title: str, planner: Planner, estimate: Estimate, advice: Advice | None
     need = f"{estimate.total / GB:.2f} GB of {estimate.capacity / GB:.2f} GB"
     but = "" if estimate.vllm_fits else ", and vLLM has too little room to start"
     terminal.say(f"{verdict}: it needs about {need}{but}.", "bold")
+    if reason := why_refused(planner):
+        terminal.say(f"`grpohub train` refuses this run: {reason}.")
+    elif not estimate.fits:
+        terminal.say("`grpohub train` would start it, because it may need less than the estimate.")
     for line in advice_lines(advice) if advice else ():
         terminal.say(line)
 
@@ -63,6 +70,8 @@ def _notes(planner: Planner, estimate: Estimate) -> Iterator[str]:
         f"This assumes prompts of {workload.prompt:,} tokens, episodes of {workload.episode:,} and "
         f"micro-batches of {estimate.batch.tokens:,}."
     )
+    if planner.why_checkpointing:
+        yield planner.why_checkpointing
     if workload.turns > 1:
         yield f"Each episode is counted with all {workload.turns} turns of rollout.max_turns."
     if estimate.cache_growth:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpohub.api.errors import UsageError
+from grpohub.api.values import Episode
 from grpohub.factories.algorithm import build_algorithm, build_loss_config
 from grpohub.factories.environments import RunEnv, build_rollout_env
 from grpohub.factories.policies import PolicyFactory
@@ -66,7 +67,7 @@ class GrpoBuilder:
         plans = [env.plan for env in envs]
         if plans[0].settings.sft.data is not None:
             raise UsageError("the setting sft.data is for `grpohub sft`; remove it to train.")
-        self._teacher_tables, self._teacher_sources = find_teachers(plans)
+        self._teacher_tables, self.teacher_sources = find_teachers(plans)
         all_have_teachers = len(self._teacher_tables) == len(envs)
         self._advantage, self._loss, tables = build_algorithm(plans, all_have_teachers)
         self.resolved: Mapping[str, Any] = tables
@@ -144,7 +145,7 @@ class GrpoBuilder:
                 for label, table in self._teacher_tables.items()
                 if table.model == name
             )
-            return load_teacher(name, self._teacher_sources[name], max_context)
+            return load_teacher(name, self.teacher_sources[name], max_context)
 
         teachers = {
             label: Teacher(load(table.model), table.weight)
@@ -167,14 +168,16 @@ class SftBuilder:
                 "sft.data takes its tools and system message from one environment; give the "
                 "others weight 0, which only evaluates them."
             )
-        self._conversations = Conversations(path.expanduser()) if path else None
+        self.conversations = Conversations(path.expanduser()) if path else None
         tasks = sum(len(env.order) for env in envs)
-        self.epoch_size = tasks if self._conversations is None else len(self._conversations)
-        if self._conversations is None:
+        self.epoch_size = tasks if self.conversations is None else len(self.conversations)
+        self.first_solved: dict[RunEnv, Episode] = {}
+        if self.conversations is None:
             # One episode shows whether an environment has a `solve`.
             for env in envs:
                 unscored = build_rollout_env(env.plan, scored=False)
-                run_tasks(unscored, SolvePolicy(), [env.order.task(0)])
+                (group,) = run_tasks(unscored, SolvePolicy(), [env.order.task(0)])
+                self.first_solved[env] = group.episodes[0]
 
     def loss_config(self, settings: Settings) -> LossConfig:
         from grpohub.algorithm.objective import Objective, per_token
@@ -195,11 +198,11 @@ class SftBuilder:
         }
         tasks, rollouts = _schedule_rollouts(self._envs, policies, settings, 1, 0, stack)
         examples: Examples = SolvedExamples(rollouts)
-        if self._conversations is not None:
+        if self.conversations is not None:
             plan = self._envs[0].plan
             examples = FileExamples(
-                conversations=self._conversations,
-                order=Shuffle(len(self._conversations), settings.seed, "sft"),
+                conversations=self.conversations,
+                order=Shuffle(len(self.conversations), settings.seed, "sft"),
                 batch_size=settings.batch.prompts,
                 chat=policy_factory.chat,
                 max_context=policies[plan.label].max_context,

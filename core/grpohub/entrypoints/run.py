@@ -41,7 +41,7 @@ from grpohub.hub import files
 from grpohub.learning.distributed import Coordinator, coordinating
 from grpohub.policy.source import Source
 from grpohub.rollout.chat import Chat
-from grpohub.rollout.episode import reset_only
+from grpohub.rollout.episode import Rollout, reset_only
 from grpohub.rollout.token_history import TokenHistory
 from grpohub.runs import checkpoints
 from grpohub.runs.changes import unsaved_settings
@@ -126,15 +126,22 @@ class Run:
         resolved["quantization"] = source.quantization
         settings = mix.settings.model_copy(update=resolved)
         check_sampler_settings(settings, source, trains=True)
+        first_rollouts = {
+            env: reset_only(env.rollout_env.config, env.order.task(0)) for env in envs
+        }
+        ranks = coordinator.ranks if coordinator else None
         if self.command == "train":
             stack.enter_context(advising_on_memory(mix, source))
 
         # This imports torch, which takes seconds.
+        from grpohub.entrypoints.start_plan import plan_memory
         from grpohub.factories.model_parts import build_model_parts
         from grpohub.learning.tinker.loss import check_loss
 
         if settings.backend == "tinker":
             check_loss(builder.loss_config(settings))
+        # config.toml keeps `auto`, so that a resumed run decides anew for the device that it has.
+        settings = plan_memory(settings, mix, source, builder, first_rollouts, ranks)
         interrupts = Interrupts()
         env_settings = [plan.settings for plan in mix.plans]
         parts = build_model_parts(
@@ -142,15 +149,15 @@ class Run:
         )
         backend = parts.backend
         policies = parts.policies
-        for env in envs:
-            _try_chat_template(env, policies.chat)
+        for rollout in first_rollouts.values():
+            _try_chat_template(rollout, policies.chat)
         sampling = settings.sampling
         weight_sync = WeightSync(backend, policies.sampler, sampling.lag, sampling.overlap)
         built = builder.build(settings, parts.load_teacher, backend, weight_sync, policies, stack)
 
         # A new run's folder is made last, so a run that cannot start leaves nothing behind.
         config = self._config(resolved, builder.resolved_by_env, parts)
-        hardware = {**parts.hardware, "ranks": coordinator.ranks if coordinator else 1}
+        hardware = {**parts.hardware, "ranks": ranks or 1}
         folder = folder or self._start_folder(config, hardware, stack)
         objects = needed_objects(mix, config)
         checkpointer = Checkpointer(
@@ -303,9 +310,8 @@ class Run:
         return evaluate
 
 
-def _try_chat_template(env: RunEnv, chat: Chat) -> None:
+def _try_chat_template(rollout: Rollout, chat: Chat) -> None:
     """A template that refuses the first prompt must do so before the run's folder is made."""
-    rollout = reset_only(env.rollout_env.config, env.order.task(0))
     if rollout.stop is None:
         TokenHistory(chat, rollout.tools).prompt(rollout.messages)
 

@@ -43,7 +43,8 @@ def build_backend(
         muon=settings.optimizer.name == "muon",
         token_budget=token_budget(settings, policy),
         prefix_tree=settings.learner.prefix_tree,
-        activation_checkpointing=settings.learner.activation_checkpointing,
+        # A run whose memory could not be planned still has `auto` here.
+        activation_checkpointing=settings.learner.activation_checkpointing is True,
     )
     if coordinator is None:
         return TorchBackend(policy, config), policy

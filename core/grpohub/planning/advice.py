@@ -9,7 +9,7 @@ from typing import Any
 
 from grpohub.planning.estimate import Estimate
 from grpohub.planning.hardware import GB
-from grpohub.planning.planner import Changes, Planner
+from grpohub.planning.planner import CHECKPOINTING, Changes, Planner
 from grpohub.settings.schema import Lora
 
 SMALLEST_SAVING = 0.01
@@ -124,7 +124,7 @@ def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any,
             yield "lora.rank", default_rank, "An adapter trains in place of all weights."
     elif settings.lora.rank > default_rank and planner.models.adapter is None:
         yield "lora.rank", default_rank, "The adapter is smaller."
-    if settings.quantization == "none" and not planner.is_plugin:
+    if settings.quantization == "none" and not (planner.is_plugin or planner.hardware.ranks):
         yield "quantization", "nf4", "The frozen linear weights are rounded to 4 bits (QLoRA)."
     if settings.kl.weight:
         yield "kl.weight", 0, "There is no KL penalty."
@@ -140,7 +140,7 @@ def _slower(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any, str
     settings = planner.settings
     sampling = settings.sampling
     if planner.models.policy.can_checkpoint and not settings.learner.activation_checkpointing:
-        yield "learner.activation_checkpointing", True, "The trainer takes a third more time."
+        yield CHECKPOINTING, True, "The trainer takes a third more time."
     if current.batch.tokens > current.workload.episode:
         # Under one episode, a lower budget makes no micro-batch smaller.
         budget = max(current.workload.episode, current.batch.tokens // 4)

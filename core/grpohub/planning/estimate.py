@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from grpohub.planning.activations import TrainerPass
 from grpohub.planning.hardware import FLOAT32, GB, Hardware
 from grpohub.planning.model_shape import ModelShape
-from grpohub.planning.sampler import Sampling
+from grpohub.planning.sampler import Sampling, vllm_share
 from grpohub.planning.weights import SavedAdapter, WeightBytes, weight_bytes
 from grpohub.planning.workload import (
     Lengths,
@@ -23,6 +23,8 @@ RUNTIME_ON_CUDA = 1.0 * GB
 """An allowance for the CUDA context, the libraries' kernels and workspaces, and CUDA graphs."""
 FRAGMENTATION = 0.1
 """An allowance for what the allocator cannot reuse, as a share of the short-lived tensors."""
+ACTIVATION_MARGIN = 0.25
+"""The share by which the activations may exceed their estimate."""
 
 PARTS = (
     *("frozen_weights", "trainable_weights", "gradients", "optimizer_state", "sampler_copy"),
@@ -79,6 +81,14 @@ class Estimate:
         return sum(self.parts.values())
 
     @property
+    def cautious_total(self) -> float:
+        """The peak if the activations were underestimated."""
+        return max(
+            sum(parts.values()) + ACTIVATION_MARGIN * parts.get("activations", 0)
+            for parts in self.phases.values()
+        )
+
+    @property
     def vllm_fits(self) -> bool:
         return self.vllm_need <= self.vllm_room
 
@@ -88,7 +98,7 @@ class Estimate:
 
 
 def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Lengths) -> Estimate:
-    """The peak of `grpohub train` on one device, with one environment's settings."""
+    """The peak of `grpohub train` on one device or on rank 0, with one environment's settings."""
     model = models.policy
     weights = weight_bytes(model, settings, hardware, models.adapter)
     workload = workload_of(settings, lengths, model.context_length)
@@ -108,7 +118,14 @@ def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Le
     if not hardware.is_cuda:
         resident = _added(resident, main_memory)
         main_memory = {}
-    training = _training_parts(trainer, weights, settings.learner.activation_checkpointing)
+    training = _training_parts(trainer, weights, settings.learner.activation_checkpointing is True)
+    if hardware.ranks:
+        # With vLLM, rank 0 keeps its unsharded model in main memory.
+        whole_copies = 0 if hardware.is_cuda and settings.sampling.backend == "vllm" else 1
+        resident["frozen_weights"] *= whole_copies + 1 / hardware.ranks
+        resident["trainable_weights"] *= whole_copies + 1 / hardware.ranks
+        resident["optimizer_state"] /= hardware.ranks
+        training["gradients"] /= hardware.ranks
     sampling: Parts = {}
     vllm_need = vllm_room = cache_growth = 0.0
     if settings.sampling.backend == "local":
@@ -128,7 +145,7 @@ def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Le
         vllm_room = hardware.capacity
     else:
         vllm_need = sampler.vllm_need() + RUNTIME_ON_CUDA
-        vllm_room = sampler.vllm_share() * hardware.capacity
+        vllm_room = vllm_share(settings) * hardware.capacity
         resident["vllm"] = max(vllm_need, vllm_room)
 
     # On CUDA the sampler and the trainer hand memory to each other. Elsewhere the allocator keeps

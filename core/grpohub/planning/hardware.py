@@ -5,6 +5,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import torch
 
 from grpohub.api.errors import UsageError
@@ -24,6 +25,10 @@ class Hardware:
     precision: str
     capacity: float
     """The device's memory in bytes."""
+    swap: float = 0
+    """The bytes beyond `capacity` that the system can page out."""
+    ranks: int | None = None
+    """The number of ranks that shard the model, or None without torchrun."""
 
     @property
     def is_cuda(self) -> bool:
@@ -47,15 +52,19 @@ def find_hardware(settings: Settings, gpu_gb: float | None) -> Hardware:
     """A CUDA card with `gpu_gb` of memory, or else the device that a run here would use."""
     if gpu_gb is None:
         placement = choose_placement(settings.device, settings.precision)
-        if placement.device.type == "cuda":
-            capacity = torch.cuda.get_device_properties(placement.device).total_memory
-        else:
-            capacity = _main_memory()
-        return Hardware(placement.device.type, placement.precision, capacity)
+        if placement.device.type != "cuda":
+            return Hardware(placement.device.type, placement.precision, _main_memory(), _swap())
+        capacity = torch.cuda.get_device_properties(placement.device).total_memory
+        return Hardware("cuda", placement.precision, capacity)
     if not (gpu_gb > 0 and math.isfinite(gpu_gb * GB)):
         raise UsageError(f"--gpu-gb is {gpu_gb:g}; give the card's memory in GB, such as 24.")
     precision = "bfloat16" if settings.precision == "auto" else settings.precision
     return Hardware("cuda", precision, gpu_gb * GB)
+
+
+def _swap() -> float:
+    """Other systems than Linux grow their swap space as it is needed."""
+    return psutil.swap_memory().total if psutil.LINUX else math.inf
 
 
 def _main_memory() -> int:

@@ -7,6 +7,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpohub.planning.layer_shape import LayerShape, config_value, linear_features, read_layer
+from grpohub.policy.quantization import stored_method
 
 _TREE_LAYER_TYPES = {"full_attention", "sliding_attention"}
 
@@ -123,7 +124,7 @@ def read_shape(model: Any) -> ModelShape:
         keeps_scores=is_capped or not getattr(model, "_supports_sdpa", False),
         plain_head=all(getattr(config, name, None) in (None, 1) for name in logit_options),
         can_checkpoint=bool(repeated),
-        quantization=(getattr(model.config, "quantization_config", None) or {}).get("quant_method"),
+        quantization=stored_method(model.config),
     )
 
 

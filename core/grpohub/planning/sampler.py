@@ -92,18 +92,19 @@ class Sampling:
         weights = self.model.parameters * self.hardware.compute_bytes
         return weights + self.workspace() + self.sequence_bytes
 
-    def vllm_share(self) -> float:
-        """The share of the trainer's GPU that the run's own server takes."""
-        words = [word for flag in self.settings.vllm.args for word in flag.split("=")]
-        share = SHARE_OF_GPU
-        for flag, value in itertools.pairwise(words):
-            is_number = value.replace(".", "", 1).isdigit()
-            if flag.replace("_", "-") == "--gpu-memory-utilization" and is_number:
-                share = float(value)
-        return share
-
     @property
     def _batches(self) -> int:
         """The number of steps whose rollouts run at once."""
         sampling = self.settings.sampling
         return max(1, sampling.lag // self.settings.algorithm.updates) if sampling.overlap else 1
+
+
+def vllm_share(settings: Settings) -> float:
+    """The share of the trainer's GPU that the run's own server takes."""
+    words = [word for flag in settings.vllm.args for word in flag.split("=")]
+    share = SHARE_OF_GPU
+    for flag, value in itertools.pairwise(words):
+        is_number = value.replace(".", "", 1).isdigit()
+        if flag.replace("_", "-") == "--gpu-memory-utilization" and is_number:
+            share = float(value)
+    return share

@@ -13,12 +13,13 @@ import transformers
 from grpohub.api.env import Env
 from grpohub.api.errors import UsageError
 from grpohub.api.values import Episode, Message
-from grpohub.factories.environments import build_rollout_env, training_order
 from grpohub.learning import batches
 from grpohub.policy.source import Source
+from grpohub.rollout.episode import Rollout
 from grpohub.rollout.groups import RolloutEnv, run_tasks
 from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
-from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.tasks import SeededTask, TaskOrder
+from grpohub.rollout.text_limits import text_bytes
 from grpohub.settings.plan import Plan
 from grpohub.settings.schema import Settings
 
@@ -138,12 +139,38 @@ def token_counter(source: Source) -> CountTokens | None:
     return count if count("hello") else None
 
 
-def measure_lengths(plan: Plan, count: CountTokens | None) -> Lengths:
+def guess_lengths(
+    settings: Settings, order: TaskOrder, first: Rollout, count: CountTokens | None
+) -> Lengths:
+    """The lengths that are known without running an episode. `first` has only been reset."""
+    count = count or _count_by_bytes
+    prompts = (seeded.task.prompt for seeded in _first_tasks(order))
+    longest = max(prompts, key=text_bytes)
+    messages = [{"role": "user", "content": longest}] if isinstance(longest, str) else longest
+    of_task = _tokens(messages, count) + count(settings.chat.system or "")
+    # An environment's `reset` may add to the task's prompt, or replace it.
+    prompt = max(of_task, _tokens(first.messages, count))
+    if first.tools:
+        prompt += count(json.dumps(first.tools))
+    # An observation is taken to be as long as a reply.
+    observation = settings.sampling.max_tokens + TEMPLATE_TOKENS_PER_MESSAGE
+    return Lengths(prompt + TEMPLATE_TOKENS_PER_PROMPT, observation)
+
+
+def with_example(
+    lengths: Lengths, example: Sequence[Message], count: CountTokens | None
+) -> Lengths:
+    """The lengths for SFT, where a whole example counts as the prompt of a single turn."""
+    tokens = _tokens(example, count or _count_by_bytes) + TEMPLATE_TOKENS_PER_PROMPT
+    return Lengths(max(lengths.prompt, tokens), observation=0, ends_at_once=True)
+
+
+def measure_lengths(
+    plan: Plan, env: RolloutEnv, order: TaskOrder, count: CountTokens | None
+) -> Lengths:
     """The longest prompt of the first tasks, and the mean observation of a few episodes."""
     count = count or _count_by_bytes
-    env = build_rollout_env(plan, scored=False)
-    order = training_order(plan)
-    tasks = [order.task(number) for number in range(min(SAMPLED_TASKS, len(order.split)))]
+    tasks = _first_tasks(order)
     started = [group.episodes[0] for group in run_tasks(env, ScriptedPolicy([]), tasks)]
     if all(episode.error for episode in started):
         raise UsageError(f"no episode of {plan.label} starts: {started[0].error}")
@@ -162,6 +189,10 @@ def measure_lengths(plan: Plan, count: CountTokens | None) -> Lengths:
         observation=math.ceil(observation) + TEMPLATE_TOKENS_PER_MESSAGE,
         ends_at_once=has_default_limit and all_terminated and not observations,
     )
+
+
+def _first_tasks(order: TaskOrder) -> list[SeededTask]:
+    return [order.task(number) for number in range(min(SAMPLED_TASKS, len(order)))]
 
 
 def _trial_episodes(env: RolloutEnv, tasks: Sequence[SeededTask]) -> list[Episode]:
@@ -185,7 +216,12 @@ def _observations(episode: Episode, count: CountTokens) -> list[int]:
 
 
 def _tokens(messages: Sequence[Message], count: CountTokens) -> int:
-    return sum(count(_text(m.get("content"))) + TEMPLATE_TOKENS_PER_MESSAGE for m in messages)
+    return sum(count(_all_text(message)) + TEMPLATE_TOKENS_PER_MESSAGE for message in messages)
+
+
+def _all_text(message: Message) -> str:
+    calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
+    return _text(message.get("reasoning_content")) + _text(message.get("content")) + calls
 
 
 def _text(content: Any) -> str:

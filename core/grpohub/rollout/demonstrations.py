@@ -14,7 +14,7 @@ from grpohub.api.errors import UsageError
 from grpohub.api.lines import read_jsonl
 from grpohub.api.tokens import Branch
 from grpohub.api.tool_calls import as_text, read_arguments, through_first_call
-from grpohub.api.values import Stop
+from grpohub.api.values import Message, Stop
 from grpohub.rollout.chat import Chat
 from grpohub.rollout.observations import with_system
 from grpohub.rollout.policies import SolvePolicy, TokenPolicy
@@ -136,6 +136,10 @@ class Conversations:
 
     def __len__(self) -> int:
         return len(self._lines)
+
+    def longest(self) -> list[Message]:
+        """The messages of the conversation that has the most bytes."""
+        return json.loads(max(self._lines, key=len))["messages"]
 
     def branches(
         self, index: int, chat: Chat, max_context: int, system: str | None, tools: Sequence[Any]

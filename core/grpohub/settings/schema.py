@@ -14,6 +14,9 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
     field_validator,
 )
 
@@ -40,6 +43,14 @@ def _magnitude_at_most(limit: float) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def _on_off_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+    """Gives one error, where pydantic would give one for each member of the union."""
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError("it must be auto, true or false") from None
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -284,8 +295,10 @@ class LearnerSettings(Table):
     """Tokens per trainer micro-batch, which sets peak memory. 1,280 on a CPU, 8,192 on a GPU."""
     prefix_tree: bool = True
     """Whether shared prefixes are computed once. Padded batches give the same gradient, slower."""
-    activation_checkpointing: bool = False
-    """Gradient checkpointing, which takes much less memory and a third more time."""
+    activation_checkpointing: Annotated[bool | Literal["auto"], WrapValidator(_on_off_auto)] = (
+        "auto"
+    )
+    """Gradient checkpointing: much less memory, a third more time. `auto` uses it where needed."""
 
 
 class Eval(Table):
