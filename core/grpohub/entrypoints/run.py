@@ -151,6 +151,8 @@ class Run:
         policies = parts.policies
         for rollout in first_rollouts.values():
             _try_chat_template(rollout, policies.chat)
+        # Each holds an instance of its environment, which need not outlive the start.
+        del first_rollouts, rollout
         sampling = settings.sampling
         weight_sync = WeightSync(backend, policies.sampler, sampling.lag, sampling.overlap)
         built = builder.build(settings, parts.load_teacher, backend, weight_sync, policies, stack)
