@@ -15,7 +15,6 @@ class Family(NamedTuple):
     template: str
     options: dict | None
     """None for a multimodal model, whose `model_type` is its name in `multimodal`."""
-    prefix_tree: bool = True
     native_tools: bool = True
 
 
@@ -45,12 +44,11 @@ FAMILIES = {
     "Qwen2.5": Family("qwen2", "qwen2_5", {}),
     "Qwen3": Family("qwen3", "qwen3", _HEADS),
     "Qwen3 MoE": Family("qwen3_moe", "qwen3_instruct_2507", {"num_experts": 4, **_EXPERTS}),
-    "Qwen3.5": Family("qwen3_5_text", "qwen3_5_think", _HYBRID, prefix_tree=False),
+    "Qwen3.5": Family("qwen3_5_text", "qwen3_5_think", _HYBRID),
     "Qwen3.6 MoE": Family(
         "qwen3_5_moe_text",
         "qwen3_6",
         {"num_experts": 4, "shared_expert_intermediate_size": 16, **_EXPERTS, **_HYBRID},
-        prefix_tree=False,
     ),
     "Gemma 3": Family("gemma3_text", "gemma3", _WINDOWS, native_tools=False),
     "Gemma 4": Family(
@@ -78,7 +76,6 @@ FAMILIES = {
         "gpt_oss",
         "gptoss",
         {"num_local_experts": 4, "num_experts_per_tok": 2, **_WINDOWS},
-        prefix_tree=False,
     ),
     "GLM-4.5 to 4.7": Family("glm4_moe", "glm4_7", {**_ROUTED, **_EXPERTS, **_HEADS}),
     "DeepSeek V3": Family(

@@ -36,10 +36,19 @@ SHAPE = {
     "eos_token_id": END,
     "pad_token_id": END,
 }
+_HYBRID = {
+    "head_dim": 8,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"head_dim": 8}),
-    "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "moe": ("qwen3_moe", _EXPERTS),
     "gemma2": (
         "gemma2",
         {
@@ -51,20 +60,24 @@ _ARCHITECTURES = {
         },
     ),
     "granite": ("granite", {"logits_scaling": 4.0, "attention_multiplier": 0.2}),
-    "qwen3.5": (
-        "qwen3_5_text",
+    "qwen3.5": ("qwen3_5_text", _HYBRID),
+    "qwen3.6": ("qwen3_5_moe_text", {"shared_expert_intermediate_size": 16, **_EXPERTS, **_HYBRID}),
+    "gpt-oss": (
+        "gpt_oss",
         {
             "head_dim": 8,
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
+            "sliding_window": 5,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "intermediate_size": 16,
+            "max_position_embeddings": 131_072,
         },
     ),
+    "qwen3-next": ("qwen3_next", {"shared_expert_intermediate_size": 16, **_EXPERTS, **_HYBRID}),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "conv_bias": True}),
 }
-WITH_TREE = ["llama", "qwen3", "moe", "gemma2", "granite"]
-MODELS = [*WITH_TREE, "qwen3.5", "no-cache"]
+WITH_TREE = ["llama", "qwen3", "moe", "gemma2", "granite", "qwen3.5", "qwen3.6", "gpt-oss"]
+MODELS = [*WITH_TREE, "no-cache"]
 
 
 def tokenizer(template=CHATML, markup=()):
@@ -142,7 +155,12 @@ def save_model(name, folder, **overrides):
     options = {"vocab_size": vocabulary(), **SHAPE, **options, **overrides}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **options)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):
+            # As initialized, every head forgets within a few tokens, which hides a lost state.
+            parameter.data = torch.logspace(-3, 0, parameter.numel()).log().view_as(parameter)
+    model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return folder
 

@@ -87,8 +87,10 @@ def test_k3_is_exact_near_zero_and_finite_far_from_it():
 
 def test_the_staleness_metrics():
     staleness = Staleness(0.2, 0.2)
-    staleness.add(batch_of([[1.5, 0.5, 9]], [[3.0]], mask=[[1, 1, 0]]), ranks=[1])
-    staleness.add(batch_of([[0.5, 0.7, 1.5, 1], [1, 1, 1, 1]], [[-1.0], [0.0]]), ranks=[3, 2])
+    staleness.add(batch_of([[1.5, 0.5, 9]], [[3.0]], mask=[[1, 1, 0]]), torch.tensor([[1.0]]))
+    staleness.add(
+        batch_of([[0.5, 0.7, 1.5, 1], [1, 1, 1, 1]], [[-1.0], [0.0]]), torch.tensor([[3.0], [2.0]])
+    )
     expected = {
         "ratio_p95": 1.5,
         "ratio_p99": 1.5,

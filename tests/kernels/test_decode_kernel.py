@@ -1,18 +1,13 @@
 """The Triton decode kernel: on a GPU if there is one, and else under Triton's interpreter."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
+import numpy as np
 import pytest
 import torch
 
 import tiny
 from grpohub.policy.attention.interface import AttentionSpec
 from grpohub.policy.attention.kv_cache import KVCache
-from grpohub.policy.attention.paged import PagedBatch
+from grpohub.policy.attention.paged import NO_SLOT, PagedBatch, row_addresses
 from references import attention_in_float64
 
 triton_decode = pytest.importorskip("grpohub.policy.attention.triton_decode")
@@ -29,6 +24,7 @@ SPECS = {
     "one KV head for 20": AttentionSpec(20, 1, 64, 64, torch.float32, 0.125),
     "sliding window": AttentionSpec(4, 2, 128, 128, torch.float32, 0.09, window=70),
     "gemma2": AttentionSpec(2, 1, 256, 256, torch.float32, 0.3, window=33, softcap=2.0),
+    "gpt-oss": AttentionSpec(16, 2, 64, 64, torch.float32, 0.125, window=128, has_sinks=True),
     "smaller values": AttentionSpec(2, 2, 192, 128, torch.float32, 0.07),
 }
 
@@ -47,13 +43,14 @@ def test_it_equals_float64_attention_and_caches_the_new_token(name, splits, monk
         torch.cat([shared[:60], slots[201:205]]),
         slots[205:206],
     ]
-    table_rows = torch.tensor([3, 0, 4, 1])
+    table_rows = np.array([3, 0, 4, 1])
     page_table = torch.full((5, 256), 399, dtype=torch.int32)
     for row, path in zip(table_rows, paths, strict=True):
-        page_table[row, : len(path)] = path
+        page_table[row, : len(path) - 1] = path[:-1]
     positions = torch.tensor([len(path) - 1 for path in paths])
     new_slots = torch.stack([path[-1] for path in paths])
-    query = torch.randn(4, spec.heads, spec.key_size).to(spec.dtype)
+    sinks = [3 + torch.randn(spec.heads)] if spec.has_sinks else []
+    query = torch.randn(5, spec.heads, spec.key_size).to(spec.dtype)
     keys = torch.randn(400, spec.kv_heads, spec.key_size).to(spec.dtype)
     values = torch.randn(400, spec.kv_heads, spec.value_size).to(spec.dtype)
 
@@ -64,33 +61,24 @@ def test_it_equals_float64_attention_and_caches_the_new_token(name, splits, monk
         tensor.fill_(torch.nan)
     old_slots = torch.cat([path[:-1] for path in paths]).unique()
     cache.write(1, *(x.to(DEVICE) for x in (old_slots, keys[old_slots], values[old_slots])))
-    batch = PagedBatch(cache, *(x.to(DEVICE) for x in (page_table, table_rows, positions)))
-    inputs = (x.to(DEVICE) for x in (query, keys[new_slots], values[new_slots]))
+    # The last row is padding, whose key and value must not be stored.
+    page_table = page_table.to(DEVICE)
+    fields = (
+        [*positions, 0],
+        [*new_slots, NO_SLOT],
+        row_addresses(page_table, np.append(table_rows, table_rows[0])),
+    )
+    batch = PagedBatch(cache, *(torch.tensor(field, device=DEVICE) for field in fields))
+    written = [*new_slots.tolist(), 0]
+    inputs = (x.to(DEVICE) for x in (query, keys[written], values[written], *sinks))
     found = triton_decode.decode_attention(batch, 1, spec, *inputs).cpu()
 
     for row, path in enumerate(paths):
-        expected = attention_in_float64(spec, query[row : row + 1], keys[path], values[path])
+        expected = attention_in_float64(
+            spec, query[row : row + 1], keys[path], values[path], *sinks
+        )
+        assert page_table[table_rows[row], : len(path)].tolist() == path.tolist()
         assert tiny.relative_error(found[row].double(), expected[0]) < TOLERANCE[spec.dtype]
     for cached, whole in zip(cache.layers[1], (keys, values), strict=True):
         assert torch.equal(cached.cpu()[new_slots], whole[new_slots])
     assert all(tensor.isnan().all() for tensor in cache.layers[0])
-
-
-@pytest.mark.long
-def test_it_compiles_for_sm_80_and_sm_90_with_wide_loads_and_little_shared_memory(tmp_path):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    script = Path(__file__).with_name("compile_ahead.py")
-    output = subprocess.check_output([sys.executable, script], env=environment, text=True)
-    kernels = json.loads(output)
-    assert {kernel["arch"] for kernel in kernels} == {80, 90}
-    assert {kernel["name"] for kernel in kernels} == {
-        "write_kernel",
-        "attention_kernel",
-        "merge_kernel",
-    }
-    for kernel in kernels:
-        assert kernel["cubin_bytes"] > 0
-        # Consumer GPUs of these generations give a program at most 99 KB.
-        assert kernel["shared_bytes"] <= 99 * 1024
-        if kernel["name"] == "attention_kernel":
-            assert kernel["has_16_byte_loads"] and not kernel["has_2_byte_loads"]

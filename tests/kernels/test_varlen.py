@@ -45,10 +45,15 @@ def error_against_float64(rows, spec, kernel, device):
     torch.manual_seed(0)
     shapes = [(len(tree), heads, spec.key_size) for heads in (spec.heads, *[spec.kv_heads] * 2)]
     inputs = [torch.randn(shape).to(device, spec.dtype).requires_grad_() for shape in shapes]
-    found = varlen.VarlenAttention(chains, torch.device(device), kernel)(spec, *inputs)
+    sinks = (
+        [torch.randn(spec.heads).to(device, spec.dtype).requires_grad_()] if spec.has_sinks else []
+    )
+    found = varlen.VarlenAttention(chains, torch.device(device), kernel)(spec, *inputs, *sinks)
     expected = torch.cat(
         [
-            references.attention_in_float64(spec, *(x[path] for x in inputs))[-len(tokens) :]
+            references.attention_in_float64(spec, *(x[path] for x in inputs), *sinks)[
+                -len(tokens) :
+            ]
             for path, tokens in chains
         ]
     )
@@ -56,26 +61,27 @@ def error_against_float64(rows, spec, kernel, device):
     results = [
         torch.cat([output.double().flatten(), *(gradient.flatten() for gradient in gradients)])
         for output in (found, expected)
-        for gradients in [torch.autograd.grad((output * weights).sum(), inputs)]
+        for gradients in [torch.autograd.grad((output * weights).sum(), inputs + sinks)]
     ]
     return tiny.relative_error(*(result.detach() for result in results))
 
 
 @pytest.mark.parametrize("kernel", [varlen.flash_varlen, varlen.plain_varlen])
+@pytest.mark.parametrize("has_sinks", [False, True])
 @settings(max_examples=40)
 @given(sequences, st.sampled_from([None, 1, 4]), st.sampled_from([9, 1000]), st.integers(0, 3))
-def test_the_index_tensors_give_each_token_its_own_path(kernel, rows, window, max_keys, max_saved):
-    spec = AttentionSpec(4, 2, 8, 8, torch.float64, 0.4, window)
+def test_the_index_tensors_give_each_token_its_own_path(
+    kernel, has_sinks, rows, window, max_keys, max_saved
+):
+    spec = AttentionSpec(4, 2, 8, 8, torch.float64, 0.4, window, has_sinks=has_sinks)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(varlen, "varlen_attn", references.varlen_attn))
         stack.enter_context(mock.patch.object(varlen, "MAX_KEYS_PER_CALL", max_keys))
         stack.enter_context(mock.patch.object(varlen, "MAX_SAVED_KEYS_PER_QUERY", max_saved))
         stack.enter_context(mock.patch.object(varlen, "QUERY_BLOCK", 3))
         assert error_against_float64(rows, spec, kernel, "cpu") < 1e-12
 
 
-def test_the_backward_pass_keeps_no_copies_of_a_long_shared_prefix(monkeypatch):
-    monkeypatch.setattr(varlen, "varlen_attn", references.varlen_attn)
+def test_the_backward_pass_keeps_no_copies_of_a_long_shared_prefix():
     tree = PrefixTree()
     chains = [tree.add([0] * 100 + [n]) for n in range(32)]
     attention = varlen.VarlenAttention(chains, torch.device("cpu"), varlen.flash_varlen)
@@ -97,7 +103,8 @@ def test_torchs_own_operator_accepts_the_call():
 
 @pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a GPU")
 @pytest.mark.parametrize("window", [None, 100])
-def test_flash_attention_on_cuda_equals_float64(window):
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_flash_attention_on_cuda_equals_float64(has_sinks, window):
     rows = [[0] * 700 + [n] * (90 * n) for n in range(1, 6)]
-    spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.09, window)
+    spec = AttentionSpec(8, 2, 128, 128, torch.bfloat16, 0.09, window, has_sinks=has_sinks)
     assert error_against_float64(rows, spec, varlen.flash_varlen, "cuda") < 0.02

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import grpohub as gh
@@ -14,7 +15,9 @@ from grpohub.algorithm.diagnostics import Staleness
 from grpohub.api.tokens import Branch, Sample
 from grpohub.learning import head
 from grpohub.policy.attention import chains, varlen
+from grpohub.policy.device import choose_placement
 from grpohub.policy.layers import recompute_layers
+from grpohub.policy.probe import probe
 
 TEMPERATURE = 0.7
 
@@ -56,13 +59,13 @@ def test_the_gradient_equals_the_plain_one_whatever_the_budget(name, rank, devic
     assert_same(policy, groups, expected, 100, prefix_tree=False)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "qwen3.5", "qwen3-next", "lfm2", "gpt-oss"])
 def test_long_prompts_span_several_attention_blocks_and_head_chunks(name, folder_of, monkeypatch):
     monkeypatch.setitem(head.ROWS, "cpu", 7)
     monkeypatch.setattr(head, "TILE", (7, 50))
     policy = tiny.load_policy(name, folder_of)
     groups = groups_of_episodes(prompt_length=450)
-    assert policy.network.plain_head == (name == "llama")
+    assert policy.network.plain_head == (name != "gemma2")
     assert_same(policy, groups, reference(policy, groups), 10_000)
 
 
@@ -80,7 +83,7 @@ def test_a_loss_can_use_the_gradient_of_the_entropy(name, rank, folder_of, monke
 
 
 @pytest.mark.parametrize("keys_per_call", [10**6, 700])
-@pytest.mark.parametrize("name", ["llama", "gemma2"])
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt-oss"])
 def test_long_chains_attend_without_tiles_and_give_the_same_gradient(
     name, keys_per_call, folder_of, monkeypatch
 ):
@@ -92,11 +95,15 @@ def test_long_chains_attend_without_tiles_and_give_the_same_gradient(
     assert_same(policy, groups, reference(policy, groups), 10_000)
 
 
-def test_linear_attention_takes_plain_batches_and_the_log_says_so(folder_of, caplog):
-    network = tiny.load_policy("qwen3.5", folder_of).network
+def test_a_state_space_model_takes_plain_batches_and_the_log_says_so(caplog):
+    config = transformers.AutoConfig.for_model(
+        "mamba", hidden_size=16, num_hidden_layers=2, vocab_size=64
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    network = probe(model, choose_placement("cpu"), 64)
     with caplog.at_level(logging.INFO, "grpohub"):
         tiny.accumulator(network, gh.get_loss("ppo"), 1.0, 100)
-    assert "plain batches, not a prefix tree: it has linear_attention layers" in caplog.text
+    assert "plain batches, not a prefix tree: it has " in caplog.text
 
 
 def test_a_shared_prefix_runs_once(folder_of):
@@ -119,7 +126,7 @@ def test_a_loss_that_averages_by_itself_is_refused(folder_of):
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
-@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "granite"])
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2", "granite", "qwen3.5"])
 def test_in_bfloat16_the_tree_is_as_near_to_float32_as_plain_passes_are(
     name, rank, device, folder_of
 ):

@@ -27,7 +27,16 @@ def test_a_hidden_mixing_of_neighbours_is_found_by_its_numbers(folder_of):
     [
         ("bloom", {}),
         ("mamba", {}),
-        ("gpt_oss", {"num_key_value_heads": 2, "num_local_experts": 4, "intermediate_size": 8}),
+        (
+            "falcon_h1",
+            {
+                "num_key_value_heads": 2,
+                "mamba_d_ssm": 16,
+                "mamba_n_heads": 2,
+                "mamba_d_state": 4,
+                "mamba_chunk_size": 4,
+            },
+        ),
     ],
 )
 def test_models_with_attention_of_their_own_get_no_tree(kind, options):

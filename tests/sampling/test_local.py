@@ -90,11 +90,12 @@ def test_logits_that_are_not_finite_stop_the_run():
         sample_next_tokens([Row(Request([1], 1, 1.0, 0, STOPS))], torch.tensor([[0.0, torch.nan]]))
 
 
+@pytest.mark.parametrize("name", ["gemma2", "qwen3.5"])
 @pytest.mark.parametrize(("rows", "tokens", "prefill"), [(1, 999, 999), (64, 70, 999), (3, 1, 4)])
 def test_limits_on_rows_cache_and_prefill_change_no_sample(
-    rows, tokens, prefill, folder_of, monkeypatch
+    name, rows, tokens, prefill, folder_of, monkeypatch
 ):
-    policy = tiny.load_policy("gemma2", folder_of)
+    policy = tiny.load_policy(name, folder_of)
     asked = requests(lengths=(9, 40, 9, 25))
     expected = LocalSampler(policy).sample(asked)
     monkeypatch.setattr(cache_budget, "PREFILL_TOKENS", prefill)
@@ -114,12 +115,13 @@ def test_final_turns_free_their_cache_for_waiting_rows_and_change_no_sample(fold
     for completion, wanted in zip(found, expected, strict=True):
         assert completion.ids == wanted.ids
         assert completion.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
-    used = [sampler.engine.prefix_cache.slots_touched for sampler in (keeping, freeing)]
+    used = [sampler.engine.cache.prefixes.slots_touched for sampler in (keeping, freeing)]
     assert used[1] < used[0] / 4
 
 
-def test_each_distinct_prefix_is_computed_once_across_turns(folder_of):
-    sampler = LocalSampler(tiny.load_policy("llama", folder_of))
+@pytest.mark.parametrize("name", ["llama", "qwen3.5", "gpt-oss"])
+def test_each_distinct_prefix_is_computed_once_across_turns(name, folder_of):
+    sampler = LocalSampler(tiny.load_policy(name, folder_of))
     turn = requests(temperature=0.3)
     for _ in range(3):
         whole = [r.prompt + c.ids for r, c in zip(turn, sampler.sample(turn), strict=True)]

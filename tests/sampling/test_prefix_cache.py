@@ -1,6 +1,8 @@
 """The engines under memory pressure, against a plain forward pass."""
 
 import functools
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import transformers
@@ -11,18 +13,18 @@ import tiny
 from grpohub.policy.device import choose_placement
 from grpohub.policy.policy import Policy
 from grpohub.policy.source import Source
+from grpohub.sampling import cache_budget, prefill, running_rows
 from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.padded_engine import PaddedEngine
 from grpohub.sampling.protocol import Request
 from grpohub.sampling.simple import SimpleEngine
 
 requests = st.builds(
     Request,
     prompt=st.lists(st.integers(3, 4), min_size=1, max_size=12),
-    max_tokens=st.integers(1, 4),
+    max_tokens=st.integers(1, 6),
     temperature=st.sampled_from([0.0, 1.0]),
     seed=st.integers(0, 2),
-    stop_ids=st.just(frozenset(range(0, 300, 4))),
+    stop_ids=st.just(frozenset(range(0, 300, 8))),
     final=st.booleans(),
 )
 
@@ -39,45 +41,61 @@ def assert_plain(policy, asked, completions):
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
 
-@settings(max_examples=30)
+def bytes_held(engine):
+    cache = engine.cache
+    states = (*cache.saved_states.values(), *engine._table.states.values())
+    keys_and_values = (tensor for layer in cache.kv.layers for tensor in layer)
+    return sum(tensor.nbytes for tensor in (*states, *keys_and_values))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+@settings(max_examples=40)
 @given(
-    st.lists(st.lists(requests, min_size=1, max_size=6), min_size=1, max_size=3),
-    st.integers(1, 5),
-    st.integers(1, 60),
+    calls=st.lists(st.lists(requests, min_size=1, max_size=6), min_size=1, max_size=3),
+    max_rows=st.integers(1, 5),
+    slots=st.integers(1, 50),
+    states=st.integers(1, 8),
+    prefill_tokens=st.sampled_from([2, 5, 100]),
 )
-def test_any_calls_on_any_cache_give_plain_logprobs_and_leak_no_slot(
-    policy_named, calls, max_rows, capacity
+def test_any_calls_on_any_cache_give_plain_logprobs_within_the_budget_and_leak_no_slot(
+    name, policy_named, calls, max_rows, slots, states, prefill_tokens
 ):
-    policy = policy_named("llama")
-    sampler = LocalSampler(policy, max_rows, capacity * policy.network.cache_bytes_per_token)
-    for asked in calls:
-        assert_plain(policy, asked, sampler.sample(asked))
-        cache = sampler.engine.prefix_cache
-        assert cache.slots_pinned == 0
-        assert cache.slots_touched <= max(capacity, 12 + 4)
-    cache.unpin(cache.allocate([1] * cache.capacity))
-    assert cache.slots_used == 0
+    policy = policy_named(name)
+    slot_bytes = policy.network.cache_bytes_per_token
+    budget = slots * slot_bytes + states * 4 * policy.network.state_size
+    sampler = LocalSampler(policy, max_rows, budget)
+    engine = sampler.engine
+    cache = engine.cache
+    step = engine.step
+    longest = 0
+
+    def checked_step():
+        finished = step()
+        assert bytes_held(engine) <= max(budget, (longest + cache.slots_per_state) * slot_bytes)
+        return finished
+
+    # At these lengths, rows are preempted and states are saved only with smaller margins.
+    with (
+        mock.patch.object(engine, "step", checked_step),
+        mock.patch.object(cache_budget, "PREFILL_TOKENS", prefill_tokens),
+        mock.patch.object(running_rows, "MIN_HEADROOM", 1),
+        mock.patch.object(prefill, "GENERATION_PROMPT_TOKENS", 2),
+    ):
+        next_turns = []
+        for new in calls:
+            asked = [*new, *next_turns[:3]]
+            longest = max(longest, *(len(r.prompt) + r.max_tokens for r in asked))
+            completions = sampler.sample(asked)
+            assert_plain(policy, asked, completions)
+            assert cache.prefixes.slots_pinned == 0
+            pairs = zip(asked, completions, strict=True)
+            next_turns = [replace(r, prompt=[*r.prompt, *c.ids, 3]) for r, c in pairs]
+    while cache.prefixes.evict():
+        pass
+    assert (cache.prefixes.slots_used, len(cache.saved_states)) == (0, 0)
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("gpt_oss", {"num_local_experts": 4, "intermediate_size": 8, "sliding_window": 6}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "intermediate_size": 32}),
-        ("bloom", {}),
-    ],
-)
-def test_other_families_without_a_tree_batch_any_lengths_over_several_turns(kind, options, caplog):
-    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-    shape |= {"vocab_size": tiny.vocabulary(), "num_key_value_heads": 2, "initializer_range": 0.3}
-    config = transformers.AutoConfig.for_model(kind, **shape, **options)
-    source = Source(
-        kind, lambda: (transformers.AutoModelForCausalLM.from_config(config), tiny.tokenizer())
-    )
-    policy = Policy(source, choose_placement("cpu"), frozen=True)
-    with caplog.at_level("INFO", "grpohub"):
-        sampler = LocalSampler(policy, max_rows=4)
-    assert isinstance(sampler.engine, PaddedEngine), caplog.messages[-1]
+def assert_any_lengths_over_two_turns(policy, sampler):
     prompts = [list(range(3, 3 + length)) for length in (1, 2, 5, 9, 14, 30)]
     for _ in range(2):
         asked = [Request(ids, 2 + n, 1.0, n, frozenset()) for n, ids in enumerate(prompts)]
@@ -86,15 +104,23 @@ def test_other_families_without_a_tree_batch_any_lengths_over_several_turns(kind
         prompts = [[*ids, *c.ids, 7, 8] for ids, c in zip(prompts, completions, strict=True)]
 
 
-def test_a_model_that_ignores_the_padding_mask_gets_batches_of_equal_length(folder_of, caplog):
-    def drop_mask(module, arguments, options):
-        return arguments, options | {"attention_mask": None}
+@pytest.mark.parametrize("name", ["qwen3-next", "lfm2"])
+def test_other_hybrids_use_the_paged_cache(name, policy_named):
+    sampler = LocalSampler(policy_named(name), max_rows=4)
+    assert "prefix caching" in sampler.engine.fast_paths
+    assert_any_lengths_over_two_turns(policy_named(name), sampler)
 
-    policy = tiny.load_policy("qwen3.5", folder_of)
-    policy.model.register_forward_pre_hook(drop_mask, with_kwargs=True)
+
+@pytest.mark.parametrize("kind", ["mamba", "bloom"])
+def test_a_model_without_a_tree_gets_batches_of_equal_length(kind, caplog):
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=tiny.vocabulary(), **shape)
+    source = Source(
+        kind, lambda: (transformers.AutoModelForCausalLM.from_config(config), tiny.tokenizer())
+    )
+    policy = Policy(source, choose_placement("cpu"), frozen=True)
     with caplog.at_level("INFO", "grpohub"):
-        sampler = LocalSampler(policy)
+        sampler = LocalSampler(policy, max_rows=4)
     assert isinstance(sampler.engine, SimpleEngine)
-    assert "Only prompts of equal length are batched" in caplog.text
-    asked = [Request([5] * length, 4, 1.0, 0, frozenset()) for length in (3, 9, 9)]
-    assert_plain(policy, asked, sampler.sample(asked))
+    assert "Sampling batches only prompts of equal length" in caplog.text
+    assert_any_lengths_over_two_turns(policy, sampler)

@@ -42,7 +42,7 @@ def test_a_hybrid_model_decodes_16_prompts_of_different_lengths_in_one_batch(fol
     sampler = LocalSampler(policy)
     passes.clear()
     sampler.sample(random_requests(range(20, 36), max_tokens=12))
-    assert [rows for rows, tokens in passes if tokens == 1] == [16] * 11
+    assert [tokens for _, tokens in passes[1:]] == [16] * 11
 
 
 @pytest.mark.parametrize("rewritten", [False, True], ids=["appended", "thinking-dropped"])
@@ -87,6 +87,39 @@ def test_the_log_says_once_that_the_cache_holds_rows_back(name, folder_of, caplo
         starved.sample(requests)
         starved.sample(requests)
     assert caplog.text.count("The KV cache admits only 1 of 16 sequences at once") == 1
+
+
+def test_a_hybrid_model_computes_a_shared_system_prompt_twice_however_rows_arrive(folder_of):
+    sampler = LocalSampler(tiny.load_policy("qwen3.5", folder_of))
+    system = random_requests([500], 1)[0].prompt
+    for n in range(10):
+        sampler.sample([Request([*system, *[3 + n] * 20], 1, 1.0, 0, frozenset())])
+    # The second prompt shows where the first is left, and saves the state there.
+    assert sampler.engine.tokens_computed == 2 * 500 + 10 * 20
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_a_limit_of_8192_tokens_does_not_shrink_the_batch_of_short_replies(name, folder_of):
+    policy = tiny.load_policy(name, folder_of)
+    passes = counting.forward_passes(policy)
+    sampler = LocalSampler(policy, 64, 10_000 * policy.network.cache_bytes_per_token)
+    stops = frozenset(range(0, 300, 10))
+    asked = [replace(r, stop_ids=stops) for r in random_requests([10] * 64, max_tokens=8192)]
+    passes.clear()
+    completions = sampler.sample(asked)
+    assert len(passes) == max(len(completion.ids) for completion in completions)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3.5"])
+def test_preempted_rows_sample_the_same_tokens_and_few_are_computed_again(name, folder_of):
+    policy = tiny.load_policy(name, folder_of)
+    asked = random_requests([20] * 12, max_tokens=200)
+    roomy = LocalSampler(policy)
+    tight = LocalSampler(policy, 64, 900 * policy.network.cache_bytes_per_token)
+    for found, expected in zip(tight.sample(asked), roomy.sample(asked), strict=True):
+        assert found.ids == expected.ids
+        assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+    assert 1 < tight.engine.tokens_computed / roomy.engine.tokens_computed < 1.6
 
 
 @pytest.mark.parametrize("tags_are_tokens", [True, False])

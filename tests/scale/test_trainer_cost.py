@@ -9,7 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import counting
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import Branch, Sample
+from grpohub.api.tokens import Branch, Sample, with_turn
+from grpohub.sampling.local import LocalSampler
+from grpohub.sampling.protocol import Request
 
 
 def random_ids(count, seed):
@@ -29,6 +31,40 @@ def test_a_prompt_of_6000_tokens_runs_once_for_its_group(tmp_path):
     group = [Sample([branch(prompt, [3 + n, *random_ids(20, n)])], 1.0) for n in range(8)]
     tiny.accumulator(policy.network, gh.get_loss("ppo"), 1.0, 8192).backward([group])
     assert passes == [(1, 6000 + 8 * 20)]
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.6", "gpt-oss"])
+def test_a_group_of_8_on_1500_tokens_trains_its_prompt_once_over_several_turns(name, tmp_path):
+    folder = tiny.save_model(name, tmp_path, max_position_embeddings=131_072)
+    policy = tiny.load_policy(name, lambda name: folder)
+    sampler = LocalSampler(policy)
+    prompts = [random_ids(1500, "prompt")] * 8
+    episodes = [[] for _ in prompts]
+    for turn in range(3):
+        asked = [Request(ids, 24, 1.0, 8 * turn + n, frozenset()) for n, ids in enumerate(prompts)]
+        for n, done in enumerate(sampler.sample(asked)):
+            episodes[n] = with_turn(episodes[n], prompts[n], done.ids, done.logprobs)
+            # Half of the episodes drop each reply's thinking, and so branch at each turn.
+            prompts[n] = prompts[n] + done.ids[n % 2 * 16 :] + random_ids(30, f"{turn} {n}")
+    group = [Sample(branches, n - 3.5) for n, branches in enumerate(episodes)]
+
+    def loss(batch):
+        return -batch.advantages * batch.logprobs, {}
+
+    passes = counting.forward_passes(policy)
+    metrics = tiny.accumulator(policy.network, loss, 1.0, 8192).backward([group])
+    gradient = tiny.take_gradient(policy)
+    assert sum(rows * tokens for rows, tokens in passes) < 5000
+    assert metrics["staleness/kl"] < 1e-6
+
+    for sample in group:
+        for part in sample.branches:
+            trained = torch.tensor(part.trained)
+            logprobs = tiny.plain_logprobs(policy, part.ids)[
+                trained - 1, torch.tensor(part.ids)[trained]
+            ]
+            (-sample.advantage * logprobs.sum() / metrics["tokens/trained"]).backward()
+    assert tiny.relative_error(gradient, tiny.take_gradient(policy)) < 1e-5
 
 
 @pytest.mark.parametrize(

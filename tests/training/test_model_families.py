@@ -77,8 +77,8 @@ def test_a_family_renders_tools_trains_and_exports(name, trained_on, read_lines,
     folder = families.save_model(name, Path("model").resolve())
     with caplog.at_level("INFO", "grpohub"):
         result = gh.train(TwoTurns, model=folder, steps=1, settings=SETTINGS, quiet=True)
-    assert ("Trainer fast paths: prefix tree" in caplog.text) == family.prefix_tree
-    assert ("Sampler fast paths: padded batches" in caplog.text) != family.prefix_tree
+    assert "Trainer fast paths: prefix tree" in caplog.text
+    assert "Sampler fast paths: prefix caching" in caplog.text
     (metrics,) = read_lines(result.path / "metrics.jsonl")
     assert metrics["staleness/kl"] < 1e-8 and metrics["grad_norm"] > 0
 

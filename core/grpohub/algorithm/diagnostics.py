@@ -22,18 +22,20 @@ class Staleness:
         self._range = (1 - low, 1 + high)
         self._tokens: list[Tensor] = []
 
-    def add(self, batch: LossBatch, ranks: list[int]) -> None:
-        """`ranks` has each episode's place in its group, from 1 for the highest reward."""
+    def add(self, batch: LossBatch, ranks: Tensor) -> None:
+        """`ranks` [episodes, 1] has each one's place in its group, from 1 for the highest reward."""
         log_ratio = batch.logprobs.detach() - batch.old_logprobs
-        places = log_ratio.new_tensor(ranks)[:, None].expand_as(log_ratio)
-        columns = torch.stack([log_ratio, batch.advantages, places])
-        self._tokens.append(columns[:, batch.mask.bool()].cpu())
+        columns = [log_ratio, batch.advantages, ranks.expand_as(log_ratio), batch.mask]
+        # They stay on the device, so that the host need not wait for it between micro-batches.
+        self._tokens.append(torch.stack(columns).flatten(1))
 
     def take(self) -> list[Tensor]:
         """Return the tokens that were added since the last call, and forget them."""
-        tokens = self._tokens
+        if not self._tokens:
+            return []
+        columns = torch.cat(self._tokens, 1).cpu()
         self._tokens = []
-        return tokens
+        return [columns[:-1, columns[-1].bool()]]
 
     def metrics(self, tokens_by_rank: Iterable[list[Tensor]]) -> dict[str, float | None]:
         """The staleness metrics over all ranks, given each rank's result of `take`."""

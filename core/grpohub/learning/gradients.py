@@ -72,7 +72,7 @@ class GradientAccumulator:
             layout = EpisodeLayout(micro_batch, samples, logprobs.device)
             batch = layout.loss_batch(logprobs, entropy, split_scores)
             losses, metrics = self._objective(batch)
-            losses = losses / losses.new_tensor([[divisor(sample)] for sample in layout.samples])
+            losses = losses / layout.column([divisor(sample) for sample in layout.samples])
             # Ranks average their gradients, so each multiplies its own by their number.
             (_masked_sum(losses, batch.mask) * self.runner.shards.count).backward()
             means["loss"] += _masked_sum(losses.detach(), layout.computed)
@@ -81,7 +81,7 @@ class GradientAccumulator:
                 means[name] += _masked_sum(value, layout.computed).detach() / tokens
             if staleness is not None:
                 computed = replace(self._objective.as_seen(batch), mask=layout.computed)
-                staleness.add(computed, [sample.rank for sample in layout.samples])
+                staleness.add(computed, layout.column([sample.rank for sample in layout.samples]))
         totals: dict[str, float] = defaultdict(float)
         local_means = {name: float(mean) for name, mean in means.items()}
         for rank_means in self.runner.shards.gather(local_means):

@@ -116,9 +116,7 @@ def _by_fused_kernel(
     dtype = network.placement.dtype
     weight = network.model.get_output_embeddings().weight.to(dtype)
     logits = states.to(dtype) @ weight.T
-    # As a tensor, a new temperature does not make the kernel compile again.
-    divisor = torch.full((), temperature, device=states.device)
-    logprobs, entropy, grad_logits = network.kernels.log_softmax(logits, targets, divisor)
+    logprobs, entropy, grad_logits = network.kernels.log_softmax(logits, targets, temperature)
     return logprobs, entropy, (grad_logits @ weight).float() / temperature if keep_grad else None
 
 

@@ -79,6 +79,11 @@ class LogprobRunner:
             if torch.is_grad_enabled():
                 (0 * logprobs.sum()).backward()
 
+    def warm_up(self) -> None:
+        """Run forward and backward once, so that no kernel compiles later. It leaves gradients."""
+        logprobs, _ = self._pass(_FILLER, self._tree)
+        logprobs.sum().backward()
+
     @torch.no_grad()
     def scores(self, groups: Groups) -> list[Scores]:
         """Each episode's log-probs and entropies, in the order of the groups."""

@@ -7,6 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from grpohub.learning import head
 from grpohub.learning.batches import MicroBatch
+from grpohub.policy.device import upload
 from grpohub.policy.network import Network
 from grpohub.policy.tree import Ints, PrefixTree, first_occurrences
 
@@ -22,8 +23,7 @@ def token_logprobs(
     targets = np.concatenate([sequence.ids[sequence.trained] for sequence in batch])
     distinct, places = first_occurrences(rows << 32 | targets)
     row_index, target_ids, order = (
-        torch.from_numpy(array).to(states.device)
-        for array in (rows[distinct], targets[distinct], places)
+        upload(array, states.device) for array in (rows[distinct], targets[distinct], places)
     )
     scores = head.score(network, states.index_select(0, row_index), target_ids, temperature)
     logprobs, entropy = (score.index_select(0, order) for score in scores)

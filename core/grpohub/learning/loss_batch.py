@@ -10,6 +10,7 @@ from grpohub.api.parts import LossBatch
 from grpohub.api.tokens import Sample
 from grpohub.learning.batches import MicroBatch
 from grpohub.learning.logprob_runner import Scores
+from grpohub.policy.device import upload
 
 
 class EpisodeLayout:
@@ -23,7 +24,7 @@ class EpisodeLayout:
         self._shape = (len(self.samples), max(sample.sampled_tokens for sample in self.samples))
         row_starts = {episode: row * self._shape[1] for row, episode in enumerate(self._episodes)}
         places = [row_starts[s.episode] + s.offset + np.arange(len(s.trained)) for s in batch]
-        self._places = torch.from_numpy(np.concatenate(places)).to(device)
+        self._places = upload(np.concatenate(places), device)
         self.computed = self._scatter(torch.ones(len(self._places), device=device), None)
         """1.0 on the tokens of this micro-batch. That is all, unless an episode is split."""
 
@@ -38,7 +39,7 @@ class EpisodeLayout:
         sampled = self._padded([sample.logprobs for sample in samples])
         mask = self._padded([np.ones(sample.sampled_tokens) for sample in samples])
         assert sampled is not None and mask is not None
-        advantages = mask.new_tensor([[sample.advantage] for sample in samples]) * mask
+        advantages = self.column([sample.advantage for sample in samples]) * mask
         token_advantages = self._padded([sample.token_advantages for sample in samples])
         start = self._padded([sample.start_logprobs for sample in samples])
         return LossBatch(
@@ -50,6 +51,10 @@ class EpisodeLayout:
             entropy=entropy,
             ref_logprobs=self._padded([sample.ref_logprobs for sample in samples]),
         )
+
+    def column(self, values: Sequence[float]) -> Tensor:
+        """One value for each episode, as [episodes, 1] on the device."""
+        return upload(np.array(values, dtype=np.float32)[:, None], self._device)
 
     def _scatter(self, values: Tensor, background: Tensor | None) -> Tensor:
         rows = values.new_zeros(self._shape) if background is None else background
@@ -63,4 +68,4 @@ class EpisodeLayout:
         for target, row in zip(padded, rows, strict=True):
             if row is not None:
                 target[: len(row)] = row
-        return torch.from_numpy(padded).to(self._device)
+        return upload(padded, self._device)

@@ -18,6 +18,7 @@ from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.learning.optimizer import Optimizer
 from grpohub.learning.protocol import Groups, Logprobs, LossConfig
 from grpohub.learning.shards import Shards
+from grpohub.policy.kernels.catalog import OF_CHAINS, OF_LAYERS, Kernels
 from grpohub.policy.layers import recompute_layers
 from grpohub.policy.memory import memory_for
 from grpohub.policy.policy import Policy, Weights
@@ -66,6 +67,10 @@ class TorchBackend:
         self._staleness: Staleness | None = None
         self._reference: dict[str, Tensor] = {}
         """This rank's shard of the KL reference."""
+        if policy.network.kernels != Kernels():
+            with memory_for("loading"):
+                self._runner(1.0, config.prefix_tree).warm_up()
+            policy.model.zero_grad()
 
     @property
     def version(self) -> int:
@@ -152,9 +157,9 @@ class TorchBackend:
 
     def describe(self) -> list[str]:
         network = self._policy.network
-        names = network.kernels.names("rms_norm", "fuse_rotary", "swiglu", "log_softmax")
+        names = network.kernels.names(*OF_LAYERS, "log_softmax")
         if self._config.prefix_tree and not network.no_tree:
-            names = ["prefix tree", *network.kernels.names("varlen_attention"), *names]
+            names = ["prefix tree", *network.kernels.names(*OF_CHAINS), *names]
         return [f"Trainer fast paths: {', '.join(names) or 'none'}."]
 
     def _new_runner(self, temperature: float, prefix_tree: bool) -> LogprobRunner:

@@ -13,7 +13,11 @@ from torch.utils.checkpoint import checkpoint
 from grpohub.policy import matmul
 
 GATED = {
-    f"{name}MLP" for name in ("Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Qwen2", "Qwen3")
+    f"{name}MLP"
+    for name in (
+        *("Gemma2", "Gemma3", "Granite", "Llama", "Mistral"),
+        *("Qwen2", "Qwen3", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe"),
+    )
 }
 """transformers' classes that compute down(activation(gate(x)) * up(x)), and nothing else."""
 
@@ -30,7 +34,7 @@ def is_plain_lora(layer: Any) -> bool:
 
 def merged_weight(layer: Any) -> Tensor:
     """The base weight plus the adapter's update, as a new tensor."""
-    down, up, scale = _factors(layer)
+    down, up, scale = lora_factors(layer)
     return torch.addmm(layer.weight, up, down, alpha=scale)
 
 
@@ -45,7 +49,7 @@ def fuse_adapters(model: nn.Module) -> None:
 
 def with_adapter_output(layer: Any, base: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """A forward pass without gradients that adds the layer's adapter to the output of `base`."""
-    down, up, scale = _factors(layer)
+    down, up, scale = lora_factors(layer)
     # These are views, so they follow in-place weight updates.
     down = down.detach().T
     up = up.detach().T
@@ -59,7 +63,7 @@ def with_adapter_output(layer: Any, base: Callable[[Tensor], Tensor]) -> Callabl
 
 
 def _fused_lora_forward(layer: Any, x: Tensor) -> Tensor:
-    down, up, scale = _factors(layer)
+    down, up, scale = lora_factors(layer)
     rows = x.reshape(-1, x.shape[-1])
     output = linear(linear(rows, down) * scale, up, layer.bias)
     # The large matmul comes last, so that a recomputation can stop before it.
@@ -88,5 +92,6 @@ def _gated_mlp_forward(mlp: Any, x: Tensor) -> Tensor:
     )
 
 
-def _factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+def lora_factors(layer: Any) -> tuple[Tensor, Tensor, float]:
+    """The adapter's A, its B and its scale."""
     return layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]

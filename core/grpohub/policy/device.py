@@ -3,6 +3,7 @@
 import platform
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from grpohub.api.errors import UsageError
@@ -31,6 +32,12 @@ class Placement:
             "precision": self.precision,
             "threads": torch.get_num_threads(),
         }
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """The array on the device. On CUDA, the host does not wait for earlier kernels to finish."""
+    # CUDA has taken its own copy of unpinned memory by the time that the call returns.
+    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
 
 
 def choose_placement(device: str = "auto", precision: str = "auto") -> Placement:

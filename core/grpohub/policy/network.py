@@ -14,6 +14,9 @@ from grpohub.policy.attention.interface import IMPLEMENTATION, AttentionSpec, Tr
 from grpohub.policy.attention.kv_cache import KVCache
 from grpohub.policy.device import Placement
 from grpohub.policy.kernels.catalog import Kernels
+from grpohub.policy.recurrent.chains import CachedStates, ChainRecurrence
+from grpohub.policy.recurrent.delta_rule import plain_delta_rule
+from grpohub.policy.recurrent.interface import StateSpec, state_size
 from grpohub.policy.tree import Chain
 
 
@@ -29,6 +32,8 @@ class Network:
     """Why this model cannot run on a prefix tree, or None if it can."""
     attention_specs: tuple[AttentionSpec, ...] = ()
     """One for each attention layer, if the model can run on a prefix tree."""
+    state_specs: tuple[StateSpec, ...] = ()
+    """What its recurrent layers keep of a sequence, if the model can run on a prefix tree."""
     plain_head: bool = False
     """Whether the logits are just the states times the output embeddings."""
     kernels: Kernels = field(default_factory=Kernels)
@@ -37,6 +42,11 @@ class Network:
     @property
     def cache_bytes_per_token(self) -> int:
         return sum(spec.bytes_per_token for spec in self.attention_specs)
+
+    @cached_property
+    def state_size(self) -> int:
+        """The number of float32 elements in the recurrent state of one sequence."""
+        return state_size(self.state_specs)
 
     @cached_property
     def forward_arguments(self) -> set[str]:
@@ -64,10 +74,20 @@ class Network:
         with self.placement.autocast():
             return self.model.base_model(input_ids=ids, use_cache=False).last_hidden_state
 
-    def chain_states(self, chains: Sequence[Chain], cache: KVCache | None = None) -> Tensor:
+    def chain_states(
+        self,
+        chains: Sequence[Chain],
+        cache: KVCache | None = None,
+        recurrent_states: CachedStates | None = None,
+    ) -> Tensor:
         """The hidden states of the chains' new tokens: [tokens, hidden size]."""
-        kernel = self.kernels.varlen_attention
-        return self.tree_states(chain_pass(chains, self.placement.device, kernel, cache))
+        device = self.placement.device
+        recurrence = None
+        if self.state_specs:
+            delta_rule = self.kernels.delta_rule or plain_delta_rule
+            recurrence = ChainRecurrence(chains, device, delta_rule, recurrent_states)
+        attention = self.kernels.varlen_attention
+        return self.tree_states(chain_pass(chains, device, recurrence, attention, cache))
 
     def tree_states(self, tree_pass: TreePass) -> Tensor:
         """The hidden states of the pass's tokens: [tokens, hidden size]."""

@@ -87,6 +87,9 @@ class Policy:
         if frozen and self._adapter is None:
             model.requires_grad_(False)
         freeze_towers(model)
+        # transformers' own choice may copy an expert's weights for each of its tokens.
+        if model.config.get_text_config()._experts_implementation == "auto":
+            model.config._experts_implementation = "grouped_mm"
         if source.quantization == "nf4" and _has_fused_experts(model):
             log.warning("NF4 holds only linear layers, so this model's experts are not quantised.")
         # Dropout stays off: with it, the trainer would score a policy that nothing sampled from.

@@ -6,19 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from grpohub.policy import multimodal
 from grpohub.policy.attention.chains import chain_pass
 from grpohub.policy.attention.interface import TreePass
 from grpohub.policy.device import Placement
 from grpohub.policy.network import Network
+from grpohub.policy.recurrent.chains import ChainRecurrence
+from grpohub.policy.recurrent.delta_rule import plain_delta_rule
+from grpohub.policy.recurrent.interface import ConvSpec
+from grpohub.policy.recurrent.layers import patch_recurrent_layers, recurrent_layers
 from grpohub.policy.tree import PrefixTree
 
 LOGITS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 """The largest relative error that rounding explains in the logits of a whole model."""
+LAYER_TYPES = {"full_attention", "sliding_attention", "linear_attention", "conv"}
 
 
 @torch.no_grad()
 def probe(model: Any, placement: Placement, vocabulary: int) -> Network:
     """The model as a `Network` that uses only the shortcuts that passed."""
+    patch_recurrent_layers(model, plain_delta_rule)
     plain = Network(model, placement)
     ids = torch.randint(vocabulary, (2, 8), generator=torch.Generator().manual_seed(0))
     ids[1, :3] = ids[0, :3]
@@ -39,7 +46,12 @@ def probe(model: Any, placement: Placement, vocabulary: int) -> Network:
         return replace(split, no_tree=str(error))
     except Exception as error:
         return replace(split, no_tree=f"its code fails on one ({type(error).__name__}: {error})")
-    return replace(split, no_tree=None, attention_specs=tuple(tree_pass.specs))
+    return replace(
+        split,
+        no_tree=None,
+        attention_specs=tuple(tree_pass.specs),
+        state_specs=tuple(tree_pass.state_specs),
+    )
 
 
 def _has_plain_head(network: Network, states: Tensor) -> bool:
@@ -55,14 +67,14 @@ def _has_plain_head(network: Network, states: Tensor) -> bool:
 def _try_tree(network: Network, rows: list[list[int]], expected: Tensor) -> TreePass:
     config = network.model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
-    if unusual := kinds - {"full_attention", "sliding_attention"}:
+    if unusual := kinds - LAYER_TYPES:
         raise NotImplementedError(f"it has {' and '.join(sorted(unusual))} layers")
     tree = PrefixTree()
     chains = [tree.add(row) for row in rows]
-    tree_pass = chain_pass(chains, network.placement.device)
+    device = network.placement.device
+    tree_pass = chain_pass(chains, device, ChainRecurrence(chains, device, plain_delta_rule))
     states = network.tree_states(tree_pass)
-    if len(tree_pass.specs) < getattr(config, "num_hidden_layers", 1):
-        raise NotImplementedError("not all of its layers use transformers' attention interface")
+    _check_all_layers_ran_on(tree_pass, network.model)
     # The probe is shorter than any real window, so a window that is not passed on would not show.
     slides = "sliding_attention" in kinds if kinds else getattr(config, "sliding_window", None)
     if slides and not any(spec.window for spec in tree_pass.specs):
@@ -70,6 +82,21 @@ def _try_tree(network: Network, rows: list[list[int]], expected: Tensor) -> Tree
     nodes = [node for chain in chains for node in chain.path.tolist()]
     _compare(network.logits(states[nodes]), expected, network.placement)
     return tree_pass
+
+
+def _check_all_layers_ran_on(tree_pass: TreePass, model: Any) -> None:
+    """A recurrent layer that ignores the tree could stay within bfloat16's tolerance."""
+    config = model.config.get_text_config()
+    towers = multimodal.towers(model)
+    convolutions = sum(
+        isinstance(module, torch.nn.Conv1d) and not multimodal.is_within(name, towers)
+        for name, module in model.named_modules()
+    )
+    if convolutions > sum(isinstance(spec, ConvSpec) for spec in tree_pass.state_specs):
+        raise NotImplementedError("it has state-space or other recurrent layers of its own")
+    mixers = len(tree_pass.specs) + len(recurrent_layers(model))
+    if not tree_pass.specs or mixers < getattr(config, "num_hidden_layers", 1):
+        raise NotImplementedError("not all of its layers use transformers' attention interface")
 
 
 def _compare(found: Tensor, expected: Tensor, placement: Placement) -> None:

@@ -11,9 +11,14 @@ from torch import Tensor, nn
 
 from grpohub.policy import matmul
 from grpohub.policy.adapters import is_plain_lora, merged_weight, with_adapter_output
+from grpohub.policy.fused_projections import fuse_projections
+from grpohub.policy.kernels.comparing import require_close, warn_of_fallback
 from grpohub.policy.network import Network
 from grpohub.policy.policy import Weights
 from grpohub.policy.precision import compute_dtypes
+from grpohub.policy.probe import LOGITS_TOLERANCE
+
+FUSED_PROJECTIONS = "fused projections"
 
 
 class Snapshot:
@@ -22,8 +27,8 @@ class Snapshot:
     On a CPU in float32, each linear layer gets a faster matmul. A large frozen one under an
     adapter is stored once in float16, if that is lossless. Any other is merged with its adapter
     and prepacked for each version.
-    Nothing is merged in bfloat16, where small updates would round away, or on CUDA, where the
-    CUDA graphs hold the addresses of the weights.
+    Nothing is merged in bfloat16, where small updates would round away, or for the paged decode
+    kernel, whose CUDA graphs hold the addresses of the weights. There, projections are fused.
     """
 
     def __init__(self, network: Network) -> None:
@@ -34,10 +39,29 @@ class Snapshot:
         is_float32 = network.placement.dtype == torch.float32
         if not is_float32:
             self._untie_trained_head()
-        can_merge = is_float32 and network.placement.device.type != "cuda"
+        is_paged = network.kernels.decode_attention is not None
+        can_merge = is_float32 and network.placement.device.type != "cuda" and not is_paged
+        self.fast_paths = [] if can_merge else self._fuse_projections()
         layers = _linear_layers(model) if can_merge else ()
         self._layers = [layer for layer in layers if not _use_float16_weight(layer)]
         self._replaced: dict[Any, Callable[..., Tensor]] = {}
+
+    @torch.no_grad()
+    def _fuse_projections(self) -> list[str]:
+        """Fuse them if that leaves the logits as they were. Returns the name of what is on."""
+        network = self.network
+        ids = torch.arange(8, device=network.placement.device)[None]
+        expected = network.states(ids)
+        replaced = fuse_projections(network.model)
+        # Third-party model code may fail in any way on outputs that are not contiguous.
+        try:
+            require_close(network.states(ids), expected, LOGITS_TOLERANCE[network.placement.dtype])
+        except Exception as error:
+            warn_of_fallback(FUSED_PROJECTIONS, error)
+            for layer, forward in replaced.items():
+                layer.forward = forward
+            return []
+        return [FUSED_PROJECTIONS] if replaced else []
 
     def _untie_trained_head(self) -> None:
         """Autocast would otherwise round the float32 embedding table anew for every token."""

@@ -19,6 +19,16 @@ class Chain(NamedTuple):
     path: Ints
     tokens: Ints
 
+    @property
+    def parent(self) -> int:
+        """The node before the first new token, or -1 at the root."""
+        return int(self.path[-len(self.tokens) - 1]) if len(self.path) > len(self.tokens) else -1
+
+
+def new_nodes(chains: Sequence[Chain]) -> Ints:
+    """The nodes of the chains' new tokens, in order."""
+    return np.concatenate([path[len(path) - len(tokens) :] for path, tokens in chains])
+
 
 def sequence_key(ids: Sequence[int] | Ints) -> bytes:
     """Token ids as bytes, which hash and compare at the speed of C."""

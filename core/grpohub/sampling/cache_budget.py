@@ -53,8 +53,8 @@ class CacheBudget:
             return
         self._has_noted_shortage = True
         log.info(
-            "The KV cache admits only %d of %d sequences at once, so the rest wait. Each reserves "
-            "room for sampling.max_tokens, and sampling.cache_gb sets the size of the cache.",
+            "The KV cache admits only %d of %d sequences at once, so the rest wait. "
+            "sampling.cache_gb sets its size.",
             running,
             running + waiting,
         )

@@ -5,14 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from grpohub.policy.device import upload
 from grpohub.policy.tree import Ints
-
-SMALLEST_BATCH = 8
-BATCH_STEP = 64
 
 
 class _Graph(NamedTuple):
@@ -22,8 +19,9 @@ class _Graph(NamedTuple):
 
 
 class CudaGraphs:
-    """Captures one graph of a forward pass for each padded batch size, when it is first needed.
+    """Captures one graph of a forward pass for each batch size, at its first run.
 
+    The pass must have run at that size before, because no kernel may compile during a capture.
     A graph reads the weights where they lay at its capture, so a weight sync must copy in place.
     """
 
@@ -34,34 +32,25 @@ class CudaGraphs:
 
     def run(self, forward: Callable[[Tensor], Tensor], inputs: Ints) -> Tensor:
         """`forward` of `inputs` [fields, batch]. The next call overwrites the result."""
-        padded = torch.from_numpy(pad_batch(inputs))
-        size = padded.shape[1]
+        size = inputs.shape[1]
         with torch.cuda.device(self._device):
             if size not in self.captured:
-                self.captured[size] = self._capture(forward, padded.to(self._device))
+                self.captured[size] = self._capture(forward, upload(inputs, self._device))
             captured = self.captured[size]
-            captured.inputs.copy_(padded)
+            captured.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
             captured.graph.replay()
-        return captured.output[: inputs.shape[1]]
+        return captured.output
 
     def _capture(self, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> _Graph:
-        # Kernels compile on first use, which must not happen during the capture.
-        forward(inputs)
         graph = torch.cuda.CUDAGraph()
-        # With overlap, the trainer's thread goes on using the GPU.
+        # Another thread of the user's program may be using the GPU.
         with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
             output = forward(inputs)
         return _Graph(graph, inputs, output)
 
 
-def pad_batch(inputs: Ints) -> Ints:
-    """Pad [fields, batch] to a graph's size. Padding repeats the last row, which is harmless."""
-    rows = inputs.shape[1]
-    if rows > BATCH_STEP:
-        size = -(-rows // BATCH_STEP) * BATCH_STEP
-    else:
-        size = max(SMALLEST_BATCH, 1 << (rows - 1).bit_length())
-    return inputs[:, np.minimum(np.arange(size), rows - 1)].copy(order="C")
+def graphs_for(device: torch.device) -> CudaGraphs | None:
+    return CudaGraphs(device) if device.type == "cuda" else None
 
 
 @contextmanager

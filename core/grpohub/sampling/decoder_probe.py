@@ -1,80 +1,103 @@
-"""Choosing the fastest decoder whose logits agree with those of the plain one."""
+"""Choosing the fastest decoder whose logits agree with those of the plain one.
+
+The probe runs every batch size that the run can have. So it also compiles all kernels and captures
+all CUDA graphs, before the trainer uses the GPU.
+"""
+
+import functools
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from grpohub.policy.attention.kv_cache import KVCache
-from grpohub.policy.attention.paged import PagedBatch, paged_pass
 from grpohub.policy.kernels.catalog import NAMES
-from grpohub.policy.kernels.probes import require_close, warn_of_fallback
+from grpohub.policy.kernels.comparing import require_close, warn_of_fallback
 from grpohub.policy.network import Network
 from grpohub.policy.probe import LOGITS_TOLERANCE
-from grpohub.sampling.cuda_graphs import SMALLEST_BATCH, forbidding_host_syncs
-from grpohub.sampling.decoders import Decoder, DecodeStep, PagedDecoder, PlainDecoder
+from grpohub.sampling import cuda_graphs
+from grpohub.sampling.decoders import (
+    Decoder,
+    DecodeStep,
+    PagedDecoder,
+    PageTable,
+    PlainDecoder,
+    padded_size,
+)
 
 CUDA_GRAPHS = "CUDA graphs"
-_ROWS = SMALLEST_BATCH
-_STEPS = 3
+ROWS = 4
+"""The rest of each batch is padding, because a hybrid model's states are large."""
+STEPS = 3
 
 
 @torch.inference_mode()
-def choose_decoder(network: Network, cache: KVCache) -> tuple[Decoder, list[str]]:
+def choose_decoder(network: Network, cache: KVCache, max_rows: int) -> tuple[Decoder, list[str]]:
     """The decoder, and the names of the fast paths that it uses."""
     plain = PlainDecoder(network, cache)
-    if network.kernels.decode_attention is None:
-        return plain, []
-    expected = _decode_from_scratch(plain, cache)
-    tolerance = LOGITS_TOLERANCE[network.placement.dtype]
-    paged = PagedDecoder(network, cache, cuda_graphs=False)
-    names = [NAMES["decode_attention"]]
+    kernels = network.kernels
+    names = kernels.names("decode_experts")
+    if not kernels.decode_attention or (network.state_specs and not kernels.decode_recurrence):
+        return plain, names
+    expected = _decode_from_scratch(network, cache, plain, plain.decode)
+    # The largest graph comes first, so that the others fit in its memory.
+    sizes = sorted({padded_size(rows + 1) for rows in range(max_rows)}, reverse=True)
+
+    def logits_at(decoder: PagedDecoder, size: int) -> Tensor:
+        decode = functools.partial(decoder.decode, size=size)
+        return _decode_from_scratch(network, cache, decoder, decode)
+
+    def check(decoder: PagedDecoder) -> None:
+        for size in sizes:
+            require_close(
+                logits_at(decoder, size), expected, LOGITS_TOLERANCE[network.placement.dtype]
+            )
+
+    paged = PagedDecoder(network, cache)
     # A compiler, a driver or third-party model code can fail in any way.
     try:
-        require_close(_decode_from_scratch(paged, cache), expected, tolerance)
+        check(paged)
     except Exception as error:
-        warn_of_fallback(names[0], error)
-        return plain, []
-    if network.placement.device.type != "cuda":
+        warn_of_fallback(NAMES["decode_attention"], error)
+        return plain, names
+    names = kernels.names("decode_attention", "decode_recurrence", "decode_experts")
+    if (graphs := cuda_graphs.graphs_for(network.placement.device)) is None:
         return paged, names
+    graphed = PagedDecoder(network, cache, graphs)
     try:
-        _require_no_host_sync(network)
-        graphed = PagedDecoder(network, cache, cuda_graphs=True)
-        require_close(_decode_from_scratch(graphed, cache), expected, tolerance)
+        # A sync is the common cause of a failed capture, which can leave CUDA unusable.
+        with cuda_graphs.forbidding_host_syncs():
+            for size in sizes:
+                logits_at(paged, size)
+        check(graphed)
     except Exception as error:
         warn_of_fallback(CUDA_GRAPHS, error)
         return paged, names
     return graphed, [*names, CUDA_GRAPHS]
 
 
-def _decode_from_scratch(decoder: Decoder, cache: KVCache) -> Tensor:
-    """The logits of a few steps. The cache moves before each, as it does in a run."""
-    rows = np.arange(_ROWS)
-    page_table = np.zeros((_ROWS, 16), dtype=np.int32)
-    decoder.load_rows(page_table, rows, _STEPS)
+def _decode_from_scratch(
+    network: Network,
+    cache: KVCache,
+    decoder: Decoder,
+    decode: Callable[[DecodeStep], tuple[Tensor, int]],
+) -> Tensor:
+    """The logits of a few steps. The cache and the page table move before each, as in a run."""
+    rows = np.arange(ROWS)
+    table = PageTable(np.zeros((ROWS, 0), dtype=np.int32), states={})
+    if network.state_size:
+        device = network.placement.device
+        table.states = {row: torch.zeros(network.state_size, device=device) for row in range(ROWS)}
     logits = []
     try:
-        for position in range(_STEPS):
-            cache.grow((position + 1) * _ROWS, slots_to_keep=position * _ROWS)
-            slots = position * _ROWS + rows
-            page_table[:, position] = slots
-            step = DecodeStep(slots + 1, np.full(_ROWS, position), slots, rows)
-            logits.append(decoder.decode(step)[0])
+        for position in range(STEPS):
+            cache.grow((position + 1) * ROWS, slots_to_keep=position * ROWS)
+            slots = position * ROWS + rows
+            table.slots = np.column_stack([table.slots, slots.astype(np.int32)])
+            decoder.load_rows(table, rows, position + 1)
+            logits.append(decode(DecodeStep(slots + 1, np.full(ROWS, position), slots, rows))[0])
     finally:
         cache.release()
+        table.states.clear()
     return torch.stack(logits)
-
-
-def _require_no_host_sync(network: Network) -> None:
-    """Rule out the common cause of a failed capture, which can leave CUDA unusable."""
-    device = network.placement.device
-    kernel = network.kernels.decode_attention
-    assert kernel is not None
-    cache = KVCache(network.attention_specs, device)
-    cache.grow(1)
-    zeros = torch.zeros(_ROWS, dtype=torch.int64, device=device)
-    page_table = torch.zeros(1, 16, dtype=torch.int32, device=device)
-    batch = PagedBatch(cache, page_table, table_rows=zeros, positions=zeros)
-    # The first pass may compile and tune kernels, which waits for the GPU.
-    network.tree_states(paged_pass(zeros, batch, kernel))
-    with forbidding_host_syncs():
-        network.tree_states(paged_pass(zeros, batch, kernel))

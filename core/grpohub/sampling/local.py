@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from grpohub.api.errors import describe
+from grpohub.policy.kernels.catalog import OF_LAYERS
 from grpohub.policy.memory import memory_for
 from grpohub.policy.network import Network
 from grpohub.policy.policy import Policy, Weights
 from grpohub.policy.snapshot import Snapshot
 from grpohub.sampling.cache_budget import CacheBudget
 from grpohub.sampling.engine import Engine
-from grpohub.sampling.padded_engine import PaddedEngine
 from grpohub.sampling.protocol import Completion, Request, Result
 from grpohub.sampling.rows import Row
 from grpohub.sampling.simple import SimpleEngine
+from grpohub.sampling.stream import finish_stream, own_stream
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +37,9 @@ class _Command(NamedTuple):
 class LocalSampler:
     """Samples from its own copy of the policy's weights, with continuous batching.
 
-    With `overlap`, a background thread runs the engine while the trainer works. Otherwise the
-    thread that calls `wait` runs it: on a CPU, a second thread would bring a second OpenMP pool,
-    which slows every operation of both.
+    With `overlap`, a background thread runs the engine while the trainer works, on a CUDA stream
+    of its own. Otherwise the thread that calls `wait` runs it: on a CPU, a second thread would
+    bring a second OpenMP pool, which slows every operation of both.
     """
 
     max_context = None
@@ -53,6 +53,7 @@ class LocalSampler:
     ) -> None:
         """Without `cache_bytes`, the KV cache sizes itself."""
         self._max_rows = max_rows
+        self._device = policy.placement.device
         with memory_for("loading"):
             self._snapshot = Snapshot(policy.network)
             self._snapshot.load(policy.weights())
@@ -66,14 +67,15 @@ class LocalSampler:
         self._closed = Future[None]()
         self._thread: threading.Thread | None = None
         if overlap:
+            finish_stream(self._device)
             self._thread = threading.Thread(
-                target=self._run_until, args=(self._closed,), name="grpohub-sampler", daemon=True
+                target=self._run_in_background, name="grpohub-sampler", daemon=True
             )
             self._thread.start()
 
     def describe(self, max_tokens: int) -> list[str]:
         """Lines for the log: how many replies of this length fit, and which fast paths are on."""
-        fused = self._network.kernels.names("rms_norm", "fuse_rotary", "swiglu")
+        fused = [*self._snapshot.fast_paths, *self._network.kernels.names(*OF_LAYERS)]
         lines = [f"Sampler fast paths: {', '.join([*self.engine.fast_paths, *fused]) or 'none'}."]
         if not isinstance(self.engine, SimpleEngine):
             lines.append(
@@ -105,7 +107,10 @@ class LocalSampler:
         def load() -> None:
             self._free_caches()
             self._snapshot.load(weights)
+            finish_stream(self._device)
 
+        # The copy must come after the trainer's last update, and before its next.
+        finish_stream(self._device)
         self._when_idle(load)
 
     def release_memory(self) -> None:
@@ -129,9 +134,13 @@ class LocalSampler:
     def _free_caches(self) -> None:
         self._snapshot.release()
         self.engine.clear()
-        if self._network.placement.device.type == "cuda":
+        if self._device.type == "cuda":
             # A small tensor of the trainer's would otherwise pin a large block of the cache's.
             torch.cuda.empty_cache()
+
+    def _run_in_background(self) -> None:
+        with own_stream(self._device):
+            self._run_until(self._closed)
 
     def _run_until(self, future: Future[Any]) -> None:
         future.add_done_callback(lambda _: self._inbox.put(None))
@@ -201,16 +210,12 @@ class LocalSampler:
 
 
 @torch.inference_mode()
-def _choose_engine(
-    network: Network, max_rows: int, budget: CacheBudget
-) -> Engine | PaddedEngine | SimpleEngine:
+def _choose_engine(network: Network, max_rows: int, budget: CacheBudget) -> Engine | SimpleEngine:
     if network.no_tree is None:
         return Engine(network, max_rows, budget)
-    log.info("Sampling uses no prefix tree with this model: %s.", network.no_tree)
-    # Third-party model code may fail in any way when it is called in a way it does not expect.
-    try:
-        return PaddedEngine(network, max_rows, budget)
-    except Exception as error:
-        cause = str(error) if isinstance(error, NotImplementedError) else describe(error)
-        log.info("Only prompts of equal length are batched, and no turn is cached: %s.", cause)
-        return SimpleEngine(network, max_rows)
+    log.info(
+        "Sampling batches only prompts of equal length, and caches no turn, because this model "
+        "cannot use a prefix tree: %s.",
+        network.no_tree,
+    )
+    return SimpleEngine(network, max_rows)

@@ -1,6 +1,7 @@
 """Which token sequences the KV cache holds, and in which of its slots."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 
 import numpy as np
 
@@ -10,14 +11,14 @@ _NO_SLOTS = np.empty(0, dtype=np.int64)
 
 
 class PrefixCache:
-    """Hands out at most `capacity` slots, and evicts the least recently used sequences for room.
+    """Hands out slots, and keeps sequences until they are evicted.
 
     A slot is in use while a cached sequence refers to it or a running row pins it.
     Python does work only for whole sequences, so a full cache costs a decode step nothing more.
     """
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity = capacity
+    def __init__(self, on_free: Callable[[Ints], None]) -> None:
+        self._on_free = on_free
         self.slots_touched = 0
         """Slots from this one on have never been handed out. Freed ones are reused first."""
         self.slots_pinned = 0
@@ -39,6 +40,10 @@ class PrefixCache:
     def count_unpinned(self, slots: Ints) -> int:
         return int(np.count_nonzero(self._pins[slots] == 0))
 
+    def unshared(self, slots: Ints) -> Ints:
+        """Those of the slots that at most one cached sequence has."""
+        return slots[self._references[slots] <= 1]
+
     def pin(self, slots: Ints) -> None:
         """Keep these distinct slots for a running row."""
         self.slots_pinned += self.count_unpinned(slots)
@@ -52,8 +57,6 @@ class PrefixCache:
     def allocate(self, pins: Ints) -> Ints:
         """One new slot for each entry of `pins`, pinned that many times."""
         count = len(pins)
-        while self.slots_used + count > self.capacity:
-            self.discard(next(iter(self._sequences)))
         reused = min(count, len(self._free))
         first_fresh = self.slots_touched
         self.slots_touched += count - reused
@@ -81,6 +84,13 @@ class PrefixCache:
         if continued is not None:
             self.discard(continued)
 
+    def evict(self) -> bool:
+        """Forget the least recently used sequence. Returns whether there was one."""
+        key = next(iter(self._sequences), None)
+        if key is not None:
+            self.discard(key)
+        return key is not None
+
     def discard(self, key: bytes) -> None:
         """Forget this sequence if it is cached, and free the slots that nothing else uses."""
         if (slots := self._sequences.pop(key, None)) is not None:
@@ -91,3 +101,4 @@ class PrefixCache:
     def _free_unused(self, slots: Ints) -> None:
         unused = (self._references[slots] == 0) & (self._pins[slots] == 0)
         self._free += slots[unused].tolist()
+        self._on_free(slots[unused])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from grpohub.api.errors import RunError
+from grpohub.policy.device import upload
 from grpohub.policy.tree import Ints, sequence_key
 from grpohub.sampling.protocol import Completion, Request
 
@@ -18,7 +19,8 @@ class Row:
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.prompt_key = sequence_key(request.prompt)
+        self.key = sequence_key(request.prompt)
+        """The tokens that it has as it waits: its prompt, and its reply if it was preempted."""
         self.ids = list(request.prompt)
         self.logprobs: list[float] = []
         self.rng = np.random.default_rng(request.seed)
@@ -47,58 +49,37 @@ class Row:
         return Completion(ids, self.logprobs, cut_off, version)
 
 
-class TokenSampler:
-    """Samples one token for each row, from its temperature and a uniform number in (0, 1].
-
-    Make it before the forward pass is launched: its copy to a GPU waits for all earlier work.
-    """
-
-    def __init__(
-        self, temperatures: np.ndarray, uniforms: np.ndarray, device: torch.device
-    ) -> None:
-        greedy = temperatures == 0
-        self._any_greedy = bool(greedy.any())
-        self._any_scaled = bool((temperatures[~greedy] != 1).any())
-        columns = np.array([temperatures, uniforms], dtype=np.float32)[:, :, None]
-        self._temperatures, self._uniforms = torch.from_numpy(columns).to(device).unbind()
-
-    def sample(self, logits: Tensor) -> tuple[Ints, np.ndarray]:
-        """The tokens and their log-probs, from float32 `logits` [rows, vocabulary]."""
-        tokens, logprobs = sample_tokens(
-            logits,
-            self._temperatures,
-            self._uniforms,
-            any_scaled=self._any_scaled,
-            any_greedy=self._any_greedy,
-        )
-        if not np.isfinite(logprobs).all():
-            raise RunError(
-                "the model's logits are not finite. If training caused that, lower optimizer.lr."
-            )
-        return tokens, logprobs
-
-
 def append_tokens(rows: Sequence[Row], logits: Tensor) -> None:
     """Sample one more token for each row, from float32 `logits` [rows, vocabulary]."""
     temperatures = np.array([row.request.temperature for row in rows])
     uniforms = 1 - np.array([row.rng.random() for row in rows])
-    tokens, logprobs = TokenSampler(temperatures, uniforms, logits.device).sample(logits)
+    tokens, logprobs = sample_tokens(logits, temperatures, uniforms)
     for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
         row.append(token, logprob)
 
 
 def sample_tokens(
-    logits: Tensor, temperature: Tensor, uniform: Tensor, *, any_scaled: bool, any_greedy: bool
+    logits: Tensor, temperatures: np.ndarray, uniforms: np.ndarray
 ) -> tuple[Ints, np.ndarray]:
-    """Each row's token and its log-prob. `temperature` and `uniform` are [rows, 1]."""
-    if any_scaled:
+    """Each row's token and its log-prob, from its temperature and a uniform number in (0, 1].
+
+    Reading them is the only time in a decode step that the host waits for the device.
+    """
+    is_greedy = temperatures == 0
+    columns = np.array([temperatures, uniforms], dtype=np.float32)[:, :, None]
+    temperature, uniform = upload(columns, logits.device).unbind()
+    if (temperatures[~is_greedy] != 1).any():
         logits = logits / temperature.masked_fill(temperature == 0, 1)
     probabilities = logits.softmax(-1)
     tokens = _inverse_cdf(probabilities, uniform)
-    if any_greedy:
+    if is_greedy.any():
         tokens = torch.where(temperature == 0, logits.argmax(-1, keepdim=True), tokens)
-    logprobs = probabilities.gather(1, tokens).log()
-    return tokens[:, 0].cpu().numpy(), logprobs[:, 0].cpu().numpy()
+    logprobs = probabilities.gather(1, tokens).log()[:, 0].cpu().numpy()
+    if not np.isfinite(logprobs).all():
+        raise RunError(
+            "the model's logits are not finite. If training caused that, lower optimizer.lr."
+        )
+    return tokens[:, 0].cpu().numpy(), logprobs
 
 
 def _inverse_cdf(probabilities: Tensor, uniform: Tensor) -> Tensor:

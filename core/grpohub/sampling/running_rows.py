@@ -1,11 +1,24 @@
 """The rows that are decoding, kept in arrays so that a decode step has no Python loop over them."""
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 
 from grpohub.policy.tree import Ints
-from grpohub.sampling.rows import Row, TokenSampler
+from grpohub.sampling import rows
+from grpohub.sampling.rows import Row
+
+MIN_HEADROOM = 32
+HEADROOM_SHARE = 0.25
+"""A reply is expected to grow by this share of its length. So a row that starts again after a
+preemption is likely to run for a time in proportion to what it cost to compute again."""
+
+
+def headroom(sampled: ArrayLike, max_tokens: ArrayLike) -> Ints:
+    """The free slots that a row should have when another is admitted."""
+    expected = MIN_HEADROOM + (HEADROOM_SHARE * np.asarray(sampled)).astype(np.int64)
+    # The last token of a reply is never fed to the model, and so needs no slot.
+    return np.minimum(expected, np.subtract(max_tokens, sampled) - 1)
 
 
 class RunningRows:
@@ -35,7 +48,7 @@ class RunningRows:
         return not self._free_table_rows
 
     def add(self, row: Row) -> int:
-        """Start a row, and return its table row."""
+        """Start a row, or go on with a preempted one, and return its table row."""
         request = row.request
         if (missing := request.max_tokens - len(self._tokens)) > 0:
             padding = ((0, missing), (0, 0))
@@ -49,13 +62,21 @@ class RunningRows:
         self._watch_for(request.last_ids_of_strings)
         self._temperatures[table_row] = request.temperature
         self._max_tokens[table_row] = request.max_tokens
-        self._counts[table_row] = 0
-        self._uniforms[: request.max_tokens, table_row] = 1 - row.rng.random(request.max_tokens)
+        self._counts[table_row] = len(row.logprobs)
+        self._tokens[: len(row.logprobs), table_row] = row.sampled_ids
+        uniforms = np.random.default_rng(request.seed).random(request.max_tokens)
+        self._uniforms[: request.max_tokens, table_row] = 1 - uniforms
         return table_row
 
-    def next_token_sampler(self, table_rows: Ints, device: torch.device) -> TokenSampler:
+    def headroom(self, steps: int | None = None) -> int:
+        """The sum of the rows' `headroom`, or of the slots that they need for this many steps."""
+        slots = headroom(self._counts[self.table_rows], self._max_tokens[self.table_rows])
+        return int(slots.clip(max=steps).sum())
+
+    def sample(self, table_rows: Ints, logits: Tensor) -> tuple[Ints, np.ndarray]:
+        """The next token of each of these rows, and its log-prob."""
         uniforms = self._uniforms[self._counts[table_rows], table_rows]
-        return TokenSampler(self._temperatures[table_rows], uniforms, device)
+        return rows.sample_tokens(logits, self._temperatures[table_rows], uniforms)
 
     def append(self, table_rows: Ints, tokens: Ints, logprobs: np.ndarray) -> NDArray[np.bool_]:
         """Record a token for each of these rows, and return which of them it finished."""
@@ -71,12 +92,11 @@ class RunningRows:
         return finished
 
     def remove(self, table_row: int) -> Row:
-        """The finished row, with its sampled tokens."""
+        """The row, with the tokens that it has sampled."""
         row = self._rows.pop(table_row)
-        count = self._counts[table_row]
-        row.ids += self._tokens[:count, table_row].tolist()
-        row.logprobs += self._logprobs[:count, table_row].tolist()
-        row.finished = True
+        new = slice(len(row.logprobs), self._counts[table_row])
+        row.ids += self._tokens[new, table_row].tolist()
+        row.logprobs += self._logprobs[new, table_row].tolist()
         self.table_rows = self.table_rows[self.table_rows != table_row]
         self._free_table_rows.append(table_row)
         return row

@@ -10,7 +10,9 @@ from grpohub.policy.attention.interface import AttentionSpec, TreePass
 from grpohub.policy.attention.kv_cache import KVCache
 from grpohub.policy.attention.tiled import TiledAttention
 from grpohub.policy.attention.varlen import VarlenAttention, VarlenKernel, plain_varlen
-from grpohub.policy.tree import Chain
+from grpohub.policy.device import upload
+from grpohub.policy.recurrent.interface import Recurrence
+from grpohub.policy.tree import Chain, new_nodes
 
 LONGEST_TILED_CHAIN = 2048
 """The masks and copied keys of tiles grow with the square of a chain's new tokens."""
@@ -19,6 +21,7 @@ LONGEST_TILED_CHAIN = 2048
 def chain_pass(
     chains: Sequence[Chain],
     device: torch.device,
+    recurrence: Recurrence | None,
     kernel: VarlenKernel | None = None,
     cache: KVCache | None = None,
 ) -> TreePass:
@@ -30,23 +33,27 @@ def chain_pass(
     positions = np.concatenate(
         [np.arange(len(path) - len(tokens), len(path)) for path, tokens in chains]
     )
-    nodes = np.concatenate([path[-len(tokens) :] for path, tokens in chains])
-    inputs = torch.from_numpy(np.stack([ids, positions, nodes])).to(device)
+    inputs = upload(np.stack([ids, positions, new_nodes(chains)]), device)
     attention = _choose_attention(chains, device, kernel)
 
     def attend(
-        layer: int, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
+        layer: int,
+        spec: AttentionSpec,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
     ) -> Tensor:
         if cache is not None:
             key, value = cache.write(layer, inputs[2], key, value)
-        return attention(spec, query, key, value)
+        return attention(spec, query, key, value, sinks)
 
-    return TreePass(ids=inputs[0], positions=inputs[1], attend=attend)
+    return TreePass(ids=inputs[0], positions=inputs[1], attend=attend, recurrence=recurrence)
 
 
 def _choose_attention(
     chains: Sequence[Chain], device: torch.device, kernel: VarlenKernel | None
-) -> Callable[[AttentionSpec, Tensor, Tensor, Tensor], Tensor]:
+) -> Callable[[AttentionSpec, Tensor, Tensor, Tensor, Tensor | None], Tensor]:
     if kernel is not None:
         return VarlenAttention(chains, device, kernel)
     if max(len(chain.tokens) for chain in chains) > LONGEST_TILED_CHAIN:

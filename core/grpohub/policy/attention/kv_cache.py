@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from grpohub.policy.attention.interface import AttentionSpec
+from grpohub.policy.device import upload
 
 
 class KVCache:
@@ -37,7 +39,7 @@ class KVCache:
             self.layers[layer] = (keys, values)
         self.capacity = capacity
         addresses = [[keys.data_ptr(), values.data_ptr()] for keys, values in self.layers]
-        self.addresses.copy_(torch.tensor(addresses))
+        self.addresses.copy_(upload(np.array(addresses), self._device))
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Store the new tokens' keys and values, and return all those of the layer."""

@@ -1,5 +1,6 @@
 """A decode step whose attention reads the KV cache in place, through a page table."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,27 +8,40 @@ from torch import Tensor
 
 from grpohub.policy.attention.interface import AttentionSpec, TreePass
 from grpohub.policy.attention.kv_cache import KVCache
+from grpohub.policy.recurrent.interface import Recurrence
+from grpohub.policy.tree import Ints
+
+NO_SLOT = -1
+"""The slot of a row that only pads the batch, of which nothing is stored."""
 
 
 class PagedBatch(NamedTuple):
-    """Where the sequences of one decode step are cached. Every tensor is on the device."""
+    """Where the sequences of one decode step are cached. Each tensor is [batch], on the device."""
 
     cache: KVCache
-    page_table: Tensor  # int32 [table rows, positions]: the slot of each token
-    table_rows: Tensor  # [batch]
-    positions: Tensor  # [batch]: the position of each sequence's new token
+    positions: Tensor
+    """The position of each sequence's new token."""
+    slots: Tensor
+    paths: Tensor
+    """The address of each sequence's row of the page table: the int32 slot of each of its tokens.
+
+    With addresses, a CUDA graph stays valid when the table grows.
+    """
 
 
-DecodeKernel = Callable[[PagedBatch, int, AttentionSpec, Tensor, Tensor, Tensor], Tensor]
-"""Writes the new keys and values of one layer to the cache, and returns its attention output."""
+DecodeKernel = Callable[
+    [PagedBatch, int, AttentionSpec, Tensor, Tensor, Tensor, Tensor | None], Tensor
+]
+"""Adds one layer's new keys and values to the cache and the page table, and returns its output."""
 
 
-def paged_pass(ids: Tensor, batch: PagedBatch, kernel: DecodeKernel) -> TreePass:
+def row_addresses(page_table: Tensor, rows: Ints) -> Ints:
+    return page_table.data_ptr() + rows * page_table.stride(0) * page_table.element_size()
+
+
+def paged_pass(
+    ids: Tensor, batch: PagedBatch, kernel: DecodeKernel, recurrence: Recurrence | None
+) -> TreePass:
     """A pass over one new token for each sequence. The host reads no tensor's value."""
-
-    def attend(
-        layer: int, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        return kernel(batch, layer, spec, query, key, value)
-
-    return TreePass(ids=ids, positions=batch.positions, attend=attend)
+    attend = functools.partial(kernel, batch)
+    return TreePass(ids=ids, positions=batch.positions, attend=attend, recurrence=recurrence)

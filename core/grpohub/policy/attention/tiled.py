@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from grpohub.policy.attention.interface import AttentionSpec
+from grpohub.policy.attention.scores import masked_attention
+from grpohub.policy.device import upload
 from grpohub.policy.tree import Chain
 
 BLOCK_QUERIES = 192
@@ -67,9 +68,16 @@ class TiledAttention:
             self._tiles.append(_tile(blocks, start, device))
             start += sum(len(block.distance) for block in blocks)
 
-    def __call__(self, spec: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """`query` has the chains' new tokens in order, and `keys` and `values` have every node."""
-        outputs = [_attend(tile, spec, query, keys, values) for tile in self._tiles]
+        outputs = [_attend(tile, spec, query, keys, values, sinks) for tile in self._tiles]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
@@ -79,6 +87,7 @@ def _attend(
     query: Tensor,  # [tokens, heads, head size]
     keys: Tensor,  # [nodes, KV heads, head size]
     values: Tensor,
+    sinks: Tensor | None,  # [heads]
 ) -> Tensor:  # [the tile's tokens, heads, head size]
     blocks, height, width = tile.distance.shape
     repeats = spec.heads // spec.kv_heads
@@ -89,12 +98,9 @@ def _attend(
         x.index_select(0, tile.nodes).view(blocks, width, spec.kv_heads, -1).transpose(1, 2)
         for x in (keys, values)
     )
-    mask = tile.mask(spec.window, repeats, q.dtype)
-    if spec.softcap is None:
-        output = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=spec.scale)
-    else:
-        scores = torch.tanh(q @ k.transpose(2, 3) * (spec.scale / spec.softcap)) * spec.softcap
-        output = (scores + mask).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    if sinks is not None:
+        sinks = sinks.view(spec.kv_heads, repeats).repeat(1, height)[..., None]
+    output = masked_attention(spec, q, k, v, tile.mask(spec.window, repeats, q.dtype), sinks)
     output = output.unflatten(2, (height, repeats)).transpose(1, 2)
     return output.reshape(blocks * height, spec.heads, -1).index_select(0, tile.real)
 
@@ -113,7 +119,7 @@ def _tile(blocks: list[_Block], start: int, device: torch.device) -> Tile:
         distance[i, :, : len(block.nodes)] = block.distance[rows[i]]
     queries = (start + counts.cumsum() - counts)[:, None] + rows
     real = np.flatnonzero(np.arange(height) < counts[:, None])
-    parts = [torch.from_numpy(x).to(device) for x in (queries, nodes, real, distance)]
+    parts = [upload(x, device) for x in (queries, nodes, real, distance)]
     return Tile(parts[0].flatten(), parts[1].flatten(), parts[2], parts[3])
 
 

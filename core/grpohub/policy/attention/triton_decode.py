@@ -2,8 +2,8 @@
 
 It follows flash-decoding. Each program covers one sequence, one KV head and one split of the keys,
 with an online softmax. A small batch is split more, so that it still fills the GPU.
-Lengths, slots and the cache's address are all read on the device. So one CUDA graph serves every
-sequence length and every size of cache.
+Lengths, slots and the addresses of the cache and the page table are all read on the device. So one
+CUDA graph serves every sequence length and every size of cache.
 """
 
 # Triton's compiler reads a kernel's annotations, and takes none but `tl.constexpr`.
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from grpohub.policy.attention.interface import AttentionSpec
 from grpohub.policy.attention.paged import PagedBatch
+from grpohub.policy.kernels.launching import on_device_of, strided
 
 TARGET_PROGRAMS = 512
 """About four for each multiprocessor of a large GPU."""
@@ -29,30 +30,37 @@ _MIN_DOT_SIZE = 16
 
 
 def decode_attention(
-    batch: PagedBatch, layer: int, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
+    batch: PagedBatch,
+    layer: int,
+    spec: AttentionSpec,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Cache the new `key` and `value`, and attend from `query` [batch, heads, head size]."""
     rows = len(query)
     sizes = kernel_constants(spec, rows)
     splits = sizes["SPLITS"]
-    table = (batch.page_table, batch.page_table.stride(0), batch.table_rows, batch.positions)
+    table = (batch.paths, batch.positions)
     cache = (batch.cache.addresses, layer)
     output = query.new_empty(rows, spec.heads, spec.value_size)
     partial_outputs = query.new_empty(
         rows, spec.heads, splits, spec.value_size, dtype=torch.float32
     )
     log_sums = query.new_empty(rows, spec.heads, splits, dtype=torch.float32)
-    # Triton launches on the current device, which each thread has its own of.
-    with torch.cuda.device(query.device if query.is_cuda else -1):
+    with on_device_of(query):
         write_kernel[rows, spec.kv_heads](
-            key.contiguous(),
-            value.contiguous(),
+            *strided(key),
+            *strided(value),
+            batch.slots,
             *cache,
             *table,
             **constants_of(write_kernel, sizes),
         )
         attention_kernel[rows, spec.kv_heads, splits](
             query.contiguous(),
+            sinks,
             output if splits == 1 else partial_outputs,
             log_sums,
             *cache,
@@ -100,7 +108,7 @@ def _padded(size: int) -> int:
 
 
 @triton.jit
-def _cache_pointer(addresses, index, dtype: tl.constexpr):
+def _pointer(addresses, index, dtype: tl.constexpr):
     # torch aligns its allocations. Saying so lets the compiler use 16-byte loads.
     return tl.multiple_of(tl.load(addresses + index).to(tl.pointer_type(dtype)), 16)
 
@@ -108,12 +116,13 @@ def _cache_pointer(addresses, index, dtype: tl.constexpr):
 @triton.jit(do_not_specialize=["layer"])
 def write_kernel(
     key,
+    key_stride,
     value,
+    value_stride,
+    slots,
     addresses,
     layer,
-    page_table,
-    table_stride,
-    table_rows,
+    paths,
     positions,
     KV_HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -123,31 +132,35 @@ def write_kernel(
 ):
     row = tl.program_id(0)
     kv_head = tl.program_id(1)
-    slot = tl.load(page_table + tl.load(table_rows + row) * table_stride + tl.load(positions + row))
-    source = row * KV_HEADS + kv_head
-    target = slot.to(tl.int64) * KV_HEADS + kv_head
+    slot = tl.load(slots + row)
+    if slot >= 0:
+        if kv_head == 0:
+            tl.store(_pointer(paths, row, tl.int32) + tl.load(positions + row), slot.to(tl.int32))
+        target = slot * KV_HEADS + kv_head
 
-    keys = _cache_pointer(addresses, 2 * layer, key.dtype.element_ty)
-    key_dims = tl.arange(0, PADDED_KEY_SIZE)
-    new_key = tl.load(key + source * KEY_SIZE + key_dims, mask=key_dims < KEY_SIZE)
-    tl.store(keys + target * KEY_SIZE + key_dims, new_key, mask=key_dims < KEY_SIZE)
+        keys = _pointer(addresses, 2 * layer, key.dtype.element_ty)
+        key_dims = tl.arange(0, PADDED_KEY_SIZE)
+        is_key = key_dims < KEY_SIZE
+        new_key = tl.load(key + row * key_stride + kv_head * KEY_SIZE + key_dims, mask=is_key)
+        tl.store(keys + target * KEY_SIZE + key_dims, new_key, mask=is_key)
 
-    values = _cache_pointer(addresses, 2 * layer + 1, value.dtype.element_ty)
-    value_dims = tl.arange(0, PADDED_VALUE_SIZE)
-    new_value = tl.load(value + source * VALUE_SIZE + value_dims, mask=value_dims < VALUE_SIZE)
-    tl.store(values + target * VALUE_SIZE + value_dims, new_value, mask=value_dims < VALUE_SIZE)
+        values = _pointer(addresses, 2 * layer + 1, value.dtype.element_ty)
+        value_dims = tl.arange(0, PADDED_VALUE_SIZE)
+        is_value = value_dims < VALUE_SIZE
+        source = value + row * value_stride + kv_head * VALUE_SIZE
+        new_value = tl.load(source + value_dims, mask=is_value)
+        tl.store(values + target * VALUE_SIZE + value_dims, new_value, mask=is_value)
 
 
 @triton.jit(do_not_specialize=["layer"])
 def attention_kernel(
     query,
+    sinks,
     output,
     log_sums,
     addresses,
     layer,
-    page_table,
-    table_stride,
-    table_rows,
+    paths,
     positions,
     scale,
     KV_HEADS: tl.constexpr,
@@ -166,9 +179,9 @@ def attention_kernel(
     row = tl.program_id(0)
     kv_head = tl.program_id(1)
     split = tl.program_id(2)
-    keys = _cache_pointer(addresses, 2 * layer, query.dtype.element_ty)
-    values = _cache_pointer(addresses, 2 * layer + 1, query.dtype.element_ty)
-    slots_of_row = page_table + tl.load(table_rows + row) * table_stride
+    keys = _pointer(addresses, 2 * layer, query.dtype.element_ty)
+    values = _pointer(addresses, 2 * layer + 1, query.dtype.element_ty)
+    slots_of_row = _pointer(paths, row, tl.int32)
 
     length = tl.load(positions + row).to(tl.int32) + 1
     visible = length
@@ -189,6 +202,12 @@ def attention_kernel(
 
     running_max = tl.full([PADDED_GROUP], float("-inf"), tl.float32)
     running_sum = tl.zeros([PADDED_GROUP], tl.float32)
+    if sinks is not None:  # noqa: SIM102
+        # A sink is a key without a value, which the first split counts.
+        if split == 0:
+            sink = tl.load(sinks + kv_head * GROUP + members, mask=is_head, other=0.0)
+            running_max = sink.to(tl.float32)
+            running_sum += 1.0
     weighted_values = tl.zeros([PADDED_GROUP, PADDED_VALUE_SIZE], tl.float32)
     for block_start in range(start, stop, BLOCK):
         key_positions = block_start + tl.arange(0, BLOCK)

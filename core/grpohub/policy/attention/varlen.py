@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from grpohub.policy.attention.interface import AttentionSpec
+from grpohub.policy.attention.scores import masked_attention
+from grpohub.policy.device import upload
 from grpohub.policy.tree import Chain
 
 MAX_KEYS_PER_CALL = 2**18
@@ -40,7 +42,10 @@ class SequenceBounds(NamedTuple):
     max_seqlen_k: int
 
 
-VarlenKernel = Callable[[AttentionSpec, Tensor, Tensor, Tensor, SequenceBounds], Tensor]
+VarlenKernel = Callable[
+    [AttentionSpec, Tensor, Tensor, Tensor, SequenceBounds, Tensor | None], Tensor
+]
+"""From the spec, the queries, keys and values, their bounds and the sinks, to the output."""
 
 
 class _Call(NamedTuple):
@@ -59,44 +64,114 @@ class VarlenAttention:
         queries = sum(len(chain.tokens) for chain in chains)
         self._recompute = keys > MAX_SAVED_KEYS_PER_QUERY * queries
 
-    def __call__(self, spec: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def __call__(
+        self,
+        spec: AttentionSpec,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """`query` has the chains' new tokens in order, and `keys` and `values` have every node."""
         attend = _recomputed(self._attend) if self._recompute else self._attend
         if len(self._calls) == 1:
-            return attend(self._calls[0], spec, query, keys, values)
+            return attend(self._calls[0], spec, query, keys, values, sinks)
         parts = query.split([call.queries for call in self._calls])
         pairs = zip(self._calls, parts, strict=True)
-        return torch.cat([attend(call, spec, part, keys, values) for call, part in pairs])
+        return torch.cat([attend(call, spec, part, keys, values, sinks) for call, part in pairs])
 
     def _attend(
-        self, call: _Call, spec: AttentionSpec, query: Tensor, keys: Tensor, values: Tensor
+        self,
+        call: _Call,
+        spec: AttentionSpec,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        sinks: Tensor | None,
     ) -> Tensor:
         key = keys.index_select(0, call.nodes)
         value = values.index_select(0, call.nodes)
-        return self._kernel(spec, query, key, value, call.bounds)
+        return self._kernel(spec, query, key, value, call.bounds, sinks)
 
 
 def flash_varlen(
-    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, bounds: SequenceBounds
+    spec: AttentionSpec,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: SequenceBounds,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """torch's variable-length FlashAttention, which needs CUDA and a 16-bit dtype."""
     if spec.softcap is not None:
         raise NotImplementedError("it cannot soft-cap attention scores")
-    keys_before = -1 if spec.window is None else spec.window - 1
-    output: Any = varlen_attn(
-        query.contiguous(),
-        key,
-        value,
-        *bounds,
-        scale=spec.scale,
-        window_size=(keys_before, 0),
-        **_GQA,
-    )
+    query = query.contiguous()
+    if sinks is not None:
+        return _FlashWithSinks.apply(query, key, value, sinks, spec, bounds)
+    output: Any = varlen_attn(query, key, value, *bounds, **_options(spec), **_GQA)
     return output
 
 
+def _options(spec: AttentionSpec) -> dict[str, Any]:
+    keys_before = -1 if spec.window is None else spec.window - 1
+    return {"scale": spec.scale, "window_size": (keys_before, 0)}
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """A sink adds a term to the softmax's denominator, which only scales the output down.
+
+    FlashAttention's backward pass knows the softmax by its output and its log-sum-exp. Given
+    those that include the sink, it computes the exact gradients.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor,
+        spec: AttentionSpec,
+        bounds: SequenceBounds,
+    ) -> Tensor:
+        aux = AuxRequest(lse=True)
+        output, log_sum = varlen_attn(
+            query, key, value, *bounds, return_aux=aux, **_options(spec), **_GQA
+        )
+        with_sinks = torch.logaddexp(log_sum, sinks[:, None].to(log_sum.dtype))  # [heads, tokens]
+        output = output.mul_((log_sum - with_sinks).exp().T[..., None])
+        ctx.save_for_backward(query, key, value, output, with_sinks, sinks)
+        ctx.spec = spec
+        ctx.bounds = bounds
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        *tensors, output, log_sum, sinks = ctx.saved_tensors
+        gradients = torch.ops.torch_attn._varlen_attn_backward(
+            gradient.contiguous(),
+            *tensors,
+            output,
+            log_sum,
+            *ctx.bounds,
+            is_causal=ctx.spec.window is None,
+            rng_state=output.new_zeros(2, dtype=torch.uint64),
+            **_options(ctx.spec),
+        )
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            sink_weights = (sinks[:, None] - log_sum).exp()
+            grad_sinks = -(sink_weights * (gradient.to(log_sum.dtype) * output).sum(-1).T).sum(-1)
+        return *gradients, grad_sinks, None, None
+
+
 def plain_varlen(
-    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, bounds: SequenceBounds
+    spec: AttentionSpec,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: SequenceBounds,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """The same result on any device and in any dtype, one sequence at a time."""
     query_lengths = bounds.cu_seqlens_q.diff().tolist()
@@ -104,38 +179,39 @@ def plain_varlen(
     sequences = zip(
         query.split(query_lengths), key.split(key_lengths), value.split(key_lengths), strict=True
     )
-    return torch.cat([_attend_sequence(spec, *sequence) for sequence in sequences])
+    return torch.cat([_attend_sequence(spec, q, k, v, sinks) for q, k, v in sequences])
 
 
-def _attend_sequence(spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend_sequence(
+    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> Tensor:
     prefix = len(key) - len(query)
-    is_simple = spec.window is None and spec.softcap is None and spec.key_size == spec.value_size
-    if is_simple and prefix <= len(query):
+    has_options = spec.window or spec.softcap or spec.has_sinks or spec.key_size != spec.value_size
+    if not has_options and prefix <= len(query):
         # A few wasted queries for the prefix buy torch's causal kernel, which needs no mask.
         padded = pad(query, (0, 0, 0, 0, prefix, 0))
         q, k, v = _heads_first(spec, padded, key, value)
         output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=spec.scale)
         return output[0, :, prefix:].transpose(0, 1)
+    attend = _recomputed(_attend_block)
     outputs = []
     end = prefix
     for block in query.split(QUERY_BLOCK):
         start = 0 if spec.window is None else max(0, end - spec.window + 1)
         end += len(block)
-        outputs.append(_recomputed(_attend_block)(spec, block, key[start:end], value[start:end]))
+        outputs.append(attend(spec, block, key[start:end], value[start:end], sinks))
     return torch.cat(outputs)
 
 
-def _attend_block(spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def _attend_block(
+    spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
+) -> Tensor:
     positions = torch.arange(len(key), device=key.device)
     distance = positions[-len(query) :, None] - positions
-    visible = (distance >= 0) & (distance < (spec.window or len(key)))
+    hidden = (distance < 0) | (distance >= (spec.window or len(key)))
+    mask = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
     q, k, v = _heads_first(spec, query, key, value)
-    if spec.softcap is None:
-        output = scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=spec.scale)
-    else:
-        scores = torch.tanh(q @ k.transpose(2, 3) * (spec.scale / spec.softcap)) * spec.softcap
-        scores = scores.masked_fill(~visible, -torch.inf)
-        output = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+    output = masked_attention(spec, q, k, v, mask, None if sinks is None else sinks[:, None, None])
     return output[0].transpose(0, 1)
 
 
@@ -170,10 +246,10 @@ def _index_tensors(chains: Sequence[Chain], device: torch.device) -> _Call:
     query_lengths = [len(chain.tokens) for chain in chains]
     key_lengths = [len(chain.path) for chain in chains]
     bounds = SequenceBounds(
-        cu_seqlens_q=torch.tensor(np.cumsum([0, *query_lengths]), dtype=torch.int32, device=device),
-        cu_seqlens_k=torch.tensor(np.cumsum([0, *key_lengths]), dtype=torch.int32, device=device),
+        cu_seqlens_q=upload(np.cumsum([0, *query_lengths], dtype=np.int32), device),
+        cu_seqlens_k=upload(np.cumsum([0, *key_lengths], dtype=np.int32), device),
         max_seqlen_q=max(query_lengths),
         max_seqlen_k=max(key_lengths),
     )
-    nodes = torch.from_numpy(np.concatenate([chain.path for chain in chains])).to(device)
+    nodes = upload(np.concatenate([chain.path for chain in chains]), device)
     return _Call(sum(query_lengths), nodes, bounds)
