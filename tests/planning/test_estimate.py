@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+import families
 import tiny
 from grpohub.api.tokens import Branch, Sample
 from grpohub.learning.logprob_runner import LogprobRunner
@@ -17,14 +18,12 @@ from grpohub.planning.hardware import GB, Hardware
 from grpohub.planning.meta_model import build_meta_model
 from grpohub.planning.model_shape import read_shape
 from grpohub.planning.weights import weight_bytes
-from grpohub.planning.workload import Lengths, Workload, largest_micro_batch
-from grpohub.policy import adapters
+from grpohub.planning.workload import Lengths, MicroBatch, Workload, largest_micro_batch
 from grpohub.policy.device import choose_placement
 from grpohub.policy.policy import Lora, Policy
 from grpohub.policy.snapshot import Snapshot
 from grpohub.policy.source import Source
 from grpohub.policy.tree import PrefixTree
-from grpohub.sampling.padded_cache import PaddedModel
 from grpohub.settings.schema import Settings
 
 TEXT = {
@@ -58,17 +57,19 @@ FAMILIES = {
     "qwen3_moe": TEXT | EXPERTS | {"num_experts": 4},
     "deepseek_v3": LATENT,
     "qwen3_5_text": TEXT | HYBRID,
+    "lfm2": TEXT | {"layer_types": ["conv", "full_attention"]},
     "gpt_oss": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 512},
     "gemma3": {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4},
 }
 TEXT_ONLY = [name for name in FAMILIES if name != "gemma3"]
+MAMBA = {"mamba": {"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2}}
 
 
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     tokenizer = tiny.tokenizer()
     found = {}
-    for family, options in FAMILIES.items():
+    for family, options in (FAMILIES | MAMBA).items():
         folder = tmp_path_factory.mktemp(family)
         config = transformers.AutoConfig.for_model(family, **options)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -88,6 +89,21 @@ def shape_of(source):
 
 def nbytes(tensors):
     return sum(tensor.nbytes for tensor in tensors)
+
+
+def saved_bytes(model, forward):
+    """What autograd saves in this call, besides the model's weights."""
+    saved = {}
+
+    def keep(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        forward()
+    for parameter in model.parameters():
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in saved.values())
 
 
 def random_groups(workload):
@@ -145,17 +161,15 @@ def test_weights_gradients_and_optimizer_state_are_those_of_a_real_step(
     assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.02)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_the_cache_and_the_prefix_tree_are_those_that_the_probe_finds(sources, family):
-    network = load(sources[family], 0).network
-    shape = shape_of(sources[family])
-    assert shape.has_tree == (network.no_tree is None)
+@pytest.mark.parametrize("family", [*families.FAMILIES, "lfm2", "mamba"])
+def test_the_cache_and_the_prefix_tree_are_those_that_the_probe_finds(sources, tmp_path, family):
+    source = sources.get(family) or Source(families.save_model(family, tmp_path))
+    network = load(source, 0).network
+    shape = shape_of(source)
+    assert shape.has_tree == (network.no_tree is None) == (family != "mamba")
     if shape.has_tree:
-        expected = 100 * network.cache_bytes_per_token
-    else:
-        with torch.inference_mode():
-            expected = PaddedModel(network).sequence_bytes(100)
-    assert 4 * (100 * shape.cached_per_token + shape.cached_per_sequence) == expected
+        assert 4 * shape.cached_per_token == network.cache_bytes_per_token
+        assert shape.cached_per_sequence == network.state_size
 
 
 @pytest.mark.parametrize(
@@ -171,17 +185,10 @@ def test_activations_are_near_what_autograd_saves(sources, family, rank, prompt,
     policy = load(sources[family], rank)
     workload = Workload(prompt, prompt + reply, turns=1, groups=1, group_size=4)
     (batch,) = LogprobRunner(policy.network, 1.0, 1280).micro_batches(random_groups(workload))
-    saved = {}
-
-    def keep(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-        token_logprobs(policy.network, batch, 1.0, tree=policy.network.no_tree is None)
-    for parameter in policy.model.parameters():
-        saved.pop(parameter.untyped_storage().data_ptr(), None)
-
+    saved = saved_bytes(
+        policy.model,
+        lambda: token_logprobs(policy.network, batch, 1.0, tree=policy.network.no_tree is None),
+    )
     shape = shape_of(sources[family])
     planned = activations.TrainerPass(
         model=shape,
@@ -191,7 +198,30 @@ def test_activations_are_near_what_autograd_saves(sources, family, rank, prompt,
         all_weights=not rank,
         quantized=False,
     )
-    assert planned.saved() == pytest.approx(sum(s.nbytes() for s in saved.values()), rel=0.2)
+    assert planned.saved() == pytest.approx(saved, rel=0.2)
+
+
+@pytest.mark.parametrize("all_weights", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_wider_experts_add_what_autograd_saves_for_them(family, all_weights):
+    def real_and_planned(size):
+        sizes = {"intermediate_size": size, "moe_intermediate_size": size, "num_hidden_layers": 1}
+        config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(all_weights)
+        states = torch.randn(1, 32, config.hidden_size, requires_grad=True)
+        planned = activations.TrainerPass(
+            model=read_shape(model),
+            hardware=Hardware("cpu", "float32", GB),
+            workload=Workload(16, 32, turns=1, groups=1, group_size=1),
+            batch=MicroBatch(tokens=32, prompts=1, on_tree=True),
+            all_weights=all_weights,
+            quantized=False,
+        )
+        return saved_bytes(model, lambda: model.model.layers[0].mlp(states)), planned.saved()
+
+    narrow = real_and_planned(128)
+    wide = real_and_planned(256)
+    assert wide[1] - narrow[1] == pytest.approx(wide[0] - narrow[0])
 
 
 @pytest.mark.parametrize("tree", [True, False])
@@ -235,10 +265,6 @@ def test_a_vision_tower_is_held_but_gets_no_adapter(tmp_path):
     assert found.trainable == 4 * 16 * sum(m.in_features + m.out_features for m in layers)
 
 
-def test_the_plan_knows_which_mlps_the_adapters_recompute():
-    assert activations.RECOMPUTED_MLPS == adapters.GATED
-
-
 @pytest.mark.parametrize(("backend", "bytes_per_weight"), [("vllm", 16 / 8), ("local", 16 / 8 + 4)])
 def test_eight_ranks_share_the_training_state_and_rank_0_also_holds_the_samplers_model(
     sources, backend, bytes_per_weight
@@ -250,3 +276,28 @@ def test_eight_ranks_share_the_training_state_and_rank_0_also_holds_the_samplers
     parts = phases.get("training") or phases["peak"]
     state = parts["trainable_weights"] + parts["gradients"] + parts["optimizer_state"]
     assert state == pytest.approx(bytes_per_weight * shape.parameters)
+
+
+def activations_on_cuda(source, reply, precision="bfloat16", has_gpu_extra=True, **learner):
+    """For one episode."""
+    settings = Settings(
+        sampling={"max_tokens": reply}, batch={"prompts": 1, "group_size": 1}, learner=learner
+    )
+    hardware = Hardware("cuda", precision, GB, has_gpu_extra=has_gpu_extra)
+    found = estimate(Models(shape_of(source)), settings, hardware, Lengths(8, 0))
+    return found.phases["training"]["activations"]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_linear"),
+    [({}, True), ({"precision": "float32"}, False), ({"prefix_tree": False}, False)],
+)
+def test_attention_with_sinks_keeps_no_scores_on_the_tree_in_bfloat16(sources, options, is_linear):
+    short, long = (activations_on_cuda(sources["gpt_oss"], n, **options) for n in (4000, 8000))
+    assert (long < 2.01 * short) == is_linear
+
+
+@pytest.mark.parametrize(("family", "is_fused"), [("qwen3_5_text", True), ("mamba", False)])
+def test_only_the_delta_rule_needs_less_with_the_gpu_extra(sources, family, is_fused):
+    plain = activations_on_cuda(sources[family], 1000, has_gpu_extra=False)
+    assert (activations_on_cuda(sources[family], 1000) < plain) == is_fused

@@ -146,14 +146,15 @@ def learning(result):
     return [(row["reward/mean"], row["grad_norm"]) for row in result.metrics if row["step"]]
 
 
-@pytest.mark.parametrize("name", MOE_MODELS)
-def test_an_moe_model_fits_80_gb_because_checkpointing_is_turned_on(on_card, name):
-    long_replies = "sampling.max_tokens=512"
-    planned, refusal = on_card(MOE_MODELS[name], 80, long_replies)
+@pytest.mark.parametrize(
+    ("name", "sets"),
+    [("qwen3-30b", []), ("qwen3.6", []), ("gpt-oss-20b", ["sampling.max_tokens=1024"])],
+)
+def test_an_moe_model_fits_80_gb_because_checkpointing_is_turned_on(on_card, name, sets):
+    planned, refusal = on_card(MOE_MODELS[name], 80, *sets)
     assert (planned["fits"], planned["activation_checkpointing"], refusal) == (True, True, None)
-    planned, refusal = on_card(MOE_MODELS[name], 80, long_replies, f"{SETTING}=false")
-    assert (planned["activation_checkpointing"], refusal) == (False, None)
-    assert planned["total_gb"] > 70
+    planned, refusal = on_card(MOE_MODELS[name], 80, *sets, f"{SETTING}=false")
+    assert (planned["fits"], planned["activation_checkpointing"], refusal) == (False, False, None)
 
 
 @pytest.mark.parametrize(
@@ -174,8 +175,8 @@ def test_a_refusal_names_settings_with_which_the_run_starts(on_card):
     assert on_card(llama_7b, 10, *advice)[1] is None
 
 
-def test_short_episodes_leave_checkpointing_off(on_card):
-    planned, _ = on_card(GPT_OSS_20B, 80, "sampling.max_tokens=16", "batch.prompts=1")
+def test_a_run_that_fits_without_checkpointing_leaves_it_off(on_card):
+    planned, _ = on_card(GPT_OSS_20B, 80)
     assert (planned["fits"], planned["activation_checkpointing"]) == (True, False)
 
 

@@ -6,15 +6,11 @@ from typing import NamedTuple
 
 from grpohub.learning import head
 from grpohub.planning.hardware import FLOAT32, Hardware
-from grpohub.planning.layer_shape import Attention, LayerShape
+from grpohub.planning.layer_shape import Attention, LayerShape, Recurrence
 from grpohub.planning.model_shape import ModelShape
 from grpohub.planning.workload import MicroBatch, Workload
+from grpohub.policy.adapters import GATED
 from grpohub.policy.attention import tiled, varlen
-
-RECOMPUTED_MLPS = {
-    f"{name}MLP" for name in ("Gemma2", "Gemma3", "Granite", "Llama", "Mistral", "Qwen2", "Qwen3")
-}
-"""`policy.adapters.GATED`. Importing that module would import PEFT, which is slow."""
 
 
 class _Blocks(NamedTuple):
@@ -75,12 +71,14 @@ class TrainerPass:
     @property
     def _uses_flash_attention(self) -> bool:
         is_16_bit = self.hardware.compute_bytes != FLOAT32
-        return self.hardware.is_cuda and is_16_bit and not self.model.keeps_scores
+        # Only on the tree does FlashAttention take sinks.
+        has_kernel = self.batch.on_tree if self.model.has_sinks else not self.model.keeps_scores
+        return self.hardware.is_cuda and is_16_bit and has_kernel
 
     def _outside_layers(self) -> float:
         """The last norm's input, the trained states and their gradients, and the masks."""
         total = 3.0 * self.batch.tokens * self.model.hidden_size * FLOAT32
-        attention = self.model.layers[0].attention
+        attention = next((layer.attention for layer in self.model.layers if layer.attention), None)
         if attention and self.batch.on_tree and not self._uses_flash_attention:
             # Each pair has a mask entry for each head that shares its key.
             repeats = 2 * attention.queries / attention.keys_and_values
@@ -100,17 +98,31 @@ class TrainerPass:
         inputs = 2 if self._residual_bytes == compute else layer.projections
         per_token += inputs * hidden * compute
         per_token += self._mlp_tensors(layer) * layer.mlp * compute
-        # Each active expert gets a copy of the token, and its output is saved to be weighted.
-        per_token += layer.active_experts * (2 * hidden + 4 * layer.expert_size) * compute
-        if recurrence := layer.recurrence:
-            per_token += (2 * recurrence.conv_channels + recurrence.outputs) * compute
-            per_token += recurrence.scan * FLOAT32
+        per_token += layer.active_experts * self._expert_features(layer) * compute
+        recurrence = self._recurrence(layer.recurrence) if layer.recurrence else 0
         attention = self._attention(layer.attention) if layer.attention else 0
-        return self.batch.tokens * per_token + attention
+        return self.batch.tokens * per_token + recurrence + attention
+
+    def _expert_features(self, layer: LayerShape) -> int:
+        """What one active expert saves of a token. One that trains also saves its two inputs."""
+        hidden = self.model.hidden_size
+        frozen = 2 * hidden + (6 if layer.clamps_experts else 3) * layer.expert_size
+        return frozen + hidden + layer.expert_size if self.all_weights else frozen
+
+    def _recurrence(self, recurrence: Recurrence) -> float:
+        compute = self.hardware.compute_bytes
+        per_token = (2 * recurrence.conv_channels + recurrence.outputs) * compute
+        if recurrence.fused_scan is not None and self.hardware.fuses_delta_rule:
+            per_token += recurrence.fused_scan * compute
+        else:
+            per_token += recurrence.scan * FLOAT32
+        # Each prompt and each continuation starts from a state of its own.
+        states = (self.batch.prompts + self._continuations) * recurrence.state * FLOAT32
+        return self.batch.tokens * per_token + states
 
     def _mlp_tensors(self, layer: LayerShape) -> int:
         """A gated MLP saves its gate, its activation, its up projection and their product."""
-        if not layer.gated or layer.mlp_class not in RECOMPUTED_MLPS:
+        if not layer.gated or layer.mlp_class not in GATED:
             return 4
         if self.hardware.is_cuda:
             has_fused_swiglu = not layer.mlp_class.startswith("Gemma")
@@ -125,11 +137,17 @@ class TrainerPass:
         per_token = attention.queries + copies * attention.outputs
         per_token += attention.latent + 2 * attention.gate
         total = compute * (self.batch.tokens * per_token + self._keys() * attention.keys_and_values)
+        return total + self._saved_scores(attention) * self._pairs() * attention.heads * FLOAT32
+
+    def _saved_scores(self, attention: Attention) -> int:
+        """How often the score of each pair of tokens is saved."""
+        if self._uses_flash_attention:
+            return 0
+        if self.model.keeps_scores:
+            # A softmax saves its output. A cap, or transformers' own sinks, save the scores again.
+            return 1 if self.model.has_sinks and self.batch.on_tree else 2
         # Off CUDA, torch has no fused kernel for keys and values of different sizes.
-        is_unfused = bool(attention.latent) and not self.hardware.is_cuda
-        # A softmax saves its output, and a cap or a sink saves the scores once more.
-        scores = 2 if self.model.keeps_scores else is_unfused
-        return total + scores * self._pairs() * attention.heads * FLOAT32
+        return 1 if attention.latent and not self.hardware.is_cuda else 0
 
     def _keys(self) -> float:
         """The number of keys that attention saves. On a tree it copies each path that it reads."""

@@ -7,6 +7,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from grpohub.policy.recurrent.layers import recurrent_layers
+
 _MIXER = re.compile(r"attn|attention|mamba|mixer|conv")
 """Matches the names of the modules that mix tokens. All other projections are feed-forward."""
 _DELTA_RULE_CHUNK = 64
@@ -35,7 +37,9 @@ class Recurrence:
     state: int
     """The elements that it caches for each sequence, whatever the length."""
     scan: int
-    """The float32 elements that transformers' plain scan saves per token for the backward pass."""
+    """The float32 elements that the plain scan saves per token for the backward pass."""
+    fused_scan: int | None = None
+    """The 16-bit elements that it saves instead if it is a delta rule and runs fused."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class LayerShape:
     gated: bool
     active_experts: int
     expert_size: int
+    clamps_experts: bool
+    """Whether its experts clamp their gate and their up projection, as gpt-oss's do."""
     attention: Attention | None
     recurrence: Recurrence | None
 
@@ -65,8 +71,13 @@ def linear_features(module: nn.Module) -> tuple[int, int] | None:
 
 def config_value(config: Any, *names: str, default: int = 0) -> int:
     """The first of these names that the config sets. Of a value per layer, the largest."""
+    # A config raises when it is asked directly for a value that differs between its layers.
+    per_layer = getattr(config, "per_layer_attributes", None) or ()
     for name in names:
-        value = getattr(config, name, None)
+        if name in per_layer:
+            value: Any = [getattr(layer, name) or 0 for layer in config.per_layer_config]
+        else:
+            value = getattr(config, name, None)
         if isinstance(value, list | tuple) and value:
             value = max(value)
         if isinstance(value, int) and value:
@@ -104,6 +115,7 @@ def read_layer(layer: nn.Module, config: Any, hidden_size: int) -> LayerShape:
         gated=up_features >= 2 * mlp,
         active_experts=top_k if experts else 0,
         expert_size=expert_size,
+        clamps_experts=any(hasattr(module, "limit") for module in modules.values()),
         attention=attention,
         recurrence=recurrence,
     )
@@ -138,7 +150,7 @@ def _read_attention(linears: dict[str, tuple[int, int]], config: Any) -> Attenti
 def _read_recurrence(mixer: nn.Module, config: Any, hidden_size: int) -> Recurrence:
     convolutions = [module for module in mixer.modules() if isinstance(module, nn.Conv1d)]
     channels = sum(convolution.in_channels for convolution in convolutions)
-    conv_state = sum(convolution.weight.numel() for convolution in convolutions)
+    conv_state = sum(conv.in_channels * (conv.kernel_size[0] - 1) for conv in convolutions)
     outputs = getattr(getattr(mixer, "out_proj", None), "in_features", hidden_size)
     decay = getattr(mixer, "A_log", None)
     if decay is None:
@@ -154,7 +166,13 @@ def _read_recurrence(mixer: nn.Module, config: Any, hidden_size: int) -> Recurre
     heads = decay.numel()
     chunk = config_value(config, "mamba_chunk_size", "chunk_size", default=_DELTA_RULE_CHUNK)
     scan = 7 * heads * state_size + 8 * outputs + 5 * heads * chunk + state // chunk
-    return Recurrence(outputs, channels, conv_state + state, scan)
+    # The fused kernel keeps the queries, keys and values and one such matrix, and the gated norm
+    # keeps three tensors of the output's size.
+    fused_scan = 2 * heads * state_size + 4 * outputs + heads * chunk
+    is_delta_rule = bool(recurrent_layers(mixer))
+    return Recurrence(
+        outputs, channels, conv_state + state, scan, fused_scan if is_delta_rule else None
+    )
 
 
 def _normalized_features(modules: dict[str, nn.Module], attention: Attention | None) -> int:

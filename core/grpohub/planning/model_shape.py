@@ -7,9 +7,10 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpohub.planning.layer_shape import LayerShape, config_value, linear_features, read_layer
+from grpohub.policy.forward_globals import forward_global
+from grpohub.policy.probe import LAYER_TYPES
 from grpohub.policy.quantization import stored_method
-
-_TREE_LAYER_TYPES = {"full_attention", "sliding_attention"}
+from grpohub.policy.recurrent.layers import recurrent_layers
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,8 @@ class ModelShape:
     has_tree: bool
     """Whether it can run on a prefix tree."""
     keeps_scores: bool
-    """Whether its attention has no fused kernel, and so keeps a score for each pair of tokens."""
+    """Whether torch's plain attention cannot run it, so a score is kept for each pair of tokens."""
+    has_sinks: bool
     plain_head: bool
     """Whether its logits are neither scaled nor capped."""
     can_checkpoint: bool
@@ -108,9 +110,10 @@ def read_shape(model: Any) -> ModelShape:
     # A model plugin without such layers counts as one layer.
     layers = tuple(read_layer(layer, config, hidden_size) for layer in repeated or [decoder])
     has_sinks = any(weight.name.endswith(".sinks") for weight in weights.values())
-    only_attention = all(layer.attention and not layer.recurrence for layer in layers)
-    usual_layers = set(getattr(config, "layer_types", None) or ()) <= _TREE_LAYER_TYPES
-    uses_interface = getattr(model, "_supports_attention_backend", False)
+    attention_layers = sum(bool(layer.attention and not layer.recurrence) for layer in layers)
+    known_layers = attention_layers + len(recurrent_layers(decoder))
+    usual_layers = set(getattr(config, "layer_types", None) or ()) <= LAYER_TYPES
+    uses_interface = any(forward_global(m, "ALL_ATTENTION_FUNCTIONS") for m in decoder.modules())
     is_capped = bool(getattr(config, "attn_logit_softcapping", None))
     logit_options = ("final_logit_softcapping", "logits_scaling", "logit_scale")
     return ModelShape(
@@ -120,8 +123,12 @@ def read_shape(model: Any) -> ModelShape:
         hidden_size=hidden_size,
         vocabulary=vocabulary,
         context_length=config_value(config, "max_position_embeddings") or None,
-        has_tree=uses_interface and only_attention and usual_layers and not has_sinks,
+        has_tree=uses_interface
+        and usual_layers
+        and attention_layers > 0
+        and known_layers == len(layers),
         keeps_scores=is_capped or not getattr(model, "_supports_sdpa", False),
+        has_sinks=has_sinks,
         plain_head=all(getattr(config, name, None) in (None, 1) for name in logit_options),
         can_checkpoint=bool(repeated),
         quantization=stored_method(model.config),

@@ -49,24 +49,31 @@ class Sampling:
         # The history of an episode that waits for its next turn stays in the cache.
         sequences = max(self.rows, workload.episodes * self._batches if is_multi_turn else 0)
         if not self.model.has_tree:
-            # The running batch is copied when its rows change, and histories are saved apart.
-            return (2 * self.rows + is_multi_turn * sequences) * self.sequence_bytes
+            return self.rows * self.sequence_bytes
         prompts = math.ceil(sequences / workload.group_size)
         if self.settings.eval.every:
             prompts = max(prompts, min(sequences, self.settings.eval.tasks))
         tokens = prompts * workload.prompt + sequences * workload.continuation
         # The cache doubles as it grows, but a CPU maps only the pages that are written.
         allocated = tokens if self.hardware.is_cpu else 2 * tokens
-        return allocated * self.model.cached_per_token * self.hardware.compute_bytes
+        keys_and_values = allocated * self.model.cached_per_token * self.hardware.compute_bytes
+        # Each running sequence has a recurrent state, and so have the points to continue from.
+        saved_states = 2 * sequences if is_multi_turn else prompts
+        states = (self.rows + saved_states) * self.model.cached_per_sequence * FLOAT32
+        return keys_and_values + states
 
     @property
     def cache_sizes_itself(self) -> bool:
-        return self.hardware.is_cuda and self.settings.sampling.cache_gb is None
+        has_no_size = self.settings.sampling.cache_gb is None
+        return self.hardware.is_cuda and self.model.has_tree and has_no_size
 
     def cache(self, free: float) -> float:
         """The cache that the run needs, if the device has this much free beside the weights."""
         sampling = self.settings.sampling
-        if sampling.cache_gb is not None:
+        if not self.model.has_tree:
+            # The plain fallback uses the model's own cache, which has no budget.
+            budget = math.inf
+        elif sampling.cache_gb is not None:
             budget = sampling.cache_gb * GB
         elif not self.cache_sizes_itself:
             budget = cache_budget.DEFAULT_BYTES
