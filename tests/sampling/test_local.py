@@ -1,3 +1,4 @@
+import contextlib
 import random
 import warnings
 from dataclasses import replace
@@ -188,6 +189,21 @@ def test_in_bfloat16_it_agrees_with_the_trainer_through_a_weight_sync(
         policy.version += 1
         tiny.nudge(policy, 0.1)
         sampler.sync_weights(policy.weights())
+
+
+@pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a GPU")
+def test_on_cuda_with_overlap_it_samples_while_the_trainers_stream_is_busy(folder_of):
+    policy = tiny.load_policy("llama", folder_of, device="cuda")
+    asked = requests()
+    with contextlib.closing(LocalSampler(policy, overlap=True)) as sampler:
+        # The first call allocates, which may wait for the whole device.
+        sampler.sample(asked)
+        torch.cuda._sleep(20 * 10**9)
+        completions = sampler.sample(asked)
+        assert not torch.cuda.current_stream().query()
+    assert completions[0].logprobs == pytest.approx(
+        plain(policy, asked[0], completions[0]), abs=1e-3
+    )
 
 
 @pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a GPU")

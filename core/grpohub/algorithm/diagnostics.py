@@ -23,7 +23,7 @@ class Staleness:
         self._tokens: list[Tensor] = []
 
     def add(self, batch: LossBatch, ranks: Tensor) -> None:
-        """`ranks` [episodes, 1] has each one's place in its group, from 1 for the highest reward."""
+        """`ranks` [episodes, 1] has each one's place in its group, from 1 for the best."""
         log_ratio = batch.logprobs.detach() - batch.old_logprobs
         columns = [log_ratio, batch.advantages, ranks.expand_as(log_ratio), batch.mask]
         # They stay on the device, so that the host need not wait for it between micro-batches.

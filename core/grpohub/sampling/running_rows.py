@@ -1,5 +1,7 @@
 """The rows that are decoding, kept in arrays so that a decode step has no Python loop over them."""
 
+import sys
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
@@ -68,7 +70,7 @@ class RunningRows:
         self._uniforms[: request.max_tokens, table_row] = 1 - uniforms
         return table_row
 
-    def headroom(self, steps: int | None = None) -> int:
+    def headroom(self, steps: int = sys.maxsize) -> int:
         """The sum of the rows' `headroom`, or of the slots that they need for this many steps."""
         slots = headroom(self._counts[self.table_rows], self._max_tokens[self.table_rows])
         return int(slots.clip(max=steps).sum())

@@ -108,13 +108,15 @@ def flash_varlen(
     query = query.contiguous()
     if sinks is not None:
         return _FlashWithSinks.apply(query, key, value, sinks, spec, bounds)
-    output: Any = varlen_attn(query, key, value, *bounds, **_options(spec), **_GQA)
+    output: Any = varlen_attn(
+        query, key, value, *bounds, scale=spec.scale, window_size=_window(spec), **_GQA
+    )
     return output
 
 
-def _options(spec: AttentionSpec) -> dict[str, Any]:
-    keys_before = -1 if spec.window is None else spec.window - 1
-    return {"scale": spec.scale, "window_size": (keys_before, 0)}
+def _window(spec: AttentionSpec) -> tuple[int, int]:
+    """The keys that a query sees before and after its own. -1 is no limit."""
+    return -1 if spec.window is None else spec.window - 1, 0
 
 
 class _FlashWithSinks(torch.autograd.Function):
@@ -136,7 +138,14 @@ class _FlashWithSinks(torch.autograd.Function):
     ) -> Tensor:
         aux = AuxRequest(lse=True)
         output, log_sum = varlen_attn(
-            query, key, value, *bounds, return_aux=aux, **_options(spec), **_GQA
+            query,
+            key,
+            value,
+            *bounds,
+            return_aux=aux,
+            scale=spec.scale,
+            window_size=_window(spec),
+            **_GQA,
         )
         with_sinks = torch.logaddexp(log_sum, sinks[:, None].to(log_sum.dtype))  # [heads, tokens]
         output = output.mul_((log_sum - with_sinks).exp().T[..., None])
@@ -156,7 +165,8 @@ class _FlashWithSinks(torch.autograd.Function):
             *ctx.bounds,
             is_causal=ctx.spec.window is None,
             rng_state=output.new_zeros(2, dtype=torch.uint64),
-            **_options(ctx.spec),
+            scale=ctx.spec.scale,
+            window_size=_window(ctx.spec),
         )
         grad_sinks = None
         if ctx.needs_input_grad[3]:

@@ -45,7 +45,7 @@ def rotary(network: Network, kernel: Any) -> None:
     layers = patching.rotary_layers(network.model)
     size = next((spec.key_size for spec in network.attention_specs), 64)
     for plain in {forward_global(layer, patching.ROTARY) for layer in layers}:
-        angles = (1, TOKENS, size // 2 * (patching.angle_copies(plain) or 0))
+        angles = (1, TOKENS, size // 2 * patching.angle_copies(plain))
         query, key, cos, sin = random_tensors(
             network.placement, (2, TOKENS, 10, size), (2, TOKENS, 2, size), angles, angles
         )

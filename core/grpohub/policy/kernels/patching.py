@@ -107,10 +107,10 @@ def rotary_layers(model: nn.Module) -> list[Any]:
 
 
 @functools.cache
-def angle_copies(rotary: Callable[..., Any]) -> int | None:
+def angle_copies(rotary: Callable[..., Any]) -> int:
     """How often a model's `cos` holds each angle: twice in Llama, and once in gpt-oss.
 
-    It is None if the function pairs features in another way, or takes other arguments.
+    It is 0 if the function pairs features in another way, or takes other arguments.
     """
     head = torch.tensor([[[[1.0, 2.0, 3.0, 4.0]]]])
     for copies in (1, 2):
@@ -118,7 +118,7 @@ def angle_copies(rotary: Callable[..., Any]) -> int | None:
         with suppress(RuntimeError, TypeError, IndexError):
             if rotary(head, head, 0 * sin, sin)[0].flatten().tolist() == [-3, -4, 1, 2]:
                 return copies
-    return None
+    return 0
 
 
 def fused_rotary(kernel: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -57,7 +57,7 @@ class _DeltaRuleIndex(NamedTuple):
 
 
 class ChainRecurrence:
-    """The `Recurrence` of one forward pass over these chains. Without `states`, roots start empty."""
+    """The `Recurrence` of one pass over these chains. Without `states`, roots start empty."""
 
     def __init__(
         self,

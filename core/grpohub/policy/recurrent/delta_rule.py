@@ -43,11 +43,18 @@ class Lengths:
     def __init__(self, lengths: Ints, device: torch.device) -> None:
         self.lengths = lengths
         self._device = device
-        self.host_cu_seqlens = torch.from_numpy(np.cumsum([0, *lengths]))
 
     @cached_property
     def cu_seqlens(self) -> Tensor:
-        return upload(self.host_cu_seqlens.numpy(), self._device)
+        return upload(np.cumsum([0, *self.lengths]), self._device)
+
+    @cached_property
+    def chunk_indices(self) -> Tensor:
+        """[chunks, 2]: each chunk's sequence, and its number in that sequence."""
+        counts = -(-self.lengths // CHUNK)
+        sequences = np.arange(len(counts)).repeat(counts)
+        numbers = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
+        return upload(np.stack([sequences, numbers], 1), self._device)
 
     @cached_property
     def padding(self) -> _Padding:
@@ -90,7 +97,9 @@ def fused_delta_rule(
         output_final_state=True,
         use_qk_l2norm_in_kernel=True,
         cu_seqlens=lengths.cu_seqlens,
-        cu_seqlens_cpu=lengths.host_cu_seqlens,
+        # Left to find the chunks by itself, it would wait for the device.
+        chunk_indices=lengths.chunk_indices,
+        chunk_size=CHUNK,
     )
     return output[0], final
 
