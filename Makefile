@@ -15,7 +15,7 @@ ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_
 .PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
 .PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
 .PHONY: test-tinker gpu-profile check-pins
-.PHONY: benchmark-stragglers benchmark-plan benchmark-agent
+.PHONY: benchmark-stragglers benchmark-plan benchmark-agent benchmark-kernels
 .PHONY: test-textarena test-openenv
 
 setup: $(READY)
@@ -109,6 +109,9 @@ lint: $(READY)
 
 benchmark: $(READY)
 	$(BIN)/python benchmarks/compare.py
+
+benchmark-kernels: $(READY)
+	$(BIN)/python benchmarks/kernel_counts.py
 
 benchmark-agent: $(READY)
 	$(BIN)/python benchmarks/agent_overhead.py
