@@ -1,11 +1,15 @@
 """The arithmetic that a step needs, and the rate at which this machine can do any."""
 
 import contextlib
+import functools
+import math
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import torch
+import transformers
 
 from grpohub.api.tokens import Sample
 from grpohub.policy.tree import PrefixTree
@@ -14,7 +18,40 @@ SIDE = 2048
 TRIES = 8
 
 
-def needed(config: Any, rank: int, samples: Sequence[Sample], forward_passes: int = 2) -> float:
+class Sizes(NamedTuple):
+    """The numbers of a model that decide its arithmetic, summed over its layers."""
+
+    linear_weights: int
+    adapted_features: int
+    """The input and output features of the linear layers, which an adapter's size grows with."""
+    expert_weights: int
+    active_share: float
+    """The share of the experts that one token uses."""
+    head_weights: int
+    query_features: int
+    recurrent_state: int
+
+
+@functools.cache
+def sizes_of(model: str) -> Sizes:
+    config = transformers.AutoConfig.from_pretrained(model)
+    with torch.device("meta"):
+        body = transformers.AutoModelForCausalLM.from_config(config).base_model
+    linear = {n: m.weight.shape for n, m in body.named_modules() if isinstance(m, torch.nn.Linear)}
+    experts = [p for name, p in body.named_parameters() if p.ndim == 3 and "experts" in name]
+    delta_rules = [module for module in body.modules() if hasattr(module, "head_k_dim")]
+    return Sizes(
+        linear_weights=sum(map(math.prod, linear.values())),
+        adapted_features=sum(map(sum, linear.values())),
+        expert_weights=sum(weight.numel() for weight in experts),
+        active_share=config.num_experts_per_tok / len(experts[0]) if experts else 0.0,
+        head_weights=config.hidden_size * config.vocab_size,
+        query_features=sum(shape[1] for name, shape in linear.items() if name.endswith("o_proj")),
+        recurrent_state=sum(layer.head_k_dim * layer.value_dim for layer in delta_rules),
+    )
+
+
+def needed(model: str, rank: int, samples: Sequence[Sample], forward_passes: int = 2) -> float:
     """Floating-point operations to sample these episodes and to learn from them once, with LoRA.
 
     Each distinct token goes forward twice and backward once; learning alone is one forward pass.
@@ -29,34 +66,25 @@ def needed(config: Any, rank: int, samples: Sequence[Sample], forward_passes: in
         keys_attended += int(np.arange(len(path) - len(tokens), len(path)).sum()) + len(tokens)
         predicting_nodes.append(path[np.array(branch.trained) - 1])
     passes = forward_passes + 1
-    shapes = _linear_shapes(config)
-    layer = passes * sum(a * b + rank * (a + b) for a, b in shapes)
-    # Attention is two matmuls, and its backward pass costs double.
-    attention = (passes + 1) * 2 * shapes[0][1] * keys_attended
-    body = config.num_hidden_layers * (len(tree) * layer + attention)
+    sizes = sizes_of(model)
+    weights = sizes.linear_weights + sizes.active_share * sizes.expert_weights
+    per_token = passes * (weights + rank * sizes.adapted_features)
+    # Attention is two matmuls and the delta rule three. Their backward passes cost double.
+    mixing = 2 * sizes.query_features * keys_attended + 3 * sizes.recurrent_state * len(tree)
     head_rows = len(np.unique(np.concatenate(predicting_nodes)))
-    return 2 * (body + passes * head_rows * config.hidden_size * config.vocab_size)
+    head = passes * head_rows * sizes.head_weights
+    return 2 * (len(tree) * per_token + (passes + 1) * mixing + head)
 
 
-def matmul_weights(config: Any) -> int:
-    """The weights of the layers and the head, which every decode step reads."""
-    layer = sum(a * b for a, b in _linear_shapes(config))
-    return config.num_hidden_layers * layer + config.hidden_size * config.vocab_size
-
-
-def _linear_shapes(config: Any) -> list[tuple[int, int]]:
-    """The matmul shapes of one layer, from the query projection on."""
-    hidden = config.hidden_size
-    head_size = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
-    queries = head_size * config.num_attention_heads
-    keys = head_size * config.num_key_value_heads
-    return [(hidden, queries), (hidden, keys)] * 2 + [(hidden, config.intermediate_size)] * 3
+def weights_read(model: str, rows: int) -> float:
+    """The weights that a decode step reads, if its rows choose their experts at random."""
+    sizes = sizes_of(model)
+    experts_hit = 1 - (1 - sizes.active_share) ** rows
+    return sizes.linear_weights + experts_hit * sizes.expert_weights + sizes.head_weights
 
 
 def peak_flops() -> float:
     """Operations a second of the fastest large float32 matmul, by either of torch's libraries."""
-    import torch
-
     x, weight = torch.randn(2, SIDE, SIDE)
     matmuls: list[Callable[[], object]] = [lambda: x @ weight, lambda: x @ weight.T]
     with contextlib.suppress(AttributeError, RuntimeError):

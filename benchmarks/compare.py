@@ -11,10 +11,12 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Annotated
+from unittest import mock
 
 import rich.box
 import rich.console
@@ -22,10 +24,12 @@ import rich.table
 import typer
 
 import arithmetic
+import random_models
 from memory import peak_bytes
 from workloads import WORKLOADS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BASELINE = "the baseline"
 
 
 @dataclass(frozen=True)
@@ -64,21 +68,28 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
 
 
 def measure(
-    name: str, model: str, steps: int, micro_batches: list[int]
+    name: str, model: str, steps: int, micro_batches: Sequence[int], baseline: Path | None
 ) -> tuple[dict[str, list[Step]], float]:
     """Each trainer's steps but the first, which warms it up; and the machine's peak FLOP/s."""
     context = multiprocessing.get_context("spawn")
     peak_flops = 0.0
-    trainers = {"grpohub": None} | {f"TRL, micro-batch {size}": size for size in micro_batches}
+    trainers: dict[str, int | None] = {"grpohub": None, **({BASELINE: None} if baseline else {})}
+    trainers |= {f"TRL, micro-batch {size}": size for size in micro_batches}
     pipes = {}
     taken = {label: list[Step]() for label in trainers}
     with tempfile.TemporaryDirectory() as scratch:
+        if shape := WORKLOADS[name].shape:
+            model = str(Path(scratch, shape))
+            random_models.save(shape, Path(model))
         try:
             for label, size in trainers.items():
                 pipes[label], worker_end = context.Pipe()
-                context.Process(
-                    target=_work, args=(worker_end, name, model, steps + 1, size)
-                ).start()
+                # A new process imports from the path that this one has as it starts it.
+                folders = ("core", "envs", "rewards") if label == BASELINE else ()
+                path = [*(f"{baseline}/{folder}" for folder in folders), *sys.path]
+                arguments = (worker_end, name, model, steps + 1, size)
+                with mock.patch.object(sys, "path", path):
+                    context.Process(target=_work, args=arguments).start()
                 worker_end.close()
             for _ in range(steps + 1):
                 peak_flops = max(peak_flops, arithmetic.peak_flops())
@@ -96,8 +107,13 @@ def measure(
 def main(
     workload: Annotated[list[str], typer.Option(help="Repeatable.")] = list(WORKLOADS),  # noqa: B006
     steps: Annotated[int, typer.Option(help="Timed steps, after one to warm up.")] = 3,
-    trl_micro_batch: Annotated[list[int], typer.Option(help="Sizes to try.")] = [4, 8],  # noqa: B006
+    trl_micro_batch: Annotated[
+        list[int], typer.Option(help="In place of each workload's own.")
+    ] = [],  # noqa: B006
     model: Annotated[str, typer.Option(help="A model with the ChatML template.")] = MODEL,
+    baseline: Annotated[
+        Path | None, typer.Option(exists=True, resolve_path=True, help="Another checkout to time.")
+    ] = None,
 ) -> None:
     """Print each trainer's median step, and grpohub's ratios to each of TRL's settings."""
     if unknown := set(workload) - set(WORKLOADS):
@@ -106,7 +122,8 @@ def main(
     table = rich.table.Table(*columns, box=rich.box.MARKDOWN)
     limits = []
     for name in workload:
-        results, peak_flops = measure(name, model, steps, trl_micro_batch)
+        sizes = trl_micro_batch or WORKLOADS[name].trl_micro_batches
+        results, peak_flops = measure(name, model, steps, sizes, baseline)
         seconds = {
             k: statistics.median(s.seconds for s in timed_steps)
             for k, timed_steps in results.items()
@@ -119,7 +136,7 @@ def main(
             f"{name}: {achieved_flops / 1e9:.0f} of {peak_flops / 1e9:.0f} GFLOP/s, "
             f"{achieved_flops / peak_flops:.0%} of the limit"
         )
-        fastest = min(list(seconds)[1:], key=seconds.__getitem__)
+        fastest = min(list(seconds)[-len(sizes) :], key=seconds.__getitem__)
         for label, timed_steps in results.items():
             ratios = (seconds[label] / seconds["grpohub"], peak["grpohub"] / peak[label])
             table.add_row(

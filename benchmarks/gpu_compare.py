@@ -26,7 +26,7 @@ import random_models
 from gpu_trainers import Step
 from workloads import GPU_WORKLOADS
 
-SHAPES = ["Qwen3-4B", "Qwen2.5-0.5B"]
+SHAPES = ["Qwen3-4B", "Qwen3.5-4B", "Qwen3-30B-A3B-8-layers", "Qwen2.5-0.5B"]
 TRAINERS = {"grpohub": gpu_trainers.grpohub_step, "TRL": gpu_trainers.trl_step}
 COLUMNS = (
     *("shape", "workload", "grpohub s", "TRL s", "speed-up", "tokens", "TRL tokens"),
@@ -83,7 +83,7 @@ def _cells(
 def main(
     workload: Annotated[list[str], typer.Option(help="Repeatable.")] = list(GPU_WORKLOADS),  # noqa: B006
     shape: Annotated[list[str], typer.Option(help="Repeatable.")] = SHAPES,
-    minutes: Annotated[float, typer.Option(help="What is not done by then is left out.")] = 9.5,
+    minutes: Annotated[float, typer.Option(help="What is not done by then is left out.")] = 40,
 ) -> None:
     """Print both trainers' steps, and how near grpohub comes to the device's own limits."""
     for chosen, known in ((workload, list(GPU_WORKLOADS)), (shape, SHAPES)):
@@ -112,7 +112,7 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         try:
             bandwidth, peak = gpu_trainers.device_limits(device)
-            for shape_name in shape if on_gpu else ["toy"]:
+            for shape_name in shape if on_gpu else ["toy", "toy-hybrid-moe"]:
                 model = Path(scratch, shape_name)
                 random_models.save(shape_name, model, device)
                 gpu_trainers.free_memory()

@@ -16,7 +16,6 @@ from typing import Annotated, Any
 from unittest import mock
 
 import torch
-import transformers
 import typer
 from torch.profiler import ProfilerActivity, profile
 
@@ -61,7 +60,6 @@ def printing_kernels(title: str) -> Iterator[None]:
 
 
 def measure(workload: Workload, model: Path, out: Path, device: str, overrides: Any) -> None:
-    config = transformers.AutoConfig.from_pretrained(model)
     seconds: Counter[str] = Counter()
     calls: Counter[str] = Counter()
     steps_done = 0
@@ -98,7 +96,7 @@ def measure(workload: Workload, model: Path, out: Path, device: str, overrides: 
     def on_step(metrics: dict[str, Any], samples: Sequence[Sample]) -> None:
         nonlocal steps_done
         steps_done += 1
-        operations = arithmetic.needed(config, workloads.LORA_RANK, samples, forward_passes=1)
+        operations = arithmetic.needed(str(model), workloads.LORA_RANK, samples, forward_passes=1)
         peak = torch.cuda.max_memory_allocated() if device == "cuda" else 0
         print(
             f"  Step {steps_done}: {metrics['time/step']:.2f} s for {metrics['tokens/sampled']} "

@@ -30,30 +30,32 @@ class Step:
     tokens: int
     setting: str = ""
     decode_bytes_per_second: float = 0.0
-    """If each decode step read the weights and each row's keys and values once."""
+    """If each decode step read the weights and each row's cache once, and wrote its state."""
     trainer_operations_per_second: float = 0.0
 
 
 def grpohub_step(workload: Workload, model: Path, out: Path, device: str) -> Step:
-    """The second step, because the first compiles kernels and captures CUDA graphs."""
-    config = transformers.AutoConfig.from_pretrained(model)
-    decode_steps: list[tuple[float, int]] = []
+    """The second step, because the first warms the allocator and the libraries up."""
+    decode_steps: list[tuple[float, float]] = []
     steps: list[Step] = []
     decode = Engine._decode
 
     def timed_decode(engine: Engine) -> None:
-        cached_tokens = int(engine._last_positions[engine._running.table_rows].sum())
+        table_rows = engine._running.table_rows
+        cached_tokens = int(engine._last_positions[table_rows].sum())
         began = time.perf_counter()
         decode(engine)
         seconds = time.perf_counter() - began
         network = engine._network
-        weight_bytes = arithmetic.matmul_weights(config) * network.placement.dtype.itemsize
-        decode_steps.append((seconds, weight_bytes + cached_tokens * network.cache_bytes_per_token))
+        weights = arithmetic.weights_read(str(model), len(table_rows))
+        state_bytes = 2 * len(table_rows) * network.state_size * torch.float32.itemsize
+        cache_bytes = cached_tokens * network.cache_bytes_per_token + state_bytes
+        decode_steps.append((seconds, weights * network.placement.dtype.itemsize + cache_bytes))
 
     def on_step(metrics: dict[str, Any], samples: Sequence[Sample]) -> None:
         decode_seconds, decode_bytes = map(sum, zip(*decode_steps, strict=True))
         decode_steps.clear()
-        operations = arithmetic.needed(config, workloads.LORA_RANK, samples, forward_passes=1)
+        operations = arithmetic.needed(str(model), workloads.LORA_RANK, samples, forward_passes=1)
         step = Step(
             seconds=metrics["time/step"],
             tokens=metrics["tokens/sampled"],

@@ -2,7 +2,7 @@
 
 On a GPU the host only launches the arithmetic, so this is the time that the GPU may sit idle.
 The model is tiny and runs on the CPU, and its time is left out. The CUDA path is measured with
-plain kernels in place of its two attention kernels, which changes nothing that the host does.
+plain functions in place of its two attention kernels, which changes nothing that the host does.
 """
 
 import functools
@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import Annotated, Any
 from unittest import mock
 
-import torch
 import typer
 from torch import Tensor
 
@@ -38,7 +37,7 @@ from grpohub.policy.kernels.catalog import Kernels
 from grpohub.policy.network import Network
 from grpohub.policy.policy import Lora, Policy
 from grpohub.policy.source import Source
-from grpohub.sampling import rows
+from grpohub.sampling import decoder_probe, rows
 from grpohub.sampling.engine import Engine
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Request
@@ -87,29 +86,21 @@ class HostClock:
         return excluded
 
 
-def gathering_decode(
-    batch: PagedBatch, layer: int, spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor
+def without_attention(
+    batch: PagedBatch, layer: int, spec: AttentionSpec, query: Tensor, *others: Any
 ) -> Tensor:
-    """The decode kernel's result, from a dense copy of each row's keys and values."""
-    paths = batch.page_table[batch.table_rows, : int(batch.positions.max()) + 1].long()
-    new_slots = paths.gather(1, batch.positions[:, None])
-    visible = torch.arange(paths.shape[1]) <= batch.positions[:, None]
-    paths = torch.where(visible, paths, new_slots)
-    keys, values = (
-        cached.index_select(0, paths.flatten()).unflatten(0, paths.shape).transpose(1, 2)
-        for cached in batch.cache.write(layer, new_slots[:, 0], key, value)
-    )
-    return torch.nn.functional.scaled_dot_product_attention(
-        query[:, :, None], keys, values, visible[:, None, None], scale=spec.scale, enable_gqa=True
-    )[:, :, 0]
+    """Stands in for the decode kernel. What it computes makes no difference to the host."""
+    return query
 
 
 def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list[list[Sample]]:
-    """Sample with a cache that is full from the start, and with one more group waiting for room."""
+    """Sample with a cache that is full from the start, and with one more group waiting."""
     rng = random.Random(0)
     groups = episodes // GROUP_SIZE
     capacity = groups * (PROMPT_TOKENS + GROUP_SIZE * (tokens - 1))
-    sampler = LocalSampler(policy, 2 * episodes, capacity * policy.network.cache_bytes_per_token)
+    # The stand-in for the decode kernel would fail its probe.
+    with mock.patch.object(decoder_probe, "require_close"):
+        sampler = LocalSampler(policy, episodes, capacity * policy.network.cache_bytes_per_token)
     earlier = [rng.choices(range(3, 500), k=tokens) for _ in range(capacity // tokens + 8)]
     sampler.sample([Request(ids, 1, 1.0, 0, frozenset()) for ids in earlier])
 
@@ -130,7 +121,7 @@ def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list
         if batch_size > episodes / 2:
             step_seconds.append(clock.now() - began)
             batch_sizes.append(batch_size)
-            cache_fill.append(engine.prefix_cache.slots_used / capacity)
+            cache_fill.append(engine.cache.prefixes.slots_used / capacity)
 
     with mock.patch.object(Engine, "_decode", timed_step):
         completions = sampler.sample(requests)
@@ -160,7 +151,7 @@ def main(
 ) -> None:
     """Print the host's time for a decode step and for a trainer pass, on each path."""
     paths = {
-        "The CUDA path": Kernels(varlen_attention=plain_varlen, decode_attention=gathering_decode),
+        "The CUDA path": Kernels(varlen_attention=plain_varlen, decode_attention=without_attention),
         "The plain path, which also builds attention masks": Kernels(),
     }
     clock = HostClock()

@@ -67,10 +67,9 @@ def train_counting_operations(
     workload: Workload, model: str, steps: int, out: Path, step_done: Callable[[int, float], None]
 ) -> None:
     """`step_done` gets each step's sampled tokens, and the operations that the step needs."""
-    config = transformers.AutoConfig.from_pretrained(model)
 
     def on_step(metrics: dict[str, Any], samples: Sequence[Sample]) -> None:
-        operations = arithmetic.needed(config, workloads.LORA_RANK, samples)
+        operations = arithmetic.needed(model, workloads.LORA_RANK, samples)
         step_done(metrics["tokens/sampled"], operations)
 
     train(workload, model, steps, out, on_step)

@@ -17,6 +17,10 @@ class Workload:
     turns: int = 1
     observation_tokens: int = 0
     group_size: int = 8
+    shape: str | None = None
+    """On a CPU, a model of this shape with random weights runs in place of the pretrained one."""
+    trl_micro_batches: tuple[int, ...] = (4, 8)
+    """The sizes at which TRL runs on a CPU."""
 
     @property
     def episodes(self) -> int:
@@ -44,6 +48,9 @@ WORKLOADS = {
     "long": Workload(prompts=2, prompt_tokens=290, new_tokens=32),
     "multi-turn": Workload(
         prompts=2, prompt_tokens=150, new_tokens=8, turns=4, observation_tokens=20
+    ),
+    "hybrid": Workload(
+        prompts=1, prompt_tokens=1000, new_tokens=32, shape="hybrid-150M", trl_micro_batches=(1, 2)
     ),
 }
 

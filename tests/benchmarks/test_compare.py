@@ -51,8 +51,8 @@ def test_the_gpu_benchmark_runs_both_trainers_on_all_workloads_at_toy_size_offli
     assert done.returncode == 0, done.stdout + done.stderr
     rows = [line.split("|") for line in done.stdout.splitlines() if line.startswith("| toy")]
     most_tokens = {"speedrun": 4 * 3, "reasoning": 4 * 7, "documents": 4 * 3, "agent": 4 * 6 * 2}
-    assert [row[2].strip() for row in rows] == list(most_tokens)
-    for row, most in zip(rows, most_tokens.values(), strict=True):
+    assert [row[2].strip() for row in rows] == 2 * list(most_tokens)
+    for row, most in zip(rows, 2 * list(most_tokens.values()), strict=True):
         assert [int(row[6]), int(row[7])] == pytest.approx([most, most], rel=0.25)
 
 
