@@ -28,6 +28,7 @@ ON_A_CPU["PYTHONDONTWRITEBYTECODE"] = ""
 ON_A_CPU["TORCHDYNAMO_DISABLE"] = "1"
 # vLLM's CPU attention takes no smaller heads.
 SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+LORA = "--enable-lora --max-loras 3"
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -41,20 +42,26 @@ def call(url, body=None):
 
 
 class Served:
-    def __init__(self, model):
+    def __init__(self, model, flags):
         self.model = str(model)
+        self.flags = flags
         self.process = None
+        policy = tiny.load_policy(model, Path, rank=0)
+        policy.save_weights(Path(model).with_name("first"), policy.weights(), untied=True)
 
     def start(self):
         port = torchrun.free_port()
         log = Path(self.model).with_name("server.log")
         self.url = f"http://127.0.0.1:{port}"
-        flags = f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --enable-lora"
-        flags += " --max-loras 3 --max-model-len 512 --logprobs-mode processed_logprobs"
-        # It then loads LoRA weights for the head and the embeddings, and silently ignores them.
-        flags += " --lora-target-modules qkv_proj o_proj gate_up_proj down_proj"
+        flags = f"--host 127.0.0.1 --port {port} --enforce-eager --max-model-len 512"
+        flags += f" --logprobs-mode processed_logprobs {self.flags}"
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", **ON_A_CPU}
+        path = [str(Path(__file__).parent), os.environ.get("PYTHONPATH", "")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+        if "parallel" in self.flags:
+            # The workers may outnumber the cores.
+            variables |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
         with log.open("a") as output:
             self.process = subprocess.Popen(
                 [PROGRAM, "serve", self.model, *flags.split()],
@@ -100,9 +107,9 @@ def served(tmp_path_factory):
     export(run.path, folder / "export")
     defaults = {"do_sample": True, "top_k": 2, "top_p": 0.5, "repetition_penalty": 1.5}
     (folder / "export/generation_config.json").write_text(json.dumps(defaults))
-    policy = tiny.load_policy("export", lambda name: folder / name, rank=0)
-    policy.save_weights(folder / "first", policy.weights(), untied=True)
-    server = Served(folder / "export")
+    # It then loads LoRA weights for the head and the embeddings, and silently ignores them.
+    targets = "--lora-target-modules qkv_proj o_proj gate_up_proj down_proj"
+    server = Served(folder / "export", f"--dtype float32 {LORA} {targets}")
     yield server
     if server.process:
         server.kill()
@@ -114,6 +121,29 @@ def server(served):
         served.start()
     served.forget()
     return served
+
+
+@pytest.fixture(scope="module")
+def serve(tmp_path_factory):
+    """Start a bfloat16 server for a tiny model. Only the latest keeps running, to save memory."""
+    running = {}
+
+    def start(name, flags="", **shape):
+        if (name, flags) not in running:
+            stop()
+            folder = tmp_path_factory.mktemp("served") / name
+            model = tiny.save_model(name, folder, **SHAPE | shape)
+            running[name, flags] = Served(model, f"--dtype bfloat16 {flags}")
+            running[name, flags].start()
+        running[name, flags].forget()
+        return running[name, flags]
+
+    def stop():
+        while running:
+            running.popitem()[1].kill()
+
+    yield start
+    stop()
 
 
 @pytest.fixture

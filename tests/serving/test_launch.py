@@ -1,12 +1,12 @@
 """The vLLM tests that need no running server."""
 
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -14,7 +14,6 @@ import torch
 import grpohub as gh
 from grpohub.factories.samplers import find_program, server_requirements
 from grpohub.policy.device import Placement
-from grpohub.sampling.vllm.fingerprint import Expected, WeightVerifier
 from grpohub.sampling.vllm.flags import ServerRequirements
 from grpohub.sampling.vllm.gpus import check_devices, parallel_flags
 from grpohub.sampling.vllm.process import LaunchConfig
@@ -25,6 +24,7 @@ from letters import Letters
 REQUIREMENTS = ServerRequirements(
     "org/model", "bfloat16", lora_rank=20, adapters=3, context=99, max_model_len=99, max_num_seqs=7
 )
+GB = 2**30
 CRASH_LOG = """\
 (APIServer pid=7) WARNING 12-27 10:20:01 [interface.py:9] ImportError: an optional kernel is absent
 (EngineCore pid=8) ERROR 12-27 10:20:32 [core.py:1] EngineCore failed to start.
@@ -42,22 +42,36 @@ def program(body):
     return str(Path("fake").absolute())
 
 
-def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_last(monkeypatch):
+@pytest.fixture
+def three_gpus(monkeypatch):
+    card = SimpleNamespace(total_memory=140 * GB)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+
+
+@pytest.mark.parametrize(("weights_gb", "share"), [(8, "0.3"), (56, "0.5"), (500, "0.9")])
+def test_its_share_of_the_trainers_gpu_grows_to_hold_the_model(weights_gb, share, three_gpus):
+    launch = LaunchConfig(sys.executable, [], [], torch.device("cuda"), weights_gb * GB)
+    assert launch.command(REQUIREMENTS, 8)[-2:] == ["--gpu-memory-utilization", share]
+
+
+def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_last(
+    three_gpus, monkeypatch
+):
     for name, value in {
         "CUDA_VISIBLE_DEVICES": "4,6,7",
         "TORCHELASTIC_RUN_ID": "",
         "RANK": "0",
     }.items():
         monkeypatch.setenv(name, value)
-    shared = LaunchConfig(sys.executable, ["--seed", "3"], [], torch.device("cuda:1"))
+    shared = LaunchConfig(sys.executable, ["--seed", "3"], [], torch.device("cuda:1"), GB)
     assert " ".join(shared.command(REQUIREMENTS, 8)[1:]) == (
         "serve org/model --dtype bfloat16 --logprobs-mode processed_logprobs "
         "--generation-config vllm --max-model-len 99 --max-num-seqs 7 --enable-lora "
         "--max-lora-rank 32 --max-loras 3 "
         "--host 127.0.0.1 --port 8 --gpu-memory-utilization 0.3 --seed 3"
     )
-    dedicated = LaunchConfig(sys.executable, [], [1, 2], torch.device("cuda"))
+    dedicated = LaunchConfig(sys.executable, [], [1, 2], torch.device("cuda"), GB)
     assert dedicated.command(REQUIREMENTS, 8)[-2:] == ["--tensor-parallel-size", "2"]
     assert [x.variables(REQUIREMENTS)["CUDA_VISIBLE_DEVICES"] for x in (shared, dedicated)] == [
         "6",
@@ -159,9 +173,21 @@ def test_a_server_that_cannot_start_shows_its_log_or_is_stopped_at_the_limit(lla
     Path("log").write_text(CRASH_LOG)
     with pytest.raises(gh.UsageError, match=r"log:\nValueError: No available.*\nLower rollout"):
         start("cat log; exit 1")
+    with pytest.raises(gh.UsageError, match="Remove --data-parallel-size"):
+        start("echo ValueError: Data-parallel LoRA requires VLLM_ALLOW_RUNTIME_LORA_UPDATING=0.")
     with pytest.raises(gh.UsageError, match=r"not up within vllm\.timeout = 2"):
         start("echo $$ >pid; exec sleep 99", **{"vllm.timeout": 2})
     assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
+def test_a_hybrid_models_server_starts_again_once_with_the_sequences_that_fit(llama):
+    error = "ValueError: max_num_seqs (32) exceeds available Mamba cache blocks (21). Each decode"
+    command = program(f"echo $@ >>starts; echo '{error}'; exit 1")
+    settings = {"sampling.backend": "vllm", "vllm.command": command, "device": "cpu"}
+    with pytest.raises(gh.UsageError, match=r"(?s)did not start.*Mamba cache blocks"):
+        gh.train(Letters, model=llama, settings=settings, quiet=True)
+    assert re.findall(r"--max-num-seqs (\d+)", Path("starts").read_text()) == ["32", "21"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
@@ -194,35 +220,3 @@ def test_mistakes_show_before_a_model_loads(flag, message, cli):
     sets = ["sampling.backend=vllm", f"vllm.command={sys.executable}", flag]
     done = cli("train", "reverse-text", "--model=a/b", *(f"--set={entry}" for entry in sets))
     assert (done.code, message in done.err, "hush" in done.err) == (2, True, False), done.err
-
-
-def test_updates_too_small_to_tell_add_up_until_they_show_and_noise_is_no_alarm():
-    rng = np.random.default_rng(0)
-    start, direction, noise = rng.normal(size=(3, 15))
-    stale = WeightVerifier(exact=True)
-    synced = WeightVerifier(exact=True)
-    verdicts = []
-    for version in range(200):
-        expected = Expected(start + 1e-5 * version * direction, np.zeros(1))
-        assert synced.mismatch(expected.fingerprint + 1e-4 * rng.normal(size=15), expected) is None
-        verdicts.append(stale.mismatch(start + 1e-4 * noise, expected))
-    assert verdicts[10] is None and "earlier weights" in verdicts[60]
-
-
-def test_in_bfloat16_a_missed_update_shows_although_it_is_smaller_than_the_rounding():
-    """The sizes are those of SmolLM2-135M-Instruct on vLLM's CPU build."""
-    rng = np.random.default_rng(0)
-    start, rounding, direction = rng.choice([-1.0, 1.0], size=(3, 15))
-
-    def verdict(update, trainer_change, server_change):
-        verifier = WeightVerifier(exact=False)
-        found = start + 0.05 * rounding
-        assert verifier.mismatch(found, Expected(start, np.zeros(1))) is None
-        expected = Expected(start + trainer_change * direction, np.full(1, update))
-        return verifier.mismatch(found + server_change * rng.choice([-1, 1], 15), expected)
-
-    assert "earlier weights" in verdict(1e-4, trainer_change=0.021, server_change=0.0015)
-    assert verdict(1e-4, trainer_change=0.019, server_change=0) is None
-    assert verdict(1e-4, trainer_change=0.055, server_change=0.06) is None
-    # An update this small rounds away in a server that has it.
-    assert verdict(1e-7, trainer_change=0.055, server_change=0.0015) is None

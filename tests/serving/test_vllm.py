@@ -154,29 +154,6 @@ def test_a_group_and_all_its_turns_stay_on_one_of_several_servers(train, relay):
     assert [len(seen) for seen in tasks] == [2, 2] and not tasks[0] & tasks[1]
 
 
-@pytest.mark.parametrize(
-    "weights",
-    [{"optimizer.lr": 1e-4}, {"lora.rank": 0}],
-    ids=["lora", "all-weights"],
-)
-def test_a_server_that_ignores_an_update_is_caught_at_the_default_learning_rates(
-    weights, train, relay
-):
-    first = []
-
-    def ignore(route, body):
-        if route == "/v1/load_lora_adapter" and not body["lora_name"].endswith("probe"):
-            first.append(Path(body["lora_path"], "adapter_model.safetensors").read_bytes())
-            Path(body["lora_path"], "adapter_model.safetensors").write_bytes(first[0])
-        return OK if route == "/collective_rpc" else None
-
-    with pytest.raises(
-        gh.RunError, match="lacks version 1 of the weights: it still serves earlier"
-    ):
-        train(out="run", settings={**weights, "sampling.url": relay(ignore).url})
-    assert Path("run/checkpoints/step-000001").is_dir()
-
-
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_layer_that_the_server_ignores_stops_the_run_at_the_start(precision, train, server):
     targets = ["embed_tokens", "k_proj", "lm_head"]

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from grpohub.policy.policy import Policy
     from grpohub.sampling.vllm.fingerprint import TrainerLogprobs
     from grpohub.sampling.vllm.flags import ServerRequirements
+    from grpohub.sampling.vllm.process import LaunchConfig
 
 log = logging.getLogger(__name__)
 
@@ -70,15 +71,13 @@ def max_rows(settings: Settings, model: Policy) -> int:
 def start_vllm(
     model: Policy, env_settings: Sequence[Settings], trainer_logprobs: TrainerLogprobs
 ) -> Sampler:
-    from grpohub.sampling.vllm.process import LaunchConfig
     from grpohub.sampling.vllm.sampler import VllmSampler
     from grpohub.sampling.vllm.server import RetryConfig
 
     sampling = env_settings[0].sampling
     vllm = env_settings[0].vllm
     requirements = server_requirements(model, env_settings)
-    device = model.placement.device
-    servers = sampling.urls or LaunchConfig(find_program(vllm), vllm.args, vllm.devices, device)
+    servers = sampling.urls or _launch_config(model, vllm, requirements.dtype)
     retry = RetryConfig(vllm.timeout, vllm.retries)
     sampler = VllmSampler(model, trainer_logprobs, requirements, servers, vllm.folder, retry)
     is_capped = all(settings.rollout.max_context for settings in env_settings)
@@ -90,6 +89,16 @@ def start_vllm(
             advice,
         )
     return sampler
+
+
+def _launch_config(model: Policy, vllm: Vllm, dtype: str) -> LaunchConfig:
+    import torch
+
+    from grpohub.sampling.vllm.process import LaunchConfig
+
+    weight_bytes = model.model.num_parameters() * getattr(torch, dtype).itemsize
+    device = model.placement.device
+    return LaunchConfig(find_program(vllm), vllm.args, vllm.devices, device, weight_bytes)
 
 
 def server_requirements(model: Policy, env_settings: Sequence[Settings]) -> ServerRequirements:

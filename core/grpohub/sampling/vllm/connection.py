@@ -40,6 +40,10 @@ class Connection:
     async def post(self, route: str, **body: Any) -> Any:
         return await self._call("POST", route, json=body)
 
+    async def post_query(self, route: str, **query: str) -> Any:
+        """A POST to a route that takes its arguments in the URL, and ignores a body."""
+        return await self._call("POST", route, params=query)
+
     async def close(self) -> None:
         await self._session.close()
 

@@ -4,11 +4,14 @@ import asyncio
 import logging
 from typing import Any
 
+import torch
 import transformers
 
 from grpohub.api.errors import UsageError
 from grpohub.policy.policy import Policy
+from grpohub.sampling.vllm.checksums import WeightLayout
 from grpohub.sampling.vllm.connection import Connection, ServerError
+from grpohub.sampling.vllm.fingerprint import MAX_DIFFERENCE_IN_16_BITS, MAX_DIFFERENCE_IN_FLOAT32
 from grpohub.sampling.vllm.flags import ServerRequirements
 from grpohub.sampling.vllm.process import ServerProcess
 from grpohub.sampling.vllm.server import RetryConfig, Server
@@ -36,7 +39,7 @@ async def wait_until_healthy(
 ) -> None:
     try:
         async with asyncio.timeout(retry.seconds):
-            while (exit_report := process.exit_report()) is None:
+            while (exit_report := process.exit_report()) is None or process.restart_smaller():
                 try:
                     await connection.get("/health")
                     return
@@ -73,12 +76,19 @@ async def handshake(
         ) from error
     if problems:
         raise startup_error(requirements, f"{where} does not suit: {'; '.join(problems)}")
-    dtype = info["vllm_config"]["model_config"]["dtype"].removeprefix("torch.")
+    config = info["vllm_config"]
+    dtype = config["model_config"]["dtype"].removeprefix("torch.")
     precision = policy.placement.precision
     if dtype != precision:
         log.warning("%s computes in %s, and the trainer in %s.", where, dtype, precision)
-    exact = dtype == precision == "float32"
-    server = Server(connection, card["id"], retry, exact, _supports_seeds(info["vllm_config"]))
+    layout = WeightLayout(
+        getattr(torch, dtype),
+        config["parallel_config"]["tensor_parallel_size"],
+        is_quantized=config["model_config"]["quantization"] is not None,
+    )
+    in_float32 = dtype == precision == "float32"
+    max_difference = MAX_DIFFERENCE_IN_FLOAT32 if in_float32 else MAX_DIFFERENCE_IN_16_BITS
+    server = Server(connection, card["id"], retry, layout, max_difference, _supports_seeds(config))
     return server, card["max_model_len"]
 
 

@@ -2,12 +2,13 @@
 
 import logging
 import os
+import re
 import socket
 import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -19,16 +20,31 @@ from grpohub.sampling.vllm.server_log import first_error, last_lines
 log = logging.getLogger(__name__)
 
 SHARE_OF_GPU = 0.3
-"""The --gpu-memory-utilization of a server that shares its GPU with the trainer."""
+"""The least --gpu-memory-utilization of a server that shares its GPU with the trainer."""
+SHARE_BESIDE_WEIGHTS = 0.1
+"""The least share of that GPU that the server gets for its KV cache and activations."""
+MAX_SHARE_OF_GPU = 0.9
 _MEMORY_ADVICE = (
     "Lower rollout.max_context, give the server GPUs of its own with vllm.devices, or change "
     "--gpu-memory-utilization in vllm.args."
 )
+_DATA_PARALLEL_LORA_ERROR = "Data-parallel LoRA requires"
+_DATA_PARALLEL_LORA_ADVICE = (
+    "Remove --data-parallel-size from vllm.args, or start a server for each replica and list them "
+    "in sampling.url."
+)
+_SEQUENCES_THAT_FIT = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 # vLLM would take itself for one of the trainer's ranks, with a rank's single thread.
 _TORCHRUN_VARIABLES = (
     *("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     *("RANK", "WORLD_SIZE", "OMP_NUM_THREADS"),
 )
+
+
+def share_of_gpu(weight_bytes: float, gpu_bytes: float) -> float:
+    """The --gpu-memory-utilization of a server that shares its GPU with the trainer."""
+    needed = round(weight_bytes / gpu_bytes + SHARE_BESIDE_WEIGHTS, 2)
+    return min(max(SHARE_OF_GPU, needed), MAX_SHARE_OF_GPU)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,8 @@ class LaunchConfig:
     gpus: Sequence[int]
     """The server's GPUs, numbered as the trainer sees them. Without any, it shares `device`."""
     device: torch.device
+    weight_bytes: int
+    """The size of the model on the server."""
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -55,7 +73,9 @@ class LaunchConfig:
         run_flags = ["--host", "127.0.0.1", "--port", str(port)]
         run_flags += parallel_flags(self.gpus, self.arguments)
         if self.shares_a_gpu:
-            run_flags += ["--gpu-memory-utilization", str(SHARE_OF_GPU)]
+            gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory
+            share = share_of_gpu(self.weight_bytes, gpu_bytes * max(1, len(self.gpus)))
+            run_flags += ["--gpu-memory-utilization", str(share)]
         return [self.program, *requirements.arguments, *run_flags, *self.arguments]
 
     def variables(self, requirements: ServerRequirements) -> dict[str, str]:
@@ -85,12 +105,17 @@ class ServerProcess:
 
     def __init__(self, launch: LaunchConfig, requirements: ServerRequirements) -> None:
         with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        command = launch.command(requirements, port)
-        variables = launch.variables(requirements)
+            self._port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self._port}"
+        self._launch = launch
         if launch.gpus and launch.shares_a_gpu:
             log.warning("vllm.devices names a GPU of the trainer, so the server has to share it.")
-        self.url = f"http://127.0.0.1:{port}"
+        self._start(requirements)
+
+    def _start(self, requirements: ServerRequirements) -> None:
+        self._requirements = requirements
+        command = self._launch.command(requirements, self._port)
+        variables = self._launch.variables(requirements)
         with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as output:
             self.log = Path(output.name)
             # It gets a new session, so that Ctrl-C reaches only the trainer.
@@ -114,7 +139,23 @@ class ServerProcess:
         report = f"It has exited. The first error in {self.log}:\n{error}"
         if "memory" in error.lower():
             report += f"\n{_MEMORY_ADVICE}"
+        if _DATA_PARALLEL_LORA_ERROR in error:
+            report += f"\n{_DATA_PARALLEL_LORA_ADVICE}"
         return report
+
+    def restart_smaller(self) -> bool:
+        """Start the server again if it has exited because its --max-num-seqs did not fit.
+
+        A hybrid model needs a cache block for each sequence, and only the server can count those.
+        """
+        found = _SEQUENCES_THAT_FIT.search(self.exit_report() or "")
+        if found is None or not 0 < (sequences := int(found[1])) < self._requirements.max_num_seqs:
+            return False
+        log.info("vLLM has room for %d sequences at once, so it starts again with that.", sequences)
+        self.stop()
+        self.log.unlink()
+        self._start(replace(self._requirements, max_num_seqs=sequences))
+        return True
 
     def stop(self) -> None:
         """Stop the server. Its log is kept only if it had crashed."""

@@ -16,6 +16,7 @@ from grpohub.api.open_files import max_connections
 from grpohub.policy.policy import Policy, Weights
 from grpohub.sampling.protocol import Completion, Request, Result
 from grpohub.sampling.vllm.adapter_probe import check_adapter_is_applied
+from grpohub.sampling.vllm.checksums import ExpectedChecksums, WeightLayout, expected_checksums
 from grpohub.sampling.vllm.connection import Connection
 from grpohub.sampling.vllm.fingerprint import Fingerprint, Fingerprints, TrainerLogprobs
 from grpohub.sampling.vllm.flags import ServerRequirements
@@ -77,13 +78,15 @@ class VllmSampler:
         policy = self._policy
         folder = self._folder / str(next(self._numbers))
         kind: Any = "adapter" if policy.lora_rank else "all" if weights.tensors else "served"
-        expected = self._fingerprints.expected(weights)
-        update = WeightUpdate(weights.version, kind, folder, self._fingerprints.ids, expected)
+        fingerprint = self._fingerprints.compute(weights)
         if kind == "all" and policy.placement.precision != "float32":
             # The server would round them as it loads, so the files need only be half as large.
             weights = policy.copy_for_inference(weights)
         if weights.tensors:
             self._write(folder, weights)
+        checksums = self._checksums(weights) if kind == "all" else {}
+        ids = self._fingerprints.ids
+        update = WeightUpdate(weights.version, kind, folder, ids, fingerprint, checksums)
         self._updates.append(update)
         syncs = _gather(server.sync_weights(update) for server in self._servers)
         self._schedule(self._with_server_log(syncs)).result()
@@ -118,6 +121,13 @@ class VllmSampler:
             self._policy.save_weights(folder, weights, untied=True)
         except Exception as error:  # safetensors has its own errors for a full disk
             raise RunError(f"cannot write {folder}; see vllm.folder: {describe(error)}") from error
+
+    def _checksums(self, weights: Weights) -> dict[WeightLayout, dict[str, ExpectedChecksums]]:
+        vocabulary = self._policy.model.config.get_text_config().vocab_size
+        layouts = {server.layout for server in self._servers}
+        return {
+            layout: expected_checksums(weights.tensors, vocabulary, layout) for layout in layouts
+        }
 
     def _try_adapter(self, weights: Weights) -> dict[str, Fingerprint]:
         """Each server's fingerprint under a throw-away adapter."""

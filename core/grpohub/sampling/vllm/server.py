@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -13,19 +13,22 @@ import numpy as np
 
 from grpohub.api.errors import RunError
 from grpohub.sampling.protocol import Completion, Request
+from grpohub.sampling.vllm.checksum_verifier import ChecksumVerifier
+from grpohub.sampling.vllm.checksums import ExpectedChecksums, WeightLayout
 from grpohub.sampling.vllm.connection import Connection, ServerError
-from grpohub.sampling.vllm.fingerprint import Expected, Fingerprint, WeightVerifier
+from grpohub.sampling.vllm.fingerprint import Fingerprint, mean_difference
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
 MAX_BACKOFF_SECONDS = 30
+RESUMING_SECONDS = 5
 LOGPROB_FLOOR = -9999.0
 """What vLLM reports for a log-prob that is not finite."""
 # A server's defaults, or its model's, would make it sample from a policy other than the trainer's.
 _NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+_NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "watermarking": False}
 
 
 class RetryConfig(NamedTuple):
@@ -46,8 +49,10 @@ class WeightUpdate:
     folder: Path
     """Its name is new each time, so that nothing cached for other weights is found under it."""
     ids: list[int]
-    expected: Expected | None = None
+    fingerprint: Fingerprint | None = None
     """What the trainer computes for `ids` under these weights. A throw-away adapter has none."""
+    checksums: Mapping[WeightLayout, Mapping[str, ExpectedChecksums]] = field(default_factory=dict)
+    """With all weights, what a server with each layout should report for them."""
 
     @property
     def name(self) -> str:
@@ -58,12 +63,20 @@ class Server:
     """The client of one vLLM server. All of its methods run on one event loop."""
 
     def __init__(
-        self, connection: Connection, model: str, retry: RetryConfig, exact: bool, seeded: bool
+        self,
+        connection: Connection,
+        model: str,
+        retry: RetryConfig,
+        layout: WeightLayout,
+        max_difference: float,
+        seeded: bool,
     ) -> None:
+        self.layout = layout
         self._connection = connection
         self._model = model
         self._retry = retry
-        self._verifier = WeightVerifier(exact)
+        self._verifier = ChecksumVerifier(layout)
+        self._max_difference = max_difference
         self._seeded = seeded
         self._update: WeightUpdate | None = None
         self._failures = 0
@@ -140,28 +153,51 @@ class Server:
         raise RunError(f"vLLM at {name} did not {task} within vllm.timeout = {seconds:g} s.")
 
     async def _load_weights(self, update: WeightUpdate) -> None:
-        post = self._connection.post
         failures = self._failures
-        path = str(update.folder)
         if update.kind == "adapter":
             await self._load_adapter(update)
         elif update.kind == "all":
-            # Requests in flight finish first, so that no completion mixes two versions.
-            while self._in_flight.total():
-                self._request_ended.clear()
-                await self._request_ended.wait()
-            rpc = {"method": "reload_weights", "kwargs": {"weights_path": path}}
-            await self._call_with_folder(update, post("/collective_rpc", **rpc))
-            if not (await post("/reset_prefix_cache"))["success"]:
-                raise ServerError("/reset_prefix_cache did not succeed")
-            await post("/update_weight_version", new_version=update.name)
-        found = await self._fingerprint(update)
-        assert update.expected is not None
-        if mismatch := self._verifier.mismatch(found, update.expected):
-            raise self._stale_error(update, mismatch)
+            await self._reload_all_weights(update)
+            await self._check_checksums(update)
+            await self._connection.post("/update_weight_version", new_version=update.name)
+        await self._check_fingerprint(update)
         self._update = update
         self._failures_at_sync = failures
         await self.unload_adapters()
+
+    async def _reload_all_weights(self, update: WeightUpdate) -> None:
+        post = self._connection.post
+        # Requests in flight finish first, so that no completion mixes two versions.
+        while self._in_flight.total():
+            self._request_ended.clear()
+            await self._request_ended.wait()
+        rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(update.folder)}}
+        try:
+            # A pause clears the KV cache, whose memory the reload needs on a full GPU.
+            await self._connection.post_query("/pause", mode="wait")
+            await self._call_with_folder(update, post("/collective_rpc", **rpc))
+        except BaseException:
+            # The server may outlive the run, and it refuses every request while it is paused.
+            with contextlib.suppress(ServerError, TimeoutError):
+                await asyncio.wait_for(post("/resume"), RESUMING_SECONDS)
+            raise
+        await post("/resume")
+
+    async def _check_checksums(self, update: WeightUpdate) -> None:
+        found = (await self._connection.post("/weight_checker", action="checksum"))["checksums"]
+        if mismatch := self._verifier.mismatch(found, update.checksums[self.layout]):
+            advice = "Look in its log for weights that it did not load"
+            raise self._stale_error(update, f"{mismatch}. {advice}")
+
+    async def _check_fingerprint(self, update: WeightUpdate) -> None:
+        assert update.fingerprint is not None
+        difference = mean_difference(await self._fingerprint(update), update.fingerprint)
+        if not difference <= self._max_difference:
+            raise self._stale_error(
+                update,
+                f"its log-probs differ from the trainer's by {difference:.2g}, "
+                "so it holds other weights",
+            )
 
     async def _load_adapter(self, update: WeightUpdate) -> None:
         if update not in self._adapters:
@@ -172,10 +208,16 @@ class Server:
             await self._call_with_folder(update, call)
         except ServerError:
             # An earlier try may have loaded it.
-            if update.name not in await self._served_models():
+            if await self._adapter_path(update) is None:
                 raise
-        if update.name not in await self._served_models():
-            raise self._stale_error(update, "it does not list the adapter")
+        # Each version has a name and a folder of its own, so no earlier adapter can pass for it.
+        path = await self._adapter_path(update)
+        if path != str(update.folder):
+            cause = f"it has read the adapter from {path}, not from {update.folder}"
+            if path is None:
+                cause = "it has accepted the adapter, but does not list it"
+            advice = "If a proxy is in front of several servers, name each in sampling.url"
+            raise self._stale_error(update, f"{cause}. {advice}")
 
     async def _fingerprint(self, update: WeightUpdate) -> Fingerprint:
         """The server's log-probs of the fixed text, from one-token completions.
@@ -191,8 +233,10 @@ class Server:
         rows = {choice["index"]: choice["logprobs"]["top_logprobs"][0] for choice in choices}
         return np.array([rows[n][f"token_id:{token}"] for n, token in enumerate(ids[1:])])
 
-    async def _served_models(self) -> list[str]:
-        return [card["id"] for card in (await self._connection.get("/v1/models"))["data"]]
+    async def _adapter_path(self, update: WeightUpdate) -> str | None:
+        """Where the server has read the adapter from, or None if it does not have it."""
+        cards = (await self._connection.get("/v1/models"))["data"]
+        return next((card["root"] for card in cards if card["id"] == update.name), None)
 
     async def _call_with_folder(self, update: WeightUpdate, call: Awaitable[Any]) -> None:
         try:
