@@ -126,7 +126,9 @@ def test_vllm_must_start_within_its_share_of_the_card(plan):
     model = config_only(WIDE)
     vllm = sets("sampling.backend=vllm")
     assert plan(model, "--gpu-gb", 80, *vllm)["parts"]["vllm"] == pytest.approx(0.3 * 80)
-    cramped = plan(model, "--gpu-gb", 32, *vllm)
+    assert plan(model, "--gpu-gb", 32, *vllm)["fits"]
+    small_share = sets("vllm.args=--gpu-memory-utilization=0.3")
+    cramped = plan(model, "--gpu-gb", 32, *vllm, *small_share)
     assert cramped["total_gb"] < 32
     assert not cramped["fits"]
     larger_share = sets(f"vllm.args={json.dumps(cramped['fits_with']['vllm.args'])}")

@@ -196,12 +196,11 @@ def test_a_checkpoint_that_stays_quantized_is_not_refused_for_its_size_in_16_bit
     assert on_card(config, 10)[1] is None
 
 
-def test_a_model_larger_than_vllms_share_is_refused_until_the_share_grows(on_card):
+def test_a_run_is_refused_only_if_the_card_cannot_hold_vllms_copy_of_the_weights_too(on_card):
     vllm = ("sampling.backend=vllm", "vllm.command=true")
-    planned, refusal = on_card({"model_type": "llama"}, 40, *vllm)
-    assert "its share of the GPU" in " ".join(refusal.split())
-    larger = f"vllm.args={json.dumps(planned['fits_with']['vllm.args'])}"
-    assert on_card({"model_type": "llama"}, 40, *vllm, larger)[1] is None
+    assert on_card({"model_type": "llama"}, 40, *vllm)[1] is None
+    assert on_card({"model_type": "llama"}, 20)[1] is None
+    assert "alone take" in " ".join(on_card({"model_type": "llama"}, 20, *vllm)[1].split())
 
 
 def test_auto_recomputes_layers_only_when_memory_is_short_and_learns_the_same(

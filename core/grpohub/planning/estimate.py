@@ -145,7 +145,7 @@ def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Le
         vllm_room = hardware.capacity
     else:
         vllm_need = sampler.vllm_need() + RUNTIME_ON_CUDA
-        vllm_room = vllm_share(settings) * hardware.capacity
+        vllm_room = vllm_share(settings, model, hardware) * hardware.capacity
         resident["vllm"] = max(vllm_need, vllm_room)
 
     # On CUDA the sampler and the trainer hand memory to each other. Elsewhere the allocator keeps

@@ -6,7 +6,6 @@ from grpohub.planning.estimate import estimate
 from grpohub.planning.hardware import BFLOAT16, GB
 from grpohub.planning.model_shape import ModelShape
 from grpohub.planning.planner import Planner
-from grpohub.planning.sampler import vllm_share
 
 _EXACT_PARTS = (
     *("frozen_weights", "trainable_weights", "gradients", "optimizer_state"),
@@ -38,14 +37,7 @@ def why_refused(planner: Planner) -> str | None:
     shares_card = is_own_server and hardware.is_cuda and not settings.vllm.devices
     # The server's flags may quantize, shard or offload its weights.
     if shares_card and not settings.vllm.args and models.policy.quantization is None:
-        served = BFLOAT16 * models.policy.parameters
-        room = vllm_share(settings) * hardware.capacity
-        if served > room:
-            return (
-                f"vLLM's copy of the weights takes {served / GB:.2f} GB, and its share of the GPU "
-                f"is {room / GB:.2f} GB"
-            )
-        least += served
+        least += BFLOAT16 * models.policy.parameters
     if least <= hardware.capacity + hardware.swap:
         return None
     return (

@@ -11,7 +11,7 @@ from grpohub.planning.hardware import FLOAT32, GB, Hardware
 from grpohub.planning.model_shape import ModelShape
 from grpohub.planning.workload import Workload
 from grpohub.sampling import cache_budget
-from grpohub.sampling.vllm.process import SHARE_OF_GPU
+from grpohub.sampling.vllm.process import share_of_gpu
 from grpohub.settings.schema import Settings
 
 COPIES_OF_LOGITS = 4
@@ -106,10 +106,10 @@ class Sampling:
         return max(1, sampling.lag // self.settings.algorithm.updates) if sampling.overlap else 1
 
 
-def vllm_share(settings: Settings) -> float:
+def vllm_share(settings: Settings, model: ModelShape, hardware: Hardware) -> float:
     """The share of the trainer's GPU that the run's own server takes."""
     words = [word for flag in settings.vllm.args for word in flag.split("=")]
-    share = SHARE_OF_GPU
+    share = share_of_gpu(model.parameters * hardware.compute_bytes, hardware.capacity)
     for flag, value in itertools.pairwise(words):
         is_number = value.replace(".", "", 1).isdigit()
         if flag.replace("_", "-") == "--gpu-memory-utilization" and is_number:
