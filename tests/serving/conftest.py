@@ -158,7 +158,7 @@ def relay(server):
                 body = json.loads(data) if data else None
                 self.server.calls.append((self.path, body))
                 answer = fault(self.path, body)
-                data = None if body is None else json.dumps(body).encode()
+                data = None if self.command == "GET" else json.dumps(body or {}).encode()
                 with contextlib.suppress(OSError):
                     status, kind, content = answer or call(server.url + self.path, data)
                     self.send_response(status)

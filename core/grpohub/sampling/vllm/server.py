@@ -203,6 +203,8 @@ class Server:
         if update not in self._adapters:
             self._adapters.append(update)
         body = {"lora_name": update.name, "lora_path": str(update.folder), "load_inplace": False}
+        # PEFT saves the LoRA weights of experts fused. vLLM reads this only for such weights.
+        body["is_3d_lora_weight"] = True
         try:
             call = self._connection.post("/v1/load_lora_adapter", **body)
             await self._call_with_folder(update, call)
