@@ -249,11 +249,13 @@ def test_a_server_that_does_not_suit_is_refused_with_the_right_command(
 
 def test_two_ranks_train_through_it(server, read_lines):
     sets = [f"sampling.url={server.url}", "device=cpu", "eval.every=0"]
-    flags = [f"--model={server.model}", "--steps=9", "--out=run", *(f"--set={s}" for s in sets)]
+    flags = [f"--model={server.model}", "--steps=18", "--out=run", *(f"--set={s}" for s in sets)]
     torchrun.finish(torchrun.start("-m", "grpohub", "train", f"{letters.__file__}:Letters", *flags))
     rows = read_lines(Path("run/metrics.jsonl"))
     assert max(row["staleness/kl"] for row in rows) < 1e-6
-    assert rows[-1]["reward/mean"] > rows[0]["reward/mean"] + 0.15
+    # Requests to the CPU build have no seed, so the reward of a single step is left to chance.
+    rewards = [row["reward/mean"] for row in rows]
+    assert statistics.mean(rewards[-5:]) > rewards[0] + 0.15
 
 
 def test_the_qwen_recipes_run_with_a_tiny_model_put_in(server, read_lines):
