@@ -5,12 +5,14 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 import counting
 import tiny
 from grpohub.rollout.template_chat import TemplateChat
 from grpohub.sampling.local import LocalSampler
 from grpohub.sampling.protocol import Completion, Request
+from grpohub.sampling.rows import Row
 
 
 def random_requests(lengths, max_tokens):
@@ -120,6 +122,41 @@ def test_preempted_rows_sample_the_same_tokens_and_few_are_computed_again(name, 
         assert found.ids == expected.ids
         assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
     assert 1 < tight.engine.tokens_computed / roomy.engine.tokens_computed < 1.6
+
+
+@pytest.fixture
+def large_states(tmp_path):
+    """A hybrid whose state is as large as the keys and values of 522 tokens, as real ones are."""
+    sizes = {"linear_key_head_dim": 64, "linear_value_head_dim": 60}
+    return tiny.load_policy("qwen3.5", lambda name: tiny.save_model(name, tmp_path, **sizes))
+
+
+# An episode needs one state, and a second one before its prompt's end if thinking is dropped.
+@pytest.mark.parametrize(("rewritten", "slots"), [(False, 6500), (True, 23_000)])
+def test_episodes_keep_their_states_in_a_small_cache(rewritten, slots, large_states):
+    sampler = LocalSampler(large_states, 64, slots * large_states.network.cache_bytes_per_token)
+    engine = sampler.engine
+    turns = {Row(request): 1 for request in random_requests([100] * 16, max_tokens=12)}
+    with torch.inference_mode():
+        engine.add(list(turns))
+        while turns:
+            for row in engine.step():
+                if (turn := turns.pop(row)) < 6:
+                    history = row.request.prompt[:-2] if rewritten else row.ids
+                    next_row = Row(replace(row.request, prompt=history + [7] * 20, final=turn == 5))
+                    turns[next_row] = turn + 1
+                    engine.add([next_row])
+    without_pressure = 16 * (100 + 11 + 5 * ((26 if rewritten else 21) + 11))
+    assert 0.99 < engine.tokens_computed / without_pressure < 1.5
+
+
+def test_long_prompts_do_not_leave_a_hybrid_without_room_for_short_ones(large_states):
+    passes = counting.forward_passes(large_states)
+    sampler = LocalSampler(large_states, 64, 9000 * large_states.network.cache_bytes_per_token)
+    sampler.sample(random_requests([2400] * 3, max_tokens=2))
+    passes.clear()
+    sampler.sample(random_requests([10] * 14, max_tokens=10))
+    assert len(passes) == 10
 
 
 @pytest.mark.parametrize("tags_are_tokens", [True, False])

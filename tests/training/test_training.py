@@ -13,8 +13,8 @@ import countup
 import grpohub as gh
 import tiny
 from grpohub.policy.snapshot import Snapshot
-from grpohub.sampling.engine import Engine
 from grpohub.sampling.local import LocalSampler
+from grpohub.sampling.sequence_cache import SequenceCache
 from letters import Letters
 
 FIXED_KEYS = {
@@ -241,11 +241,11 @@ def test_what_would_silently_train_something_else_is_refused(train):
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
 def test_running_out_of_memory_names_the_settings_to_lower(device, train, monkeypatch):
-    def grow_too_far(engine):
-        engine.kv_cache.grow(2**50)
+    def grow_too_far(cache, spare_slots):
+        cache.kv.grow(2**50)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Engine, "_grow_kv_cache", grow_too_far)
+        patch.setattr(SequenceCache, "grow", grow_too_far)
         with pytest.raises(gh.RunError, match=r"while sampling\. Lower sampling\.cache_gb"):
             train(settings={"device": device})
     Path("greedy.py").write_text("def greedy(batch):\n    batch.mask.new_empty(2**55)\n")

@@ -4,6 +4,7 @@ Every distinct prefix is computed and stored once. So a group shares its prompt,
 still identical share their slots, and a later turn finds its history in the cache.
 """
 
+import itertools
 from collections import deque
 
 import numpy as np
@@ -14,11 +15,14 @@ from grpohub.policy.network import Network
 from grpohub.policy.tree import Ints, first_occurrences, sequence_key
 from grpohub.sampling.cache_budget import CacheBudget
 from grpohub.sampling.decoder_probe import choose_decoder
-from grpohub.sampling.decoders import DecodeStep, PageTable
+from grpohub.sampling.decoders import NARROWEST_PAGE_TABLE, DecodeStep, PageTable
 from grpohub.sampling.prefill import Prefill
 from grpohub.sampling.rows import Row
-from grpohub.sampling.running_rows import RunningRows, headroom
+from grpohub.sampling.running_rows import MIN_HEADROOM, RunningRows, headroom
 from grpohub.sampling.sequence_cache import SequenceCache
+
+OVERSIZED = 4
+"""A KV cache is oversized if it is this many times what its rows need."""
 
 
 class Engine:
@@ -47,6 +51,7 @@ class Engine:
     def clear(self) -> None:
         """Forget what is cached, and free the cache's memory."""
         self.cache.clear()
+        self.cache.capacity = 0
         self._table.states.clear()
         self._waiting: deque[Row] = deque()
         self._running = RunningRows(self._max_rows)
@@ -62,13 +67,18 @@ class Engine:
     def add(self, rows: list[Row]) -> None:
         """Queue rows. They join the running batch as soon as there is room."""
         self._make_room(max(row.max_length for row in rows))
-        self._waiting += self._admission_order(rows)
+        ordered = self._admission_order(rows)
+        # A row with a saved state must start before the rows that wait can evict it.
+        goes_first = [self.cache.keep_state_for(row.key) for row in ordered]
+        self._waiting.extendleft(reversed(list(itertools.compress(ordered, goes_first))))
+        self._waiting += (row for row, first in zip(ordered, goes_first, strict=True) if not first)
         self._may_admit = True
 
     def step(self) -> list[Row]:
         """Admit the rows that fit, decode one token for each row, and return those that ended."""
         if self._waiting and self._may_admit:
             self._may_admit = False
+            self._shrink_an_oversized_cache()
             self._admit()
         if self._running:
             self._preempt_until_a_step_fits()
@@ -87,7 +97,7 @@ class Engine:
         cache.capacity = max(cache.capacity, longest + cache.slots_per_state)
         table = self._table
         if longest > table.slots.shape[1]:
-            width = 1 << (longest - 1).bit_length()
+            width = max(NARROWEST_PAGE_TABLE, 1 << (longest - 1).bit_length())
             table.slots = np.pad(table.slots, ((0, 0), (0, width - table.slots.shape[1])))
             self.decoder.load_rows(table, self._running.table_rows, width)
 
@@ -99,6 +109,22 @@ class Engine:
             # Rows whose history is cached go first, before the others can evict it.
             ordered.sort(key=lambda row: -len(cache.prefixes.match(row.key)))
         return ordered
+
+    def _shrink_an_oversized_cache(self) -> None:
+        """Start the cache anew if long sequences have left no room for the states of short ones.
+
+        That computes the running rows again, so they must be few beside what is given back.
+        """
+        count = min(self._max_rows, len(self._running) + len(self._waiting))
+        if not (self.cache.slots_per_state and self.cache.crowds_out_states(count)):
+            return
+        waiting = itertools.islice(self._waiting, count - len(self._running))
+        needed = self.cache.prefixes.slots_pinned + self._running.headroom()
+        needed += sum(len(row.ids) + MIN_HEADROOM for row in waiting)
+        if OVERSIZED * needed < self.cache.kv.capacity:
+            while self._running:
+                self._preempt_newest()
+            self.cache.clear()
 
     def _admit(self) -> None:
         """Start the waiting rows that there is room for."""
@@ -124,7 +150,7 @@ class Engine:
         prefixes.pin(cached)
         if self._disposable_prompt not in (None, row.key):
             prefixes.discard(self._disposable_prompt)
-        path = prefill.add(row.ids, cached)
+        path = prefill.add(row, cached)
         prefixes.insert(row.key, path)
         # A last turn's prompt serves only the next row, so memory does not grow with the batch.
         self._disposable_prompt = row.key if row.request.final else None
@@ -148,10 +174,13 @@ class Engine:
 
     def _preempt_until_a_step_fits(self) -> None:
         while not self.cache.has_room(self._running.headroom(steps=1)):
-            row = self._stop(int(self._running.table_rows[-1]), is_finished=False)
-            row.key = sequence_key(row.ids)
-            self._waiting.appendleft(row)
+            self._preempt_newest()
             self._budget.note_shortage(len(self._running), len(self._waiting))
+
+    def _preempt_newest(self) -> None:
+        row = self._stop(int(self._running.table_rows[-1]), is_finished=False)
+        row.key = sequence_key(row.ids)
+        self._waiting.appendleft(row)
 
     def _decode(self) -> None:
         self.cache.grow(len(self._running))
@@ -190,6 +219,7 @@ class Engine:
         if may_go_on:
             self.cache.prefixes.insert(sequence_key(row.ids[:-1]), computed)
         if (state := self._table.states.pop(table_row, None)) is not None:
-            self.cache.end_state(state, computed if may_go_on else None)
+            is_spare = is_finished and row.rewrites_history
+            self.cache.end_state(state, computed if may_go_on else None, is_spare)
         self.cache.prefixes.unpin(path)
         return row

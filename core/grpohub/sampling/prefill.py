@@ -14,11 +14,14 @@ from grpohub.policy.recurrent.chains import CachedStates
 from grpohub.policy.recurrent.interface import State
 from grpohub.policy.tree import Chain, Ints, new_nodes
 from grpohub.sampling.cache_budget import prefill_tokens
+from grpohub.sampling.rows import Row
 from grpohub.sampling.sequence_cache import SequenceCache
 
 GENERATION_PROMPT_TOKENS = 8
 """A template that drops earlier thinking also rewrites the last few tokens of the earlier prompt.
 A state that is saved this far before the prompt's end still serves the next turn."""
+MIN_SHARED_TOKENS = 64
+"""If a prompt computes this many cached tokens again, the state after them is saved."""
 
 
 class _Piece(NamedTuple):
@@ -41,33 +44,44 @@ class Prefill:
         self._slots_to_compute: set[int] = set()
         self._paths_to_save: list[Ints] = []
 
-    def add(self, ids: list[int], cached: Ints) -> Ints:
-        """Add a prompt that has pinned its `cached` slots. Returns all of its slots."""
-        cache = self._cache
-        start = self._start_state(cached, len(ids)) if self._network.state_size else len(cached)
-        path = np.concatenate([cached, cache.allocate(np.ones(len(ids) - len(cached), np.int64))])
-        self.chains.append(Chain(path, np.array(ids[start:], dtype=np.int64)))
+    def add(self, row: Row, cached: Ints) -> Ints:
+        """Add a row that has pinned its `cached` slots. Returns all of its slots."""
+        length = len(row.ids)
+        start = self._start_state(cached, length) if self._network.state_size else len(cached)
+        new = self._cache.allocate(pins=np.ones(length - len(cached), dtype=np.int64))
+        path = np.concatenate([cached, new])
+        self.chains.append(Chain(path, np.array(row.ids[start:], dtype=np.int64)))
         if self._network.state_size:
+            self._plan_saved_states(row, path, start, len(cached))
             self._slots_to_compute.update(path[start:].tolist())
-            # Where one prompt left a cached sequence, more are likely to.
-            lengths = sorted({len(cached), len(ids) - GENERATION_PROMPT_TOKENS})
-            self._paths_to_save += [path[:n] for n in lengths if start < n < len(ids)]
         return path
 
     def _start_state(self, cached: Ints, length: int) -> int:
         """Give the prompt its state. Returns the number of its tokens that need not run.
 
-        Cached tokens after the last known state run again, into the slots that they have.
+        It goes on from the latest of these: its start, a saved state, and a token that an earlier
+        prompt of this prefill computes. Cached tokens after that run again, into their own slots.
         """
         cache = self._cache
         # A prompt's last token must run, to give the logits.
         saved = cache.last_saved(cached[: length - 1])
-        computed = len(cached)
-        while computed > saved and cached[computed - 1] not in self._slots_to_compute:
-            computed -= 1
-        is_from_saved = 0 < saved == computed
-        self.states.append(cache.start_state(int(cached[saved - 1]) if is_from_saved else None))
-        return computed
+        start = len(cached)
+        while start > saved and cached[start - 1] not in self._slots_to_compute:
+            start -= 1
+        self.states.append(
+            cache.start_state(int(cached[saved - 1]) if 0 < saved == start else None)
+        )
+        return start
+
+    def _plan_saved_states(self, row: Row, path: Ints, start: int, cached: int) -> None:
+        """A row's next turn is likely to treat its history as this one did: append, or rewrite."""
+        is_from_saved = start > 0 and path[start - 1] not in self._slots_to_compute
+        row.rewrites_history = is_from_saved and start < cached < len(path)
+        is_appended = is_from_saved and start == cached
+        lengths = [] if is_appended else [len(path) - GENERATION_PROMPT_TOKENS]
+        if cached - start >= MIN_SHARED_TOKENS:
+            lengths.append(cached)
+        self._paths_to_save += [path[:n] for n in sorted(lengths) if start < n < len(path)]
 
     def run(self) -> tuple[NDArray[np.bool_], Tensor | None]:
         """Which prompts' last tokens were computed, and the logits of those.

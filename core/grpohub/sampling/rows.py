@@ -25,6 +25,8 @@ class Row:
         self.logprobs: list[float] = []
         self.rng = np.random.default_rng(request.seed)
         self.finished = False
+        self.rewrites_history = False
+        """Whether its prompt left a hybrid model's cached turn, as when thinking is dropped."""
 
     @property
     def max_length(self) -> int:
