@@ -16,8 +16,8 @@ ALWAYS_ON = ("paged decode attention", "fused projections", "FlashAttention", "f
 pytestmark = pytest.mark.long
 
 
-def run_script(cache, *options):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+def run_script(cache, *options, **variables):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)} | variables
     command = [sys.executable, SCRIPT, *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -39,10 +39,12 @@ def test_a_decode_step_of_qwen3_4b_has_at_most_900_kernels(tmp_path):
     assert counts["decode_kernels"] <= 900
 
 
-def test_real_shapes_never_wait_for_the_gpu_and_their_kernels_compile_for_it(tmp_path):
+def test_real_shapes_never_wait_for_the_gpu_and_their_kernels_compile_for_it(
+    tmp_path, with_extra_gpu
+):
     # Four layers hold each kind that these models have.
-    shapes = run_script(tmp_path, "--layers", "4", "--compile")
-    assert len(shapes) == 5
+    shapes = run_script(tmp_path, "--layers", "4", "--compile", **with_extra_gpu)
+    assert ["flash-linear" in counts["fast_paths"][1] for counts in shapes] == [0, 0, 0, 1, 0]
     for counts in shapes:
         assert_no_sync_and_no_late_compilation(counts)
     kernels = [kernel for counts in shapes for kernel in counts["compiled"]]

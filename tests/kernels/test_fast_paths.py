@@ -12,7 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
+import transformers
 
 import grpohub as gh
 import references  # noqa: F401 (FlashAttention on a CPU)
@@ -20,10 +22,13 @@ import tiny
 from episodes import groups_of_episodes
 from grpohub.policy import fused_projections
 from grpohub.policy.attention import varlen
+from grpohub.policy.device import choose_placement
 from grpohub.policy.kernels import catalog, comparing
 from grpohub.policy.kernels.catalog import NAMES, TRITON_KERNELS, Kernels
 from grpohub.policy.layers import recompute_layers
+from grpohub.policy.policy import Policy
 from grpohub.policy.recurrent.delta_rule import plain_delta_rule
+from grpohub.policy.source import Source
 from grpohub.sampling import cache_budget, cuda_graphs, decoders
 from grpohub.sampling.decoders import PagedDecoder, PlainDecoder
 from grpohub.sampling.local import LocalSampler
@@ -269,6 +274,34 @@ def test_fused_projections_store_no_frozen_weight_twice(folder_of):
     attention = sampler._snapshot.network.model.model.layers[1].self_attn
     assert attention.v_proj.forward.func.__self__._weight.data_ptr() in storages
     assert all(map(torch.equal, frozen, before))
+
+
+def test_a_partly_frozen_plugin_model_saves_after_its_projections_are_fused(llama, tmp_path):
+    def factory():
+        model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+        model.model.layers[0].requires_grad_(False)
+        return model, tiny.tokenizer()
+
+    policy = Policy(Source("plugin", factory), choose_placement("cpu", "bfloat16"))
+    assert "fused projections" in LocalSampler(policy).describe(1)[0]
+    policy.save(tmp_path)
+    saved = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    name = "model.layers.0.self_attn.k_proj.weight"
+    assert torch.equal(saved[name], factory()[0].get_parameter(name))
+
+
+@without_gpu
+def test_a_layer_kernel_that_fails_only_inside_the_model_is_taken_out(offer, folder_of, caplog):
+    def only_for_two_rows(x, *others):
+        assert len(x) == 2
+        return OF_CUDA.rms_norm(x, *others)
+
+    plain = tiny.load_policy("llama", folder_of)
+    offer(Kernels(rms_norm=only_for_two_rows, log_softmax=OF_CUDA.log_softmax))
+    policy = tiny.load_policy("llama", folder_of)
+    assert "Not using fused RMSNorm, so a slower path runs: AssertionError" in caplog.text
+    assert passed(policy) == {"log_softmax"}
+    assert tiny.relative_error(gradient(policy), gradient(plain)) < 1e-4
 
 
 def test_projections_that_fail_fused_run_apart(folder_of, monkeypatch, caplog):

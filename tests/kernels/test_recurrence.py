@@ -1,5 +1,9 @@
 """Recurrent layers along a prefix tree, against each sequence by itself."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -84,6 +88,14 @@ def test_replies_that_part_within_their_first_tokens_run_together():
 def test_one_long_sequence_does_not_pad_the_short_ones_to_its_length():
     lengths = delta_rule.Lengths(np.array([4000, *[40] * 30]), torch.device("cpu"))
     assert sum(bucket.tokens.numel() for bucket in lengths.padding.buckets) < 1.1 * 5200
+
+
+@pytest.mark.long
+def test_flash_linear_attention_under_the_interpreter_equals_float64(with_extra_gpu):
+    pytest.importorskip("triton")
+    script = Path(__file__).with_name("interpret_fla.py")
+    environment = os.environ | with_extra_gpu | {"TRITON_INTERPRET": "1"}
+    assert float(subprocess.check_output([sys.executable, script], env=environment)) < 1e-5
 
 
 @pytest.mark.skipif("cuda" not in tiny.DEVICES, reason="needs a GPU")

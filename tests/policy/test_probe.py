@@ -44,6 +44,14 @@ def test_models_with_attention_of_their_own_get_no_tree(kind, options):
     assert verdict(transformers.AutoModelForCausalLM.from_config(config))
 
 
+@pytest.mark.parametrize("kind", ["stablelm", "nemotron"])
+def test_models_that_hand_no_arguments_down_to_their_attention_get_a_tree(kind):
+    config = transformers.AutoConfig.for_model(
+        kind, **SHAPE, num_key_value_heads=2, intermediate_size=8
+    )
+    assert verdict(transformers.AutoModelForCausalLM.from_config(config)) is None
+
+
 def test_a_cpu_computes_in_float32_unless_told_otherwise():
     assert choose_placement("cpu").dtype == torch.float32
     assert choose_placement("cpu", "bfloat16").dtype == torch.bfloat16

@@ -135,7 +135,8 @@ def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Le
             "sampler_workspace": sampler.workspace() + weights.dequantized,
         }
         if sampler.cache_sizes_itself and not settings.sampling.overlap:
-            cache_growth = sampler.wanted_cache
+            free = hardware.capacity - sum(resident.values())
+            cache_growth = max(0, min(sampler.wanted_cache, free))
     elif settings.sampling.urls:
         pass
     elif not hardware.is_cuda:

@@ -1,6 +1,7 @@
 """A model's repeated layers, and recomputing them in the backward pass to save memory."""
 
 import functools
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpohub.api.errors import UsageError
-from grpohub.policy.attention.interface import attending
+from grpohub.policy.attention.interface import running, running_pass
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
@@ -31,10 +32,10 @@ def _recomputed(layer: nn.Module, config: Any, *arguments: Any, **options: Any) 
     forward = functools.partial(type(layer).forward, layer, **options)
     if not torch.is_grad_enabled():
         return forward(*arguments)
-    implementation = config._attn_implementation
+    tree_pass = running_pass.get()
 
     def run_layer(*arguments: Any) -> Any:
-        with attending(config, implementation):
+        with nullcontext() if tree_pass is None else running(config, tree_pass):
             return forward(*arguments)
 
     return checkpoint(run_layer, *arguments, use_reentrant=False, preserve_rng_state=False)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from grpohub.policy.attention.chains import chain_pass
-from grpohub.policy.attention.interface import IMPLEMENTATION, AttentionSpec, TreePass, attending
+from grpohub.policy.attention.interface import AttentionSpec, TreePass, running
 from grpohub.policy.attention.kv_cache import KVCache
 from grpohub.policy.device import Placement
 from grpohub.policy.kernels.catalog import Kernels
@@ -92,12 +92,11 @@ class Network:
     def tree_states(self, tree_pass: TreePass) -> Tensor:
         """The hidden states of the pass's tokens: [tokens, hidden size]."""
         config = self.model.config.get_text_config()
-        with attending(config, IMPLEMENTATION), self.placement.autocast():
+        with running(config, tree_pass), self.placement.autocast():
             output = self.model.base_model(
                 input_ids=tree_pass.ids[None],
                 position_ids=tree_pass.positions[None],
                 use_cache=False,
-                tree_pass=tree_pass,
             )
         return output.last_hidden_state.squeeze(0)
 

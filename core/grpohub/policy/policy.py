@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +19,7 @@ from grpohub.policy.adapter_folders import load_adapter, merge_adapter
 from grpohub.policy.adapters import fuse_adapters
 from grpohub.policy.device import Placement
 from grpohub.policy.kernels import catalog
-from grpohub.policy.kernels.patching import patch_layers
-from grpohub.policy.kernels.probes import probe_kernels
+from grpohub.policy.kernels.probes import with_kernels
 from grpohub.policy.loading import load_base, seeded
 from grpohub.policy.memory import memory_for
 from grpohub.policy.multimodal import freeze_towers, is_within, towers
@@ -108,9 +107,7 @@ class Policy:
 
     def probe(self) -> None:
         network = probe(self.model, self.placement, len(self.tokenizer))
-        kernels = probe_kernels(network, catalog.offered_kernels(self.placement))
-        patch_layers(self.model, kernels)
-        self.network = replace(network, kernels=kernels)
+        self.network = with_kernels(network, catalog.offered_kernels(self.placement))
 
     @property
     def lora_rank(self) -> int:
@@ -170,7 +167,7 @@ class Policy:
 
     def save_weights(self, folder: Path, weights: Weights, untied: bool = False) -> None:
         """Write these weights. With `untied`, a tied tensor is written under both its names."""
-        with self._with_weights(weights):
+        with self._with_tensors(weights.tensors):
             if self._adapter is not None:
                 self._adapter.save_pretrained(folder, save_embedding_layers=self._saves_embeddings)
                 (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
@@ -178,7 +175,14 @@ class Policy:
                 # The tensors keep the model's own names, which `save_pretrained` might convert.
                 self.model.config.save_pretrained(folder)
                 file = str(folder / "model.safetensors")
-                safetensors.torch.save_model(self.model, file, {"format": "pt"})
+                # The sampler may have joined frozen weights, and safetensors takes no part of one.
+                parts = {
+                    name: p.detach().clone()
+                    for name, p in self.model.named_parameters()
+                    if p.nbytes < p.untyped_storage().nbytes()
+                }
+                with self._with_tensors(parts):
+                    safetensors.torch.save_model(self.model, file, {"format": "pt"})
             else:
                 state = self.model.state_dict()
                 deduplicated = dict(self.model.named_parameters())
@@ -190,16 +194,16 @@ class Policy:
                 self.model.save_pretrained(folder, state_dict=state)
 
     @contextmanager
-    def _with_weights(self, weights: Weights) -> Iterator[None]:
-        trainable = self.trainable
-        originals = {name: parameter.data for name, parameter in trainable.items()}
+    def _with_tensors(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        parameters = dict(self.model.named_parameters())
+        originals = {name: parameters[name].data for name in tensors}
         try:
-            for name, parameter in trainable.items():
-                parameter.data = weights.tensors[name]
+            for name, tensor in tensors.items():
+                parameters[name].data = tensor
             yield
         finally:
-            for name, parameter in trainable.items():
-                parameter.data = originals[name]
+            for name, tensor in originals.items():
+                parameters[name].data = tensor
 
 
 def _with_new_adapter(model: Any, lora: Lora) -> Any:

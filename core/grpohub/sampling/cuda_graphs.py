@@ -44,7 +44,9 @@ class CudaGraphs:
     def _capture(self, forward: Callable[[Tensor], Tensor], inputs: Tensor) -> _Graph:
         graph = torch.cuda.CUDAGraph()
         # Another thread of the user's program may be using the GPU.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        capture = torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local")
+        # A capture that fails would leave this thread on the stream that it captured on.
+        with torch.cuda.stream(torch.cuda.current_stream()), capture:
             output = forward(inputs)
         return _Graph(graph, inputs, output)
 

@@ -18,6 +18,7 @@ from grpohub.policy.network import Network
 from grpohub.policy.probe import LOGITS_TOLERANCE
 from grpohub.sampling import cuda_graphs
 from grpohub.sampling.decoders import (
+    NARROWEST_PAGE_TABLE,
     Decoder,
     DecodeStep,
     PagedDecoder,
@@ -94,7 +95,8 @@ def _decode_from_scratch(
         for position in range(STEPS):
             cache.grow((position + 1) * ROWS, slots_to_keep=position * ROWS)
             slots = position * ROWS + rows
-            table.slots = np.column_stack([table.slots, slots.astype(np.int32)])
+            table.slots = np.pad(table.slots, ((0, 0), (0, NARROWEST_PAGE_TABLE)))
+            table.slots[:, position] = slots
             decoder.load_rows(table, rows, position + 1)
             logits.append(decode(DecodeStep(slots + 1, np.full(ROWS, position), slots, rows))[0])
     finally:

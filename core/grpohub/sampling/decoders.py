@@ -19,6 +19,8 @@ from grpohub.sampling.cuda_graphs import CudaGraphs
 
 SMALLEST_BATCH = 8
 BATCH_STEP = 64
+NARROWEST_PAGE_TABLE = 4
+"""The decode kernel takes each row of the table to start at a multiple of 16 bytes."""
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,14 +68,20 @@ class TreePass:
         return offset
 
 
+running_pass: ContextVar[TreePass | None] = ContextVar("running_pass", default=None)
+"""The pass that this thread is in. Many models would not hand an argument down to their layers."""
+
+
 @contextmanager
-def attending(config: Any, implementation: str) -> Iterator[None]:
-    """Make the model of this config use another attention implementation."""
+def running(config: Any, tree_pass: TreePass) -> Iterator[None]:
+    """Make the layers of the model with this config run on the pass."""
     previous = config._attn_implementation
-    config._attn_implementation = implementation
+    config._attn_implementation = IMPLEMENTATION
+    token = running_pass.set(tree_pass)
     try:
         yield
     finally:
+        running_pass.reset(token)
         config._attn_implementation = previous
 
 
@@ -85,7 +92,6 @@ def _tree_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    tree_pass: TreePass,
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
@@ -107,6 +113,8 @@ def _tree_attention(
         softcap=softcap,
         has_sinks=s_aux is not None,
     )
+    tree_pass = running_pass.get()
+    assert tree_pass is not None
     layer = len(tree_pass.specs)
     tree_pass.specs.append(spec)
     return tree_pass.attend(layer, spec, query, key, value, s_aux)[None], None

@@ -45,13 +45,24 @@ def rotary(network: Network, kernel: Any) -> None:
     layers = patching.rotary_layers(network.model)
     size = next((spec.key_size for spec in network.attention_specs), 64)
     for plain in {forward_global(layer, patching.ROTARY) for layer in layers}:
-        angles = (1, TOKENS, size // 2 * patching.angle_copies(plain))
+        half = size // 4 if _rotates_parts(plain) else size // 2
+        angles = (1, TOKENS, half * patching.angle_copies(plain))
         query, key, cos, sin = random_tensors(
             network.placement, (2, TOKENS, 10, size), (2, TOKENS, 2, size), angles, angles
         )
         fast_rotation = functools.partial(_rotate, patching.fused_rotary(kernel, plain), cos, sin)
         plain_rotation = functools.partial(_rotate, plain, cos, sin)
         compare_with_gradients(network.placement, fast_rotation, plain_rotation, [query, key])
+
+
+def _rotates_parts(plain: Any) -> bool:
+    """Whether the function can rotate a part of each head, as that of Qwen3.5 does."""
+    head = torch.ones(1, 1, 1, 8)
+    try:
+        plain(head, head, torch.ones(1, 1, 2), torch.ones(1, 1, 2))
+    except RuntimeError:
+        return False
+    return True
 
 
 def _rotate(rotate: Any, cos: Tensor, sin: Tensor, query: Tensor, key: Tensor) -> Tensor:

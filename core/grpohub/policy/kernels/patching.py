@@ -125,12 +125,10 @@ def fused_rotary(kernel: Callable[..., Any], plain: Callable[..., Any]) -> Calla
     """A function that a layer can call as it calls `plain`."""
     copies = angle_copies(plain)
 
-    def rotate(
-        query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
-    ) -> Any:
-        if more or named or (query.ndim, cos.ndim) != (4, 3):
-            return plain(query, key, cos, sin, *more, **named)
-        return kernel(query, key, cos, sin, cos.shape[-1] // copies)
+    def rotate(*arguments: Any, **named: Any) -> Any:
+        if named or [getattr(argument, "ndim", None) for argument in arguments] != [4, 4, 3, 3]:
+            return plain(*arguments, **named)
+        return kernel(*arguments, arguments[-1].shape[-1] // copies)
 
     return rotate
 

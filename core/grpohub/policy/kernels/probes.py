@@ -1,7 +1,7 @@
 """Comparing each fast kernel with the plain path, on the device, before a run relies on it.
 
-The probes run single operations on random inputs. That allows a tight tolerance and long
-sequences, and it needs none of the model's weights, which FSDP may have sharded.
+The probes run single operations on random inputs, which allows a tight tolerance and long
+sequences. Then the whole model runs with those that passed, as it may use them in other ways.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from grpohub.policy.kernels import layer_probes, mixer_probes, patching
-from grpohub.policy.kernels.catalog import NAMES, Kernels
-from grpohub.policy.kernels.comparing import warn_of_fallback
+from grpohub.policy.kernels.catalog import NAMES, OF_LAYERS, Kernels
+from grpohub.policy.kernels.comparing import require_close, warn_of_fallback
 from grpohub.policy.network import Network
+from grpohub.policy.probe import LOGITS_TOLERANCE
 from grpohub.policy.recurrent.interface import DeltaRuleSpec
 
 _PROBES: dict[str, tuple[Callable[[Network], object], Callable[[Network, Any], None]]] = {
@@ -33,7 +34,31 @@ _PROBES: dict[str, tuple[Callable[[Network], object], Callable[[Network, Any], N
 """For each field of `Kernels`: whether a model has a use for it, and its probe."""
 
 
-def probe_kernels(network: Network, offered: Kernels) -> Kernels:
+@torch.no_grad()
+def with_kernels(network: Network, offered: Kernels) -> Network:
+    """The network with those of the offered kernels that pass. Its model's layers are patched."""
+    kernels = _probe_each(network, offered)
+    if kernels == Kernels():
+        return network
+    ids = torch.arange(8, device=network.placement.device)[None]
+    expected = network.states(ids)
+    forwards = {module: vars(module).get("forward") for module in network.model.modules()}
+    patching.patch_layers(network.model, kernels)
+    # Third-party model code may call its layers in any way.
+    try:
+        require_close(network.states(ids), expected, LOGITS_TOLERANCE[network.placement.dtype])
+    except Exception as error:
+        in_layers = (*OF_LAYERS, "delta_rule", "decode_experts")
+        warn_of_fallback(", ".join(kernels.names(*in_layers)), error)
+        kernels = replace(kernels, **dict.fromkeys(in_layers))
+        for module, forward in forwards.items():
+            vars(module).pop("forward", None)
+            if forward is not None:
+                module.forward = forward
+    return replace(network, kernels=kernels)
+
+
+def _probe_each(network: Network, offered: Kernels) -> Kernels:
     """The offered kernels that apply to this model and agree with the plain path."""
     passed = Kernels()
     for field, (applies, probe) in _PROBES.items():

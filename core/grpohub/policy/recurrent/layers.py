@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import conv1d, pad
 from transformers.activations import ACT2FN
 
-from grpohub.policy.attention.interface import TreePass
+from grpohub.policy.attention.interface import running_pass
 from grpohub.policy.forward_globals import forward_global, replace_in_forward
 from grpohub.policy.recurrent.delta_rule import DeltaRuleKernel, Lengths
 from grpohub.policy.recurrent.interface import ConvSpec, DeltaRuleInputs, DeltaRuleSpec
@@ -57,10 +57,10 @@ def _convolve(
     bias: Tensor | None = None,
     activation: str | None = None,
     dilation: int = 1,
-    tree_pass: TreePass | None = None,
     **others: Any,
 ) -> Tensor:
     channels, width = weight.shape
+    tree_pass = running_pass.get()
     if tree_pass is None or dilation != 1:
         padded = pad(x.to(weight.dtype), ((width - 1) * dilation, 0))
         output = conv1d(padded, weight[:, None], bias, dilation=dilation, groups=channels)
@@ -79,7 +79,6 @@ def _delta_rule(
     value: Tensor,
     g: Tensor,
     beta: Tensor,
-    tree_pass: TreePass | None = None,
     **options: Any,
 ) -> tuple[Tensor, Tensor | None]:
     if options.get("output_final_state") or not options.get("use_qk_l2norm_in_kernel"):
@@ -87,7 +86,7 @@ def _delta_rule(
     inputs = DeltaRuleInputs(*(x.flatten(0, 1) for x in (query, key, value, g, beta)))
     rows, tokens, key_heads, key_size = key.shape
     spec = DeltaRuleSpec(key_heads, value.shape[2], key_size, value.shape[3])
-    if tree_pass is None:
+    if (tree_pass := running_pass.get()) is None:
         initial = g.new_zeros(rows, *spec.shape).float()
         output, _ = kernel(inputs, initial, Lengths(np.full(rows, tokens), key.device))
     else:
