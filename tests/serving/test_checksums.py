@@ -44,11 +44,12 @@ def start_check(is_quantized=False):
     layout = WeightLayout(torch.bfloat16, 1, is_quantized)
     verifier = ChecksumVerifier(layout)
 
-    def check(parameters, tensors):
+    def check(parameters, tensors, second_replica=None):
         found = {}
-        for name, parameter in parameters.items():
-            data = parameter.bfloat16().view(torch.int16).numpy().tobytes()
-            found[f"dp0:pp0:pcp0:tp0:{name}"] = hashlib.sha256(data).hexdigest()
+        for replica, served in enumerate([parameters, second_replica or {}]):
+            for name, parameter in served.items():
+                data = parameter.bfloat16().view(torch.int16).numpy().tobytes()
+                found[f"dp{replica}:pp0:pcp0:tp0:{name}"] = hashlib.sha256(data).hexdigest()
         return verifier.mismatch(found, expected_checksums(tensors, VOCABULARY, layout))
 
     return check
@@ -71,6 +72,12 @@ def test_one_stale_tensor_is_named_while_the_others_are_updated(name, served_nam
     updated = {name: tensor + 0.1 for name, tensor in tensors.items()}
     assert served_name in check(as_served(updated | {name: tensors[name]}), updated)
     assert check(as_served(updated), updated) is None
+
+
+def test_one_replica_that_misses_the_first_sync_of_a_resumed_run_is_caught(tensors):
+    resumed = {name: tensor + 0.1 for name, tensor in tensors.items()}
+    assert "dp1:" in start_check()(as_served(resumed), resumed, as_served(tensors))
+    assert start_check()(as_served(resumed), resumed, as_served(resumed)) is None
 
 
 def test_a_fused_tensor_with_one_stale_part_is_caught(tensors):

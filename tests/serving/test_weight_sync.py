@@ -21,12 +21,13 @@ LOAD_ADAPTER = "/v1/load_lora_adapter"
 UPDATE_SIZES = [1e-3, 1e-4, 0, 1e-5, 1e-6, 1e-9]
 """In bfloat16 the first changes most weights, and the last rounds away."""
 AS_ON_A_GPU = "--worker-extension-cls as_on_a_gpu.Extension"
+WITH_LORA = ("llama", "--enable-lora --max-loras 3", {})
 EXPERTS = {"moe_intermediate_size": 64, "num_key_value_heads": 2}
 
 
 @pytest.fixture
 def server(serve, request):
-    model, flags, shape = getattr(request, "param", ("llama", "--enable-lora --max-loras 3", {}))
+    model, flags, shape = getattr(request, "param", WITH_LORA)
     return serve(model, flags, **shape)
 
 
@@ -67,7 +68,12 @@ def test_a_missed_adapter_stops_the_run_at_that_step(fault, train, relay):
     assert Path("run/checkpoints/step-000002").is_dir()
 
 
-@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
+@pytest.mark.parametrize(
+    ("rank", "server"),
+    [(4, WITH_LORA), (0, ("llama", AS_ON_A_GPU, {}))],
+    ids=["lora", "all-weights"],
+    indirect=["server"],
+)
 def test_300_healthy_syncs_pass(rank, server):
     policy = load_policy(server, rank)
     with connect(policy, server.url) as sampler:
@@ -117,6 +123,14 @@ def test_a_missed_first_reload_is_caught_as_when_a_run_resumes(server, relay):
     front = relay(lambda route, body: OK if route == RELOAD else None)
     with pytest.raises(gh.UsageError, match="lacks version 1 of the weights: its checksums"):
         connect(policy, front.url)
+
+
+def test_a_server_that_a_killed_run_left_paused_serves_the_next(server):
+    server.post("/pause?mode=wait")
+    policy = load_policy(server, rank=4)
+    with connect(policy, server.url) as sampler:
+        sync_healthily(policy, sampler, 1)
+        assert sampler.version == 1
 
 
 def test_a_failed_reload_does_not_leave_the_server_paused(server, relay):

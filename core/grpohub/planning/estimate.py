@@ -15,6 +15,7 @@ from grpohub.planning.workload import (
     largest_micro_batch,
     workload_of,
 )
+from grpohub.sampling.vllm.gpus import gpus_per_replica
 from grpohub.settings.schema import Settings
 
 RUNTIME_ON_CPU = 0.4 * GB
@@ -142,7 +143,8 @@ def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Le
     elif not hardware.is_cuda:
         resident["vllm"] = RUNTIME_ON_CPU + sampler.vllm_need() + sampler.wanted_cache
     elif settings.vllm.devices:
-        vllm_need = sampler.vllm_need() / len(settings.vllm.devices) + RUNTIME_ON_CUDA
+        gpus = gpus_per_replica(settings.vllm.devices, settings.vllm.args)
+        vllm_need = sampler.vllm_need() / gpus + RUNTIME_ON_CUDA
         vllm_room = hardware.capacity
     else:
         vllm_need = sampler.vllm_need() + RUNTIME_ON_CUDA

@@ -22,7 +22,7 @@ class ChecksumVerifier:
 
     - A parameter that has matched the trainer's bytes once does not match them now.
     - A matrix has changed in the trainer, in the server's dtype, and on none of the workers.
-    - No matrix matches. This covers the first sync, which has no earlier one to compare with.
+    - No matrix of a worker matches. This covers the first sync, which has no earlier one.
     """
 
     def __init__(self, layout: WeightLayout) -> None:
@@ -51,8 +51,9 @@ class ChecksumVerifier:
             }
             if stale := self._stale(matrices, found, expected):
                 return f"its checksums have not changed with the trainer's for {_some(stale)}"
-            if matrices and matching.isdisjoint(matrices):
-                return f"its checksums differ from the trainer's for {_some(set(matrices))}"
+            right_workers = {_worker(key) for key in matching if key in matrices}
+            if wrong := {key for key in matrices if _worker(key) not in right_workers}:
+                return f"its checksums differ from the trainer's for {_some(wrong)}"
         self._matched |= {key for key in matching if expected[names[key]].is_varied}
         self._last_found = found
         self._last_expected = expected
@@ -69,6 +70,10 @@ class ChecksumVerifier:
         updated = {name for name in before if before[name].whole != expected[name].whole}
         changed = {name for key, name in names.items() if found[key] != self._last_found.get(key)}
         return {key for key, name in names.items() if name in updated and name not in changed}
+
+
+def _worker(key: str) -> str:
+    return key.rpartition(":")[0]
 
 
 def _rank(key: str) -> int:

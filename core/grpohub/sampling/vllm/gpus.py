@@ -49,6 +49,12 @@ def parallel_flags(gpus: Sequence[int], arguments: Sequence[str]) -> list[str]:
     return flags
 
 
+def gpus_per_replica(gpus: Sequence[int], arguments: Sequence[str]) -> int:
+    """The number of GPUs that hold one copy of the model between them."""
+    sizes = _given_sizes([*arguments, *parallel_flags(gpus, arguments)])
+    return sizes.get(TENSOR, 1) * sizes.get(PIPELINE, 1)
+
+
 def _given_sizes(arguments: Sequence[str]) -> dict[str, int]:
     sizes = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):

@@ -59,6 +59,9 @@ async def handshake(
         async with asyncio.timeout(retry.seconds):
             card = (await connection.get("/v1/models"))["data"][0]
             info = await _server_info(connection)
+            if info:
+                # A run that was killed during a reload has left the server paused.
+                await connection.post("/resume")
         problems = (
             list(requirements.problems(info)) if info else ["it lacks VLLM_SERVER_DEV_MODE=1"]
         )

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from grpohub.sampling.vllm.flags import ServerRequirements
-from grpohub.sampling.vllm.gpus import parallel_flags
+from grpohub.sampling.vllm.gpus import gpus_per_replica, parallel_flags
 from grpohub.sampling.vllm.server_log import first_error, last_lines
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,8 @@ class LaunchConfig:
         run_flags += parallel_flags(self.gpus, self.arguments)
         if self.shares_a_gpu:
             gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory
-            share = share_of_gpu(self.weight_bytes, gpu_bytes * max(1, len(self.gpus)))
+            weight_bytes = self.weight_bytes / gpus_per_replica(self.gpus, self.arguments)
+            share = share_of_gpu(weight_bytes, gpu_bytes)
             run_flags += ["--gpu-memory-utilization", str(share)]
         return [self.program, *requirements.arguments, *run_flags, *self.arguments]
 

@@ -176,12 +176,12 @@ class Server:
             # A pause clears the KV cache, whose memory the reload needs on a full GPU.
             await self._connection.post_query("/pause", mode="wait")
             await self._call_with_folder(update, post("/collective_rpc", **rpc))
+            await post("/resume")
         except BaseException:
-            # The server may outlive the run, and it refuses every request while it is paused.
+            # The server may outlive the run, and it answers no request while it is paused.
             with contextlib.suppress(ServerError, TimeoutError):
                 await asyncio.wait_for(post("/resume"), RESUMING_SECONDS)
             raise
-        await post("/resume")
 
     async def _check_checksums(self, update: WeightUpdate) -> None:
         found = (await self._connection.post("/weight_checker", action="checksum"))["checksums"]
