@@ -69,12 +69,14 @@ def passed(policy):
 @pytest.mark.parametrize(
     ("name", "rank", "expected_on"),
     [
-        ("qwen3", 4, OF_DENSE_MODELS | {"swiglu"}),
-        ("qwen3", 0, OF_DENSE_MODELS | {"swiglu"}),
-        ("gemma2", 4, {"decode_attention", "rms_norm", "rotary"}),
+        pytest.param("qwen3", 4, OF_DENSE_MODELS | {"swiglu"}, marks=pytest.mark.long),
+        pytest.param("qwen3", 0, OF_DENSE_MODELS | {"swiglu"}, marks=pytest.mark.long),
+        pytest.param(
+            "gemma2", 4, {"decode_attention", "rms_norm", "rotary"}, marks=pytest.mark.long
+        ),
         ("qwen3.6", 4, OF_DENSE_MODELS | {"swiglu", "decode_recurrence", "decode_experts"}),
         ("lfm2", 4, OF_DENSE_MODELS | {"decode_recurrence"}),
-        ("gpt-oss", 0, OF_DENSE_MODELS | {"decode_experts"}),
+        pytest.param("gpt-oss", 0, OF_DENSE_MODELS | {"decode_experts"}, marks=pytest.mark.long),
     ],
 )
 def test_the_fast_paths_change_no_sample_and_no_gradient(name, rank, expected_on, offer, folder_of):

@@ -18,6 +18,7 @@ from grpohub.learning.logprob_runner import LogprobRunner
 from grpohub.learning.optimizer import Optimizer
 from grpohub.learning.protocol import Groups, Logprobs, LossConfig
 from grpohub.learning.shards import Shards
+from grpohub.policy.kernels import catalog
 from grpohub.policy.kernels.catalog import OF_CHAINS, OF_LAYERS, Kernels
 from grpohub.policy.layers import recompute_layers
 from grpohub.policy.memory import memory_for
@@ -67,7 +68,7 @@ class TorchBackend:
         self._staleness: Staleness | None = None
         self._reference: dict[str, Tensor] = {}
         """This rank's shard of the KL reference."""
-        if policy.network.kernels != Kernels():
+        if catalog.offered_kernels(policy.placement) != Kernels():
             with memory_for("loading"):
                 self._runner(1.0, config.prefix_tree).warm_up()
             policy.model.zero_grad()

@@ -37,9 +37,10 @@ _PROBES: dict[str, tuple[Callable[[Network], object], Callable[[Network, Any], N
 @torch.no_grad()
 def with_kernels(network: Network, offered: Kernels) -> Network:
     """The network with those of the offered kernels that pass. Its model's layers are patched."""
-    kernels = _probe_each(network, offered)
-    if kernels == Kernels():
+    # Under FSDP every rank must run the model, even one on which no kernel has passed.
+    if offered == Kernels():
         return network
+    kernels = _probe_each(network, offered)
     ids = torch.arange(8, device=network.placement.device)[None]
     expected = network.states(ids)
     forwards = {module: vars(module).get("forward") for module in network.model.modules()}
