@@ -55,6 +55,13 @@ def test_its_share_of_the_trainers_gpu_grows_to_hold_the_model(weights_gb, share
     assert launch.command(REQUIREMENTS, 8)[-2:] == ["--gpu-memory-utilization", share]
 
 
+@pytest.mark.parametrize(("arguments", "share"), [([], "0.3"), (["-dp", "2"], "0.5")])
+def test_each_data_parallel_replica_gets_room_for_the_whole_model(arguments, share, three_gpus):
+    launch = LaunchConfig(sys.executable, arguments, [0, 1], torch.device("cuda"), 56 * GB)
+    command = launch.command(REQUIREMENTS, 8)
+    assert command[command.index("--gpu-memory-utilization") + 1] == share
+
+
 def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_last(
     three_gpus, monkeypatch
 ):
