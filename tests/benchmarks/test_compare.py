@@ -10,12 +10,14 @@ import tiny
 SCRIPT = Path(__file__).parents[2] / "benchmarks/compare.py"
 
 
+@pytest.mark.long
 def test_the_search_benchmark_runs_at_toy_size():
     command = [sys.executable, SCRIPT.with_name("search.py"), "--small", "100", "--large", "200"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert "slowest grep" in done.stdout, done.stderr
 
 
+@pytest.mark.long
 def test_the_benchmark_gives_both_trainers_the_same_conversation(tmp_path):
     pytest.importorskip("trl")
     llama = tiny.save_model("llama", tmp_path, max_position_embeddings=4096)

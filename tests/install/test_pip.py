@@ -93,12 +93,14 @@ def test_the_wheel_trains_reverse_text(from_wheel, llama):
     assert from_wheel.train("reverse-text", llama)["grad_norm"] > 0
 
 
+@pytest.mark.long
 def test_an_install_from_git_trains_reverse_text(repository, tmp_path, llama):
     venv = Venv(tmp_path / "venv")
     venv.pip("install", f"git+{repository.as_uri()}")
     assert venv.train("reverse-text", llama)["grad_norm"] > 0
 
 
+@pytest.mark.long
 def test_the_example_plugin_trains_by_name(from_wheel, repository, llama):
     from_wheel.pip("install", repository / "plugins/countdown")
     assert from_wheel.train("countdown", llama)["rewards/reaches-target"] is not None

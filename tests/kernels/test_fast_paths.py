@@ -75,7 +75,7 @@ def passed(policy):
             "gemma2", 4, {"decode_attention", "rms_norm", "rotary"}, marks=pytest.mark.long
         ),
         ("qwen3.6", 4, OF_DENSE_MODELS | {"swiglu", "decode_recurrence", "decode_experts"}),
-        ("lfm2", 4, OF_DENSE_MODELS | {"decode_recurrence"}),
+        pytest.param("lfm2", 4, OF_DENSE_MODELS | {"decode_recurrence"}, marks=pytest.mark.long),
         pytest.param("gpt-oss", 0, OF_DENSE_MODELS | {"decode_experts"}, marks=pytest.mark.long),
     ],
 )
@@ -231,6 +231,7 @@ def test_a_decode_kernel_that_fails_only_inside_the_model_is_caught_too(offer, f
 
 
 @without_gpu
+@pytest.mark.long
 def test_every_batch_size_is_captured_at_load_and_a_failed_capture_falls_back(
     offer, folder_of, monkeypatch, caplog
 ):

@@ -57,6 +57,7 @@ def test_identical_arms_show_no_difference(study):
     assert "no difference" in (OUT / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.long
 def test_a_planted_effect_is_found_on_the_same_weights_and_tasks(study, read_lines):
     arms = "[arms.a]\noptimizer.lr = 1e-9\n[arms.b]\n[measures.score]\nmetric = 'reward/mean'"
     quick = "[settings]\nrollout.max_turns = 1\nsampling.max_tokens = 1\neval.every = 0\n"

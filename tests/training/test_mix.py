@@ -80,6 +80,7 @@ def test_where_defaults_disagree_the_cores_holds_and_the_log_says_so(train, capl
     assert "optimizer.lr disagree (Letters 0.02, Other 0.5)" in caplog.text
 
 
+@pytest.mark.long
 def test_experts_trained_apart_are_merged_by_a_teacher_for_each(train):
     settings = {
         "eval.every": 0,

@@ -162,6 +162,7 @@ def test_text_and_html_filings_give_the_same_chunks_and_queries():
 
 
 @pytest.mark.skipif(not REAL_FILINGS.is_dir(), reason=f"no real filings in {REAL_FILINGS}")
+@pytest.mark.long
 def test_on_real_filings_solve_beats_curating_the_top_thirty():
     solved, found = corpora.solve(corpus=str(REAL_FILINGS)), load_index(REAL_FILINGS)
     assert_apart(found.splits)
