@@ -20,7 +20,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from grpohub.api.call_context import current_call
 from grpohub.api.errors import RunError, UsageError, describe
-from grpohub.api.time_limit import TimeLimit
+from grpohub.api.time_limit import CpuTimeoutError, TimeLimit
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -113,9 +113,11 @@ class _Worker:
     def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         try:
             future = self._pool.submit(_call, arguments, options, self._timeout)
-            if self._ends_in_time(future):
+            limit = TimeLimit(self._pid, self._timeout)
+            if self._ends_in_time(future, limit):
                 return future.result()
-            failure: OSError = TimeoutError(f"no answer within {self._timeout:g} s")
+            kind = CpuTimeoutError if limit.was_mostly_computing() else TimeoutError
+            failure: OSError = kind(f"no answer within {self._timeout:g} s")
         except BrokenExecutor:
             failure = ChildProcessError("its worker process crashed")
         except KeyboardInterrupt:
@@ -126,8 +128,7 @@ class _Worker:
         self._start()
         raise failure
 
-    def _ends_in_time(self, future: Future[Any]) -> bool:
-        limit = TimeLimit(self._pid, self._timeout)
+    def _ends_in_time(self, future: Future[Any], limit: TimeLimit) -> bool:
         # A function with several threads uses CPU time faster than the clock runs.
         earliest = time.monotonic() + self._timeout
         while not wait([future], limit.seconds_to_next_check()).done:

@@ -10,6 +10,10 @@ CHECKS_PER_LIMIT = 20
 LONGEST_INTERVAL = 1.0
 
 
+class CpuTimeoutError(TimeoutError):
+    """A process used up its time limit mostly by computing, and not by waiting."""
+
+
 class TimeLimit:
     """Counts the CPU time of a process and its descendants, and the time in which all sleep.
 
@@ -19,11 +23,13 @@ class TimeLimit:
 
     def __init__(self, pid: int, seconds: float) -> None:
         self._pid = pid
+        self._seconds = seconds
         self._remaining = seconds
         self._interval = min(seconds / CHECKS_PER_LIMIT, LONGEST_INTERVAL)
         self._next_check = time.monotonic() + self._interval
         self._own_seconds: dict[psutil.Process, float] = {}
         self._cpu_seconds: float | None = None
+        self._computed = 0.0
 
     def seconds_to_next_check(self) -> float:
         """How long the caller may wait before it calls `is_exceeded` again."""
@@ -35,11 +41,15 @@ class TimeLimit:
             self._next_check = time.monotonic() + self._interval
         return self._remaining <= 0
 
+    def was_mostly_computing(self) -> bool:
+        return self._computed >= self._seconds / 2
+
     def _used_since_last_check(self) -> float:
         processes = _process_tree(self._pid)
         earlier = self._cpu_seconds
         self._cpu_seconds = max(earlier or 0.0, self._total_cpu_seconds(processes))
         used = 0.0 if earlier is None else self._cpu_seconds - earlier
+        self._computed += used
         if any(map(_is_runnable, processes)):
             return used
         return max(used, self._interval)
@@ -54,6 +64,16 @@ class TimeLimit:
                 with_children += times.children_user + times.children_system
         # The kernel adds an ended process's time to its parent's only if the parent waits for it.
         return max(with_children, sum(self._own_seconds.values()))
+
+
+def cpu_seconds(pid: int) -> float:
+    """The CPU time of a process and its descendants, with that of the children they waited for."""
+    total = 0.0
+    for process in _process_tree(pid):
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
 
 
 def _process_tree(pid: int) -> list[psutil.Process]:

@@ -19,8 +19,10 @@ from typing import Any, TypeVar
 from grpohub.api.call_context import CallContext, current_call
 from grpohub.api.errors import describe
 from grpohub.api.redaction import redact_message
+from grpohub.api.time_limit import CpuTimeoutError
 from grpohub.api.tool_env import has_timed_out
 from grpohub.rollout import watchdog
+from grpohub.rollout.cpu_use import is_computing
 from grpohub.rollout.plugin_thread import Outcome, PluginThread
 
 log = logging.getLogger(__name__)
@@ -233,8 +235,9 @@ class Caller:
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
             if limit.timeout.expired():
-                self.interrupt()
-                raise Fault(self._timeout_message(), timed_out=True) from None
+                was_computing = await self._interrupt_overdue_call()
+                cause = CpuTimeoutError("it was still computing") if was_computing else None
+                raise Fault(self._timeout_message(), timed_out=True) from cause
             raise Fault(describe(error)) from error
         finally:
             # A coroutine that is collected unfinished runs this in another context.
@@ -289,6 +292,15 @@ class Caller:
         if self._thread is not None:
             self._thread.end()
             self._thread = None
+
+    async def _interrupt_overdue_call(self) -> bool:
+        """Returns whether the call was computing, as opposed to waiting."""
+        if self._thread is None or self._timeout is None:
+            return False
+        try:
+            return self._thread.is_busy and await is_computing(self._thread, self._timeout)
+        finally:
+            self.interrupt()
 
     async def _leave_stuck_thread(self) -> None:
         thread = self._thread

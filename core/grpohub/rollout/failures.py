@@ -10,6 +10,7 @@ from http import HTTPStatus
 from grpohub.api.agent_env import Endpoint
 from grpohub.api.chat_client import ChatClient
 from grpohub.api.errors import RunError, UsageError
+from grpohub.api.time_limit import CpuTimeoutError
 from grpohub.rollout.calls import Fault
 
 
@@ -65,9 +66,11 @@ _PARSING_ERRORS = (
 
 def owner_of(fault: Fault, *, saw_reply: bool, is_agent: bool = False) -> Owner:
     """Who caused a plugin's fault. `saw_reply` says whether the call had one episode's reply."""
+    raised = fault.__cause__
+    if saw_reply and isinstance(raised, CpuTimeoutError):
+        return Owner.REPLY_OR_SETUP
     if fault.timed_out:
         return Owner.WORLD_TIMEOUT
-    raised = fault.__cause__
     if raised is None:
         # The plugin returned the wrong thing.
         return Owner.SETUP

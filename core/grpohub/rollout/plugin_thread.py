@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import queue
+import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -38,6 +40,15 @@ class PluginThread:
     def is_busy(self) -> bool:
         return self._last_job is not None and not self._last_job.done()
 
+    def cpu_seconds(self) -> float:
+        """The CPU time that the thread has used. Only Linux tells it to another thread."""
+        if sys.platform != "linux" or not self._thread.is_alive():
+            return 0.0
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
+
+    def awaited_children(self) -> set[int]:
+        return awaited_by(self._thread)
+
     def submit(self, function: Callable[[], Any]) -> Future[Outcome]:
         self._last_job = Future()
         self._jobs.put((function, self._last_job))
@@ -53,7 +64,7 @@ class PluginThread:
                 return
             self._is_interruptible = False
             self.is_interrupted = True
-            children = awaited_by(self._thread)
+            children = self.awaited_children()
             thread_id = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(_Interrupted))
         for child in children:

@@ -1,0 +1,76 @@
+"""A reply cannot escape its score by making a call run past its time limit."""
+
+import inspect
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import grpohub as gh
+from grpohub.rollout import cpu_use
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads a thread's CPU time")
+
+TASK = gh.Task("1", "What is 1 + 2?", "3")
+SECONDS = 0.6
+
+
+def act(reply):
+    if reply == "loop":
+        while True:
+            pass
+    if reply == "loop in a child":
+        subprocess.run(["sh", "-c", "while :; do :; done"])
+    if reply == "wait":
+        for _ in range(100):
+            time.sleep(0.1)
+    return float(reply == "3")
+
+
+class Acting(gh.SingleTurnEnv):
+    rewards = {"exact-match": 1.0}
+
+    def tasks(self, split):
+        return [TASK]
+
+    def step(self, action):
+        act(action)
+        return super().step(action)
+
+
+class Scoring(gh.SingleTurnEnv):
+    rewards = {"act": gh.Reward(lambda episode: act(episode.reply), timeout=SECONDS)}
+
+    def tasks(self, split):
+        return [TASK]
+
+
+def rewards(env, replies):
+    remaining = iter(replies)
+    scripted = type("Scripted", (env,), {"solve": lambda self: next(remaining)})
+    settings = {"eval.draws": 2, "rollout.concurrency": 1, "rollout.timeout": SECONDS}
+    return [e.reward for e in gh.evaluate(scripted, solve=True, settings=settings).episodes]
+
+
+@pytest.mark.parametrize("env", [Acting, Scoring])
+@pytest.mark.parametrize(("reply", "reward"), [("loop", 0), ("loop in a child", 0), ("wait", None)])
+def test_a_time_out_is_the_replys_only_if_the_call_was_computing(env, reply, reward):
+    assert rewards(env, ["3", reply]) == [1, reward]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("reply", "reward"), [("loop", 0), ("wait", None)])
+def test_the_same_holds_for_an_isolated_reward(reply, reward):
+    # A worker cannot import this file.
+    score = "def score(episode):\n    return act(episode.reply)\n"
+    Path("slow.py").write_text(f"import time\n{inspect.getsource(act)}\n{score}")
+    isolated = gh.Reward("slow.py:score", timeout=SECONDS, isolate=True)
+    env = type("Isolated", (Scoring,), {"rewards": {"score": isolated}})
+    assert rewards(env, ["3", reply]) == [1, reward]
+
+
+def test_a_reply_is_not_blamed_if_the_run_gets_too_little_of_the_machine(monkeypatch):
+    monkeypatch.setattr(cpu_use.time, "process_time", lambda: 0.0)
+    assert rewards(Acting, ["3", "loop"]) == [1, None]
