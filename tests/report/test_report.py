@@ -49,7 +49,7 @@ def test_a_running_run_and_one_that_has_only_begun(report):
 
 def test_a_run_that_only_got_worse_says_so(report):
     runs = {"worse": [0.5, 0.4, 0.2], "flat": [0.5, 0.2, 0.5], "peak": [0.5, 0.9, 0.4]}
-    runs |= {"better": [0.5, 0.4, 0.6], "begun": [0.5]}
+    runs |= {"better": [0.5, 0.4, 0.6], "begun": [0.5], "constant": [0.5, 0.5]}
     for name, scores in runs.items():
         rewards = {10 * n: {"a": [score]} for n, score in enumerate(scores)}
         write_evaluations(rewards, name, settings="steps = 90\n")
@@ -60,6 +60,8 @@ def test_a_run_that_only_got_worse_says_so(report):
         "0.500 → 0.400\nThe best is 0.900, at step 10.",
         "0.500 → 0.600",
         "0.500 at step 0",
+        "0.500 → 0.500\nThe held-out reward never changed, so it does not show whether the run "
+        "learned.",
     ]
 
 

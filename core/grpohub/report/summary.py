@@ -41,6 +41,8 @@ class Summary:
         """A sentence for a run in which no evaluation beat the model that it started with."""
         if len(self.scores) < 2 or self.best.step != 0:
             return ""
+        if all(math.isclose(score.reward, self.best.reward) for score in self.scores):
+            return "The held-out reward never changed, so it does not show whether the run learned."
         if self.scores[-1].reward < self.best.reward:
             return "This run only got worse: its best held-out reward is that of step 0."
         return "This run did not improve: no evaluation beat that of step 0."
