@@ -54,6 +54,16 @@ class ReverseText(gh.SingleTurnEnv):
             return self
 
     config: Config
+    # This model learns in half the steps, and on more seeds, if only its attention is adapted.
+    model_defaults = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": {
+            "steps": 60,
+            "lora.targets": ["q_proj", "k_proj", "v_proj", "o_proj"],
+            "optimizer.lr": 2e-3,
+            "optimizer.betas": [0.7, 0.95],
+            "optimizer.warmup": 2,
+        }
+    }
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__(config)

@@ -113,7 +113,7 @@ def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
             "name an environment, as in: grpohub train reverse-text. See: grpohub list"
         )
     draft = Draft(source, given)
-    return draft.plan(draft.defaults)
+    return draft.plan(merge(draft.defaults, draft.model_defaults))
 
 
 class Draft:
@@ -144,6 +144,10 @@ class Draft:
             _defaults_of(part) for part, table in self._rewards.values() if table.weight
         ]
         self.defaults = merge(*reward_defaults, defaults)
+        # A server chooses its own adapter, so settings that were tuned locally do not suit it.
+        tuned = env.model_defaults if settings.backend == "local" else {}
+        with blame(f"the model_defaults of {cls.__name__} cannot be read"):
+            self.model_defaults = nest(tuned.get(settings.model, {}))
 
     def plan(self, defaults: Layer) -> Plan:
         chosen = preset(self._values.get("preset", defaults.get("preset")))
