@@ -18,8 +18,7 @@ WORKLOAD = {
     "rewards.exact-match.weight": 0.0,
     "batch": {"prompts": 4, "group_size": 8},
     "algorithm.advantage": "grpo",
-    "optimizer": {"lr": 7e-4, "warmup": 5, "schedule": "constant", "betas": [0.9, 0.999]},
-    "lora.targets": "all-linear",
+    "optimizer": {"lr": 7e-4, "warmup": 5, "schedule": "constant"},
 }
 """The workload is fixed, so that figures stay comparable when the environment is tuned."""
 

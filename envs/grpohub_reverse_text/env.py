@@ -54,10 +54,9 @@ class ReverseText(gh.SingleTurnEnv):
             return self
 
     config: Config
-    # This model learns in half the steps, and on more seeds, if only its attention is adapted.
+    # This model learns in fewer steps, and on more seeds, if only its attention is adapted.
     model_defaults = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": {
-            "steps": 60,
             "lora.targets": ["q_proj", "k_proj", "v_proj", "o_proj"],
             "optimizer.lr": 2e-3,
             "optimizer.betas": [0.7, 0.95],
@@ -84,7 +83,7 @@ class ReverseText(gh.SingleTurnEnv):
         tokens_per_unit = 2 if self.config.unit == "word" else 1
         tag_tokens = 10 if tags else 0
         self.defaults = {
-            "steps": 80,
+            "steps": 60,
             "batch.prompts": 6,
             "batch.group_size": 6,
             "algorithm.advantage": "dr-grpo",

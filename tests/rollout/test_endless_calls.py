@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
-from grpohub.rollout import cpu_use
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads a thread's CPU time")
 
 TASK = gh.Task("1", "What is 1 + 2?", "3")
-SECONDS = 0.6
+SECONDS = 0.8
 
 
 def act(reply):
@@ -71,6 +70,15 @@ def test_the_same_holds_for_an_isolated_reward(reply, reward):
     assert rewards(env, ["3", reply]) == [1, reward]
 
 
-def test_a_reply_is_not_blamed_if_the_run_gets_too_little_of_the_machine(monkeypatch):
-    monkeypatch.setattr(cpu_use.time, "process_time", lambda: 0.0)
-    assert rewards(Acting, ["3", "loop"]) == [1, None]
+def test_calls_that_time_out_by_sharing_a_core_are_not_blamed_on_their_replies():
+    def step(self, action):
+        began = time.thread_time()
+        while time.thread_time() - began < SECONDS / 5:
+            pass
+        return gh.SingleTurnEnv.step(self, action)
+
+    settings = {"eval.draws": 12, "rollout.timeout": SECONDS}
+    crowded = type("Crowded", (Acting,), {"step": step})
+    scores = [e.reward for e in gh.evaluate(crowded, solve=True, settings=settings).episodes]
+    assert None in scores
+    assert 0 not in scores

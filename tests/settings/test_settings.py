@@ -170,6 +170,11 @@ def test_a_models_defaults_hold_for_that_model_alone_and_under_what_is_given():
     assert chosen("optimizer.lr=0.005", model="small") == (0.005, ["q_proj"])
     assert chosen("lora.rank=0", model="small")[0] == 3e-6
     assert chosen(model="large") == chosen("backend=tinker", model="small") == (0.001, "all-linear")
+    assert make_plan(env, gather(model="small"), is_sft=True).settings.optimizer.lr == 0.001
+    assert resolve(env=type("Derived", (env,), {}), model="small").optimizer.lr == 0.001
+    tuned["small"]["rewards.env.weight"] = 2
+    with pytest.raises(gh.UsageError, match="model_defaults cannot hold 'rewards'"):
+        chosen(model="small")
 
 
 def test_a_replacing_reward_brings_nothing_of_the_environments_along():

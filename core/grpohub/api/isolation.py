@@ -116,7 +116,7 @@ class _Worker:
             limit = TimeLimit(self._pid, self._timeout)
             if self._ends_in_time(future, limit):
                 return future.result()
-            kind = CpuTimeoutError if limit.was_mostly_computing() else TimeoutError
+            kind = CpuTimeoutError if limit.was_computing() else TimeoutError
             failure: OSError = kind(f"no answer within {self._timeout:g} s")
         except BrokenExecutor:
             failure = ChildProcessError("its worker process crashed")

@@ -8,10 +8,15 @@ import psutil
 
 CHECKS_PER_LIMIT = 20
 LONGEST_INTERVAL = 1.0
+COMPUTING_SHARE = 0.25
+"""A call that ran out of time was computing if it used this share of its limit in CPU time.
+
+A call that needs less never reaches it, however busy the machine is.
+"""
 
 
 class CpuTimeoutError(TimeoutError):
-    """A process used up its time limit mostly by computing, and not by waiting."""
+    """A call ran out of time because it was computing, and not because it was waiting."""
 
 
 class TimeLimit:
@@ -41,8 +46,8 @@ class TimeLimit:
             self._next_check = time.monotonic() + self._interval
         return self._remaining <= 0
 
-    def was_mostly_computing(self) -> bool:
-        return self._computed >= self._seconds / 2
+    def was_computing(self) -> bool:
+        return self._computed >= COMPUTING_SHARE * self._seconds
 
     def _used_since_last_check(self) -> float:
         processes = _process_tree(self._pid)

@@ -19,10 +19,9 @@ from typing import Any, TypeVar
 from grpohub.api.call_context import CallContext, current_call
 from grpohub.api.errors import describe
 from grpohub.api.redaction import redact_message
-from grpohub.api.time_limit import CpuTimeoutError
+from grpohub.api.time_limit import COMPUTING_SHARE, CpuTimeoutError
 from grpohub.api.tool_env import has_timed_out
 from grpohub.rollout import watchdog
-from grpohub.rollout.cpu_use import is_computing
 from grpohub.rollout.plugin_thread import Outcome, PluginThread
 
 log = logging.getLogger(__name__)
@@ -235,8 +234,8 @@ class Caller:
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
             if limit.timeout.expired():
-                was_computing = await self._interrupt_overdue_call()
-                cause = CpuTimeoutError("it was still computing") if was_computing else None
+                cause = self._cpu_timeout()
+                self.interrupt()
                 raise Fault(self._timeout_message(), timed_out=True) from cause
             raise Fault(describe(error)) from error
         finally:
@@ -293,14 +292,14 @@ class Caller:
             self._thread.end()
             self._thread = None
 
-    async def _interrupt_overdue_call(self) -> bool:
-        """Returns whether the call was computing, as opposed to waiting."""
+    def _cpu_timeout(self) -> CpuTimeoutError | None:
+        """The cause of a time-out, if the call has been computing."""
         if self._thread is None or self._timeout is None:
-            return False
-        try:
-            return self._thread.is_busy and await is_computing(self._thread, self._timeout)
-        finally:
-            self.interrupt()
+            return None
+        seconds = self._thread.cpu_seconds_of_call()
+        if seconds < COMPUTING_SHARE * self._timeout:
+            return None
+        return CpuTimeoutError(f"it computed for {seconds:.3g} s")
 
     async def _leave_stuck_thread(self) -> None:
         thread = self._thread

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from grpohub.api.time_limit import cpu_seconds
 from grpohub.rollout.child_processes import awaited_by, kill_with_descendants
 
 Outcome = tuple[Any, BaseException | None]
@@ -33,6 +34,7 @@ class PluginThread:
         self.is_interrupted = False
         """Whether the running call has been interrupted, and has yet to end."""
         self._last_job: Future[Outcome] | None = None
+        self._call_began = 0.0
         self._thread = threading.Thread(target=self._serve, name="grpohub-plugin", daemon=True)
         self._thread.start()
 
@@ -40,14 +42,12 @@ class PluginThread:
     def is_busy(self) -> bool:
         return self._last_job is not None and not self._last_job.done()
 
-    def cpu_seconds(self) -> float:
-        """The CPU time that the thread has used. Only Linux tells it to another thread."""
-        if sys.platform != "linux" or not self._thread.is_alive():
+    def cpu_seconds_of_call(self) -> float:
+        """The CPU time of the running call, with the child processes that it waits for."""
+        if not self.is_busy:
             return 0.0
-        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
-
-    def awaited_children(self) -> set[int]:
-        return awaited_by(self._thread)
+        of_children = sum(map(cpu_seconds, awaited_by(self._thread)))
+        return self._cpu_clock() - self._call_began + of_children
 
     def submit(self, function: Callable[[], Any]) -> Future[Outcome]:
         self._last_job = Future()
@@ -64,7 +64,7 @@ class PluginThread:
                 return
             self._is_interruptible = False
             self.is_interrupted = True
-            children = self.awaited_children()
+            children = awaited_by(self._thread)
             thread_id = ctypes.c_ulong(self._thread.ident or 0)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(_Interrupted))
         for child in children:
@@ -74,10 +74,17 @@ class PluginThread:
         """Let the thread end after the calls that it already has."""
         self._jobs.put(None)
 
+    def _cpu_clock(self) -> float:
+        # Only Linux tells a thread's CPU time to another thread.
+        if sys.platform != "linux":
+            return 0.0
+        return time.clock_gettime(time.pthread_getcpuclockid(self._thread.ident or 0))
+
     def _serve(self) -> None:
         while (job := self._jobs.get()) is not None:
             function, future = job
             if future.set_running_or_notify_cancel():
+                self._call_began = self._cpu_clock()
                 future.set_result(self._run(function))
 
     def _run(self, function: Callable[[], Any]) -> Outcome:
