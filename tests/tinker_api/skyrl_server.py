@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 VENV = Path(__file__).parents[2] / ".venv-skyrl"
+UV_FOLDER = VENV.with_name(".venv") / "bin"
 START_SECONDS = 600
 # Fixed batch sizes keep JAX from compiling anew for each number of sequences.
 CONFIG = {
@@ -42,7 +43,7 @@ def serving(model, folder):
         *("--database-url", f"sqlite:///{folder / 'tinker.db'}"),
     ]
     environment = os.environ | {
-        "PATH": f"{VENV / 'bin'}{os.pathsep}{os.environ['PATH']}",
+        "PATH": os.pathsep.join([str(VENV / "bin"), str(UV_FOLDER), os.environ["PATH"]]),
         "VIRTUAL_ENV": str(VENV),
         "UV_OFFLINE": "1",
         "HF_HUB_OFFLINE": "1",
