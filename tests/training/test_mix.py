@@ -76,7 +76,7 @@ def test_where_defaults_disagree_the_cores_holds_and_the_log_says_so(train, capl
     with caplog.at_level(logging.INFO, "grpohub"):
         result = train([Letters, other], settings={"eval.every": 0, "sampling.max_tokens": 2})
     config = tomllib.loads((result.path / "config.toml").read_text())
-    assert (config["optimizer"]["lr"], config["batch"]["prompts"], config["steps"]) == (1e-4, 2, 3)
+    assert (config["optimizer"]["lr"], config["batch"]["prompts"], config["steps"]) == (2e-4, 2, 3)
     assert "optimizer.lr disagree (Letters 0.02, Other 0.5)" in caplog.text
 
 

@@ -25,7 +25,7 @@ from grpohub.rollout.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from grpohub.settings import limits
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-LORA_LR = 1e-4
+LORA_LR = 2e-4
 ALL_WEIGHTS_LR = 3e-6
 
 
@@ -264,7 +264,7 @@ class Optimizer(Table):
     name: Literal["adamw", "muon"] = "adamw"
     """`muon` takes the weight matrices, and leaves embeddings, head and vectors to AdamW."""
     lr: NonNegativeFloat | None = None
-    """The learning rate. If not given, 1e-4 for LoRA and 3e-6 for full fine-tuning."""
+    """The learning rate. If not given, 2e-4 for LoRA and 3e-6 for full fine-tuning."""
     warmup: NonNegativeInt = 5
     """Optimizer steps of linear learning rate warmup."""
     schedule: Literal["constant", "linear", "cosine"] = "linear"
