@@ -54,15 +54,6 @@ class ReverseText(gh.SingleTurnEnv):
             return self
 
     config: Config
-    # This model learns in fewer steps, and on more seeds, if only its attention is adapted.
-    model_defaults = {
-        "HuggingFaceTB/SmolLM2-135M-Instruct": {
-            "lora.targets": ["q_proj", "k_proj", "v_proj", "o_proj"],
-            "optimizer.lr": 2e-3,
-            "optimizer.betas": [0.7, 0.95],
-            "optimizer.warmup": 2,
-        }
-    }
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__(config)
@@ -83,7 +74,7 @@ class ReverseText(gh.SingleTurnEnv):
         tokens_per_unit = 2 if self.config.unit == "word" else 1
         tag_tokens = 10 if tags else 0
         self.defaults = {
-            "steps": 60,
+            "steps": 80,
             "batch.prompts": 6,
             "batch.group_size": 6,
             "algorithm.advantage": "dr-grpo",

@@ -158,25 +158,6 @@ def test_what_counts_as_a_secret(key, value, saved):
     assert (value in to_toml(resolve(f"chat.template_kwargs.{key}={value}"))) == saved
 
 
-def test_a_models_defaults_hold_for_that_model_alone_and_under_what_is_given():
-    tuned = {"small": {"optimizer.lr": 0.002, "lora.targets": ["q_proj"]}}
-    env = type("Tuned", (Countup,), {"defaults": {"optimizer.lr": 0.001}, "model_defaults": tuned})
-
-    def chosen(*flags, model):
-        settings = resolve(*flags, env=env, model=model)
-        return settings.optimizer.lr, settings.lora.targets
-
-    assert chosen(model="small") == (0.002, ["q_proj"])
-    assert chosen("optimizer.lr=0.005", model="small") == (0.005, ["q_proj"])
-    assert chosen("lora.rank=0", model="small")[0] == 3e-6
-    assert chosen(model="large") == chosen("backend=tinker", model="small") == (0.001, "all-linear")
-    assert make_plan(env, gather(model="small"), is_sft=True).settings.optimizer.lr == 0.001
-    assert resolve(env=type("Derived", (env,), {}), model="small").optimizer.lr == 0.001
-    tuned["small"]["rewards.env.weight"] = 2
-    with pytest.raises(gh.UsageError, match="model_defaults cannot hold 'rewards'"):
-        chosen(model="small")
-
-
 def test_a_replacing_reward_brings_nothing_of_the_environments_along():
     Path("mine.py").write_text(
         "import math, re\n"

@@ -42,8 +42,6 @@ class Env(gymnasium.Env[Observation, str]):
     """Label to weight or `Reward`. The reward `env` is the sum of the step rewards."""
     defaults: Mapping[str, Any] = {}
     """Settings that suit this environment, by dotted key."""
-    model_defaults: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
-    """For a model's name, settings that override `defaults` for GRPO with that model."""
     task: Task
 
     def __init__(self, config: EnvConfig | None = None) -> None:

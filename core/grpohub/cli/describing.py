@@ -104,8 +104,6 @@ def _show_env(plan: Plan) -> None:
     terminal.section("Provenance", provenance(plan).items())
     defaults = {"rollout.max_turns": settings.rollout.max_turns, **env.defaults}
     terminal.section("Default settings", ((key, repr(value)) for key, value in defaults.items()))
-    for model, tuned in vars(type(env)).get("model_defaults", {}).items():
-        terminal.section(f"With {model}", ((key, repr(value)) for key, value in tuned.items()))
     prompt = (
         [{"role": "user", "content": task.prompt}] if isinstance(task.prompt, str) else task.prompt
     )

@@ -95,7 +95,7 @@ class Run:
             given = on_top_of(self._saved, asked, given, self._resumed)
             check_objects_given_again(self._resumed, asked, given, self._saved)
             check_given_again(unsaved_settings(self._resumed), given, self._resumed)
-        self.mix: Mix = make_mix(asked, given, is_sft=command == "sft")
+        self.mix: Mix = make_mix(asked, given)
 
     def run(self, progress: Progress, callbacks: Sequence[Callback] = ()) -> Result:
         with coordinating() as coordinator, closing(*self.mix.plans), ExitStack() as stack:

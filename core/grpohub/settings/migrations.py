@@ -10,7 +10,7 @@ from typing import Any
 
 from grpohub.settings.layers import Layer, merge, nest, read_file
 
-RUN_WIDE: Layer = {"sft.version": 1, "optimizer.betas": [0.9, 0.999]}
+RUN_WIDE: Layer = {"sft.version": 1}
 """The old values of the settings that a mix's environments share, by dotted key."""
 
 BY_ENVIRONMENT: dict[str, Layer] = {

@@ -77,15 +77,14 @@ def read_arguments(arguments: Sequence[str]) -> Asked:
             for name, equals, weight in parts]  # fmt: skip
 
 
-def make_mix(asked: Asked, given: Given, others_allowed: bool = False, is_sft: bool = False) -> Mix:
+def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
     """With `others_allowed`, `asked` may pick some of the environments under `envs`."""
     load_anew()
     tables = validate_settings(given.values, given.typed).envs
     if not tables and len(asked) < 2:
         if asked and asked[0][1] is not None:
             _check_weights([validate(_Entry, {"name": "", "weight": asked[0][1]}, "ENV").weight])
-        plan = make_plan(asked[0][0] if asked else None, given, is_sft)
-        return Mix([plan], [1.0], given, False)
+        return Mix([make_plan(asked[0][0] if asked else None, given)], [1.0], given, False)
     if not asked and given.values.get("environment"):
         raise UsageError("the settings have both `environment` and `envs`; keep one of them.")
     if options := given.values.get("env"):

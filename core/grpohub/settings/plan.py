@@ -105,7 +105,7 @@ def _check_learning_rate(file: Layer, flags: Layer) -> None:
             )
 
 
-def make_plan(env: str | type[Env] | Env | None, given: Given, is_sft: bool = False) -> Plan:
+def make_plan(env: str | type[Env] | Env | None, given: Given) -> Plan:
     """Raises `UsageError` for any mistake that can be found without a model."""
     source = given.values.get("environment") if env is None else env
     if not source:
@@ -113,8 +113,7 @@ def make_plan(env: str | type[Env] | Env | None, given: Given, is_sft: bool = Fa
             "name an environment, as in: grpohub train reverse-text. See: grpohub list"
         )
     draft = Draft(source, given)
-    tuned = {} if is_sft else draft.model_defaults
-    return draft.plan(merge(without_replaced_epochs(draft.defaults, tuned), tuned))
+    return draft.plan(draft.defaults)
 
 
 class Draft:
@@ -145,7 +144,6 @@ class Draft:
             _defaults_of(part) for part, table in self._rewards.values() if table.weight
         ]
         self.defaults = merge(*reward_defaults, defaults)
-        self.model_defaults = _model_defaults(cls, settings)
 
     def plan(self, defaults: Layer) -> Plan:
         chosen = preset(self._values.get("preset", defaults.get("preset")))
@@ -175,17 +173,6 @@ def _check_episode_counts(settings: Settings) -> None:
         limits.check_episode_count({**step, "the steps of sampling.lag": steps_ahead})
     measured = {"difficulty.tasks": settings.difficulty.tasks, **group}
     limits.check_episode_count(measured, limits.MAX_MEASURED_EPISODES)
-
-
-def _model_defaults(cls: type[Env], settings: Settings) -> Layer:
-    """The settings that were tuned for this very class and model, on the local backend."""
-    with blame(f"the model_defaults of {cls.__name__} cannot be read"):
-        tuned = nest(vars(cls).get("model_defaults", {}).get(settings.model, {}))
-    if too_late := sorted(tuned.keys() & {"env", "rewards", "default_rewards", "model"}):
-        raise UsageError(
-            f"{cls.__name__}.model_defaults cannot hold {too_late[0]!r}; move it to `defaults`."
-        )
-    return tuned if settings.backend == "local" else {}
 
 
 def _defaults_of(reward: Callable[..., Any]) -> Layer:

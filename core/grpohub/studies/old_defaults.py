@@ -59,11 +59,6 @@ def _changed(config: Path, today: Layer, given: Given) -> Iterator[tuple[str, ob
     saved = settings_before(read_settings(config), read_changes(config.parent))
     # A run saves `epochs` as `steps`.
     no_defaults = (*_FROM_THE_MODEL, "steps") if "epochs" in today else _FROM_THE_MODEL
-    # A run saves the layers of an adapter that it trains on from, so only tuned targets count.
-    targets = saved.get("lora.targets", "all-linear")
-    is_tuned = today["lora.targets"] != "all-linear" and not _is_given("lora.targets", given)
-    if is_tuned and targets != today["lora.targets"]:
-        yield "lora.targets", targets
     for key, value in saved.items():
         # A dataset's name may have dots, which a dotted key cannot tell from its tables'.
         if key.partition(".")[0] in no_defaults or ".commits." in key or _is_given(key, given):
