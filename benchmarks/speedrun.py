@@ -48,7 +48,7 @@ def main(
     for seed, clock in enumerate(clocks):
         print(f"seed {seed}")
         with tempfile.TemporaryDirectory() as out, contextlib.suppress(Reached):
-            given = gather(seed=seed, model=model)
+            given = gather(settings={"eval": {"every": 10}}, seed=seed, model=model)
             Run("train", [("reverse-text", None)], given, Path(out)).run(clock)
     times = [clock.seconds for clock in clocks]
     listed = ", ".join(f"{seconds:.0f} s" if seconds < math.inf else "never" for seconds in times)

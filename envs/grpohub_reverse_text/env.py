@@ -81,6 +81,7 @@ class ReverseText(gh.SingleTurnEnv):
             "optimizer.lr": 7e-4,
             "optimizer.warmup": 3,
             "sampling.max_tokens": 4 + longest * tokens_per_unit + tag_tokens,
+            "eval.every": 20,
         }
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
