@@ -56,7 +56,12 @@ class GymEnv(gh.Env):
 
     gym_id: ClassVar[str]
     config: Config
-    defaults = {"sampling.max_tokens": 4, "optimizer.lr": 3e-4, "eval.tasks": 16}
+    defaults = {
+        "sampling.max_tokens": 4,
+        "optimizer.lr": 3e-4,
+        "optimizer.schedule": "constant",
+        "eval.tasks": 16,
+    }
     wrapped_env: gymnasium.Env[Any, Any] | None = None
 
     @classmethod

@@ -44,6 +44,7 @@ class LongContext(gh.AgentEnv):
     defaults = {
         "steps": 30,
         "optimizer.lr": 2e-4,
+        "optimizer.schedule": "constant",
         "sampling.max_tokens": 80,
         "rollout.max_context": 512,
     }

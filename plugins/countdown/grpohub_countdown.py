@@ -28,7 +28,7 @@ class Countdown(gh.SingleTurnEnv):
         """The largest of them."""
 
     rewards = {"reaches-target": 1.0}
-    defaults = {"sampling.max_tokens": 24, "optimizer.lr": 3e-4}
+    defaults = {"sampling.max_tokens": 24, "optimizer.lr": 3e-4, "optimizer.schedule": "constant"}
 
     @classmethod
     def load(cls, config: Config) -> list[gh.Task]:
