@@ -18,7 +18,7 @@ model = "tiny"
 steps = 1
 envs.quiz = { name = "dataset", env = { path = "quiz.jsonl", held_out = 0.4 } }
 [arms.begun]
-optimizer.lr = 1e-4
+optimizer.clip = 1.0
 [arms.waiting]
 optimizer.lr = 1e-3
 [arms.cosine]
@@ -39,7 +39,7 @@ def test_runs_that_follow_a_released_one_get_its_schedule_and_its_prompts():
         settings = make_mix((), with_defaults(arms.given(arm, 1), defaults)).settings
         return settings.optimizer.schedule, settings.optimizer.lr, settings.env["version"]
 
-    assert next_run("begun") == ("linear", 1e-4, 2)
+    assert next_run("begun") == ("linear", 2e-4, 2)
     shutil.copytree(FIXTURE / "run", "out/begun/seed-0")
     assert next_run("begun") == ("constant", 1e-4, 1)
     assert next_run("waiting") == ("constant", 1e-3, 1)

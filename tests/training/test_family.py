@@ -43,6 +43,7 @@ def rewarded(function, **attributes):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_reward_rises(settings, train):
     assert rise(train(settings={"steps": 25, "eval.every": 0, **settings})) > 0.15
 
@@ -139,6 +140,7 @@ def test_later_updates_of_a_batch_are_clipped_against_its_start(train):
     assert row["staleness/kl"] < 1e-6 < row["loss/clipped"]
 
 
+@pytest.mark.long
 def test_a_student_learns_from_its_teacher_alone(train):
     teacher = train(steps=25, settings={"eval.every": 0}).path
     settings = {"teacher": {"model": str(teacher), "reward_weight": 0}, "eval.every": 0}

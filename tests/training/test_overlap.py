@@ -27,6 +27,7 @@ async def until(event):
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.long
 def test_reward_rises_with_overlap(device, train):
     # Timing decides which weights sample a batch, so each run takes another course.
     result = train(steps=70, settings={**OVERLAP, "device": device, "eval.every": 15})
