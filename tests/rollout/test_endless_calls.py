@@ -70,6 +70,12 @@ def test_the_same_holds_for_an_isolated_reward(reply, reward):
     assert rewards(env, ["3", reply]) == [1, reward]
 
 
+def test_a_reward_that_loops_only_once_is_not_blamed_on_the_reply():
+    actions = iter(["3", "loop", "3"])
+    flaky = gh.Reward(lambda episode: act(next(actions)), timeout=SECONDS)
+    assert rewards(type("Flaky", (Scoring,), {"rewards": {"act": flaky}}), ["3", "3"]) == [1, None]
+
+
 def test_calls_that_time_out_by_sharing_a_core_are_not_blamed_on_their_replies():
     def step(self, action):
         began = time.thread_time()
