@@ -1,9 +1,11 @@
 """Which thread runs a plugin's code, and when its time limit runs."""
 
 import asyncio
+import queue
 import sqlite3
 import threading
 import time
+import weakref
 
 import pytest
 
@@ -79,6 +81,22 @@ def test_close_runs_later_if_the_call_that_timed_out_stays_stuck(monkeypatch, ca
     assert "has not returned" in caplog.text
     release.set()
     assert closed.wait(30)
+
+
+def test_a_thread_lets_go_of_a_function_before_it_gives_the_outcome():
+    thread = PluginThread()
+    may_start = threading.Event()
+    thread.submit(may_start.wait)
+    env = Database()
+    reference = weakref.ref(env)
+    outcome = thread.submit(env.close)
+    del env
+    seen = queue.SimpleQueue()
+    # The thread itself runs this, at the first moment that a caller could go on.
+    outcome.add_done_callback(lambda _: seen.put(reference()))
+    may_start.set()
+    thread.end()
+    assert seen.get(timeout=30) is None
 
 
 def test_only_environments_with_blocking_code_take_threads(monkeypatch):

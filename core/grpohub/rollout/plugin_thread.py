@@ -85,7 +85,11 @@ class PluginThread:
             function, future = job
             if future.set_running_or_notify_cancel():
                 self._call_began = self._cpu_clock()
-                future.set_result(self._run(function))
+                outcome = self._run(function)
+                # The function may refer to an environment's data, which must be free to go as
+                # soon as the caller has the outcome.
+                del job, function
+                future.set_result(outcome)
 
     def _run(self, function: Callable[[], Any]) -> Outcome:
         outcome: Outcome = (None, _Interrupted())
