@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import time
+from typing import Any
 
 import psutil
 
@@ -65,8 +66,7 @@ class TimeLimit:
             with contextlib.suppress(psutil.Error):
                 times = process.cpu_times()
                 self._own_seconds[process] = times.user + times.system
-                with_children += times.user + times.system
-                with_children += times.children_user + times.children_system
+                with_children += _with_awaited_children(times)
         # The kernel adds an ended process's time to its parent's only if the parent waits for it.
         return max(with_children, sum(self._own_seconds.values()))
 
@@ -76,9 +76,13 @@ def cpu_seconds(pid: int) -> float:
     total = 0.0
     for process in _process_tree(pid):
         with contextlib.suppress(psutil.Error):
-            times = process.cpu_times()
-            total += times.user + times.system + times.children_user + times.children_system
+            total += _with_awaited_children(process.cpu_times())
     return total
+
+
+def _with_awaited_children(times: Any) -> float:
+    """The seconds in a result of `cpu_times`, whose type differs between systems."""
+    return float(times.user + times.system + times.children_user + times.children_system)
 
 
 def _process_tree(pid: int) -> list[psutil.Process]:

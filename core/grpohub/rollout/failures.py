@@ -91,6 +91,16 @@ def owner_of(fault: Fault, *, saw_reply: bool, is_agent: bool = False) -> Owner:
     return Owner.WORLD
 
 
+def needs_confirming(fault: Fault, *, saw_reply: bool) -> bool:
+    """Whether the fault counts against the reply only if the same call fails a second time."""
+    return saw_reply and isinstance(fault.__cause__, CpuTimeoutError)
+
+
+def unconfirmed(fault: Fault) -> Fault:
+    """The world's time-out, which takes the place of one that did not happen again."""
+    return Fault(str(fault), timed_out=True)
+
+
 def is_worth_a_retry(fault: Fault) -> bool:
     """Whether the same call may soon succeed, and has not used up a limit or retries already."""
     raised = fault.__cause__

@@ -12,10 +12,15 @@ from typing import Any, NamedTuple
 
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.isolation import Workers
-from grpohub.api.time_limit import CpuTimeoutError
 from grpohub.api.values import Episode
 from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, reward_value
-from grpohub.rollout.failures import Owner, is_worth_a_retry, owner_of
+from grpohub.rollout.failures import (
+    Owner,
+    is_worth_a_retry,
+    needs_confirming,
+    owner_of,
+    unconfirmed,
+)
 from grpohub.rollout.stopwatch import Stopwatch
 from grpohub.rollout.trajectory import Trajectory
 
@@ -144,10 +149,9 @@ class Scorer:
         try:
             return await runner.call(argument)
         except Fault as fault:
-            if isinstance(fault.__cause__, CpuTimeoutError) and not reward.per_group:
-                # The reply is the cause only if a second call fails too.
+            if needs_confirming(fault, saw_reply=not reward.per_group):
                 await runner.call(argument)
-                raise Fault(str(fault), timed_out=True) from None
+                raise unconfirmed(fault) from None
             if not is_worth_a_retry(fault):
                 raise
         await asyncio.sleep(RETRY_SECONDS)
