@@ -4,11 +4,14 @@ import inspect
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import grpohub as gh
+from grpohub.rollout import call_limit
+from grpohub.rollout.calls import Caller, Fault, submit
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads a thread's CPU time")
 
@@ -26,6 +29,12 @@ def act(reply):
         for _ in range(100):
             time.sleep(0.1)
     return float(reply == "3")
+
+
+def compute(seconds):
+    began = time.thread_time()
+    while time.thread_time() - began < seconds:
+        pass
 
 
 class Acting(gh.SingleTurnEnv):
@@ -46,10 +55,11 @@ class Scoring(gh.SingleTurnEnv):
         return [TASK]
 
 
-def rewards(env, replies):
+def rewards(env, replies, concurrency=1):
     remaining = iter(replies)
     scripted = type("Scripted", (env,), {"solve": lambda self: next(remaining)})
-    settings = {"eval.draws": 2, "rollout.concurrency": 1, "rollout.timeout": SECONDS}
+    settings = {"eval.draws": len(replies), "rollout.concurrency": concurrency}
+    settings["rollout.timeout"] = SECONDS
     return [e.reward for e in gh.evaluate(scripted, solve=True, settings=settings).episodes]
 
 
@@ -76,15 +86,39 @@ def test_a_reward_that_loops_only_once_is_not_blamed_on_the_reply():
     assert rewards(type("Flaky", (Scoring,), {"rewards": {"act": flaky}}), ["3", "3"]) == [1, None]
 
 
-def test_calls_that_time_out_by_sharing_a_core_are_not_blamed_on_their_replies():
+def crowded_scores(draws, seconds_each):
     def step(self, action):
-        began = time.thread_time()
-        while time.thread_time() - began < SECONDS / 5:
-            pass
+        compute(seconds_each)
         return gh.SingleTurnEnv.step(self, action)
 
-    settings = {"eval.draws": 12, "rollout.timeout": SECONDS}
-    crowded = type("Crowded", (Acting,), {"step": step})
-    scores = [e.reward for e in gh.evaluate(crowded, solve=True, settings=settings).episodes]
+    return rewards(type("Crowded", (Acting,), {"step": step}), ["3"] * draws, concurrency=draws)
+
+
+def test_calls_that_share_a_core_each_get_their_whole_time():
+    assert crowded_scores(3, SECONDS / 2) == [1, 1, 1]
+
+
+def test_calls_that_time_out_in_a_crowd_are_not_blamed_on_their_replies():
+    scores = crowded_scores(30, SECONDS / 3)
     assert None in scores
     assert 0 not in scores
+
+
+def test_replies_that_loop_at_the_same_time_all_score_lowest(monkeypatch):
+    # Other tests may take a part of the core that these five share.
+    monkeypatch.setattr(call_limit, "EXTRA_SECONDS_PER_CPU_SECOND", 99)
+    scores = rewards(Acting, ["3", *["loop"] * 5], concurrency=6)
+    assert Counter(scores) == {1: 1, 0: 5}
+
+
+def test_an_agent_that_waits_is_not_blamed_for_the_computing_of_its_earlier_turns():
+    def run():
+        for _ in range(4):
+            compute(SECONDS / 3)
+            with gh.pause_timeout():
+                time.sleep(0.01)
+        act("wait")
+
+    with pytest.raises(Fault, match="no answer") as raised:
+        submit(Caller(SECONDS).call(run, restart_after_pause=True)).result(60)
+    assert raised.value.__cause__ is None

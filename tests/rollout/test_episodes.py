@@ -121,14 +121,14 @@ def test_calls_that_hang_time_out_and_the_rest_go_on():
         return release.wait() if episode.task.id == "81" else 1
 
     class Hangs(Countup):
-        rewards = {"slow": gh.Reward(slow, timeout=0.5)}
+        rewards = {"slow": gh.Reward(slow, timeout=1.5)}
 
         def step(self, action):
             self.task.id == "80" and release.wait()
             return super().step(action)
 
     try:
-        first, second, *others = solve(Hangs, rollout__timeout=1).episodes
+        first, second, *others = solve(Hangs, rollout__timeout=2).episodes
     finally:
         release.set()
     assert (first.stop, first.reward, second.reward) == ("timeout", None, None)

@@ -30,7 +30,7 @@ def spin():
 
 
 def test_the_calls_after_an_interrupted_one_stay_on_its_thread():
-    caller = Caller(0.3)
+    caller = Caller(1)
     thread = caller.build(threading.current_thread)
     with pytest.raises(Fault, match="no answer"):
         call(caller, spin)
@@ -41,7 +41,7 @@ def test_the_calls_after_an_interrupted_one_stay_on_its_thread():
 def test_an_object_whose_thread_stays_stuck_is_built_again_once(monkeypatch):
     monkeypatch.setattr(calls, "STUCK_SECONDS", 0.01)
     release = threading.Event()
-    caller = Caller(0.3)
+    caller = Caller(1)
     first = caller.build(lambda: sqlite3.connect(":memory:"))
     with pytest.raises(Fault, match="no answer"):
         call(caller, release.wait)
@@ -68,7 +68,7 @@ def test_a_reward_that_hides_its_errors_still_scores_after_a_stuck_call(monkeypa
             except sqlite3.Error:
                 return 0
 
-    env = type("Env", (Countup,), {"rewards": {"query": gh.Reward(Query, timeout=0.5)}})
+    env = type("Env", (Countup,), {"rewards": {"query": gh.Reward(Query, timeout=1.5)}})
     episodes = gh.evaluate(env, solve=True, settings={"eval.tasks": 4}).episodes
     release.set()
     assert [episode.rewards["query"] for episode in episodes[1:]] == [1, 1, 1]
@@ -132,7 +132,8 @@ PAUSED = """
 import asyncio, sys, time
 import grpohub as gh
 from grpohub.rollout import watchdog
-from grpohub.rollout.calls import Caller, PluginInfo, submit
+from grpohub.rollout.call_limit import PluginInfo
+from grpohub.rollout.calls import Caller, submit
 
 async def waits():
     with gh.pause_timeout():

@@ -9,11 +9,8 @@ import psutil
 
 CHECKS_PER_LIMIT = 20
 LONGEST_INTERVAL = 1.0
-COMPUTING_SHARE = 0.25
-"""A call that ran out of time was computing if it used this share of its limit in CPU time.
-
-A call that needs less never reaches it, however busy the machine is.
-"""
+COMPUTING_SHARE = 0.75
+"""A call that ran out of time was computing if it used this share of its limit in CPU time."""
 
 
 class CpuTimeoutError(TimeoutError):

@@ -11,17 +11,16 @@ import numbers
 import os
 import reprlib
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from grpohub.api.call_context import CallContext, current_call
 from grpohub.api.errors import describe
 from grpohub.api.redaction import redact_message
-from grpohub.api.time_limit import COMPUTING_SHARE, CpuTimeoutError
 from grpohub.api.tool_env import has_timed_out
 from grpohub.rollout import watchdog
+from grpohub.rollout.call_limit import CallLimit, PluginInfo
 from grpohub.rollout.plugin_thread import Outcome, PluginThread
 
 log = logging.getLogger(__name__)
@@ -108,75 +107,6 @@ class FaultLog:
         return f"{culprit}: {fault}"
 
 
-@dataclass(frozen=True)
-class PluginInfo:
-    """A plugin that runs in the trainer's process, for messages about it."""
-
-    name: str
-    setting: str
-    """The setting that holds its time limit."""
-    advice: str
-
-
-class _TimeLimit:
-    """A call's time limit, which the watchdog backs up. Any thread can pause it."""
-
-    def __init__(self, seconds: float | None, plugin: PluginInfo | None, restarts: bool) -> None:
-        """With `restarts`, the whole time is available again after each pause."""
-        self._restarts = restarts
-        self.timeout = asyncio.timeout(None)
-        self._seconds = seconds
-        self._seconds_left = seconds
-        self._plugin = plugin
-        self._loop = asyncio.get_running_loop()
-        self._watch = contextlib.ExitStack()
-        self._pauses = 0
-        self._is_active = False
-
-    async def __aenter__(self) -> None:
-        await self.timeout.__aenter__()
-        self._is_active = True
-        self._start_clock()
-
-    async def __aexit__(self, *error: Any) -> None:
-        self._is_active = False
-        self._watch.close()
-        await self.timeout.__aexit__(*error)
-
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        self._loop.call_soon_threadsafe(self._count_pauses, 1)
-        try:
-            yield
-        finally:
-            self._loop.call_soon_threadsafe(self._count_pauses, -1)
-
-    def _count_pauses(self, change: int) -> None:
-        self._pauses += change
-        if not self._is_active or self.timeout.expired():
-            return
-        if not self._pauses:
-            self._start_clock()
-        elif (deadline := self.timeout.when()) is not None:
-            if not self._restarts:
-                self._seconds_left = deadline - self._loop.time()
-            self.timeout.reschedule(None)
-            self._tell_watchdog()
-
-    def _start_clock(self) -> None:
-        if self._seconds_left is None:
-            return
-        self.timeout.reschedule(self._loop.time() + self._seconds_left)
-        self._tell_watchdog()
-
-    def _tell_watchdog(self) -> None:
-        self._watch.close()
-        seconds = self._seconds if self._pauses else self._seconds_left
-        if (plugin := self._plugin) and seconds is not None:
-            watch = watchdog.watch_call(plugin.name, plugin.advice, seconds, self._pauses > 0)
-            self._watch.enter_context(watch)
-
-
 class Caller:
     """Makes one plugin object's calls: the blocking ones on one thread, the others on the loop.
 
@@ -212,7 +142,7 @@ class Caller:
     ) -> Any:
         """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
         await self._leave_stuck_thread()
-        limit = _TimeLimit(self._timeout, self._plugin, restart_after_pause)
+        limit = CallLimit(self._timeout, self._plugin, self._cpu_seconds, restart_after_pause)
         token = current_call.set(CallContext(self._run_blocking, limit.paused))
         timeout_token = has_timed_out.set(limit.timeout.expired)
         try:
@@ -234,9 +164,8 @@ class Caller:
             if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
                 raise
             if limit.timeout.expired():
-                cause = self._cpu_timeout()
                 self.interrupt()
-                raise Fault(self._timeout_message(), timed_out=True) from cause
+                raise Fault(self._timeout_message(), timed_out=True) from limit.cpu_timeout()
             raise Fault(describe(error)) from error
         finally:
             # A coroutine that is collected unfinished runs this in another context.
@@ -292,14 +221,8 @@ class Caller:
             self._thread.end()
             self._thread = None
 
-    def _cpu_timeout(self) -> CpuTimeoutError | None:
-        """The cause of a time-out, if the call has been computing."""
-        if self._thread is None or self._timeout is None:
-            return None
-        seconds = self._thread.cpu_seconds_of_call()
-        if seconds < COMPUTING_SHARE * self._timeout:
-            return None
-        return CpuTimeoutError(f"it computed for {seconds:.3g} s")
+    def _cpu_seconds(self) -> float:
+        return 0.0 if self._thread is None else self._thread.cpu_seconds()
 
     async def _leave_stuck_thread(self) -> None:
         thread = self._thread

@@ -12,12 +12,12 @@ from grpohub.api.env import Env
 from grpohub.api.errors import describe
 from grpohub.api.tool_env import may_block
 from grpohub.api.values import Attachment, Episode, Message, Stop
+from grpohub.rollout.call_limit import PluginInfo
 from grpohub.rollout.calls import (
     CLOSING_SECONDS,
     Caller,
     Fault,
     FaultLog,
-    PluginInfo,
     finite,
     reward_value,
     submit,

@@ -34,7 +34,6 @@ class PluginThread:
         self.is_interrupted = False
         """Whether the running call has been interrupted, and has yet to end."""
         self._last_job: Future[Outcome] | None = None
-        self._call_began = 0.0
         self._thread = threading.Thread(target=self._serve, name="grpohub-plugin", daemon=True)
         self._thread.start()
 
@@ -42,12 +41,10 @@ class PluginThread:
     def is_busy(self) -> bool:
         return self._last_job is not None and not self._last_job.done()
 
-    def cpu_seconds_of_call(self) -> float:
-        """The CPU time of the running call, with the child processes that it waits for."""
-        if not self.is_busy:
-            return 0.0
-        of_children = sum(map(cpu_seconds, awaited_by(self._thread)))
-        return self._cpu_clock() - self._call_began + of_children
+    def cpu_seconds(self) -> float:
+        """The thread's CPU time so far, with that of the child processes that it waits for."""
+        children = awaited_by(self._thread) if self.is_busy else ()
+        return self._cpu_clock() + sum(map(cpu_seconds, children))
 
     def submit(self, function: Callable[[], Any]) -> Future[Outcome]:
         self._last_job = Future()
@@ -84,7 +81,6 @@ class PluginThread:
         while (job := self._jobs.get()) is not None:
             function, future = job
             if future.set_running_or_notify_cancel():
-                self._call_began = self._cpu_clock()
                 outcome = self._run(function)
                 # The function may refer to an environment's data, which must be free to go as
                 # soon as the caller has the outcome.

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from grpohub.api.errors import UsageError, blame
 from grpohub.api.isolation import Workers
 from grpohub.api.values import Episode
-from grpohub.rollout.calls import Caller, Fault, FaultLog, PluginInfo, reward_value
+from grpohub.rollout.call_limit import PluginInfo
+from grpohub.rollout.calls import Caller, Fault, FaultLog, reward_value
 from grpohub.rollout.failures import (
     Owner,
     is_worth_a_retry,
