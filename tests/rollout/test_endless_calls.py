@@ -1,5 +1,7 @@
 """A reply cannot escape its score by making a call run past its time limit."""
 
+import asyncio
+import errno
 import inspect
 import subprocess
 import sys
@@ -10,8 +12,11 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
+from grpohub.api.time_limit import CpuTimeoutError
 from grpohub.rollout import call_limit
+from grpohub.rollout.call_limit import CallLimit
 from grpohub.rollout.calls import Caller, Fault, submit
+from grpohub.rollout.plugin_thread import PluginThread
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads a thread's CPU time")
 
@@ -111,14 +116,64 @@ def test_replies_that_loop_at_the_same_time_all_score_lowest(monkeypatch):
     assert Counter(scores) == {1: 1, 0: 5}
 
 
+def time_out_of(function, **options):
+    with pytest.raises(Fault, match="no answer") as raised:
+        submit(Caller(SECONDS).call(function, **options)).result(60)
+    return raised.value
+
+
 def test_an_agent_that_waits_is_not_blamed_for_the_computing_of_its_earlier_turns():
+    turns = []
+
     def run():
-        for _ in range(4):
+        for turn in range(8):
             compute(SECONDS / 3)
             with gh.pause_timeout():
-                time.sleep(0.01)
+                turns.append(turn)
         act("wait")
 
-    with pytest.raises(Fault, match="no answer") as raised:
-        submit(Caller(SECONDS).call(run, restart_after_pause=True)).result(60)
-    assert raised.value.__cause__ is None
+    assert time_out_of(run, restart_after_pause=True).__cause__ is None
+    assert len(turns) == 8
+
+
+def test_a_loop_that_often_pauses_its_limit_is_still_computing():
+    def loop():
+        while True:
+            compute(SECONDS / 30)
+            with gh.pause_timeout():
+                time.sleep(0.02)
+
+    assert isinstance(time_out_of(loop).__cause__, CpuTimeoutError)
+
+
+def test_the_limit_holds_when_the_cpu_time_cannot_be_read(monkeypatch):
+    def fail(self):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(PluginThread, "cpu_seconds", fail)
+    assert time_out_of(lambda: act("wait")).timed_out
+
+
+def test_each_check_is_due_within_the_time_that_the_watchdog_was_told(monkeypatch):
+    told = []
+    delays = []
+    monkeypatch.setattr(CallLimit, "_tell_watchdog", lambda self, seconds: told.append(seconds))
+    # The second of two whole intervals would end after the limit.
+    monkeypatch.setattr(call_limit, "CHECKS_PER_LIMIT", 1.5)
+
+    async def wait():
+        loop = asyncio.get_running_loop()
+        call_later = loop.call_later
+
+        def spy(delay, *arguments):
+            delays.append(delay)
+            return call_later(delay, *arguments)
+
+        monkeypatch.setattr(loop, "call_later", spy)
+        async with CallLimit(SECONDS, None, lambda: 0.0, restarts=False):
+            await asyncio.Event().wait()
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(wait())
+    for delay, seconds in zip(delays, told[:-1], strict=True):
+        assert delay <= seconds + call_limit.SHORTEST_INTERVAL

@@ -11,6 +11,7 @@ from grpohub.rollout import watchdog
 
 EXTRA_SECONDS_PER_CPU_SECOND = 9
 """How much longer a call may take, so that one with a tenth of a core can use its whole limit."""
+SHORTEST_INTERVAL = 0.01
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class CallLimit:
         self._cpu_seconds = 0.0
         self._wall_seconds = 0.0
         self._interval_began = 0.0
+        self._clock_at_beginning: float | None = None
         self._next_check: asyncio.TimerHandle | None = None
 
     async def __aenter__(self) -> None:
@@ -85,15 +87,13 @@ class CallLimit:
         if not self._pauses:
             self._begin_interval()
         elif self._next_check is not None:
-            self._cancel_check()
-            self._wall_seconds += self._loop.time() - self._interval_began
+            self._end_interval()
             if self._restarts:
                 self._cpu_seconds = 0.0
                 self._wall_seconds = 0.0
             self._tell_watchdog(self._seconds)
 
-    def _begin_interval(self, clock: float | None = None) -> None:
-        """`clock` is what the CPU clock shows now, if it has been read."""
+    def _begin_interval(self) -> None:
         assert self._seconds is not None
         extra_seconds = EXTRA_SECONDS_PER_CPU_SECOND * self._cpu_seconds
         seconds_left = self._seconds - max(self._cpu_seconds, self._wall_seconds - extra_seconds)
@@ -103,17 +103,33 @@ class CallLimit:
             self.timeout.reschedule(self._loop.time())
             return
         self._interval_began = self._loop.time()
-        interval = self._seconds / CHECKS_PER_LIMIT
-        self._next_check = self._loop.call_later(interval, self._end_interval, clock)
+        self._clock_at_beginning = self._read_cpu_clock()
+        # A check after the time that the watchdog was told would look like a frozen process.
+        interval = min(self._seconds / CHECKS_PER_LIMIT, max(seconds_left, SHORTEST_INTERVAL))
+        self._next_check = self._loop.call_later(interval, self._check)
 
-    def _end_interval(self, earlier_clock: float | None) -> None:
+    def _check(self) -> None:
+        self._end_interval()
+        self._begin_interval()
+
+    def _end_interval(self) -> None:
+        self._cancel_check()
         elapsed = self._loop.time() - self._interval_began
         self._wall_seconds += elapsed
-        clock = self._cpu_clock()
+        if self._clock_at_beginning is None or (clock := self._read_cpu_clock()) is None:
+            return
         # The clock goes back when a child process ends, and runs fast if children use many cores.
-        if earlier_clock is not None and clock > earlier_clock:
-            self._cpu_seconds += min(clock - earlier_clock, elapsed)
-        self._begin_interval(clock)
+        if clock > self._clock_at_beginning:
+            self._cpu_seconds += min(clock - self._clock_at_beginning, elapsed)
+
+    def _read_cpu_clock(self) -> float | None:
+        assert self._seconds is not None
+        if self._wall_seconds < self._seconds / CHECKS_PER_LIMIT:
+            return None
+        try:
+            return self._cpu_clock()
+        except OSError:  # The limit must also hold in a process that has no file descriptor left.
+            return None
 
     def _cancel_check(self) -> None:
         if self._next_check is not None:

@@ -73,7 +73,7 @@ class RewardSettings(Table):
     weight: Annotated[float, _magnitude_at_most(limits.MAX_REWARD_WEIGHT)] = 1.0
     """The reward's weight in the total. At 0 it is only logged."""
     timeout: Seconds = 300
-    """Seconds that one call may take."""
+    """The time limit of one call, in seconds."""
     isolate: bool = False
     """Whether it runs in a process of its own, which is killed when a call overruns."""
     on_failure: Annotated[float, _magnitude_at_most(MAX_REWARD)] | None = None
@@ -117,7 +117,7 @@ class Rollout(Table):
     max_context: PositiveInt | None = None
     """Maximum tokens per episode. The model's own limit, if not given."""
     timeout: Seconds = 300
-    """Seconds that one call to the environment may take."""
+    """The time limit of one call to the environment, in seconds."""
     concurrency: Annotated[int, Field(gt=0, le=limits.MAX_CONCURRENCY)] = 256
     """Maximum episodes running at once."""
     lockstep: bool = True
