@@ -102,6 +102,7 @@ def test_the_gradient_of_branches_equals_that_of_the_same_calls_as_plain_sequenc
     assert line["messages"] == line["conversations"][-1]
 
 
+@pytest.mark.long
 def test_512_agents_run_at_once_over_http(llama):
     keys = set()
     all_answered = asyncio.Event()

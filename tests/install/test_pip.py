@@ -108,6 +108,7 @@ def test_the_example_plugin_trains_by_name(from_wheel, repository, llama):
     assert json.loads(solved)["reward"] == 1
 
 
+@pytest.mark.long
 def test_countup_trains_by_name(from_wheel, tmp_path, llama):
     project = tmp_path / "project"
     (project / "countup").mkdir(parents=True)

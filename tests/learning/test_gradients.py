@@ -174,6 +174,7 @@ def test_a_model_without_such_layers_refuses_to_recompute_them(folder_of):
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.long
 def test_an_episode_of_16384_tokens_makes_no_tensor_of_its_square(device, tmp_path):
     class Largest(TorchDispatchMode):
         size = 0

@@ -57,6 +57,7 @@ def bytes_held(engine):
     states=st.integers(1, 8),
     prefill_tokens=st.sampled_from([2, 5, 100]),
 )
+@pytest.mark.long
 def test_any_calls_on_any_cache_give_plain_logprobs_within_the_budget_and_leak_no_slot(
     name, policy_named, calls, max_rows, slots, states, prefill_tokens
 ):

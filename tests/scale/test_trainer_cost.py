@@ -33,7 +33,9 @@ def test_a_prompt_of_6000_tokens_runs_once_for_its_group(tmp_path):
     assert passes == [(1, 6000 + 8 * 20)]
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "qwen3.6", "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", ["qwen3.5", "qwen3.6", pytest.param("gpt-oss", marks=pytest.mark.long)]
+)
 def test_a_group_of_8_on_1500_tokens_trains_its_prompt_once_over_several_turns(name, tmp_path):
     folder = tiny.save_model(name, tmp_path, max_position_embeddings=131_072)
     policy = tiny.load_policy(name, lambda name: folder)

@@ -48,6 +48,7 @@ def results():
     return json.loads((OUT / "results.json").read_text())
 
 
+@pytest.mark.long
 def test_identical_arms_show_no_difference(study):
     shown = study(f"{TWINS}{VERDICT}[measures.score]\nmetric = 'reward/mean'").out
     a, b = results()["measures"]["score"].values()
@@ -95,6 +96,7 @@ def test_a_run_that_eval_patience_ends_counts_with_its_last_score(study, read_li
     assert "eval.patience was 1 and is now 2" in " ".join(longer.err.split())
 
 
+@pytest.mark.long
 def test_an_interrupted_study_resumes_to_the_same_result(study, monkeypatch):
     text = f"seeds = [4, 7]\n{TWINS}[measures.score]\nmetric = 'entropy'"
     study(text, "--out", "whole")
@@ -117,6 +119,7 @@ def test_an_interrupted_study_resumes_to_the_same_result(study, monkeypatch):
     assert len(calls) <= 10  # the finished run was not repeated
 
 
+@pytest.mark.long
 def test_a_study_is_summed_up_without_checkpoints_but_not_with_a_changed_run(study, cli):
     text = f"seeds = 2\n{TWINS}learner.prefix_tree = true\n[warm_up]\nsteps = 1\n"
     text += "[settings]\nenvironment = 'reverse-text'\neval.tasks = 2\nsampling.max_tokens = 2"

@@ -80,6 +80,7 @@ def test_an_installed_plugin_adds_an_advantage_and_a_loss(train, install):
     assert rise(result) > 0.15
 
 
+@pytest.mark.long
 def test_staleness_is_nil_without_lag_and_grows_with_it(train):
     settings = {**QUICK, "optimizer.lr": 0.002}
     runs = [train(steps=8, settings={**settings, "sampling.lag": lag}) for lag in (0, 1, 4)]
@@ -110,6 +111,7 @@ def test_the_reference_is_the_start_of_the_run_until_it_is_refreshed(train):
     assert [value > 1e-4 for value in kl] == [False, True, False, True]
 
 
+@pytest.mark.long
 def test_the_kl_penalty_holds_the_policy_near_its_start(train):
     runs = [train(steps=12, settings={**QUICK, "kl.weight": weight}) for weight in (1e-9, 3)]
     free, held = (statistics.mean(column(run, "loss/kl")[-3:]) for run in runs)

@@ -117,6 +117,7 @@ def test_the_limit_on_episodes_in_flight_holds_across_batches(train):
 
 
 @pytest.mark.parametrize("refill", [False, True])
+@pytest.mark.long
 def test_a_stop_closes_what_is_in_flight_and_resuming_skips_and_repeats_no_task(
     refill, train, monkeypatch, read_lines
 ):

@@ -46,6 +46,7 @@ def test_the_loss_is_transformers_own_on_the_assistants_tokens(sft, llama, train
     assert trained_text(trained_on) == ["".join(f"{first + n}<|im_end|>" for n in range(3))]
 
 
+@pytest.mark.long
 def test_a_warm_up_teaches_tool_calls_and_no_result_gets_loss_in_it_or_after(sft, trained_on):
     class Seen(Calculator):
         rewards = {
