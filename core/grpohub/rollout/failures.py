@@ -67,7 +67,7 @@ _PARSING_ERRORS = (
 def owner_of(fault: Fault, *, saw_reply: bool, is_agent: bool = False) -> Owner:
     """Who caused a plugin's fault. `saw_reply` says whether the call had one episode's reply."""
     raised = fault.__cause__
-    if saw_reply and isinstance(raised, CpuTimeoutError):
+    if timed_out_on_reply(fault, saw_reply=saw_reply):
         return Owner.REPLY_OR_SETUP
     if fault.timed_out:
         return Owner.WORLD_TIMEOUT
@@ -91,8 +91,8 @@ def owner_of(fault: Fault, *, saw_reply: bool, is_agent: bool = False) -> Owner:
     return Owner.WORLD
 
 
-def needs_confirming(fault: Fault, *, saw_reply: bool) -> bool:
-    """Whether the fault counts against the reply only if the same call fails a second time."""
+def timed_out_on_reply(fault: Fault, *, saw_reply: bool) -> bool:
+    """Whether the call used up its time limit by computing on one episode's reply."""
     return saw_reply and isinstance(fault.__cause__, CpuTimeoutError)
 
 

@@ -18,8 +18,8 @@ from grpohub.rollout.calls import Caller, Fault, FaultLog, reward_value
 from grpohub.rollout.failures import (
     Owner,
     is_worth_a_retry,
-    needs_confirming,
     owner_of,
+    timed_out_on_reply,
     unconfirmed,
 )
 from grpohub.rollout.stopwatch import Stopwatch
@@ -150,7 +150,8 @@ class Scorer:
         try:
             return await runner.call(argument)
         except Fault as fault:
-            if needs_confirming(fault, saw_reply=not reward.per_group):
+            if timed_out_on_reply(fault, saw_reply=not reward.per_group):
+                # The reply is the cause only if a second call fails too.
                 await runner.call(argument)
                 raise unconfirmed(fault) from None
             if not is_worth_a_retry(fault):
