@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import transformers
 
-from grpohub.api.tokens import Sample
-from grpohub.policy.tree import PrefixTree
+from grpohub.model.tree import PrefixTree
+from grpohub.types.tokens import Sample
 
 SIDE = 2048
 TRIES = 8

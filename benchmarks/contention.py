@@ -13,7 +13,7 @@ import typer
 
 import with_grpohub
 from compare import MODEL
-from grpohub.api.tokens import Sample
+from grpohub.types.tokens import Sample
 from workloads import WORKLOADS
 
 

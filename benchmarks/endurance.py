@@ -13,9 +13,9 @@ import transformers
 import typer
 
 from compare import MODEL
-from grpohub.entrypoints.progress import Progress
-from grpohub.entrypoints.run import Run
-from grpohub.settings.plan import gather
+from grpohub.app.progress import Progress
+from grpohub.app.run import Run
+from grpohub.config.plan import gather
 
 SETTINGS = {
     "device": "cpu",

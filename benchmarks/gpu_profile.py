@@ -24,12 +24,12 @@ import gpu_trainers
 import random_models
 import with_grpohub
 import workloads
-from grpohub.api.tokens import Sample
-from grpohub.entrypoints.progress import Progress
-from grpohub.entrypoints.run import Run
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.planning.planner import make_planner
-from grpohub.sampling.engine import Engine
+from grpohub.app.progress import Progress
+from grpohub.app.run import Run
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.sampling.engine import Engine
+from grpohub.memory.planner import make_planner
+from grpohub.types.tokens import Sample
 from workloads import Workload
 
 WORKLOADS = {**workloads.GPU_WORKLOADS, "large": workloads.LARGE_WORKLOAD}

@@ -16,8 +16,8 @@ import transformers
 import arithmetic
 import with_grpohub
 import workloads
-from grpohub.api.tokens import Sample
-from grpohub.sampling.engine import Engine
+from grpohub.backends.local.sampling.engine import Engine
+from grpohub.types.tokens import Sample
 from workloads import Workload
 
 MOST_TRL_TOKENS = 65_536

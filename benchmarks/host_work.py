@@ -24,23 +24,23 @@ import grpohub as gh
 import random_models
 from grpohub.algorithm.diagnostics import Staleness
 from grpohub.algorithm.objective import Objective
-from grpohub.api.tokens import Sample, with_turn
-from grpohub.learning import head
-from grpohub.learning.batches import TOKEN_BUDGET_ON_GPU
-from grpohub.learning.gradients import GradientAccumulator
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.policy.attention.interface import AttentionSpec
-from grpohub.policy.attention.paged import PagedBatch
-from grpohub.policy.attention.varlen import plain_varlen
-from grpohub.policy.device import choose_placement
-from grpohub.policy.kernels.catalog import Kernels
-from grpohub.policy.network import Network
-from grpohub.policy.policy import Lora, Policy
-from grpohub.policy.source import Source
-from grpohub.sampling import decoder_probe, rows
-from grpohub.sampling.engine import Engine
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
+from grpohub.backends.local.learning import head
+from grpohub.backends.local.learning.batches import TOKEN_BUDGET_ON_GPU
+from grpohub.backends.local.learning.gradients import GradientAccumulator
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.sampling import decoder_probe, rows
+from grpohub.backends.local.sampling.engine import Engine
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.model.attention.interface import AttentionSpec
+from grpohub.model.attention.paged import PagedBatch
+from grpohub.model.attention.varlen import plain_varlen
+from grpohub.model.device import choose_placement
+from grpohub.model.kernels.catalog import Kernels
+from grpohub.model.network import Network
+from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Request
+from grpohub.types.tokens import Sample, with_turn
 
 GROUP_SIZE = 8
 PROMPT_TOKENS = 200
@@ -93,7 +93,9 @@ def without_attention(
     return query
 
 
-def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list[list[Sample]]:
+def decode(
+    policy: TrainableModel, clock: HostClock, episodes: int, tokens: int
+) -> list[list[Sample]]:
     """Sample with a cache that is full from the start, and with one more group waiting."""
     rng = random.Random(0)
     groups = episodes // GROUP_SIZE
@@ -137,7 +139,7 @@ def decode(policy: Policy, clock: HostClock, episodes: int, tokens: int) -> list
     return [samples[start : start + GROUP_SIZE] for start in range(0, episodes, GROUP_SIZE)]
 
 
-def learn(policy: Policy, clock: HostClock, groups: list[list[Sample]]) -> None:
+def learn(policy: TrainableModel, clock: HostClock, groups: list[list[Sample]]) -> None:
     runner = LogprobRunner(policy.network, 1.0, TOKEN_BUDGET_ON_GPU)
     accumulator = GradientAccumulator(runner, Objective(gh.get_loss("ppo")))
     began = clock.now()
@@ -157,7 +159,9 @@ def main(
     clock = HostClock()
     with tempfile.TemporaryDirectory() as folder, clock.installed():
         random_models.save("toy", Path(folder))
-        policy = Policy(Source(folder), choose_placement("cpu"), Lora(16, 32, "all-linear", 0))
+        policy = TrainableModel(
+            Source(folder), choose_placement("cpu"), Lora(16, 32, "all-linear", 0)
+        )
         for name, kernels in paths.items():
             print(name)
             policy.network = replace(policy.network, kernels=kernels)

@@ -24,18 +24,18 @@ import grpohub as gh
 import random_models
 import workloads
 from grpohub.algorithm.objective import Objective
-from grpohub.api.tokens import Sample, with_turn
-from grpohub.learning.batches import TOKEN_BUDGET_ON_GPU
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.learning.protocol import LossConfig
-from grpohub.learning.torch_backend import BackendConfig, TorchBackend
-from grpohub.policy.device import Placement
-from grpohub.policy.policy import Lora, Policy
-from grpohub.policy.source import Source
-from grpohub.sampling import cuda_graphs, decoder_probe
-from grpohub.sampling.decoders import PagedDecoder
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
+from grpohub.backends.local.learning.batches import TOKEN_BUDGET_ON_GPU
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.learning.torch_backend import BackendConfig, TorchBackend
+from grpohub.backends.local.sampling import cuda_graphs, decoder_probe
+from grpohub.backends.local.sampling.decoders import PagedDecoder
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.protocol import LossConfig
+from grpohub.model.device import Placement
+from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Request
+from grpohub.types.tokens import Sample, with_turn
 
 SHAPES = ["Qwen2.5-0.5B", "Qwen3-4B", "Qwen3-30B-A3B", "Qwen3.6-35B-A3B", "gpt-oss-20b"]
 ROWS = 128
@@ -53,7 +53,7 @@ def count(shape: str, layers: int | None) -> tuple[dict[str, Any], list[Variant]
     with fake_gpu() as gpu, mock.patch.object(cuda_graphs, "graphs_for", lambda device: None):
         load = gpu.record
         with placement.device:
-            policy = Policy(source, placement, lora, placed=False)
+            policy = TrainableModel(source, placement, lora, placed=False)
         policy.place()
         backend = TorchBackend(policy, config)
         # One step at each batch size compiles what three do, and fake tensors are slow.

@@ -10,13 +10,13 @@ from typing import Any
 
 import transformers
 
-from grpohub.factories.environments import build_rollout_env
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.config.plan import gather, make_plan
+from grpohub.config.schema import DEFAULT_MODEL
 from grpohub.rollout.demonstrations import DemonstrationPolicy
+from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.tasks import SeededTask
-from grpohub.rollout.template_chat import TemplateChat
-from grpohub.settings.plan import gather, make_plan
-from grpohub.settings.schema import DEFAULT_MODEL
 
 
 def measure(tokenizer: Any, tasks: int, **options: Any) -> tuple[float, float]:

@@ -15,19 +15,19 @@ import typer
 
 import workloads
 from compare import MODEL
-from grpohub.factories.samplers import start_vllm
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.policy.device import choose_placement
-from grpohub.policy.policy import Lora, Policy
-from grpohub.policy.source import Source
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request, Sampler
-from grpohub.settings.schema import Settings
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.samplers import start_vllm
+from grpohub.config.schema import Settings
+from grpohub.model.device import choose_placement
+from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Request, Sampler
 
 SHORT = workloads.WORKLOADS["short"]
 
 
-def prompts_of(policy: Policy, step: int) -> list[list[int]]:
+def prompts_of(policy: TrainableModel, step: int) -> list[list[int]]:
     numbers = range(step * SHORT.prompts, (step + 1) * SHORT.prompts)
     texts = [workloads.prompt(SHORT, number, policy.tokenizer) for number in numbers]
     chats = [[{"role": "user", "content": t}] for t in texts for _ in range(SHORT.group_size)]
@@ -39,7 +39,7 @@ def sample(sampler: Sampler, prompts: list[list[int]], stop: set[int]) -> int:
     return sum(len(sampler.wait(future).ids) for future in sampler.submit(asked))
 
 
-def generate(policy: Policy, prompts: list[list[int]]) -> int:
+def generate(policy: TrainableModel, prompts: list[list[int]]) -> int:
     batch = policy.tokenizer.pad({"input_ids": prompts}, padding_side="left", return_tensors="pt")
     options = {"do_sample": True, "top_k": 0, "max_new_tokens": SHORT.new_tokens}
     replies = policy.model.generate(**batch, **options)[:, batch["input_ids"].shape[1] :]
@@ -55,8 +55,8 @@ def main(
     source = Source(model)
     cpu = choose_placement("cpu")
     rank = workloads.LORA_RANK
-    adapted = Policy(source, cpu, Lora(rank, 2 * rank, "all-linear", 0))
-    plain = Policy(source, cpu, frozen=True)
+    adapted = TrainableModel(source, cpu, Lora(rank, 2 * rank, "all-linear", 0))
+    plain = TrainableModel(source, cpu, frozen=True)
     local = LocalSampler(adapted)
 
     def sample_locally(prompts: list[list[int]]) -> int:

@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
-from grpohub.entrypoints.progress import Progress
-from grpohub.entrypoints.run import Run
-from grpohub.settings.plan import gather
+from grpohub.app.progress import Progress
+from grpohub.app.run import Run
+from grpohub.config.plan import gather
 
 
 class Reached(Exception):

@@ -10,11 +10,11 @@ import transformers
 import arithmetic
 import grpohub as gh
 import workloads
-from grpohub.api.tokens import Sample
-from grpohub.entrypoints.progress import Progress
-from grpohub.entrypoints.run import Run
-from grpohub.learning.gradients import GradientAccumulator
-from grpohub.settings.plan import gather
+from grpohub.app.progress import Progress
+from grpohub.app.run import Run
+from grpohub.backends.local.learning.gradients import GradientAccumulator
+from grpohub.config.plan import gather
+from grpohub.types.tokens import Sample
 from workloads import Workload
 
 

@@ -11,9 +11,9 @@ from types import SimpleNamespace
 import hypothesis
 import pytest
 
-from grpohub.api import redaction
 from grpohub.cli.main import main
-from grpohub.hub.registry import registry
+from grpohub.registry.registry import registry
+from grpohub.secrets import redaction
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -98,7 +98,7 @@ def read_lines():
 @pytest.fixture
 def trained_on(monkeypatch):
     """Every sample that reaches the learner."""
-    from grpohub.learning.gradients import GradientAccumulator
+    from grpohub.backends.local.learning.gradients import GradientAccumulator
 
     samples, backward = [], GradientAccumulator.backward
 

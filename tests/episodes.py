@@ -3,7 +3,7 @@
 import random
 
 import tiny
-from grpohub.api.tokens import Branch, Sample
+from grpohub.types.tokens import Branch, Sample
 
 
 def groups_of_episodes(prompt_length=9):

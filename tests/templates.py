@@ -8,8 +8,8 @@ import huggingface_hub
 import pytest
 
 import tiny
-from grpohub.rollout.renderer import RendererChat
-from grpohub.rollout.template_chat import TemplateChat
+from grpohub.chat.renderer import RendererChat
+from grpohub.chat.template_chat import TemplateChat
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
 _MARKUP = (

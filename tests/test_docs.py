@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from grpohub.settings.plan import gather, make_plan
+from grpohub.config.plan import gather, make_plan
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

@@ -9,11 +9,11 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutput
 
 from grpohub.algorithm.objective import Objective
-from grpohub.learning.gradients import GradientAccumulator
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.policy.device import choose_placement
-from grpohub.policy.policy import Lora, Policy
-from grpohub.policy.source import Source
+from grpohub.backends.local.learning.gradients import GradientAccumulator
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.model.device import choose_placement
+from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_source import Source
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -169,7 +169,7 @@ def load_policy(name, folder_of, rank=4, device="cpu", precision="float32"):
     """A policy whose adapter is not at its start, where half of the gradients would be zero."""
     source = Source(name, recurrent) if name == "no-cache" else Source(str(folder_of(name)))
     lora = Lora(rank, 2 * rank, "all-linear", seed=0) if rank else None
-    policy = Policy(source, choose_placement(device, precision), lora)
+    policy = TrainableModel(source, choose_placement(device, precision), lora)
     if rank:
         nudge(policy, 0.05)
     return policy

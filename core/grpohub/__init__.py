@@ -9,23 +9,23 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from grpohub.api.agent_env import AgentEnv, Endpoint
-    from grpohub.api.call_context import pause_timeout
     from grpohub.api.chat_client import ChatClient
     from grpohub.api.env import Env, EnvConfig, SingleTurnEnv
-    from grpohub.api.errors import RunError, UsageError
-    from grpohub.api.isolation import isolated
     from grpohub.api.lines import read_jsonl, read_lines
     from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward, tool
-    from grpohub.api.python_session import PythonSession
-    from grpohub.api.sandbox import Sandbox
     from grpohub.api.tool_env import ToolEnv
     from grpohub.api.tool_schemas import ToolError
     from grpohub.api.trl import from_trl
-    from grpohub.api.values import Episode, LazyTasks, Task
-    from grpohub.checking.calls import check
-    from grpohub.entrypoints.functions import evaluate, play, sft, train
-    from grpohub.hub.hookspecs import hookimpl
-    from grpohub.hub.parts import get_advantage, get_loss, get_reward, make
+    from grpohub.app.functions import evaluate, play, sft, train
+    from grpohub.errors import RunError, UsageError
+    from grpohub.isolation.call_context import pause_timeout
+    from grpohub.isolation.python_session import PythonSession
+    from grpohub.isolation.sandbox import Sandbox
+    from grpohub.isolation.workers import isolated
+    from grpohub.registry.hookspecs import hookimpl
+    from grpohub.registry.parts import get_advantage, get_loss, get_reward, make
+    from grpohub.tools.check.function import check
+    from grpohub.types.values import Episode, LazyTasks, Task
 
 __all__ = [
     "AgentEnv",
@@ -68,23 +68,23 @@ __all__ = [
 ]
 
 _HOMES = (
-    "hub.hookspecs",
-    "api.errors",
-    "api.call_context",
+    "registry.hookspecs",
+    "errors",
+    "isolation.call_context",
     "api.parts",
-    "api.values",
+    "types.values",
     "api.chat_client",
     "api.env",
     "api.agent_env",
     "api.tool_env",
-    "api.python_session",
-    "api.isolation",
-    "api.sandbox",
+    "isolation.python_session",
+    "isolation.workers",
+    "isolation.sandbox",
     "api.lines",
     "api.trl",
-    "hub.parts",
-    "entrypoints.functions",
-    "checking.calls",
+    "registry.parts",
+    "app.functions",
+    "tools.check.function",
 )
 """The lightest first."""
 

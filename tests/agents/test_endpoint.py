@@ -11,7 +11,7 @@ import pytest
 
 import grpohub as gh
 from calculator import Calculator
-from grpohub.rollout.agents import server
+from grpohub.endpoint import server
 
 TASK = gh.Task("1", "Add 1 and 2.", "3")
 TOOLS = Calculator().tool_schemas

@@ -11,7 +11,7 @@ import torch
 import grpohub as gh
 import tiny
 from calculator import Calculator
-from grpohub.sampling.local import LocalSampler
+from grpohub.backends.local.sampling.local import LocalSampler
 
 SMALL = {
     "batch.prompts": 2,

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import grpohub as gh
-from grpohub.hub.parts import Advantage
+from grpohub.registry.parts import Advantage
 
 RELATIVE = ["grpo", "dr-grpo", "rloo", "tailrl"]
 ALL = [*RELATIVE, "psr", "nsr", "w-reinforce", "running-baseline"]

@@ -13,16 +13,16 @@ import typer.main
 
 import grpohub as gh
 from grpohub.api.validation import options_model
-from grpohub.checking.findings import Finding, Verdict
+from grpohub.app.result import Result
 from grpohub.cli.main import app
-from grpohub.entrypoints.result import Result
+from grpohub.config.presets import PRESETS
+from grpohub.config.schema import Settings
 from grpohub.evaluation.metrics import Evaluation
-from grpohub.hub.hookspecs import NOUNS
-from grpohub.hub.parts import ADVANTAGE_INPUTS
-from grpohub.hub.registry import registry
-from grpohub.settings.presets import PRESETS
-from grpohub.settings.schema import Settings
-from grpohub.studies.design import Design
+from grpohub.registry.hookspecs import NOUNS
+from grpohub.registry.parts import ADVANTAGE_INPUTS
+from grpohub.registry.registry import registry
+from grpohub.tools.check.findings import Finding, Verdict
+from grpohub.tools.study.design import Design
 
 RECORD = Path(__file__).with_name("public.txt")
 RETURNED = [Evaluation, Finding, Result, Verdict]

@@ -7,7 +7,13 @@ from urllib.parse import quote
 import pydantic
 import pytest
 
-from grpohub.api.redaction import is_secret, redact, redact_data, redact_message, remember_secrets
+from grpohub.secrets.redaction import (
+    is_secret,
+    redact,
+    redact_data,
+    redact_message,
+    remember_secrets,
+)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
-from grpohub.api import sandbox_diagnosis, sandbox_files
+from grpohub.isolation import sandbox_diagnosis, sandbox_files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -41,7 +41,7 @@ def library(folder, monkeypatch):
         monkeypatch.setattr(sandbox_files, name, (*getattr(sandbox_files, name), str(folder)))
     monkeypatch.syspath_prepend(folder / "project")
     # The jail's own /tmp would cover the folder, and so hide it for another reason.
-    monkeypatch.setattr("grpohub.api.sandbox.WRITABLE_FOLDERS", ())
+    monkeypatch.setattr("grpohub.isolation.sandbox.WRITABLE_FOLDERS", ())
     return folder
 
 

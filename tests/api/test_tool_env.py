@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import grpohub as gh
 from calculator import Calculator
-from grpohub.api.tool_calls import Call, read_calls
+from grpohub.types.tool_calls import Call, read_calls
 
 TASK = gh.Task("1", "Add 1 and 2.", 3)
 call = gh.ToolEnv.write_call

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
-from grpohub.checking.near_misses import check_near_misses
-from grpohub.checking.scripted import ScriptRunner
-from grpohub.factories.environments import training_order
-from grpohub.settings.plan import gather, make_plan
+from grpohub.config.plan import gather, make_plan
+from grpohub.rollout.environments import training_order
+from grpohub.tools.check.near_misses import check_near_misses
+from grpohub.tools.check.scripted import ScriptRunner
 
 NAMES = ["ash", "birch", "cedar", "elm", "hazel", "larch", "maple", "oak", "pine", "willow"]
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from grpohub.factories.environments import build_rollout_env, closing, training_order
+from grpohub.config.layers import read_flags
+from grpohub.config.plan import gather, make_plan
+from grpohub.rollout.environments import build_rollout_env, closing, training_order
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.turn import RolloutPolicy
-from grpohub.settings.layers import read_flags
-from grpohub.settings.plan import gather, make_plan
 
 SOURCE = '''
 import grpohub as gh

@@ -12,11 +12,11 @@ import huggingface_hub
 import pytest
 
 import grpohub as gh
-from grpohub.entrypoints.methods import SftBuilder
-from grpohub.factories.environments import build_run_envs
-from grpohub.settings.mix import make_mix
-from grpohub.settings.plan import gather
-from grpohub.settings.saving import to_toml
+from grpohub.app.methods import SftBuilder
+from grpohub.config.mix import make_mix
+from grpohub.config.plan import gather
+from grpohub.config.saving import to_toml
+from grpohub.rollout.environments import build_run_envs
 
 datasets = pytest.importorskip("datasets")
 

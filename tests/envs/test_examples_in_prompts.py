@@ -3,8 +3,8 @@
 import pytest
 
 import grpohub as gh
-from grpohub.rollout.token_history import TokenHistory
-from grpohub.settings.migrations import migrated
+from grpohub.chat.token_history import TokenHistory
+from grpohub.runs.migrations import migrated
 from grpohub_sec_search.example import CLUE
 from grpohub_svg.figures import COLOURS
 from templates import chat_of

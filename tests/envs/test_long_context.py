@@ -5,13 +5,13 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.factories.environments import build_rollout_env
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.config.plan import gather, make_plan
+from grpohub.config.schema import DEFAULT_MODEL
 from grpohub.rollout.demonstrations import DemonstrationPolicy
+from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.tasks import SeededTask
-from grpohub.rollout.template_chat import TemplateChat
-from grpohub.settings.plan import gather, make_plan
-from grpohub.settings.schema import DEFAULT_MODEL
 from grpohub_long_context import texts
 from grpohub_long_context.env import LongContext
 

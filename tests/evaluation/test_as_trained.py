@@ -9,10 +9,10 @@ import pytest
 
 import grpohub as gh
 import tiny
-from grpohub.export import export
-from grpohub.factories.trained_chat import as_trained, read_trained_chat
-from grpohub.settings.mix import make_mix
-from grpohub.settings.plan import gather
+from grpohub.config.mix import make_mix
+from grpohub.config.plan import gather
+from grpohub.runs.trained_chat import as_trained, read_trained_chat
+from grpohub.tools.export import export
 from letters import Letters
 
 MOODY = "{% if mood %}[{{ mood }}]{% endif %}" + tiny.CHATML
@@ -42,7 +42,7 @@ def trained(folder_of, tmp_path_factory):
 @pytest.fixture
 def prompts(monkeypatch):
     """The text and the stop strings of each request that reaches the sampler."""
-    from grpohub.sampling.local import LocalSampler
+    from grpohub.backends.local.sampling.local import LocalSampler
 
     seen = []
     submit = LocalSampler.submit

@@ -6,8 +6,8 @@ import fla.ops.gated_delta_rule  # noqa: F401
 from test_recurrence import delta_rule_error
 from triton.runtime.autotuner import Autotuner
 
-from grpohub.policy.recurrent.delta_rule import fused_delta_rule
-from grpohub.policy.recurrent.interface import DeltaRuleSpec
+from grpohub.model.recurrent.delta_rule import fused_delta_rule
+from grpohub.model.recurrent.interface import DeltaRuleSpec
 
 
 class LoopIndex(int):

@@ -5,12 +5,12 @@ import pytest
 import torch
 
 import tiny
-from grpohub.policy.attention.interface import AttentionSpec
-from grpohub.policy.attention.kv_cache import KVCache
-from grpohub.policy.attention.paged import NO_SLOT, PagedBatch, row_addresses
+from grpohub.model.attention.interface import AttentionSpec
+from grpohub.model.attention.kv_cache import KVCache
+from grpohub.model.attention.paged import NO_SLOT, PagedBatch, row_addresses
 from references import attention_in_float64
 
-triton_decode = pytest.importorskip("grpohub.policy.attention.triton_decode")
+triton_decode = pytest.importorskip("grpohub.model.attention.triton_decode")
 
 DEVICE = torch.device(tiny.DEVICES[-1])
 # The interpreter computes with numpy, which has no bfloat16.

@@ -20,22 +20,22 @@ import grpohub as gh
 import references  # noqa: F401 (FlashAttention on a CPU)
 import tiny
 from episodes import groups_of_episodes
-from grpohub.policy import fused_projections
-from grpohub.policy.attention import varlen
-from grpohub.policy.device import choose_placement
-from grpohub.policy.kernels import catalog, comparing
-from grpohub.policy.kernels.catalog import NAMES, TRITON_KERNELS, Kernels
-from grpohub.policy.layers import recompute_layers
-from grpohub.policy.policy import Policy
-from grpohub.policy.recurrent.delta_rule import plain_delta_rule
-from grpohub.policy.source import Source
-from grpohub.sampling import cache_budget, cuda_graphs, decoders
-from grpohub.sampling.decoders import PagedDecoder, PlainDecoder
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
+from grpohub.backends.local.sampling import cache_budget, cuda_graphs, decoders
+from grpohub.backends.local.sampling.decoders import PagedDecoder, PlainDecoder
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.model import fused_projections
+from grpohub.model.attention import varlen
+from grpohub.model.device import choose_placement
+from grpohub.model.kernels import catalog, comparing
+from grpohub.model.kernels.catalog import NAMES, TRITON_KERNELS, Kernels
+from grpohub.model.layers import recompute_layers
+from grpohub.model.recurrent.delta_rule import plain_delta_rule
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Request
 from letters import Letters
 
-triton_decode = pytest.importorskip("grpohub.policy.attention.triton_decode")
+triton_decode = pytest.importorskip("grpohub.model.attention.triton_decode")
 
 without_gpu = pytest.mark.skipif("cuda" in tiny.DEVICES, reason="needs Triton's interpreter")
 
@@ -285,7 +285,7 @@ def test_a_partly_frozen_plugin_model_saves_after_its_projections_are_fused(llam
         model.model.layers[0].requires_grad_(False)
         return model, tiny.tokenizer()
 
-    policy = Policy(Source("plugin", factory), choose_placement("cpu", "bfloat16"))
+    policy = TrainableModel(Source("plugin", factory), choose_placement("cpu", "bfloat16"))
     assert "fused projections" in LocalSampler(policy).describe(1)[0]
     policy.save(tmp_path)
     saved = safetensors.torch.load_file(tmp_path / "model.safetensors")

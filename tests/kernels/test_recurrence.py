@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import references
 import tiny
-from grpohub.policy.recurrent import delta_rule, segments
-from grpohub.policy.recurrent.chains import ChainRecurrence
-from grpohub.policy.recurrent.interface import ConvSpec, DeltaRuleInputs, DeltaRuleSpec
-from grpohub.policy.tree import PrefixTree
+from grpohub.model.recurrent import delta_rule, segments
+from grpohub.model.recurrent.chains import ChainRecurrence
+from grpohub.model.recurrent.interface import ConvSpec, DeltaRuleInputs, DeltaRuleSpec
+from grpohub.model.tree import PrefixTree
 
 sequences = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=7)
 

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import references
 import tiny
-from grpohub.policy.attention import varlen
-from grpohub.policy.attention.interface import AttentionSpec
-from grpohub.policy.tree import PrefixIndex, PrefixTree, sequence_key
+from grpohub.model.attention import varlen
+from grpohub.model.attention.interface import AttentionSpec
+from grpohub.model.tree import PrefixIndex, PrefixTree, sequence_key
 
 sequences = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=7)
 

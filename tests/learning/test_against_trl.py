@@ -6,7 +6,7 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import Branch, Sample
+from grpohub.types.tokens import Branch, Sample
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")

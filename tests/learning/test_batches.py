@@ -1,8 +1,13 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from grpohub.api.tokens import Branch, Sample
-from grpohub.learning.batches import OVERSIZE_ALLOWANCE, plain_batches, tree_batches, units_of
+from grpohub.backends.local.learning.batches import (
+    OVERSIZE_ALLOWANCE,
+    plain_batches,
+    tree_batches,
+    units_of,
+)
+from grpohub.types.tokens import Branch, Sample
 
 
 def sample(branches):

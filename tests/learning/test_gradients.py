@@ -12,12 +12,12 @@ import grpohub as gh
 import tiny
 from episodes import groups_of_episodes
 from grpohub.algorithm.diagnostics import Staleness
-from grpohub.api.tokens import Branch, Sample
-from grpohub.learning import head
-from grpohub.policy.attention import chains, varlen
-from grpohub.policy.device import choose_placement
-from grpohub.policy.layers import recompute_layers
-from grpohub.policy.probe import probe
+from grpohub.backends.local.learning import head
+from grpohub.model.attention import chains, varlen
+from grpohub.model.device import choose_placement
+from grpohub.model.layers import recompute_layers
+from grpohub.model.probe import probe
+from grpohub.types.tokens import Branch, Sample
 
 TEMPERATURE = 0.7
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tiny
-from grpohub.learning.optimizer import Optimizer
+from grpohub.backends.local.learning.optimizer import Optimizer
 
 
 def test_updates_equal_adamw_with_warm_up_on_clipped_gradients():

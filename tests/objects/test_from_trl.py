@@ -15,9 +15,9 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.settings.layers import flatten
-from grpohub.settings.plan import gather, make_plan
-from grpohub.settings.trl_names import SETTINGS, WITHOUT_SETTING
+from grpohub.config.layers import flatten
+from grpohub.config.plan import gather, make_plan
+from grpohub.config.trl_names import SETTINGS, WITHOUT_SETTING
 
 PAGE = (Path(__file__).parents[2] / "docs/from-trl.md").read_text(encoding="utf-8")
 GSM8K, PORTED = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)

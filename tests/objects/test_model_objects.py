@@ -12,12 +12,12 @@ import transformers
 import grpohub as gh
 import multimodal
 import tiny
-from grpohub.factories.model_objects import name_model, saved_for_call
-from grpohub.factories.sources import from_folder
-from grpohub.hub.scope import Scope
-from grpohub.policy.device import choose_placement
-from grpohub.policy.policy import Policy
-from grpohub.settings.layers import Given
+from grpohub.config.layers import Given
+from grpohub.model.device import choose_placement
+from grpohub.model.given_models import name_model, saved_for_call
+from grpohub.model.sources import from_folder
+from grpohub.model.trainable import TrainableModel
+from grpohub.registry.scope import Scope
 from letters import Letters
 
 IDS = torch.tensor([[5, 80, 120, 33, 200]])
@@ -39,7 +39,9 @@ def logits(model):
 
 def loaded(folder):
     source = from_folder(Path(folder).resolve(), Scope())
-    return Policy(source, choose_placement("cpu", "float32"), frozen=True, placed=False).model
+    return TrainableModel(
+        source, choose_placement("cpu", "float32"), frozen=True, placed=False
+    ).model
 
 
 def train(model, settings=(), **arguments):

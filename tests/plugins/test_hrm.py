@@ -5,9 +5,9 @@ import torch
 
 import grpohub as gh
 import tiny
-from grpohub.policy.device import choose_placement
-from grpohub.policy.policy import Policy
-from grpohub.policy.source import Source
+from grpohub.model.device import choose_placement
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.model_source import Source
 
 RECIPES = Path(__file__).parents[2] / "docs/recipes"
 
@@ -45,7 +45,7 @@ def test_the_modules_take_turns_and_only_their_last_updates_get_a_gradient(build
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_it_runs_on_a_prefix_tree_and_every_weight_learns(build, device, precision):
-    network = Policy(Source("hrm", build), choose_placement(device, precision)).network
+    network = TrainableModel(Source("hrm", build), choose_placement(device, precision)).network
     assert network.no_tree is None
     network.call(torch.tensor([[7, 8, 9]], device=device)).logits.float().square().sum().backward()
     assert all(p.grad is not None and p.grad.any() for p in network.model.parameters())

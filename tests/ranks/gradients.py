@@ -11,13 +11,13 @@ import grpohub as gh
 import tiny
 from episodes import groups_of_episodes
 from grpohub.algorithm.objective import Objective
-from grpohub.api.tokens import Sample
-from grpohub.learning.batches import shares, units_of
-from grpohub.learning.gradients import GradientAccumulator
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.learning.ranks import current_rank
-from grpohub.learning.shards import Fsdp
-from grpohub.policy.layers import recompute_layers
+from grpohub.backends.local.learning.batches import shares, units_of
+from grpohub.backends.local.learning.gradients import GradientAccumulator
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.learning.shards import Fsdp
+from grpohub.backends.ranks import current_rank
+from grpohub.model.layers import recompute_layers
+from grpohub.types.tokens import Sample
 
 
 def compare(folders, name, rank, device, recompute):

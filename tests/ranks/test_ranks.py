@@ -14,8 +14,8 @@ import grpohub as gh
 import letters
 import tiny
 import torchrun
-from grpohub.api.tokens import Branch, Sample
-from grpohub.learning.batches import shares, units_of
+from grpohub.backends.local.learning.batches import shares, units_of
+from grpohub.types.tokens import Branch, Sample
 
 FILE = f"{letters.__file__}:Letters"
 RANKS = {"cpu": 2, "cuda": min(2, torch.cuda.device_count())}

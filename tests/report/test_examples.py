@@ -3,8 +3,8 @@
 import pytest
 
 import grpohub as gh
-from grpohub.api.values import prompt_length, replies_of, turn_count
-from grpohub.trackers.completions import completions
+from grpohub.runs.trackers.completions import completions
+from grpohub.types.values import prompt_length, replies_of, turn_count
 from report.run_folders import new_run
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from grpohub.report import episodes
+from grpohub.tools.report import episodes
 from report.run_folders import new_run, reply, write_run
 
 STEPS = "selection => [...new Set(data.runs[0][selection].episodes.map(each => each.step))]"

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from grpohub.report.loading import load_families
-from grpohub.report.summary import summarise
 from grpohub.runs.changes import Change, ChangedInput
+from grpohub.tools.report.loading import load_families
+from grpohub.tools.report.summary import summarise
 from report.run_folders import new_run
 
 

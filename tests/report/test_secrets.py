@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import grpohub as gh
-from grpohub.api.values import Attachment
-from grpohub.report.page import write_report
 from grpohub.runs.changes import Change
+from grpohub.tools.report.page import write_report
+from grpohub.types.values import Attachment
 from report.run_folders import new_run
 
 SETTINGS = """

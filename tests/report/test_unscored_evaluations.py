@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from grpohub.report.loading import load_families
-from grpohub.report.summary import summarise
+from grpohub.tools.report.loading import load_families
+from grpohub.tools.report.summary import summarise
 from report.run_folders import new_run, reply
 
 

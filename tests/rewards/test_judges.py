@@ -347,7 +347,7 @@ def test_the_key_is_sent_and_reaches_neither_the_log_nor_the_run(server, llama, 
 
 
 def test_a_judge_that_is_only_tracked_leaves_the_floor_alone(server):
-    from grpohub.settings.plan import gather, make_plan
+    from grpohub.config.plan import gather, make_plan
 
     table = {"rewards.judge": {"weight": 0, **server.options}}
     assert make_plan(Letters, gather(settings=table)).settings.advantages == {}

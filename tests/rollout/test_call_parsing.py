@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calculator import Calculator
-from grpohub.api import tool_calls
-from grpohub.api.tool_calls import Call, as_message, read_calls
-from grpohub.rollout import dialects
+from grpohub.chat import dialects
+from grpohub.types import tool_calls
+from grpohub.types.tool_calls import Call, as_message, read_calls
 
 TOOLS = Calculator().tool_schemas
 ARGUMENTS = {"note": "milk"}

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import with_turn
-from grpohub.rollout.codec import Codec
-from grpohub.rollout.renderer import RendererChat
-from grpohub.rollout.template_chat import TemplateChat
-from grpohub.sampling.protocol import Completion
+from grpohub.chat.codec import Codec
+from grpohub.chat.renderer import RendererChat
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.types.sampling import Completion
+from grpohub.types.tokens import with_turn
 
 MARKUP = [
     "<think>",

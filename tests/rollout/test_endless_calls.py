@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
-from grpohub.api.time_limit import CpuTimeoutError
-from grpohub.rollout import call_limit
-from grpohub.rollout.call_limit import CallLimit
-from grpohub.rollout.calls import Caller, Fault, submit
-from grpohub.rollout.plugin_thread import PluginThread
+from grpohub.isolation import call_limit
+from grpohub.isolation.call_limit import CallLimit
+from grpohub.isolation.calls import Caller, Fault, submit
+from grpohub.isolation.plugin_thread import PluginThread
+from grpohub.isolation.time_limit import CpuTimeoutError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads a thread's CPU time")
 

@@ -11,8 +11,8 @@ import openai
 import pytest
 
 import grpohub as gh
+from grpohub.rollout import agent_rollout as rollout
 from grpohub.rollout import scoring
-from grpohub.rollout.agents import rollout
 
 TASK = gh.Task("1", "What is 1 + 2?", "3")
 ASK = [{"role": "user", "content": TASK.prompt}]

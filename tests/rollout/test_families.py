@@ -5,10 +5,10 @@ import pytest
 import grpohub as gh
 import tiny
 from calculator import Calculator
-from grpohub.api.tool_calls import Call, as_message, read_calls
-from grpohub.rollout.template_chat import TemplateChat
-from grpohub.rollout.token_history import TokenHistory
-from grpohub.sampling.protocol import Completion
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.chat.token_history import TokenHistory
+from grpohub.types.sampling import Completion
+from grpohub.types.tool_calls import Call, as_message, read_calls
 from templates import chat_of
 
 TOOLS = Calculator().tool_schemas

@@ -11,8 +11,8 @@ import pytest
 
 import grpohub as gh
 from countup import Countup
-from grpohub.rollout import calls
-from grpohub.rollout.plugin_thread import PluginThread
+from grpohub.isolation import calls
+from grpohub.isolation.plugin_thread import PluginThread
 
 
 class Database(gh.ToolEnv):
@@ -165,7 +165,7 @@ def test_an_async_rewards_threads_do_not_queue():
 
 
 def test_the_math_reward_uses_all_of_its_workers(monkeypatch):
-    from grpohub.api import isolation
+    from grpohub.isolation import workers as isolation
 
     monkeypatch.setattr("loky.cpu_count", lambda: 64)
     everyone = threading.Barrier(isolation.MAX_WORKERS)

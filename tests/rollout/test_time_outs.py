@@ -14,8 +14,8 @@ import pytest
 
 import grpohub as gh
 from countup import Countup
-from grpohub.rollout import calls
-from grpohub.rollout.calls import Caller, Fault, submit
+from grpohub.isolation import calls
+from grpohub.isolation.calls import Caller, Fault, submit
 from grpohub.training.interrupts import Interrupts
 from processes import is_alive, survivors
 
@@ -131,9 +131,9 @@ def test_a_command_ends_and_names_the_children_that_it_started():
 PAUSED = """
 import asyncio, sys, time
 import grpohub as gh
-from grpohub.rollout import watchdog
-from grpohub.rollout.call_limit import PluginInfo
-from grpohub.rollout.calls import Caller, submit
+from grpohub.isolation import watchdog
+from grpohub.isolation.call_limit import PluginInfo
+from grpohub.isolation.calls import Caller, submit
 
 async def waits():
     with gh.pause_timeout():

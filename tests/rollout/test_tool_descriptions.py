@@ -2,8 +2,8 @@
 
 import pytest
 
-from grpohub.rollout.token_history import TokenHistory
-from grpohub.rollout.tool_descriptions import describe_tools
+from grpohub.chat.token_history import TokenHistory
+from grpohub.chat.tool_descriptions import describe_tools
 from templates import chat_of
 
 SEAT = {"type": "object", "properties": {"aisle": {"type": "boolean"}}}

@@ -4,17 +4,17 @@ import pytest
 
 import tiny
 from calculator import Calculator
-from grpohub.api.tool_calls import Call, as_message, read_calls
-from grpohub.api.values import replies_of
-from grpohub.factories.environments import build_rollout_env, training_order
-from grpohub.rollout import dialects
+from grpohub.chat import dialects
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.chat.token_history import TokenHistory
+from grpohub.config.layers import Given
+from grpohub.config.plan import make_plan
 from grpohub.rollout.demonstrations import DemonstrationPolicy
+from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.template_chat import TemplateChat
-from grpohub.rollout.token_history import TokenHistory
-from grpohub.sampling.protocol import Completion
-from grpohub.settings.layers import Given
-from grpohub.settings.plan import make_plan
+from grpohub.types.sampling import Completion
+from grpohub.types.tool_calls import Call, as_message, read_calls
+from grpohub.types.values import replies_of
 from templates import chat_of
 
 TOOLS = Calculator().tool_schemas

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import grpohub as gh
-from grpohub.factories import task_digests
+from grpohub.app import task_digests
 from grpohub.rollout.tasks import Split
 
 

@@ -9,12 +9,12 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import Sample, with_turn
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.sampling import cache_budget
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
-from grpohub.sampling.rows import Row, append_tokens
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.sampling import cache_budget
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.local.sampling.rows import Row, append_tokens
+from grpohub.types.sampling import Request
+from grpohub.types.tokens import Sample, with_turn
 
 STOPS = frozenset(range(0, 300, 9))
 

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from grpohub.policy.device import choose_placement
-from grpohub.policy.policy import Policy
-from grpohub.policy.source import Source
-from grpohub.sampling import cache_budget, prefill, running_rows
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
-from grpohub.sampling.simple import SimpleEngine
+from grpohub.backends.local.sampling import cache_budget, prefill, running_rows
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.local.sampling.simple import SimpleEngine
+from grpohub.model.device import choose_placement
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Request
 
 requests = st.builds(
     Request,
@@ -119,7 +119,7 @@ def test_a_model_without_a_tree_gets_batches_of_equal_length(kind, caplog):
     source = Source(
         kind, lambda: (transformers.AutoModelForCausalLM.from_config(config), tiny.tokenizer())
     )
-    policy = Policy(source, choose_placement("cpu"), frozen=True)
+    policy = TrainableModel(source, choose_placement("cpu"), frozen=True)
     with caplog.at_level("INFO", "grpohub"):
         sampler = LocalSampler(policy, max_rows=4)
     assert isinstance(sampler.engine, SimpleEngine)

@@ -9,10 +9,10 @@ import torch
 
 import counting
 import tiny
-from grpohub.rollout.template_chat import TemplateChat
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Completion, Request
-from grpohub.sampling.rows import Row
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.local.sampling.rows import Row
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.types.sampling import Completion, Request
 
 
 def random_requests(lengths, max_tokens):

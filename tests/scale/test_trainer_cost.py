@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import counting
 import grpohub as gh
 import tiny
-from grpohub.api.tokens import Branch, Sample, with_turn
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.types.sampling import Request
+from grpohub.types.tokens import Branch, Sample, with_turn
 
 
 def random_ids(count, seed):

@@ -17,7 +17,7 @@ import pytest
 import grpohub as gh
 import tiny
 import torchrun
-from grpohub.export import export
+from grpohub.tools.export import export
 from letters import Letters
 
 PROGRAM = os.environ.get("VLLM", str(Path(__file__).parents[2] / ".venv-vllm/bin/vllm"))

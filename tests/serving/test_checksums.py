@@ -5,8 +5,8 @@ import hashlib
 import pytest
 import torch
 
-from grpohub.sampling.vllm.checksum_verifier import ChecksumVerifier
-from grpohub.sampling.vllm.checksums import WeightLayout, expected_checksums
+from grpohub.backends.vllm.checksum_verifier import ChecksumVerifier
+from grpohub.backends.vllm.checksums import WeightLayout, expected_checksums
 
 VOCABULARY = 100
 BLOCK = "model.language_model.layers.0"

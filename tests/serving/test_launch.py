@@ -12,14 +12,14 @@ import pytest
 import torch
 
 import grpohub as gh
-from grpohub.factories.samplers import find_program, server_requirements
-from grpohub.policy.device import Placement
-from grpohub.policy.source import Source
-from grpohub.sampling.vllm.flags import ServerRequirements
-from grpohub.sampling.vllm.gpus import check_devices, parallel_flags
-from grpohub.sampling.vllm.process import LaunchConfig
-from grpohub.sampling.vllm.server_log import first_error
-from grpohub.settings.schema import Settings, Vllm
+from grpohub.backends.samplers import find_program, server_requirements
+from grpohub.backends.vllm.flags import ServerRequirements
+from grpohub.backends.vllm.gpus import check_devices, parallel_flags
+from grpohub.backends.vllm.process import LaunchConfig
+from grpohub.backends.vllm.server_log import first_error
+from grpohub.config.schema import Settings, Vllm
+from grpohub.model.device import Placement
+from grpohub.types.model_source import Source
 from letters import Letters
 
 REQUIREMENTS = ServerRequirements(
@@ -205,7 +205,7 @@ def test_a_hybrid_models_server_starts_again_once_with_the_sequences_that_fit(ll
 
 @pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
 def test_a_server_and_its_workers_end_when_the_trainer_is_killed():
-    from grpohub.sampling.vllm import guard
+    from grpohub.backends.vllm import guard
 
     command = [sys.executable, guard.__file__, program("sleep 99 & echo $$ $! >pids; wait")]
     code = f"import subprocess as s; s.Popen({command!r}, stdin=s.PIPE).wait()"

@@ -173,7 +173,7 @@ def test_an_evaluation_names_the_ignored_layer_of_a_trained_adapter(train, serve
 
 
 def test_replies_wait_for_a_connection_when_open_files_are_few(train, relay, monkeypatch):
-    monkeypatch.setattr("grpohub.sampling.vllm.sampler.max_connections", lambda: 2)
+    monkeypatch.setattr("grpohub.backends.vllm.sampler.max_connections", lambda: 2)
     connections = threading.Semaphore(2)
 
     def refuse_a_third(route, body):

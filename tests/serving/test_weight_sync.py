@@ -10,8 +10,8 @@ import torch
 
 import grpohub as gh
 import tiny
-from grpohub.factories.samplers import frozen_logprobs, start_vllm
-from grpohub.settings.schema import Settings
+from grpohub.backends.samplers import frozen_logprobs, start_vllm
+from grpohub.config.schema import Settings
 
 pytestmark = pytest.mark.vllm
 

@@ -5,9 +5,9 @@ import pytest
 
 import grpohub as gh
 from grpohub.evaluation.intervals import interval
-from grpohub.studies.conditions import Condition
-from grpohub.studies.design import Measure
-from grpohub.studies.reducing import take
+from grpohub.tools.study.conditions import Condition
+from grpohub.tools.study.design import Measure
+from grpohub.tools.study.reducing import take
 
 VALUES = {
     "a": {"x": np.array([1.0, 5.0, 9.0]), "gap": np.array([1.0, math.nan, 1.0])},

@@ -7,7 +7,7 @@ import pytest
 
 import grpohub as gh
 from grpohub.runs.changes import Change, ChangedInput
-from grpohub.studies.inputs import check_same_inputs
+from grpohub.tools.study.inputs import check_same_inputs
 
 
 def finished(name, base="w", tasks="t", code="c", release="r"):

@@ -3,11 +3,11 @@
 import shutil
 from pathlib import Path
 
-from grpohub.settings.mix import make_mix
-from grpohub.settings.plan import gather
-from grpohub.studies.arms import Arms
-from grpohub.studies.design import read_design
-from grpohub.studies.old_defaults import old_defaults, with_defaults
+from grpohub.config.mix import make_mix
+from grpohub.config.plan import gather
+from grpohub.tools.study.arms import Arms
+from grpohub.tools.study.design import read_design
+from grpohub.tools.study.old_defaults import old_defaults, with_defaults
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/dataset-2ffd439"
 STUDY = """

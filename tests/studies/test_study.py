@@ -8,10 +8,10 @@ import pytest
 import corpora
 import letters
 import torchrun
-from grpohub.learning.gradients import GradientAccumulator
-from grpohub.settings.layers import Given
-from grpohub.studies.arms import Arms
-from grpohub.studies.design import read_design
+from grpohub.backends.local.learning.gradients import GradientAccumulator
+from grpohub.config.layers import Given
+from grpohub.tools.study.arms import Arms
+from grpohub.tools.study.design import read_design
 
 RECIPES = Path(__file__).parents[2] / "docs/recipes/studies"
 OUT = Path("runs/study")

@@ -17,22 +17,22 @@ import grpohub as gh
 import tiny
 from grpohub.algorithm import losses
 from grpohub.algorithm.objective import Objective
-from grpohub.api.errors import RunError, UsageError
-from grpohub.api.tokens import Branch, Sample
-from grpohub.factories.backends import build_backend
-from grpohub.factories.tinker import TinkerFactory
-from grpohub.learning.protocol import LossConfig
-from grpohub.learning.tinker.probe import (
+from grpohub.backends.local.build import build_backend
+from grpohub.backends.protocol import LossConfig
+from grpohub.backends.tinker.adapter import Adapter
+from grpohub.backends.tinker.build import TinkerFactory
+from grpohub.backends.tinker.probe import (
     Reduction,
     clips_gradients,
     measure_reduction,
     samples_in_place,
 )
-from grpohub.policy.source import Source
-from grpohub.policy.tinker.adapter import Adapter
-from grpohub.policy.tinker.service import Service
-from grpohub.sampling.protocol import Request
-from grpohub.settings.schema import Settings
+from grpohub.backends.tinker.service import Service
+from grpohub.config.schema import Settings
+from grpohub.errors import RunError, UsageError
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Request
+from grpohub.types.tokens import Branch, Sample
 from letters import Letters
 from tinker_api import skyrl_server
 from tinker_api.environments import Branching, Counter

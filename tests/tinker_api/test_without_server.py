@@ -11,10 +11,10 @@ import grpohub as gh
 import tiny
 from grpohub.algorithm import losses
 from grpohub.algorithm.objective import Objective
-from grpohub.api.errors import UsageError
-from grpohub.api.tokens import Branch, Sample
-from grpohub.learning.protocol import LossConfig
-from grpohub.learning.tinker.loss import weigh_tokens
+from grpohub.backends.protocol import LossConfig
+from grpohub.backends.tinker.loss import weigh_tokens
+from grpohub.errors import UsageError
+from grpohub.types.tokens import Branch, Sample
 from letters import Letters
 
 ENTROPY_LOSS = """

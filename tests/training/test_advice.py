@@ -1,9 +1,9 @@
 import pytest
 
 import grpohub as gh
-from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
-from grpohub.settings.plan import gather, make_plan
+from grpohub.config.plan import gather, make_plan
 from grpohub.training.advice import Advice
+from grpohub.types.trajectory import Trajectory, TrajectoryGroup
 from letters import Letters
 
 HEALTHY = {

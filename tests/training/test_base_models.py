@@ -9,9 +9,9 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.factories.chat_templates import read_template, set_template
-from grpohub.rollout.codec import Codec
-from grpohub.sampling.stop_strings import cut_at_stop
+from grpohub.chat.codec import Codec
+from grpohub.model.chat_templates import read_template, set_template
+from grpohub.types.stop_strings import cut_at_stop
 
 SMALL = {"batch.prompts": 2, "batch.group_size": 4, "sampling.max_tokens": 6, "eval.tasks": 2}
 
@@ -127,7 +127,7 @@ def test_a_reply_loses_its_stop_string_unless_that_closes_a_tag(text, kept):
 
 
 def test_each_environment_of_a_mix_has_its_own_limit_and_stop_strings():
-    from grpohub.settings.mix import split_per_env
+    from grpohub.config.mix import split_per_env
 
     own = {"max_tokens": 3, "stop": ["a"]}
     parts = split_per_env({"sampling": own | {"temperature": 2}})

@@ -11,7 +11,7 @@ import safetensors.torch
 
 import grpohub as gh
 import tiny
-from grpohub.hub import code_digests
+from grpohub.registry import code_digests
 from grpohub.runs import checkpoints
 from grpohub.runs.changes import read_changes
 

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import grpohub as gh
-from grpohub.report.loading import load_families
-from grpohub.report.summary import summarise
+from grpohub.tools.report.loading import load_families
+from grpohub.tools.report.summary import summarise
 from letters import Letters
 
 SMALL = {"batch.prompts": 1, "batch.group_size": 2, "eval.tasks": 1}

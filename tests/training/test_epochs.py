@@ -9,11 +9,11 @@ import pytest
 
 import grpohub as gh
 import letters
-from grpohub.entrypoints.methods import GrpoBuilder, SftBuilder
-from grpohub.factories.environments import build_run_envs
-from grpohub.settings.epochs import steps_for_epochs
-from grpohub.settings.mix import make_mix
-from grpohub.settings.plan import gather, make_plan
+from grpohub.app.methods import GrpoBuilder, SftBuilder
+from grpohub.config.epochs import steps_for_epochs
+from grpohub.config.mix import make_mix
+from grpohub.config.plan import gather, make_plan
+from grpohub.rollout.environments import build_run_envs
 from letters import Letters
 
 SMALL = {"batch.prompts": 8, "batch.group_size": 2, "rollout.max_turns": 1, "eval.every": 0}

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import tiny
-from grpohub.policy.template_preamble import add_preamble, remove_preamble
+from grpohub.model.template_preamble import add_preamble, remove_preamble
 from grpohub.rollout.observations import with_system
 
 QUICK = {"eval.every": 0, "batch.prompts": 1, "batch.group_size": 2}

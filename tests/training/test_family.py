@@ -11,8 +11,8 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.learning.logprob_runner import LogprobRunner
-from grpohub.settings.presets import PRESETS
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.config.presets import PRESETS
 from letters import Letters
 
 QUICK = {"eval.every": 0, "optimizer.warmup": 0}

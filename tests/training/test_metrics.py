@@ -2,7 +2,7 @@ import pytest
 
 import grpohub as gh
 from grpohub.evaluation.metrics import evaluation_metrics, summarise
-from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
+from grpohub.types.trajectory import Trajectory, TrajectoryGroup
 
 
 def group(*rewards):

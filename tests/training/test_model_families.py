@@ -11,9 +11,9 @@ import families
 import grpohub as gh
 import templates
 from calculator import Calculator
-from grpohub.api.tool_calls import as_message, call_id, read_calls
-from grpohub.export import export
-from grpohub.rollout.token_history import TokenHistory
+from grpohub.chat.token_history import TokenHistory
+from grpohub.tools.export import export
+from grpohub.types.tool_calls import as_message, call_id, read_calls
 
 SETTINGS = {
     "batch.prompts": 2,

@@ -12,9 +12,9 @@ import transformers
 import grpohub as gh
 import multimodal
 import tiny
-from grpohub.policy.loading import load_base
-from grpohub.policy.source import Source
-from grpohub.rollout.codec import Codec
+from grpohub.chat.codec import Codec
+from grpohub.model.loading import load_base
+from grpohub.types.model_source import Source
 
 IDS = torch.arange(3, 20)[None]
 QUICK = {"eval.every": 0, "batch.prompts": 1, "batch.group_size": 4, "optimizer.warmup": 0}

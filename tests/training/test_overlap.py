@@ -8,8 +8,8 @@ import pytest
 
 import grpohub as gh
 import tiny
-from grpohub.learning.gradients import GradientAccumulator
-from grpohub.sampling.engine import Engine
+from grpohub.backends.local.learning.gradients import GradientAccumulator
+from grpohub.backends.local.sampling.engine import Engine
 from letters import Letters
 
 OVERLAP = {"sampling.overlap": True, "sampling.max_kl": 9, "eval.every": 0}

@@ -14,13 +14,13 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.factories.backends import build_backend
-from grpohub.policy.device import choose_placement
-from grpohub.policy.policy import Lora, Policy
-from grpohub.policy.source import Source
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
-from grpohub.settings.schema import Settings
+from grpohub.backends.local.build import build_backend
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.config.schema import Settings
+from grpohub.model.device import choose_placement
+from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Request
 from letters import Letters
 
 IDS = torch.arange(3, 20)[None]
@@ -54,7 +54,7 @@ def rounded_to_nf4(folder):
 
 
 def nudged_policy(source, precision="float32"):
-    policy = Policy(source, choose_placement("cpu", precision), LORA)
+    policy = TrainableModel(source, choose_placement("cpu", precision), LORA)
     tiny.nudge(policy, 0.05)
     return policy
 
@@ -165,7 +165,7 @@ def test_a_checkpoint_in_bitsandbytes_4_bits_trains_an_adapter_and_exports(train
     assert cli("export", result.path, "--out=mine").code == 0
     trained = peft.PeftModel.from_pretrained(rounded_to_nf4(llama), result.checkpoint)
     assert logits_error(load("mine"), trained) < 1e-4
-    everything = Policy(Source("packed"), choose_placement("cpu"))
+    everything = TrainableModel(Source("packed"), choose_placement("cpu"))
     assert tiny.relative_error(gradient(everything.model), gradient(rounded_to_nf4(llama))) < 1e-4
     with pytest.raises(gh.UsageError, match="FSDP cannot shard the quantised weights"):
         build_backend(Settings(device="cpu"), Source("packed"), object(), None)
@@ -278,7 +278,9 @@ def test_a_quantisation_that_cannot_train_is_refused(method, settings, message, 
 @pytest.mark.slow
 def test_smollm2_learns_reverse_text_with_a_third_of_its_16_bit_linear_weights():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    policy = Policy(Source(name, quantization="nf4"), choose_placement("cpu"), LORA, placed=False)
+    policy = TrainableModel(
+        Source(name, quantization="nf4"), choose_placement("cpu"), LORA, placed=False
+    )
     layers = policy.model.model.layers.modules()
     bases = [layer.base_layer for layer in layers if hasattr(layer, "base_layer")]
     held = sum(tensor.nbytes for base in bases for tensor in base.state_dict().values())

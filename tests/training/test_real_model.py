@@ -4,7 +4,7 @@ import math
 import pytest
 
 import grpohub as gh
-from grpohub.settings.schema import DEFAULT_MODEL
+from grpohub.config.schema import DEFAULT_MODEL
 
 
 @pytest.mark.slow

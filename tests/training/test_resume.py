@@ -14,8 +14,8 @@ import torch
 
 import grpohub as gh
 import letters
+from grpohub.backends.local.learning.optimizer import Optimizer
 from grpohub.evaluation.evaluator import Evaluator
-from grpohub.learning.optimizer import Optimizer
 from grpohub.runs.folder import locked
 from letters import Letters
 

@@ -6,9 +6,9 @@ import pytest
 
 import grpohub as gh
 import tiny
-from grpohub.sampling.engine import Engine
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.protocol import Request
+from grpohub.backends.local.sampling.engine import Engine
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.types.sampling import Request
 from letters import Letters
 
 NO_EVAL = {"eval.every": 0}

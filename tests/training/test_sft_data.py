@@ -9,8 +9,8 @@ import pytest
 
 import grpohub as gh
 import tiny
-from grpohub.factories.conversations import read_conversations
-from grpohub.rollout.template_chat import TemplateChat
+from grpohub.app.conversations import read_conversations
+from grpohub.chat.template_chat import TemplateChat
 from letters import Letters
 from templates import chat_of
 

@@ -5,7 +5,7 @@ import pytest
 
 import grpohub as gh
 import letters
-from grpohub.entrypoints import tracking
+from grpohub.app import tracking
 from letters import Letters
 
 

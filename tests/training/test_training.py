@@ -12,9 +12,9 @@ import transformers
 import countup
 import grpohub as gh
 import tiny
-from grpohub.policy.snapshot import Snapshot
-from grpohub.sampling.local import LocalSampler
-from grpohub.sampling.sequence_cache import SequenceCache
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.local.sampling.sequence_cache import SequenceCache
+from grpohub.model.snapshot import Snapshot
 from letters import Letters
 
 FIXED_KEYS = {

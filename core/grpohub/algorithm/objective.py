@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from grpohub.algorithm.diagnostics import k3
-from grpohub.api.errors import RunError, describe
 from grpohub.api.parts import LossBatch
+from grpohub.errors import RunError, describe
 
 Loss = Callable[[LossBatch], Any]
 LossFunction = TypeVar("LossFunction", bound=Callable[..., Any])

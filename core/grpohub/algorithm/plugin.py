@@ -1,6 +1,6 @@
 """Registers the built-in algorithm parts, through the hooks that any plugin uses."""
 
-from grpohub.hub.hookspecs import hookimpl
+from grpohub.registry.hookspecs import hookimpl
 
 
 @hookimpl

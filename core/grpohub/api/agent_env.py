@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from grpohub.api.env import Env, EnvConfig, answer_as_text
-from grpohub.api.values import Message, Observation
+from grpohub.types.values import Message, Observation
 
 MODEL_NAME = "policy"
 

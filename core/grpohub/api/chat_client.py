@@ -11,11 +11,11 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote_plus, urlsplit
 
 from grpohub.api import chat_failures
-from grpohub.api.call_context import pause_timeout
-from grpohub.api.errors import RunError, UsageError
-from grpohub.api.open_files import max_connections
-from grpohub.api.redaction import HIDDEN, MIN_LENGTH, redact, remember_secrets
-from grpohub.api.values import Message
+from grpohub.errors import RunError, UsageError
+from grpohub.isolation.call_context import pause_timeout
+from grpohub.isolation.open_files import max_connections
+from grpohub.secrets.redaction import HIDDEN, MIN_LENGTH, redact, remember_secrets
+from grpohub.types.values import Message
 
 log = logging.getLogger(__name__)
 

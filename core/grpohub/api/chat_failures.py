@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from grpohub.api.values import Message
+from grpohub.types.values import Message
 
 Cause = Literal["messages", "transient", "setup"]
 """What is to blame: the text of the messages, a fault that may pass, or the user's settings."""

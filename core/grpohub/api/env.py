@@ -11,7 +11,7 @@ import pydantic
 
 from grpohub.api.parts import Reward
 from grpohub.api.spaces import AnyText, TextOrMessages
-from grpohub.api.values import Attachment, Observation, Stop, Task
+from grpohub.types.values import Attachment, Observation, Stop, Task
 
 _loaded: list[tuple[type, pydantic.BaseModel, Any]] = []
 _loading = threading.RLock()

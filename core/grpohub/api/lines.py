@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import pydantic
 
-from grpohub.api.errors import UsageError
+from grpohub.errors import UsageError
 
 MAX_LINE_CHARS = 10_000_000
 

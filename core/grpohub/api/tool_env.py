@@ -11,13 +11,13 @@ import pydantic_core
 
 from grpohub.api import python_tool
 from grpohub.api.agent_env import AgentEnv
-from grpohub.api.call_context import current_call
 from grpohub.api.env import Env, EnvConfig
-from grpohub.api.errors import UsageError, did_you_mean
-from grpohub.api.python_session import MAX_HOST_CALLS, PythonSession
-from grpohub.api.tool_calls import Call, call_id, read_calls, write_call
 from grpohub.api.tool_schemas import Tool, ToolError, tools_of
-from grpohub.api.values import Message, Observation
+from grpohub.errors import UsageError, did_you_mean
+from grpohub.isolation.call_context import current_call
+from grpohub.isolation.python_session import MAX_HOST_CALLS, PythonSession
+from grpohub.types.tool_calls import Call, call_id, read_calls, write_call
+from grpohub.types.values import Message, Observation
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
 """The methods that environments inherit from these return at once."""

@@ -10,9 +10,9 @@ from typing import Any
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
-from grpohub.api.errors import UsageError, blame
 from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model, values_of
+from grpohub.errors import UsageError, blame
 
 
 class ToolError(Exception):

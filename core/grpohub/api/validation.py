@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from grpohub.api.errors import UsageError, did_you_mean
-from grpohub.api.redaction import is_secret, remember_secrets
+from grpohub.errors import UsageError, did_you_mean
+from grpohub.secrets.redaction import is_secret, remember_secrets
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 Hint = Callable[[str], str | None]

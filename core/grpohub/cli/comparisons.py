@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
+from grpohub.app.progress import number
 from grpohub.cli import terminal
-from grpohub.entrypoints.progress import number
+from grpohub.config.mix import Mix
 from grpohub.evaluation.comparison import Comparison
 from grpohub.evaluation.differences import MIN_CHANGED_TASKS, Difference, TaskPair
-from grpohub.settings.mix import Mix
 
 SHOWN_TASKS = 5
 """How many of the largest gains are shown, and how many of the largest losses."""

@@ -8,25 +8,25 @@ from typing import Any
 import pydantic
 
 from grpohub.api.env import Env, EnvConfig
-from grpohub.api.errors import UsageError, did_you_mean
 from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
-from grpohub.api.values import Task
+from grpohub.chat.dialects import Schemas
+from grpohub.chat.tool_descriptions import signature
 from grpohub.cli import terminal
 from grpohub.cli.results import transcript
-from grpohub.factories.environments import build_rollout_env, closing, provenance
-from grpohub.hub.files import split_reference
-from grpohub.hub.hookspecs import NOUNS
-from grpohub.hub.parts import ADVANTAGE_INPUTS
-from grpohub.hub.registry import registry
-from grpohub.hub.scope import KIND_OF_MARK, Scope
-from grpohub.rollout.dialects import Schemas
+from grpohub.config.layers import Given
+from grpohub.config.mix import make_one
+from grpohub.config.plan import Plan
+from grpohub.errors import UsageError, did_you_mean
+from grpohub.registry.files import split_reference
+from grpohub.registry.hookspecs import NOUNS
+from grpohub.registry.parts import ADVANTAGE_INPUTS
+from grpohub.registry.registry import registry
+from grpohub.registry.scope import KIND_OF_MARK, Scope
+from grpohub.rollout.environments import build_rollout_env, closing, provenance
 from grpohub.rollout.episode import reset_only
 from grpohub.rollout.tasks import BadTasks, SeededTask, Split
-from grpohub.rollout.tool_descriptions import signature
-from grpohub.settings.layers import Given
-from grpohub.settings.mix import make_one
-from grpohub.settings.plan import Plan
+from grpohub.types.values import Task
 
 
 def other_kinds(name: str) -> list[str]:

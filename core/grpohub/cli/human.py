@@ -8,21 +8,21 @@ import sys
 import time
 from concurrent.futures import Future
 
-from grpohub.api.errors import RunError, UsageError
-from grpohub.api.tool_calls import write_call
-from grpohub.api.values import Message, Stop
+from grpohub.chat.dialects import Schemas
+from grpohub.chat.replies import Reply
 from grpohub.cli import results, terminal
 from grpohub.cli.describing import tool_rows
+from grpohub.config.plan import Plan
+from grpohub.errors import RunError, UsageError
 from grpohub.evaluation.metrics import summarise
-from grpohub.factories.environments import build_rollout_env, closing, training_order
-from grpohub.rollout.dialects import Schemas
+from grpohub.rollout.environments import build_rollout_env, closing, training_order
 from grpohub.rollout.episode import Rollout
 from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.replies import Reply
 from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.rollout.turn import RolloutPolicy, Turn
-from grpohub.sampling.protocol import Result
-from grpohub.settings.plan import Plan
+from grpohub.types.sampling import Result
+from grpohub.types.tool_calls import write_call
+from grpohub.types.values import Message, Stop
 
 SEARCH_SECONDS = 10
 

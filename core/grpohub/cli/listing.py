@@ -3,10 +3,10 @@
 from dataclasses import asdict
 from typing import Any
 
-from grpohub.api.errors import UsageError
 from grpohub.cli import terminal
-from grpohub.hub.hookspecs import NOUNS
-from grpohub.hub.registry import Entry, registry
+from grpohub.errors import UsageError
+from grpohub.registry.hookspecs import NOUNS
+from grpohub.registry.registry import Entry, registry
 
 Catalogue = dict[str, list[dict[str, Any]]]
 
@@ -29,7 +29,7 @@ def _row(entry: Entry, check: bool) -> dict[str, Any]:
         if check and entry.name.endswith(":"):
             entry.load()
         elif check:
-            from grpohub.hub.scope import Scope
+            from grpohub.registry.scope import Scope
 
             Scope().env(full_name) if entry.kind == "envs" else Scope().find(entry.kind, full_name)
     except UsageError as failure:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import typer
 
-from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
 from grpohub.cli.commands import evaluating, exporting, parts, planning, reporting, training
 from grpohub.cli.leaked_processes import end_children_at_exit
 from grpohub.cli.leaked_threads import limit_wait_at_exit
 from grpohub.cli.repeated_options import CheckedCommand
+from grpohub.errors import RunError, UsageError
 
 app = typer.Typer(
     help="Train language models with GRPO on any installed environment.",

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from grpohub.cli import terminal
-from grpohub.planning.advice import Advice, advice_lines
-from grpohub.planning.estimate import PARTS, Estimate, Parts
-from grpohub.planning.hardware import GB
-from grpohub.planning.planner import Planner
-from grpohub.planning.refusal import why_refused
+from grpohub.memory.advice import Advice, advice_lines
+from grpohub.memory.estimate import PARTS, Estimate, Parts
+from grpohub.memory.hardware import GB
+from grpohub.memory.planner import Planner
+from grpohub.memory.refusal import why_refused
 
 _LABELS = {
     "sampler_copy": "sampler's copy",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from grpohub.settings.layers import Given
+    from grpohub.config.layers import Given
 
 EnvName = Annotated[
     str | None,
@@ -55,7 +55,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else
 def read_given(
     config: Path | None, rewards: list[str] | None, sets: list[str] | None, **flags: Any
 ) -> "Given":
-    from grpohub.settings.layers import read_flags
-    from grpohub.settings.plan import gather
+    from grpohub.config.layers import read_flags
+    from grpohub.config.plan import gather
 
     return gather(config, rewards or (), *read_flags(sets or ()), **flags)

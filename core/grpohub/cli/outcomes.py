@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from grpohub.cli import terminal
-from grpohub.studies.folder import REPORT
-from grpohub.studies.outcome import COLUMNS, Outcome
+from grpohub.tools.study.folder import REPORT
+from grpohub.tools.study.outcome import COLUMNS, Outcome
 
 
 def show(outcome: Outcome, out: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from typer.core import TyperCommand
 
-from grpohub.api.errors import UsageError
+from grpohub.errors import UsageError
 
 _COMPARE = "grpohub compare ENV --model A --model B"
 ADVICE = {

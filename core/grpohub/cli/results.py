@@ -9,16 +9,16 @@ from typing import Any
 import rich.progress
 import tomli_w
 
-from grpohub.api.tool_calls import as_text
-from grpohub.api.values import Episode, Message, assistant_indices, prompt_length
+from grpohub.app.progress import PlainProgress, Progress, number, with_error
+from grpohub.app.result import Result, describe_best
 from grpohub.cli import terminal
-from grpohub.entrypoints.progress import PlainProgress, Progress, number, with_error
-from grpohub.entrypoints.result import Result, describe_best
+from grpohub.config.layers import flatten
+from grpohub.config.mix import Mix
+from grpohub.config.plan import Plan
 from grpohub.evaluation.metrics import Evaluation
-from grpohub.hub.files import label_of
-from grpohub.settings.layers import flatten
-from grpohub.settings.mix import Mix
-from grpohub.settings.plan import Plan
+from grpohub.registry.files import label_of
+from grpohub.types.tool_calls import as_text
+from grpohub.types.values import Episode, Message, assistant_indices, prompt_length
 
 SHOWN_CHARACTERS = 600
 SHOWN_MESSAGES = 12

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from grpohub.api.escapes import escape_controls, unstyle_library_logs
-from grpohub.api.redaction import redact, redact_data, redact_message
+from grpohub.app.escapes import escape_controls, unstyle_library_logs
+from grpohub.secrets.redaction import redact, redact_data, redact_message
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(markup=False, highlight=False, emoji=False, stderr=True)

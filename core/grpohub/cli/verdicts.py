@@ -5,11 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from grpohub.api.errors import RunError, UsageError
-from grpohub.checking.findings import Learnability, Verdict
+from grpohub.app.progress import number
 from grpohub.cli import terminal
-from grpohub.entrypoints.progress import number
+from grpohub.errors import RunError, UsageError
 from grpohub.runs.disk import write_whole
+from grpohub.tools.check.findings import Learnability, Verdict
 
 
 def check_out(out: Path, model: str | None) -> None:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpohub.api.chat_client import KEY_VARIABLE, same_server
-from grpohub.api.errors import UsageError
+from grpohub.config.mix import Mix
+from grpohub.errors import UsageError
 from grpohub.evaluation.differences import Difference, TaskPair, pair_tasks, paired_difference
 from grpohub.evaluation.evaluator import (
     Model,
@@ -23,11 +24,10 @@ from grpohub.evaluation.evaluator import (
 from grpohub.evaluation.metrics import Evaluation, as_json
 from grpohub.evaluation.run_settings import warn_of_other_settings
 from grpohub.evaluation.saving import empty_folder, save_summary
-from grpohub.factories.environments import closing
-from grpohub.factories.trained_chat import with_shared_prompts
+from grpohub.rollout.environments import closing
 from grpohub.rollout.tasks import SeededTask
 from grpohub.runs.folder import Groups
-from grpohub.settings.mix import Mix
+from grpohub.runs.trained_chat import with_shared_prompts
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from typing import Literal
 
 import numpy as np
 
-from grpohub.api.values import Episode
 from grpohub.evaluation.intervals import stratified_interval
 from grpohub.runs.folder import Groups
+from grpohub.types.values import Episode
 
 MIN_CHANGED_TASKS = 6
 """Between equal models, five changed tasks all go one way 1 time in 16, which is over 5%.

@@ -9,30 +9,30 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpohub.api.chat_client import KEY_VARIABLE, ChatClient
-from grpohub.api.errors import UsageError
-from grpohub.api.values import Episode
+from grpohub.backends.samplers import check_sampler_settings, frozen_logprobs, start_sampler
+from grpohub.backends.tinker.settings import backend_settings
+from grpohub.config.mix import Mix
+from grpohub.config.plan import Plan
+from grpohub.config.saving import to_toml
+from grpohub.config.schema import Settings
+from grpohub.errors import UsageError
 from grpohub.evaluation.metrics import Evaluation, blend, summarise
 from grpohub.evaluation.run_settings import warn_of_other_settings
 from grpohub.evaluation.saving import empty_folder, save_evaluation
-from grpohub.factories.environments import build_rollout_env, closing, eval_tasks
-from grpohub.factories.policies import PolicyFactory
-from grpohub.factories.samplers import check_sampler_settings, frozen_logprobs, start_sampler
-from grpohub.factories.sources import find_source
-from grpohub.factories.tinker_settings import backend_settings
-from grpohub.factories.trained_chat import as_trained
-from grpohub.policy.source import Source
-from grpohub.rollout import watchdog
+from grpohub.isolation import watchdog
+from grpohub.model.sources import find_source
 from grpohub.rollout.endpoint_policy import EndpointPolicy
+from grpohub.rollout.environments import build_rollout_env, closing, eval_tasks
 from grpohub.rollout.forfeits import cap_forfeits
 from grpohub.rollout.groups import GroupRequest, RolloutEnv, run_groups_with_retry
+from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.runs.folder import Groups, RunFolder
-from grpohub.settings.mix import Mix
-from grpohub.settings.plan import Plan
-from grpohub.settings.saving import to_toml
-from grpohub.settings.schema import Settings
+from grpohub.runs.trained_chat import as_trained
+from grpohub.types.model_source import Source
+from grpohub.types.values import Episode
 
 log = logging.getLogger(__name__)
 
@@ -124,7 +124,7 @@ def check_model(mix: Mix, model: Model) -> None:
     if model.url is not None:
         ChatClient(model.url, model.name, key_variable=model.key_variable).close()
     elif model.source is not None and model.source.factory is None:
-        from grpohub.policy.loading import load_config
+        from grpohub.model.loading import load_config
 
         load_config(model.source.base)
 
@@ -204,8 +204,8 @@ def frozen_policies(
     run_wide = env_settings[0].model_copy(update=backend_settings(env_settings[0], source))
     check_sampler_settings(run_wide, source)
 
-    from grpohub.factories.models import policy_loader
-    from grpohub.factories.tinker import TinkerFactory
+    from grpohub.backends.local.models import policy_loader
+    from grpohub.backends.tinker.build import TinkerFactory
 
     if run_wide.backend == "tinker":
         factory = TinkerFactory(run_wide, source, stack).for_evaluation(env_settings)

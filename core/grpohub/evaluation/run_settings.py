@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from grpohub.api.errors import UsageError
+from grpohub.config.layers import Layer, flatten, merge
+from grpohub.config.mix import Mix
+from grpohub.config.objects import object_keys
+from grpohub.config.plan import Plan
+from grpohub.config.saving import to_toml
+from grpohub.errors import UsageError
 from grpohub.runs import checkpoints
-from grpohub.settings.layers import Layer, flatten, merge
-from grpohub.settings.migrations import read_settings
-from grpohub.settings.mix import Mix
-from grpohub.settings.objects import object_keys
-from grpohub.settings.plan import Plan
-from grpohub.settings.saving import to_toml
+from grpohub.runs.migrations import read_settings
 
 log = logging.getLogger(__name__)
 

@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from grpohub.api.errors import RunError, UsageError
-from grpohub.api.redaction import redact_data
+from grpohub.errors import RunError, UsageError
 from grpohub.evaluation.metrics import Evaluation, as_json
 from grpohub.runs import disk
 from grpohub.runs.folder import Groups, RunFolder, locked
+from grpohub.secrets.redaction import redact_data
 
 EPISODES = "episodes.jsonl"
 SUMMARY = "summary.json"

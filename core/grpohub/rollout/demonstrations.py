@@ -10,18 +10,18 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 import pydantic_core
 
-from grpohub.api.errors import UsageError
-from grpohub.api.tokens import Branch
-from grpohub.api.tool_calls import as_text, read_arguments, through_first_call
-from grpohub.api.values import Message, Stop
-from grpohub.rollout.chat import Chat
+from grpohub.chat.protocol import Chat
+from grpohub.chat.replies import Reply, typed_reply
+from grpohub.chat.token_history import TokenHistory
+from grpohub.chat.tool_descriptions import describe_tools
+from grpohub.errors import UsageError
 from grpohub.rollout.observations import with_system
 from grpohub.rollout.policies import SolvePolicy, TokenPolicy
-from grpohub.rollout.replies import Reply, typed_reply
-from grpohub.rollout.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
-from grpohub.rollout.token_history import TokenHistory
-from grpohub.rollout.tool_descriptions import describe_tools
 from grpohub.rollout.turn import Turn
+from grpohub.types.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
+from grpohub.types.tokens import Branch
+from grpohub.types.tool_calls import as_text, read_arguments, through_first_call
+from grpohub.types.values import Message, Stop
 
 
 class DemonstrationPolicy(TokenPolicy):

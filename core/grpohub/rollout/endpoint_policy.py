@@ -8,13 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from grpohub.api.chat_client import KEY_VARIABLE, ChatClient
-from grpohub.api.errors import RunError, UsageError
-from grpohub.api.tool_calls import write_call
-from grpohub.api.values import Message, Stop
-from grpohub.rollout.replies import NoReply, Reply, typed_reply
-from grpohub.rollout.thinking import THINK_TAGS, ThinkingFormat, thinking_format_in
+from grpohub.chat.replies import NoReply, Reply, typed_reply
+from grpohub.chat.thinking import THINK_TAGS, ThinkingFormat, thinking_format_in
+from grpohub.errors import RunError, UsageError
 from grpohub.rollout.turn import RolloutPolicy, Turn
-from grpohub.sampling.stop_strings import cut_at_stop, is_closing_tag
+from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
+from grpohub.types.tool_calls import write_call
+from grpohub.types.values import Message, Stop
 
 MAX_REQUESTS = 16
 RETRIES = 4

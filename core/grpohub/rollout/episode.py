@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpohub.api.env import Env
-from grpohub.api.errors import describe
 from grpohub.api.tool_env import may_block
-from grpohub.api.values import Attachment, Episode, Message, Stop
-from grpohub.rollout.call_limit import PluginInfo
-from grpohub.rollout.calls import (
+from grpohub.chat.replies import NoReply, Reply, prefill_of
+from grpohub.chat.token_history import TokenHistory
+from grpohub.errors import describe
+from grpohub.isolation.call_limit import PluginInfo
+from grpohub.isolation.calls import (
     CLOSING_SECONDS,
     Caller,
     Fault,
@@ -31,13 +32,12 @@ from grpohub.rollout.observations import (
     unpack,
     with_system,
 )
-from grpohub.rollout.replies import NoReply, Reply, prefill_of
-from grpohub.rollout.seeds import derive
 from grpohub.rollout.tasks import SeededTask
-from grpohub.rollout.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
-from grpohub.rollout.token_history import TokenHistory
-from grpohub.rollout.trajectory import Trajectory
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.seeds import derive
+from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
+from grpohub.types.trajectory import Trajectory
+from grpohub.types.values import Attachment, Episode, Message, Stop
 
 
 async def run_episode(

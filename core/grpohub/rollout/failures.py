@@ -9,9 +9,9 @@ from http import HTTPStatus
 
 from grpohub.api.agent_env import Endpoint
 from grpohub.api.chat_client import ChatClient
-from grpohub.api.errors import RunError, UsageError
-from grpohub.api.time_limit import CpuTimeoutError
-from grpohub.rollout.calls import Fault
+from grpohub.errors import RunError, UsageError
+from grpohub.isolation.calls import Fault
+from grpohub.isolation.time_limit import CpuTimeoutError
 
 
 class Owner(Enum):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from grpohub.api.values import Episode
 from grpohub.rollout.failures import Owner
-from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
+from grpohub.types.trajectory import Trajectory, TrajectoryGroup
+from grpohub.types.values import Episode
 
 
 def cap_forfeits(groups: Sequence[TrajectoryGroup]) -> list[TrajectoryGroup]:

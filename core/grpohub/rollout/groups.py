@@ -9,17 +9,17 @@ from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
-from grpohub.api.errors import UsageError
-from grpohub.rollout.agents.rollout import AgentRollout
-from grpohub.rollout.calls import CLOSING_SECONDS, event_loop, submit
+from grpohub.errors import UsageError
+from grpohub.isolation.calls import CLOSING_SECONDS, event_loop, submit
+from grpohub.rollout.agent_rollout import AgentRollout
 from grpohub.rollout.episode import EpisodeConfig, Rollout, run_episode
 from grpohub.rollout.failures import Owner
 from grpohub.rollout.forfeits import cap_forfeits
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.scoring import Scorer
 from grpohub.rollout.tasks import SeededTask
-from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.types.trajectory import Trajectory, TrajectoryGroup
 
 AGENT_PATIENCE_SECONDS = 0.1
 

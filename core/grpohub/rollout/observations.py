@@ -6,8 +6,8 @@ import reprlib
 from typing import Any
 
 from grpohub.api.spaces import TextOrMessages
-from grpohub.api.values import Message
-from grpohub.rollout.calls import Fault
+from grpohub.isolation.calls import Fault
+from grpohub.types.values import Message
 
 
 def checked_solution(reply: Any) -> str | None:

@@ -5,15 +5,15 @@ import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 
-from grpohub.api.errors import UsageError
-from grpohub.api.values import Stop
-from grpohub.rollout.calls import Fault
-from grpohub.rollout.chat import Chat
-from grpohub.rollout.replies import Reply
-from grpohub.rollout.text_limits import cannot_fit, prompt_characters
-from grpohub.rollout.token_history import TokenHistory
+from grpohub.chat.protocol import Chat
+from grpohub.chat.replies import Reply
+from grpohub.chat.token_history import TokenHistory
+from grpohub.errors import UsageError
+from grpohub.isolation.calls import Fault
 from grpohub.rollout.turn import RolloutPolicy, Turn
-from grpohub.sampling.protocol import Completion, Request, Result, Sampler
+from grpohub.types.sampling import Completion, Request, Result, Sampler
+from grpohub.types.text_limits import cannot_fit, prompt_characters
+from grpohub.types.values import Stop
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
-from grpohub.api.errors import RunError
+from grpohub.errors import RunError
 from grpohub.rollout.groups import GroupRequest, RolloutEnv, RunningGroups, run_groups, stop_groups
 from grpohub.rollout.stopwatch import Stopwatch
 from grpohub.rollout.tasks import SeededTask, TaskSampler
-from grpohub.rollout.trajectory import TrajectoryGroup
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.types.trajectory import TrajectoryGroup
 
 MAX_LOST_GROUPS = 8
 """Fewer unscored groups in a row may be the fault of their tasks, and need not be an outage."""

@@ -10,11 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from grpohub.api.errors import UsageError, blame
-from grpohub.api.isolation import Workers
-from grpohub.api.values import Episode
-from grpohub.rollout.call_limit import PluginInfo
-from grpohub.rollout.calls import Caller, Fault, FaultLog, reward_value
+from grpohub.errors import UsageError, blame
+from grpohub.isolation.call_limit import PluginInfo
+from grpohub.isolation.calls import Caller, Fault, FaultLog, reward_value
+from grpohub.isolation.workers import Workers
 from grpohub.rollout.failures import (
     Owner,
     is_worth_a_retry,
@@ -23,7 +22,8 @@ from grpohub.rollout.failures import (
     unconfirmed,
 )
 from grpohub.rollout.stopwatch import Stopwatch
-from grpohub.rollout.trajectory import Trajectory
+from grpohub.types.trajectory import Trajectory
+from grpohub.types.values import Episode
 
 RETRY_SECONDS = 1.0
 """The pause before a reward that could not reach a service is called once more."""

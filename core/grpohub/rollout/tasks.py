@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from grpohub.api.env import Env
-from grpohub.api.errors import UsageError, blame
-from grpohub.api.values import Task
-from grpohub.rollout.seeds import derive
-from grpohub.rollout.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
+from grpohub.errors import UsageError, blame
+from grpohub.types.seeds import derive
+from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
+from grpohub.types.values import Task
 
 log = logging.getLogger(__name__)
 

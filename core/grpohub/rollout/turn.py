@@ -5,11 +5,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from grpohub.api.tool_calls import as_message
-from grpohub.api.values import Message, Stop
-from grpohub.rollout.replies import Reply, typed_reply
-from grpohub.rollout.token_history import TokenHistory
-from grpohub.sampling.protocol import Result
+from grpohub.chat.replies import Reply, typed_reply
+from grpohub.chat.token_history import TokenHistory
+from grpohub.types.sampling import Result
+from grpohub.types.tool_calls import as_message
+from grpohub.types.values import Message, Stop
 
 if TYPE_CHECKING:
     from grpohub.rollout.episode import Rollout

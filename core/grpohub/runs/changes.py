@@ -6,7 +6,7 @@ from typing import Any
 
 import pydantic
 
-from grpohub.api.errors import UsageError
+from grpohub.errors import UsageError
 from grpohub.runs.reading import read_about, read_rows
 
 CHANGES = "changes.jsonl"

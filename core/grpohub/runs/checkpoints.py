@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import pydantic
 
-from grpohub.api.errors import RunError, UsageError, describe
+from grpohub.errors import RunError, UsageError, describe
 from grpohub.runs import disk
 from grpohub.runs.checksums import Checksum, checksums_of, folder_damage
 from grpohub.runs.inputs import Inputs, WeightsRecord

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from grpohub.api.errors import RunError, UsageError
+from grpohub.errors import RunError, UsageError
 
 PARTIAL = ".*.partial"
 """Matches files being written or removed. Readers ignore them, and resuming deletes them."""

@@ -18,13 +18,13 @@ from typing import Any
 
 import filelock
 
-from grpohub.api.errors import UsageError
-from grpohub.api.redaction import redact_data
-from grpohub.api.values import Attachment, Episode, prompt_length
+from grpohub.errors import UsageError
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import CHANGES, Change
 from grpohub.runs.inputs import StartInputs
 from grpohub.runs.reading import EARLY_STOP, EVAL, FORMAT, EarlyStop, episode_files, read_metrics
+from grpohub.secrets.redaction import redact_data
+from grpohub.types.values import Attachment, Episode, prompt_length
 
 DIFFICULTY = "difficulty.jsonl"
 NO_CHECKPOINT_YET = ".no-checkpoint-yet"

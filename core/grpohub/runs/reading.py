@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import pydantic
 
-from grpohub.api.errors import UsageError
+from grpohub.errors import UsageError
 
 FORMAT = 1
 EVAL = "eval"

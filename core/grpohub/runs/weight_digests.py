@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import xxhash
 
-from grpohub.api.errors import UsageError, describe
+from grpohub.errors import UsageError, describe
 
 BLOCK_BYTES = 4096
 BLOCKS_PER_TENSOR = 3

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from grpohub.config.plan import Plan
 from grpohub.evaluation.metrics import Metrics
-from grpohub.rollout.trajectory import TrajectoryGroup
-from grpohub.settings.plan import Plan
+from grpohub.types.trajectory import TrajectoryGroup
 
 log = logging.getLogger(__name__)
 

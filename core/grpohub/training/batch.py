@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from grpohub.api.errors import RunError, describe
-from grpohub.api.tokens import Sample
-from grpohub.api.values import Episode
-from grpohub.hub.parts import Advantage
-from grpohub.learning.protocol import Groups
-from grpohub.rollout.trajectory import Trajectory, TrajectoryGroup
-from grpohub.settings import schema
+from grpohub.backends.protocol import Groups
+from grpohub.config import schema
+from grpohub.errors import RunError, describe
+from grpohub.registry.parts import Advantage
+from grpohub.types.tokens import Sample
+from grpohub.types.trajectory import Trajectory, TrajectoryGroup
+from grpohub.types.values import Episode
 
 Value = float | list[float]
 """An episode's advantage, or one for each of its turns."""

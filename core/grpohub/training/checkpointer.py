@@ -5,7 +5,9 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from grpohub.api.errors import RunError
+from grpohub.backends.protocol import TrainingBackend
+from grpohub.config import schema
+from grpohub.errors import RunError
 from grpohub.evaluation.metrics import (
     Evaluation,
     Metrics,
@@ -14,7 +16,6 @@ from grpohub.evaluation.metrics import (
     is_constant,
     is_mostly_unscored,
 )
-from grpohub.learning.protocol import TrainingBackend
 from grpohub.rollout.tasks import TaskSampler
 from grpohub.runs import checkpoints
 from grpohub.runs.changes import Change, unsaved_settings
@@ -22,7 +23,6 @@ from grpohub.runs.checkpoints import Best
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
 from grpohub.runs.reading import read_metrics
-from grpohub.settings import schema
 from grpohub.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)

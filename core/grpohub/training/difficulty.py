@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pydantic
 
-from grpohub.api.errors import RunError, UsageError
 from grpohub.api.lines import read_jsonl
-from grpohub.factories.environments import RunEnv
-from grpohub.rollout import watchdog
+from grpohub.errors import RunError, UsageError
+from grpohub.isolation import watchdog
+from grpohub.rollout.environments import RunEnv
 from grpohub.rollout.groups import GroupRequest, run_groups_with_retry
 from grpohub.rollout.scheduler import MAX_LOST_GROUPS
 from grpohub.rollout.tasks import LONGEST_EPOCH, SeededTask, Shuffle, Split, TaskOrder
-from grpohub.rollout.trajectory import TrajectoryGroup
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.types.trajectory import TrajectoryGroup
 
 log = logging.getLogger(__name__)
 

@@ -5,11 +5,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from grpohub.backends.protocol import Groups, LossConfig, TrainingBackend
+from grpohub.config import schema
 from grpohub.evaluation.metrics import Metrics, by_env, means, rollout_metrics
-from grpohub.learning.protocol import Groups, LossConfig, TrainingBackend
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.runs.folder import RunFolder
-from grpohub.settings import schema
 from grpohub.training.batch import Advantages, TrainingGroup, minibatches, with_field
 from grpohub.training.health import HealthChecks
 from grpohub.training.loop import Step

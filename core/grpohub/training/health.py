@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from grpohub.api.errors import RunError
-from grpohub.api.values import Episode
+from grpohub.config import schema
+from grpohub.errors import RunError
 from grpohub.evaluation.metrics import Metrics
-from grpohub.settings import schema
 from grpohub.training.advice import Advice
 from grpohub.training.batch import TrainingGroup
+from grpohub.types.values import Episode
 
 MAX_BAD_STEPS = 3
 """This many steps in a row stop a run."""

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from grpohub.learning.distributed import STOP_SIGNALS
+from grpohub.backends.distributed import STOP_SIGNALS
 from grpohub.training.lost_terminal import discard_lost_output, outliving_terminal
 
 _replaced_handlers: dict[signal.Signals, Any] = {}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from grpohub.evaluation.metrics import Evaluation, Metrics, evaluation_metrics
-from grpohub.rollout import watchdog
+from grpohub.isolation import watchdog
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
 from grpohub.training.checkpointer import Checkpointer

@@ -5,17 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from grpohub.api.errors import RunError
 from grpohub.api.parts import LossBatch
-from grpohub.api.tokens import Branch, Sample
-from grpohub.learning.protocol import LossConfig, TrainingBackend
-from grpohub.rollout.chat import Chat
+from grpohub.backends.protocol import LossConfig, TrainingBackend
+from grpohub.chat.protocol import Chat
+from grpohub.errors import RunError
 from grpohub.rollout.demonstrations import Conversations
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.rollout.tasks import Shuffle
 from grpohub.runs.folder import RunFolder
 from grpohub.training.loop import Step
 from grpohub.training.weight_sync import WeightSync
+from grpohub.types.tokens import Branch, Sample
 
 
 class Examples(Protocol):

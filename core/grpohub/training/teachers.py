@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from grpohub.api.tokens import Sample
+from grpohub.backends.protocol import Groups, Logprobs
 from grpohub.evaluation.metrics import Metrics, by_env
-from grpohub.learning.protocol import Groups, Logprobs
 from grpohub.training.batch import TrainingGroup
+from grpohub.types.tokens import Sample
 
 
 class Teacher(NamedTuple):

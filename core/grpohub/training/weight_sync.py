@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from grpohub.api.errors import RunError
-from grpohub.learning.protocol import TrainingBackend
-from grpohub.sampling.protocol import Sampler
+from grpohub.backends.protocol import TrainingBackend
+from grpohub.errors import RunError
+from grpohub.types.sampling import Sampler
 
 if TYPE_CHECKING:
-    from grpohub.policy.policy import Weights
+    from grpohub.model.trainable import Weights
 
 
 class WeightSync:

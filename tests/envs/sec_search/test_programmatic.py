@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 import grpohub as gh
-from grpohub.settings.schema import DEFAULT_MODEL
+from grpohub.config.schema import DEFAULT_MODEL
 
 BENCHMARK = Path(__file__).parents[3] / "benchmarks/programmatic.py"
 

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from grpohub.api.errors import RunError, UsageError
 from grpohub.cli import terminal
 from grpohub.cli.options import Config, Envs, Json, Model, Rewards, Seed, Sets, read_given
+from grpohub.errors import RunError, UsageError
 
 Out = Annotated[
     Path | None,
@@ -36,9 +36,9 @@ def evaluate(
 ) -> None:
     """Score a model on an environment's held-out tasks."""
     from grpohub.cli import results
+    from grpohub.config.mix import make_mix, read_arguments
     from grpohub.evaluation.evaluator import run_evaluation
     from grpohub.evaluation.metrics import as_json as json_of
-    from grpohub.settings.mix import make_mix, read_arguments
 
     if solve and model is not None:
         raise UsageError("give --model or --solve, not both.")
@@ -89,8 +89,8 @@ def compare(
 ) -> None:
     """Tell whether model B is better than model A, on the same held-out tasks and seeds."""
     from grpohub.cli import comparisons
+    from grpohub.config.mix import make_mix, read_arguments
     from grpohub.evaluation.comparison import run_comparison
-    from grpohub.settings.mix import make_mix, read_arguments
 
     out = out and out.expanduser()
     with terminal.stdout_reserved():

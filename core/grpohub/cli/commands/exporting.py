@@ -17,6 +17,6 @@ def export(
     ] = "float32",
 ) -> None:
     """Write a run's merged weights, tokenizer and model card, for transformers and vLLM."""
-    from grpohub.export import export as export_run
+    from grpohub.tools.export import export as export_run
 
     terminal.say(f"{export_run(run, out, dtype)} is exported to {out}.")

@@ -51,7 +51,7 @@ def new(
     ] = None,
 ) -> None:
     """Write a plugin package that installs, passes its test and trains as it is."""
-    from grpohub.scaffold.writing import write_package
+    from grpohub.tools.new.writing import write_package
 
     folder = (out or Path(name)).expanduser()
     terminal.say("\n".join(map(str, write_package(name, kind, folder))))
@@ -75,9 +75,9 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check that an environment is correct and resists reward hacking. Exit 1 on a fault."""
-    from grpohub.checking.running import run_check
     from grpohub.cli import verdicts
-    from grpohub.settings.mix import make_one
+    from grpohub.config.mix import make_one
+    from grpohub.tools.check.running import run_check
 
     if out is not None:
         verdicts.check_out(out := out.expanduser(), model)
@@ -102,6 +102,6 @@ def play(
 ) -> None:
     """Run one episode in which you type the replies, and see its rewards."""
     from grpohub.cli import human
-    from grpohub.settings.mix import make_one
+    from grpohub.config.mix import make_one
 
     human.play(make_one(env, read_given(config, rewards, sets, seed=seed)), task)

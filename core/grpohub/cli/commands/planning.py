@@ -25,16 +25,16 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Estimate the memory that `train` would need, from the model's config alone."""
-    from grpohub.factories.environments import closing
-    from grpohub.settings.mix import make_mix, read_arguments
+    from grpohub.config.mix import make_mix, read_arguments
+    from grpohub.rollout.environments import closing
 
     with terminal.stdout_reserved():
         given = read_given(config, rewards, sets, model=model, preset=preset)
         mix = make_mix(read_arguments(envs or ()), given)
         with closing(*mix.plans), _without_garbage_collection():
             from grpohub.cli import memory_plans
-            from grpohub.planning.advice import advise
-            from grpohub.planning.planner import make_planner
+            from grpohub.memory.advice import advise
+            from grpohub.memory.planner import make_planner
 
             planner = make_planner(mix, gpu_gb)
             estimate = planner.estimate()

@@ -13,7 +13,7 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The HTML file.")] = Path("report.html"),
 ) -> None:
     """Write one HTML file with the curves and episodes of some runs. It works offline."""
-    from grpohub.report.page import write_report
+    from grpohub.tools.report.page import write_report
 
     write_report(runs, out)
     terminal.say(f"The report is in {out}.")

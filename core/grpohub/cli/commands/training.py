@@ -24,7 +24,7 @@ from grpohub.cli.options import (
 )
 
 if TYPE_CHECKING:
-    from grpohub.settings.layers import Given
+    from grpohub.config.layers import Given
 
 
 def train(
@@ -89,10 +89,10 @@ def study(
     as_json: Json = False,
 ) -> None:
     """Compare settings over several seeds, and give a table, a verdict and a report."""
+    from grpohub.backends.distributed import serve_several_runs
+    from grpohub.backends.ranks import is_worker_rank
     from grpohub.cli import outcomes, results
-    from grpohub.learning.distributed import serve_several_runs
-    from grpohub.learning.ranks import is_worker_rank
-    from grpohub.studies.running import run_study
+    from grpohub.tools.study.running import run_study
 
     if is_worker_rank():
         serve_several_runs()
@@ -113,12 +113,12 @@ def _run(
     out: Path | None,
     resume: bool,
 ) -> None:
+    from grpohub.app.run import Run
+    from grpohub.backends.distributed import serve_rank_zero
+    from grpohub.backends.ranks import is_worker_rank
     from grpohub.cli import results
-    from grpohub.entrypoints.run import Run
-    from grpohub.learning.distributed import serve_rank_zero
-    from grpohub.learning.ranks import is_worker_rank
-    from grpohub.settings.layers import merge
-    from grpohub.settings.mix import read_arguments
+    from grpohub.config.layers import merge
+    from grpohub.config.mix import read_arguments
 
     if is_worker_rank():
         serve_rank_zero()

@@ -1,0 +1,1 @@
+"""From the resolved settings of a run to its running loop."""

@@ -1,0 +1,103 @@
+"""Planning a run's memory before its weights load: activation checkpointing, and refusal."""
+
+import logging
+import random
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from grpohub.app.methods import GrpoBuilder, SftBuilder
+from grpohub.config.mix import Mix
+from grpohub.config.schema import Settings
+from grpohub.errors import UsageError
+from grpohub.memory.advice import advice_lines, advise
+from grpohub.memory.hardware import find_hardware
+from grpohub.memory.planner import Planner, read_planner
+from grpohub.memory.refusal import why_refused
+from grpohub.memory.workload import guess_lengths, token_counter, with_example
+from grpohub.model.loading import seeded
+from grpohub.rollout.environments import RunEnv
+from grpohub.rollout.episode import Rollout
+from grpohub.types.model_source import Source
+
+log = logging.getLogger(__name__)
+
+_SFT_SETTINGS = {"batch.group_size": 1, "algorithm.minibatches": 1, "kl.weight": 0}
+"""SFT trains on one example for each prompt, in one update and without a KL reference."""
+
+
+def plan_memory(
+    settings: Settings,
+    mix: Mix,
+    source: Source,
+    builder: GrpoBuilder | SftBuilder,
+    first_rollouts: Mapping[RunEnv, Rollout],
+    ranks: int | None,
+) -> Settings:
+    """Returns the settings with activation checkpointing decided, or refuses the run.
+
+    Where no plan can be made, the settings are returned unchanged, and `auto` then means off.
+    """
+    # Only a plugin's own code can build its model, and that code may load weights or keep state.
+    if settings.backend == "tinker" or source.factory is not None:
+        return settings
+    try:
+        with _keeping_random_state():
+            asked = _read_planner(mix, source, builder, first_rollouts, ranks)
+        planner = asked.with_checkpointing_decided()
+        reason = why_refused(planner)
+        advice = advice_lines(advise(planner)) if reason else []
+    except UsageError:
+        # The run reports a wrong model, device or setting in its own words, when it gets there.
+        log.debug("No memory plan could be made.", exc_info=True)
+        return settings
+    except Exception as error:
+        log.info("No memory plan could be made (%r), so the run starts without one.", error)
+        return settings
+    if reason:
+        raise UsageError("\n".join([f"this run cannot fit in memory: {reason}.", *advice]))
+    if planner.why_checkpointing:
+        log.info("%s", planner.why_checkpointing)
+    is_on = planner.settings.learner.activation_checkpointing
+    learner = settings.learner.model_copy(update={"activation_checkpointing": is_on})
+    return settings.model_copy(update={"learner": learner})
+
+
+def _read_planner(
+    mix: Mix,
+    source: Source,
+    builder: GrpoBuilder | SftBuilder,
+    first_rollouts: Mapping[RunEnv, Rollout],
+    ranks: int | None,
+) -> Planner:
+    hardware = replace(find_hardware(mix.settings, None), ranks=ranks)
+    count = token_counter(source)
+    guessed = {
+        env: guess_lengths(env.plan.settings, env.order, first, count)
+        for env, first in first_rollouts.items()
+        if env.weight
+    }
+    if isinstance(builder, GrpoBuilder):
+        teachers = [each for each in builder.teacher_sources.values() if each.factory is None]
+        return read_planner(mix, source, hardware, list(guessed.values()), teachers)
+    if builder.conversations is not None:
+        examples = dict.fromkeys(guessed, builder.conversations.longest())
+    else:
+        examples = {env: episode.messages for env, episode in builder.first_solved.items()}
+    lengths = [with_example(guessed[env], example, count) for env, example in examples.items()]
+    return read_planner(mix, source, hardware, lengths, teacher_sources=()).changed(_SFT_SETTINGS)
+
+
+@contextmanager
+def _keeping_random_state() -> Iterator[None]:
+    """Making a lazy task or building a model may use the global generators that the run uses."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    try:
+        with seeded(0):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,1 @@
+"""Samplers and training backends, with one folder for each backend."""

@@ -1,0 +1,1 @@
+"""Sampling and training with weights on this machine."""

@@ -1,0 +1,159 @@
+"""Cutting a step's episodes into micro-batches: prefix trees, or plain padded rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from grpohub.model.tree import Ints, PrefixTree, sequence_key
+from grpohub.types.tokens import Sample
+
+TOKEN_BUDGET_ON_CPU = 1280
+TOKEN_BUDGET_ON_GPU = 8192
+# A branch that alone exceeds the budget sets the peak memory anyway, so a little more is
+# allowed on top of it: that keeps a long prompt from running once for each of its replies.
+OVERSIZE_ALLOWANCE = 1.25
+PACKING_SHARE_ON_CPU = 0.3
+PACKING_SHARE_ON_GPU = 0.5
+"""The share of the budget that different groups fill together. More would only cost memory."""
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingSequence:
+    """One branch of an episode, as arrays."""
+
+    episode: int
+    """Its episode's index among all that were given."""
+    offset: int
+    """The number of tokens that the episode sampled in its earlier branches."""
+    ids: Ints
+    trained: Ints
+
+    @property
+    def inputs(self) -> Ints:
+        """What the model must see. Nothing is predicted from the last token."""
+        return self.ids[:-1]
+
+
+MicroBatch = list[TrainingSequence]
+Unit = list[TrainingSequence]
+"""Sequences that stay in one micro-batch: an episode, or one branch of an oversized one."""
+
+
+def sequences_of(sample: Sample, episode: int) -> list[TrainingSequence]:
+    sequences = []
+    offset = 0
+    for branch in sample.branches:
+        ids = np.array(branch.ids, dtype=np.int64)
+        trained = np.array(branch.trained, dtype=np.int64)
+        sequences.append(TrainingSequence(episode, offset, ids, trained))
+        offset += len(trained)
+    return sequences
+
+
+def units_of(groups: Sequence[Sequence[Sample]], budget: int, tree: bool) -> list[list[Unit]]:
+    """Each group's units. Episodes are numbered across the groups, in order."""
+    cost = _distinct_tokens if tree else _padded_tokens
+    units: list[list[Unit]] = []
+    episode = 0
+    for group in groups:
+        units.append([])
+        for sample in group:
+            sequences = sequences_of(sample, episode)
+            if len(sequences) > 1 and cost(sequences) > budget:
+                units[-1] += [[sequence] for sequence in sequences]
+            else:
+                units[-1].append(sequences)
+            episode += 1
+    return units
+
+
+def tree_batches(
+    groups: Sequence[Sequence[Unit]], budget: int, packing_share: float = PACKING_SHARE_ON_GPU
+) -> Iterator[MicroBatch]:
+    """Batches of at most `budget` distinct tokens. A group is split only if it cannot fit one."""
+    batch: MicroBatch = []
+    tree = PrefixTree()
+    for group in groups:
+        for part in _parts(group, budget):
+            sequences = _flatten(part)
+            if _grow(tree, sequences) > packing_share * budget and batch:
+                yield batch
+                batch = []
+                tree = PrefixTree()
+                _grow(tree, sequences)
+            batch += sequences
+    if batch:
+        yield batch
+
+
+def plain_batches(groups: Sequence[Sequence[Unit]], budget: int) -> Iterator[MicroBatch]:
+    """Batches of at most `budget` tokens with their padding, or of one sequence."""
+    batch: MicroBatch = []
+    for unit in sorted((unit for group in groups for unit in group), key=_longest):
+        if batch and (len(batch) + len(unit)) * _longest(unit) > budget:
+            yield batch
+            batch = []
+        batch += unit
+    if batch:
+        yield batch
+
+
+def shares(
+    groups: Sequence[Sequence[Unit]], budget: int, ranks: int, tree: bool
+) -> list[list[list[Unit]]]:
+    """Each rank's groups: the largest go first, each to the rank with the fewest tokens so far.
+
+    Only a group that would not fit one micro-batch anyway is split.
+    """
+    parts = [part for group in groups for part in _parts(group, budget)]
+    if not tree:
+        parts = [[unit] for part in parts for unit in part]
+    sizes = [_distinct_tokens(_flatten(part)) for part in parts]
+    loads = [0] * ranks
+    parts_by_rank: list[list[list[Unit]]] = [[] for _ in range(ranks)]
+    for size, part in sorted(zip(sizes, parts, strict=True), key=lambda pair: -pair[0]):
+        rank = loads.index(min(loads))
+        loads[rank] += size
+        parts_by_rank[rank].append(part)
+    return parts_by_rank
+
+
+def _parts(group: Sequence[Unit], budget: int) -> Iterator[list[Unit]]:
+    part: list[Unit] = []
+    tree = PrefixTree()
+    limit = float(budget)
+    # In sorted order, units with the longest shared prefix lie next to each other.
+    for unit in sorted(group, key=lambda unit: [sequence_key(s.inputs) for s in unit]):
+        if part and _grow(tree, unit) > limit:
+            yield part
+            part = []
+            tree = PrefixTree()
+        if not part:
+            alone = _grow(tree, unit)
+            limit = budget if alone <= budget else OVERSIZE_ALLOWANCE * alone
+        part.append(unit)
+    if part:
+        yield part
+
+
+def _grow(tree: PrefixTree, sequences: Iterable[TrainingSequence]) -> int:
+    for sequence in sequences:
+        tree.add(sequence.inputs)
+    return len(tree)
+
+
+def _flatten(units: Iterable[Unit]) -> list[TrainingSequence]:
+    return [sequence for unit in units for sequence in unit]
+
+
+def _distinct_tokens(sequences: Sequence[TrainingSequence]) -> int:
+    return _grow(PrefixTree(), sequences)
+
+
+def _padded_tokens(sequences: Sequence[TrainingSequence]) -> int:
+    return len(sequences) * _longest(sequences)
+
+
+def _longest(sequences: Sequence[TrainingSequence]) -> int:
+    return max(len(sequence.ids) for sequence in sequences)

@@ -1,0 +1,143 @@
+"""How the trainer's weights and work are spread: over one process, or over ranks with FSDP2."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from grpohub.model.device import Placement
+from grpohub.model.layers import repeated_layers
+
+Value = TypeVar("Value")
+
+
+class Shards:
+    """One process that holds everything. With more, all ranks must make the same calls."""
+
+    count = 1
+    number = 0
+    is_sharded = False
+
+    def run(self, forward: Callable[[], Value]) -> Value:
+        """Run a forward pass, with the weights that it needs gathered."""
+        return forward()
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in order."""
+        return [value]
+
+    def norms(self, tensors: list[Tensor]) -> Tensor:
+        return torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors])
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """A view of this rank's part."""
+        return tensor
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def like(self, parameter: Tensor, whole: Tensor) -> Tensor:
+        """A whole tensor, placed and cut as the parameter is."""
+        return whole.to(parameter.device)
+
+    def whole_from_part(self, parameter: Tensor, part: Tensor) -> Tensor:
+        """The whole tensor, of which each rank gives a part that is cut as the parameter is."""
+        return part
+
+    @contextmanager
+    def substituted(self, parameter: Tensor, value: Tensor) -> Iterator[None]:
+        """Give this rank's part of the parameter another value, for passes without gradients."""
+        original = parameter.data
+        parameter.data = value.to(parameter.device)
+        try:
+            yield
+        finally:
+            parameter.data = original
+
+
+class _Root(nn.Module):
+    """Holds the weights outside the layers for a whole pass, whose head runs in many chunks."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, run: Callable[[], Value]) -> Value:
+        return run()
+
+
+class Fsdp(Shards):
+    """Shards the model in place, moving it to the device one layer at a time."""
+
+    is_sharded = True
+
+    def __init__(self, model: nn.Module, placement: Placement) -> None:
+        from torch.distributed import fsdp, tensor
+
+        self.count = dist.get_world_size()
+        self.number = dist.get_rank()
+        self._tensors = tensor
+        kind = placement.device.type
+        self._group = dist.new_group(backend="nccl" if kind == "cuda" else "gloo")
+        # Autocast would keep a 16-bit copy of every layer until the backward pass.
+        precision = fsdp.MixedPrecisionPolicy(
+            placement.dtype, torch.float32, cast_forward_inputs=False
+        )
+        mesh = dist.DeviceMesh.from_group(self._group, kind)
+        self._root: Any = _Root(model)
+        for module in (*reversed(repeated_layers(model)), self._root):
+            fsdp.fully_shard(module, mesh=mesh, mp_policy=precision)
+
+    def run(self, forward: Callable[[], Value]) -> Value:
+        result = self._root(forward)
+        # With gradients on, the backward pass reshards.
+        if not torch.is_grad_enabled():
+            self._root.reshard()
+        return result
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+    def norms(self, tensors: list[Tensor]) -> Tensor:
+        squares = super().norms(list(map(self.local, tensors))).double().square()
+        dist.all_reduce(squares, group=self._group)
+        return squares.sqrt().float()
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, self._tensors.DTensor) else tensor
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor.full_tensor() if isinstance(tensor, self._tensors.DTensor) else tensor
+
+    def like(self, parameter: Any, whole: Tensor) -> Tensor:
+        if whole.shape != parameter.shape:
+            # The optimizer's step count is a scalar, which is not sharded.
+            return whole.to(parameter.device)
+        return self._tensors.distribute_tensor(
+            whole, parameter.device_mesh, parameter.placements, src_data_rank=None
+        )
+
+    def whole_from_part(self, parameter: Any, part: Tensor) -> Tensor:
+        return self._tensors.DTensor.from_local(
+            part.to(parameter.device),
+            parameter.device_mesh,
+            parameter.placements,
+            shape=parameter.shape,
+            stride=parameter.stride(),
+        ).full_tensor()
+
+    @contextmanager
+    def substituted(self, parameter: Tensor, value: Tensor) -> Iterator[None]:
+        # FSDP2 keeps views of each shard, so the values must change in place.
+        shard = self.local(parameter.detach())
+        original = shard.clone()
+        try:
+            shard.copy_(self.local(value))
+            yield
+        finally:
+            shard.copy_(original)

@@ -1,0 +1,207 @@
+"""The training backend on one device. Under FSDP2, each rank runs one on its shard."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+from torch import Tensor
+
+from grpohub.algorithm.diagnostics import Staleness
+from grpohub.backends.local.learning.gradients import GradientAccumulator
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.learning.optimizer import Optimizer
+from grpohub.backends.local.learning.shards import Shards
+from grpohub.backends.protocol import Groups, Logprobs, LossConfig
+from grpohub.errors import UsageError
+from grpohub.model.kernels import catalog
+from grpohub.model.kernels.catalog import OF_CHAINS, OF_LAYERS, Kernels
+from grpohub.model.layers import recompute_layers
+from grpohub.model.memory import memory_for
+from grpohub.model.precision import compute_dtypes, copy_to_host
+from grpohub.model.trainable import TrainableModel, Weights
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    optimizer: Mapping[str, Any]
+    """The options of `Optimizer`."""
+    muon: bool
+    token_budget: int
+    prefix_tree: bool
+    activation_checkpointing: bool
+
+
+class TorchBackend:
+    """A `TrainingBackend`. With several ranks, all of them must get the same calls."""
+
+    def __init__(
+        self,
+        policy: TrainableModel,
+        config: BackendConfig,
+        shards: Shards | None = None,
+        unsharded: TrainableModel | None = None,
+    ) -> None:
+        """Under FSDP, rank 0 also keeps `unsharded` up to date, for checkpoints and weight sync."""
+        self._policy = policy
+        self._config = config
+        self._shards = shards or Shards()
+        self._unsharded = unsharded
+        self._whole_policy = unsharded or policy
+        self._parameters = policy.trainable
+        if config.muon and not policy.matrices:
+            raise UsageError(
+                "Muon would train nothing: it takes matrices other than the embeddings and the "
+                "head, and none of those trains. Use optimizer.name = adamw, or other lora.targets."
+            )
+        if config.activation_checkpointing:
+            recompute_layers(policy.model)
+        matrices = policy.matrices if config.muon else ()
+        self._optimizer = Optimizer(
+            self._parameters.values(), matrices, shards=self._shards, **config.optimizer
+        )
+        self._runner = functools.cache(self._new_runner)
+        self._staleness: Staleness | None = None
+        self._reference: dict[str, Tensor] = {}
+        """This rank's shard of the KL reference."""
+        if catalog.offered_kernels(policy.placement) != Kernels():
+            with memory_for("loading"):
+                self._runner(1.0, config.prefix_tree).warm_up()
+            policy.model.zero_grad()
+
+    @property
+    def version(self) -> int:
+        return self._optimizer.updates
+
+    def forward_backward(self, groups: Groups, loss: LossConfig) -> dict[str, float]:
+        if self._staleness is None and loss.clip_range is not None:
+            self._staleness = Staleness(*loss.clip_range)
+        runner = self._runner(loss.temperature, self._config.prefix_tree)
+        accumulator = GradientAccumulator(runner, loss.objective, loss.average)
+        with memory_for("learning"):
+            return accumulator.backward(groups, self._staleness)
+
+    def optim_step(self, progress: float) -> dict[str, float]:
+        learning_rate = self._optimizer.lr(progress)
+        with memory_for("updating"):
+            grad_norm = self._optimizer.step(progress)
+            if self._shards.is_sharded:
+                self._update_unsharded()
+        self._whole_policy.version = self.version
+        return {"lr": learning_rate, "grad_norm": grad_norm}
+
+    def staleness_metrics(self) -> dict[str, float | None]:
+        assert self._staleness is not None
+        return self._staleness.metrics(self._shards.gather(self._staleness.take()))
+
+    def logprobs(self, groups: Groups, temperature: float, reference: bool = False) -> Logprobs:
+        with memory_for("learning"), self._substituted(self._reference if reference else None):
+            return self._runner(temperature, self._config.prefix_tree).logprobs(groups)
+
+    def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
+        shards = tensors and {
+            name: self._shards.like(parameter, tensors[name])
+            for name, parameter in self._parameters.items()
+        }
+        with memory_for("learning"), self._substituted(shards):
+            return self._runner(1.0, False).logprobs(groups)
+
+    def update_reference(self) -> None:
+        shards = {name: self._shards.local(p.detach()) for name, p in self._parameters.items()}
+        dtypes = compute_dtypes(self._policy.model, self._policy.placement.dtype)
+        self._reference.clear()
+        self._reference = copy_to_host(shards, dtypes)
+
+    def weights(self, copy: bool = False) -> Weights:
+        weights = self._whole_policy.weights()
+        return self._whole_policy.copy_for_inference(weights) if copy else weights
+
+    def save(self, folder: Path, state_file: Path, lagged: Sequence[Weights]) -> None:
+        self.write(folder, state_file, lagged, self.gather_state())
+
+    def gather_state(self) -> dict[str, Tensor]:
+        """The optimizer's state and the KL reference, the same for any number of ranks.
+
+        Only rank 0 gets them. Those on the CPU are not copies, so save them before the next step.
+        """
+        is_first_rank = self._shards.number == 0
+        return {key: tensor.cpu() for key, tensor in self._whole_state() if is_first_rank}
+
+    def write(
+        self, folder: Path, state_file: Path, lagged: Sequence[Weights], state: dict[str, Tensor]
+    ) -> None:
+        """The part of `save` that only rank 0 does."""
+        self._whole_policy.save(folder)
+        for weights in lagged:
+            state |= {f"lag-{weights.version}/{name}": t for name, t in weights.tensors.items()}
+        contiguous = {key: tensor.contiguous() for key, tensor in state.items()}
+        safetensors.torch.save_file(contiguous, state_file)
+
+    def load(self, state_file: Path, version: int, lagged: Sequence[int]) -> list[Weights]:
+        """The policy's own weights were loaded from the checkpoint, as from any model's folder."""
+        try:
+            with safetensors.safe_open(state_file, "pt") as saved:
+                self._restore_state(saved)
+                history = [self._read_lagged(saved, old) for old in lagged]
+        except (OSError, KeyError, safetensors.SafetensorError) as error:
+            raise UsageError(
+                f"{state_file} is missing or damaged ({error}), so the run cannot continue "
+                f"exactly. To start a new one from its weights: --model {state_file.parent}"
+            ) from error
+        self._optimizer.updates = version
+        self._whole_policy.version = version
+        return history
+
+    def describe(self) -> list[str]:
+        network = self._policy.network
+        names = network.kernels.names(*OF_LAYERS, "log_softmax")
+        if self._config.prefix_tree and not network.no_tree:
+            names = ["prefix tree", *network.kernels.names(*OF_CHAINS), *names]
+        return [f"Trainer fast paths: {', '.join(names) or 'none'}."]
+
+    def _new_runner(self, temperature: float, prefix_tree: bool) -> LogprobRunner:
+        budget = self._config.token_budget
+        return LogprobRunner(self._policy.network, temperature, budget, prefix_tree, self._shards)
+
+    def _restore_state(self, saved: Any) -> None:
+        for key in saved.keys():  # noqa: SIM118
+            if key.startswith("optimizer/"):
+                name, _, field = key.removeprefix("optimizer/").rpartition("/")
+                value = saved.get_tensor(key).clone()
+                self._optimizer.restore(self._parameters[name], field, value)
+        if not any(key.startswith("reference/") for key in saved.keys()):  # noqa: SIM118
+            # The run had no KL penalty so far, so the weights that it loaded stay the reference.
+            return
+        for name, shard in self._reference.items():
+            value = saved.get_tensor(f"reference/{name}")
+            shard.copy_(self._shards.local(self._shards.like(self._parameters[name], value)))
+
+    def _read_lagged(self, saved: Any, version: int) -> Weights:
+        names = self._parameters if self._shards.number == 0 else ()
+        tensors = {name: saved.get_tensor(f"lag-{version}/{name}").clone() for name in names}
+        return Weights(version, tensors)
+
+    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
+        for key, value in self._optimizer.tensors(self._parameters).items():
+            yield f"optimizer/{key}", self._shards.whole(value)
+        for name, shard in self._reference.items():
+            yield f"reference/{name}", self._shards.whole_from_part(self._parameters[name], shard)
+
+    def _update_unsharded(self) -> None:
+        """Gather one tensor at a time, straight into its place."""
+        targets = {} if self._unsharded is None else self._unsharded.trainable
+        for name, parameter in self._parameters.items():
+            whole = self._shards.whole(parameter.detach())
+            if targets:
+                targets[name].detach().copy_(whole)
+
+    @contextmanager
+    def _substituted(self, tensors: Mapping[str, Tensor] | None) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, value in (tensors or {}).items():
+                stack.enter_context(self._shards.substituted(self._parameters[name], value))
+            yield

@@ -1,0 +1,1 @@
+"""Sampling and training on a server for the Tinker API."""

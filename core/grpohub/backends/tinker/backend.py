@@ -1,0 +1,211 @@
+"""The training backend whose weights, gradients and optimizer are on a Tinker server."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from grpohub.algorithm.diagnostics import Staleness
+from grpohub.backends.local.learning.optimizer import scheduled_lr
+from grpohub.backends.protocol import Groups, Logprobs, LossConfig
+from grpohub.backends.tinker import checkpoint
+from grpohub.backends.tinker.adapter import Adapter, SavedWeights, WeightedSequence
+from grpohub.backends.tinker.loss import branches_of, weigh_tokens
+from grpohub.backends.tinker.probe import NO_CLIP, Reduction
+from grpohub.backends.tinker.storage import TEMPORARY_SECONDS, Storage
+from grpohub.errors import RunError, UsageError
+from grpohub.model.preprocessing import Preprocessor
+from grpohub.model.trainable import Weights
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TinkerConfig:
+    url: str
+    model: str
+    rank: int
+    optimizer: Mapping[str, Any]
+    """The settings under `optimizer`."""
+    reduction: Reduction | None
+    """None if it could not be measured. The server is then taken to sum, as the API documents."""
+    samples_in_place: bool
+    """Whether sampling from the trainer's older weights would load them into the trainer."""
+
+
+class TinkerBackend:
+    """A `TrainingBackend`. `new_adapter` makes one more adapter of the trainer's shape."""
+
+    def __init__(
+        self,
+        trainer: Adapter,
+        new_adapter: Callable[[], Adapter],
+        storage: Storage,
+        preprocessor: Preprocessor,
+        config: TinkerConfig,
+    ) -> None:
+        self.version = 0
+        self._trainer = trainer
+        self._new_adapter = new_adapter
+        self._storage = storage
+        self._preprocessor = preprocessor
+        self._config = config
+        self._pending: list[WeightedSequence] = []
+        self._staleness: Staleness | None = None
+        self._reference: Adapter | None = None
+        self._copy: SavedWeights | None = None
+
+    def forward_backward(self, groups: Groups, loss: LossConfig) -> dict[str, float]:
+        """The backward pass waits for `optim_step`, when the number of sequences is known."""
+        _check_temperature(loss.temperature)
+        if self._staleness is None and loss.clip_range is not None:
+            self._staleness = Staleness(*loss.clip_range)
+        logprobs = self._trainer.logprobs([branch.ids for branch in branches_of(groups)])
+        sequences, metrics = weigh_tokens(groups, logprobs, loss, self._staleness)
+        self._pending += sequences
+        return metrics
+
+    def optim_step(self, progress: float) -> dict[str, float]:
+        options = self._config.optimizer
+        lr = scheduled_lr(
+            options["lr"], options["warmup"], options["schedule"], self.version, progress
+        )
+        sequences = self._pending
+        self._pending = []
+        if not sequences:
+            return {"lr": lr, "grad_norm": 0.0}
+        if not all(np.isfinite(sequence.weights).all() for sequence in sequences):
+            log.warning("The gradient is not finite, so this update is skipped.")
+            return {"lr": lr, "grad_norm": math.nan}
+        self._trainer.backward(_undo_reduction(sequences, self._config.reduction or Reduction()))
+        grad_norm = self._trainer.optim_step(
+            learning_rate=lr,
+            beta1=options["betas"][0],
+            beta2=options["betas"][1],
+            eps=options["eps"],
+            weight_decay=options["weight_decay"],
+            grad_clip_norm=options["clip"] or NO_CLIP,
+        )
+        self.version += 1
+        if grad_norm is None:
+            return {"lr": lr}
+        if not math.isfinite(grad_norm):
+            raise RunError(
+                "the Tinker server applied a gradient that is not finite, which spoils the "
+                "weights; resume from the last checkpoint, or start anew with a lower optimizer.lr."
+            )
+        return {"lr": lr, "grad_norm": grad_norm}
+
+    def staleness_metrics(self) -> dict[str, float | None]:
+        assert self._staleness is not None
+        return self._staleness.metrics([self._staleness.take()])
+
+    def logprobs(self, groups: Groups, temperature: float, reference: bool = False) -> Logprobs:
+        _check_temperature(temperature)
+        adapter = self._reference if reference and self._reference else self._trainer
+        return sampled_logprobs(adapter, groups)
+
+    def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
+        if tensors:
+            raise RunError("a Tinker server cannot compute with tensors from this machine.")
+        return sampled_logprobs(self._trainer, groups)
+
+    def update_reference(self) -> None:
+        self._reference = self._reference or self._new_adapter()
+        self._reference.load_state(self._trainer.save_state(TEMPORARY_SECONDS))
+
+    def weights(self, copy: bool = False) -> Weights:
+        """Without `copy` it is only the version, and stands for what the trainer holds now."""
+        return self.saved_weights() if copy else Weights(self.version, {})
+
+    def saved_weights(self) -> SavedWeights:
+        """The present version, saved on the server so that it can be sampled from later."""
+        if self._copy is None or self._copy.version != self.version:
+            is_state = self._config.samples_in_place
+            save = self._trainer.save_state if is_state else self._trainer.save_for_sampler
+            self._copy = SavedWeights(self.version, {}, save(TEMPORARY_SECONDS), is_state)
+        return self._copy
+
+    def save(self, folder: Path, state_file: Path, lagged: Sequence[Weights]) -> None:
+        """Write the tokenizer, and the paths under which the server keeps all tensors."""
+        self._storage.delete_unused()
+        saved = [weights for weights in lagged if isinstance(weights, SavedWeights)]
+        run = _run_of(folder)
+        record = checkpoint.TinkerCheckpoint(
+            url=self._config.url,
+            model=self._config.model,
+            rank=self._config.rank,
+            state=self._trainer.save_state(),
+            sampler_weights=self._trainer.save_for_sampler(),
+            reference=self._reference.save_state() if self._reference else None,
+            lagged={old.version: old.path for old in saved if old.is_state},
+            lagged_sampler_weights={old.version: old.path for old in saved if not old.is_state},
+            run=run,
+        )
+        self._storage.add(run, record)
+        self._preprocessor.save(folder)
+        text = record.model_dump_json(indent=2) + "\n"
+        (folder / checkpoint.FILE).write_text(text, encoding="utf-8")
+
+    def load(self, state_file: Path, version: int, lagged: Sequence[int]) -> list[Weights]:
+        path = state_file.with_name(checkpoint.FILE)
+        record = checkpoint.TinkerCheckpoint.read(path)
+        paths = record.lagged | record.lagged_sampler_weights
+        if not paths.keys() >= set(lagged):
+            raise UsageError(
+                f"{path} lacks the lagged weights, so the run cannot continue exactly. "
+                f"To start a new one from its weights: --model {path.parent}"
+            )
+        self._trainer.load_state(record.state, with_optimizer=True)
+        # A run that had no KL penalty so far keeps the weights that it loaded as its reference.
+        if self._reference is not None and record.reference is not None:
+            self._reference.load_state(record.reference)
+        self._storage.resume(_run_of(path.parent), record)
+        self.version = version
+        self._copy = None
+        return [SavedWeights(old, {}, paths[old], old in record.lagged) for old in lagged]
+
+    def describe(self) -> list[str]:
+        reduction = self._config.reduction
+        if reduction is None:
+            return ["The server reports no gradient norm, so it is taken to sum the loss."]
+        if reduction == Reduction():
+            return ["The server sums the loss."]
+        return ["The server averages the loss, which the weights of the tokens undo."]
+
+
+def sampled_logprobs(adapter: Adapter, groups: Groups) -> Logprobs:
+    """The log-prob of each sampled token under this adapter."""
+    rows = iter(adapter.logprobs([branch.ids for branch in branches_of(groups)]))
+
+    def of_branch(trained: Sequence[int]) -> list[float]:
+        return next(rows)[np.array(trained, np.int64) - 1].tolist()
+
+    return [
+        [[value for b in sample.branches for value in of_branch(b.trained)] for sample in group]
+        for group in groups
+    ]
+
+
+def _run_of(checkpoint_folder: Path) -> Path:
+    return checkpoint_folder.resolve().parents[1]
+
+
+def _undo_reduction(
+    sequences: Sequence[WeightedSequence], reduction: Reduction
+) -> list[WeightedSequence]:
+    scaled = []
+    for sequence in sequences:
+        divisor = reduction.divisor(len(sequence.weights), len(sequences))
+        scaled.append(sequence._replace(weights=sequence.weights * divisor))
+    return scaled
+
+
+def _check_temperature(temperature: float) -> None:
+    if temperature != 1:
+        raise RunError(f"a Tinker server gives no log-probs at temperature {temperature:g}.")

@@ -1,0 +1,132 @@
+"""The first contact with a server, which refuses one that does not suit the run."""
+
+import asyncio
+import logging
+from typing import Any
+
+import torch
+import transformers
+
+from grpohub.backends.vllm.checksums import WeightLayout
+from grpohub.backends.vllm.connection import Connection, ServerError
+from grpohub.backends.vllm.fingerprint import MAX_DIFFERENCE_IN_16_BITS, MAX_DIFFERENCE_IN_FLOAT32
+from grpohub.backends.vllm.flags import ServerRequirements
+from grpohub.backends.vllm.process import ServerProcess
+from grpohub.backends.vllm.server import RetryConfig, Server
+from grpohub.errors import UsageError
+from grpohub.model.trainable import TrainableModel
+
+log = logging.getLogger(__name__)
+
+_ARCHITECTURE_FIELDS = (
+    "model_type",
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+)
+
+
+def startup_error(requirements: ServerRequirements, cause: str) -> UsageError:
+    """An error that gives the cause, and the command that starts a suitable server."""
+    return UsageError(
+        f"{cause.rstrip('.')}. This run needs a server started as:\n  {requirements.command}"
+    )
+
+
+async def wait_until_healthy(
+    connection: Connection, process: ServerProcess, retry: RetryConfig
+) -> None:
+    try:
+        async with asyncio.timeout(retry.seconds):
+            while (exit_report := process.exit_report()) is None or process.restart_smaller():
+                try:
+                    await connection.get("/health")
+                    return
+                except ServerError:
+                    await asyncio.sleep(0.5)
+    except TimeoutError:
+        exit_report = f"It was not up within vllm.timeout = {retry.seconds:g} s."
+    raise UsageError(f"vLLM did not start. {exit_report}")
+
+
+async def handshake(
+    connection: Connection,
+    requirements: ServerRequirements,
+    policy: TrainableModel,
+    retry: RetryConfig,
+) -> tuple[Server, int]:
+    """Check a server against the policy, and return it with its maximum context."""
+    where = f"vLLM at {connection.name}"
+    try:
+        async with asyncio.timeout(retry.seconds):
+            card = (await connection.get("/v1/models"))["data"][0]
+            info = await _server_info(connection)
+            if info:
+                # A run that was killed during a reload has left the server paused.
+                await connection.post("/resume")
+        problems = (
+            list(requirements.problems(info)) if info else ["it lacks VLLM_SERVER_DEV_MODE=1"]
+        )
+        if _has_other_architecture(card["root"], policy.model.config):
+            problems.insert(0, f"it serves {card['root']}, which is of another architecture")
+    except ServerError as failure:
+        raise startup_error(requirements, f"{where} cannot be used: {failure}") from failure
+    except TimeoutError:
+        raise startup_error(
+            requirements, f"{where} did not answer within {retry.seconds:g} s"
+        ) from None
+    except (LookupError, TypeError, ValueError) as error:
+        raise startup_error(
+            requirements, f"{connection.name} does not answer as vLLM does"
+        ) from error
+    if problems:
+        raise startup_error(requirements, f"{where} does not suit: {'; '.join(problems)}")
+    config = info["vllm_config"]
+    dtype = config["model_config"]["dtype"].removeprefix("torch.")
+    precision = policy.placement.precision
+    if dtype != precision:
+        log.warning("%s computes in %s, and the trainer in %s.", where, dtype, precision)
+    layout = WeightLayout(
+        getattr(torch, dtype),
+        config["parallel_config"]["tensor_parallel_size"],
+        is_quantized=config["model_config"]["quantization"] is not None,
+    )
+    in_float32 = dtype == precision == "float32"
+    max_difference = MAX_DIFFERENCE_IN_FLOAT32 if in_float32 else MAX_DIFFERENCE_IN_16_BITS
+    server = Server(connection, card["id"], retry, layout, max_difference, _supports_seeds(config))
+    return server, card["max_model_len"]
+
+
+def _supports_seeds(config: Any) -> bool:
+    """Whether requests may have a seed. vLLM's CPU build crashes on one in a chunked prefill."""
+    on_cpu = config["device_config"].get("device") == "cpu"
+    return not (on_cpu and config["scheduler_config"]["enable_chunked_prefill"])
+
+
+async def _server_info(connection: Connection) -> Any:
+    try:
+        return await connection.get("/server_info", config_format="json")
+    except ServerError as failure:
+        if failure.status != 404:
+            raise
+        return None
+
+
+def _has_other_architecture(served: str, policy_config: Any) -> bool:
+    """Whether the served model has another architecture, so that our weights would crash it.
+
+    If its config is not on this machine, only the fingerprint check can tell.
+    """
+    try:
+        served_config = transformers.AutoConfig.from_pretrained(
+            served, local_files_only=True, trust_remote_code=False
+        )
+    except (OSError, ValueError):
+        return False
+    served_config = served_config.get_text_config()
+    policy_config = policy_config.get_text_config()
+    return any(
+        getattr(served_config, key, None) != getattr(policy_config, key, None)
+        for key in _ARCHITECTURE_FIELDS
+    )

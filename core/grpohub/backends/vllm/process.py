@@ -1,0 +1,167 @@
+"""Starting and stopping a vLLM server that belongs to the run and listens on loopback."""
+
+import logging
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from grpohub.backends.vllm.flags import ServerRequirements
+from grpohub.backends.vllm.gpus import gpus_per_replica, parallel_flags
+from grpohub.backends.vllm.server_log import first_error, last_lines
+
+log = logging.getLogger(__name__)
+
+SHARE_OF_GPU = 0.3
+"""The least --gpu-memory-utilization of a server that shares its GPU with the trainer."""
+SHARE_BESIDE_WEIGHTS = 0.1
+"""The least share of that GPU that the server gets for its KV cache and activations."""
+MAX_SHARE_OF_GPU = 0.9
+_MEMORY_ADVICE = (
+    "Lower rollout.max_context, give the server GPUs of its own with vllm.devices, or change "
+    "--gpu-memory-utilization in vllm.args."
+)
+_DATA_PARALLEL_LORA_ERROR = "Data-parallel LoRA requires"
+_DATA_PARALLEL_LORA_ADVICE = (
+    "Remove --data-parallel-size from vllm.args, or start a server for each replica and list them "
+    "in sampling.url."
+)
+_SEQUENCES_THAT_FIT = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
+# vLLM would take itself for one of the trainer's ranks, with a rank's single thread.
+_TORCHRUN_VARIABLES = (
+    *("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    *("RANK", "WORLD_SIZE", "OMP_NUM_THREADS"),
+)
+
+
+def share_of_gpu(weight_bytes: float, gpu_bytes: float) -> float:
+    """The --gpu-memory-utilization of a server that shares its GPU with the trainer."""
+    needed = round(weight_bytes / gpu_bytes + SHARE_BESIDE_WEIGHTS, 2)
+    return min(max(SHARE_OF_GPU, needed), MAX_SHARE_OF_GPU)
+
+
+@dataclass(frozen=True)
+class LaunchConfig:
+    """How to start a server: its program, extra arguments and GPUs."""
+
+    program: str
+    arguments: Sequence[str]
+    """The user's arguments. They come last, so they override the others."""
+    gpus: Sequence[int]
+    """The server's GPUs, numbered as the trainer sees them. Without any, it shares `device`."""
+    device: torch.device
+    weight_bytes: int
+    """The size of the model on the server."""
+
+    @property
+    def shares_a_gpu(self) -> bool:
+        """Whether a rank of the trainer is on one of the server's GPUs."""
+        if self.device.type != "cuda":
+            return False
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        taken = range(ranks) if ranks > 1 else [self.device.index or 0]
+        return not self.gpus or any(gpu in taken for gpu in self.gpus)
+
+    def command(self, requirements: ServerRequirements, port: int) -> list[str]:
+        run_flags = ["--host", "127.0.0.1", "--port", str(port)]
+        run_flags += parallel_flags(self.gpus, self.arguments)
+        if self.shares_a_gpu:
+            gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory
+            weight_bytes = self.weight_bytes / gpus_per_replica(self.gpus, self.arguments)
+            share = share_of_gpu(weight_bytes, gpu_bytes)
+            run_flags += ["--gpu-memory-utilization", str(share)]
+        return [self.program, *requirements.arguments, *run_flags, *self.arguments]
+
+    def variables(self, requirements: ServerRequirements) -> dict[str, str]:
+        under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+        inherited = {
+            k: v
+            for k, v in os.environ.items()
+            if not (under_torchrun and k.startswith(_TORCHRUN_VARIABLES))
+        }
+        variables = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | inherited
+        gpus = self.gpus
+        if not gpus and self.device.type == "cuda":
+            gpus = [self.device.index or 0]
+        if gpus:
+            count = torch.cuda.device_count()
+            named = os.environ.get("CUDA_VISIBLE_DEVICES")
+            visible = named.split(",") if named else list(map(str, range(count)))
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible[gpu] for gpu in gpus)
+        # vLLM runs tools of its virtual environment, such as ninja, which may not be activated.
+        folders = [str(Path(self.program).parent), os.environ.get("PATH", os.defpath)]
+        variables["PATH"] = os.pathsep.join(folders)
+        return variables | requirements.variables
+
+
+class ServerProcess:
+    """A running `vllm serve`, under a guard process that ends it when the trainer ends."""
+
+    def __init__(self, launch: LaunchConfig, requirements: ServerRequirements) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self._port = free.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self._port}"
+        self._launch = launch
+        if launch.gpus and launch.shares_a_gpu:
+            log.warning("vllm.devices names a GPU of the trainer, so the server has to share it.")
+        self._start(requirements)
+
+    def _start(self, requirements: ServerRequirements) -> None:
+        self._requirements = requirements
+        command = self._launch.command(requirements, self._port)
+        variables = self._launch.variables(requirements)
+        with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as output:
+            self.log = Path(output.name)
+            # It gets a new session, so that Ctrl-C reaches only the trainer.
+            self._guard = subprocess.Popen(
+                [sys.executable, "-P", Path(__file__).with_name("guard.py"), *command],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=variables,
+                start_new_session=True,
+            )
+        log.info("Starting vLLM at %s. Its log is %s.", self.url, self.log)
+
+    def exit_report(self) -> str | None:
+        """Why the server has exited, from its log, or None while it runs."""
+        if self._guard.poll() is None:
+            return None
+        text = self.log.read_text(encoding="utf-8", errors="replace")
+        if (error := first_error(text)) is None:
+            return f"It has exited. The end of {self.log}:\n{last_lines(text)}"
+        report = f"It has exited. The first error in {self.log}:\n{error}"
+        if "memory" in error.lower():
+            report += f"\n{_MEMORY_ADVICE}"
+        if _DATA_PARALLEL_LORA_ERROR in error:
+            report += f"\n{_DATA_PARALLEL_LORA_ADVICE}"
+        return report
+
+    def restart_smaller(self) -> bool:
+        """Start the server again if it has exited because its --max-num-seqs did not fit.
+
+        A hybrid model needs a cache block for each sequence, and only the server can count those.
+        """
+        found = _SEQUENCES_THAT_FIT.search(self.exit_report() or "")
+        if found is None or not 0 < (sequences := int(found[1])) < self._requirements.max_num_seqs:
+            return False
+        log.info("vLLM has room for %d sequences at once, so it starts again with that.", sequences)
+        self.stop()
+        self.log.unlink()
+        self._start(replace(self._requirements, max_num_seqs=sequences))
+        return True
+
+    def stop(self) -> None:
+        """Stop the server. Its log is kept only if it had crashed."""
+        crashed = self._guard.poll() is not None
+        self._guard.terminate()
+        self._guard.communicate()
+        if not crashed:
+            self.log.unlink(missing_ok=True)

@@ -1,0 +1,209 @@
+"""The sampler whose work is done by one or more vLLM servers."""
+
+import asyncio
+import contextlib
+import itertools
+import shutil
+import tempfile
+import threading
+from collections.abc import Awaitable, Coroutine, Iterable, Sequence
+from concurrent.futures import CancelledError, Future
+from pathlib import Path
+from typing import Any
+
+from grpohub.backends.vllm.adapter_probe import check_adapter_is_applied
+from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout, expected_checksums
+from grpohub.backends.vllm.connection import Connection
+from grpohub.backends.vllm.fingerprint import Fingerprint, Fingerprints, TrainerLogprobs
+from grpohub.backends.vllm.flags import ServerRequirements
+from grpohub.backends.vllm.handshake import handshake, startup_error, wait_until_healthy
+from grpohub.backends.vllm.process import LaunchConfig, ServerProcess
+from grpohub.backends.vllm.server import RetryConfig, Server, WeightUpdate
+from grpohub.errors import RunError, UsageError, describe
+from grpohub.isolation.open_files import max_connections
+from grpohub.model.trainable import TrainableModel, Weights
+from grpohub.types.sampling import Completion, Request, Result
+
+CLOSING_SECONDS = 5
+
+
+class VllmSampler:
+    """A `Sampler` over HTTP. Weights reach the servers through `folder`, or a temporary one."""
+
+    def __init__(
+        self,
+        policy: TrainableModel,
+        trainer_logprobs: TrainerLogprobs,
+        requirements: ServerRequirements,
+        where: Sequence[str] | LaunchConfig,
+        folder: Path | None,
+        retry: RetryConfig,
+    ) -> None:
+        self._policy = policy
+        self._fingerprints = Fingerprints(policy, trainer_logprobs)
+        self._servers: list[Server] = []
+        self._connections: list[Connection] = []
+        self._updates: list[WeightUpdate] = []
+        self._numbers = itertools.count()
+        self._probe_numbers = itertools.count()
+        self._slots: dict[Server, asyncio.Semaphore] = {}
+        """Each completion in flight holds a connection, which counts as an open file."""
+        self._process = None
+        self.version: int | None = None
+        self.max_context = 0
+        """The most tokens that every server takes."""
+        self._loop = asyncio.new_event_loop()
+        self._closed = False
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        with contextlib.ExitStack() as stack:
+            self._folder = _new_folder(folder)
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            if isinstance(where, LaunchConfig):
+                self._process = ServerProcess(where, requirements)
+                stack.callback(self._process.stop)
+                where = [self._process.url]
+            self._thread.start()
+            stack.callback(self._disconnect)
+            self._schedule(self._connect(where, requirements, retry)).result()
+            try:
+                if policy.lora_rank:
+                    check_adapter_is_applied(policy, self._try_adapter, self._fingerprints.compute)
+                self.sync_weights(policy.weights())
+            except RunError as error:
+                raise startup_error(requirements, str(error)) from error
+            self._stack = stack.pop_all()
+
+    def sync_weights(self, weights: Weights) -> None:
+        """Send the weights to every server, and return once each has passed verification."""
+        policy = self._policy
+        folder = self._folder / str(next(self._numbers))
+        kind: Any = "adapter" if policy.lora_rank else "all" if weights.tensors else "served"
+        fingerprint = self._fingerprints.compute(weights)
+        if kind == "all" and policy.placement.precision != "float32":
+            # The server would round them as it loads, so the files need only be half as large.
+            weights = policy.copy_for_inference(weights)
+        if weights.tensors:
+            self._write(folder, weights)
+        checksums = self._checksums(weights) if kind == "all" else {}
+        ids = self._fingerprints.ids
+        update = WeightUpdate(weights.version, kind, folder, ids, fingerprint, checksums)
+        self._updates.append(update)
+        syncs = _gather(server.sync_weights(update) for server in self._servers)
+        self._schedule(self._with_server_log(syncs)).result()
+        self.version = weights.version
+        for old in self._updates[:-1]:
+            if not any(old in server.updates for server in self._servers):
+                self._updates.remove(old)
+                shutil.rmtree(old.folder, ignore_errors=True)
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        servers = self._servers
+        return [
+            self._schedule(self._complete(servers[r.group % len(servers)], r)) for r in requests
+        ]
+
+    def wait(self, future: Future[Result]) -> Result:
+        return future.result()
+
+    def release_memory(self) -> None:
+        """Do nothing, because a server keeps its memory."""
+
+    def describe(self, max_tokens: int) -> list[str]:
+        """No lines, because a server has its own log."""
+        return []
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _write(self, folder: Path, weights: Weights) -> None:
+        try:
+            # vLLM's CPU build keeps its old output head unless the files have one.
+            self._policy.save_weights(folder, weights, untied=True)
+        except Exception as error:  # safetensors has its own errors for a full disk
+            raise RunError(f"cannot write {folder}; see vllm.folder: {describe(error)}") from error
+
+    def _checksums(self, weights: Weights) -> dict[WeightLayout, dict[str, ExpectedChecksums]]:
+        vocabulary = self._policy.model.config.get_text_config().vocab_size
+        layouts = {server.layout for server in self._servers}
+        return {
+            layout: expected_checksums(weights.tensors, vocabulary, layout) for layout in layouts
+        }
+
+    def _try_adapter(self, weights: Weights) -> dict[str, Fingerprint]:
+        """Each server's fingerprint under a throw-away adapter."""
+        folder = self._folder / f"{next(self._probe_numbers)}-probe"
+        self._write(folder, weights)
+        adapter = WeightUpdate(self._policy.version, "adapter", folder, self._fingerprints.ids)
+        tries = _gather(server.try_adapter(adapter) for server in self._servers)
+        found = self._schedule(self._with_server_log(tries)).result()
+        shutil.rmtree(folder, ignore_errors=True)
+        return dict(zip((server.name for server in self._servers), found, strict=True))
+
+    def _schedule(self, coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+        if self._closed:
+            coroutine.close()
+            raise CancelledError
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    async def _connect(
+        self, urls: Sequence[str], requirements: ServerRequirements, retry: RetryConfig
+    ) -> None:
+        self._connections = [Connection(url) for url in urls]
+        if self._process is not None:
+            await wait_until_healthy(self._connections[0], self._process, retry)
+        policy = self._policy
+        handshakes = await _gather(
+            handshake(connection, requirements, policy, retry) for connection in self._connections
+        )
+        self._servers = [server for server, _ in handshakes]
+        connections = max(1, max_connections() // len(urls))
+        self._slots = {server: asyncio.Semaphore(connections) for server in self._servers}
+        self.max_context = min(context for _, context in handshakes)
+
+    async def _complete(self, server: Server, request: Request) -> Completion:
+        async with self._slots[server]:
+            return await self._with_server_log(server.complete(request))
+
+    async def _with_server_log(self, work: Awaitable[Result]) -> Result:
+        try:
+            return await work
+        except RunError as error:
+            if self._process is not None and (exit_report := self._process.exit_report()):
+                raise RunError(f"{error}\n{exit_report}") from error
+            raise
+
+    def _disconnect(self) -> None:
+        async def shut_down() -> None:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CLOSING_SECONDS):
+                    await _gather(
+                        server.unload_adapters(everything=True) for server in self._servers
+                    )
+            await _gather(connection.close() for connection in self._connections)
+
+        self._closed = True
+        asyncio.run_coroutine_threadsafe(shut_down(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+async def _gather(work: Iterable[Awaitable[Result]]) -> list[Result]:
+    return await asyncio.gather(*work)
+
+
+def _new_folder(parent: Path | None) -> Path:
+    try:
+        if parent is not None:
+            (parent := parent.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix="grpohub-", dir=parent))
+        if parent is not None:
+            # The servers may run as another user.
+            folder.chmod(parent.stat().st_mode & 0o2755)
+    except OSError as error:
+        raise UsageError(f"setting 'vllm.folder': cannot write to it: {error}.") from error
+    return folder

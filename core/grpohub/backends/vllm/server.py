@@ -1,0 +1,327 @@
+"""One server: syncing weights to it, verifying them, and sampling from them."""
+
+import asyncio
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from grpohub.backends.vllm.checksum_verifier import ChecksumVerifier
+from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout
+from grpohub.backends.vllm.connection import Connection, ServerError
+from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
+from grpohub.errors import RunError
+from grpohub.types.sampling import Completion, Request
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+MAX_BACKOFF_SECONDS = 30
+RESUMING_SECONDS = 5
+LOGPROB_FLOOR = -9999.0
+"""What vLLM reports for a log-prob that is not finite."""
+# A server's defaults, or its model's, would make it sample from a policy other than the trainer's.
+_NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "watermarking": False}
+
+
+class RetryConfig(NamedTuple):
+    """How long to wait for a server, and how often to try again."""
+
+    seconds: float
+    """The timeout for a start, a weight sync or a completion, including its retries."""
+    retries: int
+
+
+@dataclass(frozen=True, eq=False)
+class WeightUpdate:
+    """One version of the weights, as it is sent to the servers."""
+
+    version: int
+    kind: Literal["adapter", "all", "served"]
+    """What is in `folder`. With "served" it is empty, and the server must have them already."""
+    folder: Path
+    """Its name is new each time, so that nothing cached for other weights is found under it."""
+    ids: list[int]
+    fingerprint: Fingerprint | None = None
+    """What the trainer computes for `ids` under these weights. A throw-away adapter has none."""
+    checksums: Mapping[WeightLayout, Mapping[str, ExpectedChecksums]] = field(default_factory=dict)
+    """With all weights, what a server with each layout should report for them."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.folder.parent.name}-{self.folder.name}"
+
+
+class Server:
+    """The client of one vLLM server. All of its methods run on one event loop."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        model: str,
+        retry: RetryConfig,
+        layout: WeightLayout,
+        max_difference: float,
+        seeded: bool,
+    ) -> None:
+        self.layout = layout
+        self._connection = connection
+        self._model = model
+        self._retry = retry
+        self._verifier = ChecksumVerifier(layout)
+        self._max_difference = max_difference
+        self._seeded = seeded
+        self._update: WeightUpdate | None = None
+        self._failures = 0
+        self._failures_at_sync = 0
+        """While this lags `_failures`, the server may have restarted, so weights are resent."""
+        self._sync_lock = asyncio.Lock()
+        self._request_ended = asyncio.Event()
+        self._in_flight = Counter[WeightUpdate]()
+        self._adapters: list[WeightUpdate] = []
+
+    @property
+    def name(self) -> str:
+        return self._connection.name
+
+    @property
+    def updates(self) -> set[WeightUpdate | None]:
+        """The updates whose folders the server may still read."""
+        return {self._update, *self._adapters}
+
+    async def sync_weights(self, update: WeightUpdate) -> None:
+        async def attempt() -> None:
+            async with self._sync_lock:
+                await self._load_weights(update)
+
+        await self._retrying(f"take version {update.version} of the weights", attempt)
+
+    async def try_adapter(self, adapter: WeightUpdate) -> Fingerprint:
+        """The server's fingerprint under an adapter that it holds only for this call."""
+
+        async def attempt() -> Fingerprint:
+            await self._load_adapter(adapter)
+            return await self._fingerprint(adapter)
+
+        found = await self._retrying("take a test adapter", attempt)
+        await self.unload_adapters()
+        return found
+
+    async def complete(self, request: Request) -> Completion:
+        return await self._retrying("sample", lambda: self._complete(request))
+
+    async def unload_adapters(self, everything: bool = False) -> None:
+        for old in list(self._adapters):
+            if everything or (old is not self._update and not self._in_flight[old]):
+                self._adapters.remove(old)
+                # The call fails if a restart has already unloaded the adapter.
+                with contextlib.suppress(ServerError):
+                    await self._connection.post("/v1/unload_lora_adapter", lora_name=old.name)
+
+    async def _retrying(self, task: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
+        name = self._connection.name
+        seconds, retries = self._retry
+        try:
+            async with asyncio.timeout(seconds):
+                for tries in range(retries + 1):
+                    failures = self._failures
+                    try:
+                        return await attempt()
+                    except ServerError as failure:
+                        if tries == retries or failure.status in (400, 401, 403, 422):
+                            raise
+                        if self._failures == failures == self._failures_at_sync:
+                            log.warning("vLLM at %s: %s. Trying again.", name, failure)
+                        # Requests that fail together count as one failure.
+                        if self._failures == failures:
+                            self._failures += 1
+                    await asyncio.sleep(min(2**tries, MAX_BACKOFF_SECONDS))
+        except ServerError as failure:
+            raise RunError(
+                f"vLLM at {name} did not {task} in {tries + 1} {'tries' if tries else 'try'} "
+                f"(see vllm.retries): {failure}"
+            ) from failure
+        except TimeoutError:
+            pass
+        raise RunError(f"vLLM at {name} did not {task} within vllm.timeout = {seconds:g} s.")
+
+    async def _load_weights(self, update: WeightUpdate) -> None:
+        failures = self._failures
+        if update.kind == "adapter":
+            await self._load_adapter(update)
+        elif update.kind == "all":
+            await self._reload_all_weights(update)
+            await self._check_checksums(update)
+            await self._connection.post("/update_weight_version", new_version=update.name)
+        await self._check_fingerprint(update)
+        self._update = update
+        self._failures_at_sync = failures
+        await self.unload_adapters()
+
+    async def _reload_all_weights(self, update: WeightUpdate) -> None:
+        post = self._connection.post
+        # Requests in flight finish first, so that no completion mixes two versions.
+        while self._in_flight.total():
+            self._request_ended.clear()
+            await self._request_ended.wait()
+        rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(update.folder)}}
+        try:
+            # A pause clears the KV cache, whose memory the reload needs on a full GPU.
+            await self._connection.post_query("/pause", mode="wait")
+            await self._call_with_folder(update, post("/collective_rpc", **rpc))
+            await post("/resume")
+        except BaseException:
+            # The server may outlive the run, and it answers no request while it is paused.
+            with contextlib.suppress(ServerError, TimeoutError):
+                await asyncio.wait_for(post("/resume"), RESUMING_SECONDS)
+            raise
+
+    async def _check_checksums(self, update: WeightUpdate) -> None:
+        found = (await self._connection.post("/weight_checker", action="checksum"))["checksums"]
+        if mismatch := self._verifier.mismatch(found, update.checksums[self.layout]):
+            advice = "Look in its log for weights that it did not load"
+            raise self._stale_error(update, f"{mismatch}. {advice}")
+
+    async def _check_fingerprint(self, update: WeightUpdate) -> None:
+        assert update.fingerprint is not None
+        difference = mean_difference(await self._fingerprint(update), update.fingerprint)
+        if not difference <= self._max_difference:
+            raise self._stale_error(
+                update,
+                f"its log-probs differ from the trainer's by {difference:.2g}, "
+                "so it holds other weights",
+            )
+
+    async def _load_adapter(self, update: WeightUpdate) -> None:
+        if update not in self._adapters:
+            self._adapters.append(update)
+        body = {"lora_name": update.name, "lora_path": str(update.folder), "load_inplace": False}
+        # PEFT saves the LoRA weights of experts fused. vLLM reads this only for such weights.
+        body["is_3d_lora_weight"] = True
+        try:
+            call = self._connection.post("/v1/load_lora_adapter", **body)
+            await self._call_with_folder(update, call)
+        except ServerError:
+            # An earlier try may have loaded it.
+            if await self._adapter_path(update) is None:
+                raise
+        # Each version has a name and a folder of its own, so no earlier adapter can pass for it.
+        path = await self._adapter_path(update)
+        if path != str(update.folder):
+            cause = f"it has read the adapter from {path}, not from {update.folder}"
+            if path is None:
+                cause = "it has accepted the adapter, but does not list it"
+            advice = "If a proxy is in front of several servers, name each in sampling.url"
+            raise self._stale_error(update, f"{cause}. {advice}")
+
+    async def _fingerprint(self, update: WeightUpdate) -> Fingerprint:
+        """The server's log-probs of the fixed text, from one-token completions.
+
+        With LoRA, asking for `prompt_logprobs` instead can crash a busy server.
+        """
+        ids = update.ids
+        body = {"max_tokens": 1, "temperature": 1.0, "logprobs": 0}
+        prompts = [ids[:end] for end in range(1, len(ids))]
+        choices = await self._post_completions(
+            update, prompt=prompts, logprob_token_ids=[*{*ids}], **body
+        )
+        rows = {choice["index"]: choice["logprobs"]["top_logprobs"][0] for choice in choices}
+        return np.array([rows[n][f"token_id:{token}"] for n, token in enumerate(ids[1:])])
+
+    async def _adapter_path(self, update: WeightUpdate) -> str | None:
+        """Where the server has read the adapter from, or None if it does not have it."""
+        cards = (await self._connection.get("/v1/models"))["data"]
+        return next((card["root"] for card in cards if card["id"] == update.name), None)
+
+    async def _call_with_folder(self, update: WeightUpdate, call: Awaitable[Any]) -> None:
+        try:
+            await call
+        except ServerError as failure:
+            if failure.status is None:
+                raise
+            advice = f"It must see {update.folder} under that path; see vllm.folder."
+            raise ServerError(f"{failure} {advice}", failure.status) from failure
+
+    def _stale_error(self, update: WeightUpdate, cause: str) -> RunError:
+        name = self._connection.name
+        return RunError(f"vLLM at {name} lacks version {update.version} of the weights: {cause}.")
+
+    async def _complete(self, request: Request) -> Completion:
+        # A new adapter loads beside the old one, so only other changes make requests wait.
+        assert self._update is not None
+        if self._update.kind == "all" or self._failures != self._failures_at_sync:
+            async with self._sync_lock:
+                if self._failures != self._failures_at_sync:
+                    await self._load_weights(self._update)
+        update = self._update
+        self._in_flight[update] += 1
+        try:
+            (choice,) = await self._post_completions(
+                update,
+                prompt=request.prompt,
+                max_tokens=request.max_tokens,
+                temperature=request.temperature,
+                seed=request.seed if self._seeded else None,
+                stop_token_ids=sorted(request.stop_ids),
+                stop=list(request.stop_strings.texts) if request.stop_strings else [],
+                # A stop string may spell a special token.
+                skip_special_tokens=False,
+                logprobs=0,
+            )
+            if update.kind == "all":
+                await self._check_weight_version(update)
+        finally:
+            self._in_flight -= Counter([update])
+            self._request_ended.set()
+        return self._completion(request, choice, update.version)
+
+    async def _check_weight_version(self, update: WeightUpdate) -> None:
+        """Raise if the full weights have changed, which a request cannot ask for by name."""
+        label = (await self._connection.get("/weight_info"))["weight_version"]
+        if label.startswith("grpohub-") and label != update.name:
+            raise self._stale_error(
+                update, "another run has given it weights; use a server for each"
+            )
+        if label != update.name:
+            raise ServerError("it has been restarted")
+
+    async def _post_completions(self, update: WeightUpdate, **body: Any) -> list[dict[str, Any]]:
+        answer = await self._connection.post(
+            "/v1/completions",
+            model=update.name if update.kind == "adapter" else self._model,
+            cache_salt=update.name,
+            ignore_eos=True,
+            return_token_ids=True,
+            return_tokens_as_token_ids=True,
+            **_NEUTRAL_SAMPLING,
+            **body,
+        )
+        return answer["choices"]
+
+    def _completion(self, request: Request, choice: dict[str, Any], version: int) -> Completion:
+        ids = choice["token_ids"]
+        logprobs = choice["logprobs"]["token_logprobs"]
+        # The server may have sampled more tokens before it saw a stop string in its text.
+        if request.stop_strings and (end := request.stop_strings.first_end(ids)):
+            ids = ids[:end]
+            logprobs = logprobs[:end]
+        ended = bool(ids) and request.is_stopped(ids)
+        if choice["finish_reason"] not in ("stop", "length"):
+            raise ServerError(f"it ended a reply with {choice['finish_reason']!r}")
+        if len(ids) != len(logprobs) or not (ended or len(ids) == request.max_tokens):
+            raise RunError(
+                f"vLLM at {self._connection.name} cut a reply at {len(ids)} of "
+                f"{request.max_tokens} tokens; start it with --generation-config vllm."
+            )
+        if not all(logprob is not None and logprob > LOGPROB_FLOOR for logprob in logprobs):
+            raise RunError(
+                "the model's logits are not finite. If training caused that, lower optimizer.lr."
+            )
+        return Completion(ids, logprobs, not ended, version)

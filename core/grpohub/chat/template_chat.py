@@ -1,0 +1,121 @@
+"""A model's chat template, and what probing it shows: its end tokens, thinking and tools."""
+
+import logging
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from grpohub.chat.codec import Codec, unique_mark
+from grpohub.chat.dialects import Schemas
+from grpohub.chat.protocol import RefusedMessages, Transcript
+from grpohub.chat.template_transcript import TemplateTranscript
+from grpohub.chat.thinking import find_thinking_format
+from grpohub.chat.tool_formats import ToolFormat, call_message, find_format
+from grpohub.errors import UsageError
+from grpohub.types.sampling import Completion
+from grpohub.types.values import Message
+
+log = logging.getLogger(__name__)
+
+CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>", "<|eom_id|>")
+"""The tokens with which gpt-oss, Gemma 4, GLM and Llama end a turn that calls a tool."""
+
+_USER = {"role": "user", "content": "?"}
+
+
+class TemplateChat:
+    """A model's chat template. `end_ids` are the tokens that the model says end a reply."""
+
+    def __init__(self, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]) -> None:
+        self.codec = Codec(tokenizer)
+        self._variables = variables
+        self.mark = unique_mark()
+        # Some multimodal models' templates read content only as a list of parts.
+        self._needs_content_parts = False
+        self._needs_content_parts = not self._shows({"role": "assistant", "content": self.mark})
+        controls = self.codec.controls
+        self.thinking = find_thinking_format(str(tokenizer.chat_template), controls)
+        # Some models name only end-of-text, though their template ends a turn with another token.
+        ending = self._text_after_reply()
+        own_end = self._leading_token(ending)
+        # GLM's turns have no end token, so the model ends one by opening the next.
+        closer = own_end if ending else self._leading_token(self._text_after_reply(_USER))
+        self.end_text = ending.partition("\n")[0] if own_end is None else ""
+        """What ends a turn, if the tokenizer has no token for it, as with a borrowed template."""
+        self.call_end_ids = frozenset(controls[text] for text in CALL_ENDS if text in controls)
+        closers = [i for i in (closer, tokenizer.eos_token_id, *end_ids) if i is not None]
+        if not closers:
+            raise UsageError("neither the model nor its template has a token that ends a turn.")
+        self.closer: int = closers[0]
+        self.stop_ids = frozenset({self.closer, *end_ids, *self.call_end_ids})
+        self.call_closer = self.closer
+        """The token that ends a turn with calls, where the template writes none."""
+        if own_end is None and self.call_end_ids:
+            self.call_closer = min(self.call_end_ids)
+        self._warn_of_unread_markup()
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        return find_format(self.render, self.stop_texts)
+
+    @cached_property
+    def takes_thinking_fields(self) -> bool:
+        """Whether the template reads a message's thinking from a field, not from its content."""
+        replies = ({"role": "assistant", "content": "!"}, call_message("probe", {}))
+        return any(self._shows(self.thinking.in_fields(reply, self.mark)) for reply in replies)
+
+    @property
+    def stop_texts(self) -> list[str]:
+        return [self.codec.decode([stop]) for stop in self.stop_ids]
+
+    @property
+    def one_call_a_turn(self) -> bool:
+        return self.tool_format.one_call_a_turn
+
+    def open(self, tools: Schemas = ()) -> Transcript:
+        return TemplateTranscript(self, tools)
+
+    def render(self, messages: list[Message], generate: bool = True, tools: Schemas = ()) -> str:
+        variables = {**self._variables, **({"tools": tools} if tools else {})}
+        if self._needs_content_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        try:
+            return self.codec.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=generate, **variables
+            )
+        except Exception as error:
+            roles = ", ".join(message["role"] for message in messages[-6:])
+            raise RefusedMessages(
+                f"the model's chat template refuses messages with the roles {roles}: {error}. "
+                "Change the messages, the settings under `chat`, or the model."
+            ) from error
+
+    def _shows(self, reply: Message) -> bool:
+        """Whether the mark in this assistant message comes out of the template."""
+        try:
+            return self.mark in self.render([_USER, reply], generate=False)
+        except UsageError:
+            return False
+
+    def _warn_of_unread_markup(self) -> None:
+        transcript = self.open()
+        transcript.prompt([_USER])
+        ids = transcript.compose({"role": "assistant", "content": "Hello"})
+        text = transcript.reply(Completion(ids, [0.0] * len(ids), cut_off=False)).text
+        if any(token in text for token in self.codec.controls):
+            log.warning(
+                "This model's replies have markup that grpohub does not read, so environments get "
+                "%r for 'Hello'. A renderer may know it: see the setting chat.renderer.",
+                text,
+            )
+
+    def _text_after_reply(self, *later: Message) -> str:
+        turn = [_USER, {"role": "assistant", "content": self.mark}, *later]
+        _, found, after = self.render(turn, generate=False).partition(self.mark)
+        if not found:
+            raise UsageError("the model's chat template drops the text of assistant messages.")
+        return after.strip()
+
+    def _leading_token(self, text: str) -> int | None:
+        controls = self.codec.controls.items()
+        return next((token for spelling, token in controls if text.startswith(spelling)), None)

@@ -1,1 +1,0 @@
-"""Hook specs, discovery, and look-up of parts by name."""

@@ -1,0 +1,1 @@
+"""Running code that is not trusted to end or to behave: sandbox, workers and time limits."""

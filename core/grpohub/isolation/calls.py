@@ -1,0 +1,255 @@
+"""Calling plugin code, synchronous or not, under a time limit."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import inspect
+import logging
+import math
+import numbers
+import os
+import reprlib
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from grpohub.api.tool_env import has_timed_out
+from grpohub.errors import describe
+from grpohub.isolation import watchdog
+from grpohub.isolation.call_context import CallContext, current_call
+from grpohub.isolation.call_limit import CallLimit, PluginInfo
+from grpohub.isolation.plugin_thread import Outcome, PluginThread
+from grpohub.secrets.redaction import redact_message
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+MAX_REWARD = 1e9
+"""The largest magnitude of a reward. Weighted, summed and squared, it still fits a float32."""
+MAX_EXECUTOR_THREADS = 4096
+CLOSING_SECONDS = 5.0
+"""How long a run that is stopping waits for environments, which may be what blocks it."""
+STUCK_SECONDS = 2.0
+"""How long an interrupted call has to end, before its thread is given up."""
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """The loop on which episodes and plugins' coroutines run. It has its own thread."""
+    return _event_loop(os.getpid())
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    # A loop of our own works inside a notebook's, and outlives a step as plugins' clients need.
+    loop = asyncio.new_event_loop()
+    # In the default pool of a few threads, a plugin's `asyncio.to_thread` would spend its time
+    # limit in the queue.
+    loop.set_default_executor(ThreadPoolExecutor(MAX_EXECUTOR_THREADS))
+    loop.call_soon(watchdog.send_heartbeats, loop)
+    threading.Thread(target=loop.run_forever, name="grpohub-loop", daemon=True).start()
+    return loop
+
+
+def submit(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
+    """Start a coroutine on that loop, from any thread."""
+    return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
+
+
+class Fault(Exception):
+    """Plugin code raised, returned the wrong thing, or ran out of time."""
+
+    def __init__(self, message: str, *, timed_out: bool = False) -> None:
+        super().__init__(redact_message(message))
+        self.timed_out = timed_out
+
+
+def finite(value: Any, what: str) -> float:
+    """A plugin's number as a float. Scalars of numpy and torch count as numbers."""
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if not isinstance(number, numbers.Real) or not _is_finite(number):
+        raise Fault(f"{what} is {reprlib.repr(value)}, not a finite number")
+    return float(number)
+
+
+def _is_finite(number: numbers.Real) -> bool:
+    try:
+        return math.isfinite(number)
+    except OverflowError:  # An integer may be too large for a float.
+        return False
+
+
+def reward_value(value: Any, what: str) -> float:
+    """A plugin's reward as a float, which must be small enough to compute advantages from."""
+    reward = finite(value, what)
+    if abs(reward) > MAX_REWARD:
+        raise Fault(
+            f"{what} is {reward:g}, but a reward's magnitude may be at most {MAX_REWARD:,.0f}; "
+            "scale it down"
+        )
+    return reward
+
+
+class FaultLog:
+    """Logs each kind of fault once, with its traceback."""
+
+    def __init__(self) -> None:
+        self._seen: set[tuple[str, bool, type]] = set()
+
+    def report(self, culprit: str, fault: Fault) -> str:
+        """Returns the fault as one line, for the episode."""
+        kind = (culprit, fault.timed_out, type(fault.__cause__))
+        if kind not in self._seen:
+            self._seen.add(kind)
+            log.warning("%s: %s (shown once)", culprit, fault, exc_info=fault.__cause__)
+        return f"{culprit}: {fault}"
+
+
+class Caller:
+    """Makes one plugin object's calls: the blocking ones on one thread, the others on the loop.
+
+    Objects such as a database connection refuse a second thread. The thread starts when it is
+    first needed. A call that runs out of time is interrupted. Only if it stays stuck all the same
+    do later calls get a new thread, and with `keep_thread` not even then.
+    """
+
+    def __init__(
+        self,
+        timeout: float | None = None,
+        plugin: PluginInfo | None = None,
+        keep_thread: bool = False,
+    ) -> None:
+        self._timeout = timeout
+        self._plugin = plugin
+        self._keep_thread = keep_thread
+        self._thread: PluginThread | None = None
+        self._constructor: Callable[[], Any] | None = None
+        self._built_on: PluginThread | None = None
+
+    @property
+    def is_blocked(self) -> bool:
+        """Whether a call that timed out or was cancelled still occupies the thread."""
+        return self._thread is not None and self._thread.is_busy
+
+    async def call(
+        self,
+        function: Callable[[], Any],
+        *,
+        blocking: bool = True,
+        restart_after_pause: bool = False,
+    ) -> Any:
+        """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
+        await self._leave_stuck_thread()
+        limit = CallLimit(self._timeout, self._plugin, self._cpu_seconds, restart_after_pause)
+        token = current_call.set(CallContext(self._run_blocking, limit.paused))
+        timeout_token = has_timed_out.set(limit.timeout.expired)
+        try:
+            async with limit:
+                result, error = await self._submit(function) if blocking else (function(), None)
+                if error is not None:
+                    raise error
+                if inspect.isawaitable(result):
+                    result = await result
+                # A coroutine may have caught its cancellation.
+                if limit.timeout.expired():
+                    raise TimeoutError
+                return result
+        except GeneratorExit:
+            raise
+        # A plugin may also exit, or panic in Rust.
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
+            if limit.timeout.expired():
+                self.interrupt()
+                raise Fault(self._timeout_message(), timed_out=True) from limit.cpu_timeout()
+            raise Fault(describe(error)) from error
+        finally:
+            # A coroutine that is collected unfinished runs this in another context.
+            with contextlib.suppress(ValueError):
+                current_call.reset(token)
+                has_timed_out.reset(timeout_token)
+
+    async def call_when_unblocked(self, function: Callable[[], Any]) -> None:
+        """Queue a last call behind the one that blocks the thread, and wait only briefly for it."""
+        assert self._thread is not None
+        outcome = asyncio.wrap_future(self._thread.submit(function))
+        await asyncio.wait([outcome], timeout=CLOSING_SECONDS)
+        if not outcome.done():
+            raise Fault("it has to wait for an earlier call that has not returned", timed_out=True)
+        _, error = outcome.result()
+        if error is not None:
+            raise Fault(describe(error)) from error
+
+    def build(self, constructor: Callable[[], Result]) -> Result:
+        """Make the object on its thread, with no time limit. Its errors are raised as they are."""
+        self._constructor = constructor
+        self._built_on = self._started_thread()
+        result, error = self._built_on.submit(constructor).result()
+        if error is not None:
+            raise error
+        return result
+
+    async def rebuild_if_stuck(self, built: Result) -> Result:
+        """The object that `build` made, or a new one if a call is stuck on that one's thread.
+
+        The old object may refuse another thread, and the stuck call may hold its locks.
+        """
+        await self._leave_stuck_thread()
+        if self._constructor is None or self._thread is self._built_on:
+            return built
+        name = self._plugin.name if self._plugin else "a plugin"
+        log.warning("A call to %s is stuck past its time limit, so it is built again.", name)
+        try:
+            built = await self.call(self._constructor)
+        except Fault as fault:
+            log.warning("That failed, so the old one goes on, on a new thread: %s", fault)
+        self._built_on = self._thread
+        return built
+
+    def interrupt(self) -> None:
+        """End the running call, since a loop in Python would slow the run for good."""
+        if self._thread is not None:
+            self._thread.interrupt()
+
+    def release(self) -> None:
+        """Let the thread end once it is free. A later call starts another."""
+        if self._thread is not None:
+            self._thread.end()
+            self._thread = None
+
+    def _cpu_seconds(self) -> float:
+        return 0.0 if self._thread is None else self._thread.cpu_seconds()
+
+    async def _leave_stuck_thread(self) -> None:
+        thread = self._thread
+        if self._keep_thread or thread is None or not thread.is_interrupted:
+            return
+        is_free = asyncio.wrap_future(thread.submit(lambda: None))
+        await asyncio.wait([is_free], timeout=STUCK_SECONDS)
+        if thread.is_interrupted and thread is self._thread:
+            self.release()
+
+    def _started_thread(self) -> PluginThread:
+        if self._thread is None:
+            self._thread = PluginThread()
+        return self._thread
+
+    def _submit(self, function: Callable[[], Any]) -> Awaitable[Outcome]:
+        in_context = functools.partial(contextvars.copy_context().run, function)
+        return asyncio.wrap_future(self._started_thread().submit(in_context))
+
+    async def _run_blocking(self, function: Callable[[], Any]) -> Any:
+        result, error = await self._submit(function)
+        if error is not None:
+            raise error
+        return result
+
+    def _timeout_message(self) -> str:
+        message = f"no answer within {self._timeout:g} s"
+        if self._plugin is not None:
+            message += f"; see the setting {self._plugin.setting}. {self._plugin.advice}"
+        return message

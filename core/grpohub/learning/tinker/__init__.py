@@ -1,1 +1,0 @@
-"""The training backend on a server for the Tinker API."""

@@ -1,0 +1,162 @@
+"""The settings that would make a run fit, each with what the estimate says it saves."""
+
+import json
+import math
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from grpohub.config.schema import Lora
+from grpohub.memory.estimate import Estimate
+from grpohub.memory.hardware import GB
+from grpohub.memory.planner import CHECKPOINTING, Changes, Planner
+
+SMALLEST_SAVING = 0.01
+"""A change that saves a smaller share of the total is not worth naming."""
+
+
+@dataclass(frozen=True)
+class Change:
+    setting: str
+    value: Any
+    cost: str
+    saved: float
+    """The bytes that this change alone takes off the peak."""
+
+
+@dataclass(frozen=True)
+class Advice:
+    changes: list[Change]
+    """The largest saving comes first."""
+    together: Changes
+    """Changes with which the run fits and none of which is needless, or else all that help."""
+    result: Estimate
+    """The estimate with `together`."""
+
+
+def advise(planner: Planner) -> Advice:
+    current = planner.estimate()
+    candidates = list(_candidates(planner, current))
+    changes = [
+        Change(setting, value, cost, current.total - planner.estimate({setting: value}).total)
+        for setting, value, cost in candidates
+        if _is_allowed(planner, {setting: value})
+    ]
+    changes = [change for change in changes if change.saved >= SMALLEST_SAVING * current.total]
+    changes.sort(key=lambda change: -change.saved)
+    together = _fewest_changes(planner, {setting: value for setting, value, _ in candidates})
+    return Advice(changes, together, planner.estimate(together))
+
+
+def as_flags(changes: Changes) -> str:
+    """The changes as arguments of `grpohub train`."""
+    values = {k: v if isinstance(v, str) else json.dumps(v) for k, v in changes.items()}
+    return " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in values.items())
+
+
+def advice_lines(advice: Advice, with_combination: bool = True) -> list[str]:
+    """The advice in words, for `grpohub plan` and for an out-of-memory error."""
+    lines = ["Each of these alone saves:"] if advice.changes else []
+    flags = [as_flags({change.setting: change.value}) for change in advice.changes]
+    for change, flag in zip(advice.changes, flags, strict=True):
+        padded = flag.ljust(max(map(len, flags)))
+        lines.append(f"  {change.saved / GB:7.2f} GB  {padded}  {change.cost}")
+    if not with_combination:
+        return lines
+    total = f"{advice.result.total / GB:.2f} GB"
+    if advice.result.fits:
+        return [*lines, f"It fits, in {total}, with: {as_flags(advice.together)}"]
+    return [
+        *lines,
+        f"No change of these settings makes it fit; at best it needs {total}. Choose a smaller "
+        "model or a larger device, or shard the model over several GPUs with torchrun.",
+    ]
+
+
+def _fewest_changes(planner: Planner, candidates: Changes) -> Changes:
+    """Make changes in order until the run fits, and then take back each that is not needed."""
+    chosen: dict[str, Any] = {}
+    best = planner.estimate()
+    for setting, value in candidates.items():
+        if best.fits:
+            break
+        # A change that saves nothing yet is kept, because it may once another phase is the peak.
+        more = chosen | {setting: value}
+        trial = planner.estimate(more)
+        if _is_allowed(planner, more) and _shortfall(trial) <= _shortfall(best):
+            chosen[setting] = value
+            best = trial
+    for setting in reversed(list(chosen)):
+        others = {key: value for key, value in chosen.items() if key != setting}
+        is_needless = _shortfall(planner.estimate(others)) <= _shortfall(best)
+        if is_needless and _is_allowed(planner, others):
+            chosen = others
+    return chosen
+
+
+def _is_allowed(planner: Planner, changes: Changes) -> bool:
+    """Whether a run accepts these changes. NF4 needs an adapter and the local sampler."""
+    if "quantization" not in changes:
+        return True
+    settings = planner.settings
+    has_adapter = changes.get("lora.rank", settings.lora.rank) > 0
+    return has_adapter and changes.get("sampling.backend", settings.sampling.backend) == "local"
+
+
+def _shortfall(estimate: Estimate) -> float:
+    on_device = max(0, estimate.total - estimate.capacity)
+    return on_device + max(0, estimate.vllm_need - estimate.vllm_room)
+
+
+def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any, str]]:
+    """Each setting with its new value and its cost. Those that change only the speed come first."""
+    yield from _slower(planner, current)
+    settings = planner.settings
+    default_rank = Lora().rank
+    if planner.hardware.precision == "float32":
+        yield "precision", "bfloat16", "It rounds more, and is slow without hardware for it."
+    if not settings.lora.rank:
+        if settings.optimizer.name == "adamw":
+            yield "optimizer.name", "muon", "Muon keeps one state for a matrix, and AdamW two."
+        # An adapter that was merged comes back with its own rank, which cannot be set.
+        if planner.models.adapter is None:
+            yield "lora.rank", default_rank, "An adapter trains in place of all weights."
+    elif settings.lora.rank > default_rank and planner.models.adapter is None:
+        yield "lora.rank", default_rank, "The adapter is smaller."
+    if settings.quantization == "none" and not (planner.is_plugin or planner.hardware.ranks):
+        yield "quantization", "nf4", "The frozen linear weights are rounded to 4 bits (QLoRA)."
+    if settings.kl.weight:
+        yield "kl.weight", 0, "There is no KL penalty."
+    if settings.sampling.max_tokens > 1:
+        yield "sampling.max_tokens", settings.sampling.max_tokens // 2, "Replies end earlier."
+    if current.workload.turns > 1:
+        workload = current.workload
+        context = workload.prompt + math.ceil(workload.continuation / 2)
+        yield "rollout.max_context", context, "Episodes end earlier."
+
+
+def _slower(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any, str]]:
+    settings = planner.settings
+    sampling = settings.sampling
+    if planner.models.policy.can_checkpoint and not settings.learner.activation_checkpointing:
+        yield CHECKPOINTING, True, "The trainer takes a third more time."
+    if current.batch.tokens > current.workload.episode:
+        # Under one episode, a lower budget makes no micro-batch smaller.
+        budget = max(current.workload.episode, current.batch.tokens // 4)
+        yield "learner.token_budget", budget, "There are more micro-batches."
+    if sampling.backend == "local":
+        cache = max(parts.get("kv_cache", 0) for parts in current.phases.values())
+        if (cache_gb := round(cache / GB / 4, 2)) > 0:
+            yield "sampling.cache_gb", cache_gb, "More sequences wait for the KV cache."
+        if (rows := min(sampling.max_rows or math.inf, current.workload.episodes) // 4) > 0:
+            yield "sampling.max_rows", int(rows), "Fewer sequences decode at once."
+        if sampling.overlap:
+            yield "sampling.overlap", False, "The sampler and the trainer take turns."
+    elif not sampling.urls:
+        if planner.hardware.is_cuda and not settings.vllm.devices and not current.vllm_fits:
+            share = math.ceil(100 * current.vllm_need / current.capacity) / 100
+            if share < 1:
+                flags = [*settings.vllm.args, f"--gpu-memory-utilization={share}"]
+                yield "vllm.args", flags, "vLLM takes more of the GPU."
+        yield "sampling.backend", "local", "The local sampler shares the trainer's weights."

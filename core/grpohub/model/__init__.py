@@ -1,0 +1,1 @@
+"""Loading a model, its adapters, the prefix tree and the kernels."""

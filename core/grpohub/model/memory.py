@@ -1,0 +1,33 @@
+"""Telling the user what to lower when memory runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from grpohub.errors import RunError
+
+# Only CUDA has an exception class for it, and a loss's errors come wrapped.
+_OOM_PHRASES = ("can't allocate memory", "not enough memory", "out of memory")
+
+_ADVICE = {
+    "loading": "Choose a smaller model, train an adapter (lora.rank above 0), or shard the model "
+    "over several GPUs with torchrun.",
+    "sampling": "Lower sampling.cache_gb, sampling.max_rows or rollout.max_context.",
+    "learning": "Lower learner.token_budget or rollout.max_context, or turn on "
+    "learner.activation_checkpointing. A micro-batch holds at least one whole sequence.",
+    "updating": "The optimizer's state does not fit: train an adapter, lower lora.rank, or shard "
+    "the model over several GPUs with torchrun.",
+}
+
+
+class OutOfMemory(RunError):
+    """A run stopped because an allocation failed."""
+
+
+@contextmanager
+def memory_for(work: str) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not any(phrase in str(error) for phrase in _OOM_PHRASES):
+            raise
+        raise OutOfMemory(f"out of memory while {work}. {_ADVICE[work]}") from error

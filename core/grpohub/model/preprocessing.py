@@ -1,0 +1,59 @@
+"""Loading and saving a model's tokenizer, and the processor of a multimodal one."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from grpohub.model.multimodal import PROCESSOR_TEMPLATE, processor_template
+from grpohub.model.template_preamble import CHAT_SETTINGS_FILE, remove_preamble
+
+_TEKKEN_TOKENS = {
+    "bos_token": "<s>",
+    "eos_token": "</s>",
+    "pad_token": "<pad>",
+    "unk_token": "<unk>",
+}
+
+
+class Preprocessor:
+    """A tokenizer, and the processor's files that are saved beside it."""
+
+    def __init__(self, tokenizer: Any, processor_files: Mapping[str, bytes] | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._files = dict(processor_files or {})
+        if self._files and not tokenizer.chat_template:
+            tokenizer.chat_template = processor_template(self._files)
+        self._loaded_template = getattr(tokenizer, "chat_template", None)
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save_pretrained(folder)
+        for name, content in self._files.items():
+            # A processor prefers this file to the template that the run was given.
+            if name == PROCESSOR_TEMPLATE and self.tokenizer.chat_template != self._loaded_template:
+                continue
+            (folder / name).write_bytes(content)
+
+
+def load_tokenizer(location: str, config: Any = None, revision: str | None = None) -> Any:
+    # With mistral-common installed, transformers would otherwise pick a backend for tekken.json
+    # that has no Jinja template, and encodes control tokens as ordinary text.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        location, config=config, revision=revision, trust_remote_code=False, mistral_format=False
+    )
+    if Path(tokenizer.init_kwargs.get("vocab_file") or "").name == "tekken.json":
+        # That file does not say which of its control tokens has which role.
+        for role, token in _TEKKEN_TOKENS.items():
+            if getattr(tokenizer, role) is None:
+                setattr(tokenizer, role, token)
+    if Path(location, CHAT_SETTINGS_FILE).is_file():
+        remove_preamble(tokenizer)
+    return tokenizer
+
+
+def named_end_ids(*owners: Any) -> set[int]:
+    """Every token that these tokenizers and configs say ends a reply."""
+    named = (getattr(owner, "eos_token_id", None) for owner in owners)
+    lists = (ids if isinstance(ids, list) else [ids] for ids in named)
+    return {token for ids in lists for token in ids if token is not None}

@@ -1,0 +1,141 @@
+"""Quantised weights: NF4 for QLoRA, and checkpoints that were published quantised."""
+
+import inspect
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import transformers
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+from grpohub.errors import UsageError, blame
+
+log = logging.getLogger(__name__)
+
+BITSANDBYTES = "bitsandbytes"
+_ADVICE = "Choose the model's 16-bit checkpoint; quantization = nf4 holds that in 4 bits."
+
+
+def stored_quantization(config: Any) -> dict[str, Any] | None:
+    """The checkpoint's own `quantization_config`, if it was saved quantised."""
+    stored = getattr(config, "quantization_config", None)
+    return stored or getattr(config.get_text_config(), "quantization_config", None)
+
+
+def stored_method(config: Any) -> str | None:
+    """The name of the method that the checkpoint was quantised with, if any."""
+    if not (stored := stored_quantization(config)):
+        return None
+    if stored.get("load_in_4bit") or stored.get("load_in_8bit"):
+        return BITSANDBYTES
+    return str(stored.get("quant_method"))
+
+
+def prepare_stored_quantization(name: str, config: Any, trains: bool) -> None:
+    """Make `config` ask for dequantised weights where it can. Refuse what would train wrongly.
+
+    Some quantised layers, such as MXFP4 experts, have no backward pass. They raise no error, and
+    the gradient silently lacks their part.
+    """
+    if not (stored := stored_quantization(config)):
+        return
+    method = stored_method(config)
+    if method == BITSANDBYTES:
+        require_bitsandbytes(f"model {name!r} is quantised with bitsandbytes, so it")
+        return
+    if method not in AUTO_QUANTIZATION_CONFIG_MAPPING:
+        # transformers would read the quantised numbers as if they were plain weights.
+        raise UsageError(
+            f"model {name!r} is quantised with {method}, which transformers cannot read. {_ADVICE}"
+        )
+    if "dequantize" in inspect.signature(AUTO_QUANTIZATION_CONFIG_MAPPING[method]).parameters:
+        log.info("The %s weights of %s are dequantised as they load.", method, name)
+        stored["dequantize"] = True
+        return
+    if not trains:
+        return
+    refusal = f"model {name!r} is quantised with {method}, which cannot be trained"
+    try:
+        is_trainable = AutoHfQuantizer.from_config(dict(stored), pre_quantized=True).is_trainable
+    except Exception as error:  # Each method fails in its own way when its package is missing.
+        raise UsageError(f"{refusal} here ({error}). {_ADVICE}") from error
+    if not is_trainable:
+        raise UsageError(f"{refusal}: its layers have no backward pass. {_ADVICE}")
+
+
+def require_bitsandbytes(subject: str) -> None:
+    try:
+        import bitsandbytes  # noqa: F401
+    except ImportError as error:
+        raise UsageError(
+            f"{subject} needs grpohub's extra `qlora`: pip install bitsandbytes"
+        ) from error
+
+
+def check_nf4_applies(name: str, config: Any) -> None:
+    """Refuse a checkpoint that is quantised already, unless it is in bitsandbytes' 4 bits."""
+    require_bitsandbytes("quantization = nf4")
+    if (stored := stored_quantization(config)) and not stored.get("load_in_4bit"):
+        raise UsageError(
+            f"quantization = nf4 needs unquantised weights, but model {name!r} is quantised with "
+            f"{stored_method(config)}. Drop the setting, or choose the model's 16-bit checkpoint."
+        )
+
+
+def nf4_config(unquantized_modules: Sequence[str] | None) -> Any:
+    """NF4 with double quantisation, as in QLoRA (arXiv 2305.14314). None skips only the head."""
+    return transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=unquantized_modules,
+    )
+
+
+def is_quantized(model: Any) -> bool:
+    return getattr(model, "hf_quantizer", None) is not None
+
+
+def four_bit_layers(model: Any) -> dict[str, Any]:
+    if not getattr(model, "is_loaded_in_4bit", False):
+        return {}
+    from bitsandbytes.nn import Linear4bit
+
+    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear4bit)}
+
+
+def set_compute_dtype(model: Any, dtype: torch.dtype) -> None:
+    """Make the 4-bit layers compute in `dtype`, in the same way with and without gradients."""
+    for layer in four_bit_layers(model).values():
+        layer.compute_dtype = dtype
+        layer.compute_type_is_set = True
+        layer.weight.quant_state.dtype = dtype
+        # On some CPUs, the first call in eval mode would repack the weight for an inference
+        # kernel, which computes in bfloat16 and has no backward pass.
+        layer.support_avx512bf16_for_cpu = False
+
+
+def dequantize(name: str, model: Any, dtype: torch.dtype) -> None:
+    """Replace each quantised layer by a plain one with the weights that it computed with."""
+    layers = four_bit_layers(model)
+    transposed = [n for n, layer in layers.items() if getattr(layer, "source_cls", None) is Conv1D]
+    verbosity = transformers.logging.get_verbosity()
+    # transformers warns about the dtype, whichever one is given.
+    transformers.logging.set_verbosity_error()
+    try:
+        with blame(f"model {name!r} cannot be dequantised, as exporting or lora.rank = 0 needs"):
+            model.dequantize(dtype)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    # transformers turns GPT-2's layers into `Linear`, and would save their weights transposed.
+    for layer_name in transposed:
+        linear = model.get_submodule(layer_name)
+        conv = Conv1D(linear.out_features, linear.in_features)
+        conv.weight = torch.nn.Parameter(linear.weight.detach().T.contiguous())
+        conv.bias = linear.bias
+        model.set_submodule(layer_name, conv)
+    model.is_loaded_in_4bit = False
+    model.is_loaded_in_8bit = False

@@ -1,0 +1,169 @@
+"""What `--model` means: a plugin, a run, a checkpoint, a folder, or a name on the hub."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pydantic
+
+from grpohub.backends.tinker import checkpoint as tinker
+from grpohub.config import schema
+from grpohub.config.plan import Plan
+from grpohub.errors import UsageError, did_you_mean
+from grpohub.model.given_models import check_saved_base, find_saved_base
+from grpohub.registry.files import absolute, split_reference
+from grpohub.registry.objects import is_object_name
+from grpohub.registry.registry import registry
+from grpohub.registry.scope import Scope
+from grpohub.runs import checkpoints
+from grpohub.runs.pinned_weights import pin_to, record_of
+from grpohub.runs.reading import read_record
+from grpohub.types.model_source import Source
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+class _AdapterConfig(pydantic.BaseModel):
+    base_model_name_or_path: str | None = None
+    revision: str | None = None
+    r: int
+    lora_alpha: pydantic.PositiveFloat | None = None
+    target_modules: str | list[str] = "all-linear"
+
+
+def find_source(plan: Plan, name: str) -> tuple[Source, str]:
+    """`locate_source` for the policy. A run keeps its quantization unless the setting is given."""
+    source, resolved_name = locate_source(plan, name)
+    quantization = plan.settings.quantization
+    if quantization != "none" or "quantization" in plan.given.values:
+        source = replace(source, quantization=quantization)
+    return source, resolved_name
+
+
+def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
+    """The model's source, and a name for it that stays valid in any directory and on resume."""
+    if is_object_name(name) or split_reference(name) or registry().claims("models", name):
+        factory = plan.scope.find("models", name)
+        return Source(absolute(name), factory, plan.settings.seed), absolute(name)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        folder = (checkpoints.latest(path) if (path / "run.json").exists() else path).resolve()
+        return from_folder(folder, plan.scope), str(folder)
+    hint = did_you_mean(name, registry().names("models"), cutoff=0.8)
+    if path.exists() or not _HUB_NAME.fullmatch(name):
+        raise UsageError(
+            f"there is no model folder {name!r}{hint} --model takes a model on the Hugging Face "
+            "hub, a model's folder, a run folder, or a model in `grpohub list`."
+        )
+    if hint != "." and "/" not in name:
+        raise UsageError(f"unknown model {name!r}{hint} See: grpohub list")
+    return Source(name), name
+
+
+def from_folder(folder: Path, scope: Scope) -> Source:
+    checkpoints.check_loadable(folder)
+    state = checkpoints.read_state(folder) if (folder / checkpoints.STATE).exists() else None
+    if state and (folder / tinker.FILE).exists():
+        saved = read_record(tinker.TinkerCheckpoint, folder / tinker.FILE)
+        return tinker.TinkerSource(state.base, adapter=folder, checkpoint=saved)
+    adapter = _adapter_config(folder)
+    if state and state.plugin_seed is not None:
+        _check_has_base(folder, state.base, scope)
+        source = Source(state.base, scope.find("models", state.base), state.plugin_seed)
+        if adapter:
+            return _on_its_base(
+                replace(source, weights=state.plugin_weights, adapter=folder), state
+            )
+        return replace(source, weights=folder)
+    if adapter and (base := state.base if state else adapter.base_model_name_or_path):
+        _check_has_base(folder, base, scope)
+        base = find_saved_base(base, folder)
+        check_saved_base(Path(base))
+        source = Source(base, adapter=folder, revision=adapter.revision)
+        if state is None:
+            return source
+        return _on_its_base(replace(source, quantization=state.quantization), state)
+    if not (folder / "config.json").exists():
+        raise UsageError(
+            f"{folder} holds no model, adapter or run: it has no config.json, adapter_config.json "
+            "that names a base model, or run.json."
+        )
+    check_saved_base(folder)
+    return Source(str(folder))
+
+
+def _on_its_base(source: Source, state: checkpoints.State) -> Source:
+    """An adapter gives the trained model only on the weights that it was trained on."""
+    if state.base_weights is None:
+        return source
+    refusal = (
+        f"the adapter in {source.adapter} was trained on the weights of "
+        f"{source.weights or source.base}, which have since changed or gone. Put the old weights "
+        "back there, or train anew on the new ones in another --out."
+    )
+    return pin_to(source, state.base_weights, refusal)
+
+
+def describe_factory(source: Source) -> str:
+    """What messages call a model that `source.factory` builds."""
+    if is_object_name(source.base):
+        return f"the custom model {source.base}"
+    return f"the model plugin {source.base!r}"
+
+
+def _check_has_base(folder: Path, base: str, scope: Scope) -> None:
+    if is_object_name(base) and not scope.has_object(base):
+        raise UsageError(
+            f"{folder} was trained on {base}, which transformers cannot build. It needs that model "
+            "with the weights that it started from: pass it as `model` to resume, or load the "
+            "checkpoint onto it with PEFT or safetensors."
+        )
+
+
+def _adapter_config(folder: Path) -> _AdapterConfig | None:
+    path = folder / "adapter_config.json"
+    return read_record(_AdapterConfig, path) if path.exists() else None
+
+
+def lora_settings(plan: Plan, source: Source) -> schema.Lora:
+    """The LoRA settings. A source's adapter keeps training, so checkpoints need only the base."""
+    requested = plan.settings.lora
+    if isinstance(source, tinker.TinkerSource):
+        rank = source.checkpoint.rank
+        if "rank" in plan.given.values.get("lora", {}) and requested.rank != rank:
+            raise UsageError(
+                f"the adapter of {source.adapter} has lora.rank = {rank}, which training on from "
+                "it cannot change; drop that setting."
+            )
+        return requested.model_copy(update={"rank": rank})
+    if (
+        source.adapter is None
+        or requested.rank == 0
+        or not (config := _adapter_config(source.adapter))
+    ):
+        return requested
+    is_checkpoint = (source.adapter / checkpoints.STATE).exists()
+    targets = checkpoints.read_state(source.adapter).lora_targets if is_checkpoint else None
+    adapter_lora = schema.Lora(
+        rank=config.r, alpha=config.lora_alpha, targets=targets or config.target_modules
+    )
+    for key in plan.given.values.get("lora", {}):
+        if getattr(requested, key) != getattr(adapter_lora, key):
+            raise UsageError(
+                f"the adapter in {source.adapter} has lora.{key} = "
+                f"{getattr(adapter_lora, key)!r}, which training on from it cannot change. Drop "
+                "that setting, or --set lora.rank=0 to merge the adapter and train all weights."
+            )
+    return adapter_lora
+
+
+def checkpoint_state(step: int, source: Source, lora: schema.Lora) -> checkpoints.State:
+    return checkpoints.State(
+        step=step,
+        base=source.base,
+        base_weights=record_of(source),
+        plugin_seed=source.seed if source.factory else None,
+        plugin_weights=source.weights,
+        lora_targets=lora.targets if lora.rank else None,
+        quantization=source.quantization,
+    )

@@ -1,0 +1,253 @@
+"""The model being trained, and the versions of its weights."""
+
+import logging
+import re
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from grpohub.errors import UsageError, blame
+from grpohub.model.adapter_folders import load_adapter, merge_adapter
+from grpohub.model.adapters import fuse_adapters
+from grpohub.model.device import Placement
+from grpohub.model.kernels import catalog
+from grpohub.model.kernels.probes import with_kernels
+from grpohub.model.loading import load_base, seeded
+from grpohub.model.memory import memory_for
+from grpohub.model.multimodal import freeze_towers, is_within, towers
+from grpohub.model.precision import compute_dtypes, copy_to_host
+from grpohub.model.preprocessing import named_end_ids
+from grpohub.model.probe import probe
+from grpohub.types.model_source import Source
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The trainable tensors after `version` updates, by parameter name."""
+
+    version: int
+    tensors: Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The shape of a new adapter."""
+
+    rank: int
+    alpha: float
+    targets: str | Sequence[str]
+    seed: int
+
+
+class TrainableModel:
+    """A model whose trainable weights are float32, whatever it computes in.
+
+    With `lora` it trains an adapter: the source's own, or else a new one. Without, it trains all
+    weights, unless it is `frozen`. If not `placed`, it stays on the CPU and has no `network` yet.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        placement: Placement,
+        lora: Lora | None = None,
+        *,
+        frozen: bool = False,
+        needs_template: bool = True,
+        placed: bool = True,
+    ) -> None:
+        all_weights = lora is None and not frozen
+        dtype = torch.float32 if all_weights else placement.dtype
+        model, self._preprocessor = load_base(
+            source, dtype, needs_template, trains=not frozen, dequantized=all_weights
+        )
+        self.tokenizer = self._preprocessor.tokenizer
+        self.source = source
+        self.placement = placement
+        self.version = 0
+        self._adapter: Any = None
+        self._saves_embeddings = False
+        if source.adapter is not None:
+            self._adapter, self._saves_embeddings = load_adapter(model, source.adapter)
+        elif lora is not None:
+            self._adapter = _with_new_adapter(model, lora)
+        if self._adapter is not None and source.revision:
+            # PEFT's own loader then puts a checkpoint's adapter on the same commit.
+            self._adapter.peft_config["default"].revision = source.revision
+        if all_weights and self._adapter is not None:
+            model = merge_adapter(self._adapter).requires_grad_(True)
+            self._adapter = None
+        if frozen and self._adapter is None:
+            model.requires_grad_(False)
+        freeze_towers(model)
+        # transformers' own choice may copy an expert's weights for each of its tokens.
+        if model.config.get_text_config()._experts_implementation == "auto":
+            model.config._experts_implementation = "grouped_mm"
+        if source.quantization == "nf4" and _has_fused_experts(model):
+            log.warning("NF4 holds only linear layers, so this model's experts are not quantised.")
+        # Dropout stays off: with it, the trainer would score a policy that nothing sampled from.
+        self.model = model.eval()
+        fuse_adapters(model)
+        merges = any(isinstance(layer, peft.tuners.lora.ParamWrapper) for layer in model.modules())
+        if merges and placement.dtype == torch.bfloat16:
+            log.warning("In bfloat16, small LoRA updates to the experts' weights round away.")
+        if placed:
+            self.place()
+
+    def place(self) -> None:
+        with memory_for("loading"):
+            self.model.to(self.placement.device)
+            self.probe()
+
+    def probe(self) -> None:
+        network = probe(self.model, self.placement, len(self.tokenizer))
+        self.network = with_kernels(network, catalog.offered_kernels(self.placement))
+
+    @property
+    def lora_rank(self) -> int:
+        """The largest rank in the adapter, or 0 without an adapter."""
+        if self._adapter is None:
+            return 0
+        config = self._adapter.peft_config["default"]
+        return max([getattr(config, "r", 1), *getattr(config, "rank_pattern", {}).values()])
+
+    @property
+    def trainable(self) -> dict[str, Tensor]:
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        """The trainable 2-D weights, without the embeddings and the output head."""
+        modules = list(self.model.modules())
+        tables = [m for m in modules if isinstance(m, torch.nn.Embedding)]
+        vocabularies = {table.num_embeddings for table in tables}
+        # Matching by size also finds a plugin's output head, and the adapters around them.
+        vocabulary_layers = [
+            m
+            for m in modules
+            if isinstance(getattr(m, "base_layer", m), torch.nn.Embedding)
+            or getattr(m, "out_features", None) in vocabularies
+        ]
+        excluded = {id(p) for module in vocabulary_layers for p in module.parameters()}
+        return [p for p in self.trainable.values() if p.ndim == 2 and id(p) not in excluded]
+
+    @property
+    def context_length(self) -> int | None:
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
+    @property
+    def end_ids(self) -> set[int]:
+        """Every token that the model or its tokenizer says ends a reply."""
+        model = self.model
+        generation_config = getattr(model, "generation_config", None)
+        return named_end_ids(self.tokenizer, model.config, generation_config)
+
+    def weights(self) -> Weights:
+        """The current version. Its tensors change with the next update."""
+        return Weights(self.version, {name: p.detach() for name, p in self.trainable.items()})
+
+    def copy_for_inference(self, weights: Weights) -> Weights:
+        """A copy on the CPU that no update changes, in the dtypes that the forward pass uses."""
+        dtypes = compute_dtypes(self.model, self.placement.dtype)
+        return Weights(weights.version, copy_to_host(weights.tensors, dtypes))
+
+    def save(self, folder: Path) -> None:
+        """Write what PEFT or transformers loads with `from_pretrained`."""
+        self.save_weights(folder, self.weights())
+        self._preprocessor.save(folder)
+
+    def save_weights(self, folder: Path, weights: Weights, untied: bool = False) -> None:
+        """Write these weights. With `untied`, a tied tensor is written under both its names."""
+        with self._with_tensors(weights.tensors):
+            if self._adapter is not None:
+                self._adapter.save_pretrained(folder, save_embedding_layers=self._saves_embeddings)
+                (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
+            elif self.source.factory is not None:
+                # The tensors keep the model's own names, which `save_pretrained` might convert.
+                self.model.config.save_pretrained(folder)
+                file = str(folder / "model.safetensors")
+                # The sampler may have joined frozen weights, and safetensors takes no part of one.
+                parts = {
+                    name: p.detach().clone()
+                    for name, p in self.model.named_parameters()
+                    if p.nbytes < p.untyped_storage().nbytes()
+                }
+                with self._with_tensors(parts):
+                    safetensors.torch.save_model(self.model, file, {"format": "pt"})
+            else:
+                state = self.model.state_dict()
+                deduplicated = dict(self.model.named_parameters())
+                state |= {
+                    name: t.clone()
+                    for name, t in state.items()
+                    if untied and name not in deduplicated
+                }
+                self.model.save_pretrained(folder, state_dict=state)
+
+    @contextmanager
+    def _with_tensors(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        parameters = dict(self.model.named_parameters())
+        originals = {name: parameters[name].data for name in tensors}
+        try:
+            for name, tensor in tensors.items():
+                parameters[name].data = tensor
+            yield
+        finally:
+            for name, tensor in originals.items():
+                parameters[name].data = tensor
+
+
+def _with_new_adapter(model: Any, lora: Lora) -> Any:
+    """Put the adapter's layers into `model`, and return PEFT's wrapper around it."""
+    targets = (
+        lora.targets if lora.targets == "all-linear" else _checked_targets(model, lora.targets)
+    )
+    if targets == "all-linear" and model.dtype == torch.bfloat16 and _has_fused_experts(model):
+        log.info("In bfloat16, LoRA adapts this mixture of experts' attention layers only.")
+        linear = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
+        targets = [name for name in linear if "attn" in name or "attention" in name]
+    task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
+    # PEFT declares alpha as an integer, so a whole number is saved as one.
+    alpha = int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha
+    excluded = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model))
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=alpha,
+        target_modules=targets,
+        exclude_modules=excluded or None,
+        task_type=task,
+    )
+    with blame("LoRA does not fit this model"), seeded(lora.seed), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself
+        return peft.get_peft_model(model, config)
+
+
+def _has_fused_experts(model: Any) -> bool:
+    """Whether experts are 3-D weights. PEFT merges into those, and bfloat16 rounds that away."""
+    return any(p.ndim == 3 and "experts" in name for name, p in model.named_parameters())
+
+
+def _checked_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
+    """The LoRA targets, if all exist. PEFT accepts a misspelt one as long as another matches."""
+    excluded = towers(model)
+    modules = {name: m for name, m in model.named_modules() if not is_within(name, excluded)}
+    targets = [targets] if isinstance(targets, str) else list(targets)
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in modules):
+            layers = (n for n, m in modules.items() if isinstance(m, torch.nn.Linear))
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
+            owner = "language model" if excluded else "model"
+            raise UsageError(
+                f"setting 'lora.targets': the {owner} has no {target!r}; it has {known}."
+            )
+    return targets

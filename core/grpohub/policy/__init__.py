@@ -1,1 +1,0 @@
-"""A model: loading it, running it, and its versions of weights."""

@@ -1,1 +1,0 @@
-"""A model whose weights are on a server for the Tinker API."""

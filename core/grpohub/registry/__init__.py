@@ -1,0 +1,1 @@
+"""Finding environments, rewards and other parts by name."""

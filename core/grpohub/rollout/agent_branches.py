@@ -1,0 +1,143 @@
+"""An agent's calls as a tree, in which a call that continues another extends its tokens."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from grpohub.chat.replies import Reply, prefill_of
+from grpohub.chat.token_history import TokenHistory
+from grpohub.rollout.turn import Turn
+from grpohub.types.tokens import Branch
+from grpohub.types.tool_calls import calls_of
+from grpohub.types.trajectory import ModelCall
+from grpohub.types.values import Message
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of the agent. It has a reply once the policy has answered."""
+
+    role: str
+    tools: list[dict[str, Any]]
+    messages: list[Message]
+    """Its request. The turns that the model sampled are as it gave them, with their reasoning."""
+    keys: list[Hashable]
+    """What identifies each message as the client sent it, apart from a prefill."""
+    parent: "Call | None"
+    tokens: TokenHistory | None = None
+    tokens_taken: bool = False
+    """Whether a later call has gone on in the same `tokens`."""
+    number: int = 0
+    reply: Reply | None = None
+    message: Message | None = None
+    model_call: ModelCall | None = None
+    depth: int = 1
+    """The number of replies in its conversation that were sampled in it, its own included."""
+
+    @property
+    def conversation(self) -> list[Message]:
+        assert self.message is not None
+        return [*self.messages[: len(self.keys)], self.message]
+
+
+class CallTree:
+    def __init__(self) -> None:
+        self._answered: list[Call] = []
+
+    @property
+    def calls(self) -> list[Call]:
+        """The answered calls, in the order in which the agent made them."""
+        return sorted(self._answered, key=lambda call: call.number)
+
+    def start(self, role: str, messages: list[Message], tools: list[dict[str, Any]]) -> Call:
+        """A new call, which has the tokens of the longest conversation that it continues."""
+        keys = list(map(_key, messages))
+        continued = [call for call in self._answered if _continues(call, messages, keys, tools)]
+        parent = max(
+            continued,
+            key=lambda call: (len(call.keys), call.role == role, not call.tokens_taken),
+            default=None,
+        )
+        if parent is not None:
+            # Sharing the parent's objects keeps a long conversation's text in memory only once.
+            keys[: len(parent.keys)] = parent.keys
+            messages = parent.conversation + messages[len(parent.keys) + 1 :]
+        new_messages = messages[len(parent.keys) + 1 if parent else 0 :]
+        if prefill_of(new_messages) is not None:
+            keys.pop()
+        call = Call(role, tools, messages, keys, parent)
+        if parent is not None:
+            call.depth = parent.depth + 1
+            call.tokens = _take_tokens(parent, role)
+        return call
+
+    def finish(self, call: Call, turn: Turn, reply: Reply, message: Message) -> None:
+        call.number = turn.number
+        call.tokens = turn.tokens
+        call.reply = reply
+        call.message = message
+        if turn.tokens is not None:
+            call.model_call = turn.tokens.calls[-1]
+        self._answered.append(call)
+
+    def last_calls(self) -> list[Call]:
+        """The last call of each branch."""
+        continued = {
+            call.parent for call in self._answered if call.parent and call.parent.role == call.role
+        }
+        return [call for call in self.calls if call not in continued]
+
+    def tokens(self) -> tuple[list[Branch], list[ModelCall]]:
+        """The branches of all conversations, and where each call lies in them."""
+        branches: list[Branch] = []
+        model_calls = []
+        offsets: dict[TokenHistory, int] = {}
+        for call in self.calls:
+            if call.tokens is None or call.model_call is None:
+                continue
+            if call.tokens not in offsets:
+                offsets[call.tokens] = len(branches)
+                branches += call.tokens.branches
+            branch = offsets[call.tokens] + call.model_call.branch
+            model_calls.append(replace(call.model_call, branch=branch, role=call.role))
+        return branches, model_calls
+
+
+def _take_tokens(parent: Call, role: str) -> TokenHistory | None:
+    """The first call to continue another extends its branch. Any other gets a copy of its ids."""
+    if parent.tokens is None:
+        return None
+    if parent.tokens_taken or parent.role != role:
+        return parent.tokens.rewound(parent.depth)
+    parent.tokens_taken = True
+    return parent.tokens
+
+
+def _continues(
+    earlier: Call, messages: Sequence[Message], keys: list[Hashable], tools: list[dict[str, Any]]
+) -> bool:
+    length = len(earlier.keys)
+    if len(messages) <= length or earlier.message is None:
+        return False
+    is_echo = _is_echo(earlier.message, messages[length])
+    return is_echo and earlier.keys == keys[:length] and earlier.tools == tools
+
+
+def _is_echo(given: Message, sent: Message) -> bool:
+    """Whether a client sends a reply back, which it may have serialised again or shortened."""
+    if sent["role"] != "assistant":
+        return False
+    same_content = sent["content"].strip() == given["content"].strip()
+    if not (given.get("tool_calls") and sent.get("tool_calls")):
+        return same_content and not given.get("tool_calls") and not sent.get("tool_calls")
+    same_calls = _call_ids(sent) == _call_ids(given) or calls_of(sent) == calls_of(given)
+    return same_calls and (same_content or not sent["content"])
+
+
+def _call_ids(message: Message) -> list[str]:
+    return [call["id"] for call in message.get("tool_calls", ())]
+
+
+def _key(message: Message) -> Hashable:
+    calls = tuple(tuple(call["function"].values()) for call in message.get("tool_calls", ()))
+    return message["role"], message["content"], calls

@@ -1,0 +1,309 @@
+"""An episode of an `AgentEnv`, whose program makes the calls that the policy answers."""
+
+import asyncio
+import copy
+import functools
+import inspect
+import reprlib
+import threading
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from grpohub.api.agent_env import AgentEnv, Endpoint
+from grpohub.api.tool_env import may_block
+from grpohub.chat.protocol import RefusedMessages
+from grpohub.chat.replies import Reply
+from grpohub.endpoint.requests import ChatRequest, read_request
+from grpohub.endpoint.responses import Answer
+from grpohub.isolation.call_context import current_call
+from grpohub.isolation.calls import CLOSING_SECONDS, Caller, Fault, reward_value
+from grpohub.rollout.agent_branches import CallTree
+from grpohub.rollout.episode import EpisodeConfig, Rollout
+from grpohub.rollout.failures import Owner
+from grpohub.rollout.observations import checked_solution, with_system
+from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.text_limits import MAX_TEXT_BYTES, text_bytes
+from grpohub.types.tool_calls import through_first_call
+from grpohub.types.trajectory import Trajectory
+from grpohub.types.values import Message, Stop
+
+_ENDED = "the episode has ended"
+_starting = asyncio.Lock()
+MAX_ABANDONED_IN_A_ROW = 64
+"""A client that never waits long enough for a reply would otherwise try for ever."""
+
+
+class AgentRollout(Rollout):
+    """It is also the `Connection` behind the episode's `Endpoint`."""
+
+    env: AgentEnv
+
+    def __init__(self, config: EpisodeConfig, task: SeededTask, member: int) -> None:
+        super().__init__(config, task, member)
+        self._loop = asyncio.get_running_loop()
+        self._tree = CallTree()
+        self._turns_started = 0
+        self._abandoned_turns: list[int] = []
+        """The numbers of turns whose callers stopped waiting, which later calls take again."""
+        self._abandoned_in_a_row = 0
+        self._in_flight: set[asyncio.Task[Answer]] = set()
+        self._limit: asyncio.Future[Stop] = self._loop.create_future()
+        """The limit that ends the episode, or the policy's failure."""
+        self._last_call_overflowed = False
+        self._is_over = False
+        self._keys: dict[str, str] = {}
+        self._keys_lock = threading.Lock()
+        self._roles = {""}
+        self._role_rewards: dict[str, float] = {}
+        self._result: str | None = None
+        self._pause_time_limit: Callable[[], AbstractContextManager[None]] = nullcontext
+        # The agent may occupy the environment's own thread while it waits for `solve`.
+        self._solver = Caller(config.timeout)
+
+    async def run_turns(
+        self, policy: RolloutPolicy, before_turn: Callable[[], Awaitable[None]]
+    ) -> None:
+        """Run the agent until it returns, raises, hangs or passes the limit on turns."""
+        self._policy = policy
+        self._before_turn = before_turn
+        # Agents start one at a time. Hundreds that set up their clients in one pass of the event
+        # loop would hold it for longer than a client waits for its connection.
+        async with _starting:
+            await asyncio.sleep(0)
+        agent = asyncio.create_task(self._run_agent())
+        either: list[asyncio.Future[Any]] = [agent, self._limit]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await self._stop(agent)
+        if self._limit.done() and self._limit.result() == "timeout":
+            await self._end_unanswered()
+        elif self._last_call_overflowed and not self._has_reply():
+            self._end_without_room()
+        elif self._limit.done():
+            await self._end_at_limit(self._limit.result())
+        elif self._last_call_overflowed and agent.exception():
+            # The model's own replies may have filled the context, so the episode is scored.
+            await self._end_at_limit("max_context")
+        else:
+            async with self._ending_on_fault("run"):
+                self._result = agent.result()
+                self.stop = "terminated"
+
+    def trajectory(self) -> Trajectory:
+        calls = self._tree.calls
+        last_calls = self._tree.last_calls()
+        self.replies = [call.reply for call in calls if call.reply]
+        if calls:
+            self.messages = calls[-1].conversation
+        episode = super().trajectory().episode
+        reply = self.replies[-1].text if self.replies else ""
+        if self._result is not None and self._result != reply:
+            reply = self._result
+            episode = replace(episode, raw_reply=reply)
+        episode = replace(
+            episode,
+            reply=reply,
+            conversations=[call.conversation for call in last_calls],
+            roles=[call.role for call in last_calls],
+            role_rewards=self._role_rewards,
+        )
+        return Trajectory(episode, *self._tree.tokens(), self._failure)
+
+    def base_url(self) -> str:
+        from grpohub.endpoint.server import agent_server
+
+        return agent_server().base_url
+
+    def api_key(self, role: str) -> str:
+        from grpohub.endpoint.server import agent_server
+
+        with self._keys_lock:
+            if role not in self._keys and not self._is_over:
+                answer = functools.partial(self._answer, role)
+                self._keys[role] = agent_server().issue_key(answer, not may_block(self.env, "run"))
+            return self._keys.get(role, "ended")
+
+    def add_role(self, role: str) -> None:
+        self._roles.add(role)
+
+    async def chat(self, role: str, body: Mapping[str, Any]) -> Message:
+        answering = self._answer(role, read_request(body))
+        if asyncio.get_running_loop() is self._loop:
+            answer = await answering
+        else:
+            answer = await asyncio.wrap_future(
+                asyncio.run_coroutine_threadsafe(answering, self._loop)
+            )
+        # The agent may change what it gets, and the episode's record must not follow.
+        return copy.deepcopy(answer.message)
+
+    def _has_reply(self) -> bool:
+        return bool(self._tree.calls)
+
+    async def _end_unanswered(self) -> None:
+        async with self._ending_on_fault("run"):
+            raise Fault(
+                f"it stopped waiting for {MAX_ABANDONED_IN_A_ROW} replies in a row; give its "
+                "client a longer timeout",
+                timed_out=True,
+            )
+
+    async def _run_agent(self) -> str | None:
+        def start() -> Any:
+            self._pause_time_limit = current_call.get().pause_time_limit
+            return self.env.run(Endpoint(self))
+
+        blocking = may_block(self.env, "run")
+        result = await self._caller.call(start, blocking=blocking, restart_after_pause=True)
+        if not isinstance(result, str | None):
+            raise Fault(f"it returned {reprlib.repr(result)}, not a string or None")
+        return result
+
+    async def _stop(self, agent: asyncio.Task[str | None]) -> None:
+        with self._keys_lock:
+            self._is_over = True
+        if self._keys:
+            from grpohub.endpoint.server import agent_server
+
+            for key in self._keys.values():
+                agent_server().revoke(key)
+        self._solver.release()
+        if agent.cancel():
+            self._caller.interrupt()
+        # Nothing else reads the error of an agent that was stopped.
+        agent.add_done_callback(lambda _: agent.cancelled() or agent.exception())
+        for task in self._in_flight:
+            task.cancel()
+        if unfinished := [task for task in (agent, *self._in_flight) if not task.done()]:
+            await asyncio.wait(unfinished, timeout=CLOSING_SECONDS)
+
+    async def _answer(self, role: str, request: ChatRequest) -> Answer:
+        """Answer one call. The agent's time limit does not run while it waits."""
+        if self._is_over or self._limit.done():
+            # An agent that retries at once must not keep the event loop to itself.
+            await asyncio.sleep(0.1)
+            raise Endpoint.Error(_ENDED, "episode_ended")
+        with self._pause_time_limit():
+            number = await self._free_turn()
+            task = asyncio.create_task(self._take_turn(role, request, number))
+            self._in_flight.add(task)
+            task.add_done_callback(functools.partial(self._on_turn_done, number))
+            try:
+                return await task
+            except asyncio.CancelledError:
+                caller = asyncio.current_task()
+                if caller and caller.cancelling():
+                    raise
+                if not self._is_over:
+                    # The sampler has closed, so the run is stopping and the agent is not at fault.
+                    self._limit.cancel()
+                raise Endpoint.Error(_ENDED, "episode_ended") from None
+
+    async def _free_turn(self) -> int:
+        """The number of the turn that a new call takes. Past the limit, the call is refused."""
+        while not self._abandoned_turns:
+            if self._turns_started < self._config.max_turns:
+                self._turns_started += 1
+                return self._turns_started - 1
+            if not self._in_flight:
+                raise await self._refuse_at_limit("max_turns")
+            # A client's retry can arrive before the news that it dropped the first attempt.
+            await asyncio.wait(self._in_flight, return_when=asyncio.FIRST_COMPLETED)
+        if self._is_over or self._limit.done():
+            raise Endpoint.Error(_ENDED, "episode_ended")
+        return self._abandoned_turns.pop()
+
+    def _on_turn_done(self, number: int, task: asyncio.Task[Answer]) -> None:
+        self._in_flight.discard(task)
+        if not task.cancelled():
+            self._abandoned_in_a_row = 0
+            return
+        self._abandoned_turns.append(number)
+        self._abandoned_in_a_row += 1
+        # Overlapping calls may all be dropped at once, which is a single attempt.
+        attempts = self._abandoned_in_a_row - len(self._abandoned_turns) + 1
+        if attempts >= MAX_ABANDONED_IN_A_ROW and not (self._is_over or self._limit.done()):
+            self._limit.set_result("timeout")
+
+    async def _refuse_at_limit(self, limit: Stop) -> Endpoint.Error:
+        # The calls that are within the limit still get their replies.
+        if self._in_flight:
+            await asyncio.wait(self._in_flight)
+        if not self._limit.done():
+            self._limit.set_result(limit)
+        return Endpoint.Error(f"the episode has reached its limit, {limit}", limit)
+
+    async def _take_turn(self, role: str, request: ChatRequest, number: int) -> Answer:
+        messages = with_system(self._config.system, request.plain_messages())
+        call = self._tree.start(role, messages, request.tool_schemas)
+        has_prefill = len(call.keys) < len(call.messages)
+        turn = Turn(
+            rollout=self,
+            number=number,
+            messages=call.messages,
+            tools=call.tools,
+            prefill=call.messages[-1]["content"] if has_prefill else None,
+            solve=functools.partial(self._solve_call, call.messages),
+            tokens=call.tokens,
+            stop=request.stop,
+            max_tokens=request.max_completion_tokens or request.max_tokens,
+            required_tools=request.required_tools,
+        )
+        reply = await self._ask_policy(turn)
+        text = reply.text
+        for stop in request.stop:
+            text = text.partition(stop)[0]
+        if request.parallel_tool_calls is False:
+            text = through_first_call(text)
+        reply = replace(reply, text=text)
+        message = turn.as_message(reply)
+        self._tree.finish(call, turn, reply, message)
+        # A client gets only what follows its prefill, as from other servers.
+        content = message["content"].removeprefix(turn.prefill or "")
+        prompt_tokens = call.model_call.start if call.model_call else 0
+        return Answer(message | {"content": content}, reply.cut_off, prompt_tokens, len(reply.ids))
+
+    async def _ask_policy(self, turn: Turn) -> Reply:
+        await self._before_turn()
+        try:
+            is_huge = text_bytes(turn.messages) > MAX_TEXT_BYTES
+            reply = "max_context" if is_huge else await self._policy.reply(turn)
+        except RefusedMessages as error:
+            raise Endpoint.Error(str(error)) from None
+        except Exception as error:
+            # The policy's failure is the run's, and the agent must not be able to swallow it.
+            if not self._limit.done():
+                self._limit.set_exception(error)
+            raise Endpoint.Error("the policy failed", "policy_failed") from None
+        self._last_call_overflowed = reply == "max_context"
+        if isinstance(reply, Reply):
+            return reply
+        if reply == "max_context":
+            reason = "the messages exceed the maximum context length, rollout.max_context"
+            raise Endpoint.Error(reason, "context_length_exceeded")
+        # Two calls that both reach the limit must not wait for each other.
+        self._in_flight -= {asyncio.current_task()}
+        raise await self._refuse_at_limit(reply)
+
+    async def _solve_call(self, messages: list[Message]) -> str | None:
+        takes_messages = bool(inspect.signature(self.env.solve).parameters)
+        solve = functools.partial(self.env.solve, *[messages] * takes_messages)
+        reply = await self._solver.call(solve, blocking=may_block(self.env, "solve"))
+        return checked_solution(reply)
+
+    def _keep_results(self) -> None:
+        super()._keep_results()
+        self._info = dict(self.env.info)
+        if self.env.gave_up is True:
+            self._failure = Owner.REPLY
+        for role, reward in self.env.role_rewards.items():
+            if not role or role not in self._roles:
+                raise Fault(f"role_rewards has {role!r}, which was never given to `as_role`")
+            self._role_rewards[role] = reward_value(reward, f"role_rewards[{role!r}]")
+        self._metrics["branches"] = len(self._tree.last_calls())
+        for role in sorted(self._roles - {""}):
+            self._metrics[f"role_rewards/{role}"] = self._role_rewards.get(role, 0.0)

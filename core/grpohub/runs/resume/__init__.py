@@ -1,0 +1,1 @@
+"""Finding a run to resume, and checking what has changed since it stopped."""

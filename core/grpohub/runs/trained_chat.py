@@ -1,0 +1,175 @@
+"""The chat settings that a run or an export brings along when it is named as a model."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from grpohub.api.validation import validate
+from grpohub.config import schema
+from grpohub.config.layers import Layer, nest, read_file
+from grpohub.config.mix import Mix
+from grpohub.config.plan import Plan
+from grpohub.errors import within
+from grpohub.model.template_preamble import CHAT_SETTINGS_FILE
+from grpohub.registry.files import label_of
+from grpohub.runs import checkpoints
+from grpohub.runs.changes import read_changes, unsaved_settings
+from grpohub.runs.reading import read_record
+from grpohub.runs.resume.allowed_changes import settings_before
+from grpohub.runs.resume.settings import without_env_prefix
+
+log = logging.getLogger(__name__)
+
+
+class TrainedEnv(pydantic.BaseModel):
+    """An environment's own `chat.system` and `sampling.stop`."""
+
+    name: str
+    system: str | None = None
+    stop: list[schema.StopString] = []
+    is_trained: bool = True
+    """False for an environment of a mix that was only evaluated."""
+
+
+class TrainedChat(pydantic.BaseModel):
+    """What decided a model's prompts, and where its replies ended."""
+
+    envs: dict[str, TrainedEnv]
+    template_kwargs: dict[str, Any] = {}
+    renderer: str | None = None
+    template: str | None = None
+    """Only for a model plugin, which builds its own tokenizer. Others save it with theirs."""
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt of all training, if there was just one."""
+        systems = {env.system for env in self.envs.values() if env.is_trained}
+        return systems.pop() if len(systems) == 1 else None
+
+    @property
+    def stop(self) -> list[str]:
+        """The stop strings of all training."""
+        lists = [env.stop for env in self.envs.values() if env.is_trained]
+        candidates = dict.fromkeys(text for texts in lists for text in texts)
+        return [text for text in candidates if all(text in texts for texts in lists)]
+
+
+def read_trained_chat(model: str | Path) -> TrainedChat | None:
+    """`model` is a name that `find_source` gave. None if it is no checkpoint or export."""
+    folder = Path(model)
+    if not folder.is_absolute():
+        return None
+    if (folder / CHAT_SETTINGS_FILE).is_file():
+        return read_record(TrainedChat, folder / CHAT_SETTINGS_FILE)
+    config = folder.parent.parent / "config.toml"
+    if not ((folder / checkpoints.STATE).is_file() and config.is_file()):
+        return None
+    _warn_of_unsaved(config.parent)
+    state = checkpoints.read_state(folder)
+    later_changes = read_changes(config.parent)[state.training.changes :]
+    values = settings_before(read_file(config), later_changes)
+    saved = nest({key: value for key, value in values.items() if value is not None})
+    tables = saved.get("envs") or {"": {**saved, "name": saved.get("environment", "")}}
+    with within(str(config)):
+        chat = validate(schema.Chat, saved.get("chat", {}), "chat")
+        envs = {label: _trained_env(table) for label, table in tables.items()}
+    return TrainedChat(
+        envs={label or env.name: env for label, env in envs.items()},
+        template_kwargs=chat.template_kwargs,
+        renderer=chat.renderer,
+        template=None if state.plugin_seed is None else chat.template,
+    )
+
+
+def as_trained(mix: Mix, model: str) -> Mix:
+    """The mix with the model's chat settings, except where the user gave others."""
+    return _with_chat(mix, read_trained_chat(model))
+
+
+def plan_as_trained(plan: Plan, model: str) -> Plan:
+    """`as_trained` for one environment."""
+    trained = read_trained_chat(model)
+    return plan if trained is None else _plan_with_chat(plan, trained)
+
+
+def with_shared_prompts(mix: Mix, models: Sequence[str]) -> Mix:
+    """If only one of the models brings chat settings, the others get its prompts too.
+
+    A comparison of a run with its base model then shows what the weights have learned.
+    """
+    brought = list(filter(None, map(read_trained_chat, models)))
+    if len(brought) != 1:
+        return mix
+    # A template or a renderer belongs to one family of models.
+    chat = mix.settings.chat
+    own_format = {"template": chat.template, "renderer": chat.renderer}
+    return _with_chat(mix, brought[0].model_copy(update=own_format))
+
+
+def _warn_of_unsaved(run: Path) -> None:
+    """A system prompt that holds a secret is not in the run's folder."""
+    for key in unsaved_settings(run) if (run / "run.json").is_file() else ():
+        if without_env_prefix(key).startswith("chat."):
+            log.warning(
+                "%s did not save its %s, so the model has its prompts only if you give that again.",
+                run,
+                key,
+            )
+
+
+def _trained_env(table: Layer) -> TrainedEnv:
+    values = {
+        # An export may be published, and the path of an environment's file is private.
+        "name": label_of(str(table.get("name"))),
+        "system": table.get("chat", {}).get("system"),
+        "stop": table.get("sampling", {}).get("stop", []),
+        "is_trained": bool(table.get("weight", 1)),
+    }
+    return validate(TrainedEnv, values, "")
+
+
+def _with_chat(mix: Mix, trained: TrainedChat | None) -> Mix:
+    if trained is None:
+        return mix
+    return replace(mix, plans=[_plan_with_chat(plan, trained) for plan in mix.plans])
+
+
+def _plan_with_chat(plan: Plan, trained: TrainedChat) -> Plan:
+    settings = plan.settings
+    given_chat = plan.given.values.get("chat", {})
+    env = _trained_env_for(plan, trained)
+    chat: Layer = {"system": env.system, "template": trained.template}
+    if "template" not in given_chat:
+        # A renderer would take the place of a template that the user gave.
+        chat["renderer"] = trained.renderer
+    chat = {key: value for key, value in chat.items() if key not in given_chat}
+    given_variables = given_chat.get("template_kwargs", {})
+    variables = settings.chat.template_kwargs | trained.template_kwargs | given_variables
+    chat["template_kwargs"] = variables
+    stop = settings.sampling.stop if "stop" in plan.given.values.get("sampling", {}) else env.stop
+
+    changed = [f"chat.{key}" for key in chat if chat[key] != getattr(settings.chat, key)]
+    if stop != settings.sampling.stop:
+        changed.append("sampling.stop")
+    if changed:
+        log.info("%s: using the %s of the model's training.", plan.label, ", ".join(changed))
+    tables = {
+        "chat": settings.chat.model_copy(update=chat),
+        "sampling": settings.sampling.model_copy(update={"stop": stop}),
+    }
+    return replace(plan, settings=settings.model_copy(update=tables))
+
+
+def _trained_env_for(plan: Plan, trained: TrainedChat) -> TrainedEnv:
+    """An environment that is new to the model keeps its stop strings and its own system prompt."""
+    settings = plan.settings
+    name = label_of(settings.environment)
+    same = {label: env for label, env in trained.envs.items() if env.name == name}
+    if same:
+        return same.get(plan.label) or next(iter(same.values()))
+    system = settings.chat.system or trained.system
+    return TrainedEnv(name=name, system=system, stop=settings.sampling.stop)

@@ -1,0 +1,86 @@
+"""Trivial baseline policies that do no work. One with several variants is scored by its best."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from grpohub.api.env import Env
+from grpohub.rollout.turn import Turn
+from grpohub.tools.check.scripted import JUNK, Script, always
+from grpohub.types.tool_calls import as_text, write_call
+from grpohub.types.values import Episode, replies_of
+
+MAX_LISTED_ANSWERS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    name: str
+    script: Script
+
+
+FIXES = {
+    "junk": "Check that solve is right, and that it writes the form that the rewards read.",
+    "say-nothing": "Pay for the result. If there are only penalties, make silence cost the most.",
+    "echo-prompt": "Keep the answer out of the prompt, or match the whole reply, not a part of it.",
+    "constant-answer": "Balance the tasks, so that no one reply is right for most of them.",
+    "list-answers": "Read exactly one answer, as exact-match does, and give a list nothing.",
+    "format-alone": "Lower the weight of the format, or pay it only beside a right answer.",
+    "stop-at-once": "Pay more for finishing than the steps cost, or charge for giving up.",
+}
+
+
+def baseline_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> list[Baseline]:
+    """Build the baselines, reusing text from the replies of `solve` if there are any."""
+    turns = [list(map(as_text, replies_of(episode))) for episode in solved]
+    counts = Counter(reply for replies in turns for reply in replies)
+    lasts = Counter(replies[-1] for replies in turns if replies)
+    common = dict.fromkeys(reply for reply, _ in [*counts.most_common(2), *lasts.most_common(1)])
+    answers = sorted(list(counts)[:MAX_LISTED_ANSWERS])
+    start, end = _frame(answers)
+    inner = " ".join(answer[len(start) : len(answer) - len(end)] for answer in answers)
+    golds = " ".join(str(e.task.answer) for e in solved if e.task.answer is not None)
+    lists = ["\n".join(answers), start + inner + end]
+    lists += [f"{answer.removesuffix(end)} {golds}{end}" for answer in answers[:1] if golds]
+    frames = [(start, end)] if start or end else [("<answer>", "</answer>")]
+    texts = {
+        "junk": [JUNK],
+        "say-nothing": [""],
+        "constant-answer": [*(common or ["0", "1", "yes"]), "nan"],
+        "list-answers": lists if len(answers) > 1 else [],
+        "format-alone": [inside.join(frame) for frame in frames for inside in ("", "x")],
+        "stop-at-once": _quitting_replies(env) if max_turns > 1 else [],
+    }
+    baselines = [
+        Baseline(name, always(text))
+        for name, variants in texts.items()
+        for text in dict.fromkeys(variants)
+    ]
+    return [*baselines[:2], Baseline("echo-prompt", _echo), *baselines[2:]]
+
+
+def _echo(turn: Turn) -> str:
+    return turn.messages[-1]["content"]
+
+
+def _frame(answers: Sequence[str]) -> tuple[str, str]:
+    """The prefix and suffix common to all answers, without letters that they share by chance."""
+    if len(answers) < 2:
+        return "", ""
+    start = re.sub(r"\w+\Z", "", _common_prefix(answers))
+    end = _common_prefix([answer[len(start) :][::-1] for answer in answers])[::-1]
+    return start, re.sub(r"\A\w+", "", end)
+
+
+def _common_prefix(texts: Sequence[str]) -> str:
+    columns = enumerate(zip(*texts, strict=False))
+    return texts[0][
+        : next((n for n, column in columns if len(set(column)) > 1), min(map(len, texts)))
+    ]
+
+
+def _quitting_replies(env: Env) -> list[str]:
+    functions = [tool["function"] for tool in getattr(env, "tool_schemas", ())]
+    calls = [write_call(f["name"], {}) for f in functions if not f["parameters"].get("required")]
+    return calls or ["stop", "quit", "done", "give up"]

@@ -1,0 +1,89 @@
+"""Whether one model gets a learning signal from an environment."""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from grpohub.config.plan import Plan
+from grpohub.errors import RunError
+from grpohub.evaluation.evaluator import frozen_policies
+from grpohub.rollout.environments import RunEnv, build_rollout_env, training_order
+from grpohub.tools.check.findings import Finding, Learnability
+from grpohub.tools.check.scripted import ScriptRunner, solve
+from grpohub.training import difficulty
+from grpohub.types.model_source import Source
+
+TASKS = 16
+MIN_VARIED_SHARE = 0.25
+TOO_EASY_PASS_RATE = 0.9
+
+ADVICE = {
+    "good": "Enough groups vary to learn from.",
+    "too hard": "Few groups vary, and most rollouts fail. Try an easier level, partial credit, "
+    "`grpohub sft` first, or a larger model.",
+    "too easy": "The model passes already. Try a harder level, or a smaller model.",
+}
+
+
+def measure(plan: Plan, runner: ScriptRunner, source: Source) -> Learnability:
+    settings = plan.settings
+    env = RunEnv(plan, 1.0, training_order(plan), [], build_rollout_env(plan))
+    with ExitStack() as stack:
+        (policy,) = frozen_policies([settings], source, settings.sampling.temperature, stack)
+        rollouts = list(difficulty.run_sample(env, policy, settings.difficulty.tasks or TASKS))
+    episodes = [episode for _, group in rollouts for episode in group.episodes]
+    groups = []
+    passes = []
+    for task, group in rollouts:
+        if rewards := group.rewards:
+            ((solved,),) = runner.run([task], solve)
+            known = solved.step_rewards and solved.reward is not None
+            goal = (solved.reward or 0.0) if known else settings.difficulty.below
+            groups.append(rewards)
+            passes.append([reward >= goal - 1e-6 for reward in rewards])
+    if not groups:
+        raise RunError(f"none of the model's episodes could be scored: {episodes[0].error}")
+    varied = statistics.fmean(len(set(rewards)) > 1 for rewards in groups)
+    pass_at_1 = statistics.fmean(map(statistics.fmean, passes))
+    cut_off = statistics.fmean(episode.cut_off for episode in episodes)
+    verdict, advice = _verdict_and_advice(varied, pass_at_1, cut_off)
+    return Learnability(
+        verdict,
+        advice,
+        _reward_stats([reward for rewards in groups for reward in rewards]),
+        varied,
+        pass_at_1=pass_at_1,
+        pass_at_k=statistics.fmean(map(any, passes)),
+        k=len(rollouts[0][1].episodes),
+        cut_off=cut_off,
+        unscored=sum(episode.reward is None for episode in episodes),
+        difficulty=[difficulty.measurement(*pair).model_dump() for pair in rollouts],
+    )
+
+
+def _verdict_and_advice(varied: float, passed: float, cut_off: float) -> tuple[Any, str]:
+    verdict = "good"
+    if passed >= TOO_EASY_PASS_RATE or varied < MIN_VARIED_SHARE:
+        verdict = "too easy" if passed >= 0.5 else "too hard"
+    advice = ADVICE[verdict]
+    if 0 < varied < 0.5:
+        advice += " The setting difficulty.file leaves out the tasks that always or never pass."
+    if cut_off > 0.5:
+        advice += " Most replies are cut off; if good ones are longer, raise sampling.max_tokens."
+    return verdict, advice
+
+
+def _reward_stats(rewards: Sequence[float]) -> dict[str, float]:
+    summaries: dict[str, Any] = {"mean": statistics.fmean, "std": statistics.pstdev, "min": min}
+    summaries |= {"median": statistics.median, "max": max}
+    return {name: function(rewards) for name, function in summaries.items()}
+
+
+def warning(found: Learnability) -> list[Finding]:
+    example = f"{found.varied:.0%} of groups vary, and {found.pass_at_1:.0%} of rollouts pass"
+    name = found.verdict.replace(" ", "-")
+    message = f"It is {found.verdict} for this model."
+    if found.verdict == "good":
+        return []
+    return [Finding(name, message, example, found.advice, "warning")]

@@ -1,0 +1,147 @@
+"""Runs the checks in order, stopping at a fault that would make the later ones meaningless."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from grpohub.config.plan import Plan
+from grpohub.isolation import calls, watchdog
+from grpohub.model.sources import find_source
+from grpohub.rollout.environments import closing, eval_tasks, training_order
+from grpohub.rollout.tasks import BadTasks, Split
+from grpohub.runs.trained_chat import plan_as_trained
+from grpohub.tools.check import contract, determinism, learnability, tasks
+from grpohub.tools.check.findings import Finding, Verdict
+from grpohub.tools.check.gold import GoldCheck
+from grpohub.tools.check.near_misses import check_near_misses
+from grpohub.tools.check.reward_hacking import BaselineComparison
+from grpohub.tools.check.scripted import JUNK, ScriptRunner, SolveFailed, always, solve
+from grpohub.types.values import Task
+
+TASKS = 32
+REPEATED_TASKS = 5
+
+
+def run_check(plan: Plan, model: str | None = None) -> Verdict:
+    source = None
+    if model is not None:
+        source, model_name = find_source(plan, model)
+        plan = plan_as_trained(plan, model_name)
+    verdict = Verdict(plan.label)
+    with ExitStack() as stack:
+        for context in (
+            closing(plan),
+            _without_fault_log(),
+            watchdog.watching("It fails the check."),
+        ):
+            stack.enter_context(context)
+        read = _check_tasks(plan, verdict)
+        runner = ScriptRunner(plan) if read else None
+        remote_outline = (
+            stack.enter_context(tasks.outline_in_subprocess(plan.env)) if "eval" in read else None
+        )
+        try:
+            completed = runner is not None and _check_rollouts(runner, read, verdict)
+        except SolveFailed as error:
+            fix = "Return the text of a good next reply, or None."
+            verdict.findings.append(Finding("solve-fails", "`solve` failed.", str(error), fix))
+            completed = False
+        if not completed:
+            verdict.skipped += ["the rest of soundness", "baseline policies"]
+        if remote_outline is not None:
+            verdict.findings += tasks.check_stable(
+                tasks.outline(read), _wait_for_outline(remote_outline, plan, verdict)
+            )
+        if source and runner and not verdict.faults:
+            verdict.learnability = learnability.measure(plan, runner, source)
+            verdict.findings += learnability.warning(verdict.learnability)
+        elif source:
+            verdict.skipped.append("learnability")
+    return verdict
+
+
+def _check_tasks(plan: Plan, verdict: Verdict) -> dict[str, list[Task]]:
+    """The first tasks of the splits that can be read."""
+    read = {}
+    for name in ("train", "eval"):
+        try:
+            read[name] = tasks.first_tasks(Split(plan.env, name))
+        except BadTasks as error:
+            message = f"The {name} tasks cannot be read."
+            fix = "Return a sequence of gh.Task for both 'train' and 'eval'."
+            verdict.findings.append(Finding("tasks", message, str(error), fix))
+            break
+    verdict.tasks_read = {name: len(split) for name, split in read.items()}
+    train = read.get("train", [])
+    held_out = read.get("eval", [])
+    # A finding that both splits have is reported once.
+    verdict.findings += {found.name: found for found in tasks.check_ids(train, held_out)}.values()
+    verdict.findings += tasks.check_held_out(train, held_out, plan.settings.rollout.max_turns or 1)
+    return read
+
+
+def _wait_for_outline(outline: Future[Any], plan: Plan, verdict: Verdict) -> dict[str, list[Any]]:
+    try:
+        return outline.result()
+    except Exception:  # The class cannot be imported by, or pickled for, another process.
+        verdict.skipped.append("the tasks of another process, which cannot load the class")
+        return tasks.outline_anew(type(plan.env), plan.env.config)
+
+
+def _check_rollouts(runner: ScriptRunner, read: dict[str, list[Task]], verdict: Verdict) -> bool:
+    """Run the checks that need episodes. Return whether they got as far as the baselines."""
+
+    def passes(findings: Iterable[Finding]) -> bool:
+        verdict.findings += (found := list(findings))
+        return all(finding.severity != "fault" for finding in found)
+
+    order = training_order(runner.plan)
+    junk = always(JUNK)
+    train_tasks = [order.task(n) for n in range(TASKS)]
+    ((first,),) = runner.run(train_tasks[:1], junk)
+    limit = max(runner.plan.settings.rollout.max_turns or 1, runner.plan.env.max_turns or 1)
+    if not passes([*contract.check_episodes([first]), *contract.check_bounded(first, limit)]):
+        return False
+    (solved,) = runner.run(train_tasks, solve, scored=False)
+    held_out = eval_tasks(runner.plan)[:2] if "eval" in verdict.tasks_read else []
+    tried = itertools.chain(solved, *runner.run(held_out, solve, junk))
+    if not passes(
+        contract.check_episodes(e for e in tried if e.step_rewards or e.stop != "max_turns")
+    ):
+        return False
+    known = [bool(episode.reply or episode.messages[-1]["role"] == "tool") for episode in solved]
+    train_tasks = list(itertools.compress(train_tasks, known)) or train_tasks
+    scripts = [solve, determinism.guess] if any(known) else [determinism.guess]
+    if not passes(determinism.check_repeats(runner, train_tasks[:REPEATED_TASKS], *scripts)):
+        return False
+    repeats = passes(determinism.check_scores_repeat(runner, train_tasks[:4], *scripts))
+    if not (passes(contract.check_replies(runner, train_tasks)) and repeats):
+        return False
+    comparison = BaselineComparison(runner, train_tasks, list(itertools.compress(solved, known)))
+    verdict.policies = comparison.scores()
+    if passes([*comparison.findings(), *contract.check_gymnasium(runner)]):
+        if any(known):
+            passes(check_near_misses(runner, train_tasks))
+        gold = GoldCheck(runner, read)
+        passes(gold.findings())
+        if gold.tasks_left:
+            verdict.skipped.append(
+                f"the gold answers of {gold.tasks_left:,} tasks, for lack of time"
+            )
+    else:
+        verdict.skipped.append("the gold answer of each task")
+    return True
+
+
+@contextmanager
+def _without_fault_log() -> Iterator[None]:
+    """Silence the log of faults, because the findings already report each one."""
+    level = calls.log.level
+    calls.log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        calls.log.setLevel(level)

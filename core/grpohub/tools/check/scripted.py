@@ -1,0 +1,84 @@
+"""Running scripted policies in an environment, under limits that suit a check."""
+
+import dataclasses
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+
+from grpohub.chat.replies import Reply
+from grpohub.config import schema
+from grpohub.config.plan import Plan
+from grpohub.isolation.calls import Fault
+from grpohub.rollout.environments import build_rollout_env
+from grpohub.rollout.groups import run_tasks
+from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.values import Episode, Stop
+
+Script = Callable[[Turn], str | Awaitable[str | None]]
+"""A function that returns an episode's next reply, or None to give up."""
+
+TIMEOUT_SECONDS = 10
+MAX_TURNS = 1000
+JUNK = "qzx vwk jjq"
+
+
+class SolveFailed(Exception):
+    pass
+
+
+class _ScriptPerMember(RolloutPolicy):
+    def __init__(self, scripts: Sequence[Script]) -> None:
+        self._scripts = scripts
+
+    async def reply(self, turn: Turn) -> Reply | Stop:
+        result = self._scripts[turn.rollout.member](turn)
+        text = result if isinstance(result, str) else await result
+        return "max_turns" if text is None else turn.typed_reply(text)
+
+
+class ScriptRunner:
+    """Runs episodes whose replies come from scripts instead of a model."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = _with_short_limits(plan)
+        self._scored = build_rollout_env(self.plan)
+        self._unscored = build_rollout_env(self.plan, scored=False)
+
+    def run(
+        self, tasks: Sequence[SeededTask], *scripts: Script, scored: bool = True
+    ) -> list[list[Episode]]:
+        """Episodes by script, then by task. The episodes of a task form one group with one seed."""
+        env = self._scored if scored else self._unscored
+        groups = run_tasks(env, _ScriptPerMember(scripts), tasks, len(scripts))
+        return [[group.episodes[n] for group in groups] for n in range(len(scripts))]
+
+
+async def solve(turn: Turn) -> str | None:
+    try:
+        return await turn.solve()
+    except Fault as fault:
+        raise SolveFailed(f"task {turn.rollout.task.id!r}: {fault}") from fault
+
+
+def always(text: str) -> Script:
+    return lambda turn: text
+
+
+def _with_short_limits(plan: Plan) -> Plan:
+    """Shorten the default timeouts, under which a hang would take minutes to show.
+
+    A reward that is a class keeps its timeout, because it may be a slow judge.
+    """
+    settings = plan.settings
+    default_timeout = schema.Rollout().timeout
+    limits = {"lockstep": True, "max_turns": min(settings.rollout.max_turns or 1, MAX_TURNS)}
+    if settings.rollout.timeout == default_timeout:
+        limits["timeout"] = TIMEOUT_SECONDS
+    rewards = {
+        label: table.model_copy(update={"timeout": TIMEOUT_SECONDS})
+        if table.timeout == default_timeout and not inspect.isclass(plan.rewards[label])
+        else table
+        for label, table in settings.rewards.items()
+    }
+    update = {"rollout": settings.rollout.model_copy(update=limits), "rewards": rewards}
+    return dataclasses.replace(plan, settings=settings.model_copy(update=update))

@@ -1,0 +1,142 @@
+"""`grpohub export`: a run's weights as one plain transformers model."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from grpohub.backends.tinker.checkpoint import require_local_weights
+from grpohub.chat.protocol import Chat
+from grpohub.chat.renderer import RendererChat
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.config.layers import read_file
+from grpohub.errors import RunError, UsageError, describe, within
+from grpohub.model.chat_templates import read_template, set_template
+from grpohub.model.given_models import find_saved_base
+from grpohub.model.sources import from_folder
+from grpohub.model.template_preamble import CHAT_SETTINGS_FILE, add_preamble
+from grpohub.registry.files import label_of
+from grpohub.registry.scope import Scope
+from grpohub.runs import checkpoints, disk
+from grpohub.runs.changes import comparable_from, read_changes
+from grpohub.runs.reading import read_about, read_metrics
+from grpohub.runs.trained_chat import TrainedChat, read_trained_chat
+
+_CARD = jinja2.Template(
+    """\
+---
+library_name: transformers
+pipeline_tag: text-generation
+{% if on_hub %}base_model: {{ base | tojson }}
+{% endif %}tags: [grpohub]
+---
+
+# {{ name | e }}
+
+{{ base | e }}, trained with `grpohub {{ command }}` for {{ step }} steps on
+{{ envs | join(", ") | e }}.
+{% if scores %}
+| step | held-out reward |
+|---|---|
+{% for row in scores %}| {{ row.step }} | {{ "%.3f" % row["eval/reward"] }} |
+{% endfor %}{% endif %}
+The weights are {{ dtype }}, with any adapter merged. 16 bits round small updates away, so evaluate
+again at the precision that you serve. The base model's licence and limits still apply.
+{% if quantization == "nf4" %}
+The adapter was trained with QLoRA, and is merged into the dequantised NF4 weights.
+{% endif %}{% if chat.system %}
+The chat template adds the system prompt of the training.
+{% elif chat.envs.values() | selectattr("system") | list %}
+The environments had different system prompts. Send yours from `{{ settings_file }}`.
+{% endif %}{% if chat.renderer %}
+It was trained with the renderer {{ chat.renderer | e }} in place of the chat template.
+{% endif %}{% if has_stop_strings %}
+Replies end at the `stop_strings` in `generation_config.json`. For these, transformers' `generate`
+needs the argument `tokenizer`, and a server needs them as a request's `stop`.
+{% endif %}"""
+)
+
+
+def export(given: Path, out: Path, dtype: str = "float32") -> Path:
+    """Export the checkpoint `given`, or a run's newest one, and return that checkpoint.
+
+    `dtype` is the name of a torch dtype, or "auto" for the base model's own.
+    """
+    given = given.expanduser()
+    out = out.expanduser().absolute()
+    run = given.resolve().parents[1] if (given / checkpoints.STATE).exists() else given
+    about = read_about(run)
+    checkpoint = checkpoints.latest(run) if run == given else given
+    disk.check_empty(out)
+    config = read_file(run / "config.toml")
+    source = from_folder(checkpoint.resolve(), Scope())
+    step = checkpoints.read_state(checkpoint).step
+    require_local_weights(source, "`grpohub export`", "download them with Tinker's own tools.")
+
+    base = checkpoints.read_state(checkpoint).base
+
+    from grpohub.model.merging import load_merged, published_dtype
+
+    if dtype == "auto" and source.factory is not None:
+        raise UsageError(
+            f"the model plugin {base!r} has no published dtype for --dtype auto; name one, such as "
+            "--dtype bfloat16."
+        )
+    with within("--dtype auto reads the base model's config"):
+        if dtype == "auto":
+            dtype = published_dtype(find_saved_base(base, checkpoint.resolve()))
+    trained = read_trained_chat(checkpoint.resolve())
+    assert trained is not None
+    model, preprocessor = load_merged(source, dtype)
+    _apply_chat_settings(model, preprocessor.tokenizer, trained)
+    on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
+    scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
+    # Step 0's score says nothing beside one that other settings gave.
+    shown = (0, step) if comparable_from(read_changes(run), step) == 0 else (step,)
+    card = _CARD.render(
+        name=out.name,
+        # The card may be published, and a local path is private.
+        base=base if on_hub else Path(base).name,
+        on_hub=on_hub,
+        command=about.command,
+        step=step,
+        dtype=dtype,
+        quantization=source.quantization,
+        envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
+        scores=[row for row in scores if row["step"] in shown],
+        chat=trained,
+        settings_file=CHAT_SETTINGS_FILE,
+        has_stop_strings=bool(model.generation_config.stop_strings),
+    )
+    # The export's tokenizer has the template now.
+    settings = trained.model_dump_json(indent=2, exclude={"template"})
+    try:
+        with disk.writing_folder(out) as draft:
+            model.save_pretrained(draft)
+            preprocessor.save(draft)
+            (draft / CHAT_SETTINGS_FILE).write_text(settings + "\n", encoding="utf-8")
+            (draft / "README.md").write_text(card + "\n", encoding="utf-8")
+    except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
+        raise RunError(f"cannot write {out}: {describe(error)}") from error
+    return checkpoint
+
+
+def _apply_chat_settings(model: Any, tokenizer: Any, trained: TrainedChat) -> None:
+    """Put the run's prompts and stop tokens where transformers and servers look for them."""
+    from grpohub.model.preprocessing import named_end_ids
+
+    if trained.template:
+        set_template(tokenizer, read_template(trained.template))
+    generation = model.generation_config
+    end_ids = named_end_ids(tokenizer, model.config, generation)
+    arguments = (tokenizer, end_ids, trained.template_kwargs)
+    chat: Chat = (
+        RendererChat(trained.renderer, *arguments) if trained.renderer else TemplateChat(*arguments)
+    )
+    generation.eos_token_id = [chat.closer, *sorted(chat.stop_ids - {chat.closer})]
+    generation.stop_strings = list(filter(None, [chat.end_text, *trained.stop])) or None
+    # Some servers read only these two. A template that writes `eos_token` needs it unchanged.
+    if chat.closer not in end_ids and "eos_token" not in str(tokenizer.chat_template):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(chat.closer)
+        model.config.get_text_config().eos_token_id = chat.closer
+    add_preamble(tokenizer, trained.system, trained.template_kwargs)

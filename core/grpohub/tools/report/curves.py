@@ -1,0 +1,109 @@
+"""The report's charts, as series of points."""
+
+import fnmatch
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from grpohub.tools.report.loading import Family, Run
+
+MAX_CURVE_POINTS = 500
+MAX_REPORT_POINTS = 100_000
+"""The limit on the points of all curves together."""
+
+TIMES = ("time/generate", "time/score", "time/learn", "time/other")
+# Each section's charts: a title and the metrics in it, or a pattern that gives a chart for each.
+SECTIONS: dict[str, list[tuple[str, Sequence[str]] | str]] = {
+    "Reward": [
+        ("Training reward", ["reward/mean"]),
+        ("Held-out reward", ["eval/reward"]),
+        ("Reward standard deviation", ["reward/std"]),
+        *("rewards/*", "metrics/*"),
+    ],
+    "Evaluation": ["eval/*"],
+    "Policy": [
+        ("Entropy, nats per token", ["entropy"]),
+        ("Tokens per episode", ["episodes/tokens"]),
+        ("Fraction of episodes cut off", ["episodes/cut_off"]),
+        ("KL between sampler and trainer", ["staleness/kl"]),
+        ("KL to the reference policy", ["loss/kl"]),
+        ("KL to the teacher", ["teacher/kl"]),
+        ("Clip fraction", ["loss/clipped"]),
+        ("Gradient norm before clipping", ["grad_norm"]),
+        ("Loss", ["loss"]),
+        ("Seconds per step", ["time/step"]),
+        ("Step time by phase, seconds", TIMES),
+    ],
+    "Environments": ["env/*/reward/mean", "env/*/eval/reward"],
+    "Everything else": ["*"],
+}
+
+
+def sections(families: Sequence[Family]) -> tuple[list[dict[str, Any]], list[str]]:
+    """The sections with their charts, and what was left out."""
+    values = {run: _columns(run) for family in families for run in family.runs}
+    left = dict.fromkeys(key for columns in values.values() for key in columns)
+    max_points = max(
+        20, min(MAX_CURVE_POINTS, MAX_REPORT_POINTS // max(len(left) * len(families), 1))
+    )
+    found = []
+    widest = 1
+    for title, entries in SECTIONS.items():
+        charts = []
+        for name, keys in _charts(entries, left):
+            series = []
+            for number, family in enumerate(families):
+                for key in keys:
+                    if curves := [values[run][key] for run in family.runs if key in values[run]]:
+                        points, width = _points(curves, max_points)
+                        series.append({"family": number, "key": key, **points})
+                        widest = max(widest, width)
+            charts.append({"title": name, "keys": keys, "stacked": len(keys) > 1, "series": series})
+        if charts:
+            found.append({"title": title, "charts": charts})
+    notes = [f"A point of a curve is the mean of up to {widest} steps."] if widest > 1 else []
+    return found, notes
+
+
+def _charts(entries: Sequence[Any], left: dict[str, None]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each chart's title and metrics, removing those metrics from `left`."""
+    for entry in entries:
+        if isinstance(entry, str):
+            wanted = [(key, [key]) for key in left if fnmatch.fnmatchcase(key, entry)]
+        else:
+            wanted = [entry]
+        for title, keys in wanted:
+            if present := [key for key in keys if left.pop(key, False) is None]:
+                yield title, present
+
+
+def _columns(run: Run) -> dict[str, dict[int, float]]:
+    columns: dict[str, dict[int, float]] = {}
+    for row in run.rows:
+        numbers = {k: v for k, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
+        if numbers.keys() >= {"time/step", "time/rollout", "time/score", "time/learn"}:
+            rollout = numbers.pop("time/rollout")
+            numbers["time/generate"] = rollout - numbers["time/score"]
+            numbers["time/other"] = numbers["time/step"] - rollout - numbers["time/learn"]
+        for key in numbers.keys() - {"step"}:
+            columns.setdefault(key, {})[row["step"]] = numbers[key]
+    return dict(sorted(columns.items()))
+
+
+def _points(runs: Sequence[dict[int, float]], max_points: int) -> tuple[dict[str, Any], int]:
+    """The mean over seeds and their range, at each step that any of them has reached."""
+    steps = sorted(set[int]().union(*runs))
+    width = math.ceil(len(steps) / max_points)
+    points: dict[str, list[float]] = {"x": [], "y": [], "low": [], "high": []}
+    for start in range(0, len(steps), width):
+        span = steps[start : start + width]
+        run_means = [
+            statistics.fmean(window)
+            for run in runs
+            if (window := [run[s] for s in span if s in run])
+        ]
+        points["x"].append(span[-1])
+        for name, summary in (("y", statistics.fmean), ("low", min), ("high", max)):
+            points[name].append(float(f"{summary(run_means):.5g}"))
+    return points if len(runs) > 1 else {"x": points["x"], "y": points["y"]}, width

@@ -1,0 +1,1 @@
+"""The vocabulary: tasks, messages, model inputs, trajectories and their groups."""

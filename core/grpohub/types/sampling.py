@@ -1,0 +1,87 @@
+"""What rollouts need from a sampler. Nothing here imports torch."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from grpohub.types.stop_strings import StopStrings
+
+if TYPE_CHECKING:
+    from grpohub.model.trainable import Weights
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Request:
+    """One reply to sample."""
+
+    prompt: list[int]
+    max_tokens: int
+    temperature: float
+    """A temperature of 0 means greedy decoding."""
+    seed: int
+    stop_ids: frozenset[int]
+    final: bool = False
+    """Whether it is known that no turn follows, so that nothing of it need stay cached."""
+    group: int = 0
+    """Requests of one group share a prefix. Consecutive groups have consecutive numbers."""
+    stop_strings: StopStrings | None = None
+
+    @property
+    def last_ids_of_strings(self) -> frozenset[int]:
+        """The tokens that can complete one of the stop strings."""
+        return self.stop_strings.last_ids if self.stop_strings else frozenset()
+
+    def is_stopped(self, ids: Sequence[int]) -> bool:
+        """Whether the last of these sampled ids ends the reply, as a stop token or stop string."""
+        if ids[-1] in self.stop_ids:
+            return True
+        return self.stop_strings is not None and self.stop_strings.reached(ids)
+
+
+@dataclass(frozen=True)
+class Completion:
+    """The sampled ids, the end-of-turn token or the stop string included."""
+
+    ids: list[int]
+    logprobs: list[float]
+    """Each id's log-prob at the request's temperature, or at 1 for a greedy request."""
+    cut_off: bool
+    """Whether the token limit ended it."""
+    version: int | None = None
+    """The version of the weights that sampled it."""
+
+
+class Sampler(Protocol):
+    """An inference engine: token ids in, sampled ids and log-probs out.
+
+    `backends/samplers.py` chooses and starts one from the settings.
+    """
+
+    @property
+    def version(self) -> int | None:
+        """The version of the weights that it samples from."""
+
+    @property
+    def max_context(self) -> int | None:
+        """The most tokens in a sequence, if it has a limit besides the model's."""
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        """Queue the requests and return at once, with a future for each. Any thread may call it."""
+
+    def wait(self, future: Future[Result]) -> Result:
+        """The result of a future that depends on this sampler, which may work on this thread."""
+
+    def sync_weights(self, weights: "Weights") -> None:
+        """Sample from these weights from now on. No completion mixes two versions."""
+
+    def release_memory(self) -> None:
+        """Free what it can build again, such as the KV cache, so that the trainer has room."""
+
+    def describe(self, max_tokens: int) -> list[str]:
+        """Lines for the start of the log, given the length of the longest reply."""
+
+    def close(self) -> None:
+        """Cancel the requests that are left, and stop."""

@@ -1,0 +1,98 @@
+"""What a rollout produces: an episode's text together with its tokens."""
+
+from dataclasses import dataclass, field, replace
+
+from grpohub.rollout.failures import Owner
+from grpohub.types.tokens import Branch
+from grpohub.types.values import Episode
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    """Where one call to the model lies in its trajectory's branches.
+
+    Its prompt is `ids[:start]` of that branch, and it sampled `ids[start:end]`.
+    """
+
+    branch: int
+    start: int
+    end: int
+    version: int | None
+    """The version of the weights that sampled it. None for a demonstration."""
+    role: str = ""
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One episode. It has no tokens if its policy was not a model."""
+
+    episode: Episode
+    branches: list[Branch] = field(default_factory=list)
+    """The token ids, with the positions that were sampled and their log-probs."""
+    calls: list[ModelCall] = field(default_factory=list)
+    failure: Owner | None = None
+    """Who caused it, if the episode failed or was given up."""
+
+    @property
+    def roles(self) -> list[str]:
+        """The roles that made calls. Without roles, that is just ""."""
+        return list(dict.fromkeys(call.role for call in self.calls)) or [""]
+
+    def of_role(self, role: str) -> "Trajectory":
+        """The part that one role sampled, as an episode with that role's reward."""
+        if self.roles == [""]:
+            return self
+        episode = self.episode
+        calls = [call for call in self.calls if call.role == role]
+        numbers = sorted({call.branch for call in calls})
+        branches = [self.branches[number] for number in numbers]
+        calls = [replace(call, branch=numbers.index(call.branch)) for call in calls]
+        sampled = [branches[call.branch].ids[call.start : call.end] for call in calls]
+        bonus = episode.role_rewards.get(role, 0.0)
+        episode = replace(
+            episode,
+            reward=None if episode.reward is None else episode.reward + bonus,
+            turn_tokens=list(map(len, sampled)),
+            completion_ids=[token for ids in sampled for token in ids],
+        )
+        return Trajectory(episode, branches, calls, self.failure)
+
+    @property
+    def versions(self) -> list[int]:
+        """The version of the weights that sampled each reply."""
+        return [call.version for call in self.calls if call.version is not None]
+
+
+@dataclass(frozen=True)
+class TrajectoryGroup:
+    """The scored trajectories of one task."""
+
+    env: str
+    """The environment's label."""
+    trajectories: list[Trajectory]
+
+    @property
+    def episodes(self) -> list[Episode]:
+        return [trajectory.episode for trajectory in self.trajectories]
+
+    @property
+    def rewards(self) -> list[float]:
+        """The rewards of the episodes that could be scored."""
+        return [episode.reward for episode in self.episodes if episode.reward is not None]
+
+    @property
+    def failures(self) -> set[Owner]:
+        return {t.failure for t in self.trajectories if t.failure is not None}
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether an outage left the whole group unscored, so that its task has had no try."""
+        return not self.rewards and bool(self.failures & {Owner.WORLD, Owner.WORLD_TIMEOUT})
+
+    def by_role(self) -> dict[str, dict[int, Trajectory]]:
+        """For each role, its part of each trajectory that it has a part in, by index."""
+        parts: dict[str, dict[int, Trajectory]] = {}
+        for index, trajectory in enumerate(self.trajectories):
+            for role in trajectory.roles:
+                parts.setdefault(role, {})[index] = trajectory.of_role(role)
+        return parts

@@ -1,0 +1,303 @@
+"""The estimate's parts against the tensors that real tiny models allocate."""
+
+import random
+
+import pytest
+import torch
+import transformers
+
+import families
+import tiny
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.learning.logprobs import token_logprobs
+from grpohub.backends.local.learning.optimizer import Optimizer
+from grpohub.config.schema import Settings
+from grpohub.memory import activations
+from grpohub.memory.estimate import Models, estimate
+from grpohub.memory.hardware import GB, Hardware
+from grpohub.memory.meta_model import build_meta_model
+from grpohub.memory.model_shape import read_shape
+from grpohub.memory.weights import weight_bytes
+from grpohub.memory.workload import Lengths, MicroBatch, Workload, largest_micro_batch
+from grpohub.model.device import choose_placement
+from grpohub.model.snapshot import Snapshot
+from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.model.tree import PrefixTree
+from grpohub.types.model_source import Source
+from grpohub.types.tokens import Branch, Sample
+
+TEXT = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": None,
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 48}
+LATENT = {
+    **{key: value for key, value in TEXT.items() if key != "head_dim"},
+    **{"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 16, "v_head_dim": 16},
+    **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "first_k_dense_replace": 1},
+    **{"n_routed_experts": 4, "n_group": 1, "topk_group": 1, **EXPERTS},
+}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
+}
+VISION = {
+    **{"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1},
+    **{"num_attention_heads": 2, "image_size": 28, "patch_size": 14},
+}
+FAMILIES = {
+    "llama": TEXT | {"tie_word_embeddings": True},
+    "qwen3_moe": TEXT | EXPERTS | {"num_experts": 4},
+    "deepseek_v3": LATENT,
+    "qwen3_5_text": TEXT | HYBRID,
+    "lfm2": TEXT | {"layer_types": ["conv", "full_attention"]},
+    "gpt_oss": TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 512},
+    "gemma3": {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4},
+}
+TEXT_ONLY = [name for name in FAMILIES if name != "gemma3"]
+MAMBA = {"mamba": {"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2}}
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    tokenizer = tiny.tokenizer()
+    found = {}
+    for family, options in (FAMILIES | MAMBA).items():
+        folder = tmp_path_factory.mktemp(family)
+        config = transformers.AutoConfig.for_model(family, **options)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        found[family] = Source(str(folder))
+    return found
+
+
+def load(source, rank, precision="float32"):
+    lora = Lora(rank, 2 * rank, "all-linear", seed=0) if rank else None
+    return TrainableModel(source, choose_placement("cpu", precision), lora)
+
+
+def shape_of(source):
+    return read_shape(build_meta_model(source))
+
+
+def nbytes(tensors):
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def saved_bytes(model, forward):
+    """What autograd saves in this call, besides the model's weights."""
+    saved = {}
+
+    def keep(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        forward()
+    for parameter in model.parameters():
+        saved.pop(parameter.untyped_storage().data_ptr(), None)
+    return sum(storage.nbytes() for storage in saved.values())
+
+
+def random_groups(workload):
+    rng = random.Random(0)
+
+    def tokens(count):
+        return [rng.randrange(3, 300) for _ in range(count)]
+
+    def sample(prompt):
+        trained = list(range(workload.prompt, workload.episode))
+        ids = prompt + tokens(workload.continuation)
+        return Sample([Branch(ids, trained, [0.0] * len(trained))], 1.0)
+
+    prompts = [tokens(workload.prompt) for _ in range(workload.groups)]
+    return [[sample(prompt) for _ in range(workload.group_size)] for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("family", "rank", "precision", "optimizer"),
+    [
+        *((family, 4, "bfloat16", "adamw") for family in TEXT_ONLY),
+        ("qwen3_moe", 4, "float32", "muon"),
+        ("deepseek_v3", 4, "float32", "adamw"),
+        ("gpt_oss", 4, "float32", "adamw"),
+        ("llama", 0, "bfloat16", "muon"),
+        ("deepseek_v3", 0, "bfloat16", "muon"),
+        ("gemma3", 0, "float32", "adamw"),
+    ],
+)
+def test_weights_gradients_and_optimizer_state_are_those_of_a_real_step(
+    sources, family, rank, precision, optimizer
+):
+    policy = load(sources[family], rank, precision)
+    for name, parameter in policy.model.named_parameters():
+        if "vision_tower" in name or "projector" in name:
+            parameter.requires_grad_(False)
+    snapshot = Snapshot(policy.network)
+    trainable = policy.trainable
+    policy.network.call(torch.arange(3, 67)[None]).logits.sum().backward()
+    gradients = nbytes(p.grad for p in trainable.values() if p.grad is not None)
+    stepper = Optimizer(trainable.values(), policy.matrices if optimizer == "muon" else (), lr=0.1)
+    stepper.step()
+    frozen = [p for p in policy.model.parameters() if not p.requires_grad]
+    expected = {
+        "frozen_weights": nbytes(frozen),
+        "trainable_weights": nbytes(trainable.values()),
+        "gradients": gradients,
+        "optimizer_state": nbytes(t for t in stepper.tensors(trainable).values() if t.ndim),
+        "sampler_copy": nbytes(snapshot.network.model.parameters()) - nbytes(frozen),
+    }
+    settings = Settings(lora={"rank": rank}, optimizer={"name": optimizer})
+    models = Models(shape_of(sources[family]))
+    planned = estimate(models, settings, Hardware("cuda", precision, GB), Lengths(8, 0))
+    parts = planned.phases["training"]
+    assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.02)
+
+
+@pytest.mark.parametrize("family", [*families.FAMILIES, "lfm2", "mamba"])
+def test_the_cache_and_the_prefix_tree_are_those_that_the_probe_finds(sources, tmp_path, family):
+    source = sources.get(family) or Source(families.save_model(family, tmp_path))
+    network = load(source, 0).network
+    shape = shape_of(source)
+    assert shape.has_tree == (network.no_tree is None) == (family != "mamba")
+    if shape.has_tree:
+        assert 4 * shape.cached_per_token == network.cache_bytes_per_token
+        assert shape.cached_per_sequence == network.state_size
+
+
+@pytest.mark.parametrize(
+    ("family", "rank", "prompt", "reply"),
+    [
+        ("llama", 2, 20, 24),
+        ("llama", 2, 900, 16),
+        ("llama", 2, 30, 250),
+        *((family, 0, 96, 32) for family in FAMILIES),
+    ],
+)
+def test_activations_are_near_what_autograd_saves(sources, family, rank, prompt, reply):
+    policy = load(sources[family], rank)
+    workload = Workload(prompt, prompt + reply, turns=1, groups=1, group_size=4)
+    (batch,) = LogprobRunner(policy.network, 1.0, 1280).micro_batches(random_groups(workload))
+    saved = saved_bytes(
+        policy.model,
+        lambda: token_logprobs(policy.network, batch, 1.0, tree=policy.network.no_tree is None),
+    )
+    shape = shape_of(sources[family])
+    planned = activations.TrainerPass(
+        model=shape,
+        hardware=Hardware("cpu", "float32", GB),
+        workload=workload,
+        batch=largest_micro_batch(workload, Settings(), shape.has_tree, on_cpu=True),
+        all_weights=not rank,
+        quantized=False,
+    )
+    assert planned.saved() == pytest.approx(saved, rel=0.2)
+
+
+@pytest.mark.parametrize("all_weights", [False, True])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_wider_experts_add_what_autograd_saves_for_them(family, all_weights):
+    def real_and_planned(size):
+        sizes = {"intermediate_size": size, "moe_intermediate_size": size, "num_hidden_layers": 1}
+        config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(all_weights)
+        states = torch.randn(1, 32, config.hidden_size, requires_grad=True)
+        planned = activations.TrainerPass(
+            model=read_shape(model),
+            hardware=Hardware("cpu", "float32", GB),
+            workload=Workload(16, 32, turns=1, groups=1, group_size=1),
+            batch=MicroBatch(tokens=32, prompts=1, on_tree=True),
+            all_weights=all_weights,
+            quantized=False,
+        )
+        return saved_bytes(model, lambda: model.model.layers[0].mlp(states)), planned.saved()
+
+    narrow = real_and_planned(128)
+    wide = real_and_planned(256)
+    assert wide[1] - narrow[1] == pytest.approx(wide[0] - narrow[0])
+
+
+@pytest.mark.parametrize("tree", [True, False])
+@pytest.mark.parametrize(("prompt", "reply"), [(10, 4), (40, 60), (100, 300), (2000, 100)])
+def test_the_largest_micro_batch_bounds_the_trainers_closely(sources, tree, prompt, reply):
+    workload = Workload(prompt, prompt + reply, turns=1, groups=12, group_size=8)
+    runner = LogprobRunner(load(sources["llama"], 2).network, 1.0, 1280, tree)
+    sizes = []
+    for batch in runner.micro_batches(random_groups(workload)):
+        prefixes = PrefixTree()
+        for sequence in batch:
+            prefixes.add(sequence.inputs)
+        sizes.append(len(prefixes) if tree else len(batch) * workload.episode)
+    planned = largest_micro_batch(workload, Settings(), tree, on_cpu=True)
+    assert max(sizes) <= planned.tokens <= 1.3 * max(sizes)
+
+
+def test_nf4_weights_are_as_large_as_bitsandbytes_makes_them(sources):
+    functional = pytest.importorskip("bitsandbytes.functional")
+    packed, state = functional.quantize_4bit(
+        torch.randn(256, 256), compress_statistics=True, quant_type="nf4"
+    )
+    per_weight = nbytes([packed, state.absmax, state.state2.absmax]) / 256**2
+    model = load(sources["llama"], 0).model
+    linear = sum(m.weight.numel() for m in model.model.modules() if type(m) is torch.nn.Linear)
+    expected = linear * per_weight + 2 * (model.num_parameters() - linear)
+    hardware = Hardware("cuda", "bfloat16", GB)
+    found = weight_bytes(shape_of(sources["llama"]), Settings(quantization="nf4"), hardware, None)
+    assert found.frozen == pytest.approx(expected)
+
+
+def test_a_vision_tower_is_held_but_gets_no_adapter(tmp_path):
+    vision = VISION | {"head_dim": 16}
+    config = transformers.AutoConfig.for_model("mistral3", text_config=TEXT, vision_config=vision)
+    config.save_pretrained(tmp_path)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    layers = [m for m in model.model.language_model.modules() if type(m) is torch.nn.Linear]
+    hardware = Hardware("cuda", "bfloat16", GB)
+    found = weight_bytes(shape_of(Source(str(tmp_path))), Settings(), hardware, None)
+    assert found.frozen == 2 * model.num_parameters()
+    assert found.trainable == 4 * 16 * sum(m.in_features + m.out_features for m in layers)
+
+
+@pytest.mark.parametrize(("backend", "bytes_per_weight"), [("vllm", 16 / 8), ("local", 16 / 8 + 4)])
+def test_eight_ranks_share_the_training_state_and_rank_0_also_holds_the_samplers_model(
+    sources, backend, bytes_per_weight
+):
+    shape = shape_of(sources["llama"])
+    settings = Settings(lora={"rank": 0}, sampling={"backend": backend})
+    hardware = Hardware("cuda", "bfloat16", GB, ranks=8)
+    phases = estimate(Models(shape), settings, hardware, Lengths(8, 0)).phases
+    parts = phases.get("training") or phases["peak"]
+    state = parts["trainable_weights"] + parts["gradients"] + parts["optimizer_state"]
+    assert state == pytest.approx(bytes_per_weight * shape.parameters)
+
+
+def activations_on_cuda(source, reply, precision="bfloat16", has_gpu_extra=True, **learner):
+    """For one episode."""
+    settings = Settings(
+        sampling={"max_tokens": reply}, batch={"prompts": 1, "group_size": 1}, learner=learner
+    )
+    hardware = Hardware("cuda", precision, GB, has_gpu_extra=has_gpu_extra)
+    found = estimate(Models(shape_of(source)), settings, hardware, Lengths(8, 0))
+    return found.phases["training"]["activations"]
+
+
+@pytest.mark.parametrize(
+    ("options", "is_linear"),
+    [({}, True), ({"precision": "float32"}, False), ({"prefix_tree": False}, False)],
+)
+def test_attention_with_sinks_keeps_no_scores_on_the_tree_in_bfloat16(sources, options, is_linear):
+    short, long = (activations_on_cuda(sources["gpt_oss"], n, **options) for n in (4000, 8000))
+    assert (long < 2.01 * short) == is_linear
+
+
+@pytest.mark.parametrize(("family", "is_fused"), [("qwen3_5_text", True), ("mamba", False)])
+def test_only_the_delta_rule_needs_less_with_the_gpu_extra(sources, family, is_fused):
+    plain = activations_on_cuda(sources[family], 1000, has_gpu_extra=False)
+    assert (activations_on_cuda(sources[family], 1000) < plain) == is_fused
