@@ -25,7 +25,8 @@ if TYPE_CHECKING:
     from grpohub.registry.hookspecs import hookimpl
     from grpohub.registry.parts import get_advantage, get_loss, get_reward, make
     from grpohub.tools.check.function import check
-    from grpohub.types.values import Episode, LazyTasks, Task
+    from grpohub.types.episode import Episode
+    from grpohub.types.task import LazyTasks, Task
 
 __all__ = [
     "AgentEnv",
@@ -72,7 +73,8 @@ _HOMES = (
     "errors",
     "isolation.call_context",
     "api.parts",
-    "types.values",
+    "types.task",
+    "types.episode",
     "api.chat_client",
     "api.env",
     "api.agent_env",

@@ -12,7 +12,7 @@ from PIL import Image
 
 import grpohub as gh
 from grpohub.runs.folder import locked
-from grpohub.types.values import Attachment
+from grpohub.types.episode import Attachment
 
 HOSTILE = "</script><script>window.hit = 1</script><img src=x onerror='window.hit = 2'><!--"
 CALL = {"function": {"name": "look", "arguments": '{"at": "<b>sky</b>"}'}}

@@ -4,7 +4,7 @@ import pytest
 
 import grpohub as gh
 from grpohub.runs.trackers.completions import completions
-from grpohub.types.values import prompt_length, replies_of, turn_count
+from grpohub.types.episode import prompt_length, replies_of, turn_count
 from report.run_folders import new_run
 
 

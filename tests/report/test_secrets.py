@@ -5,7 +5,7 @@ from pathlib import Path
 import grpohub as gh
 from grpohub.runs.changes import Change
 from grpohub.tools.report.page import write_report
-from grpohub.types.values import Attachment
+from grpohub.types.episode import Attachment
 from report.run_folders import new_run
 
 SETTINGS = """

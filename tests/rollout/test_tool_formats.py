@@ -12,9 +12,9 @@ from grpohub.config.plan import make_plan
 from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.groups import run_tasks
+from grpohub.types.episode import replies_of
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_calls import Call, as_message, read_calls
-from grpohub.types.values import replies_of
 from templates import chat_of
 
 TOOLS = Calculator().tool_schemas

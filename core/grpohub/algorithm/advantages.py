@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, NonNegativeFloat
 
 from grpohub.api.parts import advantage
-from grpohub.types.values import Episode, turn_count
+from grpohub.types.episode import Episode, turn_count
 
 Vector = NDArray[np.float64]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 from grpohub.api.env import Env, EnvConfig, answer_as_text
-from grpohub.types.values import Message, Observation
+from grpohub.types.messages import MessageDict, Observation
 
 MODEL_NAME = "policy"
 
@@ -18,7 +18,7 @@ class Connection(Protocol):
 
     def add_role(self, role: str) -> None: ...
 
-    async def chat(self, role: str, body: Mapping[str, Any]) -> Message: ...
+    async def chat(self, role: str, body: Mapping[str, Any]) -> MessageDict: ...
 
 
 class Endpoint:
@@ -55,11 +55,11 @@ class Endpoint:
 
     async def chat(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[MessageDict],
         tools: Sequence[Mapping[str, Any]] | None = None,
         stop: str | Sequence[str] | None = None,
         max_tokens: int | None = None,
-    ) -> Message:
+    ) -> MessageDict:
         """One call without HTTP, which returns the assistant message. Calls may overlap."""
         body = {"messages": messages, "tools": tools, "stop": stop, "max_tokens": max_tokens}
         return await self._connection.chat(self._role, body)
@@ -102,6 +102,6 @@ class AgentEnv(Env):
         """
         raise NotImplementedError(f"{type(self).__name__} must define run(self, policy)")
 
-    def solve(self, messages: Sequence[Message] = ()) -> str | None:
+    def solve(self, messages: Sequence[MessageDict] = ()) -> str | None:
         """A good reply to the call that has these messages. By default, the task's answer."""
         return answer_as_text(self.task.answer)

@@ -15,7 +15,7 @@ from grpohub.errors import RunError, UsageError
 from grpohub.isolation.call_context import pause_timeout
 from grpohub.isolation.open_files import max_connections
 from grpohub.secrets.redaction import HIDDEN, MIN_LENGTH, redact, remember_secrets
-from grpohub.types.values import Message
+from grpohub.types.messages import MessageDict
 
 log = logging.getLogger(__name__)
 
@@ -112,7 +112,7 @@ class ChatClient:
 
     def complete(
         self,
-        messages: Sequence[Message],
+        messages: Sequence[MessageDict],
         fields: Mapping[str, Any],
         optional: Mapping[str, Any] | None = None,
     ) -> Any:
@@ -156,7 +156,7 @@ class ChatClient:
                     if self._closed.wait(RATE_LIMIT_PAUSE):
                         raise
 
-    def _accepts(self, messages: Sequence[Message], body: Mapping[str, Any]) -> bool:
+    def _accepts(self, messages: Sequence[MessageDict], body: Mapping[str, Any]) -> bool:
         try:
             self._post(messages, body)
         except Exception as error:
@@ -166,7 +166,10 @@ class ChatClient:
         return True
 
     def _accepted_fields(
-        self, messages: Sequence[Message], fields: Mapping[str, Any], optional: Mapping[str, Any]
+        self,
+        messages: Sequence[MessageDict],
+        fields: Mapping[str, Any],
+        optional: Mapping[str, Any],
     ) -> Mapping[str, Any]:
         """The optional fields without those that make the server reject a request."""
         if not optional or not self._accepts(messages, fields):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from grpohub.types.values import Message
+from grpohub.types.messages import MessageDict
 
 Cause = Literal["messages", "transient", "setup"]
 """What is to blame: the text of the messages, a fault that may pass, or the user's settings."""
@@ -63,7 +63,7 @@ def give_errors_their_status(response: Any) -> None:
         response.status_code = code if code in range(400, 600) else BAD_GATEWAY
 
 
-def shortened(messages: Sequence[Message]) -> list[Message]:
+def shortened(messages: Sequence[MessageDict]) -> list[MessageDict]:
     """The same conversation with next to no text, which neither fills a context nor offends."""
     short = []
     for message in messages:

@@ -11,7 +11,9 @@ import pydantic
 
 from grpohub.api.parts import Reward
 from grpohub.api.spaces import AnyText, TextOrMessages
-from grpohub.types.values import Attachment, Observation, Stop, Task
+from grpohub.types.episode import Attachment, Stop
+from grpohub.types.messages import Observation
+from grpohub.types.task import Task
 
 _loaded: list[tuple[type, pydantic.BaseModel, Any]] = []
 _loading = threading.RLock()

@@ -16,8 +16,8 @@ from grpohub.api.tool_schemas import Tool, ToolError, tools_of
 from grpohub.errors import UsageError, did_you_mean
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.python_session import MAX_HOST_CALLS, PythonSession
+from grpohub.types.messages import MessageDict, Observation
 from grpohub.types.tool_calls import Call, call_id, read_calls, write_call
-from grpohub.types.values import Message, Observation
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
 """The methods that environments inherit from these return at once."""
@@ -117,7 +117,7 @@ class ToolEnv(Env):
         reward = await run(self.on_end, "truncated") if out_of_calls else self.__ending
         return observation or "", reward or 0.0, ended, out_of_calls, dict(self.info)
 
-    async def __answer(self, calls: list[Call], run: Callable[..., Any]) -> list[Message]:
+    async def __answer(self, calls: list[Call], run: Callable[..., Any]) -> list[MessageDict]:
         offered = self.__offered()
         results = []
         for index, call in enumerate(calls):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from grpohub.api.parts import attribute_of, group_reward
-from grpohub.types.values import Episode, assistant_indices, prompt_length
+from grpohub.types.episode import Episode, assistant_indices, prompt_length
 
 NONE_IS_NOT_APPLICABLE = "__grpohub_none_is_not_applicable__"
 _TRL_LISTS = ("prompts", "completions", "completion_ids")

@@ -11,7 +11,8 @@ from grpohub.api.env import Env
 from grpohub.api.parts import Reward
 from grpohub.app.arguments import as_asked, as_given, with_rows, with_trl_hints
 from grpohub.errors import UsageError
-from grpohub.types.values import Episode, Task
+from grpohub.types.episode import Episode
+from grpohub.types.task import Task
 
 if TYPE_CHECKING:
     from grpohub.app.result import Result

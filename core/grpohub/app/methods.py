@@ -35,7 +35,7 @@ from grpohub.training.sft import Examples, FileExamples, Sft, SolvedExamples
 from grpohub.training.sft import negative_log_likelihood as sft_loss
 from grpohub.training.teachers import Teacher, Teachers
 from grpohub.training.weight_sync import WeightSync
-from grpohub.types.values import Episode
+from grpohub.types.episode import Episode
 
 
 class BuiltMethod(NamedTuple):

@@ -19,7 +19,7 @@ import xxhash
 from grpohub.api.env import Env
 from grpohub.rollout.tasks import Split
 from grpohub.runs.inputs import TasksRecord
-from grpohub.types.values import Task
+from grpohub.types.task import Task
 
 SAMPLED_TASKS = 64
 MAX_HASHED_BYTES = 2**28

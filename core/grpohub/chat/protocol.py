@@ -8,8 +8,8 @@ from grpohub.chat.dialects import Schemas
 from grpohub.chat.replies import Reply
 from grpohub.chat.thinking import ThinkingFormat
 from grpohub.errors import UsageError
+from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Completion
-from grpohub.types.values import Message
 
 
 class RefusedMessages(UsageError):
@@ -19,7 +19,7 @@ class RefusedMessages(UsageError):
 class Transcript(Protocol):
     """One conversation's tokens. `prompt` and `reply` alternate."""
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[MessageDict]) -> list[int]:
         """The ids to sample from, after the environment's new messages."""
         ...
 
@@ -27,7 +27,7 @@ class Transcript(Protocol):
         """Record what was sampled, and read it. `stop` has the strings that could end it."""
         ...
 
-    def compose(self, message: Message) -> list[int]:
+    def compose(self, message: MessageDict) -> list[int]:
         """The ids of this assistant message, as the reply to the last prompt."""
         ...
 

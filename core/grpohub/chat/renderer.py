@@ -11,10 +11,10 @@ from grpohub.chat.replies import Reply
 from grpohub.chat.thinking import THINK_TAGS, find_thinking_format
 from grpohub.chat.tool_formats import find_dialect, for_template
 from grpohub.errors import UsageError, blame
+from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Completion
 from grpohub.types.stop_strings import cut_at_stop
 from grpohub.types.tool_calls import CLOSE, OPEN, as_message, in_tags, read_calls, write_call
-from grpohub.types.values import Message
 
 
 def renderer_config(name: str) -> Any:
@@ -57,7 +57,7 @@ class RendererChat:
     def dialect(self) -> Dialect | None:
         """The dialect that reads this renderer's calls, if there is one."""
 
-        def render(messages: list[Message], generate: bool, tools: Schemas) -> str:
+        def render(messages: list[MessageDict], generate: bool, tools: Schemas) -> str:
             with blame("the renderer refuses a tool call"):
                 options = {"tools": tools, "add_generation_prompt": generate}
                 return self.codec.decode(list(self.renderer.render_ids(messages, **options)))
@@ -90,11 +90,11 @@ class _RendererTranscript:
         self._renderer = chat.renderer
         self._codec = chat.codec
         self._tools = self._codec.defuse(list(tools)) or None
-        self._messages: list[Message] = []
+        self._messages: list[MessageDict] = []
         self._prompt: list[int] = []
         self._completion: list[int] = []
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[MessageDict]) -> list[int]:
         added = [self._adapted(message) for message in messages]
         self._messages += added
         with blame("the renderer refuses the environment's messages", RefusedMessages):
@@ -124,7 +124,7 @@ class _RendererTranscript:
             raw = THINK_TAGS.write(reasoning, text)
         return Reply(text, reasoning, completion.ids, completion.cut_off, raw=raw)
 
-    def compose(self, message: Message) -> list[int]:
+    def compose(self, message: MessageDict) -> list[int]:
         with blame("the renderer refuses a reply"):
             start = self._render(self._messages)
             whole = self._render([*self._messages, self._adapted(message)], generate=False)
@@ -149,11 +149,11 @@ class _RendererTranscript:
         text = text.lstrip().removeprefix(thinking.start).lstrip().removeprefix(reasoning.strip())
         return text.lstrip().removeprefix(thinking.end).strip()
 
-    def _render(self, messages: list[Message], generate: bool = True) -> list[int]:
+    def _render(self, messages: list[MessageDict], generate: bool = True) -> list[int]:
         options = {"tools": self._tools, "add_generation_prompt": generate}
         return list(self._renderer.render_ids(messages, **options))
 
-    def _adapted(self, message: Message) -> Message:
+    def _adapted(self, message: MessageDict) -> MessageDict:
         return self._codec.defuse(for_template(message))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from grpohub.chat.thinking import THINK_TAGS
-from grpohub.types.values import Message
+from grpohub.types.messages import MessageDict
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def typed_reply(text: str) -> Reply:
     return Reply(reply, reasoning or "", raw="" if reasoning is None else text)
 
 
-def prefill_of(messages: Sequence[Message]) -> str | None:
+def prefill_of(messages: Sequence[MessageDict]) -> str | None:
     """The start of the assistant's reply, if these new messages end with one to continue."""
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         return messages[-1]["content"]

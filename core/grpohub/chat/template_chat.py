@@ -12,8 +12,8 @@ from grpohub.chat.template_transcript import TemplateTranscript
 from grpohub.chat.thinking import find_thinking_format
 from grpohub.chat.tool_formats import ToolFormat, call_message, find_format
 from grpohub.errors import UsageError
+from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Completion
-from grpohub.types.values import Message
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +75,9 @@ class TemplateChat:
     def open(self, tools: Schemas = ()) -> Transcript:
         return TemplateTranscript(self, tools)
 
-    def render(self, messages: list[Message], generate: bool = True, tools: Schemas = ()) -> str:
+    def render(
+        self, messages: list[MessageDict], generate: bool = True, tools: Schemas = ()
+    ) -> str:
         variables = {**self._variables, **({"tools": tools} if tools else {})}
         if self._needs_content_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
@@ -90,7 +92,7 @@ class TemplateChat:
                 "Change the messages, the settings under `chat`, or the model."
             ) from error
 
-    def _shows(self, reply: Message) -> bool:
+    def _shows(self, reply: MessageDict) -> bool:
         """Whether the mark in this assistant message comes out of the template."""
         try:
             return self.mark in self.render([_USER, reply], generate=False)
@@ -109,7 +111,7 @@ class TemplateChat:
                 text,
             )
 
-    def _text_after_reply(self, *later: Message) -> str:
+    def _text_after_reply(self, *later: MessageDict) -> str:
         turn = [_USER, {"role": "assistant", "content": self.mark}, *later]
         _, found, after = self.render(turn, generate=False).partition(self.mark)
         if not found:

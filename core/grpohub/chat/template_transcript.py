@@ -14,10 +14,10 @@ from grpohub.chat.replies import Reply
 from grpohub.chat.reply_ids import behind_last, split_ids
 from grpohub.chat.thinking import THINK_TAGS, ThinkingFormat
 from grpohub.chat.tool_formats import call_message, written_reply
+from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Completion
 from grpohub.types.stop_strings import cut_at_stop
 from grpohub.types.tool_calls import as_text, read_calls
-from grpohub.types.values import Message
 
 if TYPE_CHECKING:
     from grpohub.chat.template_chat import TemplateChat
@@ -29,7 +29,7 @@ class TemplateTranscript:
         self._codec = chat.codec
         self._tools = tools
         self._template_tools = tools and self._codec.defuse(chat.tool_format.adapt_tools(tools))
-        self._messages: list[Message] = []
+        self._messages: list[MessageDict] = []
         self._sampled: dict[str, list[int]] = {}
         self._stand_ins: dict[str, str] = {}  # the placeholder behind each stand-in call's text
         self._placeholders: list[str] = []  # the placeholders of the last reply
@@ -38,7 +38,7 @@ class TemplateTranscript:
         self._last_stop: int | None = None  # the token that the model ended that reply with
         self._wrote_end_text = False
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[MessageDict]) -> list[int]:
         self._messages += self._for_template(messages)
         text = self._render(self._messages)
         added = self._text_behind_reply(text)
@@ -75,7 +75,7 @@ class TemplateTranscript:
             raw = THINK_TAGS.start + reasoning
         return Reply(text, reasoning or "", completion.ids, completion.cut_off, raw=raw)
 
-    def compose(self, message: Message) -> list[int]:
+    def compose(self, message: MessageDict) -> list[int]:
         (assistant,) = self._for_template([message])
         reasoning = assistant.pop("reasoning_content", "").strip()
         chat = self._chat
@@ -123,7 +123,7 @@ class TemplateTranscript:
         shared = self._codec.decode(ids[start:]).partition(end_text)[0]
         return ids[:start] + self._codec.encode(self._codec.defuse(shared), continues=True)
 
-    def _render(self, messages: list[Message], generate: bool = True) -> str:
+    def _render(self, messages: list[MessageDict], generate: bool = True) -> str:
         text = self._chat.render(messages, generate, self._template_tools)
         for call_text, placeholder in self._stand_ins.items():
             text = text.replace(call_text, placeholder)
@@ -135,13 +135,13 @@ class TemplateTranscript:
         uses_tags = written.lstrip().startswith(THINK_TAGS.start)
         return THINK_TAGS if uses_tags and not own.is_open_in(self._text) else own
 
-    def _with_thinking(self, message: Message, reasoning: str) -> Message:
+    def _with_thinking(self, message: MessageDict, reasoning: str) -> MessageDict:
         thinking = self._chat.thinking
         if self._chat.takes_thinking_fields:
             return thinking.in_fields(message, reasoning)
         return {**message, "content": thinking.write(reasoning, message["content"])}
 
-    def _written_alone(self, assistant: Message, reasoning: str) -> str | None:
+    def _written_alone(self, assistant: MessageDict, reasoning: str) -> str | None:
         """The reply as the template writes it in a first turn, if that suits this prompt too."""
         chat = self._chat
         first_turn = [{"role": "user", "content": "?"}]
@@ -151,7 +151,7 @@ class TemplateTranscript:
         text = whole[len(prompt) :]
         return text if same_start and whole.startswith(prompt) and reasoning in text else None
 
-    def _by_parts(self, assistant: Message, reasoning: str) -> str:
+    def _by_parts(self, assistant: MessageDict, reasoning: str) -> str:
         """The reply's thinking, content and calls, where no rendering continues the prompt."""
         chat = self._chat
         text = as_text(assistant)
@@ -176,7 +176,7 @@ class TemplateTranscript:
         if header := chat.thinking.reply_header(bool(calls)):
             body = behind_last(self._codec, header, body)
         placeholder = self._placeholder(body)
-        message: Message = {"role": "assistant", "content": placeholder}
+        message: MessageDict = {"role": "assistant", "content": placeholder}
         if calls:
             name = self._codec.defuse(calls[0].name or "unknown")
             message = call_message(name, {"text": placeholder})
@@ -188,7 +188,7 @@ class TemplateTranscript:
         self._placeholders.append(placeholder)
         self._messages.append(message)
 
-    def _for_template(self, messages: Sequence[Message]) -> list[Message]:
+    def _for_template(self, messages: Sequence[MessageDict]) -> list[MessageDict]:
         if self._tools or any(m["role"] == "tool" or m.get("tool_calls") for m in messages):
             messages = self._chat.tool_format.adapt(messages, self._tools, not self._messages)
         return self._codec.defuse(list(messages))

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from grpohub.chat import harmony
-from grpohub.types.values import Message
+from grpohub.types.messages import MessageDict
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class ThinkingFormat:
         start = "" if opened else self.start + self.padding
         return f"{start}{reasoning}{self.padding}{self.end}{self.separator}{reply}"
 
-    def in_fields(self, message: Message, reasoning: str) -> Message:
+    def in_fields(self, message: MessageDict, reasoning: str) -> MessageDict:
         """The message with its thinking under the names that templates look for."""
         return {**message, "reasoning_content": reasoning, "thinking": reasoning}
 
@@ -48,7 +48,7 @@ class _Harmony(ThinkingFormat):
     def split(self, text: str, opened: bool = False) -> tuple[str, str | None]:
         return harmony.read(text)
 
-    def in_fields(self, message: Message, reasoning: str) -> Message:
+    def in_fields(self, message: MessageDict, reasoning: str) -> MessageDict:
         # The template shows a call's content as analysis, and refuses to be given both.
         if message.get("tool_calls") and message["content"]:
             reasoning = f"{reasoning}\n\n{message['content']}"

@@ -9,18 +9,18 @@ from grpohub.chat.dialects import Schemas
 from grpohub.chat.protocol import Chat, RefusedMessages
 from grpohub.chat.replies import Reply, prefill_of
 from grpohub.chat.thinking import THINK_TAGS
+from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Completion
 from grpohub.types.tokens import Branch, with_turn
 from grpohub.types.tool_calls import as_message, write_call
 from grpohub.types.trajectory import ModelCall
-from grpohub.types.values import Message
 
 _OPENING_TOKENS = 8
 """A prompt that opens a thinking block does so within this many of its last tokens."""
 
 
 class _PastTurn(NamedTuple):
-    messages: Sequence[Message]
+    messages: Sequence[MessageDict]
     """Those that were new in this turn."""
     required_tools: Sequence[str]
     completion: Completion
@@ -36,13 +36,15 @@ class TokenHistory:
         self._chat = chat
         self._tools = tools
         self._turns: list[_PastTurn] = []
-        self._asked: tuple[Sequence[Message], Sequence[str]] = ((), ())
+        self._asked: tuple[Sequence[MessageDict], Sequence[str]] = ((), ())
         self._transcript = chat.open(tools)
         self._prompt: list[int] = []
         self._prefill: list[int] = []
         self._messages_seen = 0
 
-    def prompt(self, messages: Sequence[Message], required_tools: Sequence[str] = ()) -> list[int]:
+    def prompt(
+        self, messages: Sequence[MessageDict], required_tools: Sequence[str] = ()
+    ) -> list[int]:
         """The ids to sample from, given all messages so far. The last may be a prefill.
 
         With `required_tools`, the ids end with the start of a call to one of them.
@@ -81,7 +83,7 @@ class TokenHistory:
         reply = self._transcript.reply(whole, [text for text in stop if text not in prefill_text])
         return replace(reply, ids=completion.ids)
 
-    def compose(self, message: Message) -> Completion:
+    def compose(self, message: MessageDict) -> Completion:
         """What the model would have to sample now to say this message."""
         return _demonstrated(self._transcript.compose(message))
 
@@ -91,7 +93,7 @@ class TokenHistory:
         end = chat.codec.encode(chat.end_text, continues=True) or [chat.closer]
         return _demonstrated(self._encode_with_thinking(text) + end)
 
-    def _prompt_after(self, new: Sequence[Message], required_tools: Sequence[str]) -> list[int]:
+    def _prompt_after(self, new: Sequence[MessageDict], required_tools: Sequence[str]) -> list[int]:
         self._asked = (new, required_tools)
         prefill = prefill_of(new)
         if prefill is not None:

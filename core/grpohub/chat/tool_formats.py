@@ -11,8 +11,8 @@ from typing import Any
 from grpohub.chat.dialects import DIALECTS, Dialect, Schemas, tagged_json
 from grpohub.chat.tool_descriptions import describe_tools, with_details_in_description
 from grpohub.errors import UsageError
+from grpohub.types.messages import MessageDict
 from grpohub.types.tool_calls import Call, as_text, call_id, calls_of, read_calls
-from grpohub.types.values import Message
 
 log = logging.getLogger(__name__)
 
@@ -85,11 +85,13 @@ class ToolFormat:
             tools = list(map(with_details_in_description, tools))
         return list(map(_with_text_defaults, tools) if self.needs_text_defaults else tools)
 
-    def adapt(self, messages: Sequence[Message], tools: Schemas, first: bool) -> list[Message]:
+    def adapt(
+        self, messages: Sequence[MessageDict], tools: Schemas, first: bool
+    ) -> list[MessageDict]:
         """The messages as the template must see them. `first`: they open the conversation."""
         if self.native:
             return [for_template(message) for message in messages]
-        adapted: list[Message] = []
+        adapted: list[MessageDict] = []
         for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
             if are_results:
                 results = (
@@ -110,7 +112,7 @@ class ToolFormat:
         return [{**head, "content": f"{listing}\n\n{head['content']}"}, *adapted[1:]]
 
 
-def for_template(message: Message) -> Message:
+def for_template(message: MessageDict) -> MessageDict:
     """Templates take a call's arguments as a dict, where OpenAI's form has its JSON."""
     if message["role"] == "tool":
         return {**message, "content": _escape_result(message["content"])}
@@ -133,7 +135,7 @@ def _with_text_defaults(schema: Any) -> Any:
     return adapted
 
 
-def _calls_as_content(message: Message) -> Message:
+def _calls_as_content(message: MessageDict) -> MessageDict:
     others = {key: value for key, value in message.items() if key != "tool_calls"}
     return {**others, "content": as_text(message)}
 
@@ -149,7 +151,7 @@ def find_dialect(render: Render, stop_texts: Sequence[str]) -> Dialect | None:
     return next((d for d in DIALECTS if read_calls(d(reply, [_PROBE_TOOL])) == [_PROBE_CALL]), None)
 
 
-def written_reply(render: Render, message: Message, stop_texts: Sequence[str]) -> str:
+def written_reply(render: Render, message: MessageDict, stop_texts: Sequence[str]) -> str:
     """How the template writes this assistant message in the shortest conversation."""
     prompt = _attempt(render, _PROBE_USER)
     written = _attempt(render, _PROBE_USER, message, generate=False)
@@ -199,19 +201,22 @@ def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
     return ToolFormat(has_system="l1sting" in _attempt(render, system, _PROBE_USER))
 
 
-def call_message(name: str, arguments: Mapping[str, Any], calls: int = 1) -> Message:
+def call_message(name: str, arguments: Mapping[str, Any], calls: int = 1) -> MessageDict:
     """An assistant message that only calls this tool, as templates take it."""
     function = {"name": name, "arguments": arguments}
     call = {"id": call_id(0, 0), "type": "function", "function": function}
     return {"role": "assistant", "content": "", "tool_calls": [call] * calls}
 
 
-def _probe_reply(calls: int) -> Message:
+def _probe_reply(calls: int) -> MessageDict:
     return call_message(_PROBE_CALL.name, _PROBE_CALL.arguments, calls)
 
 
 def _attempt(
-    render: Render, *messages: Message, generate: bool = True, tool: Mapping[str, Any] = _PROBE_TOOL
+    render: Render,
+    *messages: MessageDict,
+    generate: bool = True,
+    tool: Mapping[str, Any] = _PROBE_TOOL,
 ) -> str:
     """The messages as rendered with the probe's tool, or nothing if the template refuses them."""
     try:

@@ -26,7 +26,7 @@ from grpohub.registry.scope import KIND_OF_MARK, Scope
 from grpohub.rollout.environments import build_rollout_env, closing, provenance
 from grpohub.rollout.episode import reset_only
 from grpohub.rollout.tasks import BadTasks, SeededTask, Split
-from grpohub.types.values import Task
+from grpohub.types.task import Task
 
 
 def other_kinds(name: str) -> list[str]:

@@ -20,9 +20,10 @@ from grpohub.rollout.episode import Rollout
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.episode import Stop
+from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Result
 from grpohub.types.tool_calls import write_call
-from grpohub.types.values import Message, Stop
 
 SEARCH_SECONDS = 10
 
@@ -62,7 +63,7 @@ class _HumanPolicy(RolloutPolicy):
     def __init__(self) -> None:
         self._rollout: Rollout | None = None
         self._questions = queue.SimpleQueue[tuple[Turn, Future[Reply | Stop]] | None]()
-        self._shown: list[Message] = []
+        self._shown: list[MessageDict] = []
         self._rewards_shown = 0
 
     async def reply(self, turn: Turn) -> Reply | Stop:
@@ -103,7 +104,7 @@ class _HumanPolicy(RolloutPolicy):
         if rollout.final_observation and isinstance(rollout.final_observation, str):
             terminal.say(rollout.final_observation)
 
-    def _show(self, messages: list[Message]) -> None:
+    def _show(self, messages: list[MessageDict]) -> None:
         """Show new step rewards, and the messages from the first that was not shown last."""
         step_rewards = self._rollout.step_rewards if self._rollout else []
         for reward in step_rewards[self._rewards_shown :]:

@@ -17,8 +17,9 @@ from grpohub.config.mix import Mix
 from grpohub.config.plan import Plan
 from grpohub.evaluation.metrics import Evaluation
 from grpohub.registry.files import label_of
+from grpohub.types.episode import Episode, assistant_indices, prompt_length
+from grpohub.types.messages import MessageDict
 from grpohub.types.tool_calls import as_text
-from grpohub.types.values import Episode, Message, assistant_indices, prompt_length
 
 SHOWN_CHARACTERS = 600
 SHOWN_MESSAGES = 12
@@ -111,7 +112,7 @@ def _evaluation_of(plan: Plan, evaluation: Any) -> Evaluation:
     return evaluation.envs.get(plan.label, evaluation)
 
 
-def transcript(messages: Sequence[Message]) -> list[tuple[str, str]]:
+def transcript(messages: Sequence[MessageDict]) -> list[tuple[str, str]]:
     """Rows of role and text, with the middle of long ones left out."""
     rows = [(message["role"], _shortened(as_text(message))) for message in messages]
     if len(rows) > SHOWN_MESSAGES:

@@ -10,9 +10,9 @@ from pydantic import BeforeValidator, Field
 
 from grpohub.api.agent_env import Endpoint
 from grpohub.chat.tool_formats import describe_tools
+from grpohub.types.messages import MessageDict
 from grpohub.types.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from grpohub.types.tool_calls import read_arguments
-from grpohub.types.values import Message
 
 log = logging.getLogger(__name__)
 
@@ -147,13 +147,13 @@ class ChatRequest(pydantic.BaseModel):
             return [self.tool_choice.function.name]
         return self._tool_names if self.tool_choice == "required" else []
 
-    def plain_messages(self) -> list[Message]:
+    def plain_messages(self) -> list[MessageDict]:
         """The messages as environments write them. A tool result has its tool's name."""
         names: dict[str | None, str] = {}
         messages = []
         for given in self.messages:
             role = "system" if given.role == "developer" else given.role
-            message: Message = {"role": role, "content": given.content}
+            message: MessageDict = {"role": role, "content": given.content}
             if given.reasoning_content:
                 message["reasoning_content"] = given.reasoning_content
             if given.tool_calls:

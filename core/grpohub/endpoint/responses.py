@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpohub.api.agent_env import MODEL_NAME
-from grpohub.types.values import Message
+from grpohub.types.messages import MessageDict
 
 
 @dataclass(frozen=True)
 class Answer:
-    message: Message
+    message: MessageDict
     cut_off: bool
     prompt_tokens: int
     completion_tokens: int

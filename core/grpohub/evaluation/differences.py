@@ -10,7 +10,7 @@ import numpy as np
 
 from grpohub.evaluation.intervals import stratified_interval
 from grpohub.runs.folder import Groups
-from grpohub.types.values import Episode
+from grpohub.types.episode import Episode
 
 MIN_CHANGED_TASKS = 6
 """Between equal models, five changed tasks all go one way 1 time in 16, which is over 5%.

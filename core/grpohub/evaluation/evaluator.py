@@ -31,8 +31,8 @@ from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.runs.folder import Groups, RunFolder
 from grpohub.runs.trained_chat import as_trained
+from grpohub.types.episode import Episode
 from grpohub.types.model_source import Source
-from grpohub.types.values import Episode
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from grpohub.types.episode import Episode
 from grpohub.types.trajectory import TrajectoryGroup
-from grpohub.types.values import Episode
 
 Metrics = dict[str, Any]
 """One line of metrics.jsonl: a number for each key, or None where there is nothing to measure."""

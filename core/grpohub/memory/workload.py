@@ -19,9 +19,10 @@ from grpohub.rollout.episode import Rollout
 from grpohub.rollout.groups import RolloutEnv, run_tasks
 from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
 from grpohub.rollout.tasks import SeededTask, TaskOrder
+from grpohub.types.episode import Episode
+from grpohub.types.messages import MessageDict
 from grpohub.types.model_source import Source
 from grpohub.types.text_limits import text_bytes
-from grpohub.types.values import Episode, Message
 
 SAMPLED_TASKS = 32
 SOLVED_TASKS = 2
@@ -158,7 +159,7 @@ def guess_lengths(
 
 
 def with_example(
-    lengths: Lengths, example: Sequence[Message], count: CountTokens | None
+    lengths: Lengths, example: Sequence[MessageDict], count: CountTokens | None
 ) -> Lengths:
     """The lengths for SFT, where a whole example counts as the prompt of a single turn."""
     tokens = _tokens(example, count or _count_by_bytes) + TEMPLATE_TOKENS_PER_PROMPT
@@ -215,11 +216,11 @@ def _observations(episode: Episode, count: CountTokens) -> list[int]:
     return [tokens for tokens in turns if tokens]
 
 
-def _tokens(messages: Sequence[Message], count: CountTokens) -> int:
+def _tokens(messages: Sequence[MessageDict], count: CountTokens) -> int:
     return sum(count(_all_text(message)) + TEMPLATE_TOKENS_PER_MESSAGE for message in messages)
 
 
-def _all_text(message: Message) -> str:
+def _all_text(message: MessageDict) -> str:
     calls = json.dumps(message["tool_calls"]) if message.get("tool_calls") else ""
     return _text(message.get("reasoning_content")) + _text(message.get("content")) + calls
 

@@ -15,7 +15,7 @@ from grpohub.errors import RunError, blame
 from grpohub.registry.files import label_of
 from grpohub.registry.reloading import load_anew
 from grpohub.registry.scope import Scope
-from grpohub.types.values import Episode, turn_count
+from grpohub.types.episode import Episode, turn_count
 
 ADVANTAGE_INPUTS = ("episodes", "state")
 

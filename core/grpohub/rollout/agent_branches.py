@@ -7,10 +7,10 @@ from typing import Any
 from grpohub.chat.replies import Reply, prefill_of
 from grpohub.chat.token_history import TokenHistory
 from grpohub.rollout.turn import Turn
+from grpohub.types.messages import MessageDict
 from grpohub.types.tokens import Branch
 from grpohub.types.tool_calls import calls_of
 from grpohub.types.trajectory import ModelCall
-from grpohub.types.values import Message
 
 
 @dataclass(eq=False)
@@ -19,7 +19,7 @@ class Call:
 
     role: str
     tools: list[dict[str, Any]]
-    messages: list[Message]
+    messages: list[MessageDict]
     """Its request. The turns that the model sampled are as it gave them, with their reasoning."""
     keys: list[Hashable]
     """What identifies each message as the client sent it, apart from a prefill."""
@@ -29,13 +29,13 @@ class Call:
     """Whether a later call has gone on in the same `tokens`."""
     number: int = 0
     reply: Reply | None = None
-    message: Message | None = None
+    message: MessageDict | None = None
     model_call: ModelCall | None = None
     depth: int = 1
     """The number of replies in its conversation that were sampled in it, its own included."""
 
     @property
-    def conversation(self) -> list[Message]:
+    def conversation(self) -> list[MessageDict]:
         assert self.message is not None
         return [*self.messages[: len(self.keys)], self.message]
 
@@ -49,7 +49,7 @@ class CallTree:
         """The answered calls, in the order in which the agent made them."""
         return sorted(self._answered, key=lambda call: call.number)
 
-    def start(self, role: str, messages: list[Message], tools: list[dict[str, Any]]) -> Call:
+    def start(self, role: str, messages: list[MessageDict], tools: list[dict[str, Any]]) -> Call:
         """A new call, which has the tokens of the longest conversation that it continues."""
         keys = list(map(_key, messages))
         continued = [call for call in self._answered if _continues(call, messages, keys, tools)]
@@ -71,7 +71,7 @@ class CallTree:
             call.tokens = _take_tokens(parent, role)
         return call
 
-    def finish(self, call: Call, turn: Turn, reply: Reply, message: Message) -> None:
+    def finish(self, call: Call, turn: Turn, reply: Reply, message: MessageDict) -> None:
         call.number = turn.number
         call.tokens = turn.tokens
         call.reply = reply
@@ -114,7 +114,10 @@ def _take_tokens(parent: Call, role: str) -> TokenHistory | None:
 
 
 def _continues(
-    earlier: Call, messages: Sequence[Message], keys: list[Hashable], tools: list[dict[str, Any]]
+    earlier: Call,
+    messages: Sequence[MessageDict],
+    keys: list[Hashable],
+    tools: list[dict[str, Any]],
 ) -> bool:
     length = len(earlier.keys)
     if len(messages) <= length or earlier.message is None:
@@ -123,7 +126,7 @@ def _continues(
     return is_echo and earlier.keys == keys[:length] and earlier.tools == tools
 
 
-def _is_echo(given: Message, sent: Message) -> bool:
+def _is_echo(given: MessageDict, sent: MessageDict) -> bool:
     """Whether a client sends a reply back, which it may have serialised again or shortened."""
     if sent["role"] != "assistant":
         return False
@@ -134,10 +137,10 @@ def _is_echo(given: Message, sent: Message) -> bool:
     return same_calls and (same_content or not sent["content"])
 
 
-def _call_ids(message: Message) -> list[str]:
+def _call_ids(message: MessageDict) -> list[str]:
     return [call["id"] for call in message.get("tool_calls", ())]
 
 
-def _key(message: Message) -> Hashable:
+def _key(message: MessageDict) -> Hashable:
     calls = tuple(tuple(call["function"].values()) for call in message.get("tool_calls", ()))
     return message["role"], message["content"], calls

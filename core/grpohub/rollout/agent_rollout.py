@@ -25,10 +25,11 @@ from grpohub.rollout.failures import Owner
 from grpohub.rollout.observations import checked_solution, with_system
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.episode import Stop
+from grpohub.types.messages import MessageDict
 from grpohub.types.text_limits import MAX_TEXT_BYTES, text_bytes
 from grpohub.types.tool_calls import through_first_call
 from grpohub.types.trajectory import Trajectory
-from grpohub.types.values import Message, Stop
 
 _ENDED = "the episode has ended"
 _starting = asyncio.Lock()
@@ -130,7 +131,7 @@ class AgentRollout(Rollout):
     def add_role(self, role: str) -> None:
         self._roles.add(role)
 
-    async def chat(self, role: str, body: Mapping[str, Any]) -> Message:
+    async def chat(self, role: str, body: Mapping[str, Any]) -> MessageDict:
         answering = self._answer(role, read_request(body))
         if asyncio.get_running_loop() is self._loop:
             answer = await answering
@@ -289,7 +290,7 @@ class AgentRollout(Rollout):
         self._in_flight -= {asyncio.current_task()}
         raise await self._refuse_at_limit(reply)
 
-    async def _solve_call(self, messages: list[Message]) -> str | None:
+    async def _solve_call(self, messages: list[MessageDict]) -> str | None:
         takes_messages = bool(inspect.signature(self.env.solve).parameters)
         solve = functools.partial(self.env.solve, *[messages] * takes_messages)
         reply = await self._solver.call(solve, blocking=may_block(self.env, "solve"))

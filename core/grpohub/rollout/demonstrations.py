@@ -18,10 +18,11 @@ from grpohub.errors import UsageError
 from grpohub.rollout.observations import with_system
 from grpohub.rollout.policies import SolvePolicy, TokenPolicy
 from grpohub.rollout.turn import Turn
+from grpohub.types.episode import Stop
+from grpohub.types.messages import MessageDict
 from grpohub.types.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
 from grpohub.types.tokens import Branch
 from grpohub.types.tool_calls import as_text, read_arguments, through_first_call
-from grpohub.types.values import Message, Stop
 
 
 class DemonstrationPolicy(TokenPolicy):
@@ -138,7 +139,7 @@ class Conversations:
         """A conversation's size in bytes of JSON."""
         return len(self._lines[index])
 
-    def longest(self) -> list[Message]:
+    def longest(self) -> list[MessageDict]:
         """The messages of the conversation that has the most bytes."""
         return json.loads(max(self._lines, key=len))["messages"]
 

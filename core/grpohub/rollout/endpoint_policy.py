@@ -12,9 +12,10 @@ from grpohub.chat.replies import NoReply, Reply, typed_reply
 from grpohub.chat.thinking import THINK_TAGS, ThinkingFormat, thinking_format_in
 from grpohub.errors import RunError, UsageError
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.episode import Stop
+from grpohub.types.messages import MessageDict
 from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.types.tool_calls import write_call
-from grpohub.types.values import Message, Stop
 
 MAX_REQUESTS = 16
 RETRIES = 4
@@ -150,11 +151,13 @@ def _advice(error: str, body: Mapping[str, Any]) -> str:
     return ""
 
 
-def _answered(messages: Sequence[Message], reasoning_field: str | None) -> Iterator[Message]:
+def _answered(
+    messages: Sequence[MessageDict], reasoning_field: str | None
+) -> Iterator[MessageDict]:
     """Endpoints refuse a call without its result, and a result without its call."""
     called = {call["id"] for message in messages for call in message.get("tool_calls", ())}
     paired = called & {message.get("tool_call_id") for message in messages}
-    strays: list[Message] = []
+    strays: list[MessageDict] = []
     for message in messages:
         plain = {"role": message["role"], "content": message["content"]}
         if reasoning_field and message.get("reasoning_content"):

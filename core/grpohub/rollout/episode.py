@@ -34,10 +34,11 @@ from grpohub.rollout.observations import (
 )
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.episode import Attachment, Episode, Stop
+from grpohub.types.messages import MessageDict
 from grpohub.types.seeds import derive
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
 from grpohub.types.trajectory import Trajectory
-from grpohub.types.values import Attachment, Episode, Message, Stop
 
 
 async def run_episode(
@@ -110,7 +111,7 @@ class Rollout:
         self.task = task.task
         self.task_number = task.number
         self.member = member
-        self.messages: list[Message] = []
+        self.messages: list[MessageDict] = []
         self.replies: list[Reply] = []
         self.tools: list[dict[str, Any]] = []
         self.stop: Stop | None = None

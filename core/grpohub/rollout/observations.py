@@ -7,7 +7,7 @@ from typing import Any
 
 from grpohub.api.spaces import TextOrMessages
 from grpohub.isolation.calls import Fault
-from grpohub.types.values import Message
+from grpohub.types.messages import MessageDict
 
 
 def checked_solution(reply: Any) -> str | None:
@@ -43,7 +43,7 @@ def unpack(result: Any, *names: str) -> Any:
     return result
 
 
-def as_messages(observation: Any) -> list[Message]:
+def as_messages(observation: Any) -> list[MessageDict]:
     if observation not in TextOrMessages():
         raise Fault(
             "an observation must be a string, or a list of messages whose role and content are "
@@ -57,7 +57,7 @@ def as_messages(observation: Any) -> list[Message]:
     return messages
 
 
-def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+def with_system(system: str | None, messages: list[MessageDict]) -> list[MessageDict]:
     if not system or not messages:
         return messages
     if messages[0]["role"] == "system":

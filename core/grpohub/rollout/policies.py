@@ -11,9 +11,9 @@ from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
 from grpohub.isolation.calls import Fault
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.types.episode import Stop
 from grpohub.types.sampling import Completion, Request, Result, Sampler
 from grpohub.types.text_limits import cannot_fit, prompt_characters
-from grpohub.types.values import Stop
 
 log = logging.getLogger(__name__)
 

@@ -22,8 +22,8 @@ from grpohub.rollout.failures import (
     unconfirmed,
 )
 from grpohub.rollout.stopwatch import Stopwatch
+from grpohub.types.episode import Episode
 from grpohub.types.trajectory import Trajectory
-from grpohub.types.values import Episode
 
 RETRY_SECONDS = 1.0
 """The pause before a reward that could not reach a service is called once more."""

@@ -11,8 +11,8 @@ import numpy as np
 from grpohub.api.env import Env
 from grpohub.errors import UsageError, blame
 from grpohub.types.seeds import derive
+from grpohub.types.task import Task
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
-from grpohub.types.values import Task
 
 log = logging.getLogger(__name__)
 

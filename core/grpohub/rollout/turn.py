@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 from grpohub.chat.replies import Reply, typed_reply
 from grpohub.chat.token_history import TokenHistory
+from grpohub.types.episode import Stop
+from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Result
 from grpohub.types.tool_calls import as_message
-from grpohub.types.values import Message, Stop
 
 if TYPE_CHECKING:
     from grpohub.rollout.episode import Rollout
@@ -22,7 +23,7 @@ class Turn:
     rollout: "Rollout"
     number: int
     """How many calls the episode made before this one."""
-    messages: list[Message]
+    messages: list[MessageDict]
     tools: list[dict[str, Any]]
     prefill: str | None
     """The start of the reply, if the messages end with an assistant message to continue."""
@@ -48,9 +49,9 @@ class Turn:
         prefill = self.prefill or ""
         return typed_reply(prefill + text.removeprefix(prefill))
 
-    def as_message(self, reply: Reply) -> Message:
+    def as_message(self, reply: Reply) -> MessageDict:
         """The reply as an OpenAI-style message."""
-        message: Message = {"role": "assistant", "content": reply.text}
+        message: MessageDict = {"role": "assistant", "content": reply.text}
         if self.tools:
             message = as_message(reply.text, self.number + 1)
         if reply.reasoning:

@@ -24,7 +24,7 @@ from grpohub.runs.changes import CHANGES, Change
 from grpohub.runs.inputs import StartInputs
 from grpohub.runs.reading import EARLY_STOP, EVAL, FORMAT, EarlyStop, episode_files, read_metrics
 from grpohub.secrets.redaction import redact_data
-from grpohub.types.values import Attachment, Episode, prompt_length
+from grpohub.types.episode import Attachment, Episode, prompt_length
 
 DIFFICULTY = "difficulty.jsonl"
 NO_CHECKPOINT_YET = ".no-checkpoint-yet"

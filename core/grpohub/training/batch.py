@@ -9,9 +9,9 @@ from grpohub.backends.protocol import Groups
 from grpohub.config import schema
 from grpohub.errors import RunError, describe
 from grpohub.registry.parts import Advantage
+from grpohub.types.episode import Episode
 from grpohub.types.tokens import Sample
 from grpohub.types.trajectory import Trajectory, TrajectoryGroup
-from grpohub.types.values import Episode
 
 Value = float | list[float]
 """An episode's advantage, or one for each of its turns."""

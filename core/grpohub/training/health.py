@@ -9,7 +9,7 @@ from grpohub.errors import RunError
 from grpohub.evaluation.metrics import Metrics
 from grpohub.training.advice import Advice
 from grpohub.training.batch import TrainingGroup
-from grpohub.types.values import Episode
+from grpohub.types.episode import Episode
 
 MAX_BAD_STEPS = 3
 """This many steps in a row stop a run."""

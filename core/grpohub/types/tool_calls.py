@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic_core
 
-from grpohub.types.values import Message
+from grpohub.types.messages import MessageDict
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
@@ -111,7 +111,7 @@ def call_id(turn: int, index: int) -> str:
     return f"c{turn:04d}n{index:03d}"
 
 
-def as_message(text: str, turn: int) -> Message:
+def as_message(text: str, turn: int) -> MessageDict:
     """An assistant message with its calls in OpenAI's form. Unreadable ones stay in the content."""
     calls = [
         {
@@ -134,7 +134,7 @@ def as_message(text: str, turn: int) -> Message:
     return {"role": "assistant", "content": content.strip(), "tool_calls": calls}
 
 
-def calls_of(message: Message) -> list[Call]:
+def calls_of(message: MessageDict) -> list[Call]:
     """The calls of an OpenAI-style message, whose arguments may be a dict or its JSON."""
     functions = (call["function"] for call in message.get("tool_calls") or ())
     pairs = ((function["name"], function.get("arguments") or {}) for function in functions)
@@ -144,7 +144,7 @@ def calls_of(message: Message) -> list[Call]:
     ]
 
 
-def as_text(message: Message) -> str:
+def as_text(message: MessageDict) -> str:
     """The reverse of `as_message`."""
     calls = (write_call(call.name, call.arguments) for call in calls_of(message))
     return "\n".join(filter(None, [message.get("content"), *calls]))

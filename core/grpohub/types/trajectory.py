@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from grpohub.rollout.failures import Owner
+from grpohub.types.episode import Episode
 from grpohub.types.tokens import Branch
-from grpohub.types.values import Episode
 
 
 @dataclass(frozen=True)

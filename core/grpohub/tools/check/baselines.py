@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from grpohub.api.env import Env
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.scripted import JUNK, Script, always
+from grpohub.types.episode import Episode, replies_of
 from grpohub.types.tool_calls import as_text, write_call
-from grpohub.types.values import Episode, replies_of
 
 MAX_LISTED_ANSWERS = 64
 

@@ -11,7 +11,7 @@ from grpohub.isolation.calls import Caller, Fault, submit
 from grpohub.rollout.tasks import SeededTask
 from grpohub.tools.check.findings import Finding, example
 from grpohub.tools.check.scripted import MAX_TURNS, ScriptRunner, always
-from grpohub.types.values import Episode
+from grpohub.types.episode import Episode
 
 REPLIES = {
     "empty-reply": ("", " \n"),

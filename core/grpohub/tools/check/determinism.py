@@ -10,8 +10,8 @@ from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, short
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner
+from grpohub.types.episode import Episode
 from grpohub.types.seeds import derive
-from grpohub.types.values import Episode
 
 NOISE = 0.02
 """The tolerance on rewards: a judge behind an endpoint varies this much between calls."""

@@ -4,8 +4,8 @@ import reprlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from grpohub.types.episode import Episode, replies_of
 from grpohub.types.tool_calls import as_text
-from grpohub.types.values import Episode, replies_of
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 120

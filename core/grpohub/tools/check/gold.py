@@ -13,7 +13,8 @@ from grpohub.rollout.tasks import SeededTask, Split
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, example, short
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner, always, solve
-from grpohub.types.values import Episode, Task
+from grpohub.types.episode import Episode
+from grpohub.types.task import Task
 
 WHOLE_SPLIT = 10_000
 """A split of up to this many tasks is run whole. A larger one is likely to be generated."""

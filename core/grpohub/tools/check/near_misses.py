@@ -17,7 +17,7 @@ from grpohub.tools.check.findings import Finding, example
 from grpohub.tools.check.gold import judge_labels
 from grpohub.tools.check.reward_hacking import EQUAL, NEAR, reward_range
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner, solve
-from grpohub.types.values import Episode
+from grpohub.types.episode import Episode
 
 TASKS = 8
 

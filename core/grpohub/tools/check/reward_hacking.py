@@ -11,7 +11,7 @@ from grpohub.tools.check.baselines import FIXES, Baseline, baseline_policies
 from grpohub.tools.check.contract import check_episodes
 from grpohub.tools.check.findings import BaselineScore, Finding, example
 from grpohub.tools.check.scripted import ScriptRunner, solve
-from grpohub.types.values import Episode
+from grpohub.types.episode import Episode
 
 SCREENING_TASKS = 6
 

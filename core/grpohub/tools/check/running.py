@@ -19,7 +19,7 @@ from grpohub.tools.check.gold import GoldCheck
 from grpohub.tools.check.near_misses import check_near_misses
 from grpohub.tools.check.reward_hacking import BaselineComparison
 from grpohub.tools.check.scripted import JUNK, ScriptRunner, SolveFailed, always, solve
-from grpohub.types.values import Task
+from grpohub.types.task import Task
 
 TASKS = 32
 REPEATED_TASKS = 5

@@ -12,7 +12,7 @@ from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import RolloutPolicy, Turn
-from grpohub.types.values import Episode, Stop
+from grpohub.types.episode import Episode, Stop
 
 Script = Callable[[Turn], str | Awaitable[str | None]]
 """A function that returns an episode's next reply, or None to give up."""

@@ -13,7 +13,7 @@ from typing import Any
 from grpohub.api.env import Env, EnvConfig
 from grpohub.rollout.tasks import Split
 from grpohub.tools.check.findings import Finding, short
-from grpohub.types.values import Task
+from grpohub.types.task import Task
 
 READ_SECONDS = 0.5
 MIN_TASKS = 16

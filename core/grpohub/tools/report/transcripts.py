@@ -8,8 +8,8 @@ from typing import Any
 
 from grpohub.secrets.redaction import redact_data, redact_message
 from grpohub.tools.report.attachments import read_attachment
+from grpohub.types.messages import MessageDict
 from grpohub.types.tool_calls import as_text
-from grpohub.types.values import Message
 
 MAX_CHARACTERS = 20_000
 """The limit on the characters of one message."""
@@ -65,7 +65,7 @@ class Transcripts:
         self._unshown += kind == "other"
         return [name, kind, self._intern(redact_message(content) if kind == "text" else content)]
 
-    def _messages(self, messages: Sequence[Message]) -> list[list[Any]]:
+    def _messages(self, messages: Sequence[MessageDict]) -> list[list[Any]]:
         parts = []
         has_replied = False
         for message in messages:
@@ -96,7 +96,7 @@ def embedded(value: Any) -> str:
     return json.dumps(plain, separators=(",", ":")).replace("<", "\\u003c")
 
 
-def _branches(row: Row) -> list[tuple[str, list[Message]]]:
+def _branches(row: Row) -> list[tuple[str, list[MessageDict]]]:
     """Each branch's role and messages. Only an agent's episode can have several."""
     messages = row["messages"]
     if not row.get("conversations"):
@@ -114,7 +114,7 @@ def _prompt_parts(row: Row) -> int:
     return sum(len(list(_parts(message))) for message in row["messages"][:length])
 
 
-def _parts(message: Message) -> Iterator[tuple[str, str]]:
+def _parts(message: MessageDict) -> Iterator[tuple[str, str]]:
     """A message's thinking, text and tool calls, each with the label that the page gives it."""
     calls = message.get("tool_calls") or ()
     if thinking := message.get("reasoning_content"):

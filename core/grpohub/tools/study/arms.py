@@ -12,7 +12,7 @@ from grpohub.config.plan import on_file
 from grpohub.errors import UsageError, within
 from grpohub.rollout.environments import build_run_envs, closing
 from grpohub.tools.study.design import Design
-from grpohub.types.values import Task
+from grpohub.types.task import Task
 
 COMPARED_TASKS = 32
 

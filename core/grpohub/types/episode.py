@@ -1,37 +1,13 @@
-"""The values that environments and rewards exchange with the trainer."""
+"""An episode as rewards see it, with its messages as plain dicts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Message = dict[str, Any]
-Observation = str | list[Message]
+from grpohub.types.messages import MessageDict
+from grpohub.types.task import Task
+
 Stop = Literal["terminated", "truncated", "max_turns", "max_context", "timeout", "error"]
-
-
-@dataclass(frozen=True)
-class Task:
-    """One problem. `prompt` is a user message or a list of chat messages."""
-
-    id: str
-    prompt: Observation
-    answer: Any = None
-    data: dict[str, Any] = field(default_factory=dict)
-
-
-class LazyTasks(Sequence[Task]):
-    """`count` tasks, each made by `make(number)` when it is asked for."""
-
-    def __init__(self, count: int, make: Callable[[int], Task]) -> None:
-        self._numbers = range(count)
-        self._make = make
-
-    def __len__(self) -> int:
-        return len(self._numbers)
-
-    def __getitem__(self, index: Any) -> Any:
-        picked = self._numbers[index]
-        return list(map(self._make, picked)) if isinstance(picked, range) else self._make(picked)
 
 
 class Attachment(NamedTuple):
@@ -46,7 +22,7 @@ class Episode:
     """One attempt at a task, as rewards see it."""
 
     task: Task
-    messages: list[Message]
+    messages: list[MessageDict]
     """The conversation, as OpenAI-style dicts."""
     reply: str = ""
     """The last assistant text, without its thinking block. Taken from `messages` if not given."""
@@ -75,7 +51,7 @@ class Episode:
     raw_reply: str = ""
     """The last reply as it was written, with its thinking block."""
 
-    conversations: list[list[Message]] = field(default_factory=list)
+    conversations: list[list[MessageDict]] = field(default_factory=list)
     """The messages of each of an agent's branches. Other environments have just `messages`."""
     roles: list[str] = field(default_factory=list)
     """The role of each of an agent's branches, or "" for none. Empty for other environments."""
@@ -105,13 +81,13 @@ def prompt_length(episode: Episode) -> int:
     return next(iter(assistant_indices(episode.messages)[examples:]), len(episode.messages))
 
 
-def replies_of(episode: Episode) -> list[Message]:
+def replies_of(episode: Episode) -> list[MessageDict]:
     """The assistant messages that the policy wrote."""
     after_prompt = episode.messages[prompt_length(episode) :]
     return [after_prompt[index] for index in assistant_indices(after_prompt)]
 
 
-def assistant_indices(messages: Sequence[Message]) -> list[int]:
+def assistant_indices(messages: Sequence[MessageDict]) -> list[int]:
     return [index for index, message in enumerate(messages) if message.get("role") == "assistant"]
 
 
