@@ -14,13 +14,12 @@ if TYPE_CHECKING:
     from grpohub.api.lines import read_jsonl, read_lines
     from grpohub.api.parts import LossBatch, Reward, advantage, group_reward, loss, reward, tool
     from grpohub.api.tool_env import ToolEnv
-    from grpohub.api.tool_schemas import ToolError
     from grpohub.api.trl import from_trl
     from grpohub.app.functions import evaluate, play, sft, train
-    from grpohub.errors import RunError, UsageError
+    from grpohub.errors import RunError, ToolError, UsageError
     from grpohub.isolation.call_context import pause_timeout
     from grpohub.isolation.python_session import PythonSession
-    from grpohub.isolation.sandbox import Sandbox
+    from grpohub.isolation.sandbox.jail import Sandbox
     from grpohub.isolation.workers import isolated
     from grpohub.registry.hookspecs import hookimpl
     from grpohub.registry.parts import get_advantage, get_loss, get_reward, make
@@ -81,7 +80,7 @@ _HOMES = (
     "api.tool_env",
     "isolation.python_session",
     "isolation.workers",
-    "isolation.sandbox",
+    "isolation.sandbox.jail",
     "api.lines",
     "api.trl",
     "registry.parts",

@@ -1,4 +1,4 @@
-"""The two errors that grpohub raises on purpose, and the wording that they share."""
+"""The errors that are raised on purpose, and the wording that their messages share."""
 
 import difflib
 import sysconfig
@@ -28,6 +28,10 @@ class RunError(RuntimeError):
 
     def __str__(self) -> str:
         return str(redact(super().__str__()))
+
+
+class ToolError(Exception):
+    """Raise it in a tool to tell the model what it did wrong. The episode goes on."""
 
 
 def did_you_mean(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
-from grpohub.isolation import sandbox_diagnosis, sandbox_files
+from grpohub.isolation.sandbox import diagnosis, files
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap needs Linux")
 
@@ -25,8 +25,8 @@ def folder():
         yield Path(name)
 
 
-def write(folder, files):
-    for name, text in files.items():
+def write(folder, texts):
+    for name, text in texts.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
 
@@ -34,14 +34,14 @@ def write(folder, files):
 @pytest.fixture
 def library(folder, monkeypatch):
     """One more folder of system libraries, with packages in it."""
-    site = f"python3.{sandbox_files.system_python().minor_version}/site-packages"
+    site = f"python3.{files.system_python().minor_version}/site-packages"
     write(folder, {f"{site}/quiz/answers.txt": "42", f"{site}/helper.py": "VALUE = 7"})
     write(folder, {"project/answers.txt": "42", "libc.txt": ""})
     for name in ("LIBRARY_FOLDERS", "SYSTEM_PATHS"):
-        monkeypatch.setattr(sandbox_files, name, (*getattr(sandbox_files, name), str(folder)))
+        monkeypatch.setattr(files, name, (*getattr(files, name), str(folder)))
     monkeypatch.syspath_prepend(folder / "project")
     # The jail's own /tmp would cover the folder, and so hide it for another reason.
-    monkeypatch.setattr("grpohub.isolation.sandbox.WRITABLE_FOLDERS", ())
+    monkeypatch.setattr("grpohub.isolation.sandbox.jail.WRITABLE_FOLDERS", ())
     return folder
 
 
@@ -65,7 +65,7 @@ def test_packages_that_cannot_be_offered_are_refused(packages):
 
 
 def test_the_trainers_numpy_works_in_a_system_python_of_its_version():
-    if sandbox_files.system_python().minor_version != sys.version_info.minor:
+    if files.system_python().minor_version != sys.version_info.minor:
         pytest.skip("the system has another version of Python")
     if "numpy" not in (sandbox := gh.Sandbox()).packages:
         pytest.skip("the jail's user cannot read the trainer's packages")
@@ -73,13 +73,13 @@ def test_the_trainers_numpy_works_in_a_system_python_of_its_version():
 
 
 def test_a_python_that_is_too_old_is_passed_over_or_else_refused(folder, monkeypatch):
-    monkeypatch.setattr(sandbox_files, "PROGRAM_FOLDERS", (str(folder),))
+    monkeypatch.setattr(files, "PROGRAM_FOLDERS", (str(folder),))
     write(folder, {"python3.9": "", "python3.12-config": ""})
     (folder / "python3").symlink_to("python3.9")
     with pytest.raises(gh.UsageError, match=r"3\.10 or later.*only .*python3\.9\..*dnf install"):
         gh.get_reward("unit-tests")
     write(folder, {"python3.10": ""})
-    assert sandbox_files.system_python().path.name == "python3.10"
+    assert files.system_python().path.name == "python3.10"
 
 
 def test_stdin_is_also_a_file_and_integers_have_any_length():
@@ -106,7 +106,7 @@ def test_a_failed_start_names_its_causes_and_no_others(
     write(folder, {"bwrap": f"#!/bin/sh\necho '{message}' >&2\nexit 1", **settings})
     (folder / "bwrap").chmod(0o755)
     monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
-    monkeypatch.setattr(sandbox_diagnosis, "PROC", folder)
+    monkeypatch.setattr(diagnosis, "PROC", folder)
     with pytest.raises(gh.RunError) as raised:
         gh.Sandbox().run("")
     summary, *causes = str(raised.value).splitlines()

@@ -14,7 +14,9 @@ import pytest
 import grpohub as gh
 from grpohub.isolation import call_limit
 from grpohub.isolation.call_limit import CallLimit
-from grpohub.isolation.calls import Caller, Fault, submit
+from grpohub.isolation.calls import Caller
+from grpohub.isolation.event_loop import submit
+from grpohub.isolation.faults import Fault
 from grpohub.isolation.plugin_thread import PluginThread
 from grpohub.isolation.time_limit import CpuTimeoutError
 

@@ -15,7 +15,9 @@ import pytest
 import grpohub as gh
 from countup import Countup
 from grpohub.isolation import calls
-from grpohub.isolation.calls import Caller, Fault, submit
+from grpohub.isolation.calls import Caller
+from grpohub.isolation.event_loop import submit
+from grpohub.isolation.faults import Fault
 from grpohub.training.interrupts import Interrupts
 from processes import is_alive, survivors
 
@@ -133,7 +135,8 @@ import asyncio, sys, time
 import grpohub as gh
 from grpohub.isolation import watchdog
 from grpohub.isolation.call_limit import PluginInfo
-from grpohub.isolation.calls import Caller, submit
+from grpohub.isolation.calls import Caller
+from grpohub.isolation.event_loop import submit
 
 async def waits():
     with gh.pause_timeout():

@@ -7,7 +7,8 @@ from typing import Any
 
 import pydantic
 
-from grpohub.api.tool_schemas import Tool, ToolError
+from grpohub.api.tool_schemas import Tool
+from grpohub.errors import ToolError
 
 NAME = "python"
 

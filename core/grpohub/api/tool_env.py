@@ -4,7 +4,6 @@ import functools
 import inspect
 import reprlib
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import pydantic_core
@@ -12,8 +11,8 @@ import pydantic_core
 from grpohub.api import python_tool
 from grpohub.api.agent_env import AgentEnv
 from grpohub.api.env import Env, EnvConfig
-from grpohub.api.tool_schemas import Tool, ToolError, tools_of
-from grpohub.errors import UsageError, did_you_mean
+from grpohub.api.tool_schemas import Tool, tools_of
+from grpohub.errors import ToolError, UsageError, did_you_mean
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.python_session import MAX_HOST_CALLS, PythonSession
 from grpohub.types.messages import MessageDict, Observation
@@ -21,9 +20,6 @@ from grpohub.types.tool_calls import Call, call_id, read_calls, write_call
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
 """The methods that environments inherit from these return at once."""
-
-has_timed_out: ContextVar[Callable[[], bool]] = ContextVar("has_timed_out", default=lambda: False)
-"""Tells, on any thread, whether the trainer's current call to a plugin is past its time limit."""
 
 
 class ToolEnv(Env):
@@ -229,7 +225,7 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 def _stop_if_timed_out() -> None:
     """A tool may have caught its interruption, and the rest of the turn still must not run."""
-    if has_timed_out.get()():
+    if current_call.get().has_timed_out():
         raise TimeoutError
 
 

@@ -12,11 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model, values_of
-from grpohub.errors import UsageError, blame
-
-
-class ToolError(Exception):
-    """Raise it in a tool to tell the model what it did wrong. The episode goes on."""
+from grpohub.errors import ToolError, UsageError, blame
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,9 @@ from grpohub.app.progress import Progress
 from grpohub.config.plan import Plan
 from grpohub.errors import UsageError
 from grpohub.evaluation.metrics import Metrics
-from grpohub.isolation.calls import Caller, Fault, submit
+from grpohub.isolation.calls import Caller
+from grpohub.isolation.event_loop import submit
+from grpohub.isolation.faults import Fault
 from grpohub.registry.files import absolute, label_of
 from grpohub.registry.parts import bind, check_options
 from grpohub.runs.folder import RunFolder

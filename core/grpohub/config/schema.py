@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from grpohub.config import limits
-from grpohub.isolation.calls import MAX_REWARD
+from grpohub.isolation.faults import MAX_REWARD
 from grpohub.types.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

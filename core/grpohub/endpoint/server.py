@@ -18,7 +18,7 @@ from starlette.routing import Route
 from grpohub.api.agent_env import MODEL_NAME, Endpoint
 from grpohub.endpoint.requests import ChatRequest, read_request
 from grpohub.endpoint.responses import Answer
-from grpohub.isolation.calls import submit
+from grpohub.isolation.event_loop import submit
 from grpohub.isolation.open_files import max_connections
 
 MAX_BODY_BYTES = 32_000_000

@@ -12,9 +12,11 @@ class CallContext(NamedTuple):
     """Runs a function on the thread that has the plugin's other blocking calls."""
     pause_time_limit: Callable[[], AbstractContextManager[None]]
     """Stops the call's clock, for time that is spent waiting for a worker."""
+    has_timed_out: Callable[[], bool]
+    """Tells, on any thread, whether the call is past its time limit."""
 
 
-_WITHOUT_TRAINER = CallContext(asyncio.to_thread, nullcontext)
+_WITHOUT_TRAINER = CallContext(asyncio.to_thread, nullcontext, lambda: False)
 current_call: ContextVar[CallContext] = ContextVar("current_call", default=_WITHOUT_TRAINER)
 
 

@@ -6,105 +6,23 @@ import contextvars
 import functools
 import inspect
 import logging
-import math
-import numbers
-import os
-import reprlib
-import threading
-from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
-from grpohub.api.tool_env import has_timed_out
 from grpohub.errors import describe
-from grpohub.isolation import watchdog
 from grpohub.isolation.call_context import CallContext, current_call
 from grpohub.isolation.call_limit import CallLimit, PluginInfo
+from grpohub.isolation.faults import Fault
 from grpohub.isolation.plugin_thread import Outcome, PluginThread
-from grpohub.secrets.redaction import redact_message
 
 log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-MAX_REWARD = 1e9
-"""The largest magnitude of a reward. Weighted, summed and squared, it still fits a float32."""
-MAX_EXECUTOR_THREADS = 4096
 CLOSING_SECONDS = 5.0
 """How long a run that is stopping waits for environments, which may be what blocks it."""
 STUCK_SECONDS = 2.0
 """How long an interrupted call has to end, before its thread is given up."""
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    """The loop on which episodes and plugins' coroutines run. It has its own thread."""
-    return _event_loop(os.getpid())
-
-
-@functools.cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    # A loop of our own works inside a notebook's, and outlives a step as plugins' clients need.
-    loop = asyncio.new_event_loop()
-    # In the default pool of a few threads, a plugin's `asyncio.to_thread` would spend its time
-    # limit in the queue.
-    loop.set_default_executor(ThreadPoolExecutor(MAX_EXECUTOR_THREADS))
-    loop.call_soon(watchdog.send_heartbeats, loop)
-    threading.Thread(target=loop.run_forever, name="grpohub-loop", daemon=True).start()
-    return loop
-
-
-def submit(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
-    """Start a coroutine on that loop, from any thread."""
-    return asyncio.run_coroutine_threadsafe(coroutine, event_loop())
-
-
-class Fault(Exception):
-    """Plugin code raised, returned the wrong thing, or ran out of time."""
-
-    def __init__(self, message: str, *, timed_out: bool = False) -> None:
-        super().__init__(redact_message(message))
-        self.timed_out = timed_out
-
-
-def finite(value: Any, what: str) -> float:
-    """A plugin's number as a float. Scalars of numpy and torch count as numbers."""
-    number = value.item() if getattr(value, "shape", None) == () else value
-    if not isinstance(number, numbers.Real) or not _is_finite(number):
-        raise Fault(f"{what} is {reprlib.repr(value)}, not a finite number")
-    return float(number)
-
-
-def _is_finite(number: numbers.Real) -> bool:
-    try:
-        return math.isfinite(number)
-    except OverflowError:  # An integer may be too large for a float.
-        return False
-
-
-def reward_value(value: Any, what: str) -> float:
-    """A plugin's reward as a float, which must be small enough to compute advantages from."""
-    reward = finite(value, what)
-    if abs(reward) > MAX_REWARD:
-        raise Fault(
-            f"{what} is {reward:g}, but a reward's magnitude may be at most {MAX_REWARD:,.0f}; "
-            "scale it down"
-        )
-    return reward
-
-
-class FaultLog:
-    """Logs each kind of fault once, with its traceback."""
-
-    def __init__(self) -> None:
-        self._seen: set[tuple[str, bool, type]] = set()
-
-    def report(self, culprit: str, fault: Fault) -> str:
-        """Returns the fault as one line, for the episode."""
-        kind = (culprit, fault.timed_out, type(fault.__cause__))
-        if kind not in self._seen:
-            self._seen.add(kind)
-            log.warning("%s: %s (shown once)", culprit, fault, exc_info=fault.__cause__)
-        return f"{culprit}: {fault}"
 
 
 class Caller:
@@ -143,13 +61,17 @@ class Caller:
         """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
         await self._leave_stuck_thread()
         limit = CallLimit(self._timeout, self._plugin, self._cpu_seconds, restart_after_pause)
-        token = current_call.set(CallContext(self._run_blocking, limit.paused))
-        timeout_token = has_timed_out.set(limit.timeout.expired)
+        context = CallContext(self._run_blocking, limit.paused, limit.timeout.expired)
+        token = current_call.set(context)
         try:
             async with limit:
-                result, error = await self._submit(function) if blocking else (function(), None)
-                if error is not None:
-                    raise error
+                if blocking:
+                    # Raised in `_run_blocking`, a `StopIteration` would become a `RuntimeError`.
+                    result, error = await self._submit(function)
+                    if error is not None:
+                        raise error
+                else:
+                    result = function()
                 if inspect.isawaitable(result):
                     result = await result
                 # A coroutine may have caught its cancellation.
@@ -171,7 +93,6 @@ class Caller:
             # A coroutine that is collected unfinished runs this in another context.
             with contextlib.suppress(ValueError):
                 current_call.reset(token)
-                has_timed_out.reset(timeout_token)
 
     async def call_when_unblocked(self, function: Callable[[], Any]) -> None:
         """Queue a last call behind the one that blocks the thread, and wait only briefly for it."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import pydantic_core
 
-from grpohub.api.tool_schemas import ToolError
+from grpohub.errors import ToolError
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.open_files import max_connections
 from grpohub.isolation.python_values import as_json_data, shown

@@ -18,7 +18,8 @@ from grpohub.chat.replies import Reply
 from grpohub.endpoint.requests import ChatRequest, read_request
 from grpohub.endpoint.responses import Answer
 from grpohub.isolation.call_context import current_call
-from grpohub.isolation.calls import CLOSING_SECONDS, Caller, Fault, reward_value
+from grpohub.isolation.calls import CLOSING_SECONDS, Caller
+from grpohub.isolation.faults import Fault, reward_value
 from grpohub.rollout.agent_branches import CallTree
 from grpohub.rollout.episode import EpisodeConfig, Rollout
 from grpohub.rollout.failures import Owner

@@ -15,7 +15,9 @@ from grpohub.config.limits import check_episode_count
 from grpohub.config.mix import Mix
 from grpohub.config.plan import Plan
 from grpohub.errors import blame
-from grpohub.isolation.calls import CLOSING_SECONDS, Caller, Fault, submit
+from grpohub.isolation.calls import CLOSING_SECONDS, Caller
+from grpohub.isolation.event_loop import submit
+from grpohub.isolation.faults import Fault
 from grpohub.registry.parts import bind
 from grpohub.registry.reloading import holding_inputs
 from grpohub.rollout.episode import EpisodeConfig

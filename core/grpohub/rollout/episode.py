@@ -14,15 +14,9 @@ from grpohub.chat.replies import NoReply, Reply, prefill_of
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import describe
 from grpohub.isolation.call_limit import PluginInfo
-from grpohub.isolation.calls import (
-    CLOSING_SECONDS,
-    Caller,
-    Fault,
-    FaultLog,
-    finite,
-    reward_value,
-    submit,
-)
+from grpohub.isolation.calls import CLOSING_SECONDS, Caller
+from grpohub.isolation.event_loop import submit
+from grpohub.isolation.faults import Fault, FaultLog, finite, reward_value
 from grpohub.rollout.failures import Owner, owner_of
 from grpohub.rollout.global_random import EpisodeRandom, SeedDetector
 from grpohub.rollout.observations import (

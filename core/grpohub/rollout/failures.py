@@ -10,7 +10,7 @@ from http import HTTPStatus
 from grpohub.api.agent_env import Endpoint
 from grpohub.api.chat_client import ChatClient
 from grpohub.errors import RunError, UsageError
-from grpohub.isolation.calls import Fault
+from grpohub.isolation.faults import Fault
 from grpohub.isolation.time_limit import CpuTimeoutError
 
 

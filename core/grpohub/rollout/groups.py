@@ -10,7 +10,8 @@ from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from grpohub.errors import UsageError
-from grpohub.isolation.calls import CLOSING_SECONDS, event_loop, submit
+from grpohub.isolation.calls import CLOSING_SECONDS
+from grpohub.isolation.event_loop import event_loop, submit
 from grpohub.rollout.agent_rollout import AgentRollout
 from grpohub.rollout.episode import EpisodeConfig, Rollout, run_episode
 from grpohub.rollout.failures import Owner

@@ -6,7 +6,7 @@ import reprlib
 from typing import Any
 
 from grpohub.api.spaces import TextOrMessages
-from grpohub.isolation.calls import Fault
+from grpohub.isolation.faults import Fault
 from grpohub.types.messages import MessageDict
 
 

@@ -9,7 +9,7 @@ from grpohub.chat.protocol import Chat
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
-from grpohub.isolation.calls import Fault
+from grpohub.isolation.faults import Fault
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
 from grpohub.types.sampling import Completion, Request, Result, Sampler

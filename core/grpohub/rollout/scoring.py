@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from grpohub.errors import UsageError, blame
 from grpohub.isolation.call_limit import PluginInfo
-from grpohub.isolation.calls import Caller, Fault, FaultLog, reward_value
+from grpohub.isolation.calls import Caller
+from grpohub.isolation.faults import Fault, FaultLog, reward_value
 from grpohub.isolation.workers import Workers
 from grpohub.rollout.failures import (
     Owner,

@@ -7,7 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from gymnasium.utils.env_checker import check_env
 
 from grpohub.api.agent_env import AgentEnv
-from grpohub.isolation.calls import Caller, Fault, submit
+from grpohub.isolation.calls import Caller
+from grpohub.isolation.event_loop import submit
+from grpohub.isolation.faults import Fault
 from grpohub.rollout.tasks import SeededTask
 from grpohub.tools.check.findings import Finding, example
 from grpohub.tools.check.scripted import MAX_TURNS, ScriptRunner, always

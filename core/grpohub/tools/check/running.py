@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from grpohub.config.plan import Plan
-from grpohub.isolation import calls, watchdog
+from grpohub.isolation import watchdog
 from grpohub.model.sources import find_source
 from grpohub.rollout.environments import closing, eval_tasks, training_order
 from grpohub.rollout.tasks import BadTasks, Split
@@ -139,9 +139,10 @@ def _check_rollouts(runner: ScriptRunner, read: dict[str, list[Task]], verdict: 
 @contextmanager
 def _without_fault_log() -> Iterator[None]:
     """Silence the log of faults, because the findings already report each one."""
-    level = calls.log.level
-    calls.log.setLevel(logging.ERROR)
+    log = logging.getLogger("grpohub.isolation")
+    level = log.level
+    log.setLevel(logging.ERROR)
     try:
         yield
     finally:
-        calls.log.setLevel(level)
+        log.setLevel(level)

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from grpohub.chat.replies import Reply
 from grpohub.config import schema
 from grpohub.config.plan import Plan
-from grpohub.isolation.calls import Fault
+from grpohub.isolation.faults import Fault
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.tasks import SeededTask

@@ -16,14 +16,14 @@ from pathlib import Path
 
 from grpohub.errors import RunError, UsageError
 from grpohub.isolation.call_context import current_call
-from grpohub.isolation.sandbox_diagnosis import INSTALL, diagnose
-from grpohub.isolation.sandbox_files import (
+from grpohub.isolation.sandbox.diagnosis import INSTALL, diagnose
+from grpohub.isolation.sandbox.files import (
     PACKAGE_FOLDER,
     find_packages,
     mount_options,
     system_python,
 )
-from grpohub.isolation.seccomp import ARCHITECTURES, seccomp_filter
+from grpohub.isolation.sandbox.seccomp import ARCHITECTURES, seccomp_filter
 from grpohub.isolation.time_limit import TimeLimit
 
 MIN_MEMORY = 2**26
@@ -55,7 +55,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
 }
 
-_INIT = Path(__file__).with_name("sandbox_init.py").read_text(encoding="utf-8")
+_INIT = Path(__file__).with_name("init_process.py").read_text(encoding="utf-8")
 
 
 @dataclass(frozen=True)
