@@ -15,8 +15,8 @@ from grpohub.config.plan import gather, make_plan
 from grpohub.config.schema import DEFAULT_MODEL
 from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env
-from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.tasks import SeededTask
+from grpohub.rollout.worker import run_tasks
+from grpohub.types.trajectory import SeededTask
 
 
 def measure(tokenizer: Any, tasks: int, **options: Any) -> tuple[float, float]:

@@ -8,8 +8,8 @@ import pytest
 from grpohub.config.layers import read_flags
 from grpohub.config.plan import gather, make_plan
 from grpohub.rollout.environments import build_rollout_env, closing, training_order
-from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.rollout.worker import run_tasks
 
 SOURCE = '''
 import grpohub as gh

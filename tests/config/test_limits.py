@@ -15,7 +15,7 @@ from grpohub.config.layers import read_file, read_flags
 from grpohub.config.plan import gather, make_plan
 from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env, training_order
-from grpohub.rollout.groups import run_tasks
+from grpohub.rollout.worker import run_tasks
 
 
 class Echo(gh.Env):

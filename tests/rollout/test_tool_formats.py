@@ -11,7 +11,7 @@ from grpohub.config.layers import Given
 from grpohub.config.plan import make_plan
 from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env, training_order
-from grpohub.rollout.groups import run_tasks
+from grpohub.rollout.worker import run_tasks
 from grpohub.types.episode import replies_of
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_calls import Call, as_message, read_calls

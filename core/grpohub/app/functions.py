@@ -125,9 +125,9 @@ def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Epis
     from grpohub.config.layers import Given
     from grpohub.config.plan import make_plan
     from grpohub.rollout.environments import build_rollout_env
-    from grpohub.rollout.groups import run_tasks
     from grpohub.rollout.policies import ScriptedPolicy
-    from grpohub.rollout.tasks import SeededTask
+    from grpohub.rollout.worker import run_tasks
+    from grpohub.types.trajectory import SeededTask
 
     if not isinstance(task, Task):
         raise UsageError(f"play takes a grpohub.Task, such as env.tasks('eval')[0], not {task!r}.")

@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -19,12 +20,12 @@ from grpohub.config.schema import Settings
 from grpohub.config.sense import check_sense
 from grpohub.errors import UsageError
 from grpohub.rollout.environments import RunEnv, build_rollout_env
-from grpohub.rollout.groups import run_tasks
 from grpohub.rollout.model_policies import PolicyFactory
-from grpohub.rollout.policies import ModelPolicy, SolvePolicy
+from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.rollout.tasks import Shuffle, TaskOrder, TaskSampler
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.rollout.worker import RolloutWorker, run_tasks
 from grpohub.training import difficulty
 from grpohub.training.advice import Advice
 from grpohub.training.batch import Advantages, EnvLossSettings
@@ -81,6 +82,9 @@ class GrpoBuilder:
     def loss_config(self, settings: Settings) -> LossConfig:
         return build_loss_config(self._loss, settings)
 
+    def policy(self, factory: PolicyFactory, settings: Settings) -> RolloutPolicy:
+        return factory.model_policy(settings, settings.sampling.temperature)
+
     def build(
         self,
         settings: Settings,
@@ -88,6 +92,7 @@ class GrpoBuilder:
         backend: TrainingBackend,
         weight_sync: WeightSync,
         policy_factory: PolicyFactory,
+        worker: RolloutWorker,
         stack: ExitStack,
     ) -> BuiltMethod:
         sampling = settings.sampling
@@ -97,22 +102,18 @@ class GrpoBuilder:
             pickle_for_ranks(loss)
         if settings.kl.weight:
             backend.update_reference()
-        policies = {
-            env.label: policy_factory.model_policy(env.plan.settings, sampling.temperature)
-            for env in self._envs
-        }
         measured = []
         for env in self._to_measure:
-            measurements = difficulty.measure(env, policies[env.label])
+            measurements = difficulty.measure(env, worker)
             difficulty.narrow(env, measurements)
             measured += measurements
         weight_sync.release_sampler_memory()
         # A batch that starts this many steps early is trained on at most `lag` updates later.
         steps_ahead = sampling.lag // settings.algorithm.updates if sampling.overlap else 0
         tasks, rollouts = _schedule_rollouts(
-            self._envs, policies, settings, settings.batch.group_size, steps_ahead, stack
+            self._envs, worker, settings, settings.batch.group_size, steps_ahead, stack
         )
-        env_losses = {env.label: _env_loss(env, policies[env.label]) for env in self._envs}
+        env_losses = {env.label: _env_loss(env, policy_factory) for env in self._envs}
         advantages = Advantages(self._advantage, env_losses, settings.batch)
         advice = {
             env.label: Advice(_with_steps(env.plan, settings.steps), self._per_env_metrics)
@@ -191,6 +192,9 @@ class SftBuilder:
 
         return LossConfig(Objective(per_token(sft_loss)))
 
+    def policy(self, factory: PolicyFactory, settings: Settings) -> RolloutPolicy:
+        return factory.demonstration_policy(settings)
+
     def build(
         self,
         settings: Settings,
@@ -198,12 +202,10 @@ class SftBuilder:
         backend: TrainingBackend,
         weight_sync: WeightSync,
         policy_factory: PolicyFactory,
+        worker: RolloutWorker,
         stack: ExitStack,
     ) -> BuiltMethod:
-        policies = {
-            env.label: policy_factory.demonstration_policy(env.plan.settings) for env in self._envs
-        }
-        tasks, rollouts = _schedule_rollouts(self._envs, policies, settings, 1, 0, stack)
+        tasks, rollouts = _schedule_rollouts(self._envs, worker, settings, 1, 0, stack)
         examples: Examples = SolvedExamples(rollouts)
         if self.conversations is not None:
             plan = self._envs[0].plan
@@ -212,7 +214,7 @@ class SftBuilder:
                 order=Shuffle(len(self.conversations), settings.seed, "sft"),
                 batch_size=settings.batch.prompts,
                 chat=policy_factory.chat,
-                max_context=policies[plan.label].max_context,
+                max_context=policy_factory.max_context(plan.settings) or sys.maxsize,
                 system=plan.settings.chat.system,
                 tools=getattr(plan.env, "tool_schemas", ()),
             )
@@ -228,7 +230,7 @@ def _with_steps(plan: Plan, steps: int) -> Plan:
 
 def _schedule_rollouts(
     envs: Sequence[RunEnv],
-    policies: Mapping[str, RolloutPolicy],
+    worker: RolloutWorker,
     settings: Settings,
     group_size: int,
     steps_ahead: int,
@@ -238,8 +240,7 @@ def _schedule_rollouts(
     tasks = TaskSampler(orders, {env.label: env.weight for env in envs})
     rollouts = RolloutScheduler(
         tasks,
-        {env.label: env.rollout_env for env in envs},
-        policies,
+        worker,
         batch_size=settings.batch.prompts,
         group_size=group_size,
         steps=settings.steps,
@@ -249,6 +250,8 @@ def _schedule_rollouts(
     return tasks, rollouts
 
 
-def _env_loss(env: RunEnv, policy: ModelPolicy) -> EnvLossSettings:
-    token_limit = min(policy.max_tokens * env.rollout_env.config.max_turns, policy.max_context)
-    return EnvLossSettings(token_limit, env.plan.settings.teacher)
+def _env_loss(env: RunEnv, policy_factory: PolicyFactory) -> EnvLossSettings:
+    settings = env.plan.settings
+    sampled = settings.sampling.max_tokens * env.rollout_env.config.max_turns
+    token_limit = min(sampled, policy_factory.max_context(settings) or sampled)
+    return EnvLossSettings(token_limit, settings.teacher)

@@ -25,7 +25,7 @@ from grpohub.config.layers import Given, Layer
 from grpohub.config.mix import Asked, Mix, make_mix
 from grpohub.config.saving import to_toml
 from grpohub.errors import UsageError
-from grpohub.evaluation.evaluator import EvalSet, Evaluator
+from grpohub.evaluation.evaluator import Evaluator
 from grpohub.evaluation.metrics import Evaluation, as_json, from_json
 from grpohub.model.given_models import (
     ModelToSave,
@@ -39,6 +39,7 @@ from grpohub.registry import files
 from grpohub.rollout.environments import RunEnv, build_run_envs, closing, provenance
 from grpohub.rollout.episode import Rollout, reset_only
 from grpohub.rollout.model_policies import PolicyFactory
+from grpohub.rollout.worker import RolloutWorker
 from grpohub.runs import checkpoints
 from grpohub.runs.changes import unsaved_settings
 from grpohub.runs.folder import DIFFICULTY, RunFolder, check_free, fresh_path, locked
@@ -171,7 +172,10 @@ class Run:
         del first_rollouts, rollout
         sampling = settings.sampling
         weight_sync = WeightSync(backend, policies.sampler, sampling.lag, sampling.overlap)
-        built = builder.build(settings, parts.load_teacher, backend, weight_sync, policies, stack)
+        worker = _rollout_worker(envs, builder, policies)
+        built = builder.build(
+            settings, parts.load_teacher, backend, weight_sync, policies, worker, stack
+        )
 
         inputs = carried_over(old_inputs, inputs)
         inputs.teachers = {name: record_of(teachers[name], with_adapter=True) for name in teachers}
@@ -220,7 +224,7 @@ class Run:
         for line in (*policies.describe(), *backend.describe()):
             log.info("%s", line)
         changes.announce(settings.steps)
-        evaluate = self._evaluation(envs, policies, weight_sync, folder)
+        evaluate = self._evaluation(envs, worker, weight_sync, folder)
         schedule = Schedule(settings.steps, settings.eval.every, settings.checkpoint.every)
         early_stopping = EarlyStopping(callbacks, settings.eval.patience)
         loop = TrainingLoop(
@@ -325,16 +329,13 @@ class Run:
     def _evaluation(
         self,
         envs: Sequence[RunEnv],
-        policies: PolicyFactory,
+        worker: RolloutWorker,
         weight_sync: WeightSync,
         folder: RunFolder,
     ) -> Callable[[int | None], Evaluation]:
-        table = self.mix.settings.eval
-        sets = []
-        for env in envs:
-            policy = policies.model_policy(env.plan.settings, table.temperature or 0.0)
-            sets.append(EvalSet(env.rollout_env, env.eval_tasks, policy))
-        evaluator = Evaluator(sets, table.draws, self.mix.weights if self.mix.labelled else None)
+        tasks = {env.label: env.eval_tasks for env in envs}
+        weights = self.mix.weights if self.mix.labelled else None
+        evaluator = Evaluator(worker, tasks, self.mix.settings.eval.draws, weights)
 
         def evaluate(step: int | None) -> Evaluation:
             save = None if step is None else functools.partial(folder.add_evaluation, step)
@@ -342,6 +343,16 @@ class Run:
                 return evaluator.evaluate(save)
 
         return evaluate
+
+
+def _rollout_worker(
+    envs: Sequence[RunEnv], builder: GrpoBuilder | SftBuilder, factory: PolicyFactory
+) -> RolloutWorker:
+    """The run's one worker, which serves both training and evaluation."""
+    training = {env.label: builder.policy(factory, env.plan.settings) for env in envs}
+    temperature = envs[0].plan.settings.eval.temperature or 0.0
+    held_out = {env.label: factory.model_policy(env.plan.settings, temperature) for env in envs}
+    return RolloutWorker([env.rollout_env for env in envs], {"train": training, "eval": held_out})
 
 
 def _try_chat_template(rollout: Rollout, chat: Chat) -> None:

@@ -25,8 +25,9 @@ from grpohub.registry.registry import registry
 from grpohub.registry.scope import KIND_OF_MARK, Scope
 from grpohub.rollout.environments import build_rollout_env, closing, provenance
 from grpohub.rollout.episode import reset_only
-from grpohub.rollout.tasks import BadTasks, SeededTask, Split
+from grpohub.rollout.tasks import BadTasks, Split
 from grpohub.types.task import Task
+from grpohub.types.trajectory import SeededTask
 
 
 def other_kinds(name: str) -> list[str]:

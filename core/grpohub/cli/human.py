@@ -17,13 +17,14 @@ from grpohub.errors import RunError, UsageError
 from grpohub.evaluation.metrics import summarise
 from grpohub.rollout.environments import build_rollout_env, closing, training_order
 from grpohub.rollout.episode import Rollout
-from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.tasks import SeededTask, Split
+from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.rollout.worker import run_tasks
 from grpohub.types.episode import Stop
 from grpohub.types.messages import MessageDict
 from grpohub.types.sampling import Result
 from grpohub.types.tool_calls import write_call
+from grpohub.types.trajectory import SeededTask
 
 SEARCH_SECONDS = 10
 

@@ -25,9 +25,9 @@ from grpohub.evaluation.metrics import Evaluation, as_json
 from grpohub.evaluation.run_settings import warn_of_other_settings
 from grpohub.evaluation.saving import empty_folder, save_summary
 from grpohub.rollout.environments import closing
-from grpohub.rollout.tasks import SeededTask
 from grpohub.runs.folder import Groups
 from grpohub.runs.trained_chat import with_shared_prompts
+from grpohub.types.trajectory import SeededTask
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,9 @@
 import functools
 import logging
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,15 +25,16 @@ from grpohub.model.sources import find_source
 from grpohub.rollout.endpoint_policy import EndpointPolicy
 from grpohub.rollout.environments import build_rollout_env, closing, eval_tasks
 from grpohub.rollout.forfeits import cap_forfeits
-from grpohub.rollout.groups import GroupRequest, RolloutEnv, run_groups_with_retry
 from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.rollout.policies import SolvePolicy
-from grpohub.rollout.tasks import SeededTask, Split
+from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import RolloutPolicy
+from grpohub.rollout.worker import RolloutWorker
 from grpohub.runs.folder import Groups, RunFolder
 from grpohub.runs.trained_chat import as_trained
 from grpohub.types.episode import Episode
 from grpohub.types.model_source import Source
+from grpohub.types.trajectory import GroupSpec, SeededTask
 
 log = logging.getLogger(__name__)
 
@@ -48,39 +50,32 @@ class Model(NamedTuple):
     """The environment variable with the endpoint's key, as `ChatClient` takes it."""
 
 
-class EvalSet(NamedTuple):
-    env: RolloutEnv
-    tasks: Sequence[SeededTask]
-    policy: RolloutPolicy
-
-
+@dataclass(frozen=True)
 class Evaluator:
-    """Scores held-out tasks. `weights` has a mix's weights, or is None for one environment."""
+    """Scores held-out tasks with the worker's policy "eval"."""
 
-    def __init__(
-        self, sets: Sequence[EvalSet], samples_per_task: int, weights: Sequence[float] | None
-    ) -> None:
-        self._sets = sets
-        self._samples_per_task = samples_per_task
-        self._weights = weights
+    worker: RolloutWorker
+    tasks: Mapping[str, Sequence[SeededTask]]
+    """Each environment's tasks, by label."""
+    samples_per_task: int
+    weights: Sequence[float] | None
+    """The weights of a mix, or None for one environment."""
 
-    def evaluate(
-        self, save: Callable[[Groups], None] | None = None, until_ended: bool = False
-    ) -> Evaluation:
-        """`save` gets the scored episodes of each task. `until_ended` is as in `run_groups`."""
-        requests = [
-            GroupRequest(env, policy, task, self._samples_per_task)
-            for env, tasks, policy in self._sets
-            for task in tasks
+    def evaluate(self, save: Callable[[Groups], None] | None = None) -> Evaluation:
+        """`save` gets the scored episodes of each task."""
+        labels = list(self.tasks)
+        specs = [
+            GroupSpec(label, task, self.samples_per_task, policy="eval")
+            for label in labels
+            for task in self.tasks[label]
         ]
-        groups = run_groups_with_retry(requests, until_ended)
-        labels = [eval_set.env.config.label for eval_set in self._sets]
+        groups = self.worker.run_batch_with_retry(specs)
         # A task may have a single episode, so one that failed is compared with all the others.
         by_env = {label: cap_forfeits([g for g in groups if g.env == label]) for label in labels}
         if save is not None:
             save([(group.env, group.episodes) for label in labels for group in by_env[label]])
         envs = {label: summarise(by_env[label]) for label in labels}
-        return envs[labels[0]] if self._weights is None else blend(envs, self._weights)
+        return envs[labels[0]] if self.weights is None else blend(envs, self.weights)
 
 
 def run_evaluation(
@@ -141,11 +136,15 @@ def evaluate_model(
         policies = _policies(mix, model, stack)
         # The next model needs this one's memory, so no other thread may hold it afterwards. The
         # agents' server keeps episodes for a moment, so those get only weak references.
-        sets = list(map(EvalSet, envs, tasks, map(weakref.proxy, policies)))
+        labels = [plan.label for plan in mix.plans]
+        proxies = dict(zip(labels, map(weakref.proxy, policies), strict=True))
+        worker = RolloutWorker(envs, {"eval": proxies})
         weights = mix.weights if mix.labelled else None
-        evaluator = Evaluator(sets, mix.settings.eval.draws, weights)
+        evaluator = Evaluator(
+            worker, dict(zip(labels, tasks, strict=True)), mix.settings.eval.draws, weights
+        )
         with watchdog.watching("The evaluation ends here."):
-            evaluation = evaluator.evaluate(groups.extend, until_ended=True)
+            evaluation = evaluator.evaluate(groups.extend)
     cut_off = sum(episode.cut_off for episode in evaluation.episodes)
     if model is not None and model.url is not None and cut_off:
         log.warning("%d episodes were cut off; see the setting sampling.max_tokens.", cut_off)

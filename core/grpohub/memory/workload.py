@@ -16,13 +16,14 @@ from grpohub.config.plan import Plan
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.rollout.episode import Rollout
-from grpohub.rollout.groups import RolloutEnv, run_tasks
 from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
-from grpohub.rollout.tasks import SeededTask, TaskOrder
+from grpohub.rollout.tasks import TaskOrder
+from grpohub.rollout.worker import RolloutEnv, run_tasks
 from grpohub.types.episode import Episode
 from grpohub.types.messages import MessageDict
 from grpohub.types.model_source import Source
 from grpohub.types.text_limits import text_bytes
+from grpohub.types.trajectory import SeededTask
 
 SAMPLED_TASKS = 32
 SOLVED_TASKS = 2

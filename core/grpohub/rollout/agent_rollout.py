@@ -22,15 +22,13 @@ from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.faults import Fault, reward_value
 from grpohub.rollout.agent_branches import CallTree
 from grpohub.rollout.episode import EpisodeConfig, Rollout
-from grpohub.rollout.failures import Owner
 from grpohub.rollout.observations import checked_solution, with_system
-from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
 from grpohub.types.messages import MessageDict
 from grpohub.types.text_limits import MAX_TEXT_BYTES, text_bytes
 from grpohub.types.tool_calls import through_first_call
-from grpohub.types.trajectory import Trajectory
+from grpohub.types.trajectory import Owner, SeededTask, Trajectory
 
 _ENDED = "the episode has ended"
 _starting = asyncio.Lock()

@@ -17,7 +17,7 @@ from grpohub.isolation.call_limit import PluginInfo
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.event_loop import submit
 from grpohub.isolation.faults import Fault, FaultLog, finite, reward_value
-from grpohub.rollout.failures import Owner, owner_of
+from grpohub.rollout.failures import owner_of
 from grpohub.rollout.global_random import EpisodeRandom, SeedDetector
 from grpohub.rollout.observations import (
     as_messages,
@@ -26,13 +26,12 @@ from grpohub.rollout.observations import (
     unpack,
     with_system,
 )
-from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Attachment, Episode, Stop
 from grpohub.types.messages import MessageDict
 from grpohub.types.seeds import derive
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
-from grpohub.types.trajectory import Trajectory
+from grpohub.types.trajectory import Owner, SeededTask, Trajectory
 
 
 async def run_episode(

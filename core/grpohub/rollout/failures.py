@@ -4,7 +4,6 @@ import errno
 import socket
 import urllib.error
 from collections.abc import Iterator
-from enum import Enum, auto
 from http import HTTPStatus
 
 from grpohub.api.agent_env import Endpoint
@@ -12,20 +11,7 @@ from grpohub.api.chat_client import ChatClient
 from grpohub.errors import RunError, UsageError
 from grpohub.isolation.faults import Fault
 from grpohub.isolation.time_limit import CpuTimeoutError
-
-
-class Owner(Enum):
-    REPLY = auto()
-    """The episode is scored, and never above one of its group that did not fail."""
-    WORLD = auto()
-    """An outage or a rate limit. The episode is unscored, and its task is tried again."""
-    WORLD_TIMEOUT = auto()
-    """The same, except that an evaluation does not wait out the whole time limit a second time."""
-    SETUP = auto()
-    """A mistake in a plugin, a task or a setting. The episode is unscored."""
-    REPLY_OR_SETUP = auto()
-    """It is the reply if another episode of the task gets through, and otherwise the set-up."""
-
+from grpohub.types.trajectory import Owner
 
 _OUTAGE_ERRORS = (TimeoutError, MemoryError, socket.gaierror, urllib.error.URLError)
 _OUTAGE_CLASS_NAMES = {

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from grpohub.rollout.failures import Owner
 from grpohub.types.episode import Episode
-from grpohub.types.trajectory import Trajectory, TrajectoryGroup
+from grpohub.types.trajectory import Owner, Trajectory, TrajectoryGroup
 
 
 def cap_forfeits(groups: Sequence[TrajectoryGroup]) -> list[TrajectoryGroup]:

@@ -15,16 +15,10 @@ from grpohub.isolation.call_limit import PluginInfo
 from grpohub.isolation.calls import Caller
 from grpohub.isolation.faults import Fault, FaultLog, reward_value
 from grpohub.isolation.workers import Workers
-from grpohub.rollout.failures import (
-    Owner,
-    is_worth_a_retry,
-    owner_of,
-    timed_out_on_reply,
-    unconfirmed,
-)
+from grpohub.rollout.failures import is_worth_a_retry, owner_of, timed_out_on_reply, unconfirmed
 from grpohub.rollout.stopwatch import Stopwatch
 from grpohub.types.episode import Episode
-from grpohub.types.trajectory import Trajectory
+from grpohub.types.trajectory import Owner, Trajectory
 
 RETRY_SECONDS = 1.0
 """The pause before a reward that could not reach a service is called once more."""

@@ -18,13 +18,19 @@ class Stopwatch:
         """The total time during which at least one piece of work was running."""
         return self._change(0)
 
+    def start(self) -> None:
+        self._change(1)
+
+    def stop(self) -> None:
+        self._change(-1)
+
     @contextmanager
     def running(self) -> Iterator[None]:
-        self._change(1)
+        self.start()
         try:
             yield
         finally:
-            self._change(-1)
+            self.stop()
 
     def _change(self, by: int) -> float:
         with self._lock:
@@ -32,5 +38,5 @@ class Stopwatch:
             if self._running:
                 self._total += now - self._since
             self._since = now
-            self._running = self._running + by
+            self._running += by
             return self._total

@@ -4,7 +4,6 @@ import bisect
 import logging
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,22 +12,12 @@ from grpohub.errors import UsageError, blame
 from grpohub.types.seeds import derive
 from grpohub.types.task import Task
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
+from grpohub.types.trajectory import SeededTask
 
 log = logging.getLogger(__name__)
 
 LONGEST_EPOCH = 2**20
 OVERLAP_SAMPLE = 1000
-
-
-@dataclass(frozen=True)
-class SeededTask:
-    """A task to run as one group."""
-
-    task: Task
-    seed_key: tuple[int | str, ...]
-    """What the group's seeds derive from."""
-    number: int = 0
-    """Its place in its environment's order of tasks."""
 
 
 class BadTasks(UsageError):
@@ -122,6 +111,7 @@ class TaskSampler:
     def __init__(self, orders: Mapping[str, TaskOrder], weights: Mapping[str, float]) -> None:
         self._orders = orders
         self._weights = weights
+        self.labels = list(orders)
         self.sampled = Counter[str]()
         """How many tasks each environment has given."""
         self.unused: dict[str, list[int]] = {label: [] for label in orders}

@@ -11,11 +11,10 @@ from grpohub.api.lines import read_jsonl
 from grpohub.errors import RunError, UsageError
 from grpohub.isolation import watchdog
 from grpohub.rollout.environments import RunEnv
-from grpohub.rollout.groups import GroupRequest, run_groups_with_retry
 from grpohub.rollout.scheduler import MAX_LOST_GROUPS
-from grpohub.rollout.tasks import LONGEST_EPOCH, SeededTask, Shuffle, Split, TaskOrder
-from grpohub.rollout.turn import RolloutPolicy
-from grpohub.types.trajectory import TrajectoryGroup
+from grpohub.rollout.tasks import LONGEST_EPOCH, Shuffle, Split, TaskOrder
+from grpohub.rollout.worker import RolloutWorker
+from grpohub.types.trajectory import GroupSpec, SeededTask, TrajectoryGroup
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +33,11 @@ class Measurement(pydantic.BaseModel):
     reward: pydantic.FiniteFloat | None
 
 
-def measure(env: RunEnv, policy: RolloutPolicy) -> list[Measurement]:
+def measure(env: RunEnv, worker: RolloutWorker) -> list[Measurement]:
     """A task with no measurement is never trained on, so an outage must not pass unnoticed."""
     measurements = []
     lost_in_a_row = 0
-    for task, group in run_sample(env, policy, env.plan.settings.difficulty.tasks):
+    for task, group in run_sample(env, worker, env.plan.settings.difficulty.tasks):
         measurements.append(measurement(task, group))
         lost_in_a_row = lost_in_a_row + 1 if group.is_lost else 0
         if lost_in_a_row >= MAX_LOST_GROUPS:
@@ -50,7 +49,7 @@ def measure(env: RunEnv, policy: RolloutPolicy) -> list[Measurement]:
 
 
 def run_sample(
-    env: RunEnv, policy: RolloutPolicy, size: int
+    env: RunEnv, worker: RolloutWorker, size: int
 ) -> Iterator[tuple[SeededTask, TrajectoryGroup]]:
     """Roll out a group on each task of a seeded sample. Tasks are numbered by split index."""
     settings = env.plan.settings
@@ -65,9 +64,9 @@ def run_sample(
             SeededTask(split[index], (settings.seed, env.label, "difficulty", index), index)
             for index in indices
         ]
-        requests = [GroupRequest(env.rollout_env, policy, task, group_size) for task in tasks]
+        specs = [GroupSpec(env.label, task, group_size) for task in tasks]
         with watchdog.watching("The measurement ends here."):
-            groups = run_groups_with_retry(requests)
+            groups = worker.run_batch_with_retry(specs)
         yield from zip(tasks, groups, strict=True)
 
 

@@ -1,10 +1,53 @@
-"""What a rollout produces: an episode's text together with its tokens."""
+"""What goes into a rollout worker and what comes out. All of it is plain data that pickles."""
 
+import pickle
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Any, Literal
 
-from grpohub.rollout.failures import Owner
 from grpohub.types.episode import Episode
+from grpohub.types.task import Task
 from grpohub.types.tokens import Branch
+
+PolicyName = Literal["train", "eval"]
+
+
+@dataclass(frozen=True)
+class SeededTask:
+    """A task with the seeds of its group."""
+
+    task: Task
+    seed_key: tuple[int | str, ...]
+    """What the group's seeds derive from."""
+    number: int = 0
+    """Its place in its environment's order of tasks."""
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """A group to run: `size` episodes of one task."""
+
+    env: str
+    """The environment's label."""
+    task: SeededTask
+    size: int
+    policy: PolicyName = "train"
+    """Which of the worker's policies replies. Each has its own sampling settings."""
+
+
+class Owner(Enum):
+    """Who caused an episode's failure. `rollout/failures.py` decides that."""
+
+    REPLY = auto()
+    """The episode is scored, and never above one of its group that did not fail."""
+    WORLD = auto()
+    """An outage or a rate limit. The episode is unscored, and its task is tried again."""
+    WORLD_TIMEOUT = auto()
+    """The same, except that an evaluation does not wait out the whole time limit a second time."""
+    SETUP = auto()
+    """A mistake in a plugin, a task or a setting. The episode is unscored."""
+    REPLY_OR_SETUP = auto()
+    """It is the reply if another episode of the task gets through, and otherwise the set-up."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +75,11 @@ class Trajectory:
     calls: list[ModelCall] = field(default_factory=list)
     failure: Owner | None = None
     """Who caused it, if the episode failed or was given up."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """An environment may leave live objects in `info` for its rewards. Those stay behind."""
+        info = {key: _picklable(value) for key, value in self.episode.info.items()}
+        return vars(self) | {"episode": replace(self.episode, info=info)}
 
     @property
     def roles(self) -> list[str]:
@@ -96,3 +144,13 @@ class TrajectoryGroup:
             for role in trajectory.roles:
                 parts.setdefault(role, {})[index] = trajectory.of_role(role)
         return parts
+
+
+def _picklable(value: Any) -> Any:
+    """The value, or the name of its type if it does not survive pickling."""
+    try:
+        # An exception whose constructor has arguments of its own fails only when it is loaded.
+        pickle.loads(pickle.dumps(value))
+    except Exception:
+        return f"<{type(value).__name__}>"
+    return value

@@ -10,10 +10,10 @@ from grpohub.api.agent_env import AgentEnv
 from grpohub.isolation.calls import Caller
 from grpohub.isolation.event_loop import submit
 from grpohub.isolation.faults import Fault
-from grpohub.rollout.tasks import SeededTask
 from grpohub.tools.check.findings import Finding, example
 from grpohub.tools.check.scripted import MAX_TURNS, ScriptRunner, always
 from grpohub.types.episode import Episode
+from grpohub.types.trajectory import SeededTask
 
 REPLIES = {
     "empty-reply": ("", " \n"),

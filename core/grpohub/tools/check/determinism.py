@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from grpohub.api.env import Env
-from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, short
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner
 from grpohub.types.episode import Episode
 from grpohub.types.seeds import derive
+from grpohub.types.trajectory import SeededTask
 
 NOISE = 0.02
 """The tolerance on rewards: a judge behind an endpoint varies this much between calls."""

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from grpohub.api.env import SingleTurnEnv
 from grpohub.config.plan import Plan
-from grpohub.rollout.tasks import SeededTask, Split
+from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, example, short
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner, always, solve
 from grpohub.types.episode import Episode
 from grpohub.types.task import Task
+from grpohub.types.trajectory import SeededTask
 
 WHOLE_SPLIT = 10_000
 """A split of up to this many tasks is run whole. A larger one is likely to be generated."""

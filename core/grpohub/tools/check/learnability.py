@@ -9,6 +9,7 @@ from grpohub.config.plan import Plan
 from grpohub.errors import RunError
 from grpohub.evaluation.evaluator import frozen_policies
 from grpohub.rollout.environments import RunEnv, build_rollout_env, training_order
+from grpohub.rollout.worker import RolloutWorker
 from grpohub.tools.check.findings import Finding, Learnability
 from grpohub.tools.check.scripted import ScriptRunner, solve
 from grpohub.training import difficulty
@@ -31,7 +32,8 @@ def measure(plan: Plan, runner: ScriptRunner, source: Source) -> Learnability:
     env = RunEnv(plan, 1.0, training_order(plan), [], build_rollout_env(plan))
     with ExitStack() as stack:
         (policy,) = frozen_policies([settings], source, settings.sampling.temperature, stack)
-        rollouts = list(difficulty.run_sample(env, policy, settings.difficulty.tasks or TASKS))
+        worker = RolloutWorker([env.rollout_env], {"train": {env.label: policy}})
+        rollouts = list(difficulty.run_sample(env, worker, settings.difficulty.tasks or TASKS))
     episodes = [episode for _, group in rollouts for episode in group.episodes]
     groups = []
     passes = []

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 from grpohub.api.env import answer_as_text
 from grpohub.api.parts import mark_of
-from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, example
 from grpohub.tools.check.gold import judge_labels
 from grpohub.tools.check.reward_hacking import EQUAL, NEAR, reward_range
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner, solve
 from grpohub.types.episode import Episode
+from grpohub.types.trajectory import SeededTask
 
 TASKS = 8
 

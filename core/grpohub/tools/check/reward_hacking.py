@@ -6,12 +6,12 @@ from statistics import fmean
 
 from grpohub.api.env import Env
 from grpohub.api.parts import mark_of
-from grpohub.rollout.tasks import SeededTask
 from grpohub.tools.check.baselines import FIXES, Baseline, baseline_policies
 from grpohub.tools.check.contract import check_episodes
 from grpohub.tools.check.findings import BaselineScore, Finding, example
 from grpohub.tools.check.scripted import ScriptRunner, solve
 from grpohub.types.episode import Episode
+from grpohub.types.trajectory import SeededTask
 
 SCREENING_TASKS = 6
 

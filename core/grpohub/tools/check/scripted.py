@@ -9,10 +9,10 @@ from grpohub.config import schema
 from grpohub.config.plan import Plan
 from grpohub.isolation.faults import Fault
 from grpohub.rollout.environments import build_rollout_env
-from grpohub.rollout.groups import run_tasks
-from grpohub.rollout.tasks import SeededTask
 from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.rollout.worker import run_tasks
 from grpohub.types.episode import Episode, Stop
+from grpohub.types.trajectory import SeededTask
 
 Script = Callable[[Turn], str | Awaitable[str | None]]
 """A function that returns an episode's next reply, or None to give up."""
