@@ -38,6 +38,7 @@ from grpohub.model.device import choose_placement
 from grpohub.model.kernels.catalog import Kernels
 from grpohub.model.network import Network
 from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request
 from grpohub.types.tokens import Sample, with_turn
@@ -104,11 +105,11 @@ def decode(
     with mock.patch.object(decoder_probe, "require_close"):
         sampler = LocalSampler(policy, episodes, capacity * policy.network.cache_bytes_per_token)
     earlier = [rng.choices(range(3, 500), k=tokens) for _ in range(capacity // tokens + 8)]
-    sampler.sample([Request(ids, 1, 1.0, 0, frozenset()) for ids in earlier])
+    sampler.sample([Request(ModelInput(ids), 1, 1.0, 0, frozenset()) for ids in earlier])
 
     prompts = [[3 + n, *rng.choices(range(3, 500), k=PROMPT_TOKENS - 1)] for n in range(groups + 1)]
     requests = [
-        Request(prompts[n // GROUP_SIZE], tokens, 1.0, n, frozenset())
+        Request(ModelInput(prompts[n // GROUP_SIZE]), tokens, 1.0, n, frozenset())
         for n in range(episodes + GROUP_SIZE)
     ]
     step_seconds = []

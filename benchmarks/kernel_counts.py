@@ -33,6 +33,7 @@ from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.backends.protocol import LossConfig
 from grpohub.model.device import Placement
 from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request
 from grpohub.types.tokens import Sample, with_turn
@@ -63,7 +64,9 @@ def count(shape: str, layers: int | None) -> tuple[dict[str, Any], list[Variant]
         sampling = gpu.start_record()
         rng = random.Random(0)
         prompts = [rng.choices(range(1000), k=CONTEXT - n) for n in range(ROWS // GROUP_SIZE)]
-        requests = [Request(ids, 2, 1.0, 0, frozenset()) for ids in prompts * GROUP_SIZE]
+        requests = [
+            Request(ModelInput(ids), 2, 1.0, 0, frozenset()) for ids in prompts * GROUP_SIZE
+        ]
         with _recording_decode(gpu) as decode:
             sampler.sample(requests)
 
@@ -93,7 +96,7 @@ def count(shape: str, layers: int | None) -> tuple[dict[str, Any], list[Variant]
 
 
 def _episode(prompt: list[int], reply: list[int]) -> Sample:
-    return Sample(with_turn([], prompt, reply, [-1.0] * len(reply)), 1.0)
+    return Sample(with_turn([], ModelInput(prompt), reply, [-1.0] * len(reply)), 1.0)
 
 
 @contextlib.contextmanager

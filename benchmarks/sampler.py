@@ -21,6 +21,7 @@ from grpohub.backends.samplers import start_vllm
 from grpohub.config.schema import Settings
 from grpohub.model.device import choose_placement
 from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request, Sampler
 
@@ -35,7 +36,10 @@ def prompts_of(policy: TrainableModel, step: int) -> list[list[int]]:
 
 
 def sample(sampler: Sampler, prompts: list[list[int]], stop: set[int]) -> int:
-    asked = [Request(p, SHORT.new_tokens, 1.0, n, frozenset(stop)) for n, p in enumerate(prompts)]
+    asked = [
+        Request(ModelInput(p), SHORT.new_tokens, 1.0, n, frozenset(stop))
+        for n, p in enumerate(prompts)
+    ]
     return sum(len(sampler.wait(future).ids) for future in sampler.submit(asked))
 
 

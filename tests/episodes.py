@@ -3,6 +3,7 @@
 import random
 
 import tiny
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 
@@ -21,7 +22,7 @@ def groups_of_episodes(prompt_length=9):
             if number % 2:
                 trained += range(len(tokens), len(tokens) + len(span))
             tokens += span
-        return Branch(tokens, trained, [rng.uniform(-7, -5) for _ in trained])
+        return Branch(ModelInput(tokens), trained, [rng.uniform(-7, -5) for _ in trained])
 
     system = ids(6)
     groups = []

@@ -62,7 +62,7 @@ def sampled(monkeypatch):
 
 def calls_of(sample, sampled):
     """The sampler's own record of the calls that make up a sample, found by their log-probs."""
-    completions = ((request.prompt, future.result()) for request, future in sampled)
+    completions = ((request.prompt.ids, future.result()) for request, future in sampled)
     found = {tuple(done.logprobs): (prompt, done) for prompt, done in completions}
     logprobs, calls = sample.logprobs, []
     while logprobs:
@@ -147,7 +147,7 @@ def test_the_runs_temperature_wins_and_a_required_call_is_started_for_the_model(
     gh.evaluate(Forced, model=llama, settings=SMALL | one)
     requests = [request for request, _ in sampled]
     assert [(request.temperature, request.max_tokens) for request in requests] == [(0.7, 3)] * 2
-    starts = [tiny.tokenizer().decode(r.prompt).rpartition("assistant\n")[2] for r in requests]
+    starts = [tiny.tokenizer().decode(r.prompt.ids).rpartition("assistant\n")[2] for r in requests]
     assert starts == ['<tool_call>{"name": "', '<tool_call>{"name": "submit", "arguments": {']
     assert usage == [(len(request.prompt), len(future.result().ids)) for request, future in sampled]
 

@@ -51,7 +51,7 @@ def prompts(monkeypatch):
     def spy(self, requests):
         for request in requests:
             stop = request.stop_strings and list(request.stop_strings.texts)
-            seen.append((tokenizer.decode(request.prompt), stop))
+            seen.append((tokenizer.decode(request.prompt.ids), stop))
         return submit(self, requests)
 
     monkeypatch.setattr(LocalSampler, "submit", spy)

@@ -31,6 +31,7 @@ from grpohub.model.kernels.catalog import NAMES, TRITON_KERNELS, Kernels
 from grpohub.model.layers import recompute_layers
 from grpohub.model.recurrent.delta_rule import plain_delta_rule
 from grpohub.model.trainable import TrainableModel
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request
 from letters import Letters
@@ -93,13 +94,19 @@ def test_the_fast_paths_change_no_sample_and_no_gradient(name, rank, expected_on
     samplers = [LocalSampler(policy, 3, cache_bytes) for policy in (plain, fast)]
     assert isinstance(samplers[1].engine.decoder, PagedDecoder)
     assert "fused projections" in samplers[1].describe(1)[0]
-    turn = [Request([5, 6, 7, 8 + n // 2, 9], 2 + n % 3, 1.0, n, frozenset()) for n in range(5)]
+    turn = [
+        Request(ModelInput([5, 6, 7, 8 + n // 2, 9]), 2 + n % 3, 1.0, n, frozenset())
+        for n in range(5)
+    ]
     for _ in range(2):
         expected, found = (sampler.sample(turn) for sampler in samplers)
         for completion, wanted in zip(found, expected, strict=True):
             assert completion.ids == wanted.ids
             assert completion.logprobs == pytest.approx(wanted.logprobs, abs=1e-4)
-        turn = [replace(r, prompt=[*r.prompt, *c.ids, 4]) for r, c in zip(turn, found, strict=True)]
+        turn = [
+            replace(r, prompt=r.prompt.extended([*c.ids, 4]))
+            for r, c in zip(turn, found, strict=True)
+        ]
 
 
 @without_gpu
@@ -258,7 +265,7 @@ def test_every_batch_size_is_captured_at_load_and_a_failed_capture_falls_back(
     sampler = LocalSampler(policy, 5)
     assert "Not using CUDA graphs, so a slower path runs: OutOfMemoryError" in caplog.text
     assert sampler.engine.fast_paths == ["prefix caching", "paged decode attention"]
-    assert len(sampler.sample([Request([5, 6], 3, 1.0, 0, frozenset())])[0].ids) == 3
+    assert len(sampler.sample([Request(ModelInput([5, 6]), 3, 1.0, 0, frozenset())])[0].ids) == 3
 
 
 def test_batches_of_up_to_512_rows_need_11_graphs():
@@ -309,7 +316,7 @@ def test_a_layer_kernel_that_fails_only_inside_the_model_is_taken_out(offer, fol
 
 def test_projections_that_fail_fused_run_apart(folder_of, monkeypatch, caplog):
     policy = tiny.load_policy("llama", folder_of, precision="bfloat16")
-    asked = [Request([5, 6, 7], 4, 0.0, 0, frozenset())]
+    asked = [Request(ModelInput([5, 6, 7]), 4, 0.0, 0, frozenset())]
     (expected,) = LocalSampler(policy).sample(asked)
     monkeypatch.setattr(fused_projections.FusedProjections, "_project", crashes)
     (found,) = LocalSampler(policy).sample(asked)
@@ -330,7 +337,7 @@ def test_the_cache_sizes_itself_from_free_memory_and_is_given_back(folder_of, mo
         assert "up to 15.0 GB" in overlapping.describe(1)[1]
     capacities = []
     for free in (60 * 2**30, 30 * 2**30):  # noqa: B007
-        sampler.sample([Request([5, 6, 7], 4, 1.0, 0, frozenset())])
+        sampler.sample([Request(ModelInput([5, 6, 7]), 4, 1.0, 0, frozenset())])
         capacities.append(sampler.engine.cache.capacity)
         # It holds about what the batch needs, not all that it may.
         assert 6 <= sampler.engine.cache.kv.capacity <= 12
@@ -346,7 +353,9 @@ def test_on_cuda_every_fast_path_is_on_and_the_graphs_outlive_the_cache(name, fo
     sampler = LocalSampler(policy)
     assert "Not using" not in caplog.text
     assert "CUDA graphs" in sampler.engine.fast_paths, caplog.text
-    requests = [Request([5, 6, 7] * 50, 20, 1.0, seed, frozenset()) for seed in range(20)]
+    requests = [
+        Request(ModelInput([5, 6, 7] * 50), 20, 1.0, seed, frozenset()) for seed in range(20)
+    ]
     before = sampler.sample(requests)
     graphs = dict(sampler.engine.decoder.graphs.captured)
     held = torch.cuda.memory_allocated()

@@ -18,13 +18,14 @@ from grpohub.model.recurrent import delta_rule, segments
 from grpohub.model.recurrent.chains import ChainRecurrence
 from grpohub.model.recurrent.interface import ConvSpec, DeltaRuleInputs, DeltaRuleSpec
 from grpohub.model.tree import PrefixTree
+from grpohub.types.model_input import ModelInput
 
 sequences = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=7)
 
 
 def chains_of(rows):
     tree = PrefixTree()
-    return [chain for row in rows if len((chain := tree.add(row)).tokens)], len(tree)
+    return [chain for row in rows if len((chain := tree.add(ModelInput(row))).tokens)], len(tree)
 
 
 def error_with_gradients(found, reference, chains, inputs):

@@ -12,7 +12,8 @@ import references
 import tiny
 from grpohub.model.attention import varlen
 from grpohub.model.attention.interface import AttentionSpec
-from grpohub.model.tree import PrefixIndex, PrefixTree, sequence_key
+from grpohub.model.tree import PrefixIndex, PrefixTree
+from grpohub.types.model_input import ModelInput
 
 sequences = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=14), min_size=1, max_size=7)
 
@@ -22,7 +23,7 @@ def test_the_tree_has_one_node_for_each_distinct_prefix(rows):
     tree = PrefixTree()
     nodes = {}
     for row in rows:
-        chain = tree.add(row)
+        chain = tree.add(ModelInput(row))
         known = sum(tuple(row[: n + 1]) in nodes for n in range(len(row)))
         expected = [nodes.setdefault(tuple(row[: n + 1]), len(nodes)) for n in range(len(row))]
         assert (chain.path.tolist(), chain.tokens.tolist()) == (expected, row[known:])
@@ -32,16 +33,16 @@ def test_the_tree_has_one_node_for_each_distinct_prefix(rows):
 @given(sequences, st.lists(st.integers(0, 1), max_size=14))
 def test_the_index_finds_the_longest_stored_sequence_that_is_a_prefix(rows, query):
     index = PrefixIndex()
-    for key in {sequence_key(row) for row in rows}:
+    for key in {ModelInput(row).key for row in rows}:
         index.add(key)
     longest = max((row for row in rows if query[: len(row)] == row), key=len, default=None)
-    assert index.longest_prefix_of(sequence_key(query)) == (longest and sequence_key(longest))
+    assert index.longest_prefix_of(ModelInput(query).key) == (longest and ModelInput(longest).key)
 
 
 def error_against_float64(rows, spec, kernel, device):
     """The relative error of the output together with the gradients of queries, keys and values."""
     tree = PrefixTree()
-    chains = [chain for row in rows if len((chain := tree.add(row)).tokens)]
+    chains = [chain for row in rows if len((chain := tree.add(ModelInput(row))).tokens)]
     torch.manual_seed(0)
     shapes = [(len(tree), heads, spec.key_size) for heads in (spec.heads, *[spec.kv_heads] * 2)]
     inputs = [torch.randn(shape).to(device, spec.dtype).requires_grad_() for shape in shapes]
@@ -83,7 +84,7 @@ def test_the_index_tensors_give_each_token_its_own_path(
 
 def test_the_backward_pass_keeps_no_copies_of_a_long_shared_prefix():
     tree = PrefixTree()
-    chains = [tree.add([0] * 100 + [n]) for n in range(32)]
+    chains = [tree.add(ModelInput([0] * 100 + [n])) for n in range(32)]
     attention = varlen.VarlenAttention(chains, torch.device("cpu"), varlen.flash_varlen)
     inputs = [torch.randn(len(tree), 1, 8, requires_grad=True) for _ in range(3)]
     saved = []
@@ -95,7 +96,7 @@ def test_the_backward_pass_keeps_no_copies_of_a_long_shared_prefix():
 def test_torchs_own_operator_accepts_the_call():
     spec = AttentionSpec(4, 2, 64, 64, torch.bfloat16, 0.1, window=5)
     tree = PrefixTree()
-    chains = [tree.add([0, 0, 0, n]) for n in range(3)]
+    chains = [tree.add(ModelInput([0, 0, 0, n])) for n in range(3)]
     attention = varlen.VarlenAttention(chains, torch.device("meta"), varlen.flash_varlen)
     inputs = [torch.empty(6, heads, 64, dtype=spec.dtype, device="meta") for heads in (4, 2, 2)]
     assert attention(spec, *inputs).shape == (6, 4, 64)

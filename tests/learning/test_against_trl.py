@@ -6,6 +6,7 @@ import transformers
 
 import grpohub as gh
 import tiny
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 trl = pytest.importorskip("trl")
@@ -93,7 +94,7 @@ def test_advantages_loss_and_gradient_equal_trls(name, variant, device, folder_o
         Sample(
             [
                 Branch(
-                    prompts[n] + reply,
+                    ModelInput(prompts[n] + reply),
                     list(range(7, 7 + len(reply))),
                     old[n, : len(reply)].tolist(),
                 )

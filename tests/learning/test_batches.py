@@ -7,15 +7,21 @@ from grpohub.backends.local.learning.batches import (
     tree_batches,
     units_of,
 )
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 
 def sample(branches):
-    return Sample([Branch(ids, [len(ids) - 1], [0.0]) for ids in branches], 1.0)
+    return Sample([Branch(ModelInput(ids), [len(ids) - 1], [0.0]) for ids in branches], 1.0)
+
+
+def ids_of(sequence):
+    """In these samples, only the last token is trained."""
+    return sequence.inputs.ids + sequence.targets.tolist()
 
 
 def distinct(sequences):
-    return len({tuple(s.ids[:n]) for s in sequences for n in range(1, len(s.ids))})
+    return len({tuple(ids[:n]) for ids in map(ids_of, sequences) for n in range(1, len(ids))})
 
 
 def assert_holds_every_branch_once(batches, groups):
@@ -25,7 +31,7 @@ def assert_holds_every_branch_once(batches, groups):
         for number, episode in enumerate(episodes)
         for offset, branch in enumerate(episode.branches)
     ]
-    found = [(s.episode, s.offset, s.ids.tolist()) for batch in batches for s in batch]
+    found = [(s.episode, s.offset, ids_of(s)) for batch in batches for s in batch]
     assert sorted(found) == expected
 
 
@@ -48,7 +54,7 @@ def test_plain_batches_count_their_padding(groups, budget):
     batches = list(plain_batches(units_of(groups, budget, tree=False), budget))
     assert_holds_every_branch_once(batches, groups)
     for batch in batches:
-        assert len(batch) == 1 or len(batch) * max(len(s.ids) for s in batch) <= budget
+        assert len(batch) == 1 or len(batch) * max(len(ids_of(s)) for s in batch) <= budget
 
 
 def test_a_prompt_over_the_budget_is_still_shared_by_its_group():

@@ -17,6 +17,7 @@ from grpohub.model.attention import chains, varlen
 from grpohub.model.device import choose_placement
 from grpohub.model.layers import recompute_layers
 from grpohub.model.probe import probe
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 TEMPERATURE = 0.7
@@ -190,7 +191,7 @@ def test_an_episode_of_16384_tokens_makes_no_tensor_of_its_square(device, tmp_pa
     precision = "bfloat16" if device == "cuda" else "float32"
     policy = tiny.load_policy("llama", lambda name: folder, 4, device, precision)
     ids = [random.Random(n).randrange(tiny.vocabulary()) for n in range(length)]
-    episode = Sample([Branch(ids, [9000, length - 1], [-6.0, -6.0])], 1.0)
+    episode = Sample([Branch(ModelInput(ids), [9000, length - 1], [-6.0, -6.0])], 1.0)
     subject = tiny.accumulator(policy.network, lambda batch: (-batch.logprobs, {}), 1.0, 768)
     with Largest() as largest:
         subject.backward([[episode]])

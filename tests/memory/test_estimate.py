@@ -23,6 +23,7 @@ from grpohub.model.device import choose_placement
 from grpohub.model.snapshot import Snapshot
 from grpohub.model.trainable import Lora, TrainableModel
 from grpohub.model.tree import PrefixTree
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.tokens import Branch, Sample
 
@@ -115,7 +116,7 @@ def random_groups(workload):
     def sample(prompt):
         trained = list(range(workload.prompt, workload.episode))
         ids = prompt + tokens(workload.continuation)
-        return Sample([Branch(ids, trained, [0.0] * len(trained))], 1.0)
+        return Sample([Branch(ModelInput(ids), trained, [0.0] * len(trained))], 1.0)
 
     prompts = [tokens(workload.prompt) for _ in range(workload.groups)]
     return [[sample(prompt) for _ in range(workload.group_size)] for prompt in prompts]

@@ -8,6 +8,7 @@ from grpohub.backends.local.learning.batches import sequences_of
 from grpohub.backends.local.learning.logprobs import token_logprobs
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.model import matmul
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Request
 from grpohub.types.tokens import Branch, Sample
 
@@ -54,7 +55,7 @@ def test_the_sampler_follows_updates_with_the_private_operators_or_without(
     assert len(sampler._snapshot._layers) == 15 - 6 * operators
     tiny.nudge(policy, 0.05)
     sampler.sync_weights(policy.weights())
-    (reply,) = sampler.sample([Request([5, 6, 7], 8, 1.0, 0, frozenset())])
+    (reply,) = sampler.sample([Request(ModelInput([5, 6, 7]), 8, 1.0, 0, frozenset())])
     expected = tiny.plain_logprobs(policy, [5, 6, 7, *reply.ids])[range(2, 10), reply.ids]
     assert reply.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
@@ -74,7 +75,7 @@ def test_the_trainers_gradient_is_pefts_with_the_private_operators_or_without(
     ids = list(range(5, 15))
     tiny.plain_logprobs(policy, ids)[range(9), ids[1:]].sum().backward()
     expected = tiny.take_gradient(policy)
-    sample = Sample([Branch(ids, list(range(1, 10)), [0.0] * 9)], 1.0)
+    sample = Sample([Branch(ModelInput(ids), list(range(1, 10)), [0.0] * 9)], 1.0)
     with torch.profiler.profile() as profile:
         token_logprobs(policy.network, sequences_of(sample, 0), 1.0, tree=True)[0].sum().backward()
     assert tiny.relative_error(tiny.take_gradient(policy), expected) < 1e-5

@@ -15,6 +15,7 @@ import letters
 import tiny
 import torchrun
 from grpohub.backends.local.learning.batches import shares, units_of
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 FILE = f"{letters.__file__}:Letters"
@@ -53,7 +54,10 @@ def test_shares_are_balanced_by_distinct_tokens_and_keep_groups_whole():
 
     def group(prompt, replies):
         start = [rng.randrange(10**6) for _ in range(prompt)]
-        return [Sample([Branch([*start, n, 0], [prompt], [0.0])], 1.0) for n in range(replies)]
+        return [
+            Sample([Branch(ModelInput([*start, n, 0]), [prompt], [0.0])], 1.0)
+            for n in range(replies)
+        ]
 
     groups = [group(30, 8), group(92, 8), group(28, 2), group(30, 2)]  # 38, 100, 30 and 32 tokens
     units = units_of(groups, 200, tree=True)

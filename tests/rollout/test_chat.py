@@ -13,6 +13,7 @@ import tiny
 from grpohub.chat.codec import Codec
 from grpohub.chat.renderer import RendererChat
 from grpohub.chat.template_chat import TemplateChat
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.tokens import with_turn
 
@@ -113,7 +114,9 @@ def test_a_template_that_drops_old_reasoning_starts_a_branch_with_the_sampled_re
     assert second[: len(first) + len(answer)] == first + answer
     history = [*user("hi"), {"role": "assistant", "content": "hello"}, *user("more")]
     assert tokenizer.decode(second) == tokenizer.decode(rendered(tokenizer, history))
-    branches = with_turn(with_turn([], first, turn.ids, turn.logprobs), second, [9], [-1.0])
+    branches = with_turn(
+        with_turn([], ModelInput(first), turn.ids, turn.logprobs), ModelInput(second), [9], [-1.0]
+    )
     assert [[b.ids[n] for n in b.trained] for b in branches] == [turn.ids, [9]]
 
 

@@ -3,6 +3,7 @@ import random
 import warnings
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -12,7 +13,8 @@ import tiny
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
 from grpohub.backends.local.sampling import cache_budget
 from grpohub.backends.local.sampling.local import LocalSampler
-from grpohub.backends.local.sampling.rows import Row, append_tokens
+from grpohub.backends.local.sampling.rows import sample_tokens
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Request
 from grpohub.types.tokens import Sample, with_turn
 
@@ -23,18 +25,21 @@ def requests(temperature=1.0, lengths=(9, 14, 9), max_tokens=8, stop_ids=STOPS):
     rng = random.Random(1)
     prompts = [[5, 6, 7] + [rng.randrange(3, 250) for _ in range(n - 3)] for n in lengths]
     return [
-        Request(prompt, max_tokens, temperature, 10 * group + member, stop_ids)
+        Request(ModelInput(prompt), max_tokens, temperature, 10 * group + member, stop_ids)
         for group, prompt in enumerate(prompts)
         for member in range(4)
     ]
 
 
-def sample_next_tokens(rows, logits):
-    append_tokens(rows, logits)
+def sample_next_tokens(temperature, logits):
+    """One token for each row of the logits, from the seeds 0, 1, 2 and so on."""
+    uniforms = 1 - np.array([np.random.default_rng(seed).random() for seed in range(len(logits))])
+    tokens, _ = sample_tokens(logits, np.full(len(logits), temperature), uniforms)
+    return torch.from_numpy(tokens)
 
 
 def plain(policy, request, completion):
-    rows = tiny.plain_logprobs(policy, request.prompt + completion.ids, request.temperature)
+    rows = tiny.plain_logprobs(policy, request.prompt.ids + completion.ids, request.temperature)
     return rows[len(request.prompt) - 1 :][range(len(completion.ids)), completion.ids].tolist()
 
 
@@ -51,8 +56,8 @@ def test_logprobs_equal_the_trainers_over_several_turns(name, rank, temperature,
         for index, (request, done) in enumerate(zip(turn, sampler.sample(turn), strict=True)):
             assert done.logprobs == pytest.approx(plain(policy, request, done), abs=1e-3)
             episodes[index] = with_turn(episodes[index], request.prompt, done.ids, done.logprobs)
-            prompt = request.prompt + done.ids + [20 + number] * (1 + index % 3)
-            turn[index] = replace(request, prompt=prompt, seed=request.seed + 100)
+            prompt = request.prompt.ids + done.ids + [20 + number] * (1 + index % 3)
+            turn[index] = replace(request, prompt=ModelInput(prompt), seed=request.seed + 100)
     samples = [Sample(branches, 1.0) for branches in episodes]
     (learned,) = LogprobRunner(policy.network, temperature, 10_000).logprobs([samples])
     for row, sample in zip(learned, samples, strict=True):
@@ -70,7 +75,7 @@ def test_greedy_output_equals_generate(name, device, folder_of):
         model.__class__ = tiny.RecurrentWithGenerate
         model.generation_config = transformers.GenerationConfig(use_cache=False)
     for request, completion in zip(asked, completions, strict=True):
-        ids = torch.tensor([request.prompt], device=device)
+        ids = torch.tensor([request.prompt.ids], device=device)
         options = {"max_new_tokens": 16, "do_sample": False, "eos_token_id": sorted(STOPS)}
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         assert completion.ids == output[0, len(request.prompt) :].tolist()
@@ -79,16 +84,14 @@ def test_greedy_output_equals_generate(name, device, folder_of):
 
 def test_tokens_are_sampled_in_proportion_and_never_without_mass():
     logits = torch.tensor([-torch.inf, 0.0, 1.0, -torch.inf, 2.0, -torch.inf])
-    rows = [Row(Request([1], 1, 0.7, seed, STOPS)) for seed in range(20_000)]
-    sample_next_tokens(rows, logits.expand(len(rows), -1))
-    shares = torch.tensor([row.ids[-1] for row in rows]).bincount(minlength=6) / len(rows)
+    shares = sample_next_tokens(0.7, logits.expand(20_000, -1)).bincount(minlength=6) / 20_000
     assert shares.tolist() == pytest.approx((logits / 0.7).softmax(0).tolist(), abs=0.01)
     assert shares[[0, 3, 5]].sum() == 0
 
 
 def test_logits_that_are_not_finite_stop_the_run():
     with pytest.raises(gh.RunError, match="not finite"):
-        sample_next_tokens([Row(Request([1], 1, 1.0, 0, STOPS))], torch.tensor([[0.0, torch.nan]]))
+        sample_next_tokens(1.0, torch.tensor([[0.0, torch.nan]]))
 
 
 @pytest.mark.parametrize("name", ["gemma2", "qwen3.5"])
@@ -125,8 +128,10 @@ def test_each_distinct_prefix_is_computed_once_across_turns(name, folder_of):
     sampler = LocalSampler(tiny.load_policy(name, folder_of))
     turn = requests(temperature=0.3)
     for _ in range(3):
-        whole = [r.prompt + c.ids for r, c in zip(turn, sampler.sample(turn), strict=True)]
-        turn = [replace(r, prompt=[*ids, 8, 8]) for r, ids in zip(turn, whole, strict=True)]
+        whole = [r.prompt.ids + c.ids for r, c in zip(turn, sampler.sample(turn), strict=True)]
+        turn = [
+            replace(r, prompt=ModelInput([*ids, 8, 8])) for r, ids in zip(turn, whole, strict=True)
+        ]
     prefixes = {tuple(ids[:n]) for ids in whole for n in range(1, len(ids))}
     assert sampler.engine.tokens_computed == len(prefixes)
 
@@ -211,7 +216,7 @@ def test_cuda_replays_graphs_and_waits_for_the_gpu_as_often_with_any_number_of_r
     sampler = LocalSampler(tiny.load_policy("llama", folder_of, device="cuda"))
     waits = []
     for rows in (8, 64):
-        asked = [Request([5, 6, 7], 20, 1.0, seed, frozenset()) for seed in range(rows)]
+        asked = [Request(ModelInput([5, 6, 7]), 20, 1.0, seed, frozenset()) for seed in range(rows)]
         sampler.sample(asked)
         sampler.release_memory()
         with warnings.catch_warnings(record=True, action="always") as caught:

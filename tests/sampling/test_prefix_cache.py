@@ -15,6 +15,7 @@ from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.backends.local.sampling.simple import SimpleEngine
 from grpohub.model.device import choose_placement
 from grpohub.model.trainable import TrainableModel
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request
 
@@ -36,7 +37,7 @@ def policy_named(folder_of):
 
 def assert_plain(policy, asked, completions):
     for request, completion in zip(asked, completions, strict=True):
-        rows = tiny.plain_logprobs(policy, request.prompt + completion.ids)
+        rows = tiny.plain_logprobs(policy, request.prompt.ids + completion.ids)
         expected = rows[len(request.prompt) - 1 :][range(len(completion.ids)), completion.ids]
         assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
 
@@ -90,7 +91,7 @@ def test_any_calls_on_any_cache_give_plain_logprobs_within_the_budget_and_leak_n
             assert_plain(policy, asked, completions)
             assert cache.prefixes.slots_pinned == 0
             pairs = zip(asked, completions, strict=True)
-            next_turns = [replace(r, prompt=[*r.prompt, *c.ids, 3]) for r, c in pairs]
+            next_turns = [replace(r, prompt=r.prompt.extended([*c.ids, 3])) for r, c in pairs]
     while cache.prefixes.evict():
         pass
     assert (cache.prefixes.slots_used, len(cache.saved_states)) == (0, 0)
@@ -99,7 +100,9 @@ def test_any_calls_on_any_cache_give_plain_logprobs_within_the_budget_and_leak_n
 def assert_any_lengths_over_two_turns(policy, sampler):
     prompts = [list(range(3, 3 + length)) for length in (1, 2, 5, 9, 14, 30)]
     for _ in range(2):
-        asked = [Request(ids, 2 + n, 1.0, n, frozenset()) for n, ids in enumerate(prompts)]
+        asked = [
+            Request(ModelInput(ids), 2 + n, 1.0, n, frozenset()) for n, ids in enumerate(prompts)
+        ]
         completions = sampler.sample(asked)
         assert_plain(policy, asked, completions)
         prompts = [[*ids, *c.ids, 7, 8] for ids, c in zip(prompts, completions, strict=True)]

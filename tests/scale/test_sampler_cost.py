@@ -12,13 +12,17 @@ import tiny
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.backends.local.sampling.rows import Row
 from grpohub.chat.template_chat import TemplateChat
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion, Request
 
 
 def random_requests(lengths, max_tokens):
     rng = random.Random(0)
     prompts = [rng.choices(range(3, 250), k=length) for length in lengths]
-    return [Request(ids, max_tokens, 1.0, seed, frozenset()) for seed, ids in enumerate(prompts)]
+    return [
+        Request(ModelInput(ids), max_tokens, 1.0, seed, frozenset())
+        for seed, ids in enumerate(prompts)
+    ]
 
 
 def test_a_decode_step_visits_no_cached_tokens_when_the_cache_is_full(folder_of):
@@ -56,13 +60,13 @@ def test_a_hybrid_model_does_not_compute_its_history_again_in_a_later_turn(rewri
     second_turn = []
     for request, completion in zip(first_turn, sampler.sample(first_turn), strict=True):
         # Such a template also takes back the `<think>` and the newline that ended the prompt.
-        history = request.prompt[:-2] if rewritten else request.prompt + completion.ids
-        second_turn.append(replace(request, prompt=history + [7] * 10, max_tokens=1))
+        history = request.prompt.ids[:-2] if rewritten else request.prompt.ids + completion.ids
+        second_turn.append(replace(request, prompt=ModelInput(history + [7] * 10), max_tokens=1))
     passes.clear()
     completions = sampler.sample(second_turn)
     assert sum(rows * tokens for rows, tokens in passes) == 4 * (16 if rewritten else 11)
     for request, completion in zip(second_turn, completions, strict=True):
-        plain = tiny.plain_logprobs(policy, request.prompt + completion.ids)[-1, completion.ids]
+        plain = tiny.plain_logprobs(policy, request.prompt.ids + completion.ids)[-1, completion.ids]
         assert completion.logprobs == pytest.approx(plain.tolist(), abs=1e-3)
 
 
@@ -71,7 +75,7 @@ def test_rows_whose_history_is_cached_run_before_others_can_evict_it(folder_of):
     sampler = LocalSampler(policy, 4, 1700 * policy.network.cache_bytes_per_token)
     first_turn = random_requests([100] * 20, max_tokens=2)
     pairs = zip(first_turn, sampler.sample(first_turn), strict=True)
-    second_turn = [replace(r, prompt=[*r.prompt, *c.ids, 7]) for r, c in pairs]
+    second_turn = [replace(r, prompt=r.prompt.extended([*c.ids, 7])) for r, c in pairs]
     before = sampler.engine.tokens_computed
     sampler.sample(second_turn)
     # The cache holds 16 of the 20 histories.
@@ -93,9 +97,9 @@ def test_the_log_says_once_that_the_cache_holds_rows_back(name, folder_of, caplo
 
 def test_a_hybrid_model_computes_a_shared_system_prompt_twice_however_rows_arrive(folder_of):
     sampler = LocalSampler(tiny.load_policy("qwen3.5", folder_of))
-    system = random_requests([500], 1)[0].prompt
+    system = random_requests([500], 1)[0].prompt.ids
     for n in range(10):
-        sampler.sample([Request([*system, *[3 + n] * 20], 1, 1.0, 0, frozenset())])
+        sampler.sample([Request(ModelInput([*system, *[3 + n] * 20]), 1, 1.0, 0, frozenset())])
     # The second prompt shows where the first is left, and saves the state there.
     assert sampler.engine.tokens_computed == 2 * 500 + 10 * 20
 
@@ -142,8 +146,10 @@ def test_episodes_keep_their_states_in_a_small_cache(rewritten, slots, large_sta
         while turns:
             for row in engine.step():
                 if (turn := turns.pop(row)) < 6:
-                    history = row.request.prompt[:-2] if rewritten else row.ids
-                    next_row = Row(replace(row.request, prompt=history + [7] * 20, final=turn == 5))
+                    history = row.request.prompt.ids[:-2] if rewritten else row.input.ids
+                    next_row = Row(
+                        replace(row.request, prompt=ModelInput(history + [7] * 20), final=turn == 5)
+                    )
                     turns[next_row] = turn + 1
                     engine.add([next_row])
     without_pressure = 16 * (100 + 11 + 5 * ((26 if rewritten else 21) + 11))

@@ -10,6 +10,7 @@ import counting
 import grpohub as gh
 import tiny
 from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Request
 from grpohub.types.tokens import Branch, Sample, with_turn
 
@@ -20,7 +21,7 @@ def random_ids(count, seed):
 
 def branch(prompt, reply):
     trained = list(range(len(prompt), len(prompt) + len(reply)))
-    return Branch(prompt + reply, trained, [-5.0] * len(reply))
+    return Branch(ModelInput(prompt + reply), trained, [-5.0] * len(reply))
 
 
 def test_a_prompt_of_6000_tokens_runs_once_for_its_group(tmp_path):
@@ -43,9 +44,12 @@ def test_a_group_of_8_on_1500_tokens_trains_its_prompt_once_over_several_turns(n
     prompts = [random_ids(1500, "prompt")] * 8
     episodes = [[] for _ in prompts]
     for turn in range(3):
-        asked = [Request(ids, 24, 1.0, 8 * turn + n, frozenset()) for n, ids in enumerate(prompts)]
+        asked = [
+            Request(ModelInput(ids), 24, 1.0, 8 * turn + n, frozenset())
+            for n, ids in enumerate(prompts)
+        ]
         for n, done in enumerate(sampler.sample(asked)):
-            episodes[n] = with_turn(episodes[n], prompts[n], done.ids, done.logprobs)
+            episodes[n] = with_turn(episodes[n], ModelInput(prompts[n]), done.ids, done.logprobs)
             # Half of the episodes drop each reply's thinking, and so branch at each turn.
             prompts[n] = prompts[n] + done.ids[n % 2 * 16 :] + random_ids(30, f"{turn} {n}")
     group = [Sample(branches, n - 3.5) for n, branches in enumerate(episodes)]

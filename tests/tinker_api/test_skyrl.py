@@ -30,6 +30,7 @@ from grpohub.backends.tinker.probe import (
 from grpohub.backends.tinker.service import Service
 from grpohub.config.schema import Settings
 from grpohub.errors import RunError, UsageError
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request
 from grpohub.types.tokens import Branch, Sample
@@ -93,14 +94,14 @@ def small(server):
 
 def sample(sampler, seeds, **options):
     options = {"max_tokens": 4, "temperature": 1.0, "stop_ids": frozenset([tiny.END])} | options
-    requests = [Request(PROMPT, seed=seed, **options) for seed in seeds]
+    requests = [Request(ModelInput(PROMPT), seed=seed, **options) for seed in seeds]
     return [sampler.wait(future) for future in sampler.submit(requests)]
 
 
 def as_sample(completion, advantage):
     ids = PROMPT + completion.ids
     trained = list(range(len(PROMPT), len(ids)))
-    return Sample([Branch(ids, trained, completion.logprobs)], advantage)
+    return Sample([Branch(ModelInput(ids), trained, completion.logprobs)], advantage)
 
 
 @torch.no_grad()
@@ -193,7 +194,7 @@ def test_updates_equal_those_of_the_local_backend(server, connect, tmp_path):
     local, _ = build_backend(settings, source, None, None)
 
     def branch(length, trained):
-        return Branch(list(range(length, 2 * length)), trained, [-6.0] * len(trained))
+        return Branch(ModelInput(list(range(length, 2 * length))), trained, [-6.0] * len(trained))
 
     groups = [
         [

@@ -19,6 +19,7 @@ from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.config.schema import Settings
 from grpohub.model.device import choose_placement
 from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request
 from letters import Letters
@@ -93,7 +94,7 @@ def test_the_sampler_shares_the_4_bit_weights_and_gives_the_dequantised_models_l
     folder = str(tiny.save_model("llama", "wide", hidden_size=64, intermediate_size=8192))
     policy = nudged_policy(Source(folder, quantization="nf4"))
     sampler = LocalSampler(policy)
-    (completion,) = sampler.sample([Request([5, 6, 7], 8, 1.0, 0, frozenset())])
+    (completion,) = sampler.sample([Request(ModelInput([5, 6, 7]), 8, 1.0, 0, frozenset())])
     policy.save(Path("adapter"))
     reference = peft.PeftModel.from_pretrained(rounded_to_nf4(folder), "adapter")
     logprobs = reference(torch.tensor([[5, 6, 7, *completion.ids]])).logits[0].log_softmax(-1)

@@ -8,6 +8,7 @@ import grpohub as gh
 import tiny
 from grpohub.backends.local.sampling.engine import Engine
 from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Request
 from letters import Letters
 
@@ -31,9 +32,9 @@ def submitted(monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "qwen3.5", "no-cache"])
 def test_a_short_request_that_arrives_late_equals_one_sampled_alone(name, folder_of):
     sampler = LocalSampler(tiny.load_policy(name, folder_of))
-    long = Request([5, 6, 7], 30, 1.0, 0, frozenset())
-    first = Request([8, 9, 10], 2, 1.0, 1, frozenset())
-    late = Request([5, 6, 11, 12], 3, 1.0, 2, frozenset())
+    long = Request(ModelInput([5, 6, 7]), 30, 1.0, 0, frozenset())
+    first = Request(ModelInput([8, 9, 10]), 2, 1.0, 1, frozenset())
+    late = Request(ModelInput([5, 6, 11, 12]), 3, 1.0, 2, frozenset())
     expected = [sampler.sample([request])[0].ids for request in (long, late)]
     sampler.release_memory()
 
@@ -51,7 +52,7 @@ def test_a_short_request_that_arrives_late_equals_one_sampled_alone(name, folder
 def test_a_weight_sync_lets_running_requests_finish_under_the_old_weights(folder_of):
     policy = tiny.load_policy("llama", folder_of)
     sampler = LocalSampler(policy)
-    request = Request([5, 6, 7], 10, 1.0, 0, frozenset())
+    request = Request(ModelInput([5, 6, 7]), 10, 1.0, 0, frozenset())
     (expected,) = sampler.sample([request])
     (running,) = sampler.submit([request])
     tiny.nudge(policy, 0.5)

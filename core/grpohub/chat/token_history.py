@@ -10,6 +10,7 @@ from grpohub.chat.protocol import Chat, RefusedMessages
 from grpohub.chat.replies import Reply, prefill_of
 from grpohub.chat.thinking import THINK_TAGS
 from grpohub.types.messages import MessageDict
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.tokens import Branch, with_turn
 from grpohub.types.tool_calls import as_message, write_call
@@ -71,7 +72,8 @@ class TokenHistory:
         self._turns.append(_PastTurn(*self._asked, completion, stop))
         if trained:
             ids = completion.ids
-            self.branches = with_turn(self.branches, self._prompt, ids, completion.logprobs)
+            prompt = ModelInput(self._prompt)
+            self.branches = with_turn(self.branches, prompt, ids, completion.logprobs)
             start = len(self._prompt)
             branch = len(self.branches) - 1
             self.calls.append(ModelCall(branch, start, start + len(ids), completion.version))

@@ -16,6 +16,7 @@ from grpohub.model.recurrent.delta_rule import plain_delta_rule
 from grpohub.model.recurrent.interface import ConvSpec
 from grpohub.model.recurrent.layers import patch_recurrent_layers, recurrent_layers
 from grpohub.model.tree import PrefixTree
+from grpohub.types.model_input import ModelInput
 
 LOGITS_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
 """The largest relative error that rounding explains in the logits of a whole model."""
@@ -70,7 +71,7 @@ def _try_tree(network: Network, rows: list[list[int]], expected: Tensor) -> Tree
     if unusual := kinds - LAYER_TYPES:
         raise NotImplementedError(f"it has {' and '.join(sorted(unusual))} layers")
     tree = PrefixTree()
-    chains = [tree.add(row) for row in rows]
+    chains = [tree.add(ModelInput(row)) for row in rows]
     device = network.placement.device
     tree_pass = chain_pass(chains, device, ChainRecurrence(chains, device, plain_delta_rule))
     states = network.tree_states(tree_pass)

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Ints = NDArray[np.int64]
+from grpohub.types.model_input import KEY_BYTES_PER_TOKEN, ModelInput
 
-# Big-endian bytes sort in the same order as the token ids do.
-_TOKEN = np.dtype(">i4")
+Ints = NDArray[np.int64]
 
 
 class Chain(NamedTuple):
@@ -30,14 +29,9 @@ def new_nodes(chains: Sequence[Chain]) -> Ints:
     return np.concatenate([path[len(path) - len(tokens) :] for path, tokens in chains])
 
 
-def sequence_key(ids: Sequence[int] | Ints) -> bytes:
-    """Token ids as bytes, which hash and compare at the speed of C."""
-    return np.asarray(ids, dtype=_TOKEN).tobytes()
-
-
 def key_length(key: bytes) -> int:
-    """The number of tokens in a `sequence_key`."""
-    return len(key) // _TOKEN.itemsize
+    """The number of tokens in a `ModelInput.key`."""
+    return len(key) // KEY_BYTES_PER_TOKEN
 
 
 def first_occurrences(values: Ints) -> tuple[Ints, Ints]:
@@ -52,7 +46,7 @@ def first_occurrences(values: Ints) -> tuple[Ints, Ints]:
 
 
 class PrefixIndex:
-    """A set of sequence keys, kept sorted so that the best match for a key is its neighbour."""
+    """A set of inputs' keys, kept sorted so that the best match for a key is its neighbour."""
 
     def __init__(self) -> None:
         self._keys: list[bytes] = []
@@ -76,7 +70,7 @@ class PrefixIndex:
             candidate = self._keys[place - 1]
             if key.startswith(candidate):
                 return candidate
-            key = key[: _common_length(candidate, key) * _TOKEN.itemsize]
+            key = key[: _common_length(candidate, key) * KEY_BYTES_PER_TOKEN]
         return None
 
 
@@ -91,19 +85,25 @@ class PrefixTree:
     def __len__(self) -> int:
         return self._size
 
-    def add(self, ids: Sequence[int] | Ints) -> Chain:
+    def add(self, sequence: ModelInput) -> Chain:
         """Add a sequence. The chain holds its path, and the tokens that the tree did not have."""
-        key = sequence_key(ids)
-        match, shared = self._index.best_match(key)
-        tokens = np.asarray(ids[shared:], dtype=np.int64)
-        path = np.arange(self._size - shared, self._size + len(tokens))
+        size_before = self._size
+        path = self.insert(sequence)
+        shared = len(sequence) - (self._size - size_before)
+        return Chain(path, np.array(sequence.ids[shared:], dtype=np.int64))
+
+    def insert(self, sequence: ModelInput) -> Ints:
+        """Add a sequence, and return only its path."""
+        match, shared = self._index.best_match(sequence.key)
+        new = len(sequence) - shared
+        path = np.arange(self._size - shared, self._size + new)
         if match is not None:
             path[:shared] = self._paths[match][:shared]
-        if len(tokens):
-            self._index.add(key)
-            self._paths[key] = path
-            self._size += len(tokens)
-        return Chain(path, tokens)
+        if new:
+            self._index.add(sequence.key)
+            self._paths[sequence.key] = path
+            self._size += new
+        return path
 
 
 def _common_length(one: bytes, other: bytes) -> int:

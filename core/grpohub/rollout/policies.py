@@ -12,6 +12,7 @@ from grpohub.errors import UsageError
 from grpohub.isolation.faults import Fault
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion, Request, Result, Sampler
 from grpohub.types.text_limits import cannot_fit, prompt_characters
 
@@ -119,7 +120,7 @@ class ModelPolicy(TokenPolicy):
         stop = [*self._stop, *turn.stop]
         end_texts = [self.chat.end_text] if self.chat.end_text else []
         request = Request(
-            prompt=prompt,
+            prompt=ModelInput(prompt),
             max_tokens=room,
             temperature=self._temperature,
             seed=turn.seed,

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from grpohub.types.model_input import ModelInput
 from grpohub.types.stop_strings import StopStrings
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ Result = TypeVar("Result")
 class Request:
     """One reply to sample."""
 
-    prompt: list[int]
+    prompt: ModelInput
     max_tokens: int
     temperature: float
     """A temperature of 0 means greedy decoding."""

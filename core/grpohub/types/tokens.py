@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from grpohub.types.model_input import ModelInput
+
 
 @dataclass(frozen=True)
 class Branch:
@@ -12,11 +14,15 @@ class Branch:
     An episode has one branch, and one more each time its chat template rewrites history.
     """
 
-    ids: list[int]
+    input: ModelInput
     trained: list[int]
     """The positions in `ids` that the model sampled. No other token gets loss."""
     logprobs: list[float]
     """The sampler's log-probability at each of those positions."""
+
+    @property
+    def ids(self) -> list[int]:
+        return self.input.ids
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,12 @@ class Sample:
 
 
 def with_turn(
-    branches: list[Branch], prompt: list[int], reply: list[int], logprobs: list[float]
+    branches: list[Branch], prompt: ModelInput, reply: list[int], logprobs: list[float]
 ) -> list[Branch]:
     """Add a turn, to the last branch if the prompt continues it and as a new branch if not."""
-    ids = prompt + reply
-    trained = list(range(len(prompt), len(ids)))
-    if branches and prompt[: len(branches[-1].ids)] == branches[-1].ids:
+    whole = prompt.extended(reply)
+    trained = list(range(len(prompt), len(whole)))
+    if branches and prompt.starts_with(branches[-1].input):
         last = branches[-1]
-        return [*branches[:-1], Branch(ids, last.trained + trained, last.logprobs + logprobs)]
-    return [*branches, Branch(ids, trained, logprobs)]
+        return [*branches[:-1], Branch(whole, last.trained + trained, last.logprobs + logprobs)]
+    return [*branches, Branch(whole, trained, logprobs)]

@@ -21,6 +21,7 @@ from grpohub.backends.local.learning.shards import Shards
 from grpohub.backends.protocol import Groups, LossConfig
 from grpohub.backends.tinker.adapter import Floats, WeightedSequence
 from grpohub.errors import RunError, UsageError
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 
@@ -100,7 +101,7 @@ def check_loss(loss: LossConfig) -> None:
             "a Tinker server gives no entropy, which algorithm.entropy_bonus needs; set it to 0, "
             "or use backend = local."
         )
-    branch = Branch([0, 0, 0], trained=[1, 2], logprobs=[-1.0, -1.0])
+    branch = Branch(ModelInput([0, 0, 0]), trained=[1, 2], logprobs=[-1.0, -1.0])
     group = [Sample([branch], value, ref_logprobs=branch.logprobs) for value in (1.0, -1.0)]
     logprobs = [np.array(branch.logprobs, np.float32)] * len(group)
     try:

@@ -101,7 +101,8 @@ class TinkerSampler:
             seed=request.seed % 2**31,
             stop=sorted(request.stop_ids) or None,
         )
-        return as_future(self._client.sample(sdk.ModelInput.from_ints(request.prompt), 1, params))
+        prompt = sdk.ModelInput.from_ints(request.prompt.ids)
+        return as_future(self._client.sample(prompt, 1, params))
 
     def _finish(self, request: Request, version: int | None, response: Future[Any]) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grpohub.model.trainable import TrainableModel, Weights
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 TrainerLogprobs = Callable[
@@ -36,7 +37,7 @@ class Fingerprints:
 
     def compute(self, weights: Weights) -> Fingerprint:
         trained = list(range(1, len(self.ids)))
-        sample = Sample([Branch(self.ids, trained, [0.0] * len(trained))], 0.0)
+        sample = Sample([Branch(ModelInput(self.ids), trained, [0.0] * len(trained))], 0.0)
         is_current = weights.version == self._policy.version
         tensors = None if is_current else weights.tensors
         return np.array(self._trainer_logprobs([[sample]], tensors)[0][0])

@@ -265,7 +265,7 @@ class Server:
         try:
             (choice,) = await self._post_completions(
                 update,
-                prompt=request.prompt,
+                prompt=request.prompt.ids,
                 max_tokens=request.max_tokens,
                 temperature=request.temperature,
                 seed=request.seed if self._seeded else None,

@@ -9,6 +9,7 @@ from torch import Tensor
 from grpohub.errors import describe
 from grpohub.model.device import Placement
 from grpohub.model.tree import Chain, PrefixTree
+from grpohub.types.model_input import ModelInput
 
 log = logging.getLogger(__name__)
 
@@ -67,4 +68,4 @@ def branching_chains() -> list[Chain]:
     prefix = [0] * 150
     sequences = [prefix + [1] * 70, prefix + [2] * 9, [3] * 5, prefix + [2] * 4 + [4]]
     tree = PrefixTree()
-    return [tree.add(ids) for ids in sequences]
+    return [tree.add(ModelInput(ids)) for ids in sequences]

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpohub.model.tree import Ints, PrefixTree, sequence_key
+from grpohub.model.tree import Ints, PrefixTree
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Sample
 
 TOKEN_BUDGET_ON_CPU = 1280
@@ -20,19 +21,18 @@ PACKING_SHARE_ON_GPU = 0.5
 
 @dataclass(frozen=True, eq=False)
 class TrainingSequence:
-    """One branch of an episode, as arrays."""
+    """One branch of an episode, ready for a forward pass."""
 
     episode: int
     """Its episode's index among all that were given."""
     offset: int
     """The number of tokens that the episode sampled in its earlier branches."""
-    ids: Ints
+    inputs: ModelInput
+    """What the model must see. Nothing is predicted from the branch's last token."""
     trained: Ints
-
-    @property
-    def inputs(self) -> Ints:
-        """What the model must see. Nothing is predicted from the last token."""
-        return self.ids[:-1]
+    """The positions of the sampled tokens."""
+    targets: Ints
+    """The ids of those tokens."""
 
 
 MicroBatch = list[TrainingSequence]
@@ -44,9 +44,11 @@ def sequences_of(sample: Sample, episode: int) -> list[TrainingSequence]:
     sequences = []
     offset = 0
     for branch in sample.branches:
-        ids = np.array(branch.ids, dtype=np.int64)
+        ids = branch.ids
+        inputs = branch.input.without_last_token()
         trained = np.array(branch.trained, dtype=np.int64)
-        sequences.append(TrainingSequence(episode, offset, ids, trained))
+        targets = np.array([ids[position] for position in branch.trained], dtype=np.int64)
+        sequences.append(TrainingSequence(episode, offset, inputs, trained, targets))
         offset += len(trained)
     return sequences
 
@@ -124,7 +126,7 @@ def _parts(group: Sequence[Unit], budget: int) -> Iterator[list[Unit]]:
     tree = PrefixTree()
     limit = float(budget)
     # In sorted order, units with the longest shared prefix lie next to each other.
-    for unit in sorted(group, key=lambda unit: [sequence_key(s.inputs) for s in unit]):
+    for unit in sorted(group, key=lambda unit: [sequence.inputs.key for sequence in unit]):
         if part and _grow(tree, unit) > limit:
             yield part
             part = []
@@ -139,7 +141,7 @@ def _parts(group: Sequence[Unit], budget: int) -> Iterator[list[Unit]]:
 
 def _grow(tree: PrefixTree, sequences: Iterable[TrainingSequence]) -> int:
     for sequence in sequences:
-        tree.add(sequence.inputs)
+        tree.insert(sequence.inputs)
     return len(tree)
 
 
@@ -156,4 +158,5 @@ def _padded_tokens(sequences: Sequence[TrainingSequence]) -> int:
 
 
 def _longest(sequences: Sequence[TrainingSequence]) -> int:
-    return max(len(sequence.ids) for sequence in sequences)
+    """The length of the longest branch, with its last token."""
+    return 1 + max(len(sequence.inputs) for sequence in sequences)

@@ -22,11 +22,12 @@ from grpohub.backends.local.learning.logprobs import token_logprobs
 from grpohub.backends.local.learning.shards import Shards
 from grpohub.backends.protocol import Groups, Logprobs
 from grpohub.model.network import Network
+from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Branch, Sample
 
 log = logging.getLogger(__name__)
 
-_FILLER = sequences_of(Sample([Branch([0, 0, 0], [2], [0.0])], 0.0), episode=0)
+_FILLER = sequences_of(Sample([Branch(ModelInput([0, 0, 0]), [2], [0.0])], 0.0), episode=0)
 
 Scores = NDArray[np.float32]
 """[2, sampled tokens]: an episode's log-probs and its entropies."""

@@ -10,6 +10,7 @@ from grpohub.backends.local.learning.batches import MicroBatch
 from grpohub.model.device import upload
 from grpohub.model.network import Network
 from grpohub.model.tree import Ints, PrefixTree, first_occurrences
+from grpohub.types.model_input import ModelInput
 
 
 def token_logprobs(
@@ -20,7 +21,7 @@ def token_logprobs(
     states, paths = (_tree_states if tree else _plain_states)(network, inputs)
     # A token is predicted by the state before it. Sequences that agree so far share the pair.
     rows = np.concatenate([path[s.trained - 1] for s, path in zip(batch, paths, strict=True)])
-    targets = np.concatenate([sequence.ids[sequence.trained] for sequence in batch])
+    targets = np.concatenate([sequence.targets for sequence in batch])
     distinct, places = first_occurrences(rows << 32 | targets)
     row_index, target_ids, order = (
         upload(array, states.device) for array in (rows[distinct], targets[distinct], places)
@@ -30,15 +31,16 @@ def token_logprobs(
     return logprobs, entropy
 
 
-def _tree_states(network: Network, inputs: list[Ints]) -> tuple[Tensor, list[Ints]]:
+def _tree_states(network: Network, inputs: list[ModelInput]) -> tuple[Tensor, list[Ints]]:
     tree = PrefixTree()
-    chains = [tree.add(ids) for ids in inputs]
+    chains = [tree.add(sequence) for sequence in inputs]
     states = network.chain_states([chain for chain in chains if len(chain.tokens)])
     return states, [chain.path for chain in chains]
 
 
-def _plain_states(network: Network, inputs: list[Ints]) -> tuple[Tensor, list[Ints]]:
+def _plain_states(network: Network, inputs: list[ModelInput]) -> tuple[Tensor, list[Ints]]:
     # No real token of a causal model sees padding on its right, so no mask is needed.
-    ids = pad_sequence([torch.from_numpy(row) for row in inputs], batch_first=True)
+    rows = [torch.from_numpy(np.array(sequence.ids, dtype=np.int64)) for sequence in inputs]
+    ids = pad_sequence(rows, batch_first=True)
     states = network.states(ids.to(network.placement.device))
     return states.flatten(0, 1), list(np.arange(ids.numel()).reshape(ids.shape))

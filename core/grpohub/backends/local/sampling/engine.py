@@ -19,7 +19,7 @@ from grpohub.backends.local.sampling.running_rows import MIN_HEADROOM, RunningRo
 from grpohub.backends.local.sampling.sequence_cache import SequenceCache
 from grpohub.model.kernels.catalog import OF_CHAINS
 from grpohub.model.network import Network
-from grpohub.model.tree import Ints, first_occurrences, sequence_key
+from grpohub.model.tree import Ints, first_occurrences
 
 OVERSIZED = 4
 """A KV cache is oversized if it is this many times what its rows need."""
@@ -69,7 +69,7 @@ class Engine:
         self._make_room(max(row.max_length for row in rows))
         ordered = self._admission_order(rows)
         # A row with a saved state must start before the rows that wait can evict it.
-        goes_first = [self.cache.keep_state_for(row.key) for row in ordered]
+        goes_first = [self.cache.keep_state_for(row.input.key) for row in ordered]
         self._waiting.extendleft(reversed(list(itertools.compress(ordered, goes_first))))
         self._waiting += (row for row, first in zip(ordered, goes_first, strict=True) if not first)
         self._may_admit = True
@@ -103,11 +103,11 @@ class Engine:
 
     def _admission_order(self, rows: list[Row]) -> list[Row]:
         """Sort the rows so that those with a shared prefix are adjacent, and share slots."""
-        ordered = sorted(rows, key=lambda row: row.key)
+        ordered = sorted(rows, key=lambda row: row.input.key)
         cache = self.cache
         if sum(row.max_length + cache.slots_per_state for row in rows) > cache.capacity:
             # Rows whose history is cached go first, before the others can evict it.
-            ordered.sort(key=lambda row: -len(cache.prefixes.match(row.key)))
+            ordered.sort(key=lambda row: -len(cache.prefixes.match(row.input.key)))
         return ordered
 
     def _shrink_an_oversized_cache(self) -> None:
@@ -120,7 +120,7 @@ class Engine:
             return
         waiting = itertools.islice(self._waiting, count - len(self._running))
         needed = self.cache.prefixes.slots_pinned + self._running.headroom()
-        needed += sum(len(row.ids) + MIN_HEADROOM for row in waiting)
+        needed += sum(len(row.input) + MIN_HEADROOM for row in waiting)
         if OVERSIZED * needed < self.cache.kv.capacity:
             while self._running:
                 self._preempt_newest()
@@ -134,9 +134,9 @@ class Engine:
         table_rows = []
         while self._waiting and not self._running.full:
             row = self._waiting[0]
-            cached = prefixes.match(row.key)
+            cached = prefixes.match(row.input.key)
             spare_slots += int(headroom(len(row.logprobs), row.request.max_tokens))
-            needed = prefixes.count_unpinned(cached) + len(row.ids) - len(cached)
+            needed = prefixes.count_unpinned(cached) + len(row.input) - len(cached)
             if not self.cache.has_room(needed + spare_slots, new_row=True):
                 self._budget.note_shortage(len(self._running), len(self._waiting))
                 break
@@ -148,15 +148,15 @@ class Engine:
         """Give the row its slots and its table row, which is returned."""
         prefixes = self.cache.prefixes
         prefixes.pin(cached)
-        if self._disposable_prompt not in (None, row.key):
+        if self._disposable_prompt not in (None, row.input.key):
             prefixes.discard(self._disposable_prompt)
         path = prefill.add(row, cached)
-        prefixes.insert(row.key, path)
+        prefixes.insert(row.input.key, path)
         # A last turn's prompt serves only the next row, so memory does not grow with the batch.
-        self._disposable_prompt = row.key if row.request.final else None
+        self._disposable_prompt = row.input.key if row.request.final else None
         table_row = self._running.add(row)
         self._table.slots[table_row, : len(path)] = path
-        self._last_ids[table_row] = row.ids[-1]
+        self._last_ids[table_row] = row.input.ids[-1]
         self._last_slots[table_row] = path[-1]
         self._last_positions[table_row] = len(path) - 1
         return table_row
@@ -178,9 +178,8 @@ class Engine:
             self._budget.note_shortage(len(self._running), len(self._waiting))
 
     def _preempt_newest(self) -> None:
-        row = self._stop(int(self._running.table_rows[-1]), is_finished=False)
-        row.key = sequence_key(row.ids)
-        self._waiting.appendleft(row)
+        newest = int(self._running.table_rows[-1])
+        self._waiting.appendleft(self._stop(newest, is_finished=False))
 
     def _decode(self) -> None:
         self.cache.grow(len(self._running))
@@ -214,10 +213,10 @@ class Engine:
         """Take a row out of the batch. If it may go on, what has been computed of it is cached."""
         row = self._running.remove(table_row)
         path = self._table.slots[table_row, : self._last_positions[table_row] + 1].astype(np.int64)
-        computed = path[: len(row.ids) - 1]
+        computed = path[: len(row.input) - 1]
         may_go_on = len(computed) and not (is_finished and row.request.final)
         if may_go_on:
-            self.cache.prefixes.insert(sequence_key(row.ids[:-1]), computed)
+            self.cache.prefixes.insert(row.input.without_last_token().key, computed)
         if (state := self._table.states.pop(table_row, None)) is not None:
             is_spare = is_finished and row.rewrites_history
             self.cache.end_state(state, computed if may_go_on else None, is_spare)

@@ -46,11 +46,11 @@ class Prefill:
 
     def add(self, row: Row, cached: Ints) -> Ints:
         """Add a row that has pinned its `cached` slots. Returns all of its slots."""
-        length = len(row.ids)
+        length = len(row.input)
         start = self._start_state(cached, length) if self._network.state_size else len(cached)
         new = self._cache.allocate(pins=np.ones(length - len(cached), dtype=np.int64))
         path = np.concatenate([cached, new])
-        self.chains.append(Chain(path, np.array(row.ids[start:], dtype=np.int64)))
+        self.chains.append(Chain(path, np.array(row.input.ids[start:], dtype=np.int64)))
         if self._network.state_size:
             self._plan_saved_states(row, path, start, len(cached))
             self._slots_to_compute.update(path[start:].tolist())

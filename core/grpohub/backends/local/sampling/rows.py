@@ -1,30 +1,25 @@
 """Completions in progress, and sampling their next tokens."""
 
-from collections.abc import Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from grpohub.errors import RunError
 from grpohub.model.device import upload
-from grpohub.model.tree import Ints, sequence_key
+from grpohub.model.tree import Ints
 from grpohub.types.sampling import Completion, Request
 
 VOCABULARY_BLOCK = 128
 
 
 class Row:
-    """One request's tokens so far. It has its own random stream, so its batch does not matter."""
+    """One request's tokens so far."""
 
     def __init__(self, request: Request) -> None:
         self.request = request
-        self.key = sequence_key(request.prompt)
-        """The tokens that it has as it waits: its prompt, and its reply if it was preempted."""
-        self.ids = list(request.prompt)
+        self.input = request.prompt
+        """Its prompt, and what it had sampled when it last left the running batch."""
         self.logprobs: list[float] = []
-        self.rng = np.random.default_rng(request.seed)
-        self.finished = False
         self.rewrites_history = False
         """Whether its prompt left a hybrid model's cached turn, as when thinking is dropped."""
 
@@ -33,31 +28,14 @@ class Row:
         """The length of its prompt and completion if it runs to its token limit."""
         return len(self.request.prompt) + self.request.max_tokens
 
-    def append(self, token: int, logprob: float) -> None:
-        self.ids.append(token)
-        self.logprobs.append(logprob)
-        request = self.request
-        at_limit = len(self.logprobs) >= request.max_tokens
-        may_stop = token in request.stop_ids or token in request.last_ids_of_strings
-        self.finished = at_limit or (may_stop and request.is_stopped(self.sampled_ids))
-
     @property
     def sampled_ids(self) -> list[int]:
-        return self.ids[len(self.request.prompt) :]
+        return self.input.ids[len(self.request.prompt) :]
 
     def completion(self, version: int | None) -> Completion:
         ids = self.sampled_ids
         cut_off = not self.request.is_stopped(ids)
         return Completion(ids, self.logprobs, cut_off, version)
-
-
-def append_tokens(rows: Sequence[Row], logits: Tensor) -> None:
-    """Sample one more token for each row, from float32 `logits` [rows, vocabulary]."""
-    temperatures = np.array([row.request.temperature for row in rows])
-    uniforms = 1 - np.array([row.rng.random() for row in rows])
-    tokens, logprobs = sample_tokens(logits, temperatures, uniforms)
-    for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-        row.append(token, logprob)
 
 
 def sample_tokens(

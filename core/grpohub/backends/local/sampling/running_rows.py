@@ -66,6 +66,7 @@ class RunningRows:
         self._max_tokens[table_row] = request.max_tokens
         self._counts[table_row] = len(row.logprobs)
         self._tokens[: len(row.logprobs), table_row] = row.sampled_ids
+        # Each row has its own random stream, so its tokens do not depend on its batch.
         uniforms = np.random.default_rng(request.seed).random(request.max_tokens)
         self._uniforms[: request.max_tokens, table_row] = 1 - uniforms
         return table_row
@@ -97,7 +98,7 @@ class RunningRows:
         """The row, with the tokens that it has sampled."""
         row = self._rows.pop(table_row)
         new = slice(len(row.logprobs), self._counts[table_row])
-        row.ids += self._tokens[new, table_row].tolist()
+        row.input = row.input.extended(self._tokens[new, table_row].tolist())
         row.logprobs += self._logprobs[new, table_row].tolist()
         self.table_rows = self.table_rows[self.table_rows != table_row]
         self._free_table_rows.append(table_row)

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import Cache
 
-from grpohub.backends.local.sampling.rows import Row, append_tokens
+from grpohub.backends.local.sampling.rows import Row
+from grpohub.backends.local.sampling.running_rows import RunningRows
 from grpohub.model.network import Network
 
 
@@ -22,7 +24,11 @@ class SimpleEngine:
     def clear(self) -> None:
         """Drop all rows."""
         self._waiting: list[Row] = []
-        self._batch: list[Row] = []
+        self._running = RunningRows(self._max_rows)
+        self._ids = np.zeros((0, 0), dtype=np.int64)
+        """[batch, tokens]: the next pass's input. With a cache, rows that have ended stay in it."""
+        self._live = np.zeros(0, dtype=np.int64)
+        """The place of each running row in that batch."""
         self._cache: dict[str, Any] = {}
 
     def add(self, rows: list[Row]) -> None:
@@ -31,25 +37,34 @@ class SimpleEngine:
 
     def step(self) -> list[Row]:
         """Decode one token for each row of the batch, and return those that ended."""
-        if all(row.finished for row in self._batch):
+        if not self._running:
             self._start_batch()
-        if not self._cache:
-            self._batch = [row for row in self._batch if not row.finished]
-        ids = [row.ids[-1:] if self._cache else row.ids for row in self._batch]
-        inputs = torch.tensor(ids, device=self._network.placement.device)
-        output = self._network.call(inputs, use_cache=True, logits_to_keep=1, **self._cache)
+        ids = torch.tensor(self._ids, device=self._network.placement.device)
+        output = self._network.call(ids, use_cache=True, logits_to_keep=1, **self._cache)
         # Models name their cache in several ways, but take it back under the name they gave it.
         self._cache = {
             name: value for name, value in vars(output).items() if isinstance(value, Cache)
         }
-        live = [index for index, row in enumerate(self._batch) if not row.finished]
-        rows = [self._batch[index] for index in live]
-        append_tokens(rows, output.logits[live, -1].float())
-        return [row for row in rows if row.finished]
+        table_rows = self._running.table_rows
+        logits = output.logits[self._live.tolist(), -1].float()
+        tokens, logprobs = self._running.sample(table_rows, logits)
+        finished = self._running.append(table_rows, tokens, logprobs)
+        if self._cache:
+            self._ids = self._ids[:, -1:]
+            self._ids[self._live, 0] = tokens
+            self._live = self._live[~finished]
+        else:
+            self._ids = np.column_stack([self._ids, tokens])[~finished]
+            self._live = np.arange(len(self._ids))
+        return [self._running.remove(table_row) for table_row in table_rows[finished].tolist()]
 
     def _start_batch(self) -> None:
-        length = len(self._waiting[0].ids)
-        self._batch = [row for row in self._waiting if len(row.ids) == length][: self._max_rows]
-        started = set(self._batch)
+        length = len(self._waiting[0].input)
+        batch = [row for row in self._waiting if len(row.input) == length][: self._max_rows]
+        for row in batch:
+            self._running.add(row)
+        started = set(batch)
         self._waiting = [row for row in self._waiting if row not in started]
+        self._ids = np.array([row.input.ids for row in batch], dtype=np.int64)
+        self._live = np.arange(len(batch))
         self._cache = {}
