@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from grpohub.app.result import Result
     from grpohub.config.layers import Given
     from grpohub.evaluation.metrics import Evaluation
-    from grpohub.training.early_stopping import Callback
+    from grpohub.training.loop import Callback
 
 
 class Table(Protocol):

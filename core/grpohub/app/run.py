@@ -59,9 +59,8 @@ from grpohub.runs.resume.objects import check_objects_given_again, needed_object
 from grpohub.runs.resume.settings import check_given_again, on_top_of, unsaved
 from grpohub.runs.trained_chat import as_trained
 from grpohub.training.checkpointer import Checkpointer
-from grpohub.training.early_stopping import Callback, EarlyStopping
 from grpohub.training.interrupts import Interrupts
-from grpohub.training.loop import Schedule, TrainingLoop
+from grpohub.training.loop import Callback, Schedule, TrainingLoop
 from grpohub.training.weight_sync import WeightSync
 from grpohub.types.model_source import Source
 
@@ -225,10 +224,11 @@ class Run:
             log.info("%s", line)
         changes.announce(settings.steps)
         evaluate = self._evaluation(envs, worker, weight_sync, folder)
-        schedule = Schedule(settings.steps, settings.eval.every, settings.checkpoint.every)
-        early_stopping = EarlyStopping(callbacks, settings.eval.patience)
+        schedule = Schedule(
+            settings.steps, settings.eval.every, settings.checkpoint.every, settings.eval.patience
+        )
         loop = TrainingLoop(
-            built.method, evaluate, checkpointer, folder, interrupts, schedule, early_stopping
+            built.method, evaluate, checkpointer, folder, interrupts, schedule, callbacks
         )
         with trackers.following(folder, tomllib.loads(config), checkpointer.next_step):
             loop.run(trackers.step)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from grpohub.backends.protocol import Groups, LossConfig, TrainingBackend
@@ -10,6 +10,7 @@ from grpohub.config import schema
 from grpohub.evaluation.metrics import Metrics, by_env, means, rollout_metrics
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.runs.folder import RunFolder
+from grpohub.training.advice import Advice
 from grpohub.training.batch import Advantages, TrainingGroup, minibatches, with_field
 from grpohub.training.health import HealthChecks
 from grpohub.training.loop import Step
@@ -26,6 +27,8 @@ class Grpo:
     loss: LossConfig
     weight_sync: WeightSync
     health: HealthChecks
+    advice: Mapping[str, Advice]
+    """For each environment that is trained on, by label."""
     batch_settings: schema.Batch
     algorithm: schema.Algorithm
     kl: schema.Kl
@@ -113,10 +116,10 @@ class Grpo:
     def _record(self, step: int, batch: Sequence[TrainingGroup], folder: RunFolder) -> Metrics:
         """Write the episodes to the run folder, and return their metrics."""
         env_metrics = {}
-        for label in self.advantages.states:
+        for label, advice in self.advice.items():
             if groups := [group for group in batch if group.env == label]:
                 env_metrics[label] = _batch_metrics(groups)
-                self.health.warn_of_trends(label, groups, env_metrics[label])
+                advice.observe(groups, env_metrics[label])
         folder.add_episodes(
             step,
             [(group.env, group.episodes) for group in batch],

@@ -1,13 +1,11 @@
-"""The checks that stop a run before it trains on wrong numbers, or goes on with nothing."""
+"""The checks that stop a run whose samples are stale, or that has nothing to train on."""
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from grpohub.config import schema
 from grpohub.errors import RunError
-from grpohub.evaluation.metrics import Metrics
-from grpohub.training.advice import Advice
 from grpohub.training.batch import TrainingGroup
 from grpohub.types.episode import Episode
 
@@ -18,19 +16,12 @@ MAX_BAD_STEPS = 3
 class HealthChecks:
     """Each `check_` method raises `RunError`."""
 
-    def __init__(
-        self, steps: int, refill: bool, sampling: schema.Sampling, advice: Mapping[str, Advice]
-    ) -> None:
+    def __init__(self, steps: int, refill: bool, sampling: schema.Sampling) -> None:
         self._max_unscored_steps = min(MAX_BAD_STEPS, steps)
         self._refill = refill
         self._sampling = sampling
-        self._advice = advice
         self._unscored_steps = Counter[str]()
         self._empty_steps = 0
-
-    def warn_of_trends(self, env: str, groups: Sequence[TrainingGroup], metrics: Metrics) -> None:
-        """Log a warning if this environment's recent steps suggest that nothing is learned."""
-        self._advice[env].observe(groups, metrics)
 
     def check_batch(self, batch: Sequence[TrainingGroup]) -> None:
         # The scheduler has replaced the groups that an outage cost, or else has stopped the run.

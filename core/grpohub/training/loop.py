@@ -2,27 +2,33 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from grpohub.evaluation.metrics import Evaluation, Metrics, evaluation_metrics
 from grpohub.isolation import watchdog
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
 from grpohub.training.checkpointer import Checkpointer
-from grpohub.training.early_stopping import EarlyStopping
 from grpohub.training.interrupts import Interrupts
 from grpohub.training.lost_terminal import discard_lost_output
 
 log = logging.getLogger(__name__)
 
+Callback = Callable[[Metrics], object]
+"""Gets a step's metrics, and ends the run by returning True."""
+
 
 class Schedule(NamedTuple):
-    """An interval of 0 means never."""
+    """When a run evaluates, saves and ends. An interval of 0 means never."""
 
     steps: int
     eval_every: int
     checkpoint_every: int
+    patience: int | None
+    """The run ends after this many evaluations in a row with no new best reward."""
 
 
 class Step:
@@ -48,7 +54,7 @@ class Step:
         self._checkpointer.invalidate()
 
     def commit(self, metrics: Metrics) -> None:
-        """Call before the weight sync, so that a sampler that fails in it cannot cost the step."""
+        """Record the step. This precedes the weight sync, so a failed sync cannot lose it."""
         self._interrupts.hold()
         self._committed_at = time.perf_counter()
         seconds = self._committed_at - self._started_at
@@ -73,6 +79,8 @@ class Method(Protocol):
 
 
 class TrainingLoop:
+    """Runs a method's steps, and evaluates and saves between them."""
+
     def __init__(
         self,
         method: Method,
@@ -81,7 +89,7 @@ class TrainingLoop:
         folder: RunFolder,
         interrupts: Interrupts,
         schedule: Schedule,
-        early_stopping: EarlyStopping,
+        callbacks: Sequence[Callback],
     ) -> None:
         """`evaluate` gets the step's number, under which it saves the episodes, or None."""
         self._method = method
@@ -90,7 +98,7 @@ class TrainingLoop:
         self._folder = folder
         self._interrupts = interrupts
         self._schedule = schedule
-        self._early_stopping = early_stopping
+        self._callbacks = callbacks
 
     def run(self, on_step: Callable[[Metrics], None]) -> None:
         """Train for the steps that are left. However it stops, it saves what it can."""
@@ -109,12 +117,15 @@ class TrainingLoop:
                 raise
 
     def _evaluate_baseline(self) -> None:
-        """After new settings altered the score, later steps compete with these weights' new one."""
+        """Evaluate the resumed weights again, if new settings have altered the held-out reward.
+
+        Later steps have to beat that score to be the best.
+        """
         checkpointer = self._checkpointer
         state = checkpointer.state
         lacks_baseline = state.training.scored_since and not checkpointer.evaluations
-        comes_anyway = checkpointer.next_step == state.step and self._is_evaluated(state.step)
-        if not self._schedule.eval_every or not lacks_baseline or comes_anyway:
+        is_due_anyway = checkpointer.next_step == state.step and self._is_evaluated(state.step)
+        if not self._schedule.eval_every or not lacks_baseline or is_due_anyway:
             return
         # The step's line of metrics and its saved episodes stay those of the old settings.
         evaluation = self._evaluate(None)
@@ -149,7 +160,18 @@ class TrainingLoop:
                 return
 
     def _is_out_of_patience(self) -> bool:
-        return self._early_stopping.is_out_of_patience(self._checkpointer.state.training)
+        patience = self._schedule.patience
+        without_new_best = self._checkpointer.state.training.evaluations_since_best
+        return patience is not None and without_new_best >= patience
+
+    def _callback_stops(self, metrics: Metrics) -> bool:
+        """Call every callback, each with its own copy of the metrics."""
+        answers = [callback(dict(metrics)) for callback in self._callbacks]
+        # Only a boolean counts, because `lambda m: file.write(...)` returns a number.
+        stops = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+        if stops:
+            log.info("A callback ends the run after step %d.", metrics["step"])
+        return stops
 
     def _train(self, number: int) -> Metrics:
         state = self._checkpointer.state
@@ -169,7 +191,7 @@ class TrainingLoop:
         if self._is_evaluated(number):
             evaluation = self._evaluate(number)
             metrics = metrics | evaluation_metrics(evaluation)
-        if number and self._early_stopping.callback_stops(metrics):
+        if number and self._callback_stops(metrics):
             is_last = True
             # The run's last evaluation must be that of its final weights.
             if schedule.eval_every and evaluation is None:
