@@ -7,16 +7,15 @@ INSTALLED := .venv/.installed$(GPU:%=-%)
 READY := .venv/.ready$(GPU:%=-%)
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 # Tiny models gain nothing from threads, so each core takes tests of its own.
-PARALLEL_PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
-# For vLLM's CPU build: 1 GB of cache, and every core.
-ON_A_CPU := VLLM_CPU_KVCACHE_SPACE=1 VLLM_CPU_NUM_OF_RESERVED_CPU=0 GLOO_SOCKET_IFNAME=lo
+# Bytecode is always cached, or each subprocess of a test would compile grpohub again.
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+# `make benchmark NAME=...` sets this. A variable NAME in the environment, as WSL has, is ignored.
+NAME :=
 
-.PHONY: setup demo test test-long test-vllm test-frameworks test-slow lint gpu-check gpu-benchmark
-.PHONY: benchmark benchmark-endurance benchmark-growth benchmark-hub benchmark-overlap
-.PHONY: benchmark-contention benchmark-host benchmark-sampler benchmark-search speedrun
-.PHONY: test-tinker test-tinker-sdk gpu-profile check-pins
-.PHONY: benchmark-stragglers benchmark-plan benchmark-agent benchmark-kernels
-.PHONY: test-textarena test-openenv
+.PHONY: setup demo lint check-pins test test-long test-slow test-vllm test-tinker test-tinker-sdk
+.PHONY: test-frameworks test-textarena test-openenv test-verifiers
+.PHONY: benchmark speedrun gpu-check gpu-benchmark gpu-profile
 
 setup: $(READY)
 
@@ -73,7 +72,6 @@ test-openenv: .venv-hub_openenv/.ready
 	$< $(@D) $*
 	touch $@
 
-.PHONY: test-verifiers
 test-verifiers: .venv-verifiers-0.4.0/.installed .venv-verifiers-0.3.1/.installed
 	.venv-verifiers-0.4.0/bin/python -m pip install --quiet ./plugins/verifiers
 	.venv-verifiers-0.4.0/bin/python -m pytest -m own_venv tests/hub_verifiers/test_v1.py
@@ -111,43 +109,7 @@ lint: $(READY)
 	$(BIN)/lint-imports
 
 benchmark: $(READY)
-	$(BIN)/python benchmarks/compare.py
-
-benchmark-kernels: $(READY)
-	$(BIN)/python benchmarks/kernel_counts.py
-
-benchmark-agent: $(READY)
-	$(BIN)/python benchmarks/agent_overhead.py
-
-benchmark-host: $(READY)
-	$(BIN)/python benchmarks/host_work.py
-
-benchmark-contention: $(READY)
-	$(BIN)/python benchmarks/contention.py
-
-benchmark-growth: $(READY)
-	$(BIN)/python benchmarks/growth.py
-
-benchmark-sampler: $(READY) .venv-vllm/.ready
-	$(ON_A_CPU) $(BIN)/python benchmarks/sampler.py --vllm .venv-vllm/bin/vllm
-
-benchmark-endurance: $(READY)
-	$(BIN)/python benchmarks/endurance.py
-
-benchmark-hub: $(READY)
-	$(BIN)/python benchmarks/hub.py
-
-benchmark-overlap: $(READY)
-	$(BIN)/python benchmarks/overlap.py
-
-benchmark-plan: $(READY)
-	$(BIN)/python benchmarks/memory_plan.py
-
-benchmark-search: $(READY)
-	$(BIN)/python benchmarks/search.py
-
-benchmark-stragglers: $(READY)
-	$(BIN)/python benchmarks/stragglers.py
+	$(BIN)/python $(if $(NAME),benchmarks/run.py $(NAME),benchmarks/compare.py) $(ARGS)
 
 speedrun: $(READY)
 	$(BIN)/python benchmarks/speedrun.py

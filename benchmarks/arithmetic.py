@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ import transformers
 
 from grpohub.model.tree import PrefixTree
 from grpohub.types.tokens import Sample
+from measuring import seconds_of
 
 SIDE = 2048
 TRIES = 8
@@ -90,10 +90,4 @@ def peak_flops() -> float:
     with contextlib.suppress(AttributeError, RuntimeError):
         packed = torch.ops.mkldnn._reorder_linear_weight(weight, SIDE)
         matmuls.append(lambda: torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], ""))
-    return 2 * SIDE**3 / min(_seconds(matmul) for matmul in matmuls for _ in range(TRIES))
-
-
-def _seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return time.perf_counter() - began
+    return 2 * SIDE**3 / min(seconds_of(matmul) for matmul in matmuls for _ in range(TRIES))

@@ -25,11 +25,12 @@ import typer
 
 import arithmetic
 import random_models
-from memory import peak_bytes
+from measuring import MODEL, peak_bytes
 from workloads import WORKLOADS
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BASELINE = "the baseline"
+BASELINE_FOLDERS = ("benchmarks", "core", "envs", "rewards")
+"""The baseline brings its own with_grpohub.py, because that file imports grpohub's internals."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,12 @@ def _work(pipe: Connection, name: str, model: str, steps: int, micro_batch: int 
 def measure(
     name: str, model: str, steps: int, micro_batches: Sequence[int], baseline: Path | None
 ) -> tuple[dict[str, list[Step]], float]:
-    """Each trainer's steps but the first, which warms it up; and the machine's peak FLOP/s."""
+    """Return each trainer's steps after its warm-up step, and the machine's peak FLOP/s."""
     context = multiprocessing.get_context("spawn")
     peak_flops = 0.0
-    trainers: dict[str, int | None] = {"grpohub": None, **({BASELINE: None} if baseline else {})}
+    trainers: dict[str, int | None] = {"grpohub": None}
+    if baseline:
+        trainers[BASELINE] = None
     trainers |= {f"TRL, micro-batch {size}": size for size in micro_batches}
     pipes = {}
     taken = {label: list[Step]() for label in trainers}
@@ -84,8 +87,8 @@ def measure(
         try:
             for label, size in trainers.items():
                 pipes[label], worker_end = context.Pipe()
-                # A new process imports from the path that this one has as it starts it.
-                folders = ("core", "envs", "rewards") if label == BASELINE else ()
+                # A spawned process inherits the `sys.path` that this one has at that moment.
+                folders = BASELINE_FOLDERS if label == BASELINE else ()
                 path = [*(f"{baseline}/{folder}" for folder in folders), *sys.path]
                 arguments = (worker_end, name, model, steps + 1, size)
                 with mock.patch.object(sys, "path", path):

@@ -1,4 +1,4 @@
-"""Models of real shapes with random weights, and a tokenizer for them. Nothing is downloaded."""
+"""Models of real shapes with random weights, and tokenizers for them."""
 
 from pathlib import Path
 from typing import Any
@@ -174,6 +174,16 @@ def save(shape: str, folder: Path, device: str = "cpu") -> None:
     # transformers would otherwise pick Qwen's own tokenizer class for these model types.
     model.config.tokenizer_class = type(tokenizer).__name__
     model.config.save_pretrained(folder)
+
+
+def save_tiny_llama(folder: Path, template_of: str) -> None:
+    """Write a tiny model that can read any text, with the chat template of a real model."""
+    real = transformers.AutoTokenizer.from_pretrained(template_of)
+    tokenizer = real.train_new_from_iterator([real.chat_template, "up down left right Goal"], 400)
+    shape = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_attention_heads=4, **shape)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 def _tokenizer(size: int) -> Any:

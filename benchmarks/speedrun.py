@@ -17,11 +17,11 @@ from grpohub.config.plan import gather
 
 
 class Reached(Exception):
-    pass
+    """Ends a run that has reached the target."""
 
 
 class Clock(Progress):
-    """Runs from the end of the evaluation before training. Later evaluations count."""
+    """Times a run from the end of its first evaluation, and interrupts it at the target."""
 
     def __init__(self, target: float) -> None:
         self._target = target
@@ -43,7 +43,8 @@ def main(
     target: Annotated[float, typer.Option()] = 0.9,
     model: Annotated[str | None, typer.Option()] = None,
 ) -> None:
-    logging.disable(logging.WARNING)  # each run would say how to resume it
+    # Each interrupted run would otherwise say how to resume it.
+    logging.disable(logging.WARNING)
     clocks = [Clock(target) for _ in range(seeds)]
     for seed, clock in enumerate(clocks):
         print(f"seed {seed}")

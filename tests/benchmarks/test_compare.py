@@ -1,4 +1,5 @@
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +9,19 @@ import pytest
 import tiny
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks/compare.py"
+RUNNER = SCRIPT.with_name("run.py")
+
+
+def test_the_runner_names_every_case_and_only_files_that_exist():
+    modules = runpy.run_path(str(RUNNER))["MODULES"].values()
+    named = {RUNNER.parent / f"{module.replace('.', '/')}.py" for module in modules}
+    assert named >= set(RUNNER.parent.glob("cases/[a-z]*.py"))
+    assert all(path.is_file() for path in named)
 
 
 @pytest.mark.long
 def test_the_search_benchmark_runs_at_toy_size():
-    command = [sys.executable, SCRIPT.with_name("search.py"), "--small", "100", "--large", "200"]
+    command = [sys.executable, RUNNER, "search", "--small", "100", "--large", "200"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert "slowest grep" in done.stdout, done.stderr
 
@@ -71,7 +80,7 @@ def test_the_gpu_profile_shows_decoding_and_training_at_toy_size():
 
 @pytest.mark.long
 def test_the_host_benchmark_runs_at_toy_size():
-    command = [sys.executable, SCRIPT.with_name("host_work.py"), "--episodes=16", "--tokens=20"]
+    command = [sys.executable, RUNNER, "host", "--episodes=16", "--tokens=20"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.count("19 steps of 16 rows") == 2, done.stdout + done.stderr
     assert done.stdout.count("for 320 sampled tokens") == 2

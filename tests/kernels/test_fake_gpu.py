@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-SCRIPT = Path(__file__).parents[2] / "benchmarks/kernel_counts.py"
+RUNNER = Path(__file__).parents[2] / "benchmarks/run.py"
 ALWAYS_ON = ("paged decode attention", "fused projections", "FlashAttention", "fused log-softmax")
 
 pytestmark = pytest.mark.long
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.long
 
 def run_script(cache, *options, **variables):
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)} | variables
-    command = [sys.executable, SCRIPT, *options]
+    command = [sys.executable, RUNNER, "kernels", *options]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return [json.loads(line) for line in done.stdout.splitlines()]

@@ -7,12 +7,13 @@ import transformers
 import grpohub as gh
 from grpohub.config.schema import DEFAULT_MODEL
 
-BENCHMARK = Path(__file__).parents[3] / "benchmarks/programmatic.py"
+BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
 
 
 @pytest.mark.long
-def test_solve_reaches_the_same_f4_with_half_the_tokens():
-    measure = runpy.run_path(str(BENCHMARK))["measure"]
+def test_solve_reaches_the_same_f4_with_half_the_tokens(monkeypatch):
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    measure = runpy.run_path(str(BENCHMARKS / "cases/programmatic.py"))["measure"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(DEFAULT_MODEL)
     plain_f4, plain_tokens = measure(tokenizer, 64, level="full")
     f4, tokens = measure(tokenizer, 64, level="full", programmatic=True)

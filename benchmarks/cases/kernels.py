@@ -151,7 +151,3 @@ def main(
             own = [v for v in variants if v.source.fn.fn.__module__.startswith("grpohub")]
             counts["compiled"] = [compiled_facts(v, sm) for v in own for sm in (80, 90)]
         print(json.dumps(counts), flush=True)
-
-
-if __name__ == "__main__":
-    typer.run(main)

@@ -12,8 +12,8 @@ import psutil
 import typer
 
 import with_grpohub
-from compare import MODEL
 from grpohub.types.tokens import Sample
+from measuring import MODEL, print_table
 from workloads import WORKLOADS
 
 
@@ -41,8 +41,9 @@ def main(
     # The first step warms up.
     alone = statistics.median(seconds[1::2])
     beside = statistics.median(seconds[2::2])
-    print(f"alone {alone:.1f} s, beside a busy process {beside:.1f} s: {beside / alone:.2f}x")
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    row = {
+        "alone, s": f"{alone:.1f}",
+        "beside a busy process, s": f"{beside:.1f}",
+        "ratio": f"{beside / alone:.2f}x",
+    }
+    print_table([row])

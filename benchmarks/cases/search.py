@@ -4,24 +4,17 @@ Building and searching each have a process of their own, so that peak memory is 
 """
 
 import json
-import multiprocessing
 import os
 import statistics
 import tempfile
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import rich.box
-import rich.console
-import rich.table
 import typer
 
 import grpohub as gh
-from memory import peak_bytes
+from measuring import in_own_process, peak_bytes, print_table, seconds_of
 
 WORDS_IN_A_CHUNK = 300
 VOCABULARY = 100_000
@@ -58,12 +51,6 @@ def write_corpus(folder: Path, chunks: int) -> None:
     (folder / "qrels/test.tsv").write_text("\n".join(f"q{n}\tc{n}\t1" for n in range(100)))
 
 
-def _seconds(work: Callable[..., Any], *arguments: Any) -> float:
-    began = time.perf_counter()
-    work(*arguments)
-    return time.perf_counter() - began
-
-
 def _open(folder: Path) -> Any:
     env = gh.make("sec-search", corpus=str(folder), ranker="bm25s")
     env.reset(seed=0)
@@ -71,14 +58,14 @@ def _open(folder: Path) -> Any:
 
 
 def build(folder: Path) -> dict[str, float]:
-    return {"build, s": _seconds(_open, folder), "peak while building, GB": peak_bytes() / 1e9}
+    return {"build, s": seconds_of(_open, folder), "peak while building, GB": peak_bytes() / 1e9}
 
 
 def use(folder: Path) -> dict[str, float]:
-    reopen = _seconds(_open, folder)
+    reopen = seconds_of(_open, folder)
     env = _open(folder)
-    searches = [_seconds(env.bm25_search, task.data["query"]) for task in env.tasks("train")]
-    greps = [_seconds(env.grep_corpus, pattern) for pattern in PATTERNS]
+    searches = [seconds_of(env.bm25_search, task.data["query"]) for task in env.tasks("train")]
+    greps = [seconds_of(env.grep_corpus, pattern) for pattern in PATTERNS]
     return {
         "reopen with imports, s": reopen,
         "median search, ms": 1e3 * statistics.median(searches),
@@ -93,22 +80,23 @@ def main(
     small: Annotated[int, typer.Option(help="Chunks in the first corpus.")] = 24_000,
     large: Annotated[int, typer.Option(help="Chunks in the second.")] = 240_000,
 ) -> None:
+    """Print each figure at both sizes, and their ratio."""
     columns = []
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["XDG_CACHE_HOME"] = scratch
         for chunks in (small, large):
-            write_corpus(folder := Path(scratch, str(chunks)), chunks)
-            context = multiprocessing.get_context("spawn")
-            with ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-                columns.append(
-                    pool.submit(build, folder).result() | pool.submit(use, folder).result()
-                )
-    table = rich.table.Table("chunks", f"{small:,}", f"{large:,}", "ratio", box=rich.box.MARKDOWN)
-    for name, first in columns[0].items():
-        second = columns[1][name]
-        table.add_row(name, f"{first:.2f}", f"{second:.2f}", f"{second / first:.1f}x")
-    rich.console.Console(width=120).print(table)
-
-
-if __name__ == "__main__":
-    typer.run(main)
+            folder = Path(scratch, str(chunks))
+            write_corpus(folder, chunks)
+            columns.append(in_own_process(build, folder) | in_own_process(use, folder))
+    of_small, of_large = columns
+    print_table(
+        [
+            {
+                "figure": name,
+                f"{small:,} chunks": f"{of_small[name]:.2f}",
+                f"{large:,} chunks": f"{of_large[name]:.2f}",
+                "ratio": f"{of_large[name] / of_small[name]:.1f}x",
+            }
+            for name in of_small
+        ]
+    )

@@ -2,19 +2,16 @@
 
 import contextlib
 import itertools
-import multiprocessing
 import statistics
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from compare import MODEL
-from memory import peak_bytes
+from measuring import MODEL, in_own_process, peak_bytes, print_table
 from workloads import Workload
 
 BASE = Workload(prompts=1, prompt_tokens=300, new_tokens=32)
@@ -37,7 +34,8 @@ def measure(workload: Workload, model: str, steps: int) -> tuple[float, float, f
         ends.append(time.perf_counter())
         operations.append(needed / 1e12)
         peaks.append(peak_bytes() / 1e9)
-        if len(ends) > steps:  # before the run saves itself
+        # The run ends here, so that saving it does not count towards the peak.
+        if len(ends) > steps:
             raise StopIteration
 
     with tempfile.TemporaryDirectory() as scratch, contextlib.suppress(StopIteration):
@@ -51,13 +49,15 @@ def main(
     steps: Annotated[int, typer.Option(help="Timed steps, after one to warm up.")] = 3,
     model: Annotated[str, typer.Option(help="A model with the ChatML template.")] = MODEL,
 ) -> None:
-    results = []
-    for name, workload in {"base": BASE, **{name: LARGER[name] for name in larger}}.items():
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results.append(pool.submit(measure, workload, model, steps).result())
-        cells = zip(results[-1], ("s", "TFLOP", "GB"), results[0], strict=True)
-        print(name, *(f"{x:.2f} {unit} ({x / base:.2f}x)" for x, unit, base in cells), sep="; ")
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    """Print each workload's step, with its ratios to the base workload."""
+    base = in_own_process(measure, BASE, model, steps)
+    results = {"base": base}
+    for name in larger:
+        results[name] = in_own_process(measure, LARGER[name], model, steps)
+    rows = []
+    for name, figures in results.items():
+        row = {"workload": name}
+        for unit, figure, base_figure in zip(("s", "TFLOP", "GB"), figures, base, strict=True):
+            row[unit] = f"{figure:.2f} ({figure / base_figure:.2f}x)"
+        rows.append(row)
+    print_table(rows)

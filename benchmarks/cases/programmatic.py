@@ -1,9 +1,5 @@
-"""The context that sec-search's `solve` needs, with plain and with programmatic tool calls.
+"""The context that sec-search's `solve` needs, with plain and with programmatic tool calls."""
 
-python benchmarks/programmatic.py [--level full] [--tasks 64]
-"""
-
-import argparse
 import statistics
 import sys
 from typing import Any
@@ -17,6 +13,7 @@ from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.worker import run_tasks
 from grpohub.types.trajectory import SeededTask
+from measuring import print_table
 
 
 def measure(tokenizer: Any, tasks: int, **options: Any) -> tuple[float, float]:
@@ -31,17 +28,11 @@ def measure(tokenizer: Any, tasks: int, **options: Any) -> tuple[float, float]:
     return statistics.mean(group.rewards[0] for group in groups), statistics.mean(lengths)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--level", default="full")
-    parser.add_argument("--tasks", type=int, default=64)
-    given = parser.parse_args()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)
+def main(model: str = DEFAULT_MODEL, level: str = "full", tasks: int = 64) -> None:
+    """Print the mean F4 and episode length for each kind of call."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    rows = []
     for programmatic in (False, True):
-        f4, tokens = measure(tokenizer, given.tasks, level=given.level, programmatic=programmatic)
-        print(f"programmatic={programmatic}: F4 {f4:.3f}, {tokens:,.0f} tokens an episode")
-
-
-if __name__ == "__main__":
-    main()
+        f4, tokens = measure(tokenizer, tasks, level=level, programmatic=programmatic)
+        rows.append({"programmatic": programmatic, "F4": f"{f4:.3f}", "tokens": f"{tokens:,.0f}"})
+    print_table(rows)

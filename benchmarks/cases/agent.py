@@ -10,8 +10,8 @@ import openai
 import typer
 
 import grpohub as gh
-from compare import MODEL
 from grpohub_reverse_text.env import ReverseText
+from measuring import MODEL, print_table
 
 WORKLOAD = {
     "env": {"favour_long": False, "length_reward": False},
@@ -43,7 +43,7 @@ class WithSharedTls(OverHttp):
 
 def train(bases: tuple[type, ...], model: str, steps: int) -> tuple[float, str]:
     """The median time of a step, and the held-out reward before and after."""
-    # Tasks and seeds derive from the class's name, so both environments get the same.
+    # Tasks and seeds derive from the class's name, so all forms get the same.
     env = type("Reverse", bases, {})
     with tempfile.TemporaryDirectory() as folder:
         out = Path(folder, "run")
@@ -59,13 +59,21 @@ def main(
     steps: Annotated[int, typer.Option()] = 10, model: Annotated[str, typer.Option()] = MODEL
 ) -> None:
     """Print each form's step time and held-out reward."""
-    plain, plain_reward = train((ReverseText,), model, steps)
-    print(f"plain: {plain:.2f} s a step, held-out reward {plain_reward}")
-    for name, agent in {"one TLS context": WithSharedTls, "default clients": OverHttp}.items():
-        seconds, reward = train((agent, ReverseText), model, steps)
-        ratio = seconds / plain
-        print(f"agent, {name}: {seconds:.2f} s a step, held-out reward {reward}: {ratio:.2f}x")
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    forms = {
+        "plain": (ReverseText,),
+        "agent, one TLS context": (WithSharedTls, ReverseText),
+        "agent, default clients": (OverHttp, ReverseText),
+    }
+    results = {name: train(bases, model, steps) for name, bases in forms.items()}
+    plain_seconds, _ = results["plain"]
+    print_table(
+        [
+            {
+                "environment": name,
+                "s/step": f"{seconds:.2f}",
+                "ratio": f"{seconds / plain_seconds:.2f}x",
+                "held-out reward": reward,
+            }
+            for name, (seconds, reward) in results.items()
+        ]
+    )

@@ -11,7 +11,7 @@ import typer
 
 import grpohub as gh
 import workloads
-from compare import MODEL
+from measuring import MODEL, print_table
 
 
 class Waiting(gh.Env):
@@ -46,14 +46,13 @@ def main(
     steps: Annotated[int, typer.Option(help="Timed steps.")] = 5,
     model: Annotated[str, typer.Option()] = MODEL,
 ) -> None:
+    """Print the median times of a step without and with overlap."""
     wait = medians(model, 2, 0.0, False)["learn"]
     print(f"The environment waits {wait:.1f} s, as long as learning took.")
     plain, overlapped = (medians(model, steps, wait, overlap) for overlap in (False, True))
+    rows = []
     for name, times in (("plain", plain), ("overlap", overlapped)):
-        cells = ", ".join(f"{key} {value:.1f} s" for key, value in times.items())
-        print(f"{name}: {60 / times['step']:.1f} steps a minute; {cells}")
-    print(f"speed-up {plain['step'] / overlapped['step']:.2f}x")
-
-
-if __name__ == "__main__":
-    typer.run(main)
+        row = {"run": name, "steps a minute": f"{60 / times['step']:.1f}"}
+        row["speed-up"] = f"{plain['step'] / times['step']:.2f}x"
+        rows.append(row | {f"{key}, s": f"{seconds:.1f}" for key, seconds in times.items()})
+    print_table(rows)

@@ -13,6 +13,7 @@ import typer
 
 import grpohub as gh
 from grpohub_rewards.answers import final_answer
+from measuring import print_table
 
 QUESTION = "The right answer is {answer} Does the reply give the right answer?"
 
@@ -45,6 +46,7 @@ def main(
             raise SystemExit(f"The judge gave no verdict on {task.prompt!r}.")
         return value
 
+    rows = []
     for name, path, column in (("GSM8K", gsm8k, "question"), ("MATH-500", math500, "problem")):
         pairs = [
             (score(t, t.answer), score(t, wrong)) for t, wrong in problems(path, column, count)
@@ -53,12 +55,14 @@ def main(
         rejected = sum(wrong <= 0.5 for _, wrong in pairs)
         ranked = sum(right > wrong for right, wrong in pairs)
         gap = statistics.fmean(right - wrong for right, wrong in pairs)
-        print(
-            f"{name}: {accepted + rejected} of {2 * count} verdicts agree ({accepted} right "
-            f"answers accepted, {rejected} wrong ones rejected). The right answer scores higher in "
-            f"{ranked} of {count}, by {gap:.3f} on average."
+        rows.append(
+            {
+                "file": name,
+                "verdicts that agree": f"{accepted + rejected} of {2 * count}",
+                "right answers accepted": f"{accepted} of {count}",
+                "wrong answers rejected": f"{rejected} of {count}",
+                "the right one scores higher": f"{ranked} of {count}",
+                "by, on average": f"{gap:.3f}",
+            }
         )
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    print_table(rows)

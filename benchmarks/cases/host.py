@@ -167,7 +167,3 @@ def main(
             print(name)
             policy.network = replace(policy.network, kernels=kernels)
             learn(policy, clock, decode(policy, clock, episodes, tokens))
-
-
-if __name__ == "__main__":
-    typer.run(main)
