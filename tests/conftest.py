@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import logging
 import os
@@ -25,6 +26,11 @@ def pytest_configure():
     # Triton reads this when it is first imported, which transformers may cause.
     if not torch.cuda.is_available():
         os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    # Imported modules live to the end, so full garbage collections need not visit their objects.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

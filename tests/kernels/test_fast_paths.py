@@ -203,23 +203,26 @@ SABOTAGED = {
 }
 
 
+def weights_after_a_step(model, out):
+    settings = {"device": "cpu", "eval.every": 0}
+    result = gh.train(Letters, model=str(model), steps=1, out=out, settings=settings, quiet=True)
+    return (result.checkpoint / "adapter_model.safetensors").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def plain_weights(folder_of, tmp_path_factory):
+    return weights_after_a_step(folder_of("qwen3.6"), tmp_path_factory.mktemp("plain") / "run")
+
+
 @without_gpu
 @pytest.mark.parametrize("case", SABOTAGED)
 def test_a_sabotaged_kernel_is_caught_and_the_run_goes_on_without_it(
-    case, offer, folder_of, caplog
+    case, plain_weights, offer, folder_of, caplog
 ):
-    def run():
-        settings = {"device": "cpu", "eval.every": 0}
-        result = gh.train(
-            Letters, model=str(folder_of("qwen3.6")), steps=1, settings=settings, quiet=True
-        )
-        return (result.checkpoint / "adapter_model.safetensors").read_bytes()
-
-    plain_weights = run()
     field, kernel, cause = SABOTAGED[case]
     offer(Kernels(**{field: kernel}))
     with caplog.at_level(logging.INFO, "grpohub"):
-        assert run() == plain_weights
+        assert weights_after_a_step(folder_of("qwen3.6"), "run") == plain_weights
     assert f"Not using {NAMES[field]}, so a slower path runs: {cause}" in caplog.text
     assert "Trainer fast paths: prefix tree." in caplog.text
     assert "Sampler fast paths: prefix caching." in caplog.text
