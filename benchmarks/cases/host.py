@@ -25,12 +25,12 @@ import random_models
 from grpohub.algorithm.diagnostics import Staleness
 from grpohub.algorithm.objective import Objective
 from grpohub.backends.local.learning import head
-from grpohub.backends.local.learning.batches import TOKEN_BUDGET_ON_GPU
 from grpohub.backends.local.learning.gradients import GradientAccumulator
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
 from grpohub.backends.local.sampling import decoder_probe, rows
 from grpohub.backends.local.sampling.engine import Engine
 from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.local.settings import TOKEN_BUDGET_ON_GPU
 from grpohub.model.attention.interface import AttentionSpec
 from grpohub.model.attention.paged import PagedBatch
 from grpohub.model.attention.varlen import plain_varlen

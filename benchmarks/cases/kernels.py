@@ -24,12 +24,12 @@ import grpohub as gh
 import random_models
 import workloads
 from grpohub.algorithm.objective import Objective
-from grpohub.backends.local.learning.batches import TOKEN_BUDGET_ON_GPU
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
 from grpohub.backends.local.learning.torch_backend import BackendConfig, TorchBackend
 from grpohub.backends.local.sampling import cuda_graphs, decoder_probe
 from grpohub.backends.local.sampling.decoders import PagedDecoder
 from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.local.settings import TOKEN_BUDGET_ON_GPU
 from grpohub.backends.protocol import LossConfig
 from grpohub.model.device import Placement
 from grpohub.model.trainable import Lora, TrainableModel

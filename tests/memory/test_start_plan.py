@@ -97,7 +97,7 @@ def on_card(cli, monkeypatch):
         planned = json.loads(cli("plan", *flags, "--gpu-gb", gb, "--json").out)
         card = Hardware("cuda", "bfloat16", gb * GB)
         monkeypatch.setattr("grpohub.app.start_plan.find_hardware", lambda *_: card)
-        monkeypatch.setattr("grpohub.backends.build.build_model_parts", load)
+        monkeypatch.setattr("grpohub.backends.local.build.build_for_training", load)
         try:
             refusal = cli("train", *flags, "--out=run")
         except LoadsWeights as started:

@@ -12,11 +12,12 @@ import pytest
 import torch
 
 import grpohub as gh
-from grpohub.backends.samplers import find_program, server_requirements
+from grpohub.backends.vllm.build import server_requirements
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.gpus import check_devices, parallel_flags
 from grpohub.backends.vllm.process import LaunchConfig
 from grpohub.backends.vllm.server_log import first_error
+from grpohub.backends.vllm.settings import find_program
 from grpohub.config.schema import Settings, Vllm
 from grpohub.model.device import Placement
 from grpohub.types.model_source import Source

@@ -10,7 +10,8 @@ import torch
 
 import grpohub as gh
 import tiny
-from grpohub.backends.samplers import frozen_logprobs, start_vllm
+from grpohub.backends.local.build import frozen_logprobs
+from grpohub.backends.vllm.build import start_vllm_sampler
 from grpohub.config.schema import Settings
 
 pytestmark = pytest.mark.vllm
@@ -37,7 +38,7 @@ def load_policy(server, rank=0):
 
 def connect(policy, url):
     settings = Settings.model_validate({"sampling": {"url": url}, "vllm": {"retries": 0}})
-    return closing(start_vllm(policy, [settings], frozen_logprobs(policy)))
+    return closing(start_vllm_sampler(policy, [settings], frozen_logprobs(policy)))
 
 
 def update(policy, size):

@@ -20,7 +20,7 @@ from grpohub.algorithm.objective import Objective
 from grpohub.backends.local.build import build_backend
 from grpohub.backends.protocol import LossConfig
 from grpohub.backends.tinker.adapter import Adapter
-from grpohub.backends.tinker.build import TinkerFactory
+from grpohub.backends.tinker.build import Session
 from grpohub.backends.tinker.probe import (
     Reduction,
     clips_gradients,
@@ -70,7 +70,7 @@ def connect(server):
                 lora={"rank": RANK},
                 optimizer={"lr": 0.01, "warmup": 0, "clip": 0, **optimizer},
             )
-            return TinkerFactory(settings, Source(server.model), stack).for_training([settings])
+            return Session(settings, Source(server.model), stack).for_training([settings])
 
         yield build
 

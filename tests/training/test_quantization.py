@@ -1,9 +1,11 @@
 """QLoRA, and checkpoints that were published quantised."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import bitsandbytes as bnb
 import peft
@@ -14,6 +16,7 @@ import transformers
 
 import grpohub as gh
 import tiny
+from grpohub.backends.build import resolve_backend
 from grpohub.backends.local.build import build_backend
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.config.schema import Settings
@@ -177,8 +180,10 @@ def test_what_qlora_cannot_do_is_refused_before_the_run_starts(train, install, l
         train(settings={**NF4, "lora.rank": 0})
     with pytest.raises(gh.UsageError, match="vLLM would sample from the unquantised weights"):
         train(settings={**NF4, "sampling.backend": "vllm", "vllm.command": sys.executable})
-    with pytest.raises(gh.UsageError, match="FSDP cannot shard the 4-bit weights"):
-        build_backend(Settings(), Source(llama, quantization="nf4"), object(), None)
+    torchrun = {"TORCHELASTIC_RUN_ID": "run", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    refusal = pytest.raises(gh.UsageError, match="FSDP cannot shard the 4-bit weights")
+    with mock.patch.dict(os.environ, torchrun), refusal:
+        resolve_backend(Settings(), Source(llama, quantization="nf4"), trains=True)
     install("tiny-models", "[grpohub.models]\nplugin = tiny:recurrent\n")
     with pytest.raises(gh.UsageError, match="cannot quantise the model plugin"):
         train(model="plugin", settings=NF4)

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from grpohub.app.algorithm import build_algorithm, build_loss_config
 from grpohub.app.conversations import pinned_commits, read_conversations
 from grpohub.backends.distributed import pickle_for_ranks
-from grpohub.backends.protocol import Groups, Logprobs, LossConfig, TrainingBackend
+from grpohub.backends.protocol import Groups, Logprobs, LossConfig, TeacherLoader, TrainingBackend
 from grpohub.backends.ranks import current_rank
-from grpohub.backends.teachers import TeacherLoader, find_teachers
 from grpohub.config.plan import Plan
 from grpohub.config.schema import Settings
 from grpohub.config.sense import check_sense
 from grpohub.errors import UsageError
+from grpohub.model.sources import find_teachers
 from grpohub.rollout.environments import RunEnv, build_rollout_env
 from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.rollout.policies import SolvePolicy

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from grpohub.app.inputs import read_inputs
 from grpohub.app.methods import GrpoBuilder, SftBuilder
@@ -15,9 +15,9 @@ from grpohub.app.out_of_memory import advising_on_memory
 from grpohub.app.progress import Progress
 from grpohub.app.result import Result
 from grpohub.app.tracking import Trackers
+from grpohub.backends.build import build_for_training, has_local_weights, resolve_backend
 from grpohub.backends.distributed import Coordinator, coordinating
-from grpohub.backends.samplers import check_sampler_settings
-from grpohub.backends.tinker.settings import backend_settings
+from grpohub.backends.protocol import ModelParts
 from grpohub.chat.protocol import Chat
 from grpohub.chat.token_history import TokenHistory
 from grpohub.config.epochs import steps_for_epochs
@@ -63,9 +63,6 @@ from grpohub.training.interrupts import Interrupts
 from grpohub.training.loop import Callback, Schedule, TrainingLoop
 from grpohub.training.weight_sync import WeightSync
 from grpohub.types.model_source import Source
-
-if TYPE_CHECKING:
-    from grpohub.backends.build import ModelParts
 
 log = logging.getLogger(__name__)
 
@@ -126,22 +123,21 @@ class Run:
         builder = self._method_builder([env for env in envs if env.weight])
         trackers = Trackers(mix.plans[0], progress)
         resolved: Layer = {"model": model_name, "trackers": trackers.resolved, **builder.resolved}
-        url_was_given = "url" in self._given.values.get("tinker", {})
-        resolved |= backend_settings(mix.settings, source, url_was_given)
         if mix.settings.epochs is not None:
             resolved |= {"steps": self._steps(builder.epoch_size, checkpoint), "epochs": None}
         inputs = read_inputs(envs, uses_algorithm=self.command == "train")
         changes = self._check_resumable(checkpoint, resolved, builder.resolved_by_env, inputs)
         old_inputs = checkpoints.read_state(checkpoint).inputs if checkpoint else Inputs()
         teachers = builder.teacher_sources if isinstance(builder, GrpoBuilder) else {}
-        # A Tinker server has the weights itself, and takes no revision.
-        if resolved["backend"] != "tinker":
-            source = pin(source)
-            teachers.update(pinned_teachers(teachers, old_inputs))
         resolved["lora"] = lora_settings(mix.plans[0], source)
         resolved["quantization"] = source.quantization
         settings = mix.settings.model_copy(update=resolved)
-        check_sampler_settings(settings, source, trains=True)
+        url_was_given = "url" in self._given.values.get("tinker", {})
+        settings = resolve_backend(settings, source, trains=True, url_was_given=url_was_given)
+        resolved |= {"backend": settings.backend, "tinker": settings.tinker}
+        if has_local_weights(settings):
+            source = pin(source)
+            teachers.update(pinned_teachers(teachers, old_inputs))
         first_rollouts = {
             env: reset_only(env.rollout_env.config, env.order.task(0)) for env in envs
         }
@@ -151,17 +147,14 @@ class Run:
 
         # This imports torch, which takes seconds.
         from grpohub.app.start_plan import plan_memory
-        from grpohub.backends.build import build_model_parts
-        from grpohub.backends.tinker.loss import check_loss
 
-        if settings.backend == "tinker":
-            check_loss(builder.loss_config(settings))
         # config.toml keeps `auto`, so that a resumed run decides anew for the device that it has.
         settings = plan_memory(settings, mix, source, builder, first_rollouts, ranks)
         interrupts = Interrupts()
         env_settings = [plan.settings for plan in mix.plans]
-        parts = build_model_parts(
-            settings, env_settings, source, coordinator, interrupts.deferred, stack
+        loss = builder.loss_config(settings)
+        parts = build_for_training(
+            settings, env_settings, source, loss, coordinator, interrupts.deferred, stack
         )
         backend = parts.backend
         policies = parts.policies
@@ -296,7 +289,7 @@ class Run:
         return changes
 
     def _config(
-        self, resolved: Layer, by_env: Mapping[str, Mapping[str, Any]], parts: "ModelParts"
+        self, resolved: Layer, by_env: Mapping[str, Mapping[str, Any]], parts: ModelParts
     ) -> str:
         """Every setting as TOML, with those filled in that depend on the model or the device."""
         tables = {}

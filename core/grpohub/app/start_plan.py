@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from grpohub.app.methods import GrpoBuilder, SftBuilder
+from grpohub.backends.build import has_local_weights
 from grpohub.config.mix import Mix
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
@@ -41,7 +42,7 @@ def plan_memory(
     Where no plan can be made, the settings are returned unchanged, and `auto` then means off.
     """
     # Only a plugin's own code can build its model, and that code may load weights or keep state.
-    if settings.backend == "tinker" or source.factory is not None:
+    if not has_local_weights(settings) or source.factory is not None:
         return settings
     try:
         with _keeping_random_state():

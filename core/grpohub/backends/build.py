@@ -1,55 +1,110 @@
-"""Building all that depends on where the weights are, which the setting `backend` says."""
+"""Choosing a run's training backend and its sampler.
+
+The setting `backend` says where the weights are. A Tinker server both trains and samples. For
+weights on this machine, `sampling.backend` says what samples from them.
+
+Each backend has a folder with a `settings.py`, which refuses what it cannot do, and a `build.py`.
+To add one, write those two, call them here, and add its name to its setting in config/schema.py.
+A `build.py` imports torch, which takes seconds, so it is imported only when it is needed.
+"""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from grpohub.backends.distributed import Coordinator
-from grpohub.backends.local.build import build_backend, token_budget
-from grpohub.backends.protocol import TrainingBackend
-from grpohub.backends.samplers import max_rows, start_sampler
-from grpohub.backends.teachers import TeacherLoader, load_teacher
-from grpohub.backends.tinker.build import TinkerFactory
+from grpohub.backends.local import settings as local_settings
+from grpohub.backends.protocol import LossConfig, ModelParts, PlainLogprobs
+from grpohub.backends.tinker import settings as tinker_settings
+from grpohub.backends.vllm import settings as vllm_settings
 from grpohub.config.schema import Settings
 from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.types.model_source import Source
+from grpohub.types.sampling import Sampler
+
+if TYPE_CHECKING:
+    from grpohub.model.trainable import TrainableModel
 
 
-@dataclass(frozen=True)
-class ModelParts:
-    backend: TrainingBackend
-    policies: PolicyFactory
-    load_teacher: TeacherLoader
-    hardware: Mapping[str, str | int]
-    defaults: Mapping[str, Mapping[str, Any]]
-    """The settings that depend on the device, by table."""
+def resolve_backend(
+    settings: Settings, source: Source, trains: bool, url_was_given: bool = True
+) -> Settings:
+    """Fill in `backend` and `tinker`, and refuse what the chosen backends cannot do.
+
+    It loads no model. `url_was_given` is False if `tinker.url` may come from a resumed run's
+    folder, in which case that server gets no credentials.
+    """
+    resolved = tinker_settings.backend_settings(settings, source, url_was_given)
+    settings = settings.model_copy(update=resolved)
+    # A backend that is not chosen only warns of its settings, because a resumed run cannot take
+    # its saved ones away.
+    tinker_settings.check_settings(settings, source, trains)
+    vllm_settings.check_settings(settings, source)
+    local_settings.check_settings(settings, source, trains)
+    return settings
 
 
-def build_model_parts(
+def has_local_weights(settings: Settings) -> bool:
+    """Whether the weights load on this machine. Only then can a run pin them and plan memory."""
+    return settings.backend == "local"
+
+
+def build_for_training(
     settings: Settings,
     env_settings: Sequence[Settings],
     source: Source,
+    loss: LossConfig,
     coordinator: Coordinator | None,
     without_interrupts: Callable[[], AbstractContextManager[None]],
     stack: ExitStack,
 ) -> ModelParts:
+    """`settings` come from `resolve_backend`. The parts last until `stack` closes."""
     if settings.backend == "tinker":
-        factory = TinkerFactory(settings, source, stack)
-        tinker_backend, policies = factory.for_training(env_settings)
-        hardware = {"device": "tinker", "precision": "the server's precision"}
-        return ModelParts(tinker_backend, policies, factory.load_teacher, hardware, defaults={})
-    backend, model = build_backend(settings, source, coordinator, without_interrupts)
-    start = functools.partial(start_sampler, model, env_settings, backend.plain_logprobs, stack)
-    budget = token_budget(settings, model)
-    return ModelParts(
-        backend=backend,
-        policies=PolicyFactory(model, env_settings, start),
-        load_teacher=functools.partial(load_teacher, model, settings, budget),
-        hardware=model.placement.describe(),
-        defaults={
-            "sampling": {"max_rows": max_rows(settings, model)},
-            "learner": {"token_budget": budget},
-        },
+        from grpohub.backends.tinker import build as tinker
+
+        return tinker.build_for_training(settings, env_settings, source, loss, stack)
+    from grpohub.backends.local import build as local
+
+    start_sampler = functools.partial(_start_sampler, env_settings, stack)
+    return local.build_for_training(
+        settings, env_settings, source, coordinator, without_interrupts, start_sampler
     )
+
+
+def build_for_evaluation(
+    env_settings: Sequence[Settings], source: Source, stack: ExitStack
+) -> PolicyFactory:
+    """Check the settings, and start a sampler for a model that does not train."""
+    settings = resolve_backend(env_settings[0], source, trains=False)
+    if settings.backend == "tinker":
+        from grpohub.backends.tinker import build as tinker
+
+        return tinker.Session(settings, source, stack).for_evaluation(env_settings)
+    from grpohub.backends.local import build as local
+
+    start_sampler = functools.partial(_start_sampler, env_settings, stack)
+    return local.build_for_evaluation(settings, env_settings, source, start_sampler)
+
+
+def _start_sampler(
+    env_settings: Sequence[Settings],
+    stack: ExitStack,
+    model: "TrainableModel",
+    trainer_logprobs: PlainLogprobs,
+) -> Sampler:
+    """The sampler for weights on this machine."""
+    from grpohub.backends.local.build import start_local_sampler
+    from grpohub.model.cpu_threads import yielding_to_other_processes
+
+    sampler: Sampler
+    if env_settings[0].sampling.backend == "vllm":
+        from grpohub.backends.vllm.build import start_vllm_sampler
+
+        sampler = start_vllm_sampler(model, env_settings, trainer_logprobs)
+    else:
+        sampler = start_local_sampler(model, env_settings[0])
+    stack.callback(sampler.close)
+    if model.placement.is_cpu:
+        stack.enter_context(yielding_to_other_processes())
+    return sampler

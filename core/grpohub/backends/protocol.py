@@ -1,24 +1,33 @@
-"""What the training loop needs from whatever holds the weights and computes gradients."""
+"""What a backend gives a run: above all, a `TrainingBackend`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from grpohub.types.model_source import Source
+from grpohub.types.sampling import Weights
 from grpohub.types.tokens import Sample
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from grpohub.algorithm.objective import Objective
-    from grpohub.model.trainable import Weights
+    from grpohub.rollout.model_policies import PolicyFactory
 
 Groups = Sequence[Sequence[Sample]]
 """The samples of a group share their prompt, which is computed once."""
 Logprobs = list[list[list[float]]]
 """A log-prob for each sampled token of each sample of each group."""
+PlainLogprobs = Callable[[Groups, Mapping[str, "Tensor"] | None], Logprobs]
+"""Log-probs from padded batches at temperature 1, under other trainable tensors if any are given.
+
+An inference server is checked against them.
+"""
+TeacherLoader = Callable[[str, Source, int], Callable[[Groups], Logprobs]]
+"""From a teacher's name and source, and the longest episode or 0, to its log-prob function."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +43,7 @@ class LossConfig:
 
 
 class TrainingBackend(Protocol):
-    """A policy with its optimizer and its KL reference.
-
-    `backends/build.py` chooses and builds one from the settings.
-    """
+    """Holds the model's weights, its optimizer and its KL reference, and computes gradients."""
 
     @property
     def version(self) -> int:
@@ -55,9 +61,6 @@ class TrainingBackend(Protocol):
     def logprobs(self, groups: Groups, temperature: float, reference: bool = False) -> Logprobs:
         """The sampled tokens' log-probs under the current weights, or under the KL reference."""
 
-    def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
-        """Log-probs from padded batches at temperature 1, under these weights if they are given."""
-
     def update_reference(self) -> None:
         """Make the current weights the KL reference."""
 
@@ -72,3 +75,17 @@ class TrainingBackend(Protocol):
 
     def describe(self) -> list[str]:
         """Lines for the start of the log."""
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """All that a training run needs of its model, wherever the weights are."""
+
+    backend: TrainingBackend
+    policies: PolicyFactory
+    """It holds the sampler."""
+    load_teacher: TeacherLoader
+    hardware: Mapping[str, str | int]
+    """What the run's folder records of the device."""
+    defaults: Mapping[str, Mapping[str, Any]]
+    """The settings that depend on the device, by table."""

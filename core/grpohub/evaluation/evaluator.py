@@ -1,6 +1,5 @@
 """Running held-out tasks: during training, and for `grpohub eval` and `gh.evaluate`."""
 
-import functools
 import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpohub.api.chat_client import KEY_VARIABLE, ChatClient
-from grpohub.backends.samplers import check_sampler_settings, frozen_logprobs, start_sampler
+from grpohub.backends.build import build_for_evaluation
 from grpohub.backends.tinker.settings import backend_settings
 from grpohub.config.mix import Mix
 from grpohub.config.plan import Plan
@@ -25,7 +24,6 @@ from grpohub.model.sources import find_source
 from grpohub.rollout.endpoint_policy import EndpointPolicy
 from grpohub.rollout.environments import build_rollout_env, closing, eval_tasks
 from grpohub.rollout.forfeits import cap_forfeits
-from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import RolloutPolicy
@@ -200,19 +198,7 @@ def frozen_policies(
     env_settings: Sequence[Settings], source: Source, temperature: float, stack: ExitStack
 ) -> list[RolloutPolicy]:
     """A policy for each environment, from a model that does not train."""
-    run_wide = env_settings[0].model_copy(update=backend_settings(env_settings[0], source))
-    check_sampler_settings(run_wide, source)
-
-    from grpohub.backends.local.models import policy_loader
-    from grpohub.backends.tinker.build import TinkerFactory
-
-    if run_wide.backend == "tinker":
-        factory = TinkerFactory(run_wide, source, stack).for_evaluation(env_settings)
-    else:
-        model = policy_loader(run_wide, source, frozen=True)()
-        model.place()
-        start = functools.partial(start_sampler, model, env_settings, frozen_logprobs(model), stack)
-        factory = PolicyFactory(model, env_settings, start)
+    factory = build_for_evaluation(env_settings, source, stack)
     for line in factory.describe():
         log.info("%s", line)
     return [factory.model_policy(settings, temperature) for settings in env_settings]

@@ -6,8 +6,6 @@ from typing import Any
 
 import pydantic
 
-from grpohub.backends import teachers
-from grpohub.backends.tinker.checkpoint import TinkerSource
 from grpohub.config.mix import Mix
 from grpohub.config.plan import Plan
 from grpohub.config.schema import Settings
@@ -18,9 +16,10 @@ from grpohub.memory.meta_model import build_meta_model
 from grpohub.memory.model_shape import ModelShape, read_shape
 from grpohub.memory.weights import SavedAdapter
 from grpohub.memory.workload import Lengths, guess_lengths, measure_lengths, token_counter
-from grpohub.model.sources import find_source, lora_settings
+from grpohub.model.sources import TEACHER_SETTING, find_source, find_teachers, lora_settings
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.episode import reset_only
+from grpohub.runs.tinker_checkpoint import TinkerSource
 from grpohub.runs.trained_chat import as_trained
 from grpohub.types.model_source import Source
 
@@ -104,7 +103,7 @@ def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = 
         first = reset_only(env.config, order.task(0))
         guessed.append(guess_lengths(plan.settings, order, first, count))
         measured.append(measure_lengths(plan, env, order, count))
-    teacher_sources = teachers.find_teachers(trained)[1].values()
+    teacher_sources = find_teachers(trained)[1].values()
     # A run decides without running episodes, so the plan decides from the same guessed lengths.
     planner = read_planner(mix, source, hardware, guessed, teacher_sources)
     planner = planner.with_checkpointing_decided()
@@ -133,7 +132,7 @@ def read_planner(
             "sampling.backend = local, or --set quantization=none."
         )
     policy = read_shape(build_meta_model(source))
-    with within(teachers.SETTING):
+    with within(TEACHER_SETTING):
         teacher_shapes = tuple(map(_teacher_shape, teacher_sources))
     judges, judge_notes = _local_judges(mix.plans)
     adapter = SavedAdapter.read(source.adapter) if source.adapter else None

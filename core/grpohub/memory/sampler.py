@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from grpohub.backends.local.sampling import cache_budget
-from grpohub.backends.samplers import MAX_ROWS_ON_CPU, MAX_ROWS_ON_GPU
+from grpohub.backends.local.settings import MAX_ROWS_ON_CPU, MAX_ROWS_ON_GPU
 from grpohub.backends.vllm.process import share_of_gpu
 from grpohub.config.schema import Settings
 from grpohub.memory.hardware import FLOAT32, GB, Hardware

@@ -12,6 +12,7 @@ import transformers
 
 from grpohub.api.env import Env
 from grpohub.backends.local.learning import batches
+from grpohub.backends.local.settings import TOKEN_BUDGET_ON_CPU, TOKEN_BUDGET_ON_GPU
 from grpohub.config.plan import Plan
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
@@ -97,7 +98,7 @@ def workload_of(settings: Settings, lengths: Lengths, context_length: int | None
 
 
 def token_budget(settings: Settings, on_cpu: bool) -> int:
-    default = batches.TOKEN_BUDGET_ON_CPU if on_cpu else batches.TOKEN_BUDGET_ON_GPU
+    default = TOKEN_BUDGET_ON_CPU if on_cpu else TOKEN_BUDGET_ON_GPU
     return settings.learner.token_budget or default
 
 

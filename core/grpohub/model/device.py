@@ -22,6 +22,10 @@ class Placement:
         return torch.autocast(self.device.type, dtype=torch.bfloat16, enabled=enabled)
 
     @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
     def precision(self) -> str:
         return str(self.dtype).removeprefix("torch.")
 

@@ -16,7 +16,7 @@ from grpohub.model.kernels.comparing import require_close, warn_of_fallback
 from grpohub.model.network import Network
 from grpohub.model.precision import compute_dtypes
 from grpohub.model.probe import LOGITS_TOLERANCE
-from grpohub.model.trainable import Weights
+from grpohub.types.sampling import Weights
 
 FUSED_PROJECTIONS = "fused projections"
 

@@ -1,25 +1,26 @@
 """What `--model` means: a plugin, a run, a checkpoint, a folder, or a name on the hub."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pydantic
 
-from grpohub.backends.tinker import checkpoint as tinker
 from grpohub.config import schema
 from grpohub.config.plan import Plan
-from grpohub.errors import UsageError, did_you_mean
+from grpohub.errors import UsageError, did_you_mean, within
 from grpohub.model.given_models import check_saved_base, find_saved_base
 from grpohub.registry.files import absolute, split_reference
 from grpohub.registry.objects import is_object_name
 from grpohub.registry.registry import registry
 from grpohub.registry.scope import Scope
-from grpohub.runs import checkpoints
+from grpohub.runs import checkpoints, tinker_checkpoint
 from grpohub.runs.pinned_weights import pin_to, record_of
 from grpohub.runs.reading import read_record
 from grpohub.types.model_source import Source
 
+TEACHER_SETTING = "setting 'teacher.model'"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -60,12 +61,26 @@ def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
     return Source(name), name
 
 
+def find_teachers(plans: Sequence[Plan]) -> tuple[dict[str, schema.Teacher], dict[str, Source]]:
+    """The teachers' resolved settings by environment, and each distinct teacher's source."""
+    tables = {}
+    sources = {}
+    for plan in plans:
+        table = plan.settings.teacher
+        if table.model:
+            with within(TEACHER_SETTING):
+                source, name = locate_source(plan, table.model)
+            sources[name] = source
+            tables[plan.label] = table.model_copy(update={"model": name})
+    return tables, sources
+
+
 def from_folder(folder: Path, scope: Scope) -> Source:
     checkpoints.check_loadable(folder)
     state = checkpoints.read_state(folder) if (folder / checkpoints.STATE).exists() else None
-    if state and (folder / tinker.FILE).exists():
-        saved = read_record(tinker.TinkerCheckpoint, folder / tinker.FILE)
-        return tinker.TinkerSource(state.base, adapter=folder, checkpoint=saved)
+    if state and (folder / tinker_checkpoint.FILE).exists():
+        saved = read_record(tinker_checkpoint.TinkerCheckpoint, folder / tinker_checkpoint.FILE)
+        return tinker_checkpoint.TinkerSource(state.base, adapter=folder, checkpoint=saved)
     adapter = _adapter_config(folder)
     if state and state.plugin_seed is not None:
         _check_has_base(folder, state.base, scope)
@@ -128,7 +143,7 @@ def _adapter_config(folder: Path) -> _AdapterConfig | None:
 def lora_settings(plan: Plan, source: Source) -> schema.Lora:
     """The LoRA settings. A source's adapter keeps training, so checkpoints need only the base."""
     requested = plan.settings.lora
-    if isinstance(source, tinker.TinkerSource):
+    if isinstance(source, tinker_checkpoint.TinkerSource):
         rank = source.checkpoint.rank
         if "rank" in plan.given.values.get("lora", {}) and requested.rank != rank:
             raise UsageError(

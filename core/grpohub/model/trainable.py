@@ -27,16 +27,9 @@ from grpohub.model.precision import compute_dtypes, copy_to_host
 from grpohub.model.preprocessing import named_end_ids
 from grpohub.model.probe import probe
 from grpohub.types.model_source import Source
+from grpohub.types.sampling import Weights
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Weights:
-    """The trainable tensors after `version` updates, by parameter name."""
-
-    version: int
-    tensors: Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -168,7 +161,7 @@ class TrainableModel:
 
     def save_weights(self, folder: Path, weights: Weights, untied: bool = False) -> None:
         """Write these weights. With `untied`, a tied tensor is written under both its names."""
-        with self._with_tensors(weights.tensors):
+        with self.substituted(weights.tensors):
             if self._adapter is not None:
                 self._adapter.save_pretrained(folder, save_embedding_layers=self._saves_embeddings)
                 (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
@@ -182,7 +175,7 @@ class TrainableModel:
                     for name, p in self.model.named_parameters()
                     if p.nbytes < p.untyped_storage().nbytes()
                 }
-                with self._with_tensors(parts):
+                with self.substituted(parts):
                     safetensors.torch.save_model(self.model, file, {"format": "pt"})
             else:
                 state = self.model.state_dict()
@@ -195,7 +188,8 @@ class TrainableModel:
                 self.model.save_pretrained(folder, state_dict=state)
 
     @contextmanager
-    def _with_tensors(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    def substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Give the named parameters these values for a while, without copying them."""
         parameters = dict(self.model.named_parameters())
         originals = {name: parameters[name].data for name in tensors}
         try:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jinja2
 
-from grpohub.backends.tinker.checkpoint import require_local_weights
 from grpohub.chat.protocol import Chat
 from grpohub.chat.renderer import RendererChat
 from grpohub.chat.template_chat import TemplateChat
@@ -20,6 +19,7 @@ from grpohub.registry.scope import Scope
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import comparable_from, read_changes
 from grpohub.runs.reading import read_about, read_metrics
+from grpohub.runs.tinker_checkpoint import require_local_weights
 from grpohub.runs.trained_chat import TrainedChat, read_trained_chat
 
 _CARD = jinja2.Template(

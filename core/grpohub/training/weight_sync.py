@@ -3,14 +3,10 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
 from grpohub.backends.protocol import TrainingBackend
 from grpohub.errors import RunError
-from grpohub.types.sampling import Sampler
-
-if TYPE_CHECKING:
-    from grpohub.model.trainable import Weights
+from grpohub.types.sampling import Sampler, Weights
 
 
 class WeightSync:
@@ -48,7 +44,7 @@ class WeightSync:
         if not self._overlap:
             self._sampler.release_memory()
 
-    def restore(self, history: Sequence["Weights"]) -> None:
+    def restore(self, history: Sequence[Weights]) -> None:
         """Call after the backend has loaded a checkpoint."""
         self.history.clear()
         # The lag may have changed. A longer one builds up from the weights that were kept.
@@ -58,10 +54,10 @@ class WeightSync:
         # The sampler holds the checkpoint as version 0, so an equal version proves nothing.
         self._sampler.sync_weights(self._training_weights())
 
-    def _training_weights(self) -> "Weights":
+    def _training_weights(self) -> Weights:
         return self.history[0] if self.history else self._backend.weights()
 
-    def _send(self, weights: "Weights") -> None:
+    def _send(self, weights: Weights) -> None:
         if self._sampler.version != weights.version:
             self._sampler.sync_weights(weights)
         if self._sampler.version != weights.version:

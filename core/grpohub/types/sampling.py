@@ -1,6 +1,6 @@
 """What rollouts need from a sampler. Nothing here imports torch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -9,7 +9,7 @@ from grpohub.types.model_input import ModelInput
 from grpohub.types.stop_strings import StopStrings
 
 if TYPE_CHECKING:
-    from grpohub.model.trainable import Weights
+    from torch import Tensor
 
 Result = TypeVar("Result")
 
@@ -55,10 +55,18 @@ class Completion:
     """The version of the weights that sampled it."""
 
 
+@dataclass(frozen=True)
+class Weights:
+    """The trainable tensors after `version` updates, by parameter name."""
+
+    version: int
+    tensors: Mapping[str, "Tensor"]
+
+
 class Sampler(Protocol):
     """An inference engine: token ids in, sampled ids and log-probs out.
 
-    `backends/samplers.py` chooses and starts one from the settings.
+    `backends/build.py` chooses and starts one from the settings.
     """
 
     @property
@@ -75,7 +83,7 @@ class Sampler(Protocol):
     def wait(self, future: Future[Result]) -> Result:
         """The result of a future that depends on this sampler, which may work on this thread."""
 
-    def sync_weights(self, weights: "Weights") -> None:
+    def sync_weights(self, weights: Weights) -> None:
         """Sample from these weights from now on. No completion mixes two versions."""
 
     def release_memory(self) -> None:

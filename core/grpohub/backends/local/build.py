@@ -1,19 +1,76 @@
-"""Choosing and building the training backend for weights on this machine."""
+"""Loading the model on this machine, and building its training backend, sampler and teachers."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 
+from torch import Tensor
+
 from grpohub.backends.distributed import Coordinator
-from grpohub.backends.local.learning.batches import TOKEN_BUDGET_ON_CPU, TOKEN_BUDGET_ON_GPU
 from grpohub.backends.local.learning.fsdp_backend import FsdpBackend
+from grpohub.backends.local.learning.logprob_runner import LogprobRunner
 from grpohub.backends.local.learning.torch_backend import BackendConfig, TorchBackend
-from grpohub.backends.local.models import policy_loader
-from grpohub.backends.protocol import TrainingBackend
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.backends.local.settings import max_rows, token_budget
+from grpohub.backends.protocol import Groups, Logprobs, ModelParts, PlainLogprobs
+from grpohub.backends.ranks import current_rank
+from grpohub.backends.teachers import check_teacher
+from grpohub.chat.renderer import renderer_config
 from grpohub.config.schema import Settings
-from grpohub.errors import UsageError
+from grpohub.errors import UsageError, within
+from grpohub.model.chat_templates import read_template, set_template
+from grpohub.model.device import choose_placement
 from grpohub.model.quantization import is_quantized
-from grpohub.model.trainable import TrainableModel
+from grpohub.model.sources import TEACHER_SETTING
+from grpohub.model.trainable import Lora, TrainableModel
+from grpohub.rollout.model_policies import PolicyFactory
+from grpohub.runs.tinker_checkpoint import require_local_weights
 from grpohub.types.model_source import Source
+from grpohub.types.sampling import Sampler
+from grpohub.types.seeds import derive
+
+StartSampler = Callable[[TrainableModel, PlainLogprobs], Sampler]
+"""Starts the sampler that the settings choose, which need not be the local one."""
+
+
+def build_for_training(
+    settings: Settings,
+    env_settings: Sequence[Settings],
+    source: Source,
+    coordinator: Coordinator | None,
+    without_interrupts: Callable[[], AbstractContextManager[None]],
+    start_sampler: StartSampler,
+) -> ModelParts:
+    backend, model = build_backend(settings, source, coordinator, without_interrupts)
+    start = functools.partial(start_sampler, model, backend.plain_logprobs)
+    return ModelParts(
+        backend=backend,
+        policies=PolicyFactory(model, env_settings, start),
+        load_teacher=functools.partial(_load_teacher, model, settings),
+        hardware=model.placement.describe(),
+        defaults={
+            "sampling": {"max_rows": max_rows(settings, model.placement.is_cpu)},
+            "learner": {"token_budget": token_budget(settings, model.placement.is_cpu)},
+        },
+    )
+
+
+def build_for_evaluation(
+    settings: Settings,
+    env_settings: Sequence[Settings],
+    source: Source,
+    start_sampler: StartSampler,
+) -> PolicyFactory:
+    model = _model_loader(settings, source, frozen=True)()
+    model.place()
+    return PolicyFactory(model, env_settings, lambda: start_sampler(model, frozen_logprobs(model)))
+
+
+def start_local_sampler(model: TrainableModel, settings: Settings) -> LocalSampler:
+    sampling = settings.sampling
+    cache_bytes = None if sampling.cache_gb is None else int(sampling.cache_gb * 2**30)
+    rows = max_rows(settings, model.placement.is_cpu)
+    return LocalSampler(model, rows, cache_bytes, sampling.overlap)
 
 
 def build_backend(
@@ -21,36 +78,83 @@ def build_backend(
     source: Source,
     coordinator: Coordinator | None,
     without_interrupts: Callable[[], AbstractContextManager[None]],
-) -> tuple[TrainingBackend, TrainableModel]:
-    """The backend, and the whole policy that it keeps up to date."""
-    load_policy = policy_loader(settings, source)
-    if coordinator is not None and source.quantization == "nf4":
-        raise UsageError(
-            "FSDP cannot shard the 4-bit weights of quantization = nf4; run one process without "
-            "torchrun, or --set quantization=none."
-        )
-    policy = load_policy()
-    if coordinator is not None and is_quantized(policy.model):
+) -> tuple[TorchBackend | FsdpBackend, TrainableModel]:
+    """The training backend, and the unsharded model that it keeps up to date."""
+    load_model = _model_loader(settings, source, frozen=False)
+    model = load_model()
+    if coordinator is not None and is_quantized(model.model):
         raise UsageError(
             f"FSDP cannot shard the quantised weights of model {source.base!r}; run one process "
             "without torchrun, or choose the model's 16-bit checkpoint."
         )
-    # With FSDP and vLLM nothing runs the whole policy, so it stays in main memory.
+    # With FSDP and vLLM nothing runs the unsharded model, so it stays in main memory.
     if coordinator is None or settings.sampling.backend == "local":
-        policy.place()
+        model.place()
     config = BackendConfig(
         optimizer=settings.optimizer.model_dump(exclude={"name"}),
         muon=settings.optimizer.name == "muon",
-        token_budget=token_budget(settings, policy),
+        token_budget=token_budget(settings, model.placement.is_cpu),
         prefix_tree=settings.learner.prefix_tree,
         # A run whose memory could not be planned still has `auto` here.
         activation_checkpointing=settings.learner.activation_checkpointing is True,
     )
     if coordinator is None:
-        return TorchBackend(policy, config), policy
-    return FsdpBackend(coordinator, load_policy, config, policy, without_interrupts), policy
+        return TorchBackend(model, config), model
+    return FsdpBackend(coordinator, load_model, config, model, without_interrupts), model
 
 
-def token_budget(settings: Settings, policy: TrainableModel) -> int:
-    on_cpu = policy.placement.device.type == "cpu"
-    return settings.learner.token_budget or (TOKEN_BUDGET_ON_CPU if on_cpu else TOKEN_BUDGET_ON_GPU)
+def frozen_logprobs(model: TrainableModel) -> PlainLogprobs:
+    """What a server is checked against in an evaluation, which has no training backend."""
+    runner = LogprobRunner(model.network, 1.0, token_budget=1, prefix_tree=False)
+
+    def logprobs(groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
+        with model.substituted(tensors or {}):
+            return runner.logprobs(groups)
+
+    return logprobs
+
+
+def _model_loader(settings: Settings, source: Source, frozen: bool) -> Callable[[], TrainableModel]:
+    """A function that loads the same model on any rank, and leaves it on the CPU.
+
+    It is pickled for the other ranks, so it holds only the settings that it uses.
+    """
+    chat = settings.chat
+    if chat.renderer:
+        # A wrong name is refused before the weights load.
+        renderer_config(chat.renderer)
+    template = read_template(chat.template) if chat.template else None
+    needs_template = not (chat.renderer or chat.template)
+    device = settings.device
+    precision = settings.precision
+    lora = None
+    if settings.lora.rank and not frozen:
+        alpha = settings.lora.alpha or 2 * settings.lora.rank
+        lora = Lora(settings.lora.rank, alpha, settings.lora.targets, derive(settings.seed, "lora"))
+
+    def load() -> TrainableModel:
+        rank = current_rank()
+        placement = choose_placement(rank.device(device) if rank else device, precision)
+        model = TrainableModel(
+            source, placement, lora, frozen=frozen, needs_template=needs_template, placed=False
+        )
+        if template is not None:
+            set_template(model.tokenizer, template)
+        return model
+
+    return load
+
+
+def _load_teacher(
+    student: TrainableModel, settings: Settings, name: str, source: Source, max_context: int
+) -> Callable[[Groups], Logprobs]:
+    """The last three parameters are those of a `TeacherLoader`."""
+    with within(TEACHER_SETTING):
+        require_local_weights(source, "backend = local", "--set backend=tinker.")
+        teacher = TrainableModel(source, student.placement, frozen=True, needs_template=False)
+    check_teacher(name, teacher, student, max_context)
+    # At the student's temperature, a student that equals its teacher has nothing to learn.
+    temperature = settings.sampling.temperature
+    budget = token_budget(settings, student.placement.is_cpu)
+    runner = LogprobRunner(teacher.network, temperature, budget, settings.learner.prefix_tree)
+    return runner.logprobs

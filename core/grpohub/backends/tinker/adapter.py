@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from grpohub.backends.tinker.service import Service
 from grpohub.errors import RunError
-from grpohub.model.trainable import Weights
+from grpohub.types.sampling import Weights
 
 Floats = NDArray[np.float32]
 

@@ -8,19 +8,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from grpohub.algorithm.diagnostics import Staleness
 from grpohub.backends.local.learning.optimizer import scheduled_lr
 from grpohub.backends.protocol import Groups, Logprobs, LossConfig
-from grpohub.backends.tinker import checkpoint
 from grpohub.backends.tinker.adapter import Adapter, SavedWeights, WeightedSequence
 from grpohub.backends.tinker.loss import branches_of, weigh_tokens
 from grpohub.backends.tinker.probe import NO_CLIP, Reduction
 from grpohub.backends.tinker.storage import TEMPORARY_SECONDS, Storage
 from grpohub.errors import RunError, UsageError
 from grpohub.model.preprocessing import Preprocessor
-from grpohub.model.trainable import Weights
+from grpohub.runs import tinker_checkpoint
+from grpohub.types.sampling import Weights
 
 log = logging.getLogger(__name__)
 
@@ -110,11 +109,6 @@ class TinkerBackend:
         adapter = self._reference if reference and self._reference else self._trainer
         return sampled_logprobs(adapter, groups)
 
-    def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
-        if tensors:
-            raise RunError("a Tinker server cannot compute with tensors from this machine.")
-        return sampled_logprobs(self._trainer, groups)
-
     def update_reference(self) -> None:
         self._reference = self._reference or self._new_adapter()
         self._reference.load_state(self._trainer.save_state(TEMPORARY_SECONDS))
@@ -136,7 +130,7 @@ class TinkerBackend:
         self._storage.delete_unused()
         saved = [weights for weights in lagged if isinstance(weights, SavedWeights)]
         run = _run_of(folder)
-        record = checkpoint.TinkerCheckpoint(
+        record = tinker_checkpoint.TinkerCheckpoint(
             url=self._config.url,
             model=self._config.model,
             rank=self._config.rank,
@@ -150,11 +144,11 @@ class TinkerBackend:
         self._storage.add(run, record)
         self._preprocessor.save(folder)
         text = record.model_dump_json(indent=2) + "\n"
-        (folder / checkpoint.FILE).write_text(text, encoding="utf-8")
+        (folder / tinker_checkpoint.FILE).write_text(text, encoding="utf-8")
 
     def load(self, state_file: Path, version: int, lagged: Sequence[int]) -> list[Weights]:
-        path = state_file.with_name(checkpoint.FILE)
-        record = checkpoint.TinkerCheckpoint.read(path)
+        path = state_file.with_name(tinker_checkpoint.FILE)
+        record = tinker_checkpoint.TinkerCheckpoint.read(path)
         paths = record.lagged | record.lagged_sampler_weights
         if not paths.keys() >= set(lagged):
             raise UsageError(

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from grpohub.backends.protocol import Groups, Logprobs
-from grpohub.backends.teachers import SETTING, check_teacher
+from grpohub.backends.protocol import Groups, Logprobs, LossConfig, ModelParts
+from grpohub.backends.teachers import check_teacher
 from grpohub.backends.tinker.adapter import Adapter, SavedWeights
 from grpohub.backends.tinker.address import default_url, key_for
 from grpohub.backends.tinker.backend import TinkerBackend, TinkerConfig, sampled_logprobs
-from grpohub.backends.tinker.checkpoint import TinkerSource
+from grpohub.backends.tinker.loss import check_loss
 from grpohub.backends.tinker.model import TinkerModel
 from grpohub.backends.tinker.probe import clips_gradients, measure_reduction, samples_in_place
 from grpohub.backends.tinker.sampler import TinkerSampler
@@ -22,16 +22,32 @@ from grpohub.config import schema
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError, within
 from grpohub.model.chat_templates import read_template, set_template
-from grpohub.model.trainable import Weights
+from grpohub.model.sources import TEACHER_SETTING
 from grpohub.rollout.model_policies import PolicyFactory
+from grpohub.runs.tinker_checkpoint import TinkerSource
 from grpohub.types.model_source import Source
+from grpohub.types.sampling import Weights
 from grpohub.types.seeds import derive
 
 log = logging.getLogger(__name__)
 
 
-class TinkerFactory:
-    """Connects to the server for one model. The session lasts until `stack` closes."""
+def build_for_training(
+    settings: Settings,
+    env_settings: Sequence[Settings],
+    source: Source,
+    loss: LossConfig,
+    stack: ExitStack,
+) -> ModelParts:
+    check_loss(loss)
+    session = Session(settings, source, stack)
+    backend, policies = session.for_training(env_settings)
+    hardware = {"device": "tinker", "precision": "the server's precision"}
+    return ModelParts(backend, policies, session.load_teacher, hardware, defaults={})
+
+
+class Session:
+    """The connection to the server for one model. It lasts until `stack` closes."""
 
     def __init__(self, settings: Settings, source: Source, stack: ExitStack) -> None:
         self._settings = settings
@@ -101,7 +117,7 @@ class TinkerFactory:
         self, name: str, source: Source, max_context: int
     ) -> Callable[[Groups], Logprobs]:
         """The teacher runs on the server too, so it is one of its models or a run on it."""
-        with within(SETTING):
+        with within(TEACHER_SETTING):
             if reason := next(source_objections(source), None):
                 raise UsageError(f"with backend = tinker, {reason}")
             base = source.checkpoint.model if isinstance(source, TinkerSource) else source.base

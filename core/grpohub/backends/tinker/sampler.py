@@ -11,8 +11,7 @@ from typing import Any
 
 from grpohub.backends.tinker.service import Service, as_future
 from grpohub.errors import RunError
-from grpohub.model.trainable import Weights
-from grpohub.types.sampling import Completion, Request, Result
+from grpohub.types.sampling import Completion, Request, Result, Weights
 
 POLL_SECONDS = 0.5
 

@@ -1,16 +1,19 @@
 """Choosing `backend`, and refusing what a Tinker server cannot do. Nothing here imports torch."""
 
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from grpohub.api.validation import validate
 from grpohub.backends.ranks import current_rank
 from grpohub.backends.tinker.address import URL_VARIABLE, default_url
-from grpohub.backends.tinker.checkpoint import TinkerSource, require_local_weights
 from grpohub.config.schema import Settings, Tinker
 from grpohub.errors import UsageError, within
 from grpohub.model.sources import describe_factory
+from grpohub.runs.tinker_checkpoint import TinkerSource, require_local_weights
 from grpohub.types.model_source import Source
+
+log = logging.getLogger(__name__)
 
 
 class UnconfirmedTinker(Tinker):
@@ -40,7 +43,13 @@ def backend_settings(
     return {"backend": "tinker", "tinker": table}
 
 
-def check_tinker_settings(settings: Settings, source: Source, trains: bool) -> None:
+def check_settings(settings: Settings, source: Source, trains: bool) -> None:
+    if settings.backend != "tinker":
+        if settings.tinker != Tinker():
+            log.warning(
+                "backend is %s, so the settings under `tinker` do nothing.", settings.backend
+            )
+        return
     reasons = [*source_objections(source), *_sampling_objections(settings)]
     if trains:
         reasons += _training_objections(settings)

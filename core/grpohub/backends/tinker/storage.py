@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from grpohub.backends.tinker.checkpoint import FILE, TinkerCheckpoint
 from grpohub.backends.tinker.service import Service, as_future
 from grpohub.errors import UsageError
+from grpohub.runs.tinker_checkpoint import FILE, TinkerCheckpoint
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,8 @@ from peft.tuners.lora import LoraLayer
 
 from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
 from grpohub.errors import UsageError
-from grpohub.model.trainable import TrainableModel, Weights
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.sampling import Weights
 
 ServerFingerprints = Callable[[Weights], Mapping[str, Fingerprint]]
 """Each server's log-probs of the fixed text under an adapter, by the server's name."""

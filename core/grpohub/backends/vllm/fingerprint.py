@@ -4,20 +4,15 @@ This finds another base model, or a server that computes something else from the
 is too coarse to tell two versions of the weights apart.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
-from grpohub.model.trainable import TrainableModel, Weights
+from grpohub.backends.protocol import PlainLogprobs
+from grpohub.model.trainable import TrainableModel
 from grpohub.types.model_input import ModelInput
+from grpohub.types.sampling import Weights
 from grpohub.types.tokens import Branch, Sample
 
-TrainerLogprobs = Callable[
-    [Sequence[Sequence[Sample]], Mapping[str, Tensor] | None], list[list[list[float]]]
-]
-"""The trainer's log-probs at temperature 1, under other trainable tensors if they are given."""
 Fingerprint = NDArray[np.float64]
 
 TEXT = "Seven quiet foxes counted 3,141 pears by the old mill, and asked: why so late?"
@@ -30,7 +25,7 @@ MAX_DIFFERENCE_IN_16_BITS = 0.3
 class Fingerprints:
     """Computes the trainer's log-probs of the fixed text, for any version of the weights."""
 
-    def __init__(self, policy: TrainableModel, trainer_logprobs: TrainerLogprobs) -> None:
+    def __init__(self, policy: TrainableModel, trainer_logprobs: PlainLogprobs) -> None:
         self._policy = policy
         self._trainer_logprobs = trainer_logprobs
         self.ids: list[int] = policy.tokenizer.encode(TEXT)[:TOKENS]

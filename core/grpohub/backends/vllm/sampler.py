@@ -11,18 +11,19 @@ from concurrent.futures import CancelledError, Future
 from pathlib import Path
 from typing import Any
 
+from grpohub.backends.protocol import PlainLogprobs
 from grpohub.backends.vllm.adapter_probe import check_adapter_is_applied
 from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout, expected_checksums
 from grpohub.backends.vllm.connection import Connection
-from grpohub.backends.vllm.fingerprint import Fingerprint, Fingerprints, TrainerLogprobs
+from grpohub.backends.vllm.fingerprint import Fingerprint, Fingerprints
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.handshake import handshake, startup_error, wait_until_healthy
 from grpohub.backends.vllm.process import LaunchConfig, ServerProcess
 from grpohub.backends.vllm.server import RetryConfig, Server, WeightUpdate
 from grpohub.errors import RunError, UsageError, describe
 from grpohub.isolation.open_files import max_connections
-from grpohub.model.trainable import TrainableModel, Weights
-from grpohub.types.sampling import Completion, Request, Result
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.sampling import Completion, Request, Result, Weights
 
 CLOSING_SECONDS = 5
 
@@ -33,7 +34,7 @@ class VllmSampler:
     def __init__(
         self,
         policy: TrainableModel,
-        trainer_logprobs: TrainerLogprobs,
+        trainer_logprobs: PlainLogprobs,
         requirements: ServerRequirements,
         where: Sequence[str] | LaunchConfig,
         folder: Path | None,

@@ -9,8 +9,6 @@ from grpohub.model.tree import Ints, PrefixTree
 from grpohub.types.model_input import ModelInput
 from grpohub.types.tokens import Sample
 
-TOKEN_BUDGET_ON_CPU = 1280
-TOKEN_BUDGET_ON_GPU = 8192
 # A branch that alone exceeds the budget sets the peak memory anyway, so a little more is
 # allowed on top of it: that keeps a long prompt from running once for each of its replies.
 OVERSIZE_ALLOWANCE = 1.25

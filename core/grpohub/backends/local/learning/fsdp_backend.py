@@ -14,7 +14,8 @@ from grpohub.backends.local.learning.shards import Fsdp
 from grpohub.backends.local.learning.torch_backend import BackendConfig, TorchBackend
 from grpohub.backends.protocol import Groups, Logprobs, LossConfig
 from grpohub.model.memory import memory_for
-from grpohub.model.trainable import TrainableModel, Weights
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.sampling import Weights
 
 
 class FsdpBackend:

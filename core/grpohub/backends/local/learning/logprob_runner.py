@@ -59,11 +59,8 @@ class LogprobRunner:
             units = shares(units, self._budget, self.shards.count, self._tree)[self.shards.number]
         if not self._tree:
             return list(plain_batches(units, self._budget))
-        packing_share = (
-            PACKING_SHARE_ON_CPU
-            if self._network.placement.device.type == "cpu"
-            else PACKING_SHARE_ON_GPU
-        )
+        on_cpu = self._network.placement.is_cpu
+        packing_share = PACKING_SHARE_ON_CPU if on_cpu else PACKING_SHARE_ON_GPU
         return list(tree_batches(units, self._budget, packing_share))
 
     def passes(self, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor, Tensor]]:

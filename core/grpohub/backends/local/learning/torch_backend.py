@@ -23,7 +23,8 @@ from grpohub.model.kernels.catalog import OF_CHAINS, OF_LAYERS, Kernels
 from grpohub.model.layers import recompute_layers
 from grpohub.model.memory import memory_for
 from grpohub.model.precision import compute_dtypes, copy_to_host
-from grpohub.model.trainable import TrainableModel, Weights
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.sampling import Weights
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,7 @@ class TorchBackend:
             return self._runner(temperature, self._config.prefix_tree).logprobs(groups)
 
     def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
+        """The `PlainLogprobs` of this model."""
         shards = tensors and {
             name: self._shards.like(parameter, tensors[name])
             for name, parameter in self._parameters.items()

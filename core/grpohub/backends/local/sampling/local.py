@@ -19,8 +19,8 @@ from grpohub.model.kernels.catalog import OF_LAYERS
 from grpohub.model.memory import memory_for
 from grpohub.model.network import Network
 from grpohub.model.snapshot import Snapshot
-from grpohub.model.trainable import TrainableModel, Weights
-from grpohub.types.sampling import Completion, Request, Result
+from grpohub.model.trainable import TrainableModel
+from grpohub.types.sampling import Completion, Request, Result, Weights
 
 log = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What a checkpoint holds in place of tensors. Nothing here imports torch or the SDK."""
+"""What the checkpoint of a run on a Tinker server holds in place of tensors."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
