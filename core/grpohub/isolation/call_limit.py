@@ -27,8 +27,9 @@ class PluginInfo:
 class CallLimit:
     """A call's time limit, which the watchdog backs up. Any thread can pause it.
 
-    All calls share one core, so the limit is on CPU time, and the wall time grows with the CPU time
-    used. That is sampled at intervals, from the second on, so a short call never pays for it.
+    Calls in one process share a core through the GIL. So a call may use the limit in CPU time, and
+    each second that it computes also extends its limit on wall time. CPU time is sampled at
+    intervals, but not in the first one, so that a short call never pays for reading it.
     """
 
     def __init__(
@@ -138,6 +139,7 @@ class CallLimit:
 
     def _tell_watchdog(self, seconds: float | None) -> None:
         self._watch.close()
-        if (plugin := self._plugin) and seconds is not None:
+        plugin = self._plugin
+        if plugin is not None and seconds is not None:
             watch = watchdog.watch_call(plugin.name, plugin.advice, seconds, self._pauses > 0)
             self._watch.enter_context(watch)

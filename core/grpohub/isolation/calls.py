@@ -26,11 +26,11 @@ STUCK_SECONDS = 2.0
 
 
 class Caller:
-    """Makes one plugin object's calls: the blocking ones on one thread, the others on the loop.
+    """Makes one plugin object's calls: blocking ones on one thread, others on the event loop.
 
-    Objects such as a database connection refuse a second thread. The thread starts when it is
-    first needed. A call that runs out of time is interrupted. Only if it stays stuck all the same
-    do later calls get a new thread, and with `keep_thread` not even then.
+    It is always the same thread, because objects such as a database connection refuse another.
+    The thread starts when it is first needed. A call that runs out of time is interrupted. If it
+    stays stuck all the same, later calls get a new thread, unless `keep_thread` is set.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Caller:
         blocking: bool = True,
         restart_after_pause: bool = False,
     ) -> Any:
-        """The function's result, awaited if need be. Anything else is raised as a `Fault`."""
+        """The function's result, awaited if need be. An error or a time-out raises `Fault`."""
         await self._leave_stuck_thread()
         limit = CallLimit(self._timeout, self._plugin, self._cpu_seconds, restart_after_pause)
         context = CallContext(self._run_blocking, limit.paused, limit.timeout.expired)
@@ -106,7 +106,7 @@ class Caller:
             raise Fault(describe(error)) from error
 
     def build(self, constructor: Callable[[], Result]) -> Result:
-        """Make the object on its thread, with no time limit. Its errors are raised as they are."""
+        """Build the plugin on its thread, with no time limit. Its errors are raised as they are."""
         self._constructor = constructor
         self._built_on = self._started_thread()
         result, error = self._built_on.submit(constructor).result()

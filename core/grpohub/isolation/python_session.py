@@ -16,7 +16,7 @@ import pydantic_core
 from grpohub.errors import ToolError
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.open_files import max_connections
-from grpohub.isolation.python_values import as_json_data, shown
+from grpohub.isolation.python_values import as_json_data, as_output
 
 MAX_HOST_CALLS = 1000
 MAX_RECURSION = 200
@@ -62,7 +62,10 @@ class PythonSession:
         """
         self._functions = dict(functions or {})
         # Monty reports a call by the callable's `__name__`, and never calls the object itself.
-        self._globals = {**(variables or {}), **{name: _named(name) for name in self._functions}}
+        self._globals = {
+            **(variables or {}),
+            **{name: _placeholder(name) for name in self._functions},
+        }
         self._limits = {
             "max_feed_duration_secs": timeout,
             "max_memory": memory,
@@ -115,7 +118,7 @@ class PythonSession:
                 if until is not None and until():
                     return None
                 state = await worker.call(resume)
-            output.write("stdout", await worker.call(lambda: shown(state.output)))
+            output.write("stdout", await worker.call(lambda: as_output(state.output)))
         except (monty.MontyRuntimeError, monty.MontySyntaxError) as error:
             if self._exceeded_limit(error):
                 raise
@@ -154,7 +157,10 @@ class PythonSession:
         return {"return_value": pydantic_core.to_jsonable_python(result, fallback=str)}
 
     def _exceeded_limit(self, error: Exception) -> str | None:
-        """Monty's own messages hold measurements, which would make episodes differ by chance."""
+        """The message for the limit that the error is about, if any.
+
+        Monty's own messages hold measurements, which would make episodes differ by chance.
+        """
         message = str(error)
         if getattr(error, "timed_out", False) or message.startswith("TimeoutError: feed time"):
             seconds = self._limits["max_feed_duration_secs"]
@@ -166,7 +172,7 @@ class PythonSession:
 
 
 class _Worker:
-    """One run's hold on a worker process. Its calls go in order, on a thread unless `blocking`."""
+    """The Monty process that one run uses. Calls go in order, on a thread unless `blocking`."""
 
     def __init__(self, checkout: Any, blocking: bool) -> None:
         self.checkout = checkout
@@ -207,7 +213,7 @@ class _Output:
 
 
 @functools.cache
-def _pool(process: int) -> Any:
+def _pool(pid: int) -> Any:
     import pydantic_monty
 
     # Each worker takes three file descriptors, and this raises the limit on them.
@@ -222,7 +228,7 @@ def _pool(process: int) -> Any:
     return pool.__enter__()
 
 
-def _named(name: str) -> Callable[[], None]:
+def _placeholder(name: str) -> Callable[[], None]:
     def placeholder() -> None: ...
 
     placeholder.__name__ = name

@@ -1,4 +1,4 @@
-"""Values that leave a model's code, checked before the host works on them."""
+"""Converting the values that a `PythonSession`'s code produces, within limits on their size."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -15,7 +15,7 @@ def as_json_data(value: Any) -> Any:
     return json.loads(json.dumps(value, allow_nan=False, default=_set_as_list))
 
 
-def shown(value: Any) -> str:
+def as_output(value: Any) -> str:
     """The text for the value of the code's last expression."""
     if value is None:
         return ""
@@ -35,7 +35,7 @@ def _set_as_list(value: Any) -> list[Any]:
 
 
 def _check_size(value: Any) -> None:
-    """A list that holds another twice, 60 levels deep, is small until it is written out."""
+    """Refuse a value that is huge when written out, as nested lists that share their items are."""
     chars = 0
     pending = [(value, 0)]
     while pending:

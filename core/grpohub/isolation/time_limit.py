@@ -39,7 +39,7 @@ class TimeLimit:
         return max(0.0, self._next_check - time.monotonic())
 
     def is_exceeded(self) -> bool:
-        if not self.seconds_to_next_check():
+        if time.monotonic() >= self._next_check:
             self._remaining -= self._used_since_last_check()
             self._next_check = time.monotonic() + self._interval
         return self._remaining <= 0
@@ -48,6 +48,7 @@ class TimeLimit:
         return self._computed >= COMPUTING_SHARE * self._seconds
 
     def _used_since_last_check(self) -> float:
+        """The CPU time used, or the whole interval if every process is asleep now."""
         processes = _process_tree(self._pid)
         earlier = self._cpu_seconds
         self._cpu_seconds = max(earlier or 0.0, self._total_cpu_seconds(processes))

@@ -1,4 +1,7 @@
-"""A watchdog process that reports which plugin was running when the trainer crashed or hung."""
+"""A watchdog process that reports which plugin was running when the trainer crashed or hung.
+
+The trainer runs this file as a script, and tells it through a pipe when each call starts and ends.
+"""
 
 import contextlib
 import itertools
@@ -16,9 +19,11 @@ from typing import IO, TYPE_CHECKING, Any
 if TYPE_CHECKING:
     import asyncio
 
-TICK = 0.5
-GRACE = 5.0
-LAST_GRACE = 10.0
+TICK_SECONDS = 0.5
+GRACE_SECONDS = 5.0
+"""How far past its limit a call may be before the trainer counts as frozen."""
+SAVING_SECONDS = 10.0
+"""How long a frozen trainer has between SIGTERM and SIGKILL."""
 
 _pipe: IO[bytes] | None = None
 _numbers = itertools.count()
@@ -28,7 +33,7 @@ _numbers = itertools.count()
 def watching(advice: str) -> Iterator[None]:
     """Run the watchdog for every `watch_call` inside. `advice` is appended to its messages."""
     global _pipe
-    if _pipe is not None:  # another thread's run has one
+    if _pipe is not None:  # A run on another thread has started one already.
         yield
         return
     command = [sys.executable, "-P", __file__, str(os.getpid()), advice]
@@ -42,12 +47,13 @@ def watching(advice: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watch_call(culprit: str, cure: str, seconds: float, is_paused: bool = False) -> Iterator[None]:
+def watch_call(plugin: str, advice: str, seconds: float, is_paused: bool) -> Iterator[None]:
     """Watch one call to a plugin, whose own time limit should end it within `seconds`.
 
     A paused call may wait for as long as it likes, but may block the event loop only that long.
     """
-    _send(number := next(_numbers), [culprit, cure, seconds, is_paused])
+    number = next(_numbers)
+    _send(number, [plugin, advice, seconds, is_paused])
     try:
         yield
     finally:
@@ -60,10 +66,11 @@ def send_heartbeats(loop: "asyncio.AbstractEventLoop") -> None:
     loop.call_later(1.0, send_heartbeats, loop)
 
 
-def _send(*message: Any) -> None:
+def _send(number: int | None, call: list[Any] | None) -> None:
+    """A number with a call starts it, and a number alone ends it. Two Nones are a heartbeat."""
     if (pipe := _pipe) is not None:
-        with contextlib.suppress(OSError, ValueError):  # a run does not depend on its watchdog
-            pipe.write(json.dumps(message).encode() + b"\n")
+        with contextlib.suppress(OSError, ValueError):  # A run does not depend on its watchdog.
+            pipe.write(json.dumps([number, call]).encode() + b"\n")
 
 
 def _close_in_forked_child() -> None:
@@ -83,8 +90,8 @@ if hasattr(os, "register_at_fork"):
 
 @dataclass
 class _Call:
-    culprit: str
-    cure: str
+    plugin: str
+    advice: str
     limit: float
     is_paused: bool
     seconds: float = 0.0
@@ -94,14 +101,15 @@ class _Call:
 def _frozen(calls: list[_Call]) -> list[_Call]:
     """The calls that are long overdue. A paused one is suspected only if no other is running."""
     suspects = [call for call in calls if not call.is_paused] or calls
-    return [call for call in suspects if call.seconds > call.limit + GRACE]
+    return [call for call in suspects if call.seconds > call.limit + GRACE_SECONDS]
 
 
-def _watch(parent: int, advice: str) -> None:
+def _watch(parent: int, run_advice: str) -> None:
     import psutil
 
     calls: dict[int, _Call] = {}
-    idle_seconds = 0.0  # a process that still starts and ends calls is only slow
+    # This is the time since a call started or ended. A trainer that still does so is only slow.
+    idle_seconds = 0.0
 
     def listen() -> None:
         nonlocal idle_seconds
@@ -116,9 +124,10 @@ def _watch(parent: int, advice: str) -> None:
             else:
                 calls.pop(number, None)
 
-    def report(what: str, suspects: list[_Call]) -> None:
-        for culprit, cure in dict.fromkeys((call.culprit, call.cure) for call in suspects):
-            print(f"error: {what.format(culprit)} {cure} {advice}", file=sys.stderr, flush=True)
+    def report(template: str, suspects: list[_Call]) -> None:
+        for plugin, advice in dict.fromkeys((call.plugin, call.advice) for call in suspects):
+            message = f"error: {template.format(plugin)} {advice} {run_advice}"
+            print(message, file=sys.stderr, flush=True)
 
     def kill_with_children() -> None:
         # Older children are not a plugin's, such as the `tee` that a shell has put in place.
@@ -134,16 +143,17 @@ def _watch(parent: int, advice: str) -> None:
     listener.start()
     # Time is counted in ticks, so that a suspended run or a sleeping laptop does not look hung.
     while listener.is_alive():
-        listener.join(TICK)
-        idle_seconds += TICK
+        listener.join(TICK_SECONDS)
+        idle_seconds += TICK_SECONDS
         with contextlib.suppress(psutil.NoSuchProcess):
-            for call in list(calls.values()) if process.status() != psutil.STATUS_STOPPED else ():
-                call.seconds += TICK
+            if process.status() != psutil.STATUS_STOPPED:
+                for call in list(calls.values()):
+                    call.seconds += TICK_SECONDS
             frozen = _frozen(list(calls.values()))
-            if frozen and idle_seconds > GRACE:
+            if frozen and idle_seconds > GRACE_SECONDS:
                 report("{} blocks the whole process, long past its time limit.", frozen)
-                process.terminate()  # the run saves itself, if Python can still run
-                time.sleep(LAST_GRACE)
+                process.terminate()  # The run saves a checkpoint, if Python can still run.
+                time.sleep(SAVING_SECONDS)
                 kill_with_children()
                 return
     running = [call for call in calls.values() if not call.is_paused]

@@ -1,16 +1,9 @@
 """Running a function in worker processes that can be killed."""
 
-import asyncio
 import atexit
-import contextlib
-import faulthandler
 import functools
-import inspect
 import os
-import pickle
 import queue
-import signal
-import sys
 import threading
 import time
 import weakref
@@ -19,6 +12,7 @@ from concurrent.futures import BrokenExecutor, Future, wait
 from typing import Any, ParamSpec, TypeVar
 
 from grpohub.errors import RunError, UsageError, describe
+from grpohub.isolation import worker_process
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.time_limit import CpuTimeoutError, TimeLimit
 
@@ -86,7 +80,7 @@ class Workers:
             self._idle.put(worker)
 
     def start(self) -> None:
-        """Raise now what building would raise at the first call."""
+        """Start the first worker now, so that an error in `build` is raised before any call."""
         self._idle.queue[-1].ready()
 
 
@@ -100,6 +94,7 @@ class _Worker:
         self._pool: Any = None
 
     def ready(self) -> None:
+        """Wait until the process has built its function, starting it if need be."""
         if self._pool is None:
             self._start()
         try:
@@ -112,7 +107,7 @@ class _Worker:
 
     def call(self, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
         try:
-            future = self._pool.submit(_call, arguments, options, self._timeout)
+            future = self._pool.submit(worker_process.call, arguments, options, self._timeout)
             limit = TimeLimit(self._pid, self._timeout)
             if self._ends_in_time(future, limit):
                 return future.result()
@@ -147,8 +142,10 @@ class _Worker:
                 f"what is isolated must be picklable, with all that it refers to: {error}"
             ) from error
         arguments = (payload, self._memory, os.getpid(), _parent_pipe(os.getpid()))
-        self._pool = loky.ProcessPoolExecutor(1, initializer=_load, initargs=arguments)
-        self._started = self._pool.submit(_pid_once_loaded)
+        self._pool = loky.ProcessPoolExecutor(
+            1, initializer=worker_process.load, initargs=arguments
+        )
+        self._started = self._pool.submit(worker_process.pid_once_loaded)
         _pools().add(self._pool)
 
     def _kill(self) -> None:
@@ -160,8 +157,13 @@ class _Worker:
 def _pools() -> weakref.WeakSet[Any]:
     """The pools to kill at exit, before loky's exit hook would wait for their running calls."""
     pools = weakref.WeakSet[Any]()
+
+    def kill_all() -> None:
+        for pool in list(pools):
+            pool.shutdown(kill_workers=True)
+
     at_exit = getattr(threading, "_register_atexit", atexit.register)
-    at_exit(lambda: [pool.shutdown(kill_workers=True) for pool in list(pools)])
+    at_exit(kill_all)
     return pools
 
 
@@ -173,73 +175,3 @@ def _parent_pipe(parent: int) -> str:
         # A forked child would otherwise keep the pipe open, and with it the workers alive.
         os.register_at_fork(after_in_child=os.fdopen(writer, "wb", buffering=0).close)
     return f"/proc/{parent}/fd/{reader}"
-
-
-# What follows runs in the worker.
-
-_loaded: Any = None
-"""The function, or the error that building it raised."""
-
-
-def _load(payload: bytes, memory: int | None, parent: int, parent_pipe: str) -> None:
-    global _loaded
-    import psutil
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # the thread below is the fallback
-            _kill_when_closed(parent_pipe)
-    threading.Thread(target=_exit_with_parent, args=(parent,), daemon=True).start()
-    try:
-        _loaded = pickle.loads(payload)()
-    except BaseException as error:
-        _loaded = error
-    if memory is not None and hasattr(process := psutil.Process(), "rlimit"):
-        with contextlib.suppress(ValueError, psutil.AccessDenied):  # a lower limit holds already
-            process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + memory,) * 2)
-
-
-def _kill_when_closed(pipe: str) -> None:
-    """Have the kernel kill this worker and its subprocesses when the pipe's writer is gone.
-
-    That needs no GIL. PR_SET_PDEATHSIG would fire as soon as the thread that started us ends.
-    """
-    import fcntl
-
-    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
-    os.setpgid(0, 0)
-    fcntl.fcntl(reader, fcntl.F_SETOWN, -os.getpid())
-    fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
-    fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
-
-
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
-def _pid_once_loaded() -> int:
-    if isinstance(_loaded, BaseException):
-        raise _loaded
-    return os.getpid()
-
-
-def _call(arguments: tuple[Any, ...], options: dict[str, Any], timeout: float) -> Any:
-    # Should the parent die, native code that holds the GIL must still end. Linux kills it.
-    if sys.platform != "linux":
-        faulthandler.dump_traceback_later(min(timeout, 1e6) + 5, exit=True)
-    try:
-        result = _loaded(*arguments, **options)
-        return _loop().run(result) if inspect.iscoroutine(result) else result
-    except Exception:
-        raise
-    except BaseException as error:  # an exit, or a panic in Rust, must not end the parent
-        raise ChildProcessError(f"its worker process crashed: {error!r}") from None
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
-@functools.cache
-def _loop() -> asyncio.Runner:
-    return asyncio.Runner()

@@ -27,7 +27,7 @@ def diagnose(bwrap: str, message: str) -> list[str]:
 
 
 def _restrictions(bwrap: str) -> list[str]:
-    """A container on an Ubuntu host is under several of these at once."""
+    """Every restriction on user namespaces. A container on Ubuntu has several at once."""
     causes = []
     if _read("sys/kernel/unprivileged_userns_clone") == "0":
         causes.append(_switched_off("kernel.unprivileged_userns_clone=1"))

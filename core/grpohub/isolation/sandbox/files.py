@@ -95,7 +95,7 @@ def mount_options(packages: Mapping[str, list[Path]]) -> list[str]:
 
 
 def _folders_to_hide() -> list[Path]:
-    """Where packages are installed among the system's libraries. Their data may hold answers."""
+    """The site folders among the system's libraries, whose packages' data may hold answers."""
     hidden: list[Path] = []
     for folder in sorted({*_site_folders("python*"), *_import_folders()}):
         is_visible = _is_inside(folder.parent, LIBRARY_FOLDERS) and not _is_inside(folder, hidden)
