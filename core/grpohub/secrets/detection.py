@@ -80,7 +80,7 @@ def secrets_in(key: str, value: Any) -> Iterator[str]:
 
 
 def spans_of_secrets(text: str) -> Iterator[tuple[int, int]]:
-    """Where the text has what its form shows to be a secret, such as a URL's password."""
+    """The start and end of each part that has the form of a secret, such as a URL's password."""
     for found in _URL_USER.finditer(text):
         yield found.span("value")
     for found in _PROVIDER_KEYS.finditer(text):
@@ -89,14 +89,16 @@ def spans_of_secrets(text: str) -> Iterator[tuple[int, int]]:
         is_signature = re.search(r"(^|_)sig(nature)?$", _snake_case(found["name"]))
         if is_signature or _is_named_secret(found["name"], found["value"]):
             yield found.span("value")
-    for found in (found for pattern in _NAMED for found in pattern.finditer(text)):
-        # In free text, `key=` and `token=` are mostly code, so it takes more to be a secret.
-        is_random = len(found["value"]) >= 16 and _is_named_secret(found["name"], found["value"])
-        if is_random or _has_secret_name(found["name"]):
-            yield found.span("value")
+    for pattern in _NAMED:
+        for found in pattern.finditer(text):
+            name, value = found["name"], found["value"]
+            # In free text, `key=` and `token=` are mostly code, so their value must also be long.
+            if _has_secret_name(name) or (len(value) >= 16 and _is_named_secret(name, value)):
+                yield found.span("value")
 
 
 def _has_secret_name(key: str) -> bool:
+    """Whether the key alone says that its value is a secret."""
     grandparent, parent, name = ["", "", *key.split(".")][-3:]
     is_label = grandparent in _TABLES_OF_LABELS
     in_table_of_secrets = not is_label and _TABLE_OF_SECRETS.search(_snake_case(parent))
@@ -104,6 +106,7 @@ def _has_secret_name(key: str) -> bool:
 
 
 def _is_named_secret(key: str, text: str) -> bool:
+    """Whether this text is a secret under this key. Under `key` or `token`, its form decides."""
     name = _snake_case(key.rpartition(".")[2])
     if _has_secret_name(key):
         return True

@@ -18,12 +18,12 @@ from grpohub.secrets.detection import secrets_in, spans_of_secrets
 
 HIDDEN = "[hidden]"
 MIN_LENGTH = 6
-"""A stand-in such as "EMPTY" is not looked for in text, where hiding it would garble words."""
+"""A placeholder such as "EMPTY" is not looked for in text, where hiding it would garble words."""
 UNIQUE_LENGTH = 12
 """A shorter secret may be part of a word by chance, so it is hidden only where it stands alone."""
 
-_STAND_INS = ("password", "secret", "api_key")
-"""Hiding these would hide the names of the settings that a resume asks for."""
+_PLACEHOLDERS = ("password", "secret", "api_key")
+"""These values are not hidden, because they are also names of settings that a resume asks for."""
 _QUOTED_IN_PROSE = re.compile(
     r"(?:api[ _-]?key|(?:access|auth|invalid|bad|expired) token|password|secret)"
     r"(?: provided| is)?:? ['\"]?(?=[\w-]{0,60}[\d-])(?P<value>[\w+/=-]{8,})",
@@ -43,7 +43,7 @@ def remember_secrets(key: str, value: Any) -> None:
 
 
 def is_secret(key: str, value: Any) -> bool:
-    """Whether a setting holds a secret, be it one that is known from another setting."""
+    """Whether a setting holds a secret, or quotes one that is known from another setting."""
     if next(secrets_in(key, value), None) is not None:
         return True
     # A run cannot be opened without these, and a variable such as MODEL_KEY may equal one.
@@ -53,16 +53,16 @@ def is_secret(key: str, value: Any) -> bool:
 
 def redact(value: Any) -> Any:
     """Text, or nested lists and dicts, with the known secrets hidden and all else as it was."""
-    return _each_text(value, _without_known) if _known else value
+    return _map_strings(value, _without_known) if _known else value
 
 
 def redact_data(value: Any) -> Any:
-    """`redact` for episodes and results, where a password such as "postgres" is also a word."""
-    return _each_text(value, _without_known_but_words) if _known else value
+    """`redact` for episodes and results. It spares a password that is a word, like "postgres"."""
+    return _map_strings(value, _without_known_except_words) if _known else value
 
 
 def redact_message(text: str) -> str:
-    """An error or a line of the log, also without what only its form shows to be a secret."""
+    """`redact` for an error or a log line. It also hides text that has the form of a secret."""
     text = redact(text)
     in_prose = (found.span("value") for found in _QUOTED_IN_PROSE.finditer(text))
     return _without_spans(text, {*spans_of_secrets(text), *in_prose})
@@ -75,11 +75,11 @@ def redact_setting(key: str, value: Any) -> Any:
     return HIDDEN if is_secret(key, value) else value
 
 
-def _each_text(value: Any, hide: Callable[[str], str]) -> Any:
+def _map_strings(value: Any, hide: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
-        return {key: _each_text(item, hide) for key, item in value.items()}
+        return {key: _map_strings(item, hide) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_each_text(item, hide) for item in value]
+        return [_map_strings(item, hide) for item in value]
     return hide(value) if isinstance(value, str) else value
 
 
@@ -90,7 +90,7 @@ def _without_known(text: str, kept: Collection[str] = ()) -> str:
     return text
 
 
-def _without_known_but_words(text: str) -> str:
+def _without_known_except_words(text: str) -> str:
     """A word is hidden only where the text gives it as a secret, as in `password=WORD`."""
     words = [secret for secret in _known if secret in text and _is_word(secret)]
     if words:
@@ -100,7 +100,7 @@ def _without_known_but_words(text: str) -> str:
 
 
 def _is_word(secret: str) -> bool:
-    """Random letters would mix their cases."""
+    """Whether a secret could be an ordinary word. Random letters would mix their cases."""
     has_one_case = secret.islower() or secret.isupper() or secret.istitle()
     return len(secret) < UNIQUE_LENGTH and secret.isalpha() and has_one_case
 
@@ -132,7 +132,7 @@ def _spellings(secret: str) -> set[str]:
     """The secret as it is, and as a URL, JSON or `repr` spells it."""
     # A name such as PWD or GOOGLE_APPLICATION_CREDENTIALS holds a path, which messages need.
     is_path = secret.startswith("/") and os.path.exists(secret)  # noqa: PTH110
-    if is_path or len(secret) < MIN_LENGTH or secret in _STAND_INS:
+    if is_path or len(secret) < MIN_LENGTH or secret in _PLACEHOLDERS:
         return set()
     data = secret.encode(errors="replace")
     in_urls = {quote(data), quote(data, safe=""), quote_plus(data), unquote_plus(secret)}
@@ -158,7 +158,7 @@ def _quotes_secret(value: Any) -> bool:
 
 @functools.cache
 def _redact_logs() -> None:
-    """A filter would cover only one logger or handler, and users add handlers of their own."""
+    """Redact each log record as it is made. A filter would miss the handlers that users add."""
     make_record = logging.getLogRecordFactory()
 
     def make_redacted_record(*arguments: Any, **options: Any) -> logging.LogRecord:
@@ -172,7 +172,7 @@ def _redact_logs() -> None:
 
 
 def _redact_record(record: logging.LogRecord) -> None:
-    """Other libraries' records change only if they quote a known secret, as httpx does a URL."""
+    """Redact a record. Another library's changes only if it quotes a known secret."""
     is_own = record.name.startswith("grpohub")
     if not (is_own or _known):
         return
