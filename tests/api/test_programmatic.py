@@ -180,10 +180,11 @@ def test_256_episodes_can_all_be_inside_a_tool_at_once():
     assert gh.evaluate(Crowd, solve=True, settings={"eval.tasks": 256}).reward == 1
 
 
-def test_a_subclass_may_already_use_the_name_for_a_tool():
-    class Old(gh.ToolEnv):
+def test_a_tool_cannot_be_called_programmatic():
+    class Clashing(gh.ToolEnv):
         @gh.tool
-        def programmatic(self) -> str:
+        def programmatic(self) -> str:  # type: ignore[override]
             return "mine"
 
-    assert results(gh.play(Old, TASK, [call("programmatic")])) == ["mine"]
+    with pytest.raises(gh.UsageError, match="cannot be called 'programmatic'"):
+        Clashing()

@@ -31,6 +31,7 @@ def test_the_short_form_registers_by_entry_point(install, cli):
     assert gh.make("countup", stride=2).config.stride == 2
     assert (gh.get_reward("terse")(EPISODE), gh.get_reward("terse", limit=3)(EPISODE)) == (1, 0)
     row = {"name": "countup", "distribution": "first", "target": "first:Countup", "error": None}
+    row["shadowed_by"] = []
     assert row in json.loads(cli("list", "--json").out)["envs"]
 
 

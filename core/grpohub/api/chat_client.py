@@ -43,7 +43,7 @@ def same_server(first_url: str, second_url: str) -> bool:
 
 
 def _read_key(variable: str, url: str) -> str:
-    """With no variable named, OpenAI's key goes only to the server that it is for."""
+    """The key in this variable. With none named, it is OpenAI's, if the URL is OpenAI's too."""
     if not variable:
         home = os.environ.get("OPENAI_BASE_URL") or OPENAI_URL
         return _read_key(KEY_VARIABLE, url) if same_server(url, home) else ""
@@ -96,7 +96,7 @@ class ChatClient:
             max_retries=retries,
             timeout=timeout,
             http_client=openai.DefaultHttpxClient(
-                event_hooks={"response": [chat_failures.give_errors_their_status]}
+                event_hooks={"response": [chat_failures.restore_error_status]}
             ),
         )
         self._refused_fields: set[str] = set()
@@ -141,7 +141,7 @@ class ChatClient:
         return self.complete(messages, fields, accepted)
 
     def _post(self, messages: Sequence[Any], body: Mapping[str, Any]) -> Any:
-        """One request, which the package retries for a few seconds. A rate limit lasts longer."""
+        """Send a request, and wait out a rate limit, which outlasts the package's own retries."""
         deadline = time.monotonic() + (RATE_LIMIT_SECONDS if self._client.max_retries else 0)
         while True:
             try:

@@ -42,7 +42,7 @@ def _status(error: Exception) -> int | None:
     return getattr(error, "status_code", None)
 
 
-def give_errors_their_status(response: Any) -> None:
+def restore_error_status(response: Any) -> None:
     """Turn a 200 that holds a provider's error into that error, so that it is retried as one.
 
     A gateway such as OpenRouter sends its status before the model has finished.
@@ -52,7 +52,7 @@ def give_errors_their_status(response: Any) -> None:
     response.read()
     try:
         body = response.json()
-        (choice, *_) = body.get("choices") or [{}]
+        choice, *_ = body.get("choices") or [{}]
         error = body.get("error") or choice.get("error")
         has_failed = error or choice.get("finish_reason") == "error"
     except (ValueError, AttributeError, TypeError):

@@ -20,7 +20,7 @@ _loading = threading.RLock()
 
 
 def forget_loads() -> None:
-    """Each environment loads anew when it is next used. Existing instances keep what they have."""
+    """Make each environment call `load` again. Existing instances keep what they have."""
     with _loading:
         _loaded.clear()
 
@@ -123,6 +123,7 @@ class SingleTurnEnv(Env):
 
 
 def answer_as_text(answer: Any) -> str | None:
+    """A task's answer as a reply. Of several accepted answers, it is the first."""
     if isinstance(answer, set | frozenset):
         return min(map(str, answer), default=None)
     if isinstance(answer, tuple) and all(isinstance(item, str) for item in answer):

@@ -24,7 +24,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                     return
                 if len(line) > MAX_LINE_CHARS:
                     raise UsageError(f"{path}, line {number}: over {MAX_LINE_CHARS:,} characters.")
-                line.encode()
+                line.encode()  # This raises on those surrogates.
                 if not line.isspace():
                     yield number, line.rstrip("\n")
     except UnicodeEncodeError:
@@ -39,14 +39,14 @@ def read_jsonl(path: Path, model: type[Row]) -> Iterator[tuple[int, Row]]:
         try:
             yield number, model.model_validate_json(line)
         except pydantic.ValidationError as error:
-            problem = error.errors()[0]
-            reason = (
-                problem["msg"]
-                .removeprefix("Value error, ")
-                .replace("at line 1 column", "at column")
-            )
-            field = ".".join(map(str, problem["loc"]))
-            place = f"{field}: " if problem["loc"] else ""
-            is_malformed = not problem["loc"] and problem["type"] != "value_error"
-            advice = " Each line must be one whole JSON object." if is_malformed else ""
-            raise UsageError(f"{path}, line {number}: {place}{reason}.{advice}") from None
+            raise UsageError(f"{path}, line {number}: {_explain(error)}") from None
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    problem = error.errors()[0]
+    reason = problem["msg"].removeprefix("Value error, ").replace("at line 1 column", "at column")
+    if problem["loc"]:
+        return f"{'.'.join(map(str, problem['loc']))}: {reason}."
+    if problem["type"] == "value_error":
+        return f"{reason}."
+    return f"{reason}. Each line must be one whole JSON object."

@@ -1,4 +1,4 @@
-"""Marks for rewards, tools, advantages and losses, and the values that go with them."""
+"""The decorators for rewards, tools, advantages and losses, with `Reward` and `LossBatch`."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ class _Arguments(pydantic.BaseModel, extra="forbid"):
 
 
 def python_tool(tools: Mapping[str, Tool]) -> Tool:
-    """Its description has the signature and the docs of each of these tools."""
+    """The tool `python`, whose description has the signature and docs of each of these tools."""
     lines = [_INTRODUCTION]
     for tool in tools.values():
         lines += _describe(tool)
@@ -44,10 +44,10 @@ def python_tool(tools: Mapping[str, Tool]) -> Tool:
     return Tool(_Arguments, {"type": "function", "function": function})
 
 
-def by_name(
+def named_arguments(
     name: str, method: Callable[..., Any], positional: Sequence[Any], named: dict[str, Any]
 ) -> dict[str, Any]:
-    """A call's arguments as a JSON call gives them."""
+    """The arguments of a call in Python, all by name, as a tool call in JSON has them."""
     parameters = inspect.signature(method).parameters.values()
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     if len(positional) > len(names):

@@ -33,25 +33,26 @@ class ToolEnv(Env):
     """The limit on tool calls in an episode. Reaching it truncates it, and calls `on_end`."""
     max_calls_per_turn = 8
     max_result_chars = 8000
-    programmatic: Any = False
+    programmatic = False
     """If True, the model gets the one tool `python`, in which the tools are functions."""
     # Private names are mangled, because subclasses use the likes of `_answer` and `_count`.
-    __ending: float | None
+    __final_reward: float | None
+    """The step reward that was given to `end`, or None while the episode goes on."""
     __session: PythonSession | None
 
     def __init__(self, config: EnvConfig | None = None) -> None:
         super().__init__(config)
         cls: type = type(self)
         self.__tools = tools_of(cls)
-        taken = {*dir(ToolEnv), *vars(self), "task", "info"} - {"programmatic"}
+        taken = {*dir(ToolEnv), *vars(self), "task", "info"}
         if clash := taken.intersection(self.__tools):
             raise UsageError(f"a tool cannot be called {clash.pop()!r}, which ToolEnv uses itself.")
-        self.__begin()
+        self.__begin_episode()
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
         """The tools in OpenAI's form."""
-        return [tool.schema for tool in self.__offered().values()]
+        return [tool.schema for tool in self.__offered_tools().values()]
 
     @staticmethod
     def write_call(name: str, /, **arguments: Any) -> str:
@@ -62,84 +63,84 @@ class ToolEnv(Env):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
         start = super().reset(seed=seed, options=options)
-        self.__begin()
+        self.__begin_episode()
         return start
 
     def end(self, reward: float = 0.0) -> None:
         """End the episode after this call, with a step reward. Later calls do not run."""
-        self.__ending = reward
+        self.__final_reward = reward
 
     def on_reply(self, text: str) -> Observation | None:
         """Handle a reply that calls no tool. Return an observation to go on, or None to end."""
         return None
 
     def step(self, action: str) -> Any:
-        if _has_async_hooks(self):
-            return self.__step(action, _call_async)
+        self.__is_async = _has_async_hooks(self)
+        if self.__is_async:
+            return self.__step(action)
         # With nothing to wait for, the coroutine runs to its end at once.
         try:
-            self.__step(action, _call_sync).send(None)
+            self.__step(action).send(None)
         except StopIteration as finished:
             return finished.value
 
-    def __begin(self) -> None:
+    def __begin_episode(self) -> None:
         self.info: dict[str, Any] = {}
         """Returned as each step's info, so that rewards find it in `episode.info`."""
         self.metrics |= {"tool_calls": 0, "tool_errors": 0}
-        if self.__is_programmatic():
+        if self.programmatic:
             self.metrics |= {"python_calls": 0, "python_errors": 0}
-        self.__turn = self.__calls = 0
-        self.__ending = None
+        self.__turn = 0
+        self.__calls = 0
+        self.__final_reward = None
         self.__session = None
 
-    def __is_programmatic(self) -> bool:
-        # A subclass may use this name for a tool, or for a property that is not ready yet.
-        return getattr(self, "programmatic", False) is True
-
-    def __offered(self) -> dict[str, Tool]:
+    def __offered_tools(self) -> dict[str, Tool]:
         """The tools that the model sees."""
-        if self.__is_programmatic():
+        if self.programmatic:
             return {python_tool.NAME: python_tool.python_tool(self.__tools)}
         return self.__tools
 
-    async def __step(self, action: str, run: Callable[..., Any]) -> Any:
+    async def __step(self, action: str) -> Any:
         self.__turn += 1
         if calls := read_calls(action):
-            observation: Observation | None = await self.__answer(calls, run)
+            observation: Observation | None = await self.__answer(calls)
         else:
-            observation = await run(self.on_reply, action)
-        ended = self.__ending is not None or observation is None
+            observation = await self.__call(self.on_reply, action)
+        ended = self.__final_reward is not None or observation is None
         out_of_calls = not ended and self.__calls >= self.max_calls
-        reward = await run(self.on_end, "truncated") if out_of_calls else self.__ending
+        reward = self.__final_reward
+        if out_of_calls:
+            reward = await self.__call(self.on_end, "truncated")
         return observation or "", reward or 0.0, ended, out_of_calls, dict(self.info)
 
-    async def __answer(self, calls: list[Call], run: Callable[..., Any]) -> list[MessageDict]:
-        offered = self.__offered()
+    async def __answer(self, calls: list[Call]) -> list[MessageDict]:
+        offered = self.__offered_tools()
         results = []
         for index, call in enumerate(calls):
             is_refused = index >= self.max_calls_per_turn or self.__calls >= self.max_calls
             if is_refused:
                 text = self.__error(f"only {index} calls are allowed now; the rest did not run")
             else:
-                text = await self.__result(call, offered, run)
+                text = await self.__result(call, offered)
             name = call.name if call.name in offered else "unknown"
-            identity = {"tool_call_id": call_id(self.__turn, index), "name": name}
-            results.append({"role": "tool", **identity, "content": text})
-            if is_refused or self.__ending is not None:
+            id_ = call_id(self.__turn, index)
+            results.append({"role": "tool", "tool_call_id": id_, "name": name, "content": text})
+            if is_refused or self.__final_reward is not None:
                 break
         return results
 
-    async def __result(self, call: Call, offered: dict[str, Tool], run: Callable[..., Any]) -> str:
+    async def __result(self, call: Call, offered: dict[str, Tool]) -> str:
         try:
             arguments = self.__arguments(call, offered)
         except ToolError as error:
             self.__count_call()
             return self.__error(error)
-        if self.__is_programmatic():
-            return await self.__run_code(arguments["code"], run)
+        if self.programmatic:
+            return await self.__run_code(arguments["code"])
         self.__count_call()
         try:
-            return self.__cut(_as_text(await run(getattr(self, call.name), **arguments)))
+            return self.__cut(_as_text(await self.__call(getattr(self, call.name), **arguments)))
         except ToolError as error:
             return self.__error(error)
 
@@ -154,35 +155,46 @@ class ToolEnv(Env):
         known = ", ".join(offered)
         raise ToolError(f"there is no tool {reprlib.repr(call.name)}{hint} The tools: {known}")
 
-    async def __run_code(self, code: str, run: Callable[..., Any]) -> str:
+    async def __run_code(self, code: str) -> str:
         if self.__session is None:
             self.__session = PythonSession(
-                functions={n: functools.partial(self.__function, n, run) for n in self.__tools},
+                functions={n: functools.partial(self.__function, n) for n in self.__tools},
                 max_output_chars=self.max_result_chars,
                 max_host_calls=MAX_HOST_CALLS + int(min(self.max_calls, 10**9)),
             )
         self.__count("python_calls")
         result = await self.__session.run(
             code,
-            until=lambda: self.__ending is not None or self.__calls >= self.max_calls,
-            blocking=run is _call_sync,
+            until=lambda: self.__final_reward is not None or self.__calls >= self.max_calls,
+            blocking=not self.__is_async,
         )
         if result.failed:
             self.__count("python_errors")
         return result.text or "Done."
 
-    async def __function(
-        self, name: str, run: Callable[..., Any], /, *positional: Any, **named: Any
-    ) -> Any:
+    async def __function(self, name: str, /, *positional: Any, **named: Any) -> Any:
         """A tool as the model's code calls it."""
         self.__count_call()
         method = getattr(self, name)
         try:
-            arguments = python_tool.by_name(name, method, positional, named)
-            return await run(method, **self.__tools[name].check(arguments))
+            arguments = python_tool.named_arguments(name, method, positional, named)
+            return await self.__call(method, **self.__tools[name].check(arguments))
         except ToolError:
             self.__count("tool_errors")
             raise
+
+    async def __call(self, method: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        """Call a tool or a hook. In an async step, a blocking one runs on the episode's thread."""
+        context = current_call.get()
+        # A tool may have caught its interruption, and the rest of the turn still must not run.
+        if context.has_timed_out():
+            raise TimeoutError
+        if self.__is_async:
+            if _is_async(method):
+                return await method(*arguments, **named)
+            if _is_blocking(method):
+                return await context.run_blocking(functools.partial(method, *arguments, **named))
+        return method(*arguments, **named)
 
     def __error(self, reason: object) -> str:
         self.__count("tool_errors")
@@ -221,26 +233,6 @@ def _has_async_hooks(env: ToolEnv) -> bool:
 
 def _is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
-
-
-def _stop_if_timed_out() -> None:
-    """A tool may have caught its interruption, and the rest of the turn still must not run."""
-    if current_call.get().has_timed_out():
-        raise TimeoutError
-
-
-async def _call_sync(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    _stop_if_timed_out()
-    return function(*arguments, **named)
-
-
-async def _call_async(function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
-    _stop_if_timed_out()
-    if _is_async(function):
-        return await function(*arguments, **named)
-    if not _is_blocking(function):
-        return function(*arguments, **named)
-    return await current_call.get().run_blocking(functools.partial(function, *arguments, **named))
 
 
 def _as_text(result: Any) -> str:

@@ -35,9 +35,9 @@ class Tool:
             raise ToolError(f"invalid arguments for {name}: {'; '.join(problems)}") from None
 
 
-class _Untitled(GenerateJsonSchema):
+class _SchemaWithoutTitles(GenerateJsonSchema):
     def field_title_should_be_set(self, schema: Any) -> bool:
-        return False  # a title repeats the name, and costs tokens in every prompt
+        return False  # A title repeats the name, and costs tokens in every prompt.
 
 
 @functools.cache
@@ -65,18 +65,21 @@ def _tool(name: str, method: Callable[..., Any], docstring: str) -> Tool:
 
     with blame(f"the arguments of the tool {name!r} have no JSON schema"):
         arguments = options_model(method, finite=True)
-        parameters = arguments.model_json_schema(schema_generator=_Untitled)
+        parameters = arguments.model_json_schema(schema_generator=_SchemaWithoutTitles)
     del parameters["title"]
     doc = docstring_parser.parse(inspect.cleandoc(docstring))
     for parameter in doc.params:
         if parameter.arg_name in parameters["properties"] and parameter.description:
-            text = " ".join(parameter.description.split())
+            text = _one_line(parameter.description)
             parameters["properties"][parameter.arg_name]["description"] = text
-    description = " ".join((doc.description or "").split())
-    function = {"name": name, "description": description, "parameters": parameters}
-    returns = " ".join((doc.returns.description or "").split()) if doc.returns else ""
+    function = {"name": name, "description": _one_line(doc.description), "parameters": parameters}
+    returns = _one_line(doc.returns.description) if doc.returns else ""
     schema = {"type": "function", "function": function}
     return Tool(arguments, schema, result_type=_result_type(method), result_description=returns)
+
+
+def _one_line(text: str | None) -> str:
+    return " ".join((text or "").split())
 
 
 def _result_type(method: Callable[..., Any]) -> str:

@@ -14,7 +14,7 @@ from grpohub.secrets.redaction import is_secret, remember_secrets
 
 Model = TypeVar("Model", bound=pydantic.BaseModel)
 Hint = Callable[[str], str | None]
-"""From an unknown key to the end of the error's sentence, or to None for the usual one."""
+"""Gives the end of the error's sentence about an unknown key, or None for the usual one."""
 
 
 def validate(
@@ -54,8 +54,9 @@ def options_model(
 
     `supplied` names arguments that the trainer passes. `finite` refuses NaN and infinity.
     """
-    is_class = inspect.isclass(part)
-    parameters = list(inspect.signature(part).parameters.values())[0 if is_class else 1 :]
+    parameters = list(inspect.signature(part).parameters.values())
+    if not inspect.isclass(part):
+        parameters = parameters[1:]
     scope = getattr(inspect.getmodule(part), "__dict__", {})
     fields: dict[str, Any] = {
         # An alias lets an option have a name that pydantic reserves, such as `schema`.
@@ -75,27 +76,29 @@ def options_model(
 def values_of(options: pydantic.BaseModel) -> dict[str, Any]:
     """A model's values as they are, under the names that users give them."""
     fields = type(options).model_fields
-    return {(name in fields and fields[name].alias) or name: value for name, value in options}
+    aliases = {name: field.alias for name, field in fields.items() if field.alias}
+    return {aliases.get(name, name): value for name, value in options}
 
 
 def _field(parameter: inspect.Parameter, annotation: Any) -> Any:
-    default = parameter.default
-    alias = pydantic.Field(alias=parameter.name)
-    if isinstance(default, pydantic.fields.FieldInfo):
-        return typing.Annotated[annotation, alias], default
-    return typing.Annotated[annotation, alias], ... if default is parameter.empty else default
+    """A parameter as `create_model` takes a field: its type and its default."""
+    aliased = typing.Annotated[annotation, pydantic.Field(alias=parameter.name)]
+    is_required = parameter.default is parameter.empty
+    return aliased, ... if is_required else parameter.default
 
 
 def _annotation(parameter: inspect.Parameter, scope: dict[str, Any]) -> Any:
+    """A parameter's type: its annotation, or else the type of its default."""
     if parameter.annotation is parameter.empty:
         kind = type(parameter.default)
-        return {bool: bool, str: str, int: int | float, float: float}.get(
-            kind, kind if kind in (re.Pattern, set, frozenset, tuple) else Any
-        )
+        if kind is int:
+            return int | float
+        return kind if kind in (bool, str, float, re.Pattern, set, frozenset, tuple) else Any
+    # Each annotation is resolved alone, so that one that fails does not cost the others.
     holder = type("Holder", (), {"__annotations__": {"value": parameter.annotation}})
     try:
         return typing.get_type_hints(holder, scope, scope, include_extras=True)["value"]
-    except NameError:  # a name that the plugin imports for its type checker only
+    except NameError:  # The plugin imports the name for its type checker only.
         return Any
 
 
@@ -123,9 +126,9 @@ def _keys(model: type[pydantic.BaseModel], table: str) -> list[str]:
     keys = []
     for name, field in model.model_fields.items():
         key = _dotted(table, field.alias or name)
-        kind = field.annotation
-        nested = inspect.isclass(kind) and issubclass(kind, pydantic.BaseModel)
-        keys += [key, *_keys(typing.cast(Any, kind), key)] if nested else [key]
+        keys.append(key)
+        if inspect.isclass(field.annotation) and issubclass(field.annotation, pydantic.BaseModel):
+            keys += _keys(field.annotation, key)
     return keys
 
 
@@ -135,7 +138,7 @@ def _explain(model: type[pydantic.BaseModel], table: str, problem: Any, hint_for
         if special_hint := hint_for(key):
             return f"unknown setting {key!r}{special_hint}"
         keys = _keys(model, table)
-        (parent, _, leaf) = key.rpartition(".")
+        parent, _, leaf = key.rpartition(".")
         siblings = [k.rpartition(".")[2] for k in keys if k.rpartition(".")[0] == parent]
         elsewhere = [k for k in keys if k.rpartition(".")[2] == leaf]
         hint = did_you_mean(key, elsewhere or keys, cutoff=0 if elsewhere else 0.8)

@@ -19,21 +19,17 @@ def catalogue(check: bool) -> Catalogue:
 
 
 def _row(entry: Entry, check: bool) -> dict[str, Any]:
-    target = entry.target
     full_name = f"{entry.distribution}/{entry.name}"
-    error = None
     shadowed_by = registry().shadowing(entry)
+    error = None
     if not shadowed_by and len(registry().claims(entry.kind, entry.name)) > 1:
         error = f"another package offers this name too; say {full_name!r}"
-    try:
-        if check and entry.name.endswith(":"):
-            entry.load()
-        elif check:
-            from grpohub.registry.scope import Scope
-
-            Scope().env(full_name) if entry.kind == "envs" else Scope().find(entry.kind, full_name)
-    except UsageError as failure:
-        error = str(failure)
+    if check:
+        try:
+            _load(entry, full_name)
+        except UsageError as failure:
+            error = str(failure)
+    target = entry.target
     if not isinstance(target, str):
         target = f"{getattr(target, '__module__', '')}:{getattr(target, '__name__', target)}"
     return {
@@ -41,12 +37,23 @@ def _row(entry: Entry, check: bool) -> dict[str, Any]:
         "distribution": entry.distribution,
         "target": target,
         "error": error,
-        **({"shadowed_by": shadowed_by} if shadowed_by else {}),
+        "shadowed_by": shadowed_by,
     }
 
 
+def _load(entry: Entry, full_name: str) -> None:
+    from grpohub.registry.scope import Scope
+
+    if entry.name.endswith(":"):  # A prefix such as `gym:` names no part by itself.
+        entry.load()
+    elif entry.kind == "envs":
+        Scope().env(full_name)
+    else:
+        Scope().find(entry.kind, full_name)
+
+
 def _remark(row: dict[str, Any]) -> str:
-    if row["error"] or "shadowed_by" not in row:
+    if row["error"] or not row["shadowed_by"]:
         return row["error"] or ""
     return f"shadowed by {', '.join(row['shadowed_by'])}; say '{row['distribution']}/{row['name']}'"
 
@@ -57,12 +64,13 @@ def has_faults(found: Catalogue) -> bool:
 
 def show(found: Catalogue) -> None:
     for kind in NOUNS:
+        if not (rows := found[kind]):
+            continue
+        terminal.say("Environments" if kind == "envs" else kind.title(), "bold")
         # Columns are aligned by hand because a rich table takes a millisecond per row.
-        width = max((len(row["name"]) for row in found[kind]), default=0)
-        lines = (f"  {r['name']:{width}}  {r['distribution']}  {_remark(r)}" for r in found[kind])
-        if found[kind]:
-            terminal.say("Environments" if kind == "envs" else kind.title(), "bold")
-            print(terminal.escape_controls("\n".join(map(str.rstrip, lines))), end="\n\n")
+        width = max(len(row["name"]) for row in rows)
+        lines = (f"  {row['name']:{width}}  {row['distribution']}  {_remark(row)}" for row in rows)
+        print(terminal.escape_controls("\n".join(map(str.rstrip, lines))), end="\n\n")
     failures = ((row["distribution"], row["plugin"], row["error"]) for row in found["failures"])
     terminal.section("Plugins that failed to load", failures)
     terminal.say("For details: grpohub info NAME")
