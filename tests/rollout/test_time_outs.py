@@ -110,10 +110,10 @@ def test_a_forked_child_does_not_keep_the_runs_signal_handlers():
 
 LEAKY = """
 import multiprocessing, subprocess, time
-from grpohub.cli.leaked_processes import end_children_at_exit
+from grpohub.cli.shutdown import register_exit_hooks
 
 inherited = subprocess.Popen(["sleep", "100"], stdout=-3, stderr=-3)
-end_children_at_exit()
+register_exit_hooks()
 shell = subprocess.Popen(["sleep", "100"], stdout=-3, stderr=-3)
 worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(100,))
 worker.start()

@@ -7,9 +7,8 @@ import typer
 
 from grpohub.cli import terminal
 from grpohub.cli.commands import evaluating, exporting, parts, planning, reporting, training
-from grpohub.cli.leaked_processes import end_children_at_exit
-from grpohub.cli.leaked_threads import limit_wait_at_exit
 from grpohub.cli.repeated_options import CheckedCommand
+from grpohub.cli.shutdown import register_exit_hooks
 from grpohub.errors import RunError, UsageError
 
 app = typer.Typer(
@@ -42,8 +41,7 @@ for name, function in COMMANDS.items():
 def main() -> None:
     """Run the CLI. A usage error exits with 2 and a stopped run with 1, each with one message."""
     terminal.set_up()
-    limit_wait_at_exit()
-    end_children_at_exit()
+    register_exit_hooks()
     try:
         app(prog_name="grpohub")
     except (UsageError, RunError) as error:

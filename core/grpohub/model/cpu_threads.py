@@ -3,9 +3,10 @@
 OpenMP threads spin between operations, which is much faster than sleeping while the cores are
 free. Beside a busy process, each operation instead waits for a thread that has lost its core.
 
-libgomp reads its wait policy only at start-up. But its manual says that it spins only briefly
-while it has more threads than CPUs. So idle thread pools switch spinning off, and ending them
-switches it on again. The number of threads that compute stays the same, and so do the results.
+`OMP_WAIT_POLICY` cannot follow the load, because libgomp reads it only when torch is imported.
+But libgomp's manual says that it spins only briefly while it has more threads than CPUs. So
+starting idle thread pools switches spinning off, and ending them switches it on again. The number
+of threads that compute stays the same, and so do the results.
 """
 
 import os
@@ -27,7 +28,7 @@ _ELEMENTS_PER_THREAD = 2**16
 
 
 def limit_threads_to_usable_cores() -> None:
-    """torch ignores a container's CPU quota, and the kernel throttles the threads beyond it."""
+    """Keep torch's threads within a container's CPU quota, which torch itself ignores."""
     is_users_choice = "OMP_NUM_THREADS" in os.environ or "MKL_NUM_THREADS" in os.environ
     if not is_users_choice and torch.get_num_threads() > loky.cpu_count():
         torch.set_num_threads(loky.cpu_count())
@@ -56,7 +57,7 @@ def yielding_to_other_processes() -> Iterator[None]:
 
 
 @contextmanager
-def no_spinning(threads: int, cpus: int) -> Iterator[None]:
+def _no_spinning(threads: int, cpus: int) -> Iterator[None]:
     """Hold enough idle OpenMP pools of `threads` threads to outnumber the CPUs."""
     release = threading.Event()
 
@@ -89,7 +90,7 @@ def _monitor_load(threads: int, stop: threading.Event) -> None:
             now = time.monotonic()
             is_oversubscribed = (used - earlier) / (now - began) > spare_cores + TOLERATED_OVERLOAD
             if is_oversubscribed and not was_oversubscribed:
-                pools.enter_context(no_spinning(threads, len(cpus)))
+                pools.enter_context(_no_spinning(threads, len(cpus)))
             elif not is_oversubscribed:
                 pools.close()
             was_oversubscribed = is_oversubscribed

@@ -1,4 +1,9 @@
-"""Keeping apart the episodes of an environment that seeds Python's global `random`."""
+"""Keeping apart the episodes of an environment that seeds Python's global `random`.
+
+Such an environment's calls run one at a time, each with its episode's state of the generator.
+Other environments must stay concurrent, so the seeding has to be detected. A generator for each
+thread would need no detection, but `from random import choice` is bound to the one global object.
+"""
 
 import asyncio
 import logging
@@ -20,32 +25,35 @@ _lock = asyncio.Lock()
 class SeedDetector:
     """Finds out whether an environment's `reset` seeds the global generator.
 
-    Resets run concurrently until one seems to. The next then runs alone, which settles it.
+    Resets run concurrently until the generator's state jumps. Other code may have caused that, so
+    the next reset runs alone, and decides.
     """
 
     def __init__(self, label: str) -> None:
         self._label = label
         self.seeds: bool | None = None
+        """Whether `reset` seeds the generator, or None until that is decided."""
         self.is_suspected = False
         self._running = 0
-        self.none_watched = asyncio.Event()
-        """Set while no reset is running concurrently with others."""
+        self.is_idle = asyncio.Event()
+        """Set while no reset is being watched."""
         self._state_before: Any = None
 
     async def watch(self, reset: Callable[[], Awaitable[Any]]) -> Any:
+        """Run a reset beside others, and note whether the generator's state jumped."""
         if not self._running:
             self._state_before = random.getstate()
         self._running += 1
-        self.none_watched.clear()
+        self.is_idle.clear()
         try:
             return await reset()
         finally:
             self._running -= 1
             if not self._running:
-                self.none_watched.set()
+                self.is_idle.set()
             self.is_suspected |= not _follows(self._state_before, random.getstate())
 
-    def settle(self, seeds: bool) -> None:
+    def decide(self, seeds: bool) -> None:
         if self.seeds is None:
             self.seeds = seeds
             if seeds:
@@ -64,7 +72,7 @@ class EpisodeRandom:
         self._state: Any = None
 
     async def reset(self, reset: Callable[[], Awaitable[Any]]) -> Any:
-        """The result of a reset that no other episode has disturbed, which may take two."""
+        """Run the reset. If another episode may have disturbed its numbers, run it again alone."""
         detector = self._detector
         if detector.seeds is False:
             return await reset()
@@ -72,11 +80,12 @@ class EpisodeRandom:
             result = await detector.watch(reset)
             if not detector.is_suspected:
                 return result
-        await detector.none_watched.wait()
-        self._state = unseeded = random.Random().getstate()
+        await detector.is_idle.wait()
+        unseeded = random.Random().getstate()
+        self._state = unseeded
         async with self.in_use():
             result = await reset()
-        detector.settle(not _follows(unseeded, self._state))
+        detector.decide(not _follows(unseeded, self._state))
         if not detector.seeds:
             self._state = None
         return result
@@ -101,13 +110,21 @@ def _follows(earlier: Any, later: Any) -> bool:
     """Whether drawing numbers alone leads from one state to the other."""
     if earlier == later:
         return True
-    *block, position = later[1]
-    if list(earlier[1][:-1]) == block:
-        return position >= earlier[1][-1]
+    block, position = _block_and_position(later)
+    earlier_block, earlier_position = _block_and_position(earlier)
+    if block == earlier_block:
+        return position >= earlier_position
     generator = random.Random()
     generator.setstate(earlier)
     for _ in range(MAX_BLOCKS):
         generator.getrandbits(32 * WORDS_PER_BLOCK)
-        if list(generator.getstate()[1][:-1]) == block:
+        next_block, _ = _block_and_position(generator.getstate())
+        if next_block == block:
             return True
     return False
+
+
+def _block_and_position(state: Any) -> tuple[tuple[int, ...], int]:
+    """The Mersenne Twister's block of words in a result of `getstate`, and how many are used."""
+    _, words, _ = state
+    return words[:-1], words[-1]

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpohub.backends.distributed import STOP_SIGNALS
-from grpohub.training.lost_terminal import discard_lost_output, outliving_terminal
+from grpohub.training.lost_terminal import discard_lost_output, watching_terminal
 
 _replaced_handlers: dict[signal.Signals, Any] = {}
 """The handlers that the process had before the run, and that a forked child gets back."""
@@ -16,21 +16,25 @@ _forking = threading.local()
 
 
 class Interrupts:
-    """Raises `KeyboardInterrupt`, or for the others `SystemExit`: at once, unless deferred."""
+    """Turns Ctrl-C into `KeyboardInterrupt`, and the other signals into `SystemExit`.
+
+    The exception is raised at once, unless signals are being held.
+    """
 
     def __init__(self) -> None:
-        self._deferring = False
+        self._is_holding = False
         self._signal = 0
 
     @contextmanager
     def caught(self) -> Iterator[None]:
+        """Handle the signals inside this block. Only the main thread can."""
         is_main_thread = threading.current_thread() is threading.main_thread()
         signals = filter(_is_caught, STOP_SIGNALS) if is_main_thread else ()
         previous_handlers = {number: signal.signal(number, self._handle) for number in signals}
         outermost = previous_handlers.keys() - _replaced_handlers.keys()
         _replaced_handlers.update({number: previous_handlers[number] for number in outermost})
         try:
-            with outliving_terminal():
+            with watching_terminal():
                 yield
         finally:
             for number, handler in previous_handlers.items():
@@ -40,17 +44,19 @@ class Interrupts:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        was_deferring = self._deferring
-        self._deferring = True
+        """Hold signals inside this block. If it raises, they stay held, so the run can save."""
+        was_holding = self._is_holding
+        self._is_holding = True
         yield
-        if not was_deferring:
+        if not was_holding:
             self.let_through()
 
     def hold(self) -> None:
-        self._deferring = True
+        self._is_holding = True
 
     def let_through(self) -> None:
-        self._deferring = False
+        """Stop holding signals, and raise for one that has arrived."""
+        self._is_holding = False
         if self._signal:
             self._raise()
 
@@ -61,22 +67,24 @@ class Interrupts:
         # and wrappers forward one SIGTERM several times.
         is_repeated_ctrl_c = self._signal and number == signal.SIGINT
         self._signal = number
-        if is_repeated_ctrl_c or not self._deferring:
+        if is_repeated_ctrl_c or not self._is_holding:
             self._raise()
 
     def _raise(self) -> None:
         # The run saves a checkpoint next, which another signal must not interrupt.
-        self._deferring = True
-        raise KeyboardInterrupt if self._signal == signal.SIGINT else SystemExit(128 + self._signal)
+        self._is_holding = True
+        if self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + self._signal)
 
 
 def _is_caught(number: signal.Signals) -> bool:
-    """`nohup` starts a process with SIGHUP ignored, and so it must stay."""
+    """Whether to handle this signal. SIGHUP stays ignored if it is, as under `nohup`."""
     return number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN
 
 
 def _block_signals() -> None:
-    """A signal that reached a forked child before it has its own handlers would be lost."""
+    """Block signals during a fork, or one that the child gets too early would be lost."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, list(_replaced_handlers))
 
 
@@ -85,7 +93,7 @@ def _unblock_signals() -> None:
 
 
 def _restore_handlers() -> None:
-    """With the run's handler, a child in a long native call would survive `terminate()`."""
+    """Undo the run's handlers in a child, or in a native call it would survive `terminate()`."""
     while _replaced_handlers:
         number, handler = _replaced_handlers.popitem()
         signal.signal(number, handler or signal.SIG_DFL)

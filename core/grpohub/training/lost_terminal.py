@@ -1,10 +1,14 @@
-"""Going on without a terminal that is gone, as when ssh drops and every write to it fails."""
+"""Going on without a terminal that is gone, as when ssh drops and every write to it fails.
+
+The file descriptors are redirected, because wrapping `sys.stdout` would not cover native code or
+the child processes that a plugin starts.
+"""
 
 import os
 import select
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 _OUTPUTS = (1, 2)
@@ -20,14 +24,14 @@ def discard_lost_output() -> None:
 
 
 @contextmanager
-def outliving_terminal() -> Iterator[None]:
-    """Do the same as soon as the terminal closes, for a run that gets no SIGHUP or ignores it."""
+def watching_terminal() -> Iterator[None]:
+    """Discard a terminal's output once it closes, for a run that gets no SIGHUP or ignores it."""
     terminals = list(filter(os.isatty, _OUTPUTS)) if _CAN_POLL else []
     has_ended = threading.Event()
 
     def watch() -> None:
         while terminals and not has_ended.is_set():
-            for descriptor in _closed(tuple(terminals), _POLL_SECONDS):
+            for descriptor in _closed(terminals, _POLL_SECONDS):
                 _discard(descriptor)
                 terminals.remove(descriptor)
 
@@ -38,7 +42,8 @@ def outliving_terminal() -> Iterator[None]:
         has_ended.set()
 
 
-def _closed(descriptors: tuple[int, ...], seconds: float) -> list[int]:
+def _closed(descriptors: Iterable[int], seconds: float) -> list[int]:
+    """The descriptors whose other end has closed, after waiting up to `seconds` for one."""
     if not _CAN_POLL:
         return []
     poller = select.poll()
