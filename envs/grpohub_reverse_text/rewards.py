@@ -1,8 +1,7 @@
 """The reward that keeps a model from dropping a word."""
 
-import re
-
 import grpohub as gh
+from grpohub_rewards.tags import answer_in
 
 
 @gh.reward
@@ -11,12 +10,7 @@ def same_length(episode: gh.Episode, unit: str = "word", tag: str = "") -> float
 
     Length alone would pay a copy of the text, which a model learns first and then keeps to.
     """
-    reply = episode.reply
-    if tag:
-        name = re.escape(tag)
-        tagged = re.findall(rf"<{name}>([^<]*)</{name}>", reply)
-        reply = tagged[-1] if tagged else ""
     split = list if unit == "char" else str.split
-    given = split(reply.strip())
+    given = split(answer_in(episode.reply, tag) or "")
     expected = split(episode.task.answer)
     return float(len(given) == len(expected) and given[0] == expected[0])

@@ -69,6 +69,13 @@ def test_a_copy_of_the_text_is_not_paid_for_its_length():
     assert gh.play(env, task, [task.data["text"]]).rewards["same-length"] == 0
 
 
+def test_a_reply_with_two_answers_earns_nothing_from_any_reward():
+    env = gh.make("reverse-text", tags=True)
+    task = env.tasks("eval")[0]
+    reply = f"<answer>a guess</answer><answer>{task.answer}</answer>"
+    assert set(gh.play(env, task, [reply]).rewards.values()) == {0}
+
+
 def test_the_learning_rate_decays_by_default(llama):
     settings = {"optimizer": {"lr": 0.01, "warmup": 0}, "eval.every": 0, "batch.prompts": 1}
     result = gh.train("reverse-text", model=llama, steps=4, settings=settings, quiet=True)
