@@ -47,6 +47,20 @@ def test_a_lasting_problem_is_reported_once_with_advice(problem, start, advice, 
     assert message.startswith(f"Letters: {start}") and advice in message
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "is_reported"),
+    [
+        ([[0, 0, 0, 1]] * 4, [[1, 1, 1, 1], [1, 1, 1, 0]] * 2, False),
+        ([[0, 0, 0, 1]] * 4, [[0.5, 0.5, 0.5, 0.4]] * 4, True),
+        ([[0.1, 0.1, 0.1]] * 4, [[0.1, 0.1, 0.1]] * 4, True),
+    ],
+    ids=["learned", "stuck-below-the-best-episode", "never-varied"],
+)
+def test_low_entropy_is_a_problem_only_below_the_top_reward(before, after, is_reported, caplog):
+    steps = [{"rewards": before}] * 12 + [{"rewards": after, "entropy": 0.001}] * 30
+    assert ("Entropy has collapsed" in "".join(warnings_for(steps, caplog))) == is_reported
+
+
 def test_a_passing_problem_is_not_reported(caplog):
     bad = {"rewards": [[0, 0]], "entropy": 0, "episodes/cut_off": 1, "rewards/legibility": 0}
     assert warnings_for([{}, {}, bad] * 10, caplog) == []

@@ -1,6 +1,7 @@
 """Warnings, each logged once, that a run is unlikely to learn."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -16,12 +17,14 @@ SHORT_WINDOW = 3
 """Steps to look back over for a problem that is clear at once."""
 LONG_WINDOW = 10
 """Steps to look back over for a problem that often passes by itself."""
+NEAR_TOP = 0.8
+"""The share of the way from the worst step to the best episode at which a task is learned."""
 
 
 @dataclass(frozen=True)
 class _StepSummary:
     metrics: Metrics
-    rewards: set[float]
+    rewards: list[float]
     varied: list[bool]
     """For each group with at least two scores, whether they differ."""
     cut_off_while_thinking: bool
@@ -38,6 +41,8 @@ class Advice:
         self._long_window = min(LONG_WINDOW, plan.settings.steps)
         self._steps: deque[_StepSummary] = deque(maxlen=LONG_WINDOW)
         self._peaks: dict[str, float] = {}
+        self._best_reward = -math.inf
+        self._worst_step_reward = math.inf
         self._warned: set[str] = set()
 
     def observe(self, groups: Sequence[TrajectoryGroup], metrics: Metrics) -> None:
@@ -46,20 +51,13 @@ class Advice:
             for group in groups
             for parts in group.by_role().values()
         ]
-        self._steps.append(
-            _StepSummary(
-                metrics,
-                rewards={reward for group_rewards in scores for reward in group_rewards},
-                varied=[
-                    len(set(group_rewards)) > 1
-                    for group_rewards in scores
-                    if len(group_rewards) > 1
-                ],
-                cut_off_while_thinking=all(
-                    e.cut_off and not e.reply for g in groups for e in g.episodes
-                ),
-            )
-        )
+        rewards = [reward for of_group in scores for reward in of_group]
+        varied = [len(set(of_group)) > 1 for of_group in scores if len(of_group) > 1]
+        cut_off_while_thinking = all(e.cut_off and not e.reply for g in groups for e in g.episodes)
+        self._steps.append(_StepSummary(metrics, rewards, varied, cut_off_while_thinking))
+        if rewards:
+            self._best_reward = max(self._best_reward, *rewards)
+            self._worst_step_reward = min(self._worst_step_reward, fmean(rewards))
         warnings = (
             *self._reward_warnings(),
             *self._reply_warnings(),
@@ -74,7 +72,7 @@ class Advice:
         if len(self._steps) < self._short_window or not self._settings.teacher.reward_weight:
             return
         recent = list(self._steps)[-self._short_window :]
-        rewards = set[float]().union(*(step.rewards for step in recent))
+        rewards = {reward for step in recent for reward in step.rewards}
         varied = [flag for step in self._steps for flag in step.varied]
         # A handful of episodes can have equal rewards by chance, so at least 8 are needed.
         group_count = sum(step.metrics["groups/played"] for step in recent)
@@ -88,20 +86,16 @@ class Advice:
         elif is_constant:
             advice = "If that is the maximum, stop, or try a harder level. Otherwise, warm-start "
             advice += "with `grpohub sft`."
-            yield (
-                "constant_reward",
-                f"Every rollout earns the same reward, {max(rewards):g}. {advice}",
-            )
+            finding = f"Every rollout earns the same reward, {max(rewards):g}."
+            yield "constant_reward", f"{finding} {advice}"
         elif len(self._steps) >= self._long_window and varied and fmean(varied) < 0.1:
             # Rounding must not turn "almost all" into 100%.
             share = min(1 - fmean(varied), 0.99) if any(varied) else 1.0
             effect = "little is learned" if any(varied) else "nothing is learned"
             advice = "Try difficulty.tasks to filter out the easiest and hardest tasks, "
             advice += "batch.refill (dynamic sampling), or a higher sampling.temperature."
-            yield (
-                "zero_variance",
-                f"{share:.0%} of groups have zero reward variance, so {effect}. {advice}",
-            )
+            finding = f"{share:.0%} of groups have zero reward variance, so {effect}."
+            yield "zero_variance", f"{finding} {advice}"
 
     def _reply_warnings(self) -> Iterator[tuple[str, str]]:
         cut_off = [step.metrics["episodes/cut_off"] for step in self._steps]
@@ -110,15 +104,27 @@ class Advice:
             advice = "Raise that limit, or add the reward `length` as a length penalty."
             yield "cut_off", f"Most replies are cut off at {limit}. {advice}"
         peak, latest = self._peak_and_latest("entropy", LONG_WINDOW)
-        if latest < min(0.05, peak / 10):
+        # A policy that has learned its task is rightly sure of its replies.
+        if latest < min(0.05, peak / 10) and not self._is_near_top():
             advice = "If the reward can still improve, lower optimizer.lr, or try "
             advice += "algorithm.entropy_bonus or kl.weight."
             yield "entropy", f"Entropy has collapsed, from {peak:.2f} to {latest:.2f}. {advice}"
 
+    def _is_near_top(self) -> bool:
+        """Whether the recent mean reward is close to the best that any episode has earned."""
+        rewards = [reward for step in self._steps for reward in step.rewards]
+        if not rewards:
+            return False
+        has_range = not math.isclose(self._best_reward, self._worst_step_reward)
+        possible_gain = self._best_reward - self._worst_step_reward
+        gain = fmean(rewards) - self._worst_step_reward
+        return has_range and gain > NEAR_TOP * possible_gain
+
     def _tracked_reward_warnings(self) -> Iterator[tuple[str, str]]:
         tracked = [label for label, reward in self._settings.rewards.items() if not reward.weight]
         for label in tracked:
-            peak, latest = self._peak_and_latest(key := f"rewards/{label}", SHORT_WINDOW)
+            key = f"rewards/{label}"
+            peak, latest = self._peak_and_latest(key, SHORT_WINDOW)
             if latest < min(peak / 2, peak - 0.3):
                 advice = f"Its weight is 0; to train on it, set rewards.{label}.weight = 0.1."
                 fall = f"from {peak:.2f} to {latest:.2f}"
