@@ -1,4 +1,4 @@
-"""Advantages: from one group's rewards to how hard each episode is pushed."""
+"""Advantages: each function maps one group's rewards to an advantage for each episode."""
 
 from typing import Annotated, Any
 
@@ -109,6 +109,7 @@ def running_baseline(
 
     The mean is a plain one until 1 / `rate` groups are in. The first group is its own baseline.
     """
+    # Unlike `rewards.mean()`, this is exact when all rewards are equal.
     mean = float(rewards[0] - _centred(rewards)[0])
     baseline = state.get("mean", mean)
     groups = state.get("groups", 0) + 1

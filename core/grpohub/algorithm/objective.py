@@ -67,8 +67,9 @@ class Objective:
             metrics["corrected"] = (weight != k).float()
         if self.kl_weight:
             assert batch.ref_logprobs is not None
-            metrics["kl"] = kl = k3(batch.ref_logprobs - batch.logprobs)
+            kl = k3(batch.ref_logprobs - batch.logprobs)
             losses = losses + self.kl_weight * kl
+            metrics["kl"] = kl
         if self.entropy_bonus:
             losses = losses - self.entropy_bonus * batch.entropy
         return losses, metrics

@@ -6,8 +6,15 @@ from grpohub.registry.hookspecs import hookimpl
 @hookimpl
 def grpohub_advantages() -> dict[str, str]:
     names = (
-        *("grpo", "dr-grpo", "rloo", "tailrl", "turn-grpo"),
-        *("psr", "nsr", "w-reinforce", "running-baseline"),
+        "grpo",
+        "dr-grpo",
+        "rloo",
+        "tailrl",
+        "turn-grpo",
+        "psr",
+        "nsr",
+        "w-reinforce",
+        "running-baseline",
     )
     return {name: f"grpohub.algorithm.advantages:{name.replace('-', '_')}" for name in names}
 

@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 
 from grpohub.evaluation.intervals import stratified_interval
+from grpohub.evaluation.metrics import mean_or_none
 from grpohub.runs.folder import Groups
-from grpohub.types.episode import Episode
 
 MIN_CHANGED_TASKS = 6
 """Between equal models, five changed tasks all go one way 1 time in 16, which is over 5%.
@@ -62,15 +62,12 @@ class Difference:
 
 def pair_tasks(groups_a: Groups, groups_b: Groups) -> list[TaskPair]:
     """Both evaluations must have run the same tasks in the same order."""
-    return [
-        TaskPair(env, str(first[0].task.id), group, _mean_reward(first), _mean_reward(second))
-        for group, ((env, first), (_, second)) in enumerate(zip(groups_a, groups_b, strict=True))
-    ]
-
-
-def _mean_reward(episodes: Sequence[Episode]) -> float | None:
-    rewards = [episode.reward for episode in episodes if episode.reward is not None]
-    return statistics.fmean(rewards) if rewards else None
+    pairs = []
+    for group, ((env, first), (_, second)) in enumerate(zip(groups_a, groups_b, strict=True)):
+        a = mean_or_none(episode.reward for episode in first)
+        b = mean_or_none(episode.reward for episode in second)
+        pairs.append(TaskPair(env, str(first[0].task.id), group, a, b))
+    return pairs
 
 
 def paired_difference(pairs: Sequence[TaskPair], weights: Mapping[str, float]) -> Difference:

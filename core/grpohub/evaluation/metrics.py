@@ -1,4 +1,4 @@
-"""Summing up scored groups, for a training step and for an evaluation."""
+"""The metrics of scored groups, for a training step and for an evaluation."""
 
 import math
 import statistics
@@ -41,9 +41,9 @@ def summarise(groups: Sequence[TrajectoryGroup]) -> Evaluation:
     by_task = [group.rewards for group in groups]
     scores = [statistics.fmean(rewards) for rewards in by_task if rewards]
     return Evaluation(
-        reward=_mean(scores),
+        reward=mean_or_none(scores),
         stderr=statistics.stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else None,
-        best_of_k=_mean(max(rewards) for rewards in by_task if rewards),
+        best_of_k=mean_or_none(max(rewards) for rewards in by_task if rewards),
         rewards=means([means([e.rewards for e in group.episodes]) for group in groups]),
         metrics=means([means([e.metrics for e in group.episodes]) for group in groups]),
         tasks=len(groups),
@@ -72,40 +72,38 @@ def is_constant(evaluations: Sequence[Evaluation]) -> bool:
 
 def as_json(evaluation: Evaluation) -> dict[str, Any]:
     fields = {name: value for name, value in vars(evaluation).items() if name != "episodes"}
-    return fields | {
-        "envs": {label: as_json(env_result) for label, env_result in evaluation.envs.items()}
-    }
+    return fields | {"envs": {label: as_json(result) for label, result in evaluation.envs.items()}}
 
 
 def from_json(fields: Mapping[str, Any]) -> Evaluation:
-    envs = {label: from_json(env_result) for label, env_result in fields["envs"].items()}
+    envs = {label: from_json(result) for label, result in fields["envs"].items()}
     return Evaluation(**{**fields, "envs": envs, "episodes": []})
 
 
 def blend(envs: Mapping[str, Evaluation], weights: Sequence[float]) -> Evaluation:
     """A mix's evaluation, in which each environment counts by its weight."""
-    counted = [
-        (weight, env_result)
-        for weight, env_result in zip(weights, envs.values(), strict=True)
-        if weight
-    ]
-    total = sum(weights)
+    weighted = zip(weights, envs.values(), strict=True)
+    counted = [(weight / sum(weights), result) for weight, result in weighted if weight]
 
-    def terms(name: str) -> list[float] | None:
-        values = [(weight / total, getattr(env_result, name)) for weight, env_result in counted]
-        return None if any(v is None for _, v in values) else [share * v for share, v in values]
+    def terms(name: str) -> list[float]:
+        """Each environment's share of that score, or none at all if one environment lacks it."""
+        if any(getattr(result, name) is None for _, result in counted):
+            return []
+        return [share * getattr(result, name) for share, result in counted]
 
-    rewards, errors, bests = map(terms, ("reward", "stderr", "best_of_k"))
+    rewards = terms("reward")
+    errors = terms("stderr")
+    bests = terms("best_of_k")
     return Evaluation(
         reward=math.fsum(rewards) if rewards else None,
         stderr=math.hypot(*errors) if errors else None,
         best_of_k=math.fsum(bests) if bests else None,
         rewards={},
         metrics={},
-        tasks=sum(env_result.tasks for env_result in envs.values()),
+        tasks=sum(result.tasks for result in envs.values()),
         draws=counted[0][1].draws,
-        unscored=sum(env_result.unscored for env_result in envs.values()),
-        episodes=[episode for env_result in envs.values() for episode in env_result.episodes],
+        unscored=sum(result.unscored for result in envs.values()),
+        episodes=[episode for result in envs.values() for episode in result.episodes],
         envs=dict(envs),
     )
 
@@ -119,9 +117,7 @@ def evaluation_metrics(evaluation: Evaluation) -> Metrics:
         "eval/stderr": evaluation.stderr,
         "eval/best_of_k": evaluation.best_of_k,
         "eval/unscored": evaluation.unscored,
-        **by_env(
-            {label: evaluation_metrics(env_result) for label, env_result in evaluation.envs.items()}
-        ),
+        **by_env({label: evaluation_metrics(result) for label, result in evaluation.envs.items()}),
     }
 
 
@@ -131,36 +127,34 @@ def rollout_metrics(groups: Sequence[TrajectoryGroup]) -> Metrics:
     branches = [branch for group in groups for t in group.trajectories for branch in t.branches]
     logprobs = [logprob for branch in branches for logprob in branch.logprobs]
     return {
-        "reward/mean": _mean(rewards),
+        "reward/mean": mean_or_none(rewards),
         "reward/std": statistics.pstdev(rewards) if rewards else None,
         "reward/unscored": len(episodes) - len(rewards),
         **_prefixed("rewards", means([episode.rewards for episode in episodes])),
         **_prefixed("metrics", means([episode.metrics for episode in episodes])),
         # Entropy is estimated from the sampled tokens, so that it covers dropped groups too.
-        "entropy": _mean(-logprob for logprob in logprobs),
+        "entropy": mean_or_none(-logprob for logprob in logprobs),
         "tokens/sampled": len(logprobs),
-        "episodes/tokens": _mean(len(episode.completion_ids) for episode in episodes),
-        "episodes/turns": _mean(len(episode.turn_tokens) for episode in episodes),
-        "episodes/cut_off": _mean(episode.cut_off for episode in episodes),
+        "episodes/tokens": mean_or_none(len(episode.completion_ids) for episode in episodes),
+        "episodes/turns": mean_or_none(len(episode.turn_tokens) for episode in episodes),
+        "episodes/cut_off": mean_or_none(episode.cut_off for episode in episodes),
     }
 
 
 def by_env(metrics: Mapping[str, Metrics]) -> Metrics:
-    return {
-        f"env/{label}/{k}": v
-        for label, env_metrics in metrics.items()
-        for k, v in env_metrics.items()
-    }
+    """The metrics of a mix's environments, under the keys `env/LABEL/KEY`."""
+    return {f"env/{label}/{k}": v for label, row in metrics.items() for k, v in row.items()}
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
+def mean_or_none(values: Iterable[float | None]) -> float | None:
+    """The mean of the values that are not None, if there are any."""
     present = [value for value in values if value is not None]
     return statistics.fmean(present) if present else None
 
 
 def means(rows: Sequence[Mapping[str, float | None]]) -> dict[str, float | None]:
     names = dict.fromkeys(name for row in rows for name in row)
-    return {name: _mean(row.get(name) for row in rows) for name in names}
+    return {name: mean_or_none(row.get(name) for row in rows) for name in names}
 
 
 def _prefixed(prefix: str, values: Mapping[str, float | None]) -> Metrics:

@@ -83,7 +83,7 @@ def timed_out_on_reply(fault: Fault, *, saw_reply: bool) -> bool:
 
 
 def unconfirmed(fault: Fault) -> Fault:
-    """The world's time-out, which takes the place of one that did not happen again."""
+    """A time-out that a second call did not repeat, which therefore counts as the world's."""
     return Fault(str(fault), timed_out=True)
 
 

@@ -40,7 +40,7 @@ class RewardConfig:
     table: str
     """Its place in the settings."""
     build: Callable[[], Callable[..., Any]]
-    """Gives the reward its options."""
+    """Returns the reward, bound to its options."""
     per_group: bool
     none_is_not_applicable: bool
     sums_steps: bool
@@ -55,13 +55,16 @@ class _RewardRunner:
     """One built reward, and the callers that take its calls."""
 
     def __init__(self, reward: RewardConfig, concurrency: int) -> None:
-        # An isolated reward keeps its own time, which leaves out the start of a new worker.
-        table = reward.table
-        advice = f"To contain it, add --set {table}.isolate=true."
-        plugin = PluginInfo(f"the reward {reward.label!r}", f"{table}.timeout", advice)
-        caller = Caller if reward.isolate else functools.partial(Caller, reward.timeout, plugin)
-        first = caller()
-        weakref.finalize(self, first.release)
+        advice = f"To contain it, add --set {reward.table}.isolate=true."
+        plugin = PluginInfo(f"the reward {reward.label!r}", f"{reward.table}.timeout", advice)
+
+        def new_caller() -> Caller:
+            # An isolated reward keeps its own time, which leaves out the start of a new worker.
+            caller = Caller() if reward.isolate else Caller(reward.timeout, plugin)
+            weakref.finalize(self, caller.release)
+            return caller
+
+        first = new_caller()
         function = _isolated(reward) if reward.isolate else first.build(reward.build)
         self._function = function
         self._async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
@@ -69,10 +72,10 @@ class _RewardRunner:
         count = getattr(unbound, "concurrency", concurrency if self._async else 1)
         if not isinstance(count, int) or count < 1:
             raise UsageError(f"the `concurrency` of reward {reward.label!r} must be 1 or more.")
+        # The caller on whose thread the reward was built comes last, so that it is taken first.
         self._free: asyncio.LifoQueue[Caller] = asyncio.LifoQueue()
-        for other in (caller() for _ in range(count - 1)):
-            weakref.finalize(self, other.release)
-            self._free.put_nowait(other)
+        for _ in range(count - 1):
+            self._free.put_nowait(new_caller())
         self._free.put_nowait(first)
 
     @property
@@ -98,8 +101,9 @@ def _isolated(reward: RewardConfig) -> Callable[..., Any]:
 
 
 class Scorer:
-    """Different rewards run concurrently, and so do the calls of an async one.
+    """Applies an environment's rewards to its groups.
 
+    Different rewards run concurrently, and so do the calls of an async one.
     A synchronous reward is built on its own thread and gets one call at a time there, so it need
     not be thread-safe, unless its attribute `concurrency` asks for more.
     """
@@ -112,11 +116,14 @@ class Scorer:
 
     async def score(self, group: Sequence[Trajectory]) -> list[Trajectory]:
         """The same episodes, with `rewards` and `reward`. Failed episodes reach no reward."""
-        complete = [t.episode for t in group if t.episode.error is None]
+        complete = [index for index, t in enumerate(group) if t.episode.error is None]
+        episodes = [group[index].episode for index in complete]
         with self.stopwatch.running():
-            columns = await asyncio.gather(*(self._apply(r, complete) for r in self._rewards))
-        outcomes = zip(*columns, strict=True)
-        return [self._total(t, next(outcomes, ())) if t.episode.error is None else t for t in group]
+            columns = await asyncio.gather(*(self._apply(r, episodes) for r in self._rewards))
+        scored = list(group)
+        for row, index in enumerate(complete):
+            scored[index] = self._total(group[index], [column[row] for column in columns])
+        return scored
 
     def forfeit(self, trajectory: Trajectory) -> Trajectory:
         """An episode that failed on its own reply earns nothing from any reward."""

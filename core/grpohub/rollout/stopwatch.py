@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
+    """Adds up wall-clock time, in which work that overlaps counts once."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running = 0

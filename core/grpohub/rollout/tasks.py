@@ -17,11 +17,13 @@ from grpohub.types.trajectory import SeededTask
 log = logging.getLogger(__name__)
 
 LONGEST_EPOCH = 2**20
+"""Each epoch over a larger split is a random sample of this size."""
 OVERLAP_SAMPLE = 1000
+"""So many training tasks are compared with the evaluation tasks."""
 
 
 class BadTasks(UsageError):
-    """`tasks` is at fault, and not an option that the environment objects to."""
+    """An environment's `tasks` method failed, or returned something other than tasks."""
 
 
 class Split:
@@ -30,15 +32,16 @@ class Split:
     def __init__(self, env: Env, name: str) -> None:
         self._call = f"{type(env).__name__}.tasks({name!r})"
         with blame(f"{self._call} failed", BadTasks):
-            # Built here, where no time limit applies and an error stops the command.
+            # `shared` is loaded here, where no time limit applies and an error stops the command.
             _ = env.shared
             self._tasks = env.tasks(name)
         if not (hasattr(self._tasks, "__len__") and hasattr(self._tasks, "__getitem__")):
             kind = type(self._tasks).__name__
             raise BadTasks(f"{self._call} must return a sequence, such as a list, not a {kind}.")
         if not len(self):
-            advice = "; to train without evaluation, --set eval.every=0" * (name == "eval")
+            advice = "; to train without evaluation, --set eval.every=0" if name == "eval" else ""
             raise BadTasks(f"{self._call} gave no tasks{advice}.")
+        # Reading the first task checks its type and its size.
         _ = self[0]
         if isinstance(self._tasks, list | tuple):
             # These tasks are built already, so a huge one is found now and not in mid-run.
@@ -183,6 +186,7 @@ class TaskSampler:
         return self.sampled[label] - len(self._to_repeat.get(label, ()))
 
     def _share_given(self, label: str) -> float:
+        """The environment with the lowest value is furthest behind its share (Sainte-Laguë)."""
         given = self._given(label) - self._given_before_weights[label]
         return (given + 0.5) / self._weights[label]
 

@@ -13,7 +13,7 @@ from grpohub.types.episode import Episode
 from grpohub.types.tokens import Sample
 from grpohub.types.trajectory import Trajectory, TrajectoryGroup
 
-Value = float | list[float]
+AdvantageValue = float | list[float]
 """An episode's advantage, or one for each of its turns."""
 ROUNDING_ERROR = 1e-12
 """Sums that differ by less than this share of their terms are equal, as 0.1 + 0.2 and 0.3 are."""
@@ -23,7 +23,7 @@ ROUNDING_ERROR = 1e-12
 class TrainingGroup(TrajectoryGroup):
     """A group with its advantages."""
 
-    advantages: list[dict[str, Value]]
+    advantages: list[dict[str, AdvantageValue]]
     """For each trajectory, by role. An unscored one has none."""
     samples: list[Sample]
     """The trajectories that can get a loss."""
@@ -54,8 +54,9 @@ class Advantages:
 
     def _training_group(self, group: TrajectoryGroup) -> TrainingGroup:
         """Each role's episodes are compared with each other. Most environments have one role."""
-        advantages: list[dict[str, Value]] = [{} for _ in group.trajectories]
+        advantages: list[dict[str, AdvantageValue]] = [{} for _ in group.trajectories]
         samples = []
+        env = self._envs[group.env]
         for role, parts in group.by_role().items():
             state = self.states[group.env]
             if role:
@@ -69,9 +70,9 @@ class Advantages:
                 advantages[index][role] = value
                 if self._gets_loss(trajectory):
                     rank = 1 + sum(reward > (trajectory.episode.reward or 0) for reward in rewards)
-                    samples.append(_sample(trajectory, value, rank, self._envs[group.env]))
+                    samples.append(_training_sample(trajectory, value, rank, env))
         has_signal = any(s.advantage or any(s.token_advantages or ()) for s in samples)
-        has_gradient = has_signal or bool(self._envs[group.env].teacher.model)
+        has_gradient = has_signal or bool(env.teacher.model)
         kept = bool(samples) and (has_gradient or not self._batch.drop)
         return TrainingGroup(group.env, group.trajectories, advantages, samples, kept)
 
@@ -81,7 +82,9 @@ class Advantages:
         return bool(trajectory.branches) and not (self._batch.mask_overlong and is_overlong)
 
 
-def _sample(trajectory: Trajectory, value: Value, rank: int, env: EnvLossSettings) -> Sample:
+def _training_sample(
+    trajectory: Trajectory, value: AdvantageValue, rank: int, env: EnvLossSettings
+) -> Sample:
     weight = env.teacher.reward_weight
     sample = Sample(trajectory.branches, advantage=0.0, rank=rank, token_limit=env.token_limit)
     if not isinstance(value, list):
@@ -96,7 +99,7 @@ def _sample(trajectory: Trajectory, value: Value, rank: int, env: EnvLossSetting
 
 def group_advantages(
     advantage: Advantage, episodes: Sequence[Episode], state: dict[str, Any]
-) -> list[Value | None]:
+) -> list[AdvantageValue | None]:
     """Unscored episodes get none, and are no part of the others' baseline."""
     scored = [episode for episode in episodes if episode.reward is not None]
     rewards = _without_rounding_errors(scored)

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 class Checkpointer:
-    """Knows the last point that the run could resume from.
+    """Keeps the latest state that the run could resume from, and tracks its best evaluation.
 
     After each step, `mark` records the state that is not in tensors. The tensors match that record
     until the next optimizer step, so a run can be saved at any moment of its rollouts.
@@ -88,7 +88,7 @@ class Checkpointer:
             "retried": self._tasks.retried,
             "advantages": _through_json(states),
             "lagged": [weights.version for weights in self._weight_sync.history],
-            "pending": pending and dict(pending),
+            "pending": None if pending is None else dict(pending),
             "evaluations": list(map(as_json, self.evaluations)),
         }
         training = self.state.training.model_copy(update=update)
@@ -97,7 +97,7 @@ class Checkpointer:
 
     def add_evaluation(self, step: int, evaluation: Evaluation) -> bool:
         """Record it, and return whether these are the best weights so far and should be kept."""
-        self.evaluations[1:] = [evaluation]
+        self.evaluations = [*self.evaluations[:1], evaluation]
         training = self.state.training
         if is_mostly_unscored(evaluation):
             log.warning(
@@ -107,21 +107,22 @@ class Checkpointer:
                 next((e.error for e in evaluation.episodes if e.reward is None), None),
             )
             return False
-        if self._has_only_seen_a_constant():
+        if self._is_reward_constant():
             return False
         if all(episode.error for episode in evaluation.episodes):
-            # Each episode has a stand-in of 0, which may lie above every real reward.
-            training.evaluations_since_best += training.best is not None
+            # Failed episodes are scored 0, which may lie above every real reward.
+            if training.best is not None:
+                training.evaluations_since_best += 1
             return False
         return self._track_best(step, evaluation.reward) and self._settings.best
 
     @property
     def best_step(self) -> int | None:
-        """None until an evaluation has told some weights from others."""
+        """The step of the best evaluation. None while every held-out reward has been the same."""
         best = self.state.training.best
-        return None if best is None or self._has_only_seen_a_constant() else best.step
+        return None if best is None or self._is_reward_constant() else best.step
 
-    def _has_only_seen_a_constant(self) -> bool:
+    def _is_reward_constant(self) -> bool:
         training = self.state.training
         # Any evaluation between the first and the latest would have changed one of these.
         is_undecided = (
@@ -182,7 +183,7 @@ class Checkpointer:
         log.warning("The run stopped %s. %s", place, self.resume_advice())
 
     def resume_advice(self) -> str:
-        """A sentence that ends with the command, so that this can be copied."""
+        """How to resume. The command comes last, so that it is easy to copy."""
         keys = ", ".join(unsaved_settings(self._folder.path))
         condition = f", add {keys} again, which a run folder does not keep, to" if keys else ""
         return f"To resume{condition}: {self.resume_command}"
@@ -222,10 +223,8 @@ class Checkpointer:
             training.advantages = {}
             for label in self._advantage_states:
                 self._advantage_states[label] = {}
-        if any(
-            f"envs.{label}.weight" in change.settings
-            for label in {*training.drawn, *self._advantage_states}
-        ):
+        labels = {*training.drawn, *self._advantage_states}
+        if any(f"envs.{label}.weight" in change.settings for label in labels):
             training.drawn_before_weights = self._tasks.restart_shares()
         kl_weight = change.settings.get("kl.weight")
         if kl_weight is not None and not kl_weight.old:

@@ -1,7 +1,6 @@
 """Training only on the tasks whose measured mean reward lies in a range."""
 
 import logging
-import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pydantic
 
 from grpohub.api.lines import read_jsonl
 from grpohub.errors import RunError, UsageError
+from grpohub.evaluation.metrics import mean_or_none
 from grpohub.isolation import watchdog
 from grpohub.rollout.environments import RunEnv
 from grpohub.rollout.scheduler import MAX_LOST_GROUPS
@@ -34,7 +34,7 @@ class Measurement(pydantic.BaseModel):
 
 
 def measure(env: RunEnv, worker: RolloutWorker) -> list[Measurement]:
-    """A task with no measurement is never trained on, so an outage must not pass unnoticed."""
+    """The mean reward of each task of a sample. An outage stops it, or tasks would be lost."""
     measurements = []
     lost_in_a_row = 0
     for task, group in run_sample(env, worker, env.plan.settings.difficulty.tasks):
@@ -71,7 +71,7 @@ def run_sample(
 
 
 def measurement(task: SeededTask, group: TrajectoryGroup) -> Measurement:
-    mean = statistics.fmean(group.rewards) if group.rewards else None
+    mean = mean_or_none(group.rewards)
     return Measurement(env=group.env, task_id=str(task.task.id), index=task.number, reward=mean)
 
 

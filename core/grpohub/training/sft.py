@@ -19,6 +19,8 @@ from grpohub.types.tokens import Branch, Sample
 
 
 class Examples(Protocol):
+    """Where a step's examples come from."""
+
     def batch(self, step: Step, folder: RunFolder) -> list[list[Branch]]:
         """The tokens of each of this step's examples."""
 
@@ -57,9 +59,8 @@ class SolvedExamples:
 
     def batch(self, step: Step, folder: RunFolder) -> list[list[Branch]]:
         groups = self.rollouts.next_batch(step.number)
-        folder.add_episodes(
-            step.number, [(g.env, g.episodes) for g in groups], [[{}]] * len(groups)
-        )
+        no_advantages: list[list[dict[str, Any]]] = [[{}] for _ in groups]
+        folder.add_episodes(step.number, [(g.env, g.episodes) for g in groups], no_advantages)
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         examples = [
             trajectory.branches

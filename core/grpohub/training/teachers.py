@@ -30,12 +30,13 @@ class Teachers:
             indices = [index for index, group in enumerate(batch) if group.env == label]
             teacher_logprobs = teacher.logprobs([groups[index] for index in indices])
             for index, logprobs in zip(indices, teacher_logprobs, strict=True):
-                ratios = list(map(_log_ratios, groups[index], logprobs))
-                groups[index] = [
-                    _with_added(sample, [teacher.weight * ratio for ratio in row])
-                    for sample, row in zip(groups[index], ratios, strict=True)
-                ]
-                log_ratios.setdefault(label, []).extend(ratio for row in ratios for ratio in row)
+                samples = []
+                for sample, of_teacher in zip(groups[index], logprobs, strict=True):
+                    pairs = zip(of_teacher, sample.logprobs, strict=True)
+                    ratios = [teacher_value - own_value for teacher_value, own_value in pairs]
+                    samples.append(_with_added(sample, [teacher.weight * r for r in ratios]))
+                    log_ratios.setdefault(label, []).extend(ratios)
+                groups[index] = samples
         if not log_ratios:
             return groups, {}
         metrics = _kl([ratio for ratios in log_ratios.values() for ratio in ratios])
@@ -48,11 +49,6 @@ def _with_added(sample: Sample, advantages: list[float]) -> Sample:
     if sample.token_advantages is not None:
         advantages = list(map(sum, zip(advantages, sample.token_advantages, strict=True)))
     return replace(sample, token_advantages=advantages)
-
-
-def _log_ratios(sample: Sample, teacher_logprobs: Sequence[float]) -> list[float]:
-    pairs = zip(teacher_logprobs, sample.logprobs, strict=True)
-    return [teacher - student for teacher, student in pairs]
 
 
 def _kl(log_ratios: Sequence[float]) -> Metrics:

@@ -10,6 +10,8 @@ from grpohub.types.sampling import Sampler, Weights
 
 
 class WeightSync:
+    """Sends the trainer's weights to the sampler, and checks that it has their version."""
+
     def __init__(self, backend: TrainingBackend, sampler: Sampler, lag: int, overlap: bool) -> None:
         """Without overlap, the sampler gets weights that are exactly `lag` optimizer steps old."""
         self._backend = backend

@@ -1,8 +1,8 @@
-"""Seeds that depend only on what they are for."""
+"""Deriving seeds from the run's seed and a key, so that none depends on timing."""
 
 import hashlib
 
 
-def derive(*purpose: int | str) -> int:
+def derive(*key: int | str) -> int:
     """A 32-bit seed, the same on every machine. Libraries that environments call accept no more."""
-    return int.from_bytes(hashlib.sha256(repr(purpose).encode()).digest()[:4])
+    return int.from_bytes(hashlib.sha256(repr(key).encode()).digest()[:4])
