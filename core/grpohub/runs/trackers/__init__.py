@@ -1,1 +1,1 @@
-"""The bundled trackers. `docs/reports.md` says what a tracker is."""
+"""The bundled trackers. `docs/plugins.md` says what a tracker is."""

@@ -1,4 +1,4 @@
-"""A study's folder. `docs/studies.md` describes it."""
+"""A study's folder. `docs/evaluation.md` describes it."""
 
 import itertools
 import json
