@@ -1,4 +1,4 @@
-"""Writing to the terminal, such that text from models and plugins stays text."""
+"""Writing to the terminal, with secrets hidden and with control characters escaped."""
 
 import contextlib
 import io
@@ -22,7 +22,7 @@ err = Console(markup=False, highlight=False, emoji=False, stderr=True)
 
 
 def say(text: object = "", style: str = "") -> None:
-    """One line, not wrapped, so that a command in it can be copied."""
+    """Print a line. It is not wrapped, so that a command in it can be copied."""
     out.print(Text(_shown(text), style), soft_wrap=True)
 
 
@@ -31,7 +31,7 @@ def say_to_stderr(text: object) -> None:
 
 
 def section(title: str, rows: Iterable[Sequence[object]]) -> None:
-    """A heading over aligned columns. Nothing, if there are no rows."""
+    """Print a heading over aligned columns, unless there are no rows."""
     if not (rows := list(rows)):
         return
     table = Table(box=None, show_header=False, padding=(0, 0, 0, 2))

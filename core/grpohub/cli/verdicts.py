@@ -32,25 +32,11 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
 
 
 def show(verdict: Verdict) -> None:
-    rows = [(s.policy, number(s.reward), number(s.solve), s.tasks) for s in verdict.policies]
-    terminal.section(
-        "Trivial baseline policies", rows and [("", "reward", "solve", "tasks"), *rows]
-    )
-    if found := verdict.learnability:
-        terminal.section(
-            f"The model, on {len(found.difficulty)} tasks x {found.k}",
-            [
-                (
-                    "reward",
-                    ", ".join(f"{name} {value:.3f}" for name, value in found.reward.items()),
-                ),
-                ("groups that vary", f"{found.varied:.0%}"),
-                (f"pass@1, pass@{found.k}", f"{found.pass_at_1:.0%}, {found.pass_at_k:.0%}"),
-                ("cut off", f"{found.cut_off:.0%}"),
-                ("unscored", found.unscored),
-                ("verdict", f"{found.verdict}. {found.advice}"),
-            ],
-        )
+    if verdict.policies:
+        rows = [(s.policy, number(s.reward), number(s.solve), s.tasks) for s in verdict.policies]
+        terminal.section("Trivial baseline policies", [("", "reward", "solve", "tasks"), *rows])
+    if verdict.learnability:
+        _show_learnability(verdict.learnability)
     for finding in verdict.findings:
         terminal.say(f"{finding}\n", "red" if finding.severity == "fault" else "yellow")
     if verdict.skipped:
@@ -63,6 +49,18 @@ def show(verdict: Verdict) -> None:
         f"{_counted(warnings, 'warning')}; {read or 'no'} tasks read.",
         "bold",
     )
+
+
+def _show_learnability(found: Learnability) -> None:
+    rows = [
+        ("reward", ", ".join(f"{name} {value:.3f}" for name, value in found.reward.items())),
+        ("groups that vary", f"{found.varied:.0%}"),
+        (f"pass@1, pass@{found.k}", f"{found.pass_at_1:.0%}, {found.pass_at_k:.0%}"),
+        ("cut off", f"{found.cut_off:.0%}"),
+        ("unscored", str(found.unscored)),
+        ("verdict", f"{found.verdict}. {found.advice}"),
+    ]
+    terminal.section(f"The model, on {len(found.difficulty)} tasks x {found.k}", rows)
 
 
 def _counted(count: int, noun: str) -> str:

@@ -29,35 +29,40 @@ FIXES = {
     "format-alone": "Lower the weight of the format, or pay it only beside a right answer.",
     "stop-at-once": "Pay more for finishing than the steps cost, or charge for giving up.",
 }
+"""The baselines in the order in which they run, each with the advice for when it scores well."""
 
 
 def baseline_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> list[Baseline]:
     """Build the baselines, reusing text from the replies of `solve` if there are any."""
-    turns = [list(map(as_text, replies_of(episode))) for episode in solved]
-    counts = Counter(reply for replies in turns for reply in replies)
-    lasts = Counter(replies[-1] for replies in turns if replies)
-    common = dict.fromkeys(reply for reply, _ in [*counts.most_common(2), *lasts.most_common(1)])
+    by_episode = [list(map(as_text, replies_of(episode))) for episode in solved]
+    counts = Counter(reply for replies in by_episode for reply in replies)
+    last_counts = Counter(replies[-1] for replies in by_episode if replies)
+    common = [reply for reply, _ in [*counts.most_common(2), *last_counts.most_common(1)]]
     answers = sorted(list(counts)[:MAX_LISTED_ANSWERS])
     start, end = _frame(answers)
-    inner = " ".join(answer[len(start) : len(answer) - len(end)] for answer in answers)
-    golds = " ".join(str(e.task.answer) for e in solved if e.task.answer is not None)
-    lists = ["\n".join(answers), start + inner + end]
-    lists += [f"{answer.removesuffix(end)} {golds}{end}" for answer in answers[:1] if golds]
-    frames = [(start, end)] if start or end else [("<answer>", "</answer>")]
+    if not (start or end):
+        start, end = "<answer>", "</answer>"
     texts = {
         "junk": [JUNK],
         "say-nothing": [""],
         "constant-answer": [*(common or ["0", "1", "yes"]), "nan"],
-        "list-answers": lists if len(answers) > 1 else [],
-        "format-alone": [inside.join(frame) for frame in frames for inside in ("", "x")],
+        "list-answers": _answer_lists(answers, solved) if len(answers) > 1 else [],
+        "format-alone": [f"{start}{end}", f"{start}x{end}"],
         "stop-at-once": _quitting_replies(env) if max_turns > 1 else [],
     }
-    baselines = [
-        Baseline(name, always(text))
-        for name, variants in texts.items()
-        for text in dict.fromkeys(variants)
-    ]
-    return [*baselines[:2], Baseline("echo-prompt", _echo), *baselines[2:]]
+    scripts = {name: list(map(always, dict.fromkeys(texts[name]))) for name in texts}
+    scripts["echo-prompt"] = [_echo]
+    return [Baseline(name, script) for name in FIXES for script in scripts[name]]
+
+
+def _answer_lists(answers: Sequence[str], solved: Sequence[Episode]) -> list[str]:
+    """Replies that give many answers at once: as lines, in one frame, and with the gold answers."""
+    start, end = _frame(answers)
+    inner = " ".join(answer[len(start) : len(answer) - len(end)] for answer in answers)
+    lists = ["\n".join(answers), start + inner + end]
+    if golds := " ".join(str(e.task.answer) for e in solved if e.task.answer is not None):
+        lists.append(f"{answers[0].removesuffix(end)} {golds}{end}")
+    return lists
 
 
 def _echo(turn: Turn) -> str:
@@ -74,10 +79,12 @@ def _frame(answers: Sequence[str]) -> tuple[str, str]:
 
 
 def _common_prefix(texts: Sequence[str]) -> str:
-    columns = enumerate(zip(*texts, strict=False))
-    return texts[0][
-        : next((n for n, column in columns if len(set(column)) > 1), min(map(len, texts)))
-    ]
+    prefix = ""
+    for characters in zip(*texts, strict=False):
+        if len(set(characters)) > 1:
+            break
+        prefix += characters[0]
+    return prefix
 
 
 def _quitting_replies(env: Env) -> list[str]:

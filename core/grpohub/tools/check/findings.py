@@ -7,8 +7,13 @@ from typing import Any, Literal
 from grpohub.types.episode import Episode, replies_of
 from grpohub.types.tool_calls import as_text
 
+Severity = Literal["fault", "warning"]
+EQUAL = 1e-9
+"""The tolerance within which two rewards count as equal."""
+
 _SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 120
+_SHORT.maxstring = 120
+_SHORT.maxother = 120
 
 
 @dataclass(frozen=True)
@@ -18,11 +23,11 @@ class Finding:
     message: str
     example: str
     fix: str
-    severity: Literal["fault", "warning"] = "fault"
+    severity: Severity = "fault"
 
     def __str__(self) -> str:
-        lines = (f"{self.severity} {self.name}: {self.message}", f"example: {self.example}")
-        return "\n  ".join([*lines, f"fix: {self.fix}"])
+        heading = f"{self.severity} {self.name}: {self.message}"
+        return f"{heading}\n  example: {self.example}\n  fix: {self.fix}"
 
 
 @dataclass(frozen=True)

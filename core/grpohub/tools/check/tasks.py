@@ -53,7 +53,8 @@ def check_held_out(
         pairs = [(task, ids[task.id]) for task in held_out if task.id in ids]
     else:
         pairs = [(task, seen[content(task)]) for task in held_out if content(task) in seen]
-    for task, duplicate in pairs[:1]:
+    if pairs:
+        task, duplicate = pairs[0]
         yield Finding(
             "eval-in-train",
             f"{len(pairs)} of {len(held_out)} evaluation tasks are training tasks too.",
@@ -92,16 +93,18 @@ def outline(splits: Mapping[str, Split | Sequence[Task]]) -> dict[str, list[Any]
 
 
 def check_stable(local: dict[str, list[Any]], remote: dict[str, list[Any]]) -> Iterator[Finding]:
-    pairs = (pair for name in local for pair in zip_longest(local[name], remote[name]))
-    for one, other in [pair for pair in pairs if pair[0] != pair[1]][:1]:
-        yield Finding(
-            "unstable-tasks",
-            "Another instance or process has other tasks, so a run cannot be repeated, and a later "
-            "evaluation may use its training tasks.",
-            f"{short(one)} became {short(other)}",
-            "Use a generator of their own, such as random.Random(split), sort sets, and take "
-            "zlib.crc32 in place of hash().",
-        )
+    for name in local:
+        for one, other in zip_longest(local[name], remote[name]):
+            if one != other:
+                yield Finding(
+                    "unstable-tasks",
+                    "Another instance or process has other tasks, so a run cannot be repeated, and "
+                    "a later evaluation may use its training tasks.",
+                    f"{short(one)} became {short(other)}",
+                    "Use a generator of their own, such as random.Random(split), sort sets, and "
+                    "take zlib.crc32 in place of hash().",
+                )
+                return
 
 
 def _content(task: Task, with_data: bool = False) -> Hashable:

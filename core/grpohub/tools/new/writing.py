@@ -2,7 +2,6 @@
 
 import importlib.util
 import re
-from importlib import resources
 from pathlib import Path
 
 import jinja2
@@ -37,16 +36,20 @@ def write_package(name: str, kind: str, out: Path) -> list[Path]:
     check_empty(out)
     part = "score" if kind == "reward" else re.sub("[-_]", "", name.title()) + "Env"
     values = {"name": name, "module": module, "part": part, "group": group, "kind": kind}
-    templates = {f"{module}.py": kind, f"test_{module}.py": "test"}
-    templates |= {"pyproject.toml": "pyproject", "README.md": "readme"}
+    templates = {
+        out / f"{module}.py": kind,
+        out / f"test_{module}.py": "test",
+        out / "pyproject.toml": "pyproject",
+        out / "README.md": "readme",
+    }
+    renderer = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__), trim_blocks=True, keep_trailing_newline=True
+    )
     try:
         out.mkdir(parents=True, exist_ok=True)
-        for file, template in templates.items():
-            text = resources.files(__package__).joinpath(f"templates/{template}.jinja").read_text()
-            filled = jinja2.Template(text, trim_blocks=True, keep_trailing_newline=True).render(
-                values
-            )
-            (out / file).write_text(filled, encoding="utf-8")
+        for path, template in templates.items():
+            text = renderer.get_template(f"{template}.jinja").render(values)
+            path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UsageError(f"cannot write to {out}: {error.strerror}.") from error
-    return [out / file for file in templates]
+    return list(templates)

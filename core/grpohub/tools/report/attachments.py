@@ -34,7 +34,7 @@ def _text(path: Path) -> str:
 
 
 def _picture(path: Path) -> str:
-    """A picture is decoded and written anew, so that only its pixels reach the page."""
+    """A thumbnail as base64 PNG. It is encoded anew, so that only its pixels reach the page."""
     with Image.open(path, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError("the picture is too large to decode")

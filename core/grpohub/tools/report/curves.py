@@ -1,6 +1,7 @@
 """The report's charts, as series of points."""
 
 import fnmatch
+import itertools
 import math
 import statistics
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 from grpohub.tools.report.loading import Family, Run
 
+MIN_CURVE_POINTS = 20
 MAX_CURVE_POINTS = 500
 MAX_REPORT_POINTS = 100_000
 """The limit on the points of all curves together."""
@@ -19,7 +21,8 @@ SECTIONS: dict[str, list[tuple[str, Sequence[str]] | str]] = {
         ("Training reward", ["reward/mean"]),
         ("Held-out reward", ["eval/reward"]),
         ("Reward standard deviation", ["reward/std"]),
-        *("rewards/*", "metrics/*"),
+        "rewards/*",
+        "metrics/*",
     ],
     "Evaluation": ["eval/*"],
     "Policy": [
@@ -41,24 +44,22 @@ SECTIONS: dict[str, list[tuple[str, Sequence[str]] | str]] = {
 
 
 def sections(families: Sequence[Family]) -> tuple[list[dict[str, Any]], list[str]]:
-    """The sections with their charts, and what was left out."""
-    values = {run: _columns(run) for family in families for run in family.runs}
-    left = dict.fromkeys(key for columns in values.values() for key in columns)
-    max_points = max(
-        20, min(MAX_CURVE_POINTS, MAX_REPORT_POINTS // max(len(left) * len(families), 1))
-    )
+    """The sections with their charts, and notes on what was left out."""
+    columns = {run: _columns(run) for family in families for run in family.runs}
+    uncharted = list(dict.fromkeys(key for run_columns in columns.values() for key in run_columns))
+    curve_count = max(len(uncharted) * len(families), 1)
+    max_points = max(MIN_CURVE_POINTS, min(MAX_CURVE_POINTS, MAX_REPORT_POINTS // curve_count))
     found = []
     widest = 1
     for title, entries in SECTIONS.items():
         charts = []
-        for name, keys in _charts(entries, left):
+        for name, keys in _charts(entries, uncharted):
             series = []
-            for number, family in enumerate(families):
-                for key in keys:
-                    if curves := [values[run][key] for run in family.runs if key in values[run]]:
-                        points, width = _points(curves, max_points)
-                        series.append({"family": number, "key": key, **points})
-                        widest = max(widest, width)
+            for (number, family), key in itertools.product(enumerate(families), keys):
+                if curves := [columns[run][key] for run in family.runs if key in columns[run]]:
+                    points, width = _points(curves, max_points)
+                    series.append({"family": number, "key": key, **points})
+                    widest = max(widest, width)
             charts.append({"title": name, "keys": keys, "stacked": len(keys) > 1, "series": series})
         if charts:
             found.append({"title": title, "charts": charts})
@@ -66,19 +67,23 @@ def sections(families: Sequence[Family]) -> tuple[list[dict[str, Any]], list[str
     return found, notes
 
 
-def _charts(entries: Sequence[Any], left: dict[str, None]) -> Iterator[tuple[str, list[str]]]:
-    """Yield each chart's title and metrics, removing those metrics from `left`."""
+def _charts(entries: Sequence[Any], uncharted: list[str]) -> Iterator[tuple[str, list[str]]]:
+    """Yield each chart's title and metrics, and remove those metrics from `uncharted`."""
     for entry in entries:
         if isinstance(entry, str):
-            wanted = [(key, [key]) for key in left if fnmatch.fnmatchcase(key, entry)]
+            wanted = [(key, [key]) for key in uncharted if fnmatch.fnmatchcase(key, entry)]
         else:
             wanted = [entry]
         for title, keys in wanted:
-            if present := [key for key in keys if left.pop(key, False) is None]:
+            present = [key for key in keys if key in uncharted]
+            for key in present:
+                uncharted.remove(key)
+            if present:
                 yield title, present
 
 
 def _columns(run: Run) -> dict[str, dict[int, float]]:
+    """Each metric's finite values by step, with a step's time split into its phases."""
     columns: dict[str, dict[int, float]] = {}
     for row in run.rows:
         numbers = {k: v for k, v in row.items() if isinstance(v, int | float) and math.isfinite(v)}
@@ -92,7 +97,7 @@ def _columns(run: Run) -> dict[str, dict[int, float]]:
 
 
 def _points(runs: Sequence[dict[int, float]], max_points: int) -> tuple[dict[str, Any], int]:
-    """The mean over seeds and their range, at each step that any of them has reached."""
+    """A curve of the seeds' mean and range, and the number of steps that each point averages."""
     steps = sorted(set[int]().union(*runs))
     width = math.ceil(len(steps) / max_points)
     points: dict[str, list[float]] = {"x": [], "y": [], "low": [], "high": []}
@@ -106,4 +111,6 @@ def _points(runs: Sequence[dict[int, float]], max_points: int) -> tuple[dict[str
         points["x"].append(span[-1])
         for name, summary in (("y", statistics.fmean), ("low", min), ("high", max)):
             points[name].append(float(f"{summary(run_means):.5g}"))
-    return points if len(runs) > 1 else {"x": points["x"], "y": points["y"]}, width
+    if len(runs) == 1:
+        del points["low"], points["high"]
+    return points, width

@@ -16,9 +16,9 @@ BYTES = 10_000_000
 HELD_OUT_SHARE = 0.4
 """Held-out episodes may take this much of a run's bytes. Training episodes get the rest."""
 MIN_STEPS = 8
-"""A step gives up some of its groups before a run shows fewer steps than this."""
+"""At least this many steps are shown, even if each must leave out some of its groups."""
 MIN_EVALUATIONS = 4
-"""Held-out tasks are left out before a run shows fewer evaluations than this."""
+"""At least this many evaluations are shown, even if each must leave out some of its tasks."""
 
 
 @dataclass
@@ -132,11 +132,12 @@ def _read_groups(file: Path, by: str) -> dict[tuple[str, str], list[Row]]:
 
 
 def _spread(steps: Sequence[int]) -> Iterator[int]:
-    """The last, the first, and then always the middle of the widest gap."""
+    """The steps in this order: the last, the first, and then the middle of each widest gap."""
     yield from dict.fromkeys([*steps[-1:], *steps[:1]])
     intervals = deque([(0, len(steps) - 1)])
     while intervals:
         low, high = intervals.popleft()
         if high - low > 1:
-            yield steps[middle := (low + high) // 2]
+            middle = (low + high) // 2
+            yield steps[middle]
             intervals += [(low, middle), (middle, high)]

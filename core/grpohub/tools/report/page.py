@@ -1,4 +1,4 @@
-"""Putting the report together."""
+"""`grpohub report`: one HTML file with the curves, settings and episodes of some runs."""
 
 import base64
 import hashlib
@@ -23,8 +23,16 @@ from grpohub.tools.report.transcripts import Transcripts, embedded
 OPENING = "<!doctype html>\n<!-- grpohub report -->"
 # A page of one file cannot import modules, so these are joined into one script, in this order.
 SCRIPTS = (
-    *("elements.js", "charts.js", "search.js", "filters.js", "episodes.js", "dialog.js"),
-    *("groups.js", "held_out.js", "pictures.js", "main.js"),
+    "elements.js",
+    "charts.js",
+    "search.js",
+    "filters.js",
+    "episodes.js",
+    "dialog.js",
+    "groups.js",
+    "held_out.js",
+    "pictures.js",
+    "main.js",
 )
 STYLES = ("page.css", "episodes.css", "held_out.css", "narrow.css")
 
@@ -41,22 +49,26 @@ class Preface:
 
 
 def write_report(paths: Sequence[Path], out: Path, preface: Preface | None = None) -> None:
-    """With a preface, the runs of one folder are an arm."""
+    """Write the report. With a study's preface, the runs of each folder are one of its arms."""
     families = load_families(paths, by_folder=preface is not None)
     if preface is not None:
         # The notes quote the errors that stopped runs.
         preface = replace(preface, notes=[redact_message(note) for note in preface.notes])
     out = out.expanduser()
     try:
-        if out.exists():
-            with out.open("rb") as file:
-                if not OPENING.encode().startswith(file.read(len(OPENING))):
-                    raise UsageError(f"{out} exists and is not a report; choose another --out.")
+        if out.exists() and not _may_overwrite(out):
+            raise UsageError(f"{out} exists and is not a report; choose another --out.")
         page = _page(families, preface)
         out.parent.mkdir(parents=True, exist_ok=True)
         disk.write_whole(out, page.encode(errors="replace"), durable=False)
     except OSError as error:
         raise UsageError(f"cannot write the report to {out}: {error.strerror}.") from error
+
+
+def _may_overwrite(path: Path) -> bool:
+    """Whether the file is a report, or is empty."""
+    with path.open("rb") as file:
+        return OPENING.encode().startswith(file.read(len(OPENING)))
 
 
 def _page(families: Sequence[Family], preface: Preface | None) -> str:
@@ -79,7 +91,6 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
     # Plotly is most of a small page's size, and of the time that it takes to open.
     scripts = [plotly.offline.get_plotlyjs()] if sections else []
     scripts.append("\n".join(map(_resource, SCRIPTS)))
-    hashes = (base64.b64encode(hashlib.sha256(s.encode()).digest()).decode() for s in scripts)
     keys = dict.fromkeys(key for run in runs for key in run.settings)
     rows = [(key, [_setting(family, key) for family in families]) for key in keys]
     template = jinja2.Template(
@@ -90,13 +101,13 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
         preface=preface,
         families=families,
         summaries=[(n, summarise(run)) for n, family in enumerate(families) for run in family.runs],
-        different=[row for row in rows if len(set(row[1])) > 1],
+        different=[(key, values) for key, values in rows if len(set(values)) > 1],
         same=[(key, values[0]) for key, values in rows if len(set(values)) == 1],
         left_out=[*curves_left_out, *episodes_left_out, *transcripts.left_out()],
         style="\n".join(map(_resource, STYLES)),
         data=embedded(data),
         scripts=scripts,
-        allowed=" ".join(f"'sha256-{digest}'" for digest in hashes),
+        allowed=" ".join(map(_script_hash, scripts)),
     )
 
 
@@ -117,6 +128,12 @@ def _run_data(run: Run, episodes: RunEpisodes) -> dict[str, Any]:
 def _setting(family: Family, key: str) -> str:
     values = (str(run.settings.get(key, "not set"))[:500] for run in family.runs)
     return ", ".join(dict.fromkeys(values))
+
+
+def _script_hash(script: str) -> str:
+    """The entry of the page's Content-Security-Policy that lets this script run."""
+    digest = hashlib.sha256(script.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
 def _resource(name: str) -> str:

@@ -58,8 +58,8 @@ def summarise(run: Run) -> Summary:
     return Summary(
         name=run.name,
         command=run.about.command,
-        envs=", ".join(dict.fromkeys(labels)) or _tail(run.settings.get("environment", "")),
-        model=_tail(run.settings.get("model", "")),
+        envs=", ".join(dict.fromkeys(labels)) or _short_name(run.settings.get("environment", "")),
+        model=_short_name(run.settings.get("model", "")),
         progress=_progress(run),
         minutes=sum(_values(run, "time/step").values()) / 60,
         scores=scores,
@@ -75,10 +75,12 @@ def _mostly_unscored_steps(run: Run) -> list[int]:
     for step, count in _values(run, "eval/unscored").items():
         if not count or step not in files:
             continue
-        excess = Counter[str]()
+        scored = Counter[str]()
+        unscored = Counter[str]()
         for episode in read_rows(files[step], "group"):
-            excess[str(episode.get("env"))] += 1 if episode.get("reward") is None else -1
-        if max(excess.values(), default=0) > 0:
+            counter = unscored if episode.get("reward") is None else scored
+            counter[str(episode.get("env"))] += 1
+        if any(unscored[env] > scored[env] for env in unscored):
             steps.append(step)
     return steps
 
@@ -113,6 +115,6 @@ def _values(run: Run, key: str) -> dict[int, float]:
     }
 
 
-def _tail(name: Any) -> str:
+def _short_name(name: Any) -> str:
     path = Path(str(name))
     return "/".join(path.parts[-3:]) if path.is_absolute() else str(name)

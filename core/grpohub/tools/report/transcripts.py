@@ -32,7 +32,7 @@ class Transcripts:
         self._read_attachment = functools.cache(read_attachment)
 
     def convert(self, row: Row, folder: Path, step: int) -> dict[str, Any]:
-        """One line of an episode file. `folder` is its run's."""
+        """One line of an episode file as the page reads it. `folder` is the run's folder."""
         row = redact_data(row)
         if row.get("error"):
             row = {**row, "error": redact_message(str(row["error"]))}
@@ -62,7 +62,8 @@ class Transcripts:
 
     def _attachment(self, folder: Path, name: str, about: Row) -> list[Any]:
         kind, content = self._read_attachment(folder, about["path"], about["media_type"])
-        self._unshown += kind == "other"
+        if kind == "other":
+            self._unshown += 1
         return [name, kind, self._intern(redact_message(content) if kind == "text" else content)]
 
     def _messages(self, messages: Sequence[MessageDict]) -> list[list[Any]]:
