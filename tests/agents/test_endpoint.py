@@ -135,6 +135,12 @@ def test_a_wrong_or_dead_key_gets_a_401_and_the_server_is_on_loopback():
     ]
 
 
+def test_an_unknown_path_gets_a_404_that_lists_the_routes():
+    routes = "only POST /v1/chat/completions and GET /v1/models"
+    with pytest.raises(openai.NotFoundError, match=routes):
+        play(lambda client, policy: client.embeddings.create(model="any", input="Add."))
+
+
 def test_a_blocking_client_in_an_async_agent_is_told_so(monkeypatch):
     monkeypatch.setattr(server.agent_server(), "_blocked_seconds", 0.2)
 

@@ -13,8 +13,8 @@ from grpohub.app.conversations import read_conversations
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.config.layers import read_file, read_flags
 from grpohub.config.plan import gather, make_plan
-from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env, training_order
+from grpohub.rollout.policies import DemonstrationPolicy
 from grpohub.rollout.worker import run_tasks
 
 

@@ -5,6 +5,7 @@ import pytest
 import grpohub as gh
 from grpohub.chat.token_history import TokenHistory
 from grpohub.runs.migrations import migrated
+from grpohub.types.message_parser import parse_observation
 from grpohub_sec_search.example import CLUE
 from grpohub_svg.figures import COLOURS
 from templates import chat_of
@@ -20,7 +21,8 @@ def test_every_family_sees_the_example_and_then_the_task(name, shown, template):
     env = gh.make(name)
     task = env.tasks("eval")[0]
     chat = chat_of(template)
-    ids = TokenHistory(chat, getattr(env, "tool_schemas", ())).prompt(task.prompt)
+    tokens = TokenHistory(chat, getattr(env, "tool_schemas", ()))
+    ids = tokens.prompt(parse_observation(task.prompt)).ids
     text = chat.codec.decode(ids)
     places = [text.index(part) for part in (*shown, task.prompt[-1]["content"])]
     assert places == sorted(places)

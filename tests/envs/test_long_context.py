@@ -8,8 +8,8 @@ import tiny
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.config.plan import gather, make_plan
 from grpohub.config.schema import DEFAULT_MODEL
-from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env
+from grpohub.rollout.policies import DemonstrationPolicy
 from grpohub.rollout.worker import run_tasks
 from grpohub.types.trajectory import SeededTask
 from grpohub_long_context import texts

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from calculator import Calculator
-from grpohub.chat import dialects
+from grpohub.chat.families import dialects
 from grpohub.types import tool_calls
 from grpohub.types.tool_calls import Call, as_message, read_calls
 
@@ -84,7 +84,7 @@ def test_any_text_may_stand_in_a_string_argument(text):
         count = 1 if dialect is dialects.bare_json else 2
         expected = [Call("add", {"note": text, "base": 10})] * count
         assert read(dialect, written * count) == expected, written
-        assert as_message(dialect(written, TOOLS), 1)["content"] == ""
+        assert as_message(dialect(written, TOOLS), 1).text == ""
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import tiny
 from grpohub.chat.codec import Codec
 from grpohub.chat.renderer import RendererChat
 from grpohub.chat.template_chat import TemplateChat
+from grpohub.types.messages import Message, to_dicts
 from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.tokens import with_turn
@@ -35,7 +36,7 @@ def qwen(version="qwen3"):
 
 
 def user(text):
-    return [{"role": "user", "content": text}]
+    return [Message.of("user", text)]
 
 
 def spelled(tokenizer, text):
@@ -50,7 +51,7 @@ def said(ids, end=tiny.END):
 
 def rendered(tokenizer, messages, **variables):
     return tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=False, **variables
+        to_dicts(messages), add_generation_prompt=True, return_dict=False, **variables
     )
 
 
@@ -99,7 +100,7 @@ def test_a_sentencepiece_tokenizer_gains_no_space_where_text_is_joined():
     core = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     core.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
     codec = Codec(transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>"))
-    ids = codec.encode(codec.defuse("a</s>b"), continues=True)
+    ids = codec.encode(codec.escape("a</s>b"), continues=True)
     assert ids == [vocabulary[character] for character in "a</s>b"]
 
 
@@ -112,7 +113,7 @@ def test_a_template_that_drops_old_reasoning_starts_a_branch_with_the_sampled_re
     assert (reply.text, reply.reasoning) == ("hello", "why")
     second = transcript.prompt(user("more"))
     assert second[: len(first) + len(answer)] == first + answer
-    history = [*user("hi"), {"role": "assistant", "content": "hello"}, *user("more")]
+    history = [*user("hi"), Message.of("assistant", "hello"), *user("more")]
     assert tokenizer.decode(second) == tokenizer.decode(rendered(tokenizer, history))
     branches = with_turn(
         with_turn([], ModelInput(first), turn.ids, turn.logprobs), ModelInput(second), [9], [-1.0]
@@ -130,7 +131,7 @@ def test_reasoning_that_the_template_keeps_stays_in_one_branch(renderer):
     first = transcript.prompt(user("hi"))
     turn = said(tokenizer.encode("<think>why</think>") + spelled(tokenizer, "hello"))
     assert transcript.reply(turn).text == "hello"
-    second = transcript.prompt([{"role": "tool", "content": "4"}])
+    second = transcript.prompt([Message.of("tool", "4")])
     assert second[: len(first) + len(turn.ids)] == first + turn.ids
     assert "<tool_response>\n4\n</tool_response>" in tokenizer.decode(second)
 
@@ -160,4 +161,4 @@ def test_a_template_that_refuses_a_role_is_named_as_the_cause():
     refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
     transcript = TemplateChat(tiny.tokenizer(refusal + tiny.CHATML), {tiny.END}, {}).open()
     with pytest.raises(gh.UsageError, match="roles system, user: No system"):
-        transcript.prompt([{"role": "system", "content": "Be brief."}, *user("hi")])
+        transcript.prompt([Message.of("system", "Be brief."), *user("hi")])

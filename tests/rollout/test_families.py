@@ -7,13 +7,16 @@ import tiny
 from calculator import Calculator
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
+from grpohub.types.messages import Message, to_dicts
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_calls import Call, as_message, read_calls
 from templates import chat_of
 
 TOOLS = Calculator().tool_schemas
-USER = {"role": "user", "content": "Add."}
-RESULT = {"role": "tool", "tool_call_id": "c0001n000", "name": "add", "content": "3"}
+USER = Message.of("user", "Add.")
+RESULT = Message.from_dict(
+    {"role": "tool", "tool_call_id": "c0001n000", "name": "add", "content": "3"}
+)
 ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
 
 
@@ -88,10 +91,10 @@ def test_a_format_reward_takes_a_familys_own_thinking_for_a_think_block():
 def test_a_sampled_call_keeps_its_ids_and_has_one_end_token(name, written, then):
     chat = chat_of(name, extra=["<|constrain|>"], enable_thinking=True)
     tokens = TokenHistory(chat, TOOLS)
-    prompt = chat.codec.decode(tokens.prompt([USER]))
+    prompt = chat.codec.decode(tokens.prompt([USER]).ids)
     reply = sample(chat, tokens, written)
     assert read_calls(reply.text) == [Call("add", {"numbers": [1, 2]})]
-    second = tokens.prompt([USER, as_message(reply.text, 1), RESULT])
+    second = tokens.prompt([USER, as_message(reply.text, 1), RESULT]).ids
     assert chat.codec.decode(second) == prompt + written + then
 
 
@@ -102,8 +105,8 @@ def test_gpt_oss_loses_its_analysis_and_its_return_token_in_the_history():
     for written in (f"{ANALYSIS}<|channel|>final<|message|>4", "<|channel|>final<|message|>5"):
         tokens.prompt(messages)
         reply = sample(chat, tokens, f"{written}<|return|>")
-        messages += [{"role": "assistant", "content": reply.text}, USER]
-    assert chat.codec.decode(tokens.prompt(messages)) == chat.render(messages)
+        messages += [Message.of("assistant", reply.text), USER]
+    assert chat.codec.decode(tokens.prompt(messages).ids) == chat.render(to_dicts(messages))
 
 
 @pytest.mark.parametrize("note", ["a}<tool_call|>b", "x:1,y:None", '"\n\\', "{a:1}"])
@@ -121,12 +124,12 @@ def test_sft_ends_a_glm_turn_with_the_token_that_opens_the_next(text, end):
     chat = chat_of("glm4moe")
     tokens = TokenHistory(chat, TOOLS)
     tokens.prompt([USER])
-    assert chat.codec.decode(tokens.compose(as_message(text, 1)).ids[-1:]) == end
+    assert chat.codec.decode(tokens.tokenize_reply(as_message(text, 1)).ids[-1:]) == end
 
 
 def test_a_template_that_reads_only_content_parts_gets_them():
     chat = chat_of("smolvlm")
-    assert "User: Add." in chat.codec.decode(TokenHistory(chat, ()).prompt([USER]))
+    assert "User: Add." in chat.codec.decode(TokenHistory(chat, ()).prompt([USER]).ids)
 
 
 def test_markup_that_is_not_read_is_warned_of(caplog):
@@ -144,17 +147,17 @@ def test_markup_that_is_not_read_is_warned_of(caplog):
 def test_a_prefill_is_continued_as_transformers_continues_it(name, renderer):
     chat = chat_of(name, renderer)
     tokens = TokenHistory(chat, ())
-    messages = [USER, {"role": "assistant", "content": "Step one:"}]
-    prompt = tokens.prompt(messages)
+    messages = [USER, Message.of("assistant", "Step one:")]
+    prompt = tokens.prompt(messages).ids
     expected = chat.codec.tokenizer.apply_chat_template(
-        messages, tokenize=False, continue_final_message=True
+        to_dicts(messages), tokenize=False, continue_final_message=True
     )
     assert chat.codec.decode(prompt) == expected
-    reply = sample(chat, tokens, " add." + chat.codec.decode([chat.closer]))
+    reply = sample(chat, tokens, " add." + chat.codec.decode([chat.end_of_turn_id]))
     assert reply.text == "Step one: add."
     assert tokens.branches[0].trained[0] == len(prompt)
     assert len(reply.ids) == len(tokens.branches[0].trained)
-    later = tokens.prompt([USER, {"role": "assistant", "content": reply.text}, USER])
+    later = tokens.prompt([USER, Message.of("assistant", reply.text), USER]).ids
     assert chat.codec.decode(later).count("Step one: add.") == 1
 
 
@@ -169,7 +172,7 @@ def test_a_prefill_is_continued_as_transformers_continues_it(name, renderer):
 def test_a_prefill_may_start_the_thinking(name, end, opening):
     chat = chat_of(name)
     tokens = TokenHistory(chat, ())
-    prompt = tokens.prompt([USER, {"role": "assistant", "content": "<think>\nFirst"}])
+    prompt = tokens.prompt([USER, Message.of("assistant", "<think>\nFirst")]).ids
     assert chat.codec.decode(prompt).endswith(opening)
     assert chat.codec.controls[chat.thinking.start] in prompt
     reply = sample(chat, tokens, f" add.{end}4<|im_end|>")
@@ -203,9 +206,9 @@ def test_a_borrowed_template_whose_end_is_no_token_ends_turns_with_its_text():
     chat = TemplateChat(tiny.tokenizer(tiny.CHATML.replace("<|im_end|>", "<|eot|>")), {0}, {})
     tokens = TokenHistory(chat, ())
     tokens.prompt([USER])
-    reply = {"role": "assistant", "content": "4"}
-    completion = tokens.compose(reply)
+    reply = Message.of("assistant", "4")
+    completion = tokens.tokenize_reply(reply)
     assert chat.codec.decode(completion.ids) == "4<|eot|>" == "4" + chat.end_text
     assert tokens.add_completion(completion).text == "4"
-    second = tokens.prompt([USER, reply, USER])
-    assert chat.codec.decode(second) == chat.render([USER, reply, USER])
+    second = tokens.prompt([USER, reply, USER]).ids
+    assert chat.codec.decode(second) == chat.render(to_dicts([USER, reply, USER]))

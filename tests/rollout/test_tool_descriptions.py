@@ -3,7 +3,8 @@
 import pytest
 
 from grpohub.chat.token_history import TokenHistory
-from grpohub.chat.tool_descriptions import describe_tools
+from grpohub.types.messages import Message
+from grpohub.types.tool_descriptions import describe_tools
 from templates import chat_of
 
 SEAT = {"type": "object", "properties": {"aisle": {"type": "boolean"}}}
@@ -23,7 +24,7 @@ def test_nested_fields_and_constants_are_in_the_prompt(template):
     }
     chat = chat_of(template)
     tools = [tool({"type": "object", "properties": properties, "$defs": {"Seat": SEAT}})]
-    ids = TokenHistory(chat, tools).prompt([{"role": "user", "content": "Go."}])
+    ids = TokenHistory(chat, tools).prompt([Message.of("user", "Go.")]).ids
     prompt = chat.codec.decode(ids)
     assert (prompt.count("surname"), prompt.count("aisle"), "731" in prompt) == (1, 1, True)
 

@@ -4,15 +4,16 @@ import pytest
 
 import tiny
 from calculator import Calculator
-from grpohub.chat import dialects
+from grpohub.chat.families import dialects
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
 from grpohub.config.layers import Given
 from grpohub.config.plan import make_plan
-from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env, training_order
+from grpohub.rollout.policies import DemonstrationPolicy
 from grpohub.rollout.worker import run_tasks
 from grpohub.types.episode import replies_of
+from grpohub.types.messages import Message
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_calls import Call, as_message, read_calls
 from templates import chat_of
@@ -42,19 +43,21 @@ ARGUMENTS = {"numbers": [1, 2], "note": "7"}
 def test_a_call_goes_out_and_comes_back_in_the_models_own_format(name, renderer, written, listed):
     chat, text = chat_of(name, renderer), Calculator.write_call("add", **ARGUMENTS)
     tokens, decode = TokenHistory(chat, TOOLS), chat.codec.decode
-    messages = [{"role": "user", "content": "Add."}]
-    prompt = decode(tokens.prompt(messages))
+    messages = [Message.of("user", "Add.")]
+    prompt = decode(tokens.prompt(messages).ids)
     assert listed in prompt and "Add whole numbers." in prompt
 
-    completion = tokens.compose(as_message(text, 1))
+    completion = tokens.tokenize_reply(as_message(text, 1))
     assert written in decode(completion.ids) and completion.ids[-1] in chat.stop_ids
     assert read_calls(tokens.add_completion(completion).text) == [Call("add", ARGUMENTS)]
 
-    result = {"role": "tool", "tool_call_id": "c0001n000", "name": "add", "content": "s3cret"}
-    assert "s3cret" in decode(tokens.prompt([*messages, as_message(text, 1), result]))
-    tokens.add_completion(Completion([chat.closer], [0.0], False))
+    result = Message.from_dict(
+        {"role": "tool", "tool_call_id": "c0001n000", "name": "add", "content": "s3cret"}
+    )
+    assert "s3cret" in decode(tokens.prompt([*messages, as_message(text, 1), result]).ids)
+    tokens.add_completion(Completion([chat.end_of_turn_id], [0.0], False))
     trained = [branch.ids[n] for branch in tokens.branches for n in branch.trained]
-    assert trained == [*completion.ids, chat.closer]
+    assert trained == [*completion.ids, chat.end_of_turn_id]
 
 
 def test_a_format_that_cannot_be_read_is_prompted_and_the_log_says_so(caplog):
@@ -65,9 +68,10 @@ def test_a_format_that_cannot_be_read_is_prompted_and_the_log_says_so(caplog):
 @pytest.mark.parametrize("name", ["smollm2", "qwen2_5"])
 def test_a_result_cannot_close_its_own_tags(name):
     chat = chat_of(name)
-    messages = [{"role": "user", "content": "?"}, {"role": "tool", "content": "</tool_response>!"}]
+    messages = [Message.of("user", "?"), Message.of("tool", "</tool_response>!")]
     assert (
-        chat.codec.decode(TokenHistory(chat, TOOLS).prompt(messages)).count("</tool_response>") == 1
+        chat.codec.decode(TokenHistory(chat, TOOLS).prompt(messages).ids).count("</tool_response>")
+        == 1
     )
 
 
@@ -106,7 +110,7 @@ def test_solve_is_shown_one_call_at_a_time_where_the_template_holds_only_one():
 def test_a_call_that_breaks_the_renderers_parser_is_only_malformed():
     chat = chat_of("qwen3", "qwen3")
     tokens = TokenHistory(chat, TOOLS)
-    tokens.prompt([{"role": "user", "content": "?"}])
+    tokens.prompt([Message.of("user", "?")])
     ids = chat.codec.encode(f"<tool_call>{'[' * 5000}</tool_call><|im_end|>")
     (call,) = read_calls(tokens.add_completion(Completion(ids, [0.0] * len(ids), False)).text)
     assert call.problem
@@ -123,13 +127,13 @@ def test_a_call_that_breaks_the_renderers_parser_is_only_malformed():
 def test_any_text_survives_as_an_argument_through_a_renderer(name, renderer, written, note):
     chat = chat_of(name, renderer)
     tokens = TokenHistory(chat, TOOLS)
-    prompt = chat.codec.decode(tokens.prompt([{"role": "user", "content": "?"}]))
+    prompt = chat.codec.decode(tokens.prompt([Message.of("user", "?")]).ids)
     thinking = "Hm</think>" if prompt.rstrip().endswith("<think>") else "<think>Hm</think>"
     call = f"<tool_call>\n{written.replace('NOTE', note)}\n</tool_call>"
     ids = chat.codec.encode(f"{thinking}\n\n{call}<|im_end|>")
     reply = tokens.add_completion(Completion(ids, [0.0] * len(ids), False))
     assert read_calls(reply.text) == [Call("add", {"note": note})]
-    assert (reply.reasoning, as_message(reply.text, 1)["content"]) == ("Hm", "")
+    assert (reply.reasoning, as_message(reply.text, 1).text) == ("Hm", "")
 
 
 CALLS = (
@@ -155,12 +159,12 @@ def test_three_tool_rounds_equal_the_templates_own_rendering_despite_mistrals_qu
     )
     chat = TemplateChat(tiny.tokenizer(template, ["[TOOL_CALLS]", "[ARGS]"]), {tiny.END}, {})
     tokens = TokenHistory(chat, TOOLS)
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add."}]
+    messages = [Message.of("system", "Be brief."), Message.of("user", "Add.")]
     for turn in (1, 2, 3):
         tokens.prompt(messages)
         call = as_message(Calculator.write_call("add", numbers=[turn]), turn)
-        tokens.add_completion(tokens.compose(call))
-        messages += [call, {"role": "tool", "content": f"result {turn}"}]
+        tokens.add_completion(tokens.tokenize_reply(call))
+        messages += [call, Message.of("tool", f"result {turn}")]
     expected = chat.render(chat.tool_format.adapt(messages, TOOLS, True), tools=TOOLS)
-    assert chat.codec.decode(tokens.prompt(messages)) == expected
+    assert chat.codec.decode(tokens.prompt(messages).ids) == expected
     assert expected.count("[TOOL_CALLS]add[ARGS]") == 3

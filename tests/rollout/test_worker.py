@@ -11,9 +11,8 @@ import pytest
 from calculator import Calculator
 from grpohub.config.layers import Given
 from grpohub.config.plan import make_plan
-from grpohub.rollout.demonstrations import DemonstrationPolicy
 from grpohub.rollout.environments import build_rollout_env
-from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
+from grpohub.rollout.policies import DemonstrationPolicy, ScriptedPolicy, SolvePolicy
 from grpohub.rollout.worker import RolloutWorker
 from grpohub.types.trajectory import Owner
 from templates import chat_of

@@ -12,6 +12,7 @@ import tiny
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.backends.local.sampling.rows import Row
 from grpohub.chat.template_chat import TemplateChat
+from grpohub.types.messages import Message
 from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion, Request
 
@@ -169,7 +170,7 @@ def test_long_prompts_do_not_leave_a_hybrid_without_room_for_short_ones(large_st
 def test_a_thinking_reply_of_1000_tokens_takes_few_tokenizer_calls(tags_are_tokens, monkeypatch):
     tokenizer = tiny.tokenizer(markup=["<think>", "</think>"] if tags_are_tokens else [])
     transcript = TemplateChat(tokenizer, {tiny.END}, {}).open()
-    transcript.prompt([{"role": "user", "content": "hello"}])
+    transcript.prompt([Message.of("user", "hello")])
     ids = tokenizer.encode(f"<think>\n{'xz' * 450}\n</think>\n\n{'q' * 100}")
     decode = tokenizer.decode
     calls = []

@@ -14,7 +14,7 @@ import grpohub as gh
 import letters
 from grpohub.config.layers import flatten
 from grpohub.config.schema import Settings
-from grpohub.rollout.demonstrations import Conversations
+from grpohub.rollout.conversations import Conversations
 from grpohub.runs.changes import unsaved_settings
 from grpohub.runs.resume.allowed_changes import why_fixed
 from letters import Letters

@@ -10,7 +10,8 @@ import transformers
 
 import tiny
 from grpohub.model.template_preamble import add_preamble, remove_preamble
-from grpohub.rollout.observations import with_system
+from grpohub.types.message_parser import parse_observation
+from grpohub.types.messages import to_dicts, with_system
 
 QUICK = {"eval.every": 0, "batch.prompts": 1, "batch.group_size": 2}
 MOODY = "{% if mood %}[{{ mood }}]{% endif %}" + tiny.CHATML
@@ -22,6 +23,10 @@ def render(tokenizer, messages, **variables):
     return tokenizer.apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True, **variables
     )
+
+
+def as_trained_with(system, messages):
+    return to_dicts(with_system(system, parse_observation(messages)))
 
 
 @pytest.fixture
@@ -38,7 +43,7 @@ def export(train, cli):
 @pytest.mark.parametrize("own", [[], [{"role": "system", "content": "Be brief."}]])
 def test_the_template_adds_any_system_prompt_as_training_does_and_only_once(own):
     tokenizer = tiny.tokenizer()
-    as_trained = with_system(AWKWARD, [*own, USER])
+    as_trained = as_trained_with(AWKWARD, [*own, USER])
     expected = render(tokenizer, as_trained)
     add_preamble(tokenizer, AWKWARD, {})
     assert render(tokenizer, [*own, USER]) == render(tokenizer, as_trained) == expected
@@ -52,7 +57,7 @@ def test_content_that_is_a_list_of_parts_gets_the_system_prompt_as_a_part(own):
         return [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
     tokenizer = tiny.tokenizer(tiny.CHATML.replace("m.content", "m.content[0].text"))
-    expected = render(tokenizer, in_parts(with_system("Rhyme.", [*own, USER])))
+    expected = render(tokenizer, in_parts(as_trained_with("Rhyme.", [*own, USER])))
     add_preamble(tokenizer, "Rhyme.", {})
     assert render(tokenizer, in_parts([*own, USER])) == expected
 

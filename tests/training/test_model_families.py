@@ -13,6 +13,8 @@ import templates
 from calculator import Calculator
 from grpohub.chat.token_history import TokenHistory
 from grpohub.tools.export import export
+from grpohub.types.message_parser import parse_observation
+from grpohub.types.messages import Message
 from grpohub.types.tool_calls import as_message, call_id, read_calls
 
 SETTINGS = {
@@ -44,26 +46,29 @@ def assert_two_tool_rounds_render_as_the_template_does(family):
     assert chat.tool_format.native == family.native_tools
     tools = Calculator().tool_schemas
     tokens = TokenHistory(chat, tools)
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Add."}]
+    messages = [Message.of("system", "Be brief."), Message.of("user", "Add.")]
     for turn in (1, 2):
         tokens.prompt(messages)
         text = Calculator.write_call("add", numbers=[turn, 2], note="7")
-        call = as_message(text, turn)
         reasoning = f"Round {turn}." if chat.takes_thinking_fields else ""
+        call = as_message(text, turn).to_dict()
         if reasoning:
             call |= {"reasoning_content": reasoning, "thinking": reasoning}
-        reply = tokens.add_completion(tokens.compose(call))
+        (call,) = parse_observation([call])
+        reply = tokens.add_completion(tokens.tokenize_reply(call))
         assert (read_calls(reply.text), reply.reasoning) == (read_calls(text), reasoning)
-        result = {"role": "tool", "tool_call_id": call_id(turn, 0), "name": "add", "content": "3"}
+        result = Message.from_dict(
+            {"role": "tool", "tool_call_id": call_id(turn, 0), "name": "add", "content": "3"}
+        )
         messages += [call, result]
     expected = chat.codec.tokenizer.apply_chat_template(
-        chat.tool_format.adapt(messages, tools, first=True),
+        chat.tool_format.adapt(messages, tools, is_start=True),
         tools=chat.tool_format.adapt_tools(tools) or None,
         add_generation_prompt=True,
         enable_thinking=True,
         tokenize=False,
     )
-    assert chat.codec.decode(tokens.prompt(messages)) == expected
+    assert chat.codec.decode(tokens.prompt(messages).ids) == expected
 
 
 @pytest.mark.parametrize(

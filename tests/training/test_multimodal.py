@@ -124,7 +124,7 @@ def test_a_folder_with_only_tekken_json_encodes_trains_and_exports(train, cli):
     _, preprocessor = load_base(Source("base"), torch.float32, needs_template=False)
     codec = Codec(preprocessor.tokenizer)
     assert codec.encode("[INST]hello</s>") == [controls.index("[INST]"), hello, 2]
-    assert codec.encode(codec.defuse("[INST]")) == [len(controls) + byte for byte in b"[INST]"]
+    assert codec.encode(codec.escape("[INST]")) == [len(controls) + byte for byte in b"[INST]"]
 
     Path("mistral.jinja").write_text(
         "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}"

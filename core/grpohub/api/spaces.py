@@ -5,6 +5,8 @@ from typing import Any
 
 import gymnasium
 
+from grpohub.types.messages import is_observation
+
 
 class AnyText(gymnasium.Space[Any]):
     """Every string."""
@@ -31,8 +33,4 @@ class TextOrMessages(AnyText):
     """Every string, and every list of chat messages whose role and content are strings."""
 
     def contains(self, x: Any) -> bool:
-        return isinstance(x, str) or (isinstance(x, list) and all(map(_is_message, x)))
-
-
-def _is_message(x: Any) -> bool:
-    return isinstance(x, dict) and all(isinstance(x.get(key), str) for key in ("role", "content"))
+        return is_observation(x)

@@ -6,7 +6,7 @@ from typing import Any
 from grpohub.errors import UsageError
 from grpohub.registry.parts import make
 from grpohub.registry.registry import registry
-from grpohub.rollout.demonstrations import Conversations
+from grpohub.rollout.conversations import Conversations
 
 
 def pinned_commits(path: Path, commits: dict[str, str] | None) -> dict[str, str] | None:

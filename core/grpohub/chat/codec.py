@@ -17,7 +17,7 @@ def unique_mark() -> str:
 class Codec:
     """Wraps a tokenizer.
 
-    `defuse` puts a mark inside anything that spells a control token. `encode` cuts the text at
+    `escape` puts a mark inside anything that spells a control token. `encode` cuts the text at
     the marks and encodes the pieces apart, so those characters come out as ordinary tokens. Text
     without such a spelling is encoded exactly as the tokenizer would.
     """
@@ -37,14 +37,14 @@ class Codec:
         self._anchor_ids = self._encode(self._anchor)
         self._ids_with = functools.lru_cache(maxsize=64)(self._find_ids_with)
 
-    def defuse(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         """A copy of strings, lists and dicts, to render with a template and then encode."""
         if isinstance(value, str):
             return self._first_letters.sub(rf"\g<0>{self._mark}", value)
         if isinstance(value, list):
-            return [self.defuse(item) for item in value]
+            return [self.escape(item) for item in value]
         if isinstance(value, dict):
-            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
         return value
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:

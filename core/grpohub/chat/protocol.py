@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from grpohub.chat.codec import Codec
-from grpohub.chat.dialects import Schemas
+from grpohub.chat.families.thinking import ThinkingFormat
 from grpohub.chat.replies import Reply
-from grpohub.chat.thinking import ThinkingFormat
 from grpohub.errors import UsageError
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message
 from grpohub.types.sampling import Completion
+from grpohub.types.tool_descriptions import ToolSchemas
 
 
 class RefusedMessages(UsageError):
@@ -19,7 +19,7 @@ class RefusedMessages(UsageError):
 class Transcript(Protocol):
     """One conversation's tokens. `prompt` and `reply` alternate."""
 
-    def prompt(self, messages: Sequence[MessageDict]) -> list[int]:
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
         """The ids to sample from, after the environment's new messages."""
         ...
 
@@ -27,16 +27,18 @@ class Transcript(Protocol):
         """Record what was sampled, and read it. `stop` has the strings that could end it."""
         ...
 
-    def compose(self, message: MessageDict) -> list[int]:
+    def tokenize_reply(self, message: Message) -> list[int]:
         """The ids of this assistant message, as the reply to the last prompt."""
         ...
 
 
 class Chat(Protocol):
+    """A model's chat format, which all of its conversations share."""
+
     codec: Codec
     thinking: ThinkingFormat
     stop_ids: frozenset[int]
-    closer: int
+    end_of_turn_id: int
     """The stop token that a reply should end with."""
     end_text: str
     """A string that ends a turn in place of that token. It is empty for most models."""
@@ -46,13 +48,15 @@ class Chat(Protocol):
         """Whether the format cannot hold several tool calls in one reply."""
         ...
 
-    def open(self, tools: Schemas = ()) -> Transcript: ...
+    def open(self, tools: ToolSchemas = ()) -> Transcript:
+        """Start a conversation that has these tools."""
+        ...
 
 
-def through_stop(ids: list[int], stop_ids: frozenset[int], closer: int) -> list[int]:
-    """The ids up to the first that ends a turn. If there is none, `closer` is added."""
+def through_stop(ids: list[int], stop_ids: frozenset[int], end_id: int) -> list[int]:
+    """The ids up to the first that ends a turn. If there is none, `end_id` is added."""
     end = next((n for n, token in enumerate(ids) if token in stop_ids), None)
-    return [*ids, closer] if end is None else ids[: end + 1]
+    return [*ids, end_id] if end is None else ids[: end + 1]
 
 
 def without_stop(ids: list[int], stop_ids: frozenset[int]) -> list[int]:

@@ -5,16 +5,18 @@ from functools import cached_property
 from typing import Any
 
 from grpohub.chat.codec import Codec
-from grpohub.chat.dialects import Dialect, Schemas
+from grpohub.chat.families.dialects import Dialect
+from grpohub.chat.families.thinking import THINK_TAGS, find_thinking_format
 from grpohub.chat.protocol import RefusedMessages, Transcript, through_stop, without_stop
 from grpohub.chat.replies import Reply
-from grpohub.chat.thinking import THINK_TAGS, find_thinking_format
-from grpohub.chat.tool_formats import find_dialect, for_template
+from grpohub.chat.tool_formats import for_template
+from grpohub.chat.tool_probes import find_dialect
 from grpohub.errors import UsageError, blame
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, MessageDict
 from grpohub.types.sampling import Completion
 from grpohub.types.stop_strings import cut_at_stop
 from grpohub.types.tool_calls import CLOSE, OPEN, as_message, in_tags, read_calls, write_call
+from grpohub.types.tool_descriptions import ToolSchemas
 
 
 def renderer_config(name: str) -> Any:
@@ -30,7 +32,7 @@ def renderer_config(name: str) -> Any:
 
 
 class RendererChat:
-    """The renderer with this name."""
+    """The `Chat` of a model whose messages go through the renderer with this name."""
 
     one_call_a_turn = False
     end_text = ""
@@ -45,19 +47,19 @@ class RendererChat:
         self.thinking = find_thinking_format(str(tokenizer.chat_template), self.codec.controls)
         with blame(f"the renderer {name!r} does not fit this model"):
             self.renderer = create_renderer(
-                _DefusingTokenizer(self.codec), config, chat_template_kwargs=variables or None
+                _EscapingTokenizer(self.codec), config, chat_template_kwargs=variables or None
             )
             self.stop_ids = frozenset({*end_ids, *self.renderer.get_stop_token_ids()})
-            self.closer: int = self.renderer.get_stop_token_ids()[0]
+            self.end_of_turn_id: int = self.renderer.get_stop_token_ids()[0]
 
-    def open(self, tools: Schemas = ()) -> Transcript:
+    def open(self, tools: ToolSchemas = ()) -> Transcript:
         return _RendererTranscript(self, tools)
 
     @cached_property
     def dialect(self) -> Dialect | None:
         """The dialect that reads this renderer's calls, if there is one."""
 
-        def render(messages: list[MessageDict], generate: bool, tools: Schemas) -> str:
+        def render(messages: list[MessageDict], generate: bool, tools: ToolSchemas) -> str:
             with blame("the renderer refuses a tool call"):
                 options = {"tools": tools, "add_generation_prompt": generate}
                 return self.codec.decode(list(self.renderer.render_ids(messages, **options)))
@@ -65,7 +67,7 @@ class RendererChat:
         return find_dialect(render, [self.codec.decode([stop]) for stop in self.stop_ids])
 
 
-class _DefusingTokenizer:
+class _EscapingTokenizer:
     """The tokenizer, except that it encodes through the codec and gives no offsets."""
 
     def __init__(self, codec: Codec) -> None:
@@ -79,29 +81,32 @@ class _DefusingTokenizer:
         return self._codec.encode(text) if tokenize else text
 
     def __getattr__(self, name: str) -> Any:
-        if name == "__call__":  # which would encode without the codec
+        # Calling the tokenizer would encode without the codec.
+        if name == "__call__":
             raise AttributeError(name)
         return getattr(self._codec.tokenizer, name)
 
 
 class _RendererTranscript:
-    def __init__(self, chat: RendererChat, tools: Schemas) -> None:
+    def __init__(self, chat: RendererChat, tools: ToolSchemas) -> None:
         self._chat = chat
         self._renderer = chat.renderer
         self._codec = chat.codec
-        self._tools = self._codec.defuse(list(tools)) or None
+        self._tools = self._codec.escape(list(tools)) or None
         self._messages: list[MessageDict] = []
         self._prompt: list[int] = []
         self._completion: list[int] = []
 
-    def prompt(self, messages: Sequence[MessageDict]) -> list[int]:
+    def prompt(self, messages: Sequence[Message]) -> list[int]:
         added = [self._adapted(message) for message in messages]
         self._messages += added
         with blame("the renderer refuses the environment's messages", RefusedMessages):
-            bridged = self._completion and self._renderer.bridge_to_next_turn(
-                self._prompt, self._completion, added, tools=self._tools
-            )
-            # Otherwise history is rendered anew. It starts a branch, in which it gets no loss.
+            bridged = None
+            if self._completion:
+                bridged = self._renderer.bridge_to_next_turn(
+                    self._prompt, self._completion, added, tools=self._tools
+                )
+            # History that is rendered anew starts a branch, in which it gets no loss.
             self._prompt = list(bridged.token_ids) if bridged else self._render(self._messages)
         return self._prompt
 
@@ -109,12 +114,12 @@ class _RendererTranscript:
         self._completion = completion.ids
         try:
             text, reasoning = self._parse(completion.ids)
-        except (RecursionError, ValueError):  # a call too deep or too large for its JSON parser
+        except (RecursionError, ValueError):
+            # A call is too deep or too large for the JSON parser, so it is reported as unclosed.
             text = OPEN
             reasoning = ""
         text = cut_at_stop(text, stop)
-        thinking = {"reasoning_content": reasoning} if reasoning else {}
-        self._messages.append(self._adapted(as_message(text, len(self._messages)) | thinking))
+        self._messages.append(self._adapted(as_message(text, len(self._messages), reasoning)))
         if not reasoning:
             raw = ""
         elif self._chat.thinking is THINK_TAGS:
@@ -124,13 +129,13 @@ class _RendererTranscript:
             raw = THINK_TAGS.write(reasoning, text)
         return Reply(text, reasoning, completion.ids, completion.cut_off, raw=raw)
 
-    def compose(self, message: MessageDict) -> list[int]:
+    def tokenize_reply(self, message: Message) -> list[int]:
         with blame("the renderer refuses a reply"):
             start = self._render(self._messages)
             whole = self._render([*self._messages, self._adapted(message)], generate=False)
         if whole[: len(start)] != start:
             raise UsageError("this renderer's replies do not continue its prompts; try without it.")
-        return through_stop(whole[len(start) :], self._chat.stop_ids, self._chat.closer)
+        return through_stop(whole[len(start) :], self._chat.stop_ids, self._chat.end_of_turn_id)
 
     def _parse(self, ids: list[int]) -> tuple[str, str]:
         parsed = self._renderer.parse_response(ids, tools=self._tools, prompt_ids=self._prompt)
@@ -153,8 +158,8 @@ class _RendererTranscript:
         options = {"tools": self._tools, "add_generation_prompt": generate}
         return list(self._renderer.render_ids(messages, **options))
 
-    def _adapted(self, message: MessageDict) -> MessageDict:
-        return self._codec.defuse(for_template(message))
+    def _adapted(self, message: Message) -> MessageDict:
+        return self._codec.escape(for_template(message))
 
 
 def _call_as_text(call: Any) -> str:

@@ -3,7 +3,7 @@
 import bisect
 
 from grpohub.chat.codec import Codec
-from grpohub.chat.thinking import ThinkingFormat
+from grpohub.chat.families.thinking import ThinkingFormat
 
 
 def split_ids(
@@ -20,8 +20,8 @@ def split_ids(
     return _trimmed(codec, ids[start:tag]), _trimmed(codec, ids[after:])
 
 
-def behind_last(codec: Codec, header: str, ids: list[int]) -> list[int]:
-    """The ids behind the last header, which starts with a control token. All, if there is none."""
+def after_last_header(codec: Codec, header: str, ids: list[int]) -> list[int]:
+    """The ids after the last header, which starts with a control token. All, if there is none."""
     openers = {token for text, token in codec.controls.items() if header.startswith(text)}
     start = next((n for n in reversed(range(len(ids))) if ids[n] in openers), None)
     if start is None:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from grpohub.chat.dialects import Schemas
+from grpohub.chat.families.thinking import THINK_TAGS
 from grpohub.chat.protocol import Chat, RefusedMessages
-from grpohub.chat.replies import Reply, prefill_of
-from grpohub.chat.thinking import THINK_TAGS
-from grpohub.types.messages import MessageDict
+from grpohub.chat.replies import Reply
+from grpohub.types.messages import Message, prefill_of
 from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.tokens import Branch, with_turn
 from grpohub.types.tool_calls import as_message, write_call
+from grpohub.types.tool_descriptions import ToolSchemas
 from grpohub.types.trajectory import ModelCall
 
 _OPENING_TOKENS = 8
@@ -21,7 +21,7 @@ _OPENING_TOKENS = 8
 
 
 class _PastTurn(NamedTuple):
-    messages: Sequence[MessageDict]
+    messages: Sequence[Message]
     """Those that were new in this turn."""
     required_tools: Sequence[str]
     completion: Completion
@@ -29,26 +29,24 @@ class _PastTurn(NamedTuple):
 
 
 class TokenHistory:
-    """Follows a growing conversation. Call `prompt` and `add_completion` in turn."""
+    """The tokens of a growing conversation. Call `prompt` and `add_completion` in turn."""
 
-    def __init__(self, chat: Chat, tools: Schemas) -> None:
+    def __init__(self, chat: Chat, tools: ToolSchemas) -> None:
         self.branches: list[Branch] = []
         self.calls: list[ModelCall] = []
         self._chat = chat
         self._tools = tools
         self._turns: list[_PastTurn] = []
-        self._asked: tuple[Sequence[MessageDict], Sequence[str]] = ((), ())
+        self._pending: tuple[Sequence[Message], Sequence[str]] = ((), ())
         self._transcript = chat.open(tools)
-        self._prompt: list[int] = []
+        self._prompt = ModelInput([])
         self._prefill: list[int] = []
         self._messages_seen = 0
 
-    def prompt(
-        self, messages: Sequence[MessageDict], required_tools: Sequence[str] = ()
-    ) -> list[int]:
-        """The ids to sample from, given all messages so far. The last may be a prefill.
+    def prompt(self, messages: Sequence[Message], required_tools: Sequence[str] = ()) -> ModelInput:
+        """The input to sample from, given all messages so far. The last may be a prefill.
 
-        With `required_tools`, the ids end with the start of a call to one of them.
+        With `required_tools`, it ends with the start of a call to one of them.
         """
         return self._prompt_after(messages[self._messages_seen :], required_tools)
 
@@ -65,15 +63,14 @@ class TokenHistory:
     def add_completion(
         self, completion: Completion, stop: Sequence[str] = (), *, trained: bool = True
     ) -> Reply:
-        """Record the sampled tokens, and return their text behind that of the prefill.
+        """Record the sampled tokens, and return the reply, whose text starts with any prefill.
 
         If they are not `trained`, they are only context for later turns.
         """
-        self._turns.append(_PastTurn(*self._asked, completion, stop))
+        self._turns.append(_PastTurn(*self._pending, completion, stop))
         if trained:
             ids = completion.ids
-            prompt = ModelInput(self._prompt)
-            self.branches = with_turn(self.branches, prompt, ids, completion.logprobs)
+            self.branches = with_turn(self.branches, self._prompt, ids, completion.logprobs)
             start = len(self._prompt)
             branch = len(self.branches) - 1
             self.calls.append(ModelCall(branch, start, start + len(ids), completion.version))
@@ -85,28 +82,28 @@ class TokenHistory:
         reply = self._transcript.reply(whole, [text for text in stop if text not in prefill_text])
         return replace(reply, ids=completion.ids)
 
-    def compose(self, message: MessageDict) -> Completion:
+    def tokenize_reply(self, message: Message) -> Completion:
         """What the model would have to sample now to say this message."""
-        return _demonstrated(self._transcript.compose(message))
+        return _as_completion(self._transcript.tokenize_reply(message))
 
-    def compose_continuation(self, text: str) -> Completion:
+    def tokenize_continuation(self, text: str) -> Completion:
         """What the model would have to sample now to follow the prefill with this text."""
         chat = self._chat
-        end = chat.codec.encode(chat.end_text, continues=True) or [chat.closer]
-        return _demonstrated(self._encode_with_thinking(text) + end)
+        end = chat.codec.encode(chat.end_text, continues=True) or [chat.end_of_turn_id]
+        return _as_completion(self._encode_with_thinking(text) + end)
 
-    def _prompt_after(self, new: Sequence[MessageDict], required_tools: Sequence[str]) -> list[int]:
-        self._asked = (new, required_tools)
+    def _prompt_after(self, new: Sequence[Message], required_tools: Sequence[str]) -> ModelInput:
+        self._pending = (new, required_tools)
         prefill = prefill_of(new)
         if prefill is not None:
             new = new[:-1]
         # The reply to this prompt is skipped next time, because the transcript has its ids.
         self._messages_seen += len(new) + 1
-        self._prompt = self._transcript.prompt(new)
+        self._prompt = ModelInput(self._transcript.prompt(new))
         self._prefill = self._encode_prefill(prefill) if prefill else []
         if required_tools and not prefill:
             self._prefill = self._start_of_call(required_tools)
-        self._prompt = self._prompt + self._prefill
+        self._prompt = self._prompt.extended(self._prefill)
         if not self._prompt:
             raise RefusedMessages("a prompt is empty, and the chat template adds no token to it.")
         return self._prompt
@@ -114,7 +111,7 @@ class TokenHistory:
     def _start_of_call(self, names: Sequence[str]) -> list[int]:
         """The ids with which every call to one of these tools starts, whatever its arguments."""
         calls = [write_call(name, {}) for name in names] + [write_call(names[0], {"a": 1})]
-        written = [self._transcript.compose(as_message(call, turn=0)) for call in calls]
+        written = [self._transcript.tokenize_reply(as_message(call, turn=0)) for call in calls]
         columns = enumerate(zip(*written, strict=False))
         shared = next((n for n, column in columns if len(set(column)) > 1), 0)
         return written[0][:shared]
@@ -123,10 +120,11 @@ class TokenHistory:
         thinking = self._chat.thinking
         tags = (thinking.start, THINK_TAGS.start)
         if not any(tag in text for tag in tags) and not self._chat.end_text:
-            return self._transcript.compose({"role": "assistant", "content": text})[:-1]
-        opened = thinking.is_open_in(self._chat.codec.decode(self._prompt[-_OPENING_TOKENS:]))
-        for tag in tags if opened else ():
-            text = text.lstrip().removeprefix(tag).lstrip()
+            # The last token is dropped, because it would end the turn.
+            return self._transcript.tokenize_reply(Message.of("assistant", text))[:-1]
+        if thinking.is_open_in(self._chat.codec.decode(self._prompt.ids[-_OPENING_TOKENS:])):
+            for tag in tags:
+                text = text.lstrip().removeprefix(tag).lstrip()
         return self._encode_with_thinking(text)
 
     def _encode_with_thinking(self, text: str) -> list[int]:
@@ -136,9 +134,9 @@ class TokenHistory:
         tags = {tag: tag for tag in (thinking.start, thinking.end)}
         tags |= {THINK_TAGS.start: thinking.start, THINK_TAGS.end: thinking.end}
         pieces = re.split(f"({'|'.join(map(re.escape, tags))})", text)
-        marked = "".join(tags.get(piece) or codec.defuse(piece) for piece in pieces)
+        marked = "".join(tags.get(piece) or codec.escape(piece) for piece in pieces)
         return codec.encode(marked, continues=True)
 
 
-def _demonstrated(ids: list[int]) -> Completion:
+def _as_completion(ids: list[int]) -> Completion:
     return Completion(ids, [0.0] * len(ids), cut_off=False)

@@ -2,61 +2,15 @@
 
 import itertools
 import json
-import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpohub.chat.dialects import DIALECTS, Dialect, Schemas, tagged_json
-from grpohub.chat.tool_descriptions import describe_tools, with_details_in_description
-from grpohub.errors import UsageError
-from grpohub.types.messages import MessageDict
-from grpohub.types.tool_calls import Call, as_text, call_id, calls_of, read_calls
-
-log = logging.getLogger(__name__)
-
-Render = Callable[..., str]
-
-_UNCLOSED_TAG = re.compile(r"<[^<>\s]*\Z")
-_PROBE_USER = {"role": "user", "content": "?"}
-_PROBE_CALL = Call("probe_tool", {"text": "7", "numbers": [7]})
-_PROBE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": _PROBE_CALL.name,
-        "description": "Tries the template.",
-        "parameters": {
-            "type": "object",
-            "properties": {
-                "text": {"type": "string", "description": "Text."},
-                "numbers": {"type": "array", "items": {"type": "integer"}, "description": "List."},
-            },
-            "required": ["text"],
-        },
-    },
-}
-_CHOICE = {"type": "integer", "enum": [1, 2], "default": 1, "description": "One or two."}
-_CHOICE_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "choose",
-        "description": "Tries the template.",
-        "parameters": {"type": "object", "properties": {"number": _CHOICE}},
-    },
-}
-_REFERRING_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "refer",
-        "description": "Tries the template.",
-        "parameters": {
-            "type": "object",
-            "properties": {"place": {"$ref": "#/$defs/Place", "description": "A place."}},
-            "$defs": {"Place": {"type": "object", "properties": {"f1eld": {"type": "string"}}}},
-        },
-    },
-}
+from grpohub.chat.families.dialects import Dialect, tagged_json
+from grpohub.types.messages import Message, MessageDict
+from grpohub.types.tool_calls import as_text
+from grpohub.types.tool_descriptions import ToolSchemas, describe_tools, with_details_in_description
 
 
 @dataclass(frozen=True)
@@ -77,7 +31,7 @@ class ToolFormat:
     shows_whole_schemas: bool = True
     """Whether the template writes a tool as JSON. Gemma 4's and gpt-oss's leave keywords out."""
 
-    def adapt_tools(self, tools: Schemas) -> Schemas:
+    def adapt_tools(self, tools: ToolSchemas) -> ToolSchemas:
         """The tools as the template must see them. It sees none if the prompt describes them."""
         if not self.native:
             return []
@@ -86,22 +40,24 @@ class ToolFormat:
         return list(map(_with_text_defaults, tools) if self.needs_text_defaults else tools)
 
     def adapt(
-        self, messages: Sequence[MessageDict], tools: Schemas, first: bool
+        self, messages: Sequence[Message], tools: ToolSchemas, is_start: bool
     ) -> list[MessageDict]:
-        """The messages as the template must see them. `first`: they open the conversation."""
+        """The messages as the template must see them.
+
+        `is_start` says that they open the conversation, where a prompt lists the tools.
+        """
         if self.native:
             return [for_template(message) for message in messages]
         adapted: list[MessageDict] = []
-        for are_results, run in itertools.groupby(messages, lambda m: m["role"] == "tool"):
+        for are_results, run in itertools.groupby(messages, lambda m: m.role == "tool"):
             if are_results:
                 results = (
-                    f"<tool_response>\n{_escape_result(m['content'])}\n</tool_response>"
-                    for m in run
+                    f"<tool_response>\n{_escape_result(m.text)}\n</tool_response>" for m in run
                 )
                 adapted.append({"role": "user", "content": "\n".join(results)})
             else:
                 adapted += map(_calls_as_content, run)
-        if not (first and tools):
+        if not (is_start and tools):
             return adapted
         head = adapted[0]
         listing = describe_tools(tools)
@@ -112,17 +68,17 @@ class ToolFormat:
         return [{**head, "content": f"{listing}\n\n{head['content']}"}, *adapted[1:]]
 
 
-def for_template(message: MessageDict) -> MessageDict:
+def for_template(message: Message) -> MessageDict:
     """Templates take a call's arguments as a dict, where OpenAI's form has its JSON."""
-    if message["role"] == "tool":
-        return {**message, "content": _escape_result(message["content"])}
-    if not message.get("tool_calls"):
-        return message
-    calls = [
-        {**given, "function": {"name": call.name, "arguments": call.arguments}}
-        for given, call in zip(message["tool_calls"], calls_of(message), strict=True)
-    ]
-    return {**message, "tool_calls": calls}
+    fields = message.to_dict()
+    if message.role == "tool":
+        fields["content"] = _escape_result(message.text)
+    elif message.tool_calls:
+        fields["tool_calls"] = [
+            {**written, "function": {"name": call.name, "arguments": call.arguments}}
+            for written, call in zip(fields["tool_calls"], message.tool_calls, strict=True)
+        ]
+    return fields
 
 
 def _with_text_defaults(schema: Any) -> Any:
@@ -135,91 +91,11 @@ def _with_text_defaults(schema: Any) -> Any:
     return adapted
 
 
-def _calls_as_content(message: MessageDict) -> MessageDict:
-    others = {key: value for key, value in message.items() if key != "tool_calls"}
+def _calls_as_content(message: Message) -> MessageDict:
+    others = {key: value for key, value in message.to_dict().items() if key != "tool_calls"}
     return {**others, "content": as_text(message)}
 
 
 def _escape_result(result: str) -> str:
     """Escape a tool result, so that it cannot close the tags around it."""
     return re.sub("<(?=/?tool_response>)", "&lt;", result)
-
-
-def find_dialect(render: Render, stop_texts: Sequence[str]) -> Dialect | None:
-    """Have the template write a call, and take the dialect that reads it back."""
-    reply = written_reply(render, _probe_reply(1), stop_texts)
-    return next((d for d in DIALECTS if read_calls(d(reply, [_PROBE_TOOL])) == [_PROBE_CALL]), None)
-
-
-def written_reply(render: Render, message: MessageDict, stop_texts: Sequence[str]) -> str:
-    """How the template writes this assistant message in the shortest conversation."""
-    prompt = _attempt(render, _PROBE_USER)
-    written = _attempt(render, _PROBE_USER, message, generate=False)
-    shared = next(
-        (n for n, (a, b) in enumerate(zip(prompt, written, strict=False)) if a != b), len(prompt)
-    )
-    # The texts may differ inside a tag, such as <think> in one and <tool_call> in the other.
-    if shared < len(prompt) and (tag := _UNCLOSED_TAG.search(written, 0, shared)):
-        shared = tag.start()
-    reply = written[shared:]
-    for stop in stop_texts:
-        reply = reply.partition(stop)[0]
-    return reply
-
-
-def find_format(render: Render, stop_texts: Sequence[str]) -> ToolFormat:
-    """The template's own format if it shows tools, calls and results; else the prompted one."""
-    result = {
-        "role": "tool",
-        "tool_call_id": call_id(0, 0),
-        "name": _PROBE_CALL.name,
-        "content": "r3sult",
-    }
-    if _PROBE_CALL.name in _attempt(render, _PROBE_USER):
-        dialect = find_dialect(render, stop_texts)
-        plain_rounds = ({"role": "assistant", "content": "call"}, result) * 2
-        takes_plain = _attempt(render, _PROBE_USER, *plain_rounds).count("r3sult") == 2
-        call_rounds = _attempt(render, _PROBE_USER, *(_probe_reply(1), result) * 2)
-        written = written_reply(render, _probe_reply(1), stop_texts)
-        takes_calls = call_rounds.count("r3sult") == 2 and call_rounds.count(written) == 2
-        if dialect and (takes_plain or takes_calls):
-            two_calls = written_reply(render, _probe_reply(2), stop_texts)
-            single = len(read_calls(dialect(two_calls, [_PROBE_TOOL]))) < 2
-            return ToolFormat(
-                dialect,
-                native=True,
-                one_call_a_turn=single,
-                needs_call_messages=not takes_plain,
-                needs_text_defaults=not _attempt(render, _PROBE_USER, tool=_CHOICE_TOOL),
-                shows_whole_schemas="f1eld" in _attempt(render, _PROBE_USER, tool=_REFERRING_TOOL),
-            )
-        log.warning(
-            "The model's own tool format is not one that grpohub reads, so tools are described in "
-            "the prompt instead. A renderer may know it: see the setting chat.renderer."
-        )
-    system = {"role": "system", "content": "l1sting"}
-    return ToolFormat(has_system="l1sting" in _attempt(render, system, _PROBE_USER))
-
-
-def call_message(name: str, arguments: Mapping[str, Any], calls: int = 1) -> MessageDict:
-    """An assistant message that only calls this tool, as templates take it."""
-    function = {"name": name, "arguments": arguments}
-    call = {"id": call_id(0, 0), "type": "function", "function": function}
-    return {"role": "assistant", "content": "", "tool_calls": [call] * calls}
-
-
-def _probe_reply(calls: int) -> MessageDict:
-    return call_message(_PROBE_CALL.name, _PROBE_CALL.arguments, calls)
-
-
-def _attempt(
-    render: Render,
-    *messages: MessageDict,
-    generate: bool = True,
-    tool: Mapping[str, Any] = _PROBE_TOOL,
-) -> str:
-    """The messages as rendered with the probe's tool, or nothing if the template refuses them."""
-    try:
-        return render(list(messages), generate, [tool])
-    except UsageError:
-        return ""

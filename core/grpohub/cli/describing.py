@@ -10,8 +10,6 @@ import pydantic
 from grpohub.api.env import Env, EnvConfig
 from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
-from grpohub.chat.dialects import Schemas
-from grpohub.chat.tool_descriptions import signature
 from grpohub.cli import terminal
 from grpohub.cli.results import transcript
 from grpohub.config.layers import Given
@@ -27,6 +25,7 @@ from grpohub.rollout.environments import build_rollout_env, closing, provenance
 from grpohub.rollout.episode import reset_only
 from grpohub.rollout.tasks import BadTasks, Split
 from grpohub.types.task import Task
+from grpohub.types.tool_descriptions import ToolSchemas, signature
 from grpohub.types.trajectory import SeededTask
 
 
@@ -132,7 +131,7 @@ def _usable_tasks(env: Env) -> tuple[str, Split]:
         return "eval", tasks
 
 
-def _tools_sent(plan: Plan, task: Task) -> Schemas:
+def _tools_sent(plan: Plan, task: Task) -> ToolSchemas:
     """The tools that the model gets for this task, which an episode's `reset` may decide."""
     if not hasattr(plan.env, "tool_schemas"):
         return []
@@ -143,7 +142,7 @@ def _tools_sent(plan: Plan, task: Task) -> Schemas:
     return rollout.tools
 
 
-def tool_rows(tools: Schemas) -> Iterator[tuple[str, str]]:
+def tool_rows(tools: ToolSchemas) -> Iterator[tuple[str, str]]:
     return ((signature(tool["function"]), tool["function"]["description"]) for tool in tools)
 
 

@@ -8,7 +8,6 @@ import sys
 import time
 from concurrent.futures import Future
 
-from grpohub.chat.dialects import Schemas
 from grpohub.chat.replies import Reply
 from grpohub.cli import results, terminal
 from grpohub.cli.describing import tool_rows
@@ -16,14 +15,14 @@ from grpohub.config.plan import Plan
 from grpohub.errors import RunError, UsageError
 from grpohub.evaluation.metrics import summarise
 from grpohub.rollout.environments import build_rollout_env, closing, training_order
-from grpohub.rollout.episode import Rollout
 from grpohub.rollout.tasks import Split
-from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.rollout.turn import RolloutPolicy, RolloutView, Turn
 from grpohub.rollout.worker import run_tasks
 from grpohub.types.episode import Stop
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message
 from grpohub.types.sampling import Result
 from grpohub.types.tool_calls import write_call
+from grpohub.types.tool_descriptions import ToolSchemas
 from grpohub.types.trajectory import SeededTask
 
 SEARCH_SECONDS = 10
@@ -62,9 +61,9 @@ class _HumanPolicy(RolloutPolicy):
     """Reads the replies on the main thread, where Ctrl-C can interrupt the reading."""
 
     def __init__(self) -> None:
-        self._rollout: Rollout | None = None
+        self._rollout: RolloutView | None = None
         self._questions = queue.SimpleQueue[tuple[Turn, Future[Reply | Stop]] | None]()
-        self._shown: list[MessageDict] = []
+        self._shown: list[Message] = []
         self._rewards_shown = 0
 
     async def reply(self, turn: Turn) -> Reply | Stop:
@@ -89,7 +88,7 @@ class _HumanPolicy(RolloutPolicy):
         while (text := _read()) is not None:
             if (reply := _with_calls(text, turn.tools)) is not None:
                 # The person has seen their own reply.
-                typed = turn.typed_reply(reply)
+                typed = turn.reply_from_text(reply)
                 self._shown[len(self._shown) - (turn.prefill is not None) :] = [
                     turn.as_message(typed)
                 ]
@@ -105,7 +104,7 @@ class _HumanPolicy(RolloutPolicy):
         if rollout.final_observation and isinstance(rollout.final_observation, str):
             terminal.say(rollout.final_observation)
 
-    def _show(self, messages: list[MessageDict]) -> None:
+    def _show(self, messages: list[Message]) -> None:
         """Show new step rewards, and the messages from the first that was not shown last."""
         step_rewards = self._rollout.step_rewards if self._rollout else []
         for reward in step_rewards[self._rewards_shown :]:
@@ -114,8 +113,8 @@ class _HumanPolicy(RolloutPolicy):
         pairs = zip(messages, self._shown, strict=False)
         seen = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
         for message in messages[seen:]:
-            terminal.say(f"{message['role']}:", "cyan")
-            terminal.say(message["content"])
+            terminal.say(f"{message.role}:", "cyan")
+            terminal.say(message.text)
         self._shown = list(messages)
 
 
@@ -132,7 +131,7 @@ def _read() -> str | None:
     return text
 
 
-def _with_calls(text: str, tools: Schemas) -> str | None:
+def _with_calls(text: str, tools: ToolSchemas) -> str | None:
     """Turn name(value, key=value) into a tool call, or give None for a mistyped one.
 
     Nothing is run: values must be literals.

@@ -18,7 +18,7 @@ from grpohub.config.plan import Plan
 from grpohub.evaluation.metrics import Evaluation
 from grpohub.registry.files import label_of
 from grpohub.types.episode import Episode, assistant_indices, prompt_length
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, MessageDict
 from grpohub.types.tool_calls import as_text
 
 SHOWN_CHARACTERS = 600
@@ -114,7 +114,7 @@ def _evaluation_of(plan: Plan, evaluation: Any) -> Evaluation:
 
 def transcript(messages: Sequence[MessageDict]) -> list[tuple[str, str]]:
     """Rows of role and text, with the middle of long ones left out."""
-    rows = [(message["role"], _shortened(as_text(message))) for message in messages]
+    rows = [(m.role, _shortened(as_text(m))) for m in map(Message.from_dict, messages)]
     if len(rows) > SHOWN_MESSAGES:
         half = SHOWN_MESSAGES // 2
         rows[half:-half] = [("", f"({len(rows) - SHOWN_MESSAGES} more messages)")]

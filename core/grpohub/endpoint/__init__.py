@@ -1,1 +1,1 @@
-"""Episodes of an `AgentEnv`: its calls, their branches, and the endpoint that takes them."""
+"""The server that agents call. `server.py` knows no wire format, and each wire API is one file."""

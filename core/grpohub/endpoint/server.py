@@ -1,4 +1,4 @@
-"""The OpenAI-compatible endpoint that agents call. A process has one, on the loopback interface."""
+"""The HTTP server that agents call. A process has one, on the loopback interface."""
 
 import asyncio
 import functools
@@ -6,43 +6,49 @@ import os
 import secrets
 import socket
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import uvicorn
+from starlette import routing
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
-from grpohub.api.agent_env import MODEL_NAME, Endpoint
-from grpohub.endpoint.requests import ChatRequest, read_request
-from grpohub.endpoint.responses import Answer
+from grpohub.api.agent_env import Endpoint
+from grpohub.endpoint.chat_completions import CHAT_COMPLETIONS
+from grpohub.endpoint.wire_api import (
+    AskPolicy,
+    EventStream,
+    PolicyRequest,
+    PolicyResponse,
+    Route,
+    WireApi,
+)
 from grpohub.isolation.event_loop import submit
 from grpohub.isolation.open_files import max_connections
 
+WIRE_APIS = (CHAT_COMPLETIONS,)
+"""An unknown path gets its error in the shape of the first of these."""
 MAX_BODY_BYTES = 32_000_000
 BLOCKED_SECONDS = 10.0
 """How long the episodes' event loop may stall before a blocking client is taken as the cause."""
 KEEP_ALIVE_SECONDS = 600
 BACKLOG = 4096
 
-_NO_RESPONSES_API = (
-    "this endpoint has only chat completions, not the Responses API. With openai-agents use "
-    "OpenAIChatCompletionsModel, with pydantic-ai OpenAIChatModel, with LangChain "
-    "ChatOpenAI(use_responses_api=False), and with the openai client chat.completions.create."
-)
-_ONLY_CHAT = "this endpoint has only POST /v1/chat/completions and GET /v1/models."
 _BLOCKING_CLIENT = (
     "a blocking client was called inside `async def run`, where it blocks the event loop that has "
     "to answer it. Make `run` a plain `def`, or use the async client."
 )
 
 
-class _Owner(NamedTuple):
+_Handler = Callable[[Request], Awaitable[Response]]
+
+
+class _Agent(NamedTuple):
     """The episode and role that a key belongs to."""
 
-    answer: Callable[[ChatRequest], Coroutine[Any, Any, Answer]]
+    ask_policy: AskPolicy
     runs_on_loop: bool
 
 
@@ -50,7 +56,7 @@ class AgentServer:
     """Serves on a thread of its own, and answers each request on the episodes' event loop."""
 
     def __init__(self) -> None:
-        self._owners: dict[str, _Owner] = {}
+        self._agents: dict[str, _Agent] = {}
         self._blocked_seconds = BLOCKED_SECONDS
         # Each agent holds both ends of its connection, so the limit on open files has to rise.
         max_connections()
@@ -59,14 +65,8 @@ class AgentServer:
         # Otherwise a response's body waits 40 ms for the acknowledgement of its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        routes = [
-            Route("/v1/chat/completions", self._with_key(self._chat), methods=["POST"]),
-            Route("/v1/models", self._with_key(_models)),
-            Route("/v1/responses", _refusal(400, _NO_RESPONSES_API), methods=["POST"]),
-            Route("/{path:path}", _refusal(404, _ONLY_CHAT), methods=["GET", "POST"]),
-        ]
         config = uvicorn.Config(
-            Starlette(routes=routes),
+            Starlette(routes=self._routes()),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -79,51 +79,59 @@ class AgentServer:
             target=asyncio.run, args=(serving,), name="grpohub-endpoint", daemon=True
         ).start()
 
-    def issue_key(
-        self, answer: Callable[[ChatRequest], Coroutine[Any, Any, Answer]], runs_on_loop: bool
-    ) -> str:
+    def issue_key(self, ask_policy: AskPolicy, runs_on_loop: bool) -> str:
         """`runs_on_loop` says that the agent is a coroutine on the episodes' event loop."""
         key = f"gh-{secrets.token_urlsafe(24)}"
-        self._owners[key] = _Owner(answer, runs_on_loop)
+        self._agents[key] = _Agent(ask_policy, runs_on_loop)
         return key
 
     def revoke(self, key: str) -> None:
-        del self._owners[key]
+        del self._agents[key]
 
-    def _with_key(
-        self, handler: Callable[[Request, _Owner], Awaitable[Response]]
-    ) -> Callable[[Request], Awaitable[Response]]:
-        async def handle(request: Request) -> Response:
-            key = request.headers.get("authorization", "").rpartition(" ")[2]
-            if (owner := self._owners.get(key)) is None:
-                reason = "the key is wrong, or its episode has ended; use `policy.api_key`."
-                return _error(401, reason, "invalid_api_key")
-            try:
-                return await handler(request, owner)
-            except Endpoint.Error as error:
-                return _error(400, str(error), error.code)
-            except ClientDisconnect:
-                return Response(status_code=400)
+    def _routes(self) -> list[routing.Route]:
+        routes = []
+        for api in WIRE_APIS:
+            for route in api.routes:
+                serve = functools.partial(self._serve, api, route)
+                routes.append(routing.Route(route.path, serve, methods=[route.method]))
+            for path, advice in api.refused_paths.items():
+                routes.append(routing.Route(path, _refusal(api, 400, advice), methods=["POST"]))
+        served = [f"{route.method} {route.path}" for api in WIRE_APIS for route in api.routes]
+        not_found = _refusal(WIRE_APIS[0], 404, f"this endpoint has only {' and '.join(served)}.")
+        return [*routes, routing.Route("/{path:path}", not_found, methods=["GET", "POST"])]
 
-        return handle
+    async def _serve(self, api: WireApi, route: Route, request: Request) -> Response:
+        agent = self._agents.get(api.read_key(request.headers))
+        if agent is None:
+            reason = "the key is wrong, or its episode has ended; use `policy.api_key`."
+            return JSONResponse(api.error_body(reason, "invalid_api_key"), 401)
+        ask_policy = functools.partial(self._ask_while_connected, agent, request)
+        try:
+            body = await route.handle(await _read_body(request), ask_policy)
+        except Endpoint.Error as error:
+            return JSONResponse(api.error_body(str(error), error.code), 400)
+        except ClientDisconnect:
+            return Response(status_code=400)
+        if isinstance(body, EventStream):
+            return Response(body.text, media_type="text/event-stream")
+        return JSONResponse(body)
 
-    async def _chat(self, request: Request, owner: _Owner) -> Response:
-        chat = read_request(await _read_body(request))
-        is_async_client = request.headers.get("x-stainless-async", "").startswith("async")
-        if owner.runs_on_loop and not is_async_client:
+    async def _ask_while_connected(
+        self, agent: _Agent, connection: Request, request: PolicyRequest
+    ) -> PolicyResponse:
+        # OpenAI's and Anthropic's clients say in this header whether they are async.
+        is_async_client = connection.headers.get("x-stainless-async", "").startswith("async")
+        if agent.runs_on_loop and not is_async_client:
             await self._check_loop_runs()
-        answering = asyncio.wrap_future(submit(owner.answer(chat)))
-        disconnected = asyncio.ensure_future(request.receive())
+        answering = asyncio.wrap_future(submit(agent.ask_policy(request)))
+        disconnected = asyncio.ensure_future(connection.receive())
         either: list[asyncio.Future[Any]] = [answering, disconnected]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         disconnected.cancel()
         # A reply that the agent no longer waits for must not be trained on.
         if answering.cancel() or answering.cancelled():
             raise ClientDisconnect
-        if not chat.stream:
-            return JSONResponse(answering.result().completion())
-        include_usage = bool(chat.stream_options and chat.stream_options.include_usage)
-        return Response(answering.result().events(include_usage), media_type="text/event-stream")
+        return answering.result()
 
     async def _check_loop_runs(self) -> None:
         ran = asyncio.wrap_future(submit(asyncio.sleep(0)))
@@ -145,6 +153,7 @@ def agent_server() -> AgentServer:
 
 @functools.cache
 def _server_of(process: int) -> AgentServer:
+    # A forked process has no thread of its parent's server, so it starts its own.
     return AgentServer()
 
 
@@ -158,18 +167,8 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-async def _models(request: Request, owner: _Owner) -> Response:
-    model = {"id": MODEL_NAME, "object": "model", "created": 0, "owned_by": "grpohub"}
-    return JSONResponse({"object": "list", "data": [model]})
-
-
-def _refusal(status: int, message: str) -> Callable[[Request], Awaitable[Response]]:
+def _refusal(api: WireApi, status: int, message: str) -> _Handler:
     async def refuse(request: Request) -> Response:
-        return _error(status, message, "unsupported_route")
+        return JSONResponse(api.error_body(message, "unsupported_route"), status)
 
     return refuse
-
-
-def _error(status: int, message: str, code: str) -> Response:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return JSONResponse({"error": error}, status)

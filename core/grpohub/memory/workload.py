@@ -21,7 +21,7 @@ from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
 from grpohub.rollout.tasks import TaskOrder
 from grpohub.rollout.worker import RolloutEnv, run_tasks
 from grpohub.types.episode import Episode
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import MessageDict, to_dicts
 from grpohub.types.model_source import Source
 from grpohub.types.text_limits import text_bytes
 from grpohub.types.trajectory import SeededTask
@@ -152,7 +152,7 @@ def guess_lengths(
     messages = [{"role": "user", "content": longest}] if isinstance(longest, str) else longest
     of_task = _tokens(messages, count) + count(settings.chat.system or "")
     # An environment's `reset` may add to the task's prompt, or replace it.
-    prompt = max(of_task, _tokens(first.messages, count))
+    prompt = max(of_task, _tokens(to_dicts(first.messages), count))
     if first.tools:
         prompt += count(json.dumps(first.tools))
     # An observation is taken to be as long as a reply.

@@ -1,55 +1,55 @@
 """An agent's calls as a tree, in which a call that continues another extends its tokens."""
 
+import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from grpohub.chat.replies import Reply, prefill_of
+from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
 from grpohub.rollout.turn import Turn
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, prefill_of
 from grpohub.types.tokens import Branch
-from grpohub.types.tool_calls import calls_of
 from grpohub.types.trajectory import ModelCall
 
 
 @dataclass(eq=False)
-class Call:
+class AgentCall:
     """One call of the agent. It has a reply once the policy has answered."""
 
     role: str
     tools: list[dict[str, Any]]
-    messages: list[MessageDict]
+    messages: list[Message]
     """Its request. The turns that the model sampled are as it gave them, with their reasoning."""
     keys: list[Hashable]
     """What identifies each message as the client sent it, apart from a prefill."""
-    parent: "Call | None"
+    parent: "AgentCall | None"
     tokens: TokenHistory | None = None
     tokens_taken: bool = False
     """Whether a later call has gone on in the same `tokens`."""
     number: int = 0
     reply: Reply | None = None
-    message: MessageDict | None = None
+    message: Message | None = None
     model_call: ModelCall | None = None
     depth: int = 1
     """The number of replies in its conversation that were sampled in it, its own included."""
 
     @property
-    def conversation(self) -> list[MessageDict]:
+    def conversation(self) -> list[Message]:
         assert self.message is not None
         return [*self.messages[: len(self.keys)], self.message]
 
 
 class CallTree:
     def __init__(self) -> None:
-        self._answered: list[Call] = []
+        self._answered: list[AgentCall] = []
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[AgentCall]:
         """The answered calls, in the order in which the agent made them."""
         return sorted(self._answered, key=lambda call: call.number)
 
-    def start(self, role: str, messages: list[MessageDict], tools: list[dict[str, Any]]) -> Call:
+    def start(self, role: str, messages: list[Message], tools: list[dict[str, Any]]) -> AgentCall:
         """A new call, which has the tokens of the longest conversation that it continues."""
         keys = list(map(_key, messages))
         continued = [call for call in self._answered if _continues(call, messages, keys, tools)]
@@ -65,13 +65,13 @@ class CallTree:
         new_messages = messages[len(parent.keys) + 1 if parent else 0 :]
         if prefill_of(new_messages) is not None:
             keys.pop()
-        call = Call(role, tools, messages, keys, parent)
+        call = AgentCall(role, tools, messages, keys, parent)
         if parent is not None:
             call.depth = parent.depth + 1
             call.tokens = _take_tokens(parent, role)
         return call
 
-    def finish(self, call: Call, turn: Turn, reply: Reply, message: MessageDict) -> None:
+    def finish(self, call: AgentCall, turn: Turn, reply: Reply, message: Message) -> None:
         call.number = turn.number
         call.tokens = turn.tokens
         call.reply = reply
@@ -80,7 +80,7 @@ class CallTree:
             call.model_call = turn.tokens.calls[-1]
         self._answered.append(call)
 
-    def last_calls(self) -> list[Call]:
+    def last_calls(self) -> list[AgentCall]:
         """The last call of each branch."""
         continued = {
             call.parent for call in self._answered if call.parent and call.parent.role == call.role
@@ -103,7 +103,7 @@ class CallTree:
         return branches, model_calls
 
 
-def _take_tokens(parent: Call, role: str) -> TokenHistory | None:
+def _take_tokens(parent: AgentCall, role: str) -> TokenHistory | None:
     """The first call to continue another extends its branch. Any other gets a copy of its ids."""
     if parent.tokens is None:
         return None
@@ -114,8 +114,8 @@ def _take_tokens(parent: Call, role: str) -> TokenHistory | None:
 
 
 def _continues(
-    earlier: Call,
-    messages: Sequence[MessageDict],
+    earlier: AgentCall,
+    messages: Sequence[Message],
     keys: list[Hashable],
     tools: list[dict[str, Any]],
 ) -> bool:
@@ -126,21 +126,22 @@ def _continues(
     return is_echo and earlier.keys == keys[:length] and earlier.tools == tools
 
 
-def _is_echo(given: MessageDict, sent: MessageDict) -> bool:
+def _is_echo(given: Message, sent: Message) -> bool:
     """Whether a client sends a reply back, which it may have serialised again or shortened."""
-    if sent["role"] != "assistant":
+    if sent.role != "assistant":
         return False
-    same_content = sent["content"].strip() == given["content"].strip()
-    if not (given.get("tool_calls") and sent.get("tool_calls")):
-        return same_content and not given.get("tool_calls") and not sent.get("tool_calls")
-    same_calls = _call_ids(sent) == _call_ids(given) or calls_of(sent) == calls_of(given)
-    return same_calls and (same_content or not sent["content"])
+    same_text = sent.text.strip() == given.text.strip()
+    if not (given.tool_calls and sent.tool_calls):
+        return same_text and not given.tool_calls and not sent.tool_calls
+    same_ids = [call.id for call in sent.tool_calls] == [call.id for call in given.tool_calls]
+    same_calls = same_ids or _functions(sent) == _functions(given)
+    return same_calls and (same_text or not sent.text)
 
 
-def _call_ids(message: MessageDict) -> list[str]:
-    return [call["id"] for call in message.get("tool_calls", ())]
+def _functions(message: Message) -> list[tuple[str, dict[str, Any]]]:
+    return [(call.name, call.arguments) for call in message.tool_calls]
 
 
-def _key(message: MessageDict) -> Hashable:
-    calls = tuple(tuple(call["function"].values()) for call in message.get("tool_calls", ()))
-    return message["role"], message["content"], calls
+def _key(message: Message) -> Hashable:
+    calls = tuple((call.name, json.dumps(call.arguments)) for call in message.tool_calls)
+    return message.role, message.text, calls

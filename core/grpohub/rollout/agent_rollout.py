@@ -1,7 +1,6 @@
 """An episode of an `AgentEnv`, whose program makes the calls that the policy answers."""
 
 import asyncio
-import copy
 import functools
 import inspect
 import reprlib
@@ -15,17 +14,17 @@ from grpohub.api.agent_env import AgentEnv, Endpoint
 from grpohub.api.tool_env import may_block
 from grpohub.chat.protocol import RefusedMessages
 from grpohub.chat.replies import Reply
-from grpohub.endpoint.requests import ChatRequest, read_request
-from grpohub.endpoint.responses import Answer
+from grpohub.endpoint.chat_completions import read_request
+from grpohub.endpoint.wire_api import PolicyRequest, PolicyResponse
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.faults import Fault, reward_value
 from grpohub.rollout.agent_branches import CallTree
 from grpohub.rollout.episode import EpisodeConfig, Rollout
-from grpohub.rollout.observations import checked_solution, with_system
+from grpohub.rollout.observations import checked_solution
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, MessageDict, to_dicts, with_system
 from grpohub.types.text_limits import MAX_TEXT_BYTES, text_bytes
 from grpohub.types.tool_calls import through_first_call
 from grpohub.types.trajectory import Owner, SeededTask, Trajectory
@@ -37,7 +36,7 @@ MAX_ABANDONED_IN_A_ROW = 64
 
 
 class AgentRollout(Rollout):
-    """It is also the `Connection` behind the episode's `Endpoint`."""
+    """An agent's episode in progress, which is also the `Connection` behind its `Endpoint`."""
 
     env: AgentEnv
 
@@ -49,7 +48,7 @@ class AgentRollout(Rollout):
         self._abandoned_turns: list[int] = []
         """The numbers of turns whose callers stopped waiting, which later calls take again."""
         self._abandoned_in_a_row = 0
-        self._in_flight: set[asyncio.Task[Answer]] = set()
+        self._in_flight: set[asyncio.Task[PolicyResponse]] = set()
         self._limit: asyncio.Future[Stop] = self._loop.create_future()
         """The limit that ends the episode, or the policy's failure."""
         self._last_call_overflowed = False
@@ -107,7 +106,7 @@ class AgentRollout(Rollout):
         episode = replace(
             episode,
             reply=reply,
-            conversations=[call.conversation for call in last_calls],
+            conversations=[to_dicts(call.conversation) for call in last_calls],
             roles=[call.role for call in last_calls],
             role_rewards=self._role_rewards,
         )
@@ -131,15 +130,14 @@ class AgentRollout(Rollout):
         self._roles.add(role)
 
     async def chat(self, role: str, body: Mapping[str, Any]) -> MessageDict:
-        answering = self._answer(role, read_request(body))
+        answering = self._answer(role, read_request(body).to_policy_request())
         if asyncio.get_running_loop() is self._loop:
             answer = await answering
         else:
             answer = await asyncio.wrap_future(
                 asyncio.run_coroutine_threadsafe(answering, self._loop)
             )
-        # The agent may change what it gets, and the episode's record must not follow.
-        return copy.deepcopy(answer.message)
+        return answer.message.to_dict()
 
     def _has_reply(self) -> bool:
         return bool(self._tree.calls)
@@ -181,7 +179,7 @@ class AgentRollout(Rollout):
         if unfinished := [task for task in (agent, *self._in_flight) if not task.done()]:
             await asyncio.wait(unfinished, timeout=CLOSING_SECONDS)
 
-    async def _answer(self, role: str, request: ChatRequest) -> Answer:
+    async def _answer(self, role: str, request: PolicyRequest) -> PolicyResponse:
         """Answer one call. The agent's time limit does not run while it waits."""
         if self._is_over or self._limit.done():
             # An agent that retries at once must not keep the event loop to itself.
@@ -217,7 +215,7 @@ class AgentRollout(Rollout):
             raise Endpoint.Error(_ENDED, "episode_ended")
         return self._abandoned_turns.pop()
 
-    def _on_turn_done(self, number: int, task: asyncio.Task[Answer]) -> None:
+    def _on_turn_done(self, number: int, task: asyncio.Task[PolicyResponse]) -> None:
         self._in_flight.discard(task)
         if not task.cancelled():
             self._abandoned_in_a_row = 0
@@ -237,35 +235,38 @@ class AgentRollout(Rollout):
             self._limit.set_result(limit)
         return Endpoint.Error(f"the episode has reached its limit, {limit}", limit)
 
-    async def _take_turn(self, role: str, request: ChatRequest, number: int) -> Answer:
-        messages = with_system(self._config.system, request.plain_messages())
-        call = self._tree.start(role, messages, request.tool_schemas)
+    async def _take_turn(self, role: str, request: PolicyRequest, number: int) -> PolicyResponse:
+        messages = with_system(self._config.system, request.messages)
+        call = self._tree.start(role, messages, request.tools)
         has_prefill = len(call.keys) < len(call.messages)
         turn = Turn(
             rollout=self,
             number=number,
+            seed=self.turn_seed(number),
+            is_last=self.is_last_turn(number),
             messages=call.messages,
             tools=call.tools,
-            prefill=call.messages[-1]["content"] if has_prefill else None,
+            prefill=call.messages[-1].text if has_prefill else None,
             solve=functools.partial(self._solve_call, call.messages),
             tokens=call.tokens,
             stop=request.stop,
-            max_tokens=request.max_completion_tokens or request.max_tokens,
+            max_tokens=request.max_tokens,
             required_tools=request.required_tools,
         )
         reply = await self._ask_policy(turn)
         text = reply.text
         for stop in request.stop:
             text = text.partition(stop)[0]
-        if request.parallel_tool_calls is False:
+        if not request.parallel_tool_calls:
             text = through_first_call(text)
         reply = replace(reply, text=text)
         message = turn.as_message(reply)
         self._tree.finish(call, turn, reply, message)
         # A client gets only what follows its prefill, as from other servers.
-        content = message["content"].removeprefix(turn.prefill or "")
+        text = message.text.removeprefix(turn.prefill or "")
+        sent = Message.of("assistant", text, message.thinking, message.tool_calls)
         prompt_tokens = call.model_call.start if call.model_call else 0
-        return Answer(message | {"content": content}, reply.cut_off, prompt_tokens, len(reply.ids))
+        return PolicyResponse(sent, reply.cut_off, prompt_tokens, len(reply.ids))
 
     async def _ask_policy(self, turn: Turn) -> Reply:
         await self._before_turn()
@@ -289,9 +290,10 @@ class AgentRollout(Rollout):
         self._in_flight -= {asyncio.current_task()}
         raise await self._refuse_at_limit(reply)
 
-    async def _solve_call(self, messages: list[MessageDict]) -> str | None:
-        takes_messages = bool(inspect.signature(self.env.solve).parameters)
-        solve = functools.partial(self.env.solve, *[messages] * takes_messages)
+    async def _solve_call(self, messages: list[Message]) -> str | None:
+        solve = self.env.solve
+        if inspect.signature(solve).parameters:
+            solve = functools.partial(solve, to_dicts(messages))
         reply = await self._solver.call(solve, blocking=may_block(self.env, "solve"))
         return checked_solution(reply)
 

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from grpohub.api.chat_client import KEY_VARIABLE, ChatClient
-from grpohub.chat.replies import NoReply, Reply, typed_reply
-from grpohub.chat.thinking import THINK_TAGS, ThinkingFormat, thinking_format_in
+from grpohub.chat.families.thinking import THINK_TAGS, ThinkingFormat, thinking_format_in
+from grpohub.chat.replies import Reply, reply_from_text
 from grpohub.errors import RunError, UsageError
-from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.rollout.turn import NoReply, RolloutPolicy, Turn
 from grpohub.types.episode import Stop
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, MessageDict
 from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.types.tool_calls import write_call
 
@@ -26,7 +26,10 @@ REASONING_FIELDS = ("reasoning_content", "reasoning")
 
 
 class EndpointPolicy(RolloutPolicy):
-    """`fields` go into every request, and replace its seed. One that is False is left out."""
+    """Asks a served model for each reply.
+
+    `fields` go into every request, and may replace its seed. One that is False is left out.
+    """
 
     def __init__(
         self,
@@ -84,11 +87,12 @@ class EndpointPolicy(RolloutPolicy):
         elif turn.required_tools:
             body["tool_choice"] = "required"
         sends_reasoning = fields.get("reasoning_content") is not False
-        messages = _answered(turn.messages, self._reasoning_field if sends_reasoning else None)
+        reasoning_field = self._reasoning_field if sends_reasoning else None
+        messages = _request_messages(turn.messages, reasoning_field)
         try:
             return self._reply(self._client.complete(list(messages), body, optional), stop)
         except ChatClient.Error as error:
-            # What follows the first turn comes from the model's own replies.
+            # Past the first turn the model's own replies are the cause, so the episode is scored.
             if error.cause == "messages" and turn.number:
                 return "max_context" if error.context_exceeded else "truncated"
             raise self._failure(error, body) from None
@@ -138,7 +142,7 @@ class EndpointPolicy(RolloutPolicy):
             thinking, opened = self._opened_thinking, True
         content = cut_at_stop(content, stop)
         if thinking is THINK_TAGS and not opened:
-            return typed_reply(content)
+            return reply_from_text(content)
         text, reasoning = thinking.split(content, opened)
         return Reply(text, reasoning or "", raw=THINK_TAGS.write(reasoning or "", text))
 
@@ -151,23 +155,26 @@ def _advice(error: str, body: Mapping[str, Any]) -> str:
     return ""
 
 
-def _answered(
-    messages: Sequence[MessageDict], reasoning_field: str | None
+def _request_messages(
+    messages: Sequence[Message], reasoning_field: str | None
 ) -> Iterator[MessageDict]:
-    """Endpoints refuse a call without its result, and a result without its call."""
-    called = {call["id"] for message in messages for call in message.get("tool_calls", ())}
-    paired = called & {message.get("tool_call_id") for message in messages}
-    strays: list[MessageDict] = []
+    """The messages to send. Endpoints refuse a call without its result, and the reverse."""
+    called = {call.id for message in messages for call in message.tool_calls}
+    paired = called & {message.tool_call_id for message in messages}
+    # Nothing may stand between a turn's results, so those without a call go after them.
+    unpaired_results: list[MessageDict] = []
     for message in messages:
-        plain = {"role": message["role"], "content": message["content"]}
-        if reasoning_field and message.get("reasoning_content"):
-            plain[reasoning_field] = message["reasoning_content"]
-        if message["role"] != "tool":
-            calls = [call for call in message.get("tool_calls", ()) if call["id"] in paired]
-            yield from (*strays, plain | ({"tool_calls": calls} if calls else {}))
-            strays = []
-        elif message.get("tool_call_id") in paired:
-            yield plain | {"tool_call_id": message["tool_call_id"]}
-        else:  # nothing may stand between a turn's results
-            strays.append(plain | {"role": "user"})
-    yield from strays
+        sent: MessageDict = {"role": message.role, "content": message.text}
+        if reasoning_field and message.thinking:
+            sent[reasoning_field] = message.thinking
+        if message.role != "tool":
+            if calls := [call.to_dict() for call in message.tool_calls if call.id in paired]:
+                sent["tool_calls"] = calls
+            yield from unpaired_results
+            unpaired_results = []
+            yield sent
+        elif message.tool_call_id in paired:
+            yield sent | {"tool_call_id": message.tool_call_id}
+        else:
+            unpaired_results.append(sent | {"role": "user"})
+    yield from unpaired_results

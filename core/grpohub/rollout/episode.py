@@ -10,7 +10,7 @@ from typing import Any
 
 from grpohub.api.env import Env
 from grpohub.api.tool_env import may_block
-from grpohub.chat.replies import NoReply, Reply, prefill_of
+from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import describe
 from grpohub.isolation.call_limit import PluginInfo
@@ -24,11 +24,10 @@ from grpohub.rollout.observations import (
     checked_solution,
     snapshot,
     unpack,
-    with_system,
 )
-from grpohub.rollout.turn import RolloutPolicy, Turn
+from grpohub.rollout.turn import NoReply, RolloutPolicy, Turn
 from grpohub.types.episode import Attachment, Episode, Stop
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, prefill_of, to_dicts, with_system
 from grpohub.types.seeds import derive
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
 from grpohub.types.trajectory import Owner, SeededTask, Trajectory
@@ -104,7 +103,7 @@ class Rollout:
         self.task = task.task
         self.task_number = task.number
         self.member = member
-        self.messages: list[MessageDict] = []
+        self.messages: list[Message] = []
         self.replies: list[Reply] = []
         self.tools: list[dict[str, Any]] = []
         self.stop: Stop | None = None
@@ -199,7 +198,7 @@ class Rollout:
         token_counts = (len(reply.ids) or reply.token_count for reply in self.replies)
         episode = Episode(
             task=self.task,
-            messages=self.messages,
+            messages=to_dicts(self.messages),
             reply=last.text,
             reasoning=last.reasoning,
             info=self._info,
@@ -226,6 +225,8 @@ class Rollout:
         return Turn(
             rollout=self,
             number=len(self.replies),
+            seed=self.turn_seed(len(self.replies)),
+            is_last=self.is_last_turn(len(self.replies)),
             messages=self.messages,
             tools=self.tools,
             prefill=self._prefill,
@@ -272,7 +273,7 @@ class Rollout:
             self._prefill = prefill_of(added)
         elif self.tools and isinstance(observation, list):
             # Every tool call keeps its result, although the model will not see it.
-            self.messages += [m for m in as_messages(observation) if m["role"] == "tool"]
+            self.messages += [m for m in as_messages(observation) if m.role == "tool"]
         else:
             self.final_observation = observation
 

@@ -9,8 +9,7 @@ from grpohub.chat.renderer import RendererChat
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
-from grpohub.rollout.demonstrations import DemonstrationPolicy
-from grpohub.rollout.policies import ModelPolicy, RequestBatcher
+from grpohub.rollout.policies import DemonstrationPolicy, ModelPolicy, RequestBatcher
 from grpohub.types.sampling import Sampler
 
 

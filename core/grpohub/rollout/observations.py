@@ -1,13 +1,12 @@
 """Checking what an environment's methods return, and turning observations into messages."""
 
-import copy
 import numbers
 import reprlib
 from typing import Any
 
-from grpohub.api.spaces import TextOrMessages
 from grpohub.isolation.faults import Fault
-from grpohub.types.messages import MessageDict
+from grpohub.types.message_parser import parse_observation
+from grpohub.types.messages import Message
 
 
 def checked_solution(reply: Any) -> str | None:
@@ -43,24 +42,8 @@ def unpack(result: Any, *names: str) -> Any:
     return result
 
 
-def as_messages(observation: Any) -> list[MessageDict]:
-    if observation not in TextOrMessages():
-        raise Fault(
-            "an observation must be a string, or a list of messages whose role and content are "
-            f"strings, not {reprlib.repr(observation)}"
-        )
-    single = isinstance(observation, str)
-    messages = [{"role": "user", "content": observation}] if single else copy.deepcopy(observation)
-    for message in messages:
-        # This raises on a lone surrogate, which would otherwise stop the tokenizer and the run.
-        message["content"].encode()
-    return messages
-
-
-def with_system(system: str | None, messages: list[MessageDict]) -> list[MessageDict]:
-    if not system or not messages:
-        return messages
-    if messages[0]["role"] == "system":
-        system = f"{system}\n\n{messages[0]['content']}"
-        messages = messages[1:]
-    return [{"role": "system", "content": system}, *messages]
+def as_messages(observation: Any) -> list[Message]:
+    try:
+        return parse_observation(observation)
+    except ValueError as error:
+        raise Fault(str(error)) from None

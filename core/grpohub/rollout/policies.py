@@ -1,9 +1,10 @@
-"""What gives an episode its replies: a model, the environment's `solve`, or a script."""
+"""The policies that take replies from a sampler, the environment's `solve` or a script."""
 
 import asyncio
 import logging
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 
 from grpohub.chat.protocol import Chat
 from grpohub.chat.replies import Reply
@@ -15,6 +16,7 @@ from grpohub.types.episode import Stop
 from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion, Request, Result, Sampler
 from grpohub.types.text_limits import cannot_fit, prompt_characters
+from grpohub.types.tool_calls import through_first_call
 
 log = logging.getLogger(__name__)
 
@@ -61,29 +63,27 @@ class TokenPolicy(RolloutPolicy):
         characters = prompt_characters(turn.messages, turn.tools, turn.tokens is not None)
         overflows = cannot_fit(characters, self.max_context)
         if overflows and not turn.number:
-            self._warn_once(
-                "The prompt of task %r has %d characters, which leaves no room for a reply within "
-                "rollout.max_context = %d. Such episodes are unscored.",
-                turn.rollout.task.id,
-                characters,
-                self.max_context,
-            )
+            self._warn_of_no_room(turn, characters, "characters")
         return overflows
 
-    def _prompt(self, turn: Turn, forced: bool = False) -> tuple[TokenHistory, list[int]]:
-        """With `forced`, the prompt ends with the start of the tool call that the turn requires."""
+    def _prompt(
+        self, turn: Turn, required_tools: Sequence[str] = ()
+    ) -> tuple[TokenHistory, ModelInput]:
         if turn.tokens is None:
             turn.tokens = TokenHistory(self.chat, turn.tools)
-        prompt = turn.tokens.prompt(turn.messages, turn.required_tools if forced else ())
+        prompt = turn.tokens.prompt(turn.messages, required_tools)
         if len(prompt) >= self.max_context and not turn.number:
-            self._warn_once(
-                "The prompt of task %r has %d tokens, which leaves no room for a reply within "
-                "rollout.max_context = %d. Such episodes are unscored.",
-                turn.rollout.task.id,
-                len(prompt),
-                self.max_context,
-            )
+            self._warn_of_no_room(turn, len(prompt), "tokens")
         return turn.tokens, prompt
+
+    def _warn_of_no_room(self, turn: Turn, length: int, unit: str) -> None:
+        self._warn_once(
+            f"The prompt of task %r has %d {unit}, which leaves no room for a reply within "
+            "rollout.max_context = %d. Such episodes are unscored.",
+            turn.rollout.task.id,
+            length,
+            self.max_context,
+        )
 
     def _warn_once(self, message: str, *arguments: object) -> None:
         if message not in self._warned:
@@ -111,7 +111,7 @@ class ModelPolicy(TokenPolicy):
     async def reply(self, turn: Turn) -> Reply | Stop:
         if self._overflows_context(turn):
             return "max_context"
-        tokens, prompt = self._prompt(turn, forced=True)
+        tokens, prompt = self._prompt(turn, turn.required_tools)
         room = min(
             self.max_tokens, turn.max_tokens or self.max_tokens, self.max_context - len(prompt)
         )
@@ -120,7 +120,7 @@ class ModelPolicy(TokenPolicy):
         stop = [*self._stop, *turn.stop]
         end_texts = [self.chat.end_text] if self.chat.end_text else []
         request = Request(
-            prompt=ModelInput(prompt),
+            prompt=prompt,
             max_tokens=room,
             temperature=self._temperature,
             seed=turn.seed,
@@ -143,7 +143,7 @@ class ScriptedPolicy(RolloutPolicy):
 
     async def reply(self, turn: Turn) -> Reply | Stop:
         text = next(self._replies, None)
-        return "max_turns" if text is None else turn.typed_reply(text)
+        return "max_turns" if text is None else turn.reply_from_text(text)
 
 
 class SolvePolicy(RolloutPolicy):
@@ -160,4 +160,33 @@ class SolvePolicy(RolloutPolicy):
             raise UsageError(
                 f"{method} gives no reply for task {task.id!r}; define it, or use a model."
             )
-        return turn.typed_reply(text)
+        return turn.reply_from_text(text)
+
+
+class DemonstrationPolicy(TokenPolicy):
+    """Asks `solve`, and records its replies as the tokens that the model should learn."""
+
+    async def reply(self, turn: Turn) -> Reply | Stop:
+        reply = await SolvePolicy().reply(turn)
+        if self._overflows_context(turn) or cannot_fit(len(reply.text), self.max_context):
+            return "max_context"
+        tokens, prompt = self._prompt(turn)
+        if turn.tools and self.chat.one_call_a_turn:
+            # Only the first call is kept. `solve` gives the others again in later turns.
+            reply = replace(reply, text=through_first_call(reply.text))
+        if turn.prefill:
+            written = reply.raw or reply.text
+            completion = tokens.tokenize_continuation(written.removeprefix(turn.prefill))
+        else:
+            completion = tokens.tokenize_reply(turn.as_message(reply))
+        if len(prompt) + len(completion.ids) > self.max_context:
+            return "max_context"
+        if len(completion.ids) > self.max_tokens:
+            self._warn_once(
+                "A reply of `solve` has %d tokens, so the model could not give it within "
+                "sampling.max_tokens = %d.",
+                len(completion.ids),
+                self.max_tokens,
+            )
+        tokens.add_completion(completion)
+        return replace(reply, ids=completion.ids)

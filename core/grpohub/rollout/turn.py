@@ -3,27 +3,43 @@
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from grpohub.chat.replies import Reply, typed_reply
+from grpohub.api.env import Env
+from grpohub.chat.replies import Reply, reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.types.episode import Stop
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message
 from grpohub.types.sampling import Result
+from grpohub.types.task import Task
 from grpohub.types.tool_calls import as_message
 
-if TYPE_CHECKING:
-    from grpohub.rollout.episode import Rollout
+
+class RolloutView(Protocol):
+    """What a policy may read of the episode that it replies in."""
+
+    task: Task
+    task_number: int
+    member: int
+    """The episode's index in its group."""
+    messages: list[Message]
+    step_rewards: list[float]
+    final_observation: Any
+
+    @property
+    def env(self) -> Env: ...
 
 
 @dataclass
 class Turn:
     """What a policy needs to give one reply."""
 
-    rollout: "Rollout"
+    rollout: RolloutView
     number: int
     """How many calls the episode made before this one."""
-    messages: list[MessageDict]
+    seed: int
+    is_last: bool
+    messages: list[Message]
     tools: list[dict[str, Any]]
     prefill: str | None
     """The start of the reply, if the messages end with an assistant message to continue."""
@@ -36,27 +52,24 @@ class Turn:
     required_tools: Sequence[str] = ()
     """If it names any, the reply has to call one of them."""
 
-    @property
-    def seed(self) -> int:
-        return self.rollout.turn_seed(self.number)
-
-    @property
-    def is_last(self) -> bool:
-        return self.rollout.is_last_turn(self.number)
-
-    def typed_reply(self, text: str) -> Reply:
+    def reply_from_text(self, text: str) -> Reply:
         """The reply from text that no model sampled, which may or may not have the prefill."""
         prefill = self.prefill or ""
-        return typed_reply(prefill + text.removeprefix(prefill))
+        return reply_from_text(prefill + text.removeprefix(prefill))
 
-    def as_message(self, reply: Reply) -> MessageDict:
-        """The reply as an OpenAI-style message."""
-        message: MessageDict = {"role": "assistant", "content": reply.text}
+    def as_message(self, reply: Reply) -> Message:
+        """The reply as a message. Calls are read from its text only if the turn has tools."""
         if self.tools:
-            message = as_message(reply.text, self.number + 1)
-        if reply.reasoning:
-            message["reasoning_content"] = reply.reasoning
-        return message
+            return as_message(reply.text, self.number + 1, reply.reasoning)
+        return Message.of("assistant", reply.text, reply.reasoning)
+
+
+class NoReply(Exception):
+    """A policy gave no reply through no fault of the model, so the episode is unscored."""
+
+    def __init__(self, message: str, is_transient: bool) -> None:
+        super().__init__(message)
+        self.is_transient = is_transient
 
 
 class RolloutPolicy:

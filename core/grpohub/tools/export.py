@@ -133,10 +133,10 @@ def _apply_chat_settings(model: Any, tokenizer: Any, trained: TrainedChat) -> No
     chat: Chat = (
         RendererChat(trained.renderer, *arguments) if trained.renderer else TemplateChat(*arguments)
     )
-    generation.eos_token_id = [chat.closer, *sorted(chat.stop_ids - {chat.closer})]
+    generation.eos_token_id = [chat.end_of_turn_id, *sorted(chat.stop_ids - {chat.end_of_turn_id})]
     generation.stop_strings = list(filter(None, [chat.end_text, *trained.stop])) or None
     # Some servers read only these two. A template that writes `eos_token` needs it unchanged.
-    if chat.closer not in end_ids and "eos_token" not in str(tokenizer.chat_template):
-        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(chat.closer)
-        model.config.get_text_config().eos_token_id = chat.closer
+    if chat.end_of_turn_id not in end_ids and "eos_token" not in str(tokenizer.chat_template):
+        tokenizer.eos_token = tokenizer.convert_ids_to_tokens(chat.end_of_turn_id)
+        model.config.get_text_config().eos_token_id = chat.end_of_turn_id
     add_preamble(tokenizer, trained.system, trained.template_kwargs)

@@ -9,7 +9,7 @@ from grpohub.api.parts import LossBatch
 from grpohub.backends.protocol import LossConfig, TrainingBackend
 from grpohub.chat.protocol import Chat
 from grpohub.errors import RunError
-from grpohub.rollout.demonstrations import Conversations
+from grpohub.rollout.conversations import Conversations
 from grpohub.rollout.scheduler import RolloutScheduler
 from grpohub.rollout.tasks import Shuffle
 from grpohub.runs.folder import RunFolder

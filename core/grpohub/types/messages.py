@@ -1,7 +1,136 @@
-"""Chat messages."""
+"""A chat message as the core holds it, and its conversion from and to OpenAI's form.
 
-from typing import Any
+Plugins give and get dicts. `message_parser.py` checks those where they enter.
+"""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 MessageDict = dict[str, Any]
 """A message in OpenAI's form, as plugins give and get it and as a run stores it."""
 Observation = str | list[MessageDict]
+
+
+@dataclass(frozen=True)
+class TextPart:
+    text: str
+
+
+@dataclass(frozen=True)
+class ThinkingPart:
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCallPart:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def from_dict(cls, call: Mapping[str, Any]) -> Self:
+        """The call in OpenAI's form, whose arguments may be a dict or its JSON."""
+        arguments = call["function"].get("arguments") or {}
+        if isinstance(arguments, str):
+            arguments = json.loads(arguments.strip() or "null", strict=False) or {}
+        return cls(str(call.get("id") or ""), call["function"]["name"], arguments)
+
+    def to_dict(self) -> dict[str, Any]:
+        function = {"name": self.name, "arguments": json.dumps(self.arguments)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+Part = TextPart | ThinkingPart | ToolCallPart
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    parts: tuple[Part, ...]
+    tool_call_id: str | None = None
+    """The call that a tool's result answers."""
+    name: str | None = None
+    """The tool that gave a result, or the name of the message's author."""
+    original: MessageDict | None = field(default=None, compare=False, repr=False)
+    """The dict that an environment gave. `to_dict` returns it as it was, with any extra keys."""
+
+    @classmethod
+    def of(
+        cls, role: str, text: str, thinking: str = "", tool_calls: Iterable[ToolCallPart] = ()
+    ) -> Self:
+        thinking_parts = [ThinkingPart(thinking)] if thinking else []
+        return cls(role, (*thinking_parts, TextPart(text), *tool_calls))
+
+    @classmethod
+    def from_dict(cls, message: Mapping[str, Any]) -> Self:
+        """The reverse of `to_dict`. It checks nothing, so the dict must have passed the parser."""
+        parts: list[Part] = []
+        if thinking := message.get("reasoning_content"):
+            parts.append(ThinkingPart(thinking))
+        parts.append(TextPart(message.get("content") or ""))
+        parts += map(ToolCallPart.from_dict, message.get("tool_calls") or ())
+        return cls(message["role"], tuple(parts), message.get("tool_call_id"), message.get("name"))
+
+    def to_dict(self) -> MessageDict:
+        if self.original is not None:
+            return dict(self.original)
+        message: MessageDict = {"role": self.role, "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+        if self.thinking:
+            message["reasoning_content"] = self.thinking
+        if self.tool_call_id is not None:
+            message["tool_call_id"] = self.tool_call_id
+        if self.name is not None:
+            message["name"] = self.name
+        return message
+
+    @property
+    def text(self) -> str:
+        return "\n".join([part.text for part in self.parts if isinstance(part, TextPart)])
+
+    @property
+    def thinking(self) -> str:
+        return "\n".join([part.text for part in self.parts if isinstance(part, ThinkingPart)])
+
+    @property
+    def tool_calls(self) -> list[ToolCallPart]:
+        return [part for part in self.parts if isinstance(part, ToolCallPart)]
+
+
+def is_observation(value: Any) -> bool:
+    """Whether it is a string, or a list of dicts whose role and content are strings.
+
+    Rewards get an observation's dicts as they are, and may rely on that shape.
+    """
+    if not isinstance(value, list):
+        return isinstance(value, str)
+    return all(
+        isinstance(message, dict)
+        and isinstance(message.get("role"), str)
+        and isinstance(message.get("content"), str)
+        for message in value
+    )
+
+
+def to_dicts(messages: Iterable[Message]) -> list[MessageDict]:
+    return [message.to_dict() for message in messages]
+
+
+def with_system(system: str | None, messages: list[Message]) -> list[Message]:
+    """The messages with the run's system prompt, which goes before any that they have."""
+    if not system or not messages:
+        return messages
+    if messages[0].role == "system":
+        system = f"{system}\n\n{messages[0].text}"
+        messages = messages[1:]
+    return [Message.of("system", system), *messages]
+
+
+def prefill_of(messages: Sequence[Message]) -> str | None:
+    """The start of the assistant's reply, if these new messages end with one to continue."""
+    if messages and messages[-1].role == "assistant" and not messages[-1].tool_calls:
+        return messages[-1].text
+    return None

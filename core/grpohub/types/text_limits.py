@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from grpohub.types.messages import Message
+
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_TEXT_BYTES = 8_000_000
@@ -12,40 +14,45 @@ MAX_CHARS_PER_TOKEN = 32
 _TEXT_FIELDS = ("content", "reasoning_content", "tool_calls")
 
 
-def text_bytes(observation: Any) -> int:
-    """The UTF-8 size of a string, or of the text, thinking and tool calls of some messages."""
-    if isinstance(observation, str):
-        is_ascii = observation.isascii()
-        return len(observation if is_ascii else observation.encode(errors="surrogatepass"))
-    if isinstance(observation, list):
-        messages = (message for message in observation if isinstance(message, dict))
-        fields = [message.get(name) for message in messages for name in _TEXT_FIELDS]
-        return sum(map(text_bytes, _strings(fields)))
+def text_bytes(value: Any) -> int:
+    """The UTF-8 size of the text, thinking and tool calls in messages or in a task's prompt.
+
+    A prompt need not have been parsed, since an environment may never show it as it is.
+    """
+    if isinstance(value, list):
+        texts = _strings([message for message in value if isinstance(message, Message)])
+        dicts = [message for message in value if isinstance(message, dict)]
+        fields = _strings([message.get(name) for message in dicts for name in _TEXT_FIELDS])
+        return sum(map(text_bytes, [*texts, *fields]))
+    if isinstance(value, str):
+        return len(value if value.isascii() else value.encode(errors="surrogatepass"))
     return 0
 
 
-def prompt_characters(
-    messages: Sequence[Mapping[str, Any]], tools: Sequence[Any], has_sampled: bool
-) -> int:
+def prompt_characters(messages: Sequence[Message], tools: Sequence[Any], has_sampled: bool) -> int:
     """About how many characters a chat template makes of these messages and tools.
 
     With `has_sampled`, earlier replies are left out, because they are tokens already.
     """
-    given = [m for m in messages[:-1] if not has_sampled or m["role"] != "assistant"]
-    return sum(map(len, _strings([given, messages[-1:], tools])))
+    earlier = [m for m in messages[:-1] if not has_sampled or m.role != "assistant"]
+    return sum(map(len, _strings([earlier, messages[-1:], tools])))
 
 
 def _strings(value: Any) -> Iterator[str]:
-    """Every key and value in nested lists and dicts, as text."""
+    """Every key and value in nested lists, dicts and messages, as text."""
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, Mapping):
+        if isinstance(item, str | int | float):
+            yield str(item)
+        elif isinstance(item, Message):
+            pending += [item.name, item.tool_call_id]
+            for part in item.parts:
+                pending += vars(part).values()
+        elif isinstance(item, Mapping):
             pending += [*item.keys(), *item.values()]
         elif isinstance(item, list | tuple):
             pending += item
-        elif isinstance(item, str | int | float):
-            yield str(item)
 
 
 def over_limit(what: str, size: int) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pydantic_core
 
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, ToolCallPart
 
 OPEN = "<tool_call>"
 CLOSE = "</tool_call>"
@@ -31,7 +31,7 @@ _JSON_BLOCK = re.compile(rf'{OPEN}((?:[^"<\\]|{JSON_STRING})*+)({CLOSE})', re.DO
 
 @dataclass(frozen=True)
 class Call:
-    """A tool call, or an attempt at one."""
+    """A tool call as it is read from a reply's text, which may be malformed."""
 
     name: str
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -47,7 +47,7 @@ def write_call(name: str, arguments: Any) -> str:
 
 
 def in_tags(body: str) -> str:
-    """One block, whatever tags its body holds."""
+    """The body between call tags. Tags inside it are escaped, so that it stays one block."""
     escaped = re.sub("<(?=/?tool_call>)", r"\\u003c", body)
     return f"{OPEN}{escaped}{CLOSE}"
 
@@ -111,43 +111,25 @@ def call_id(turn: int, index: int) -> str:
     return f"c{turn:04d}n{index:03d}"
 
 
-def as_message(text: str, turn: int) -> MessageDict:
-    """An assistant message with its calls in OpenAI's form. Unreadable ones stay in the content."""
-    calls = [
-        {
-            "id": call_id(turn, index),
-            "type": "function",
-            "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
-        }
-        for index, call in enumerate(read_calls(text))
-        if not call.problem
-    ]
-    if not calls:
-        return {"role": "assistant", "content": text}
+def as_message(text: str, turn: int, thinking: str = "") -> Message:
+    """The assistant message with this text's calls as parts. Unreadable calls stay in its text."""
+    calls = []
     pieces = []
     position = 0
-    for block, call in _blocks(text):
+    for index, (block, call) in enumerate(_blocks(text)):
         if not call.problem:
+            calls.append(ToolCallPart(call_id(turn, index), call.name, call.arguments))
             pieces.append(text[position : block.start()])
             position = block.end()
-    content = "".join(pieces) + text[position:]
-    return {"role": "assistant", "content": content.strip(), "tool_calls": calls}
+    if calls:
+        text = "".join([*pieces, text[position:]]).strip()
+    return Message.of("assistant", text, thinking, calls)
 
 
-def calls_of(message: MessageDict) -> list[Call]:
-    """The calls of an OpenAI-style message, whose arguments may be a dict or its JSON."""
-    functions = (call["function"] for call in message.get("tool_calls") or ())
-    pairs = ((function["name"], function.get("arguments") or {}) for function in functions)
-    return [
-        Call(name, (json.loads(given, strict=False) or {}) if isinstance(given, str) else given)
-        for name, given in pairs
-    ]
-
-
-def as_text(message: MessageDict) -> str:
-    """The reverse of `as_message`."""
-    calls = (write_call(call.name, call.arguments) for call in calls_of(message))
-    return "\n".join(filter(None, [message.get("content"), *calls]))
+def as_text(message: Message) -> str:
+    """A message's text followed by its calls, which is the reverse of `as_message`."""
+    calls = (write_call(call.name, call.arguments) for call in message.tool_calls)
+    return "\n".join(filter(None, [message.text, *calls]))
 
 
 def _blocks(text: str) -> Iterator[tuple[re.Match[str], Call]]:

@@ -9,6 +9,7 @@ from grpohub.api.env import Env
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.scripted import JUNK, Script, always
 from grpohub.types.episode import Episode, replies_of
+from grpohub.types.messages import Message
 from grpohub.types.tool_calls import as_text, write_call
 
 MAX_LISTED_ANSWERS = 64
@@ -34,7 +35,7 @@ FIXES = {
 
 def baseline_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> list[Baseline]:
     """Build the baselines, reusing text from the replies of `solve` if there are any."""
-    by_episode = [list(map(as_text, replies_of(episode))) for episode in solved]
+    by_episode = [[as_text(Message.from_dict(m)) for m in replies_of(e)] for e in solved]
     counts = Counter(reply for replies in by_episode for reply in replies)
     last_counts = Counter(replies[-1] for replies in by_episode if replies)
     common = [reply for reply, _ in [*counts.most_common(2), *last_counts.most_common(1)]]
@@ -66,7 +67,7 @@ def _answer_lists(answers: Sequence[str], solved: Sequence[Episode]) -> list[str
 
 
 def _echo(turn: Turn) -> str:
-    return turn.messages[-1]["content"]
+    return turn.messages[-1].text
 
 
 def _frame(answers: Sequence[str]) -> tuple[str, str]:

@@ -10,6 +10,7 @@ from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, short
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner
 from grpohub.types.episode import Episode
+from grpohub.types.messages import Message
 from grpohub.types.seeds import derive
 from grpohub.types.trajectory import SeededTask
 
@@ -20,7 +21,7 @@ _SHARED_STATE_FIX = "Keep an episode's state on self, and set it in reset."
 
 def guess(turn: Turn) -> str:
     """A word of the prompt, or a number up to its largest: enough to bring hidden state out."""
-    prompt = " ".join(message["content"] for message in turn.messages[:2])
+    prompt = " ".join(message.text for message in turn.messages[:2])
     largest = max(map(int, re.findall(r"[0-9]{1,6}", prompt)), default=9)
     random_int = derive(turn.rollout.task_number, turn.number)
     words = re.findall(r"\w+", prompt) or [JUNK]
@@ -92,7 +93,8 @@ def _reward_difference(first: Iterable[Episode], second: Iterable[Episode]) -> s
 def _difference(first: Sequence[Episode], second: Sequence[Episode]) -> str | None:
     for one, other in zip(first, second, strict=True):
         parts = [
-            [*(m["content"] for m in e.messages), e.step_rewards, e.stop] for e in (one, other)
+            [*(Message.from_dict(m).text for m in e.messages), e.step_rewards, e.stop]
+            for e in (one, other)
         ]
         for was, now in zip(*parts, strict=False):
             if was != now:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from grpohub.types.episode import Episode, replies_of
+from grpohub.types.messages import Message
 from grpohub.types.tool_calls import as_text
 
 Severity = Literal["fault", "warning"]
@@ -82,7 +83,7 @@ def short(value: object) -> str:
 
 
 def example(episode: Episode) -> str:
-    replies = list(map(as_text, replies_of(episode)))
+    replies = [as_text(Message.from_dict(reply)) for reply in replies_of(episode)]
     last_reply = f", reply {short(replies[-1])}" if replies else ""
     if len(replies) > 1:
         last_reply += f" in turn {len(replies)}"

@@ -33,7 +33,7 @@ class _ScriptPerMember(RolloutPolicy):
     async def reply(self, turn: Turn) -> Reply | Stop:
         result = self._scripts[turn.rollout.member](turn)
         text = result if isinstance(result, str) else await result
-        return "max_turns" if text is None else turn.typed_reply(text)
+        return "max_turns" if text is None else turn.reply_from_text(text)
 
 
 class ScriptRunner:

@@ -8,7 +8,7 @@ from typing import Any
 
 from grpohub.secrets.redaction import redact_data, redact_message
 from grpohub.tools.report.attachments import read_attachment
-from grpohub.types.messages import MessageDict
+from grpohub.types.messages import Message, MessageDict
 from grpohub.types.tool_calls import as_text
 
 MAX_CHARACTERS = 20_000
@@ -103,8 +103,7 @@ def _branches(row: Row) -> list[tuple[str, list[MessageDict]]]:
     if not row.get("conversations"):
         return [("", messages)]
     *earlier, (last_role, _) = zip(row["roles"], row["conversations"], strict=True)
-    returned_last_reply = bool(messages) and row["reply"] == as_text(messages[-1])
-    if not returned_last_reply:
+    if not messages or row["reply"] != as_text(Message.from_dict(messages[-1])):
         messages = [*messages, {"role": "result", "content": row["reply"]}]
     return [*earlier, (last_role, messages)]
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from grpohub.chat import harmony
+from grpohub.chat.families import harmony
 from grpohub.types.messages import MessageDict
 
 
@@ -22,7 +22,7 @@ class ThinkingFormat:
         return prompt.rstrip().endswith(self.start)
 
     def split(self, text: str, opened: bool = False) -> tuple[str, str | None]:
-        """The reply and the thinking that leads it, if any. `opened`: the prompt began a block."""
+        """The reply and its thinking, if any. `opened` says that the prompt began a block."""
         if not opened and not text.lstrip().startswith(self.start):
             return text, None
         reasoning, _, reply = text.lstrip().removeprefix(self.start).partition(self.end)

@@ -1,11 +1,13 @@
 """Tools' JSON schemas as text, in far fewer tokens than the schemas themselves."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from grpohub.chat.dialects import Schemas
 from grpohub.types.tool_calls import EXAMPLE
+
+ToolSchemas = Sequence[Mapping[str, Any]]
+"""Tools in OpenAI's form."""
 
 _DEFINITIONS = ("$defs", "definitions")
 _IN_A_SIGNATURE = {"type", "enum", "anyOf", "$ref", "items"}
@@ -15,10 +17,10 @@ _BOUNDS = {
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
     *("minLength", "maxLength", "minItems", "maxItems"),
 }
-"""These alone get no line in every prompt, since a call that breaks one is told so."""
+"""Bounds are not worth a line in every prompt, because a call that breaks one is told so."""
 
 
-def describe_tools(tools: Schemas) -> str:
+def describe_tools(tools: ToolSchemas) -> str:
     """The prompted format: a line for each tool, and more for what its signature cannot say."""
     lines = [f"To call a tool, write {EXAMPLE}", "Tools:"]
     for tool in tools:
@@ -29,6 +31,15 @@ def describe_tools(tools: Schemas) -> str:
         lines += [f"  {k}: {p['description']}" for k, p in properties.items() if "description" in p]
         lines += [f"  {line}" for line in _details(parameters, _IN_A_SIGNATURE)]
     return "\n".join(lines)
+
+
+def can_describe(tool: Mapping[str, Any]) -> bool:
+    """Whether a tool from outside has a name, and parameters that read as a JSON schema."""
+    try:
+        describe_tools([tool])
+    except (AttributeError, KeyError, TypeError, RecursionError):
+        return False
+    return True
 
 
 def with_details_in_description(tool: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,11 @@ What cannot be read is left in tags as it is, so that the model is told of its m
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from grpohub.chat import harmony
-from grpohub.chat.markup_calls import Markup
+from grpohub.chat.families import harmony
+from grpohub.chat.families.markup_calls import Markup
 from grpohub.types.tool_calls import (
     CLOSE,
     JSON_STRING,
@@ -18,9 +18,13 @@ from grpohub.types.tool_calls import (
     read_json,
     write_call,
 )
+from grpohub.types.tool_descriptions import ToolSchemas
 
-Schemas = Sequence[Mapping[str, Any]]
-Dialect = Callable[[str, Schemas], str]
+Dialect = Callable[[str, ToolSchemas], str]
+"""A function that rewrites the calls in a reply's text, given the tools that the model has."""
+
+CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>", "<|eom_id|>")
+"""The tokens with which gpt-oss, Gemma 4, GLM and Llama end a turn that calls a tool."""
 
 _XML = Markup(r"<function=([^>\n]+)>", r"<parameter=([^>\n]+)>", "</parameter>", "</function>")
 _KEYED = Markup(r"([\w.-]++)", r"<arg_key>([^<]*)</arg_key>\s*+<arg_value>", "</arg_value>", "")
@@ -47,22 +51,22 @@ _DSML_ARGUMENT = re.compile(
 )
 
 
-def tagged_json(text: str, tools: Schemas) -> str:
-    """Qwen 2.5 and 3, Hermes, and the prompted format: the form itself."""
+def tagged_json(text: str, tools: ToolSchemas) -> str:
+    """Qwen 2.5 and 3, Hermes, and the prompted format already write that form."""
     return text
 
 
-def tagged_xml(text: str, tools: Schemas) -> str:
+def tagged_xml(text: str, tools: ToolSchemas) -> str:
     """Qwen 3.5 and Qwen3-Coder: <function=NAME><parameter=KEY>VALUE</parameter></function>."""
     return _markup(text, tools, _XML, padding="\n")
 
 
-def tagged_keys(text: str, tools: Schemas) -> str:
+def tagged_keys(text: str, tools: ToolSchemas) -> str:
     """GLM: NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>."""
     return _markup(text, tools, _KEYED, padding="")
 
 
-def bare_json(text: str, tools: Schemas) -> str:
+def bare_json(text: str, tools: ToolSchemas) -> str:
     """Llama 3: the whole reply is {"name": NAME, "parameters": {...}}."""
     body = text.strip().removeprefix(_PYTHON_TAG).strip()
     if not body.startswith("{"):
@@ -87,7 +91,7 @@ def bare_json(text: str, tools: Schemas) -> str:
     return in_tags(body) if call.problem else write_call(call.name, call.arguments)
 
 
-def bracketed(text: str, tools: Schemas) -> str:
+def bracketed(text: str, tools: ToolSchemas) -> str:
     """Mistral: [TOOL_CALLS]NAME[ARGS]{...}, or [TOOL_CALLS] and a JSON list of calls."""
     position = _next_marker(text, 0)
     pieces = [text[:position]]
@@ -103,12 +107,12 @@ def bracketed(text: str, tools: Schemas) -> str:
     return "".join(pieces)
 
 
-def harmony_messages(text: str, tools: Schemas) -> str:
+def harmony_messages(text: str, tools: ToolSchemas) -> str:
     """gpt-oss: a message to=functions.NAME, whose body is the arguments."""
     return harmony.read(text)[0]
 
 
-def quote_tokens(text: str, tools: Schemas) -> str:
+def quote_tokens(text: str, tools: ToolSchemas) -> str:
     """Gemma 4: <|tool_call>call:NAME{KEY:<|"|>TEXT<|"|>}<tool_call|>."""
 
     def convert(call: re.Match[str]) -> str:
@@ -120,7 +124,7 @@ def quote_tokens(text: str, tools: Schemas) -> str:
     return _QUOTED_CALL.sub(convert, text)
 
 
-def dsml(text: str, tools: Schemas) -> str:
+def dsml(text: str, tools: ToolSchemas) -> str:
     """DeepSeek V4: `invoke` and `parameter` tags, which say whether a value is a string."""
 
     def convert(call: re.Match[str]) -> str:
@@ -146,6 +150,7 @@ DIALECTS: tuple[Dialect, ...] = (
     quote_tokens,
     dsml,
 )
+"""A template gets the first of these that reads back a call that the template wrote."""
 
 
 def _quote_tokens_as_json(text: str) -> str:
@@ -166,7 +171,7 @@ def _next_marker(text: str, start: int) -> int:
     return len(text) if found < 0 else found
 
 
-def _bracketed_calls(body: str, tools: Schemas) -> str | None:
+def _bracketed_calls(body: str, tools: ToolSchemas) -> str | None:
     """The calls behind one marker, or None if they are not JSON."""
     if any(body.strip() == tool["function"]["name"] for tool in tools):
         return write_call(body.strip(), {})
@@ -180,7 +185,7 @@ def _bracketed_calls(body: str, tools: Schemas) -> str | None:
     return "".join(in_tags(json.dumps(call, ensure_ascii=False)) for call in calls)
 
 
-def _markup(text: str, tools: Schemas, markup: Markup, padding: str) -> str:
+def _markup(text: str, tools: ToolSchemas, markup: Markup, padding: str) -> str:
     """`padding` is what the format writes on either side of a value."""
     schemas = {tool["function"]["name"]: tool["function"].get("parameters", {}) for tool in tools}
     pieces = []

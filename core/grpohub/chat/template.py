@@ -1,0 +1,104 @@
+"""A model's chat template, and what probing it shows: its end tokens, thinking and tools."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from grpohub.chat.codec import Codec, unique_mark
+from grpohub.chat.families.dialects import CALL_ENDS
+from grpohub.chat.families.thinking import find_thinking_format
+from grpohub.chat.protocol import RefusedMessages
+from grpohub.chat.tool_formats import ToolFormat
+from grpohub.chat.tool_probes import call_message, find_format
+from grpohub.errors import UsageError
+from grpohub.types.messages import MessageDict
+from grpohub.types.tool_descriptions import ToolSchemas
+
+_USER = {"role": "user", "content": "?"}
+
+
+class ChatTemplate:
+    """A model's chat template. `end_ids` are the tokens that the model says end a reply."""
+
+    def __init__(self, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]) -> None:
+        self.codec = Codec(tokenizer)
+        self._variables = variables
+        self.mark = unique_mark()
+        """A text that shows where a message's content comes out in the rendering."""
+        # Some multimodal models' templates read content only as a list of parts.
+        # The probe renders a message, so the flag has to be off while it runs.
+        self._needs_content_parts = False
+        self._needs_content_parts = not self._shows({"role": "assistant", "content": self.mark})
+        controls = self.codec.controls
+        self.thinking = find_thinking_format(str(tokenizer.chat_template), controls)
+        # Some models name only end-of-text, though their template ends a turn with another token.
+        ending = self._text_after_reply()
+        own_end = self._leading_token(ending)
+        # GLM's turns have no end token, so the model ends one by opening the next.
+        end_id = own_end if ending else self._leading_token(self._text_after_reply(_USER))
+        self.end_text = ending.partition("\n")[0] if own_end is None else ""
+        """What ends a turn, if the tokenizer has no token for it, as with a borrowed template."""
+        self.call_end_ids = frozenset(controls[text] for text in CALL_ENDS if text in controls)
+        candidates = [i for i in (end_id, tokenizer.eos_token_id, *end_ids) if i is not None]
+        if not candidates:
+            raise UsageError("neither the model nor its template has a token that ends a turn.")
+        self.end_of_turn_id: int = candidates[0]
+        self.stop_ids = frozenset({self.end_of_turn_id, *end_ids, *self.call_end_ids})
+        self.end_of_call_id = self.end_of_turn_id
+        """The token that ends a turn with calls, where the template writes none."""
+        if own_end is None and self.call_end_ids:
+            self.end_of_call_id = min(self.call_end_ids)
+
+    @cached_property
+    def tool_format(self) -> ToolFormat:
+        return find_format(self.render, self.stop_texts)
+
+    @cached_property
+    def takes_thinking_fields(self) -> bool:
+        """Whether the template reads a message's thinking from a field, not from its content."""
+        replies = ({"role": "assistant", "content": "!"}, call_message("probe", {}))
+        return any(self._shows(self.thinking.in_fields(reply, self.mark)) for reply in replies)
+
+    @property
+    def stop_texts(self) -> list[str]:
+        return [self.codec.decode([stop]) for stop in self.stop_ids]
+
+    @property
+    def one_call_a_turn(self) -> bool:
+        return self.tool_format.one_call_a_turn
+
+    def render(
+        self, messages: list[MessageDict], generate: bool = True, tools: ToolSchemas = ()
+    ) -> str:
+        """The messages as text. With `generate`, it ends with the prompt for the next reply."""
+        variables = {**self._variables, "tools": tools} if tools else self._variables
+        if self._needs_content_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+        try:
+            return self.codec.tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=generate, **variables
+            )
+        except Exception as error:
+            roles = ", ".join(message["role"] for message in messages[-6:])
+            raise RefusedMessages(
+                f"the model's chat template refuses messages with the roles {roles}: {error}. "
+                "Change the messages, the settings under `chat`, or the model."
+            ) from error
+
+    def _shows(self, reply: MessageDict) -> bool:
+        """Whether the mark in this assistant message comes out of the template."""
+        try:
+            return self.mark in self.render([_USER, reply], generate=False)
+        except UsageError:
+            return False
+
+    def _text_after_reply(self, *later: MessageDict) -> str:
+        turn = [_USER, {"role": "assistant", "content": self.mark}, *later]
+        _, found, after = self.render(turn, generate=False).partition(self.mark)
+        if not found:
+            raise UsageError("the model's chat template drops the text of assistant messages.")
+        return after.strip()
+
+    def _leading_token(self, text: str) -> int | None:
+        controls = self.codec.controls.items()
+        return next((token for spelling, token in controls if text.startswith(spelling)), None)

@@ -1,0 +1,74 @@
+"""What the server, a wire API and an episode exchange.
+
+A wire API translates a request's body into a `PolicyRequest`, and the `PolicyResponse` into a body.
+To add one, define its `WireApi` in a file of its own, and add that to `WIRE_APIS` in `server.py`.
+"""
+
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from grpohub.types.messages import Message
+
+
+@dataclass(frozen=True)
+class PolicyRequest:
+    """An agent's call to the policy, whichever API it came through."""
+
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    """The tools that the model is shown, in OpenAI's form."""
+    required_tools: Sequence[str] = ()
+    """If it names any, the reply has to call one of them."""
+    parallel_tool_calls: bool = True
+    stop: Sequence[str] = ()
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True)
+class PolicyResponse:
+    message: Message
+    cut_off: bool
+    prompt_tokens: int
+    completion_tokens: int
+
+
+AskPolicy = Callable[[PolicyRequest], Coroutine[Any, Any, PolicyResponse]]
+JsonBody = dict[str, Any]
+
+
+class EventStream(NamedTuple):
+    """A response of server-sent events. The reply is sampled whole before the first is sent."""
+
+    text: str
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handle: Callable[[bytes, AskPolicy], Coroutine[Any, Any, JsonBody | EventStream]]
+    """Answers a request's body. It refuses one by raising `Endpoint.Error`."""
+
+
+@dataclass(frozen=True)
+class WireApi:
+    routes: Sequence[Route]
+    read_key: Callable[[Mapping[str, str]], str]
+    """Finds the API key in a request's headers."""
+    error_body: Callable[[str, str], JsonBody]
+    """Writes an error's message and code in the shape that this API's clients read."""
+    refused_paths: Mapping[str, str] = field(default_factory=dict)
+    """Paths that its clients may post to and that are not served, with the advice for each."""
+
+
+def with_tool_names(messages: Iterable[Message]) -> list[Message]:
+    """The messages with each tool result named for its tool, as chat templates need it."""
+    names: dict[str | None, str] = {}
+    named = []
+    for message in messages:
+        names |= {call.id: call.name for call in message.tool_calls}
+        if message.role == "tool":
+            name = names.get(message.tool_call_id) or message.name or "unknown"
+            message = replace(message, tool_call_id=message.tool_call_id or "", name=name)
+        named.append(message)
+    return named

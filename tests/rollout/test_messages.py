@@ -1,0 +1,59 @@
+"""Messages are typed inside the core, and stay plain dicts for plugins."""
+
+import json
+
+import pytest
+
+import grpohub as gh
+import tiny
+from grpohub.chat.template_chat import TemplateChat
+from grpohub.chat.token_history import TokenHistory
+from grpohub.types.message_parser import parse_observation
+from grpohub.types.messages import Message, TextPart, ThinkingPart, ToolCallPart
+
+USER = {"content": "Add.", "role": "user", "mood": {"is": "calm"}}
+
+
+def calling(arguments):
+    call = {"function": {"arguments": arguments, "name": "add"}, "id": "7", "index": 0}
+    return {"role": "assistant", "content": "So:", "reasoning_content": "Hm.", "tool_calls": [call]}
+
+
+class Once(gh.SingleTurnEnv):
+    rewards = {"exact-match": 1.0}
+
+
+@pytest.mark.parametrize("arguments", [{"a": 1}, '{"a":1}'])
+def test_a_dict_is_parsed_into_parts_that_survive_openais_form(arguments):
+    (message,) = parse_observation([calling(arguments)])
+    parts = (ThinkingPart("Hm."), TextPart("So:"), ToolCallPart("7", "add", {"a": 1}))
+    assert message.parts == parts
+    assert Message.from_dict(Message("assistant", parts).to_dict()) == message
+
+
+def test_rewards_get_the_dicts_of_a_prompt_exactly_as_they_were_given():
+    prompt = [USER, calling({"a": 1}), {"role": "critic", "content": "Again.", "name": None}]
+    episode = gh.play(Once, gh.Task("1", prompt, "3"), ["3"])
+    assert json.dumps(episode.messages[:-1]) == json.dumps(prompt)
+
+
+def test_a_template_reads_a_messages_extra_keys():
+    template = tiny.CHATML.replace("m.content", "m.content ~ (m.mood['is'] if m.mood else '')")
+    chat = TemplateChat(tiny.tokenizer(template), {tiny.END}, {})
+    prompt = TokenHistory(chat, ()).prompt(parse_observation([USER]))
+    assert "Add.calm" in chat.codec.decode(prompt.ids)
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (calling("{"), "message 1: tool_calls.0.function.arguments: the arguments are not valid"),
+        (calling({}) | {"tool_calls": [{}]}, "message 1: tool_calls.0.function: Field required"),
+        (USER | {"content": "\ud800"}, "message 1: content: 'utf-8' codec"),
+        (USER | {"content": [{"type": "image"}]}, "whose role and content are strings"),
+    ],
+)
+def test_a_malformed_message_costs_its_episode_and_the_error_names_the_field(message, cause):
+    episode = gh.play(Once, gh.Task("1", [USER, message], "3"), ["3"])
+    assert (episode.stop, episode.reward) == ("error", None)
+    assert cause in episode.error
