@@ -28,11 +28,14 @@ def measure(label: str, *arguments: str, path: Path | None = None) -> dict[str, 
     if path is not None:
         variables["PYTHONPATH"] = str(path)
     words = [sys.executable, "-m", "grpohub", *arguments]
-    quiet = subprocess.DEVNULL
-    process = subprocess.Popen(words, env=variables, stdout=quiet, stderr=quiet)
-    _, status, usage = os.wait4(process.pid, 0)
+    with subprocess.Popen(
+        words, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"failed: {' '.join(words)}")
+        sys.exit(f"`grpohub {' '.join(arguments)}` failed:\n{output}")
     return {
         "command": label,
         "s": f"{time.perf_counter() - began:.2f}",
@@ -63,7 +66,8 @@ def write_tasks(path: Path, count: int) -> None:
 
 
 def main(
-    plugins: Annotated[int, typer.Option()] = 200, tasks: Annotated[int, typer.Option()] = 10**6
+    plugins: Annotated[int, typer.Option()] = 200,
+    tasks: Annotated[int, typer.Option(min=101, help="In the large files.")] = 10**6,
 ) -> None:
     """Print the time and peak memory of each command, from one run of it."""
     with tempfile.TemporaryDirectory() as scratch:
