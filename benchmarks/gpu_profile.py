@@ -109,7 +109,7 @@ def measure(workload: Workload, model: Path, out: Path, device: str, overrides: 
         calls.clear()
 
     def planned_run(run: Run, progress: Progress) -> Any:
-        for phase, parts in make_planner(run.mix).estimate().phases.items():
+        for phase, parts in make_planner(run.config).estimate().phases.items():
             print(f"  `grpohub plan` estimates {sum(parts.values()) / 2**30:.1f} GB for {phase}.")
         return start(run, progress)
 

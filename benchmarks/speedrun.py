@@ -11,9 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+from grpohub.app.arguments import python_request
 from grpohub.app.progress import Progress
 from grpohub.app.run import Run
-from grpohub.config.plan import gather
 
 
 class Reached(Exception):
@@ -49,8 +49,10 @@ def main(
     for seed, clock in enumerate(clocks):
         print(f"seed {seed}")
         with tempfile.TemporaryDirectory() as out, contextlib.suppress(Reached):
-            given = gather(settings={"eval": {"every": 10}}, seed=seed, model=model)
-            Run("train", [("reverse-text", None)], given, Path(out)).run(clock)
+            request = python_request(
+                "reverse-text", settings={"eval": {"every": 10}}, seed=seed, model=model
+            )
+            Run("train", request, Path(out)).run(clock)
     times = [clock.seconds for clock in clocks]
     listed = ", ".join(f"{seconds:.0f} s" if seconds < math.inf else "never" for seconds in times)
     print(f"Time to {target:g}: {listed}. The median is {statistics.median(times):.0f} s.")

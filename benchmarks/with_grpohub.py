@@ -10,10 +10,10 @@ import transformers
 import arithmetic
 import grpohub as gh
 import workloads
+from grpohub.app.arguments import python_request
 from grpohub.app.progress import Progress
 from grpohub.app.run import Run
 from grpohub.backends.local.learning.gradients import GradientAccumulator
-from grpohub.config.plan import gather
 from grpohub.types.tokens import Sample
 from workloads import Workload
 
@@ -55,12 +55,12 @@ def train(
         "device": device,
         **(overrides or {}),
     }
-    given = gather(settings=settings, model=model, steps=steps)
+    request = python_request(Talk, settings=settings, model=model, steps=steps)
     # The patch is only there to see the tokens of each step.
     with mock.patch.object(
         GradientAccumulator, "backward", autospec=True, side_effect=GradientAccumulator.backward
     ) as backward:
-        Run("train", [(Talk, None)], given, out).run(Report())
+        Run("train", request, out).run(Report())
 
 
 def train_counting_operations(

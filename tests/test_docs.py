@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
-from grpohub.config.plan import gather, make_plan
+from configs import spec_of
 from grpohub.config.schema import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[1]
@@ -102,4 +102,4 @@ def test_the_pages_that_the_source_names_exist():
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.name)
 def test_a_recipe_holds_only_known_settings(recipe):
-    assert make_plan(None, gather(recipe)).label in recipe.name
+    assert spec_of(None, config=recipe).label in recipe.name

@@ -2,9 +2,10 @@
 
 import threading
 
-import grpohub as gh
 from grpohub.config.layers import Given
 from grpohub.config.plan import make_plan
+
+import grpohub as gh
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.worker import RolloutWorker

@@ -6,8 +6,9 @@ from typing import Any
 
 import transformers
 
+from grpohub.app.arguments import python_request
 from grpohub.chat.template_chat import TemplateChat
-from grpohub.config.plan import gather, make_plan
+from grpohub.config.resolve import resolve
 from grpohub.config.schema import DEFAULT_MODEL
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.policies import DemonstrationPolicy
@@ -19,11 +20,11 @@ from measuring import print_table
 def measure(tokenizer: Any, tasks: int, **options: Any) -> tuple[float, float]:
     """The mean F4, and the mean number of tokens in an episode, prompt included."""
     settings = {f"env.{name}": value for name, value in options.items()}
-    plan = make_plan("sec-search", gather(None, (), settings, {}))
+    (spec,) = resolve(python_request("sec-search", settings=settings)).envs
     chat = TemplateChat(tokenizer, {tokenizer.eos_token_id}, {})
     policy = DemonstrationPolicy(chat, sys.maxsize, sys.maxsize)
-    held_out = [SeededTask(t, ("eval", n), n) for n, t in enumerate(plan.env.tasks("eval")[:tasks])]
-    groups = run_tasks(build_rollout_env(plan), policy, held_out)
+    held_out = [SeededTask(t, ("eval", n), n) for n, t in enumerate(spec.env.tasks("eval")[:tasks])]
+    groups = run_tasks(build_rollout_env(spec), policy, held_out)
     lengths = [max(len(b.ids) for b in group.trajectories[0].branches) for group in groups]
     return statistics.mean(group.rewards[0] for group in groups), statistics.mean(lengths)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import grpohub as gh
-from grpohub.config.plan import gather, make_plan
+from configs import spec_of
 from grpohub.rollout.environments import training_order
 from grpohub.tools.check.near_misses import check_near_misses
 from grpohub.tools.check.scripted import ScriptRunner
@@ -61,9 +61,9 @@ class Drill(gh.Env):
 
 
 def findings(env, settings=()):
-    plan = make_plan(env, gather(settings=dict(settings)))
-    order = training_order(plan)
-    return list(check_near_misses(ScriptRunner(plan), [order.task(n) for n in range(6)]))
+    spec = spec_of(env, settings=dict(settings))
+    order = training_order(spec)
+    return list(check_near_misses(ScriptRunner(spec), [order.task(n) for n in range(6)]))
 
 
 def near_misses(env, **rewards):

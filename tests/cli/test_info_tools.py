@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from grpohub.config.layers import read_flags
-from grpohub.config.plan import gather, make_plan
+from configs import spec_of
+from grpohub.config.parsing import read_flags
 from grpohub.rollout.environments import build_rollout_env, closing, training_order
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.rollout.worker import run_tasks
@@ -62,10 +62,10 @@ class Recorder(RolloutPolicy):
 
 
 def tools_sent(env, flags):
-    plan = make_plan(env, gather(None, (), *read_flags(flags)))
+    spec = spec_of(env, settings=read_flags(flags)[0])
     policy = Recorder()
-    with closing(plan):
-        run_tasks(build_rollout_env(plan, scored=False), policy, [training_order(plan).task(0)])
+    with closing(spec):
+        run_tasks(build_rollout_env(spec, scored=False), policy, [training_order(spec).task(0)])
     return policy.tools
 
 

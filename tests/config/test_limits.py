@@ -9,10 +9,10 @@ import pytest
 
 import grpohub as gh
 import tiny
+from configs import spec_of
 from grpohub.app.conversations import read_conversations
 from grpohub.chat.template_chat import TemplateChat
-from grpohub.config.layers import read_file, read_flags
-from grpohub.config.plan import gather, make_plan
+from grpohub.config.parsing import read_file, read_flags
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.policies import DemonstrationPolicy
 from grpohub.rollout.worker import run_tasks
@@ -104,9 +104,9 @@ def test_a_huge_first_observation_is_an_error_and_a_later_one_ends_the_episode()
 
 
 def test_an_observation_that_cannot_fit_the_context_is_not_tokenised(chat):
-    plan = make_plan(echo(observation="a" * 10**6), gather())
+    spec = spec_of(echo(observation="a" * 10**6))
     policy = DemonstrationPolicy(chat, max_tokens=8, max_context=1024)
-    (group,) = run_tasks(build_rollout_env(plan), policy, [training_order(plan).task(0)])
+    (group,) = run_tasks(build_rollout_env(spec), policy, [training_order(spec).task(0)])
     assert (group.episodes[0].stop, len(group.episodes[0].turn_tokens)) == ("max_context", 1)
 
 
@@ -142,9 +142,9 @@ def test_no_part_of_an_agents_request_that_cannot_fit_is_tokenised(message, func
             except gh.Endpoint.Error as error:
                 refusals.append(error.code)
 
-    plan = make_plan(Agent, gather(rewards=["noise"]))
+    spec = spec_of(Agent, rewards=["noise"])
     policy = DemonstrationPolicy(chat, max_tokens=8, max_context=1024)
-    run_tasks(build_rollout_env(plan), policy, [training_order(plan).task(0)])
+    run_tasks(build_rollout_env(spec), policy, [training_order(spec).task(0)])
     assert refusals == ["context_length_exceeded"]
 
 

@@ -1,4 +1,5 @@
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pydantic
@@ -6,8 +7,9 @@ import pytest
 
 import grpohub as gh
 from countup import Countup
-from grpohub.config.layers import read_flags
-from grpohub.config.plan import gather, make_plan
+from grpohub.app.arguments import command_request
+from grpohub.config import resolve as resolving
+from grpohub.config.request import EnvArgument
 from grpohub.config.saving import to_toml
 from grpohub.config.schema import Settings, Table
 
@@ -18,7 +20,9 @@ def resolve(*flags, env="reverse-text", file=None, rewards=(), **named):
     if file is not None:
         Path("file.toml").write_bytes(file if isinstance(file, bytes) else file.encode())
     config = None if file is None else "file.toml"
-    return make_plan(env, gather(config, rewards, *read_flags(flags), **named)).settings
+    request = command_request((), config, rewards, flags, **named)
+    envs = [] if env is None else [EnvArgument(env)]
+    return resolving.resolve(replace(request, envs=envs)).settings
 
 
 def test_later_layers_win():

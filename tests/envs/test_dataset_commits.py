@@ -12,11 +12,10 @@ import huggingface_hub
 import pytest
 
 import grpohub as gh
-from grpohub.app.methods import SftBuilder
-from grpohub.config.mix import make_mix
-from grpohub.config.plan import gather
+from configs import config_of
+from grpohub.app.sft_builder import SftBuilder
 from grpohub.config.saving import to_toml
-from grpohub.rollout.environments import build_run_envs
+from grpohub.rollout.environments import load_tasks
 
 datasets = pytest.importorskip("datasets")
 
@@ -110,9 +109,9 @@ def test_a_run_resumes_on_its_own_commit_and_a_new_one_gets_the_newest(publish, 
 @pytest.mark.long
 def test_sft_data_stays_at_the_commit_that_the_run_saves(publish):
     def start(saved):
-        given = gather(settings={"sft.data": "me/quiz", **saved})
-        builder = SftBuilder(build_run_envs(make_mix([("reverse-text", None)], given)))
-        config = tomllib.loads(to_toml(builder.resolved))
+        config = config_of("reverse-text", settings={"sft.data": "me/quiz", **saved})
+        builder = SftBuilder(config, [load_tasks(config.envs[0])])
+        config = tomllib.loads(to_toml({"sft": builder.config.settings.sft}))
         return builder.conversations.longest()[0]["content"], config
 
     publish("a" * 40, "old")

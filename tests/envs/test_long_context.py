@@ -5,8 +5,8 @@ import transformers
 
 import grpohub as gh
 import tiny
+from configs import spec_of
 from grpohub.chat.template_chat import TemplateChat
-from grpohub.config.plan import gather, make_plan
 from grpohub.config.schema import DEFAULT_MODEL
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.policies import DemonstrationPolicy
@@ -24,11 +24,11 @@ def block(code):
 
 def run_solve(tokenizer, max_context, tasks, cls=LongContext):
     """Episodes with their tokens, under a limit on the context."""
-    plan = make_plan(cls, gather(None, (), {}, {}))
+    spec = spec_of(cls)
     chat = TemplateChat(tokenizer, {tokenizer.eos_token_id}, {})
     policy = DemonstrationPolicy(chat, sys.maxsize, max_context)
     seeded = [SeededTask(task, ("eval", n), n) for n, task in enumerate(tasks)]
-    return [group.trajectories[0] for group in run_tasks(build_rollout_env(plan), policy, seeded)]
+    return [group.trajectories[0] for group in run_tasks(build_rollout_env(spec), policy, seeded)]
 
 
 @pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.long)])

@@ -9,8 +9,7 @@ import pytest
 
 import grpohub as gh
 import tiny
-from grpohub.config.mix import make_mix
-from grpohub.config.plan import gather
+from configs import config_of
 from grpohub.runs.trained_chat import as_trained, read_trained_chat
 from grpohub.tools.export import export
 from letters import Letters
@@ -63,7 +62,7 @@ def all_as_trained(prompts):
 
 
 def settings_with(model, env=Letters, settings=()):
-    mix = make_mix([(env, None)], gather(settings=dict(settings)))
+    mix = config_of(env, settings=dict(settings))
     return as_trained(mix, str(model.resolve())).settings
 
 

@@ -15,8 +15,8 @@ import transformers
 
 import grpohub as gh
 import tiny
-from grpohub.config.layers import flatten
-from grpohub.config.plan import gather, make_plan
+from configs import spec_of
+from grpohub.config.dicts import flatten
 from grpohub.config.trl_names import SETTINGS, WITHOUT_SETTING
 
 PAGE = (Path(__file__).parents[2] / "docs/from-trl.md").read_text(encoding="utf-8")
@@ -85,7 +85,7 @@ def test_the_table_has_trls_names_and_defaults_and_every_hint():
 
 
 def test_the_table_and_the_hints_name_real_settings_with_their_defaults():
-    settings = make_plan("dataset", gather(settings={"env.rows": [{"prompt": "a"}]})).settings
+    settings = spec_of("dataset", settings={"env.rows": [{"prompt": "a"}]}).settings
     real = flatten(settings.model_dump(exclude={"env"}))
     real |= {"chat.template_kwargs": settings.chat.template_kwargs, "trackers": settings.trackers}
     real["rewards.LABEL.weight"] = real["rewards.exact-match.weight"]

@@ -12,9 +12,9 @@ import transformers
 import grpohub as gh
 import multimodal
 import tiny
-from grpohub.config.layers import Given
+from grpohub.app.arguments import python_request
 from grpohub.model.device import choose_placement
-from grpohub.model.given_models import name_model, saved_for_call
+from grpohub.model.given_models import saved_for_call
 from grpohub.model.sources import from_folder
 from grpohub.model.trainable import TrainableModel
 from grpohub.registry.scope import Scope
@@ -155,7 +155,7 @@ def test_a_peft_model_is_saved_with_the_logits_that_it_has_in_memory(options, ll
         for parameter in (p for p in model.parameters() if p.requires_grad):
             parameter += 0.1
     expected = logits(model)
-    with saved_for_call(Given({"model": name_model(model)})) as given:
+    with saved_for_call(python_request(model=model)) as given:
         found = logits(loaded(given.values["model"]))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
     assert torch.equal(logits(model), expected)
@@ -208,7 +208,7 @@ def test_a_custom_architecture_trains_and_resumes_only_with_the_same_weights(cli
 def test_a_multimodal_model_keeps_its_towers_and_its_processor():
     multimodal.save_model("gemma3", Path("gemma3"), tiny.tokenizer())
     model = transformers.AutoModelForImageTextToText.from_pretrained("gemma3")
-    with saved_for_call(Given({"model": name_model(model)})) as given:
+    with saved_for_call(python_request(model=model)) as given:
         folder = Path(given.values["model"])
         assert loaded(folder).state_dict().keys() == model.state_dict().keys()
         names = {file.name for file in folder.iterdir()} - {"checksums.json"}

@@ -347,10 +347,10 @@ def test_the_key_is_sent_and_reaches_neither_the_log_nor_the_run(server, llama, 
 
 
 def test_a_judge_that_is_only_tracked_leaves_the_floor_alone(server):
-    from grpohub.config.plan import gather, make_plan
+    from configs import spec_of
 
     table = {"rewards.judge": {"weight": 0, **server.options}}
-    assert make_plan(Letters, gather(settings=table)).settings.advantages == {}
+    assert spec_of(Letters, settings=table).settings.advantages == {}
 
 
 @pytest.mark.parametrize(

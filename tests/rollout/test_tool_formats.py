@@ -4,11 +4,10 @@ import pytest
 
 import tiny
 from calculator import Calculator
+from configs import spec_of
 from grpohub.chat.families import dialects
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
-from grpohub.config.layers import Given
-from grpohub.config.plan import make_plan
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.policies import DemonstrationPolicy
 from grpohub.rollout.worker import run_tasks
@@ -99,9 +98,9 @@ def test_a_malformed_call_stays_one_in_every_dialect(dialect, text):
 
 
 def test_solve_is_shown_one_call_at_a_time_where_the_template_holds_only_one():
-    plan = make_plan("sec-search", Given())
+    spec = spec_of("sec-search")
     policy = DemonstrationPolicy(chat_of("llama3_1"), max_tokens=999, max_context=99_999)
-    (group,) = run_tasks(build_rollout_env(plan), policy, [training_order(plan).task(0)])
+    (group,) = run_tasks(build_rollout_env(spec), policy, [training_order(spec).task(0)])
     replies = replies_of(group.episodes[0])
     assert {len(m["tool_calls"]) for m in replies} == {1}
     assert (group.episodes[0].reward, group.episodes[0].stop) == (1, "terminated")

@@ -8,9 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from calculator import Calculator
-from grpohub.config.layers import Given
-from grpohub.config.plan import make_plan
+from configs import spec_of
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.policies import DemonstrationPolicy, ScriptedPolicy, SolvePolicy
 from grpohub.rollout.worker import RolloutWorker
@@ -74,7 +72,7 @@ def test_a_worker_in_a_spawned_process_gives_the_same_groups():
 
 
 def test_a_spec_chooses_its_policy_by_name():
-    env = build_rollout_env(make_plan(Drawing, Given()))
+    env = build_rollout_env(spec_of(Drawing))
     policies = {"train": {"Drawing": SolvePolicy()}, "eval": {"Drawing": ScriptedPolicy(["-"])}}
     spec = spec_of(Drawing, size=1)
     groups = RolloutWorker([env], policies).run_batch([spec, replace(spec, policy="eval")])

@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from grpohub.config.mix import make_mix
-from grpohub.config.plan import gather
+from grpohub.config.request import RunRequest
+from grpohub.config.resolve import resolve
 from grpohub.tools.study.arms import Arms
 from grpohub.tools.study.design import read_design
 from grpohub.tools.study.old_defaults import old_defaults, with_defaults
@@ -32,11 +32,11 @@ def test_runs_that_follow_a_released_one_get_its_schedule_and_its_prompts():
     shutil.copy(FIXTURE / "quiz.jsonl", ".")
     Path("study.toml").write_text(STUDY)
     design = read_design(Path("study.toml"))
-    arms = Arms(design, gather())
+    arms = Arms(design, RunRequest())
 
     def next_run(arm):
         defaults = old_defaults(design, arms, Path("out")).get(arm, {})
-        settings = make_mix((), with_defaults(arms.given(arm, 1), defaults)).settings
+        settings = resolve(with_defaults(arms.request(arm, 1), defaults)).settings
         return settings.optimizer.schedule, settings.optimizer.lr, settings.env["version"]
 
     assert next_run("begun") == ("linear", 2e-4, 2)

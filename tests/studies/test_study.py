@@ -9,7 +9,7 @@ import corpora
 import letters
 import torchrun
 from grpohub.backends.local.learning.gradients import GradientAccumulator
-from grpohub.config.layers import Given
+from grpohub.config.request import RunRequest
 from grpohub.tools.study.arms import Arms
 from grpohub.tools.study.design import read_design
 
@@ -191,7 +191,7 @@ def test_a_recipe_passes_the_checks_before_a_start(hrm, recipe):
     design = read_design(recipe)
     assert design.question
     if "sec" not in recipe.stem:  # which needs its corpus
-        Arms(design, Given({})).check()
+        Arms(design, RunRequest()).check()
 
 
 @pytest.mark.long

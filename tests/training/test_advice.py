@@ -1,7 +1,7 @@
 import pytest
 
 import grpohub as gh
-from grpohub.config.plan import gather, make_plan
+from configs import spec_of
 from grpohub.training.advice import Advice
 from grpohub.types.trajectory import Trajectory, TrajectoryGroup
 from letters import Letters
@@ -16,7 +16,7 @@ HEALTHY = {
 
 def warnings_for(steps, caplog):
     settings = {"steps": 100, "rewards.legibility.weight": 0}
-    advice = Advice(make_plan(Letters, gather(settings=settings)), named=True)
+    advice = Advice(spec_of(Letters, settings=settings), named=True)
     for step in ({**HEALTHY, **changes} for changes in steps):
         episodes = [
             [gh.Episode(gh.Task("t", "?"), [], reward=r) for r in g] for g in step["rewards"]

@@ -12,11 +12,11 @@ import safetensors.torch
 
 import grpohub as gh
 import letters
-from grpohub.config.layers import flatten
+from grpohub.config.dicts import flatten
 from grpohub.config.schema import Settings
 from grpohub.rollout.conversations import Conversations
 from grpohub.runs.changes import unsaved_settings
-from grpohub.runs.resume.allowed_changes import why_fixed
+from grpohub.runs.resume.changeable import why_fixed
 from letters import Letters
 
 FILE = f"{letters.__file__}:Letters"

@@ -9,11 +9,11 @@ import pytest
 
 import grpohub as gh
 import letters
-from grpohub.app.methods import GrpoBuilder, SftBuilder
-from grpohub.config.epochs import steps_for_epochs
-from grpohub.config.mix import make_mix
-from grpohub.config.plan import gather, make_plan
-from grpohub.rollout.environments import build_run_envs
+from configs import config_of, spec_of
+from grpohub.app.grpo_builder import GrpoBuilder
+from grpohub.app.sft_builder import SftBuilder
+from grpohub.config.derived import steps_for_epochs
+from grpohub.rollout.environments import load_tasks
 from letters import Letters
 
 SMALL = {"batch.prompts": 8, "batch.group_size": 2, "rollout.max_turns": 1, "eval.every": 0}
@@ -27,8 +27,8 @@ class Thirty(Letters):
 
 
 def envs_of(asked, settings):
-    mix = make_mix([(env, None) for env in asked], gather(settings=settings))
-    return build_run_envs(mix)
+    config = config_of(list(asked), settings=settings)
+    return config, [load_tasks(spec) for spec in config.envs]
 
 
 def test_an_epoch_takes_each_task_once_and_a_resume_adds_more(llama, cli, read_lines):
@@ -59,21 +59,21 @@ def test_an_epoch_takes_each_task_once_and_a_resume_adds_more(llama, cli, read_l
     ],
 )
 def test_epochs_become_whole_steps(asked, settings, steps):
-    envs = envs_of(asked, settings)
-    assert steps_for_epochs(envs[0].plan.settings, GrpoBuilder(envs, False).epoch_size) == steps
+    config, envs = envs_of(asked, settings)
+    assert steps_for_epochs(config.settings, GrpoBuilder(config, envs).epoch_size) == steps
 
 
 def test_an_sft_epoch_is_the_files_conversations():
     messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     Path("data.jsonl").write_text((json.dumps({"messages": messages}) + "\n") * 6)
-    envs = envs_of([Letters], {"epochs": 2, "sft.data": "data.jsonl"})
-    assert SftBuilder(envs).epoch_size == 6
+    config, envs = envs_of([Letters], {"epochs": 2, "sft.data": "data.jsonl"})
+    assert SftBuilder(config, envs).epoch_size == 6
 
 
 def test_steps_replace_the_epochs_of_a_file_or_an_environment():
     Path("run.toml").write_text("epochs = 3")
-    assert make_plan(Letters, gather("run.toml", steps=7)).settings.epochs is None
-    assert make_plan(Thirty, gather(steps=7)).settings.epochs is None
+    assert spec_of(Letters, config="run.toml", steps=7).settings.epochs is None
+    assert spec_of(Thirty, steps=7).settings.epochs is None
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import tiny
-from grpohub.model.template_preamble import add_preamble, remove_preamble
+from grpohub.chat.template_preamble import add_preamble, remove_preamble
 from grpohub.types.message_parser import parse_observation
 from grpohub.types.messages import to_dicts, with_system
 

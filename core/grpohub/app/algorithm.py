@@ -3,39 +3,36 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from grpohub.backends.protocol import LossConfig
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import RunConfig
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError, blame
 from grpohub.registry.files import absolute, label_of
 from grpohub.registry.parts import ADVANTAGE_INPUTS, Advantage, bind, check_options
-from grpohub.registry.scope import Scope
 
 log = logging.getLogger(__name__)
 
 
 def build_algorithm(
-    plans: Sequence[Plan], all_have_teachers: bool
+    config: RunConfig, all_have_teachers: bool
 ) -> tuple[Advantage, Callable[..., Any], dict[str, Any]]:
     """The advantage, the loss, and their settings with every option filled in.
 
     If every environment has a teacher, the advantage need not give a signal.
     """
-    plan = replace(plans[0], scope=Scope.of_all(plan.scope for plan in plans))
-    chosen = plan.settings.algorithm
-    function, advantages = _chosen(plan, "advantages", chosen.advantage, ADVANTAGE_INPUTS)
+    chosen = config.settings.algorithm
+    function, advantages = _chosen(config, "advantages", chosen.advantage, ADVANTAGE_INPUTS)
     advantage = Advantage(chosen.advantage, function)
-    has_no_groups = plan.settings.batch.group_size == 1
+    has_no_groups = config.settings.batch.group_size == 1
     if has_no_groups and not (all_have_teachers or _works_without_groups(advantage)):
         raise UsageError(
             f"the advantage {chosen.advantage!r} compares episodes of one task, so nothing can be "
             "learned with batch.group_size = 1; make it 2 or more, or "
             "--set algorithm.advantage=running-baseline."
         )
-    loss, losses = _chosen(plan, "losses", chosen.loss)
+    loss, losses = _chosen(config, "losses", chosen.loss)
     names = chosen.model_copy(
         update={"advantage": absolute(chosen.advantage), "loss": absolute(chosen.loss)}
     )
@@ -64,18 +61,20 @@ def build_loss_config(loss: Callable[..., Any], settings: Settings) -> LossConfi
 
 
 def _chosen(
-    plan: Plan, kind: str, name: str, supplied: Sequence[str] = ()
+    config: RunConfig, kind: str, name: str, supplied: Sequence[str] = ()
 ) -> tuple[Callable[..., Any], dict[str, Any]]:
     """Tables for parts that were not chosen are checked too, so that a typo cannot hide there."""
     label = label_of(name)
-    tables = getattr(plan.settings, kind)
-    parts = {label: plan.scope.find(kind, name)}
-    parts |= {other: plan.scope.find(kind, other) for other in tables if other != label}
+    tables = getattr(config.settings, kind)
+    parts = {label: config.scope.find(kind, name)}
+    parts |= {other: config.scope.find(kind, other) for other in tables if other != label}
     options = {
-        key: check_options(part, tables.get(key, {}), f"{kind}.{key}", plan.given.typed, supplied)
+        key: check_options(
+            part, tables.get(key, {}), f"{kind}.{key}", config.request.typed, supplied
+        )
         for key, part in parts.items()
     }
-    for other in plan.given.flags.get(kind, {}).keys() - {label}:
+    for other in config.request.flags.get(kind, {}).keys() - {label}:
         log.warning("The options under %s.%s do nothing, since %r is in use.", kind, other, label)
     return bind(parts[label], options[label], f"{kind}.{label}"), {label: options[label]}
 

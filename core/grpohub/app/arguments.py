@@ -1,69 +1,103 @@
-"""The arguments of the Python functions, as the environments and settings that they ask for."""
+"""Turning the arguments of a command or of a Python function into a `RunRequest`."""
 
-from __future__ import annotations
-
-import functools
-import inspect
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import Any
 
 from grpohub.api.env import Env
+from grpohub.config.dicts import merge, nest
+from grpohub.config.parsing import read_flags
+from grpohub.config.request import EnvArgument, RunRequest
+from grpohub.config.reward_arguments import reward_tables
+from grpohub.config.rewards import choose_rewards
 from grpohub.errors import UsageError
-
-if TYPE_CHECKING:
-    from grpohub.config.layers import Given
-    from grpohub.config.mix import Asked
-
-Parameters = ParamSpec("Parameters")
-Returned = TypeVar("Returned")
+from grpohub.model.given_models import name_model
+from grpohub.registry.reloading import load_anew
+from grpohub.runs.migrations import read_settings
 
 
-def with_trl_hints(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
-    """Answer a keyword argument of TRL's with what takes its place."""
-    known = inspect.signature(function).parameters
-
-    @functools.wraps(function)
-    def checked(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
-        from grpohub.config.trl_names import SETTINGS, trl_hint
-
-        names = [name for name in keywords if name not in known and trl_hint(name)]
-        sentences = [f"unknown argument {name!r}{trl_hint(name)}" for name in names]
-        if settings := [SETTINGS[name] for name in names if name in SETTINGS]:
-            sentences.append(f"Pass a setting as settings={{{settings[0]!r}: VALUE}}.")
-        if sentences:
-            raise UsageError("\n".join(sentences))
-        return function(*arguments, **keywords)
-
-    return checked
+def command_request(
+    envs: Sequence[str] | None = None,
+    config: Path | None = None,
+    rewards: Sequence[str] | None = None,
+    sets: Sequence[str] | None = None,
+    **flags: Any,
+) -> RunRequest:
+    """`envs` look like NAME or NAME=WEIGHT, and `sets` like KEY=VALUE."""
+    settings, typed = read_flags(sets or ())
+    request = _request(list(map(_parse_env, envs or ())), config, rewards, settings, flags)
+    return replace(request, typed=typed)
 
 
-def with_rows(env: Any, settings: Mapping[str, Any] | None) -> tuple[Any, Mapping[str, Any]]:
-    """The environment and the settings. Rows in an environment's place are those of `dataset`."""
+def python_request(
+    env: Any = None,
+    config: str | Path | None = None,
+    rewards: Any = (),
+    settings: Mapping[str, Any] | None = None,
+    model: Any = None,
+    **flags: Any,
+) -> RunRequest:
+    """The arguments are those of `gh.train`. Rows in the place of `env` are those of `dataset`."""
     if not isinstance(settings, Mapping | None):
         raise UsageError(_not_settings("settings", settings))
-    settings = settings or {}
-    if not _is_rows(env):
-        return env, settings
-    if "env.rows" in settings:
-        raise UsageError("give the rows as the first argument or as env.rows, not as both.")
-    return "dataset", {**settings, "env.rows": env}
+    if not isinstance(config, str | os.PathLike | None):
+        raise UsageError(_not_settings("config", config))
+    settings = dict(settings or {})
+    if _is_rows(env):
+        if "env.rows" in settings:
+            raise UsageError("give the rows as the first argument or as env.rows, not as both.")
+        settings["env.rows"] = env
+        env = "dataset"
+    envs = _env_arguments(env)
+    model_objects: dict[str, Any] = {}
+    if model is not None:
+        flags["model"], model_objects = name_model(model)
+    request = _request(envs, config, rewards, settings, flags)
+    return replace(request, objects={**request.objects, **model_objects})
 
 
-def _is_rows(env: Any) -> bool:
-    """Whether this is a table, a list of dicts, or a dict of splits or columns, and so no mix."""
+def _request(
+    envs: Sequence[EnvArgument],
+    config: str | Path | None,
+    rewards: Any,
+    settings: Mapping[str, Any],
+    named_flags: Mapping[str, Any],
+) -> RunRequest:
+    """Later wins: the file, the chosen rewards, dotted settings, and flags such as `steps`."""
+    # The data may have changed since an earlier call in this process read it.
+    load_anew()
+    file = {} if config is None else read_settings(Path(config))
+    tables, functions = reward_tables(rewards)
+    chosen = {}
+    if tables:
+        file = choose_rewards(file, tables)
+        chosen = choose_rewards({}, tables)
+    named = {key: value for key, value in named_flags.items() if value is not None}
+    request = RunRequest(envs, file, merge(chosen, nest(settings), named), objects=functions)
+    request.check()
+    return request
+
+
+def _parse_env(argument: str) -> EnvArgument:
+    name, _, weight = argument.rpartition("=")
+    # A colon after the last equals sign shows that the sign is part of a file's path.
+    if name and ":" not in weight:
+        return EnvArgument(name, weight)
+    return EnvArgument(argument)
+
+
+def _env_arguments(env: Any) -> list[EnvArgument]:
+    if env is None:
+        return []
     if isinstance(env, Mapping):
-        return any(isinstance(value, list | tuple) or _is_rows(value) for value in env.values())
-    if isinstance(env, list | tuple):
-        return any(isinstance(item, Mapping) for item in env[:1])
-    is_table = any(hasattr(type(env), name) for name in ("columns", "column_names"))
-    return is_table and not isinstance(env, Env)
-
-
-def as_asked(env: Any) -> Asked:
-    sources: Any = [] if env is None else env if isinstance(env, list | tuple | Mapping) else [env]
-    for source in sources:
+        arguments = [EnvArgument(source, weight) for source, weight in env.items()]
+    elif isinstance(env, list | tuple):
+        arguments = [EnvArgument(source) for source in env]
+    else:
+        arguments = [EnvArgument(env)]
+    for source, _ in arguments:
         if isinstance(source, Env):
             raise UsageError(
                 "each rollout builds its own environment, so an instance's state would be lost; "
@@ -75,23 +109,17 @@ def as_asked(env: Any) -> Asked:
                 "in a mix, rows are a setting: name the environment 'a', and pass "
                 "settings={'envs.a.name': 'dataset', 'envs.a.env.rows': rows}."
             )
-    return list(env.items()) if isinstance(env, Mapping) else [(s, None) for s in sources]
+    return arguments
 
 
-def as_given(
-    config: str | Path | None,
-    rewards: Any,
-    settings: Mapping[str, Any] | None,
-    model: Any,
-    **flags: float | None,
-) -> Given:
-    from grpohub.config.plan import gather
-    from grpohub.model.given_models import name_model
-
-    if not isinstance(config, str | os.PathLike | None):
-        raise UsageError(_not_settings("config", config))
-    name = None if model is None else name_model(model)
-    return gather(config, rewards, settings or {}, {}, model=name, **flags)
+def _is_rows(env: Any) -> bool:
+    """Whether this is a table, a list of dicts, or a dict of splits or columns, and so no mix."""
+    if isinstance(env, Mapping):
+        return any(isinstance(value, list | tuple) or _is_rows(value) for value in env.values())
+    if isinstance(env, list | tuple):
+        return any(isinstance(item, Mapping) for item in env[:1])
+    is_table = any(hasattr(type(env), name) for name in ("columns", "column_names"))
+    return is_table and not isinstance(env, Env)
 
 
 def _not_settings(argument: str, value: Any) -> str:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar
 
 from grpohub.api.env import Env
 from grpohub.api.parts import Reward
-from grpohub.app.arguments import as_asked, as_given, with_rows, with_trl_hints
 from grpohub.errors import UsageError
 from grpohub.types.episode import Episode
 from grpohub.types.task import Task
 
 if TYPE_CHECKING:
     from grpohub.app.result import Result
-    from grpohub.config.layers import Given
+    from grpohub.config.request import RunRequest
     from grpohub.evaluation.metrics import Evaluation
     from grpohub.training.loop import Callback
 
@@ -38,6 +39,27 @@ Rewards = Sequence[str | Callable[..., Any] | Reward] | Mapping[Any, Any]
 Model = str | Path | Module | tuple[Module, Any]
 Rows = Table | Sequence[Mapping[str, Any]] | Mapping[str, Any]
 Envs = str | type[Env] | Sequence[str | type[Env]] | Mapping[Any, float] | None
+Parameters = ParamSpec("Parameters")
+Returned = TypeVar("Returned")
+
+
+def with_trl_hints(function: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
+    """Answer a keyword argument of TRL's with what takes its place."""
+    known = inspect.signature(function).parameters
+
+    @functools.wraps(function)
+    def checked(*arguments: Parameters.args, **keywords: Parameters.kwargs) -> Returned:
+        from grpohub.config.trl_names import SETTINGS, trl_hint
+
+        names = [name for name in keywords if name not in known and trl_hint(name)]
+        sentences = [f"unknown argument {name!r}{trl_hint(name)}" for name in names]
+        if settings := [SETTINGS[name] for name in names if name in SETTINGS]:
+            sentences.append(f"Pass a setting as settings={{{settings[0]!r}: VALUE}}.")
+        if sentences:
+            raise UsageError("\n".join(sentences))
+        return function(*arguments, **keywords)
+
+    return checked
 
 
 @with_trl_hints
@@ -63,9 +85,12 @@ def train(
     which a copy is trained. Each callback gets the metrics of each step, and ends the run by
     returning True.
     """
-    env, settings = with_rows(env, settings)
-    given = as_given(config, rewards, settings, model, steps=steps, epochs=epochs, seed=seed)
-    return _run("train", env, given, out, resume, quiet, callbacks)
+    from grpohub.app.arguments import python_request
+
+    request = python_request(
+        env, config, rewards, settings, model, steps=steps, epochs=epochs, seed=seed
+    )
+    return _run("train", request, out, resume, quiet, callbacks)
 
 
 @with_trl_hints
@@ -85,10 +110,13 @@ def sft(
     quiet: bool = False,
 ) -> Result:
     """Run supervised fine-tuning, like `grpohub sft`."""
-    env, settings = with_rows(env, settings)
-    settings = {**settings, **({"sft.data": data} if data else {})}
-    given = as_given(config, (), settings, model, steps=steps, epochs=epochs, seed=seed)
-    return _run("sft", env, given, out, resume, quiet, callbacks)
+    from grpohub.app.arguments import python_request
+
+    table = {"data": data} if data else None
+    request = python_request(
+        env, config, (), settings, model, steps=steps, epochs=epochs, seed=seed, sft=table
+    )
+    return _run("sft", request, out, resume, quiet, callbacks)
 
 
 @with_trl_hints
@@ -104,8 +132,9 @@ def evaluate(
     settings: Mapping[str, Any] | None = None,
 ) -> Evaluation:
     """Evaluate a policy on held-out tasks, like `grpohub eval`."""
+    from grpohub.app.arguments import python_request
     from grpohub.app.progress import showing_log
-    from grpohub.config.mix import make_mix
+    from grpohub.config.resolve import resolve
     from grpohub.evaluation.evaluator import run_evaluation
     from grpohub.model.given_models import saved_for_call
 
@@ -113,17 +142,15 @@ def evaluate(
         raise UsageError("give a model or solve=True, not both.")
     if url is not None and not isinstance(model, str | Path | None):
         raise UsageError("with `url`, `model` is the endpoint's name for its model, not an object.")
-    env, settings = with_rows(env, settings)
-    asked = as_asked(env)
-    given = as_given(config, rewards, settings, model, seed=seed)
-    with showing_log(logging.WARNING), saved_for_call(given) as given:
-        return run_evaluation(make_mix(asked, given, others_allowed=True), solve, url)
+    request = python_request(env, config, rewards, settings, model, seed=seed)
+    with showing_log(logging.WARNING), saved_for_call(request) as request:
+        return run_evaluation(resolve(request, may_pick=True), solve, url)
 
 
 def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Episode:
     """The scored episode of scripted replies. If they run out first, it stops at "max_turns"."""
-    from grpohub.config.layers import Given
-    from grpohub.config.plan import make_plan
+    from grpohub.config.request import EnvArgument, RunRequest
+    from grpohub.config.resolve import resolve
     from grpohub.rollout.environments import build_rollout_env
     from grpohub.rollout.policies import ScriptedPolicy
     from grpohub.rollout.worker import run_tasks
@@ -131,16 +158,15 @@ def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Epis
 
     if not isinstance(task, Task):
         raise UsageError(f"play takes a grpohub.Task, such as env.tasks('eval')[0], not {task!r}.")
-    plan = make_plan(env, Given())
+    (spec,) = resolve(RunRequest([EnvArgument(env)])).envs
     policy = ScriptedPolicy([replies] if isinstance(replies, str) else replies)
-    (group,) = run_tasks(build_rollout_env(plan, plan.env), policy, [SeededTask(task, ("play",))])
+    (group,) = run_tasks(build_rollout_env(spec, spec.env), policy, [SeededTask(task, ("play",))])
     return group.episodes[0]
 
 
 def _run(
     command: str,
-    env: Envs | Rows,
-    given: Given,
+    request: RunRequest,
     out: str | Path | None,
     resume: bool,
     quiet: bool,
@@ -159,7 +185,7 @@ def _run(
             "`callbacks` must be a list of functions that each take a step's metrics, such as "
             f"[lambda metrics: metrics['reward/mean'] > 0.9], not {callbacks!r:.80}."
         )
-    arguments = (command, as_asked(env), given, None if out is None else Path(out), resume)
+    arguments = (command, request, None if out is None else Path(out), resume)
     if quiet:
         with showing_log(logging.WARNING):
             return Run(*arguments).run(Progress(), callbacks)

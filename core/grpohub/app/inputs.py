@@ -7,49 +7,41 @@ from pathlib import Path
 import xxhash
 
 from grpohub.app.task_digests import tasks_record
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.registry.code_digests import code_digests
 from grpohub.registry.registry import registry
-from grpohub.registry.scope import Scope
-from grpohub.rollout.environments import RunEnv
+from grpohub.rollout.environments import EnvTasks
 from grpohub.runs.checksums import checksum_of
 from grpohub.runs.inputs import CodeRecord, Inputs, TasksRecord
 
 
-def read_inputs(envs: Sequence[RunEnv], uses_algorithm: bool) -> Inputs:
+def read_inputs(config: RunConfig, envs: Sequence[EnvTasks], uses_algorithm: bool) -> Inputs:
     """All but the teachers, which are known once they are loaded. SFT uses no algorithm."""
-    plans = [env.plan for env in envs]
-    parts = dict(_env_parts(plans))
+    parts = dict(_env_parts(config.envs))
     if uses_algorithm:
-        scope = Scope.of_all(plan.scope for plan in plans)
-        chosen = plans[0].settings.algorithm
-        parts["algorithm.advantage"] = scope.find("advantages", chosen.advantage)
-        parts["algorithm.loss"] = scope.find("losses", chosen.loss)
+        chosen = config.settings.algorithm
+        parts["algorithm.advantage"] = config.scope.find("advantages", chosen.advantage)
+        parts["algorithm.loss"] = config.scope.find("losses", chosen.loss)
     return Inputs(
         tasks={env.label: _tasks(env) for env in envs},
         code={key: _code(part) for key, part in parts.items()},
-        files=_file_digests(plans),
+        files=_file_digests(config),
     )
 
 
-def env_key(plan: Plan) -> str:
-    """The environment's place in the settings."""
-    return plan.table.removesuffix(".") or "environment"
+def _env_parts(specs: Sequence[EnvSpec]) -> Iterator[tuple[str, object]]:
+    for spec in specs:
+        yield spec.key, type(spec.env)
+        for label, reward in spec.rewards.items():
+            yield f"{spec.prefix}rewards.{label}", reward
 
 
-def _env_parts(plans: Sequence[Plan]) -> Iterator[tuple[str, object]]:
-    for plan in plans:
-        yield env_key(plan), type(plan.env)
-        for label, reward in plan.rewards.items():
-            yield f"{plan.table}rewards.{label}", reward
-
-
-def _tasks(env: RunEnv) -> dict[str, TasksRecord]:
+def _tasks(env: EnvTasks) -> dict[str, TasksRecord]:
     splits = {"train": env.order.split, "eval": env.eval_split}
     return {
         name: record
         for name, split in splits.items()
-        if split is not None and (record := tasks_record(env.plan.env, name, split))
+        if split is not None and (record := tasks_record(env.spec.env, name, split))
     }
 
 
@@ -61,10 +53,12 @@ def _code(part: object) -> CodeRecord:
     return CodeRecord(files=files, bundled=_joined(bundled) if bundled else None)
 
 
-def _file_digests(plans: Sequence[Plan]) -> dict[str, str]:
-    settings = plans[0].settings
+def _file_digests(config: RunConfig) -> dict[str, str]:
+    settings = config.settings
     names = {"sft.data": settings.sft.data}
-    names |= {f"{plan.table}difficulty.file": plan.settings.difficulty.file for plan in plans}
+    names |= {
+        f"{spec.prefix}difficulty.file": spec.settings.difficulty.file for spec in config.envs
+    }
     files = {key: _data_files(name.expanduser()) for key, name in names.items() if name}
     # A template may also be named by a model's folder, whose weights are not to be read.
     if (template := Path(settings.chat.template or "").expanduser()).is_file():

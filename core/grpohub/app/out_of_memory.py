@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from grpohub.config.mix import Mix
+from grpohub.config.run_config import RunConfig
 from grpohub.errors import RunError
 from grpohub.model.memory import OutOfMemory
 from grpohub.types.model_source import Source
@@ -13,12 +13,12 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def advising_on_memory(mix: Mix, source: Source) -> Iterator[None]:
+def advising_on_memory(config: RunConfig, source: Source) -> Iterator[None]:
     try:
         yield
     except OutOfMemory as error:
         try:
-            lines = _advice(mix, source)
+            lines = _advice(config, source)
         except Exception:
             # Memory is short, and whatever stops the plan must not hide the run's own error.
             log.debug("No memory plan could be made.", exc_info=True)
@@ -26,12 +26,12 @@ def advising_on_memory(mix: Mix, source: Source) -> Iterator[None]:
         raise RunError("\n".join([str(error), *lines])) from error
 
 
-def _advice(mix: Mix, source: Source) -> list[str]:
+def _advice(config: RunConfig, source: Source) -> list[str]:
     from grpohub.memory.advice import advice_lines, advise
     from grpohub.memory.hardware import GB
     from grpohub.memory.planner import make_planner
 
-    planner = make_planner(mix, source=source)
+    planner = make_planner(config, source=source)
     estimate = planner.estimate()
     lines = [
         f"`grpohub plan` estimates {estimate.total / GB:.2f} GB for this run on one device, of "

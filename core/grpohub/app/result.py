@@ -1,9 +1,12 @@
 """What a finished run returns."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from grpohub.evaluation.metrics import Evaluation, Metrics
+from grpohub.evaluation.metrics import Evaluation, Metrics, as_json, from_json
+from grpohub.runs import checkpoints
+from grpohub.runs.reading import read_metrics
+from grpohub.training.checkpointer import Checkpointer
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,28 @@ class Result:
     scored_since: int = 0
     """If a resume altered the held-out reward, as a new `eval.tasks` does, the step that it went
     on from. `before` is then that step's under the new settings, and `best` is none earlier."""
+
+
+def read_result(run: Path, checkpointer: Checkpointer) -> Result:
+    evaluations = checkpointer.evaluations
+    return Result(
+        path=run,
+        checkpoint=checkpoints.latest(run),
+        before=evaluations[0] if evaluations else None,
+        after=evaluations[-1] if evaluations else None,
+        metrics=read_metrics(run),
+        best=checkpointer.best_checkpoint,
+        best_step=checkpointer.best_step,
+        scored_since=checkpointer.state.training.scored_since,
+    )
+
+
+def without_episodes(result: Result) -> Result:
+    """For the other ranks. Episodes may hold anything, so they may not be picklable."""
+    if result.before is None or result.after is None:
+        return result
+    before = from_json(as_json(result.before))
+    return replace(result, before=before, after=from_json(as_json(result.after)))
 
 
 def describe_best(result: Result) -> str | None:

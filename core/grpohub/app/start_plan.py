@@ -8,9 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from grpohub.app.methods import GrpoBuilder, SftBuilder
+from grpohub.app.grpo_builder import GrpoBuilder
+from grpohub.app.sft_builder import SftBuilder
 from grpohub.backends.build import has_local_weights
-from grpohub.config.mix import Mix
+from grpohub.config.run_config import RunConfig
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.memory.advice import advice_lines, advise
@@ -19,7 +20,7 @@ from grpohub.memory.planner import Planner, read_planner
 from grpohub.memory.refusal import why_refused
 from grpohub.memory.workload import guess_lengths, token_counter, with_example
 from grpohub.model.loading import seeded
-from grpohub.rollout.environments import RunEnv
+from grpohub.rollout.environments import EnvTasks
 from grpohub.rollout.episode import Rollout
 from grpohub.types.model_source import Source
 
@@ -31,10 +32,10 @@ _SFT_SETTINGS = {"batch.group_size": 1, "algorithm.minibatches": 1, "kl.weight":
 
 def plan_memory(
     settings: Settings,
-    mix: Mix,
+    config: RunConfig,
     source: Source,
     builder: GrpoBuilder | SftBuilder,
-    first_rollouts: Mapping[RunEnv, Rollout],
+    first_rollouts: Mapping[EnvTasks, Rollout],
     ranks: int | None,
 ) -> Settings:
     """Returns the settings with activation checkpointing decided, or refuses the run.
@@ -46,7 +47,7 @@ def plan_memory(
         return settings
     try:
         with _keeping_random_state():
-            asked = _read_planner(mix, source, builder, first_rollouts, ranks)
+            asked = _read_planner(config, source, builder, first_rollouts, ranks)
         planner = asked.with_checkpointing_decided()
         reason = why_refused(planner)
         advice = advice_lines(advise(planner)) if reason else []
@@ -67,28 +68,30 @@ def plan_memory(
 
 
 def _read_planner(
-    mix: Mix,
+    config: RunConfig,
     source: Source,
     builder: GrpoBuilder | SftBuilder,
-    first_rollouts: Mapping[RunEnv, Rollout],
+    first_rollouts: Mapping[EnvTasks, Rollout],
     ranks: int | None,
 ) -> Planner:
-    hardware = replace(find_hardware(mix.settings, None), ranks=ranks)
+    hardware = replace(find_hardware(config.settings, None), ranks=ranks)
     count = token_counter(source)
     guessed = {
-        env: guess_lengths(env.plan.settings, env.order, first, count)
+        env: guess_lengths(env.spec.settings, env.order, first, count)
         for env, first in first_rollouts.items()
-        if env.weight
+        if env.spec.weight
     }
     if isinstance(builder, GrpoBuilder):
         teachers = [each for each in builder.teacher_sources.values() if each.factory is None]
-        return read_planner(mix, source, hardware, list(guessed.values()), teachers)
+        return read_planner(config, source, hardware, list(guessed.values()), teachers)
     if builder.conversations is not None:
         examples = dict.fromkeys(guessed, builder.conversations.longest())
     else:
         examples = {env: episode.messages for env, episode in builder.first_solved.items()}
     lengths = [with_example(guessed[env], example, count) for env, example in examples.items()]
-    return read_planner(mix, source, hardware, lengths, teacher_sources=()).changed(_SFT_SETTINGS)
+    return read_planner(config, source, hardware, lengths, teacher_sources=()).changed(
+        _SFT_SETTINGS
+    )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from grpohub.app.progress import Progress
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError
 from grpohub.evaluation.metrics import Metrics
 from grpohub.isolation.calls import Caller
@@ -27,20 +27,20 @@ MAX_FAULTS = 3
 class Trackers(Progress):
     """Shows the run through `shown`, and through each tracker of the settings."""
 
-    def __init__(self, plan: Plan, shown: Progress) -> None:
+    def __init__(self, config: RunConfig, shown: Progress) -> None:
         self._shown = shown
         self._trackers: dict[str, Any] = {}
         self.resolved: dict[str, Any] = {}
         """Each tracker's options, with the defaults filled in."""
-        for name, options in plan.settings.trackers.items():
+        for name, options in config.settings.trackers.items():
             if options is False:
                 continue
             name = absolute(name)
-            part = plan.scope.find("trackers", name)
+            part = config.scope.find("trackers", name)
             table = f"trackers.{label_of(name)}"
             if not (isinstance(part, type) and hasattr(part, "log")):
                 raise UsageError(f"the tracker {name!r} must be a class with a method `log`.")
-            self.resolved[name] = check_options(part, options, table, plan.given.typed)
+            self.resolved[name] = check_options(part, options, table, config.request.typed)
             self._trackers[name] = bind(part, self.resolved[name], table)
         self._callers = {name: Caller(TIMEOUT_SECONDS) for name in self._trackers}
         self._faults = dict.fromkeys(self._trackers, 0)

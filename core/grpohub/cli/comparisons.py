@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from grpohub.app.progress import number
 from grpohub.cli import terminal
-from grpohub.config.mix import Mix
+from grpohub.config.run_config import RunConfig
 from grpohub.evaluation.comparison import Comparison
 from grpohub.evaluation.differences import MIN_CHANGED_TASKS, Difference, TaskPair
 
@@ -12,20 +12,20 @@ SHOWN_TASKS = 5
 """How many of the largest gains are shown, and how many of the largest losses."""
 
 
-def show(mix: Mix, comparison: Comparison) -> None:
+def show(config: RunConfig, comparison: Comparison) -> None:
     terminal.say(f"A: {comparison.a.model}")
     terminal.say(f"B: {comparison.b.model}\n")
     gains = [pair for pair in comparison.changed if (pair.difference or 0) > 0]
     losses = [pair for pair in reversed(comparison.changed) if (pair.difference or 0) < 0]
-    _show_tasks("higher", gains, mix.labelled)
-    _show_tasks("lower", losses, mix.labelled)
-    samples = mix.settings.eval.draws
+    _show_tasks("higher", gains, config.is_mix)
+    _show_tasks("lower", losses, config.is_mix)
+    samples = config.settings.eval.draws
     sampling = f", {samples} samples per task" if samples > 1 else ""
     for label, difference in comparison.envs.items():
         rows = [*_rows(difference), ("verdict", difference.verdict)]
         terminal.section(f"{label}, on {_tasks(difference.tasks)}{sampling}", rows)
     overall = comparison.overall
-    title = "The mix" if mix.labelled else mix.label
+    title = "The mix" if config.is_mix else config.label
     terminal.section(f"{title}, on {_tasks(overall.tasks)}{sampling}", _rows(overall))
     unscored_a = comparison.a.evaluation.unscored
     unscored_b = comparison.b.evaluation.unscored

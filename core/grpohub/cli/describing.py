@@ -12,9 +12,9 @@ from grpohub.api.parts import mark_of
 from grpohub.api.validation import options_model
 from grpohub.cli import terminal
 from grpohub.cli.results import transcript
-from grpohub.config.layers import Given
-from grpohub.config.mix import make_one
-from grpohub.config.plan import Plan
+from grpohub.config.request import RunRequest
+from grpohub.config.resolve import resolve_one
+from grpohub.config.run_config import EnvSpec
 from grpohub.errors import UsageError, did_you_mean
 from grpohub.registry.files import split_reference
 from grpohub.registry.hookspecs import NOUNS
@@ -51,21 +51,21 @@ def show_parts(name: str, kinds: list[str]) -> None:
         terminal.section("Options", _options(options_model(part, supplied), {}))
 
 
-def show_env(name: str, given: Given) -> None:
+def show_env(name: str, request: RunRequest) -> None:
     try:
-        plan = make_one(name, given)
+        (spec,) = resolve_one(request).envs
     except UsageError:
-        if not _show_unconfigured_env(name, given):
+        if not _show_unconfigured_env(name, request):
             raise
         return
-    with closing(plan):
-        _show_env(plan)
+    with closing(spec):
+        _show_env(spec, request.typed)
 
 
-def _show_unconfigured_env(name: str, given: Given) -> bool:
+def _show_unconfigured_env(name: str, request: RunRequest) -> bool:
     """Describe an environment that only lacks a required option. Return whether it is one."""
     cls = Scope().env(name)
-    values = given.values.get("env", {})
+    values = request.values.get("env", {})
     if not (inspect.isclass(cls.Config) and issubclass(cls.Config, EnvConfig)):
         return False
     missing = _missing_options(cls.Config, values)
@@ -88,20 +88,20 @@ def _missing_options(model: type[EnvConfig], values: Mapping[str, Any]) -> list[
     return []
 
 
-def _show_env(plan: Plan) -> None:
-    env = plan.env
-    settings = plan.settings
+def _show_env(spec: EnvSpec, typed: Mapping[str, str]) -> None:
+    env = spec.env
+    settings = spec.settings
     command, tasks = _usable_tasks(env)
-    _heading(f"{plan.label} (environment)", type(env))
+    _heading(f"{spec.label} (environment)", type(env))
     terminal.section("Options (--set env.NAME=VALUE)", _options(type(env.config), settings.env))
     rewards = (
-        (label, f"weight {table.weight:g}", _doc(plan.rewards[label]).partition("\n")[0])
+        (label, f"weight {table.weight:g}", _doc(spec.rewards[label]).partition("\n")[0])
         for label, table in settings.rewards.items()
     )
     terminal.section("Rewards", rewards)
     task = tasks[0]
-    terminal.section("Tools", tool_rows(_tools_sent(plan, task)))
-    terminal.section("Provenance", provenance(plan).items())
+    terminal.section("Tools", tool_rows(_tools_sent(spec, task)))
+    terminal.section("Provenance", provenance(spec).items())
     defaults = {"rollout.max_turns": settings.rollout.max_turns, **env.defaults}
     terminal.section("Default settings", ((key, repr(value)) for key, value in defaults.items()))
     prompt = (
@@ -112,7 +112,7 @@ def _show_env(plan: Plan) -> None:
     terminal.section(
         f"Task {task.id!r}, one of {len(tasks):,} to {verb} on", transcript(prompt) + answer
     )
-    flags = "".join(f" --set {shlex.quote(f'{k}={v}')}" for k, v in plan.given.typed.items())
+    flags = "".join(f" --set {shlex.quote(f'{k}={v}')}" for k, v in typed.items())
     terminal.say(f"To {verb}: grpohub {command} {shlex.quote(settings.environment)}{flags}")
 
 
@@ -131,12 +131,12 @@ def _usable_tasks(env: Env) -> tuple[str, Split]:
         return "eval", tasks
 
 
-def _tools_sent(plan: Plan, task: Task) -> ToolSchemas:
+def _tools_sent(spec: EnvSpec, task: Task) -> ToolSchemas:
     """The tools that the model gets for this task, which an episode's `reset` may decide."""
-    if not hasattr(plan.env, "tool_schemas"):
+    if not hasattr(spec.env, "tool_schemas"):
         return []
-    config = build_rollout_env(plan, scored=False).config
-    rollout = reset_only(config, SeededTask(task, (plan.settings.seed, plan.label, "info")))
+    config = build_rollout_env(spec, scored=False).config
+    rollout = reset_only(config, SeededTask(task, (spec.settings.seed, spec.label, "info")))
     if rollout.stop is not None:
         terminal.say_to_stderr("The tools are not shown, because no episode could start.")
     return rollout.tools

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from grpohub.chat.replies import Reply
 from grpohub.cli import results, terminal
 from grpohub.cli.describing import tool_rows
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.errors import RunError, UsageError
 from grpohub.evaluation.metrics import summarise
 from grpohub.rollout.environments import build_rollout_env, closing, training_order
@@ -28,30 +28,30 @@ from grpohub.types.trajectory import SeededTask
 SEARCH_SECONDS = 10
 
 
-def play(plan: Plan, task_id: str | None) -> None:
+def play(spec: EnvSpec, task_id: str | None) -> None:
     person = _HumanPolicy()
-    with closing(plan):
-        seeded_task = training_order(plan).task(0) if task_id is None else _find(plan, task_id)
+    with closing(spec):
+        seeded_task = training_order(spec).task(0) if task_id is None else _find(spec, task_id)
         terminal.say(
             f"Task {seeded_task.task.id!r}. A line that ends in \\ goes on; Ctrl-D gives up.\n"
         )
-        groups = run_tasks(build_rollout_env(plan), person, [seeded_task])
+        groups = run_tasks(build_rollout_env(spec), person, [seeded_task])
     (episode,) = groups[0].episodes
     person.show_updates()
     terminal.section(
-        f"\nThe episode ended: {episode.stop}", results.scores(plan, summarise(groups))
+        f"\nThe episode ended: {episode.stop}", results.scores(spec, summarise(groups))
     )
     if episode.reward is None:
         raise RunError(f"the episode could not be scored: {episode.error}")
 
 
-def _find(plan: Plan, task_id: str) -> SeededTask:
+def _find(spec: EnvSpec, task_id: str) -> SeededTask:
     deadline = time.monotonic() + SEARCH_SECONDS
     for name in ("eval", "train"):
-        split = Split(plan.env, name)
+        split = Split(spec.env, name)
         for index in itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(split))):
             if str(split[index].id) == task_id:
-                return SeededTask(split[index], (plan.settings.seed, plan.label, name, index))
+                return SeededTask(split[index], (spec.settings.seed, spec.label, name, index))
     timed_out = time.monotonic() >= deadline
     time_limit = f" in {SEARCH_SECONDS} s of looking" if timed_out else ""
     raise UsageError(f"no task {task_id!r} was found{time_limit}; ids look like {split[0].id!r}.")

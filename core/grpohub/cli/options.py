@@ -1,12 +1,9 @@
 """The arguments that several commands take."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
-
-if TYPE_CHECKING:
-    from grpohub.config.layers import Given
 
 EnvName = Annotated[
     str | None,
@@ -50,12 +47,3 @@ Trackers = Annotated[
     typer.Option("--tracker", metavar="NAME", help="tensorboard, wandb or a plugin. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-
-
-def read_given(
-    config: Path | None, rewards: list[str] | None, sets: list[str] | None, **flags: Any
-) -> "Given":
-    from grpohub.config.layers import read_flags
-    from grpohub.config.plan import gather
-
-    return gather(config, rewards or (), *read_flags(sets or ()), **flags)

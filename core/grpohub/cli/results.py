@@ -12,9 +12,8 @@ import tomli_w
 from grpohub.app.progress import PlainProgress, Progress, number, with_error
 from grpohub.app.result import Result, describe_best
 from grpohub.cli import terminal
-from grpohub.config.layers import flatten
-from grpohub.config.mix import Mix
-from grpohub.config.plan import Plan
+from grpohub.config.dicts import flatten
+from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.evaluation.metrics import Evaluation
 from grpohub.registry.files import label_of
 from grpohub.types.episode import Episode, assistant_indices, prompt_length
@@ -56,16 +55,16 @@ def progress() -> Iterator[Progress]:
         yield _BarProgress(bar)
 
 
-def show_run(mix: Mix, result: Result, supervised: bool) -> None:
+def show_run(config: RunConfig, result: Result, supervised: bool) -> None:
     terminal.say()
-    for plan in mix.plans if result.before and result.after else ():
+    for spec in config.envs if result.before and result.after else ():
         first, last = (
-            _evaluation_of(plan, evaluation) for evaluation in (result.before, result.after)
+            _evaluation_of(spec, evaluation) for evaluation in (result.before, result.after)
         )
-        before = dict(scores(plan, first))
-        after = dict(scores(plan, last))
+        before = dict(scores(spec, first))
+        after = dict(scores(spec, last))
         rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
-        title = f"{plan.label}, on {last.tasks} held-out tasks"
+        title = f"{spec.label}, on {last.tasks} held-out tasks"
         terminal.section(title, [("", "before", "after"), *rows])
         for episode in last.episodes[:1]:
             _show_episode(episode)
@@ -75,41 +74,41 @@ def show_run(mix: Mix, result: Result, supervised: bool) -> None:
     report = ["report", str(result.path), "--out", str(result.path / "report.html")]
     terminal.say(f"  {shlex.join(['grpohub', *report])}", "bold")
     if supervised:
-        given = {key: mix.given.values.get(key, {}) for key in ("env", "chat", "envs")}
+        given = {key: config.request.values.get(key, {}) for key in ("env", "chat", "envs")}
         flags = (
             f
             for k, value in flatten(given).items()
             for f in ("--set", f"{k}={_as_flag_value(value)}")
         )
-        command = ["train", *_arguments(mix), *flags]
+        command = ["train", *_arguments(config), *flags]
     else:
         sampling = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
         command = ["eval", "--config", str(result.path / "config.toml"), *sampling]
     terminal.say(f"  {shlex.join(['grpohub', *command, '--model', str(result.path)])}", "bold")
 
 
-def _arguments(mix: Mix) -> Iterator[str]:
-    for plan, weight in zip(mix.plans, mix.weights, strict=True):
-        name = plan.settings.environment
-        argument = name if label_of(name) == plan.label else plan.label
-        yield f"{argument}={weight:g}" if mix.labelled else argument
+def _arguments(config: RunConfig) -> Iterator[str]:
+    for spec in config.envs:
+        name = spec.settings.environment
+        argument = name if label_of(name) == spec.label else spec.label
+        yield f"{argument}={spec.weight:g}" if config.is_mix else argument
 
 
-def show_evaluation(mix: Mix, evaluation: Evaluation) -> None:
+def show_evaluation(config: RunConfig, evaluation: Evaluation) -> None:
     samples = f", {evaluation.draws} samples per task" if evaluation.draws > 1 else ""
-    for plan in mix.plans:
-        env_evaluation = _evaluation_of(plan, evaluation)
+    for spec in config.envs:
+        env_evaluation = _evaluation_of(spec, evaluation)
         terminal.section(
-            f"{plan.label}, on {env_evaluation.tasks} held-out tasks{samples}",
-            scores(plan, env_evaluation),
+            f"{spec.label}, on {env_evaluation.tasks} held-out tasks{samples}",
+            scores(spec, env_evaluation),
         )
         _show_episode(env_evaluation.episodes[0])
-    if len(mix.plans) > 1:
+    if len(config.envs) > 1:
         terminal.say(f"Reward of the mix: {with_error(evaluation.reward, evaluation.stderr)}")
 
 
-def _evaluation_of(plan: Plan, evaluation: Any) -> Evaluation:
-    return evaluation.envs.get(plan.label, evaluation)
+def _evaluation_of(spec: EnvSpec, evaluation: Any) -> Evaluation:
+    return evaluation.envs.get(spec.label, evaluation)
 
 
 def transcript(messages: Sequence[MessageDict]) -> list[tuple[str, str]]:
@@ -131,10 +130,10 @@ def _shortened(text: str) -> str:
     return text if extra <= 0 else f"{text[:half]} ({extra:,} more characters) {text[-half:]}"
 
 
-def scores(plan: Plan, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
+def scores(spec: EnvSpec, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     yield "reward", with_error(evaluation.reward, evaluation.stderr)
     for label, mean in evaluation.rewards.items():
-        yield f"  {label} (weight {plan.settings.rewards[label].weight:g})", number(mean)
+        yield f"  {label} (weight {spec.settings.rewards[label].weight:g})", number(mean)
     if evaluation.draws > 1:
         yield f"best of {evaluation.draws}", number(evaluation.best_of_k)
     yield from ((name, number(mean)) for name, mean in evaluation.metrics.items())

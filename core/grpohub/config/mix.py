@@ -1,24 +1,19 @@
-"""Resolving a run's environments: one, or several by weight, each with a plan of its own."""
+"""Which environments a run has, and which of the user's settings hold for each of them."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import pydantic
 
 from grpohub.api.env import Env
-from grpohub.api.validation import validate, values_of
-from grpohub.config.layers import Given, Layer, flatten, merge, nest
-from grpohub.config.plan import Draft, Plan, make_plan
+from grpohub.api.validation import validate
+from grpohub.config.dicts import SettingsDict, flatten, merge
+from grpohub.config.request import EnvArgument, RunRequest
 from grpohub.config.rewards import rewards_as_in
-from grpohub.config.schema import Settings, Table
-from grpohub.config.trl_names import trl_hint, validate_settings
-from grpohub.errors import UsageError, did_you_mean, within
-from grpohub.registry.files import label_of
-from grpohub.registry.reloading import load_anew
-
-log = logging.getLogger(__name__)
+from grpohub.config.schema import Table
+from grpohub.config.trl_names import trl_hint
+from grpohub.config.validation import validate_settings
+from grpohub.errors import UsageError, did_you_mean
 
 PER_ENV_KEYS = (
     *("env", "default_rewards", "rewards", "rollout", "difficulty", "teacher"),
@@ -26,188 +21,125 @@ PER_ENV_KEYS = (
 )
 """The settings that each environment of a mix has separately. Everything else is run-wide."""
 
-Source = str | type[Env]
-Asked = Sequence[tuple[Source, float | str | None]]
-"""Environments or labels, each with its weight if one was given."""
+
+class MixEntry(NamedTuple):
+    """One environment as the user asked for it."""
+
+    source: str | type[Env] | Env
+    label: str | None
+    """Its label under `envs`, or None if the run's only environment is not given there."""
+    weight: float
+    values: SettingsDict
+    """All the settings that the user gave and that hold for it."""
+    typed: Mapping[str, str]
 
 
-class _Entry(Table):
-    name: str
+class _NameAndWeight(Table):
+    name: str = ""
     weight: pydantic.NonNegativeFloat = 1.0
 
 
-@dataclass(frozen=True)
-class Mix:
-    """The plans agree on every run-wide setting."""
-
-    plans: list[Plan]
-    weights: list[float]
-    given: Given
-    labelled: bool
-    """Whether the environments are under `envs`, and have metrics of their own."""
-
-    @property
-    def settings(self) -> Settings:
-        """The first plan's settings, from which to read the run-wide ones."""
-        return self.plans[0].settings
-
-    @property
-    def label(self) -> str:
-        return "+".join(plan.label for plan in self.plans)
-
-    def joined(self, filled: Mapping[str, Layer]) -> Layer:
-        """Settings that reproduce the run. `filled` has each plan's resolved values, by label."""
-        trees = [_tree(plan.settings.model_copy(update=filled[plan.label])) for plan in self.plans]
-        if not self.labelled:
-            return {key: value for key, value in trees[0].items() if key != "envs"}
-        envs = {
-            plan.label: {"name": tree["environment"], "weight": weight, **split_per_env(tree)[0]}
-            for plan, weight, tree in zip(self.plans, self.weights, trees, strict=True)
-        }
-        shared = split_per_env(trees[0])[1]
-        return {key: value for key, value in shared.items() if key != "environment"} | {
-            "envs": envs
-        }
-
-
-def read_arguments(arguments: Sequence[str]) -> Asked:
-    """Parse NAME[=WEIGHT] arguments."""
-    parts = (argument.rpartition("=") for argument in arguments)
-    return [(name, weight) if name and ":" not in weight else (name + equals + weight, None)
-            for name, equals, weight in parts]  # fmt: skip
-
-
-def make_mix(asked: Asked, given: Given, others_allowed: bool = False) -> Mix:
-    """With `others_allowed`, `asked` may pick some of the environments under `envs`."""
-    load_anew()
-    tables = validate_settings(given.values, given.typed).envs
-    if not tables and len(asked) < 2:
-        if asked and asked[0][1] is not None:
-            _check_weights([validate(_Entry, {"name": "", "weight": asked[0][1]}, "ENV").weight])
-        return Mix([make_plan(asked[0][0] if asked else None, given)], [1.0], given, False)
-    if not asked and given.values.get("environment"):
+def mix_entries(request: RunRequest, may_pick: bool) -> list[MixEntry]:
+    """With `may_pick`, the request may name only some of the environments under `envs`."""
+    tables = validate_settings(request.values, request.typed).envs
+    if not tables and len(request.envs) < 2:
+        return [_only_entry(request)]
+    if not request.envs and request.values.get("environment"):
         raise UsageError("the settings have both `environment` and `envs`; keep one of them.")
-    if options := given.values.get("env"):
+    if options := request.values.get("env"):
         key = next(iter(options))
         raise UsageError(f"in a mix, env.{key} must say whose it is: envs.LABEL.env.{key}.")
-    drafts = {}
-    weights = []
-    for label, (source, table) in _entries(asked, tables, others_allowed).items():
-        head: Layer = {key: table.pop(key) for key in ("name", "weight") if key in table}
-        entry = validate(_Entry, {"name": label, **head}, f"envs.{label}")
-        if stray := flatten(split_per_env(table)[1]):
-            key = next(iter(stray))
-            advice = f" You gave {key!r}{trl_hint(key)}" if trl_hint(key) else ""
-            raise UsageError(
-                f"envs.{label}.{key} is not a setting of one environment. Those are: name, weight, "
-                f"{', '.join(PER_ENV_KEYS)}.{advice}"
-            )
-        with within(f"in envs.{label}"):
-            env_given = _given_to(label, table, given)
-            drafts[label] = Draft(entry.name if "name" in head else source, env_given, label)
-        weights.append(entry.weight)
-    if others_allowed and not any(weights):  # The mix only evaluated the picked environments.
-        weights = [1.0] * len(weights)
-    _check_weights(weights)
-    trained = {
-        label: draft
-        for (label, draft), weight in zip(drafts.items(), weights, strict=True)
-        if weight
-    }
-    shared = _common_defaults(
-        {label: split_per_env(draft.defaults)[1] for label, draft in trained.items()}, given
-    )
-    plans = []
-    for label, draft in drafts.items():
-        with within(f"in envs.{label}"):
-            plans.append(draft.plan(merge(shared, split_per_env(draft.defaults)[0])))
-    return Mix(plans, weights, given, True)
+    arguments = request.envs or [EnvArgument(label) for label in tables]
+    _check_labels([argument.label for argument in arguments], tables, may_pick)
+    entries = [_entry(request, each, tables.get(each.label, {})) for each in arguments]
+    if may_pick and not any(entry.weight for entry in entries):
+        # The mix only evaluated the environments that were picked.
+        return [entry._replace(weight=1.0) for entry in entries]
+    _check_weights([entry.weight for entry in entries])
+    return entries
 
 
-def make_one(name: Source | None, given: Given) -> Plan:
-    """The plan of one environment, which may be picked from a mix."""
-    plan, *others = make_mix([(name, None)] if name else [], given, others_allowed=True).plans
-    if others:
-        raise UsageError(f"the settings are a mix; name one environment, such as {plan.label}.")
-    return plan
-
-
-def values_by_env(given: Given) -> list[Layer]:
+def values_by_env(request: RunRequest) -> list[SettingsDict]:
     """The settings that are given to each environment under `envs`, or to the only one."""
-    tables = validate_settings(given.values, given.typed).envs
-    values = [_given_to(label, table, given).values for label, table in tables.items()]
-    return values or [given.values]
+    tables = validate_settings(request.values, request.typed).envs
+    values = [_values_for(request, label, table) for label, table in tables.items()]
+    return values or [request.values]
 
 
-def _entries(
-    asked: Asked, tables: Mapping[str, Layer], others_allowed: bool
-) -> dict[str, tuple[Source, Layer]]:
-    entries: dict[str, tuple[Source, Layer]] = {}
-    for source, weight in asked or [(label, None) for label in tables]:
-        label = label_of(source) if isinstance(source, str) else source.__name__
-        if label in entries:
+def split_per_env(values: SettingsDict) -> tuple[SettingsDict, SettingsDict]:
+    """Split settings into the per-environment ones and the run-wide ones."""
+    per_env = {key: value for key, value in values.items() if key in PER_ENV_KEYS}
+    shared = {key: value for key, value in values.items() if key not in PER_ENV_KEYS}
+    for dotted in PER_ENV_KEYS:
+        table, _, key = dotted.partition(".")
+        if key and isinstance(shared.get(table), Mapping) and key in shared[table]:
+            shared[table] = dict(shared[table])
+            per_env.setdefault(table, {})[key] = shared[table].pop(key)
+    return per_env, shared
+
+
+def without_env_prefix(key: str) -> str:
+    """Turn `envs.LABEL.rollout.timeout` into `rollout.timeout`."""
+    return key.split(".", 2)[-1] if key.startswith("envs.") else key
+
+
+def _only_entry(request: RunRequest) -> MixEntry:
+    source, weight = request.envs[0] if request.envs else (request.values.get("environment"), None)
+    if weight is not None:
+        _check_weights([validate(_NameAndWeight, {"weight": weight}, "ENV").weight])
+    if not source:
+        raise UsageError(
+            "name an environment, as in: grpohub train reverse-text. See: grpohub list"
+        )
+    return MixEntry(source, None, 1.0, request.values, request.typed)
+
+
+def _entry(request: RunRequest, argument: EnvArgument, table: SettingsDict) -> MixEntry:
+    label = argument.label
+    table = dict(table)
+    if argument.weight is not None:
+        table["weight"] = argument.weight
+    if argument.source != label:  # A file or a class is more specific than a saved name.
+        table.pop("name", None)
+    head: SettingsDict = {key: table.pop(key) for key in ("name", "weight") if key in table}
+    checked = validate(_NameAndWeight, head, f"envs.{label}")
+    _, run_wide = split_per_env(table)
+    if stray := flatten(run_wide):
+        key = next(iter(stray))
+        advice = f" You gave {key!r}{trl_hint(key)}" if trl_hint(key) else ""
+        raise UsageError(
+            f"envs.{label}.{key} is not a setting of one environment. Those are: name, weight, "
+            f"{', '.join(PER_ENV_KEYS)}.{advice}"
+        )
+    source = checked.name if "name" in head else argument.source
+    typed = {key.removeprefix(f"envs.{label}."): text for key, text in request.typed.items()}
+    return MixEntry(source, label, checked.weight, _values_for(request, label, table), typed)
+
+
+def _values_for(request: RunRequest, label: str, table: SettingsDict) -> SettingsDict:
+    """The settings outside `envs`, overridden by the label's table. Flags win over the file."""
+    outside = {key: value for key, value in request.values.items() if key != "envs"}
+    flags_for_all, _ = split_per_env(request.flags)
+    own_flags, _ = split_per_env(request.flags.get("envs", {}).get(label, {}))
+    return merge(outside, rewards_as_in(table, request.flags), flags_for_all, own_flags)
+
+
+def _check_labels(labels: list[str], tables: Mapping[str, SettingsDict], may_pick: bool) -> None:
+    for label in labels:
+        if labels.count(label) > 1:
             raise UsageError(
                 f"{label!r} is named twice. To mix an environment with itself, give it labels: "
                 f"a b --set envs.a.name={label} --set envs.b.name={label}"
             )
-        table = {**tables.get(label, {}), **({} if weight is None else {"weight": weight})}
-        if source != label:  # A file or a class is more specific than a saved name.
-            table.pop("name", None)
-        entries[label] = source, table
-    unasked = [label for label in tables if label not in entries]
-    if unasked and not (others_allowed and entries.keys() <= tables.keys()):
-        hint = did_you_mean(unasked[0], entries)
+    unnamed = [label for label in tables if label not in labels]
+    if unnamed and not (may_pick and set(labels) <= tables.keys()):
+        hint = did_you_mean(unnamed[0], labels)
         raise UsageError(
-            f"there are settings for envs.{unasked[0]}, which is none of the environments "
+            f"there are settings for envs.{unnamed[0]}, which is none of the environments "
             f"named{hint} Name all of them, or none."
         )
-    return entries
 
 
 def _check_weights(weights: Sequence[float]) -> None:
     if not any(weights):
         raise UsageError("every environment has weight 0; give at least one a weight above it.")
-
-
-def _given_to(label: str, table: Layer, given: Given) -> Given:
-    """One environment's settings: those outside `envs`, overridden by its own table.
-
-    Flags still win over the file.
-    """
-    shared = {key: value for key, value in given.values.items() if key != "envs"}
-    typed = {key.removeprefix(f"envs.{label}."): text for key, text in given.typed.items()}
-    tables = given.flags.get("envs", {})
-    flagged = [split_per_env(layer)[0] for layer in (given.flags, tables.get(label, {}))]
-    return Given(merge(shared, rewards_as_in(table, given.flags), *flagged), typed)
-
-
-def _common_defaults(defaults: Mapping[str, Layer], given: Given) -> Layer:
-    requested: dict[str, dict[str, Any]] = {}
-    for label, layer in defaults.items():
-        for key, value in flatten(layer).items():
-            requested.setdefault(key, {})[label] = value
-    agreed = {}
-    for key, by_label in requested.items():
-        first, *others = by_label.values()
-        if all(other == first for other in others):
-            agreed[key] = first
-        elif key not in flatten(given.values):
-            values = ", ".join(f"{label} {value!r}" for label, value in by_label.items())
-            log.info("The defaults of %s disagree (%s), so grpohub's own holds.", key, values)
-    return nest(agreed)
-
-
-def _tree(settings: Settings) -> Layer:
-    tables = values_of(settings).items()
-    return {key: values_of(value) if isinstance(value, Table) else value for key, value in tables}
-
-
-def split_per_env(layer: Layer) -> tuple[Layer, Layer]:
-    """Split settings into the per-environment ones and the run-wide ones."""
-    per_env: Layer = {key: value for key, value in layer.items() if key in PER_ENV_KEYS}
-    shared = {key: value for key, value in layer.items() if key not in PER_ENV_KEYS}
-    for table, _, key in (dotted.partition(".") for dotted in PER_ENV_KEYS if "." in dotted):
-        if isinstance(shared.get(table), Mapping) and key in shared[table]:
-            shared[table] = dict(shared[table])
-            per_env.setdefault(table, {})[key] = shared[table].pop(key)
-    return per_env, shared

@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from grpohub.config.layers import Layer, nest
+from grpohub.config.dicts import SettingsDict, nest
 from grpohub.errors import UsageError, did_you_mean
 
 
-def _preset(advantage: str, loss: str, average: str, more: dict[str, Any] | None = None) -> Layer:
+def _preset(
+    advantage: str, loss: str, average: str, more: dict[str, Any] | None = None
+) -> SettingsDict:
     algorithm = {"advantage": advantage, "loss": loss, "average": average}
     return nest({"algorithm": algorithm, **(more or {})})
 
@@ -30,7 +32,7 @@ PRESETS = {
 }
 
 
-def preset(name: str | None) -> Layer:
+def preset(name: str | None) -> SettingsDict:
     if name is not None and name not in PRESETS:
         hint = did_you_mean(name, PRESETS)
         raise UsageError(f"unknown preset {name!r}{hint} Presets: {', '.join(PRESETS)}.")

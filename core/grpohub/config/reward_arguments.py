@@ -9,10 +9,10 @@ from typing import Any
 
 from grpohub.api.parts import Reward, mark_of
 from grpohub.api.trl import from_trl, is_written_for_trl
-from grpohub.config.layers import Layer
+from grpohub.config.dicts import SettingsDict
 from grpohub.config.rewards import add_named_reward, split_weight
 from grpohub.errors import UsageError
-from grpohub.registry.objects import NamedObject
+from grpohub.registry.scope import object_name
 
 # A function whose first parameter has such a name expects text, and would misread an episode.
 _TEXT_PARAMETERS = (
@@ -22,26 +22,30 @@ _TEXT_PARAMETERS = (
 _FORMS = "[my_function, 'numeric'] or {my_function: 1.0, 'numeric': 0.5}"
 
 
-def reward_tables(rewards: Any) -> Layer:
-    """Each reward's table, by label. A function's label is its name, numbered if that is taken."""
+def reward_tables(rewards: Any) -> tuple[SettingsDict, dict[str, Any]]:
+    """Each reward's table by label, and the functions by the names that the tables give them.
+
+    A function's label is its own name, numbered if that is taken.
+    """
     entries = [_entry(key, value) for key, value in _pairs(rewards)]
-    named: Layer = {}
+    named: SettingsDict = {}
     labels = [
         add_named_reward(named, reward.source, reward.weight, label)
         if isinstance(reward.source, str)
         else label
         for label, reward in entries
     ]
-    tables: Layer = {}
+    tables: SettingsDict = {}
+    functions = {}
     for label, (_, reward) in zip(labels, entries, strict=True):
         label = label or _free_label(reward.source, {*labels, *tables})
         if isinstance(reward.source, str):
             table = named[label]
         else:
-            function = _as_reward(reward.source, label)
-            table = {"name": NamedObject.of(function, label), "weight": reward.weight}
+            functions[object_name(label)] = _as_reward(reward.source, label)
+            table = {"name": object_name(label), "weight": reward.weight}
         tables[label] = {**table, **reward.options}
-    return tables
+    return tables, functions
 
 
 def _pairs(rewards: Any) -> list[tuple[Any, Any]]:

@@ -8,14 +8,13 @@ from grpohub.api.env import Env
 from grpohub.api.parts import Reward, mark_of
 from grpohub.api.trl import is_written_for_trl
 from grpohub.api.validation import validate
-from grpohub.config.layers import Layer, merge
+from grpohub.config.dicts import SettingsDict, merge
 from grpohub.config.schema import RewardSettings
 from grpohub.errors import UsageError, did_you_mean
 from grpohub.registry.files import absolute, label_of
-from grpohub.registry.objects import is_object_name
 from grpohub.registry.parts import check_options
 from grpohub.registry.registry import registry
-from grpohub.registry.scope import Scope
+from grpohub.registry.scope import Scope, is_object_name
 
 
 def split_weight(flag: str) -> tuple[str, str | float]:
@@ -24,7 +23,7 @@ def split_weight(flag: str) -> tuple[str, str | float]:
     return (name, weight) if equals else (flag, 1.0)
 
 
-def add_named_reward(tables: Layer, name: str, weight: Any, label: str | None = None) -> str:
+def add_named_reward(tables: SettingsDict, name: str, weight: Any, label: str | None = None) -> str:
     """Add the table of the reward with this name, and return its label."""
     label = label or label_of(name)
     if label in tables:
@@ -36,14 +35,14 @@ def add_named_reward(tables: Layer, name: str, weight: Any, label: str | None = 
     return label
 
 
-def choose_rewards(values: Layer, chosen: Layer) -> Layer:
+def choose_rewards(values: SettingsDict, chosen: SettingsDict) -> SettingsDict:
     """Only the chosen rewards remain, with the options that `values` gives them."""
     tables = values.get("rewards", {})
     earlier = {label: tables.get(label, {}) for label in chosen if isinstance(tables, Mapping)}
     return {**values, "rewards": merge(earlier, chosen), "default_rewards": False}
 
 
-def rewards_as_in(values: Layer, flags: Layer) -> Layer:
+def rewards_as_in(values: SettingsDict, flags: SettingsDict) -> SettingsDict:
     """`values` without the rewards that `--reward`, which names all of them, leaves out."""
     named = flags.get("rewards")
     tables = values.get("rewards")
@@ -113,7 +112,7 @@ def resolve_rewards(
 
 def _source_and_settings(
     label: str, value: float | Reward
-) -> tuple[str | Callable[..., Any], Layer]:
+) -> tuple[str | Callable[..., Any], SettingsDict]:
     if isinstance(value, Reward):
         return value.source, {"weight": value.weight, **value.options}
     return label, {"weight": value}

@@ -11,10 +11,8 @@ import tomli_w
 
 from grpohub.api.validation import values_of
 from grpohub.config.schema import Settings
-from grpohub.registry.objects import object_name
+from grpohub.registry.scope import object_name
 from grpohub.secrets.redaction import is_secret
-
-_ONCE_TAKEN_FOR_SECRET = re.compile(r"(^|[._-])(keys?|token)$", re.IGNORECASE)
 
 
 class _Unsaved(Exception):
@@ -29,19 +27,6 @@ def to_toml(settings: Settings | Mapping[str, Any]) -> str:
         f"# Not saved, as a secret or an object: {ascii(key)[1:-1]}\n" for key in left_out
     )
     return notes + text
-
-
-def differs_only_in_secrecy(key: str, old: Any, new: Any, was_left_out: bool) -> bool:
-    """Whether a setting is saved on one side only, because grpohub's rule for secrets changed.
-
-    None stands for a setting that is not saved. `was_left_out` says that the old one was given.
-    """
-    if new is None:
-        # A list of tables was once saved without its secrets, and is now left out whole.
-        has_tables = isinstance(old, list) and any(isinstance(item, dict) for item in old)
-        return has_tables or is_secret(key, old)
-    may_be_secret = _ONCE_TAKEN_FOR_SECRET.search(key) or "://" in str(new)
-    return old is None and was_left_out and bool(may_be_secret)
 
 
 def _plain(value: Any, key: str, left_out: list[str]) -> Any:

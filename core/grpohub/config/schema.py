@@ -1,8 +1,9 @@
 """Every setting, as one pydantic tree."""
 
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -379,3 +380,13 @@ class Settings(Table):
     checkpoint: Checkpoint = Checkpoint()
     trackers: dict[str, dict[str, Any] | Literal[False]] = {}
     envs: dict[str, dict[str, Any]] = {}
+
+    def updated(self, values: Mapping[str, Any]) -> Self:
+        """A copy with these values, unvalidated. A key looks like `lora` or `lora.rank`."""
+        settings = self
+        for key, value in values.items():
+            table, _, name = key.partition(".")
+            if name:
+                value = getattr(settings, table).model_copy(update={name: value})
+            settings = settings.model_copy(update={table: value})
+        return settings

@@ -1,11 +1,5 @@
 """What to write in place of the arguments of TRL's `GRPOConfig` and `GRPOTrainer`."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from grpohub.api.validation import validate
-from grpohub.config.schema import Settings
-
 SETTINGS = {
     "num_generations": "batch.group_size",
     "per_device_train_batch_size": "batch.prompts",
@@ -124,16 +118,3 @@ def trl_hint(name: str) -> str | None:
     if name in WITHOUT_SETTING:
         return f", which is TRL's name. {WITHOUT_SETTING[name]}"
     return None
-
-
-def validate_settings(values: Mapping[str, Any], typed: Mapping[str, str]) -> Settings:
-    """The settings, or an error that names a wrong key, with a hint if it is one of TRL's."""
-    return validate(Settings, values, "", typed, _hint_for_key)
-
-
-def _hint_for_key(key: str) -> str | None:
-    table, _, name = key.rpartition(".")
-    # In that table these are more likely slips for optimizer.betas and optimizer.eps.
-    if table == "optimizer" and name in ("beta", "epsilon"):
-        return None
-    return trl_hint(name)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpohub.api.chat_client import KEY_VARIABLE, same_server
-from grpohub.config.mix import Mix
+from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError
 from grpohub.evaluation.differences import Difference, TaskPair, pair_tasks, paired_difference
 from grpohub.evaluation.evaluator import (
@@ -62,53 +62,55 @@ class Comparison:
 
 
 def run_comparison(
-    mix: Mix,
+    config: RunConfig,
     names: Sequence[str],
     urls: Sequence[str] = (),
     out: Path | None = None,
     key_variables: Sequence[str] = (),
 ) -> Comparison:
     """Compare the second model with the first. `urls` has none, one for both, or one for each."""
-    with closing(*mix.plans), ExitStack() as stack:
-        _check_rewards(mix)
-        first, second = _find_models(mix, names, urls, key_variables)
-        mix = with_shared_prompts(mix, [model.name for model in (first, second) if model.source])
+    with closing(*config.envs), ExitStack() as stack:
+        _check_rewards(config)
+        first, second = _find_models(config, names, urls, key_variables)
+        config = with_shared_prompts(
+            config, [model.name for model in (first, second) if model.source]
+        )
         # They are built once, because an environment may give other tasks each time it is asked.
-        tasks = held_out_tasks(mix)
+        tasks = held_out_tasks(config)
         folder = None if out is None else stack.enter_context(empty_folder(out))
         # A mistake in B must not show only after all of A's episodes.
         for model in (first, second):
-            check_model(mix, model)
-        _warn_of_unequal_terms(mix, first, second)
-        a = _score(mix, tasks, first, "A", out)
+            check_model(config, model)
+        _warn_of_unequal_terms(config, first, second)
+        a = _score(config, tasks, first, "A", out)
         if first.source is not None:
             _free_memory()
-        b = _score(mix, tasks, second, "B", out)
-        comparison = _compare(mix, a, b)
+        b = _score(config, tasks, second, "B", out)
+        comparison = _compare(config, a, b)
         if folder is not None:
             save_summary(folder, comparison.as_json())
         return comparison
 
 
-def _check_rewards(mix: Mix) -> None:
-    for plan in mix.plans:
-        labels = [label for label, table in plan.settings.rewards.items() if table.weight]
-        if labels and all(getattr(plan.rewards[r], "ranks_within_group", False) for r in labels):
+def _check_rewards(config: RunConfig) -> None:
+    for spec in config.envs:
+        labels = [label for label, table in spec.settings.rewards.items() if table.weight]
+        if labels and all(getattr(spec.rewards[r], "ranks_within_group", False) for r in labels):
             raise UsageError(
-                f"{plan.label} is scored only by {labels[0]!r}, which ranks a model's episodes "
+                f"{spec.label} is scored only by {labels[0]!r}, which ranks a model's episodes "
                 "against each other and so has the same mean for every model. Choose another "
                 "reward with --reward, such as judge."
             )
 
 
 def _find_models(
-    mix: Mix, names: Sequence[str], urls: Sequence[str], key_variables: Sequence[str]
+    config: RunConfig, names: Sequence[str], urls: Sequence[str], key_variables: Sequence[str]
 ) -> list[Model]:
     if len(names) != 2 or not all(names):
         raise UsageError(
             "compare takes exactly two models, as in: grpohub compare ENV --model A --model B"
         )
-    if "model" in mix.given.flags:
+    if "model" in config.request.flags:
         raise UsageError("compare takes its models from --model; remove --set model.")
     if len(urls) > 2:
         raise UsageError("give --url once for both models, or twice, first A's and then B's.")
@@ -116,7 +118,9 @@ def _find_models(
     both_urls = (first_url, second_url)
     variables = _key_variable_of_each(both_urls, key_variables)
     return [
-        find_model(mix, name, None if url == NO_ENDPOINT else url)._replace(key_variable=variable)
+        find_model(config, name, None if url == NO_ENDPOINT else url)._replace(
+            key_variable=variable
+        )
         for name, url, variable in zip(names, both_urls, variables, strict=True)
     ]
 
@@ -134,11 +138,11 @@ def _key_variable_of_each(urls: tuple[str, str], given: Sequence[str]) -> Sequen
     return given[0], given[-1]
 
 
-def _warn_of_unequal_terms(mix: Mix, a: Model, b: Model) -> None:
+def _warn_of_unequal_terms(config: RunConfig, a: Model, b: Model) -> None:
     """Say what else than the weights may move the difference, or what it does not measure."""
-    warn_of_equal_samples(mix.settings)
+    warn_of_equal_samples(config.settings)
     for name in dict.fromkeys(model.name for model in (a, b) if model.source is not None):
-        warn_of_other_settings(mix, Path(name))
+        warn_of_other_settings(config, Path(name))
     if (a.url is None) != (b.url is None):
         log.warning(
             "Only one model is at an endpoint, whose episodes have no token ids. A reward that "
@@ -154,11 +158,15 @@ def _warn_of_unequal_terms(mix: Mix, a: Model, b: Model) -> None:
 
 
 def _score(
-    mix: Mix, tasks: Sequence[Sequence[SeededTask]], model: Model, letter: str, out: Path | None
+    config: RunConfig,
+    tasks: Sequence[Sequence[SeededTask]],
+    model: Model,
+    letter: str,
+    out: Path | None,
 ) -> ScoredModel:
     log.info("Evaluating %s: %s", letter, model.name)
     with nullcontext() if out is None else empty_folder(out / letter.lower()) as folder:
-        return ScoredModel(model.name, *evaluate_model(mix, tasks, model, folder))
+        return ScoredModel(model.name, *evaluate_model(config, tasks, model, folder))
 
 
 def _free_memory() -> None:
@@ -169,10 +177,10 @@ def _free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _compare(mix: Mix, a: ScoredModel, b: ScoredModel) -> Comparison:
+def _compare(config: RunConfig, a: ScoredModel, b: ScoredModel) -> Comparison:
     pairs = pair_tasks(a.groups, b.groups)
-    weights = {plan.label: weight for plan, weight in zip(mix.plans, mix.weights, strict=True)}
-    envs = {label: paired_difference(pairs, {label: 1.0}) for label in weights if mix.labelled}
+    weights = {spec.label: spec.weight for spec in config.envs}
+    envs = {label: paired_difference(pairs, {label: 1.0}) for label in weights if config.is_mix}
     changed = [pair for pair in pairs if pair.difference]
     changed.sort(key=lambda pair: pair.difference or 0.0, reverse=True)
     return Comparison(a, b, paired_difference(pairs, weights), envs, changed)

@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 from grpohub.api.chat_client import KEY_VARIABLE, ChatClient
 from grpohub.backends.build import build_for_evaluation
 from grpohub.backends.tinker.settings import backend_settings
-from grpohub.config.mix import Mix
-from grpohub.config.plan import Plan
-from grpohub.config.saving import to_toml
+from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.evaluation.metrics import Evaluation, blend, summarise
@@ -77,42 +75,42 @@ class Evaluator:
 
 
 def run_evaluation(
-    mix: Mix, solve: bool = False, url: str | None = None, out: Path | None = None
+    config: RunConfig, solve: bool = False, url: str | None = None, out: Path | None = None
 ) -> Evaluation:
     """Evaluate the settings' model, or the endpoint at `url`, or each environment's `solve`.
 
     With `out`, the episodes and the scores are saved in that folder.
     """
-    with closing(*mix.plans), ExitStack() as stack:
-        if url is not None and (solve or "model" not in mix.given.values):
+    with closing(*config.envs), ExitStack() as stack:
+        if url is not None and (solve or "model" not in config.request.values):
             raise UsageError("with --url, give the endpoint's name for its model as --model.")
-        tasks = held_out_tasks(mix)
-        model = None if solve else find_model(mix, mix.settings.model, url)
+        tasks = held_out_tasks(config)
+        model = None if solve else find_model(config, config.settings.model, url)
         folder = None if out is None else stack.enter_context(empty_folder(out))
         if not solve:
-            warn_of_equal_samples(mix.settings)
+            warn_of_equal_samples(config.settings)
         if model is not None and model.source is not None:
-            warn_of_other_settings(mix, Path(model.name))
-        return evaluate_model(mix, tasks, model, folder)[0]
+            warn_of_other_settings(config, Path(model.name))
+        return evaluate_model(config, tasks, model, folder)[0]
 
 
-def held_out_tasks(mix: Mix) -> list[list[SeededTask]]:
+def held_out_tasks(config: RunConfig) -> list[list[SeededTask]]:
     """Each environment's evaluation tasks, with their seeds."""
-    tasks = [eval_tasks(plan) for plan in mix.plans]
-    for plan, chosen in zip(mix.plans, tasks, strict=True):
-        _tell_of_cap(plan, len(chosen))
+    tasks = [eval_tasks(spec) for spec in config.envs]
+    for spec, chosen in zip(config.envs, tasks, strict=True):
+        _tell_of_cap(spec, len(chosen))
     return tasks
 
 
-def find_model(mix: Mix, name: str, url: str | None) -> Model:
+def find_model(config: RunConfig, name: str, url: str | None) -> Model:
     """The model of this name at the endpoint, or without one, wherever `--model` looks."""
     if url is not None:
         return Model(name, url=url)
-    source, resolved_name = find_source(mix.plans[0], name)
+    source, resolved_name = find_source(config, name)
     return Model(resolved_name, source)
 
 
-def check_model(mix: Mix, model: Model) -> None:
+def check_model(config: RunConfig, model: Model) -> None:
     """Find the mistakes in a model's name or URL that show without loading any weights."""
     if model.url is not None:
         ChatClient(model.url, model.name, key_variable=model.key_variable).close()
@@ -123,23 +121,26 @@ def check_model(mix: Mix, model: Model) -> None:
 
 
 def evaluate_model(
-    mix: Mix, tasks: Sequence[Sequence[SeededTask]], model: Model | None, folder: RunFolder | None
+    config: RunConfig,
+    tasks: Sequence[Sequence[SeededTask]],
+    model: Model | None,
+    folder: RunFolder | None,
 ) -> tuple[Evaluation, Groups]:
     """The scores, and each task's episodes. Without a model, the replies are those of `solve`."""
     if model is not None and model.source is not None:
-        mix = as_trained(mix, model.name)
+        config = as_trained(config, model.name)
     groups: list[tuple[str, Sequence[Episode]]] = []
     with ExitStack() as stack:
-        envs = [build_rollout_env(plan) for plan in mix.plans]
-        policies = _policies(mix, model, stack)
+        envs = [build_rollout_env(spec) for spec in config.envs]
+        policies = _policies(config, model, stack)
         # The next model needs this one's memory, so no other thread may hold it afterwards. The
         # agents' server keeps episodes for a moment, so those get only weak references.
-        labels = [plan.label for plan in mix.plans]
+        labels = [spec.label for spec in config.envs]
         proxies = dict(zip(labels, map(weakref.proxy, policies), strict=True))
         worker = RolloutWorker(envs, {"eval": proxies})
-        weights = mix.weights if mix.labelled else None
+        weights = config.weights if config.is_mix else None
         evaluator = Evaluator(
-            worker, dict(zip(labels, tasks, strict=True)), mix.settings.eval.draws, weights
+            worker, dict(zip(labels, tasks, strict=True)), config.settings.eval.draws, weights
         )
         with watchdog.watching("The evaluation ends here."):
             evaluation = evaluator.evaluate(groups.extend)
@@ -147,7 +148,7 @@ def evaluate_model(
     if model is not None and model.url is not None and cut_off:
         log.warning("%d episodes were cut off; see the setting sampling.max_tokens.", cut_off)
     if folder is not None:
-        save_evaluation(folder, evaluation, groups, _config(mix, model))
+        save_evaluation(folder, evaluation, groups, _config(config, model))
     return evaluation, groups
 
 
@@ -158,36 +159,36 @@ def warn_of_equal_samples(settings: Settings) -> None:
         )
 
 
-def _policies(mix: Mix, model: Model | None, stack: ExitStack) -> Sequence[RolloutPolicy]:
+def _policies(config: RunConfig, model: Model | None, stack: ExitStack) -> Sequence[RolloutPolicy]:
     """A policy for each environment."""
-    env_settings = [plan.settings for plan in mix.plans]
+    env_settings = [spec.settings for spec in config.envs]
     if model is None:
         return [SolvePolicy()] * len(env_settings)
     if model.url is not None:
         return [_endpoint_policy(model.url, model, entry, stack) for entry in env_settings]
     assert model.source is not None
-    temperature = mix.settings.eval.temperature or 0.0
+    temperature = config.settings.eval.temperature or 0.0
     return frozen_policies(env_settings, model.source, temperature, stack)
 
 
-def _config(mix: Mix, model: Model | None) -> str:
+def _config(config: RunConfig, model: Model | None) -> str:
     """The settings as TOML, with those filled in that come with the model."""
     resolved: dict[str, Any] = {"model": None if model is None else model.name}
     if model is not None and model.source is not None:
         resolved["quantization"] = model.source.quantization
-        resolved |= backend_settings(mix.settings, model.source)
-    return to_toml(mix.joined({plan.label: resolved for plan in mix.plans}))
+        resolved |= backend_settings(config.settings, model.source)
+    return config.updated(resolved).to_toml()
 
 
-def _tell_of_cap(plan: Plan, used: int) -> None:
+def _tell_of_cap(spec: EnvSpec, used: int) -> None:
     """Say so if `eval.tasks` leaves out some of the held-out tasks."""
-    if used < plan.settings.eval.tasks:
+    if used < spec.settings.eval.tasks:
         return
-    available = len(Split(plan.env, "eval"))
+    available = len(Split(spec.env, "eval"))
     if used < available:
         log.info(
             "%s: evaluating %s of %s held-out tasks. To use them all: --set eval.tasks=%d",
-            plan.label,
+            spec.label,
             f"{used:,}",
             f"{available:,}",
             available,

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from grpohub.config.layers import Layer, flatten, merge
-from grpohub.config.mix import Mix
-from grpohub.config.objects import object_keys
-from grpohub.config.plan import Plan
+from grpohub.config.dicts import SettingsDict, flatten, merge
+from grpohub.config.request import object_keys
+from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.config.saving import to_toml
 from grpohub.errors import UsageError
 from grpohub.runs import checkpoints
@@ -25,7 +24,7 @@ They belong to the evaluation, so a model does not bring them along as it does i
 """
 
 
-def warn_of_other_settings(mix: Mix, model: Path) -> None:
+def warn_of_other_settings(run_config: RunConfig, model: Path) -> None:
     """If the model is a run's checkpoint, name the run's settings that defaults replace here."""
     run = model.parent.parent
     if not ((model / checkpoints.STATE).is_file() and (run / "run.json").is_file()):
@@ -37,7 +36,9 @@ def warn_of_other_settings(mix: Mix, model: Path) -> None:
         log.warning("The settings of the run %s cannot be checked: %s", run, error)
         return
     changes = [
-        change for plan in mix.plans for change in _changes(plan, flatten(_saved_for(plan, saved)))
+        change
+        for spec in run_config.envs
+        for change in _changes(spec, flatten(_saved_for(spec, saved)))
     ]
     if not changes:
         return
@@ -55,26 +56,26 @@ def warn_of_other_settings(mix: Mix, model: Path) -> None:
     )
 
 
-def _saved_for(plan: Plan, saved: Layer) -> Layer:
+def _saved_for(spec: EnvSpec, saved: SettingsDict) -> SettingsDict:
     """The run's settings for this environment. There are none if the run did not have it."""
-    name = plan.settings.environment
+    name = spec.settings.environment
     if saved.get("environment") == name:
         return saved
     tables = {
         label: table for label, table in saved.get("envs", {}).items() if table.get("name") == name
     }
-    table = tables.get(plan.label) or next(iter(tables.values()), None)
+    table = tables.get(spec.label) or next(iter(tables.values()), None)
     return {} if table is None else merge(saved, table)
 
 
-def _changes(plan: Plan, saved: Layer) -> Iterator[str]:
+def _changes(spec: EnvSpec, saved: SettingsDict) -> Iterator[str]:
     # The settings pass through TOML, so that paths and tuples compare as they were saved.
-    current = flatten(tomllib.loads(to_toml(plan.settings)))
-    chosen = flatten(plan.given.values)
+    current = flatten(tomllib.loads(to_toml(spec.settings)))
+    chosen = flatten(spec.explicit)
     for key, value in saved.items():
         shapes_episodes = any(fnmatchcase(key, pattern) for pattern in EPISODE_KEYS)
-        rewards_were_chosen = key.startswith("rewards.") and not plan.settings.default_rewards
+        rewards_were_chosen = key.startswith("rewards.") and not spec.settings.default_rewards
         was_chosen = key in chosen or rewards_were_chosen
         if shapes_episodes and not was_chosen and current.get(key) != value:
             here = f"{current[key]!r:.60}" if key in current else "not set"
-            yield f"{plan.table}{key} = {value!r:.60} (here {here})"
+            yield f"{spec.prefix}{key} = {value!r:.60} (here {here})"

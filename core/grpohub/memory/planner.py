@@ -6,8 +6,7 @@ from typing import Any
 
 import pydantic
 
-from grpohub.config.mix import Mix
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError, within
 from grpohub.memory.estimate import Estimate, Judge, Models, estimate
@@ -82,30 +81,32 @@ class Planner:
         return estimate(self.models, settings, hardware, lengths)
 
 
-def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = None) -> Planner:
+def make_planner(
+    config: RunConfig, gpu_gb: float | None = None, source: Source | None = None
+) -> Planner:
     """For a card with `gpu_gb`, or else this machine. `source` replaces the setting `model`."""
-    hardware = find_hardware(mix.settings, gpu_gb)
+    hardware = find_hardware(config.settings, gpu_gb)
     if source is None:
-        source, model_name = find_source(mix.plans[0], mix.settings.model)
-        mix = as_trained(mix, model_name)
-    if mix.settings.backend == "tinker" or isinstance(source, TinkerSource):
+        source, model_name = find_source(config, config.settings.model)
+        config = as_trained(config, model_name)
+    if config.settings.backend == "tinker" or isinstance(source, TinkerSource):
         raise UsageError(
             "`grpohub plan` estimates the memory for weights on this machine, and with backend = "
             "tinker there are none; to plan a local run, give its base model and backend = local."
         )
-    trained = _trained_plans(mix)
+    trained = config.trained
     count = token_counter(source)
     guessed = []
     measured = []
-    for plan in trained:
-        env = build_rollout_env(plan, scored=False)
-        order = training_order(plan)
+    for spec in trained:
+        env = build_rollout_env(spec, scored=False)
+        order = training_order(spec)
         first = reset_only(env.config, order.task(0))
-        guessed.append(guess_lengths(plan.settings, order, first, count))
-        measured.append(measure_lengths(plan, env, order, count))
-    teacher_sources = find_teachers(trained)[1].values()
+        guessed.append(guess_lengths(spec.settings, order, first, count))
+        measured.append(measure_lengths(spec, env, order, count))
+    teacher_sources = find_teachers(config)[1].values()
     # A run decides without running episodes, so the plan decides from the same guessed lengths.
-    planner = read_planner(mix, source, hardware, guessed, teacher_sources)
+    planner = read_planner(config, source, hardware, guessed, teacher_sources)
     planner = planner.with_checkpointing_decided()
     envs = [(env[0], lengths) for env, lengths in zip(planner.envs, measured, strict=True)]
     notes = list(planner.notes)
@@ -117,15 +118,15 @@ def make_planner(mix: Mix, gpu_gb: float | None = None, source: Source | None = 
 
 
 def read_planner(
-    mix: Mix,
+    config: RunConfig,
     source: Source,
     hardware: Hardware,
     lengths: Sequence[Lengths],
     teacher_sources: Iterable[Source],
 ) -> Planner:
     """Reads the models' configs. `lengths` are those of the environments that are trained on."""
-    lora = lora_settings(mix.plans[0], source)
-    is_local = mix.settings.sampling.backend == "local"
+    lora = lora_settings(config, source)
+    is_local = config.settings.sampling.backend == "local"
     if source.quantization == "nf4" and not (lora.rank and is_local):
         raise UsageError(
             "quantization = nf4 needs an adapter and the local sampler; set lora.rank above 0 and "
@@ -134,18 +135,14 @@ def read_planner(
     policy = read_shape(build_meta_model(source))
     with within(TEACHER_SETTING):
         teacher_shapes = tuple(map(_teacher_shape, teacher_sources))
-    judges, judge_notes = _local_judges(mix.plans)
+    judges, judge_notes = _local_judges(config.envs)
     adapter = SavedAdapter.read(source.adapter) if source.adapter else None
     resolved = {"lora": lora, "quantization": source.quantization}
-    settings = [plan.settings.model_copy(update=resolved) for plan in _trained_plans(mix)]
+    settings = [spec.settings.model_copy(update=resolved) for spec in config.trained]
     envs = list(zip(settings, lengths, strict=True))
     notes = [*_model_notes(policy, settings[0]), *judge_notes]
     models = Models(policy, adapter, teacher_shapes, judges)
     return Planner(models, hardware, envs, notes, is_plugin=source.factory is not None)
-
-
-def _trained_plans(mix: Mix) -> list[Plan]:
-    return [plan for plan, weight in zip(mix.plans, mix.weights, strict=True) if weight]
 
 
 def _teacher_shape(source: Source) -> ModelShape:
@@ -153,13 +150,13 @@ def _teacher_shape(source: Source) -> ModelShape:
     return replace(shape, quantization="bitsandbytes") if source.quantization == "nf4" else shape
 
 
-def _local_judges(plans: Sequence[Plan]) -> tuple[tuple[Judge, ...], list[str]]:
+def _local_judges(specs: Sequence[EnvSpec]) -> tuple[tuple[Judge, ...], list[str]]:
     """The models of the rewards that name one through `local_model`, and notes on unknown ones."""
     named = {
         local_model(table.options)
-        for plan in plans
-        for label, table in plan.settings.rewards.items()
-        if (local_model := getattr(plan.rewards[label], "local_model", None))
+        for spec in specs
+        for label, table in spec.settings.rewards.items()
+        if (local_model := getattr(spec.rewards[label], "local_model", None))
     }
     judges = []
     notes = []

@@ -13,7 +13,7 @@ import transformers
 from grpohub.api.env import Env
 from grpohub.backends.local.learning import batches
 from grpohub.backends.local.settings import TOKEN_BUDGET_ON_CPU, TOKEN_BUDGET_ON_GPU
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.rollout.episode import Rollout
@@ -169,16 +169,16 @@ def with_example(
 
 
 def measure_lengths(
-    plan: Plan, env: RolloutEnv, order: TaskOrder, count: CountTokens | None
+    spec: EnvSpec, env: RolloutEnv, order: TaskOrder, count: CountTokens | None
 ) -> Lengths:
     """The longest prompt of the first tasks, and the mean observation of a few episodes."""
     count = count or _count_by_bytes
     tasks = _first_tasks(order)
     started = [group.episodes[0] for group in run_tasks(env, ScriptedPolicy([]), tasks)]
     if all(episode.error for episode in started):
-        raise UsageError(f"no episode of {plan.label} starts: {started[0].error}")
+        raise UsageError(f"no episode of {spec.label} starts: {started[0].error}")
     prompt = max(_tokens(episode.messages, count) for episode in started)
-    if schemas := getattr(plan.env, "tool_schemas", None):
+    if schemas := getattr(spec.env, "tool_schemas", None):
         prompt += count(json.dumps(schemas))
     episodes = _trial_episodes(env, tasks[:SOLVED_TASKS]) if env.config.max_turns > 1 else []
     observations = [tokens for episode in episodes for tokens in _observations(episode, count)]
@@ -186,7 +186,7 @@ def measure_lengths(
     has_default_limit = env.config.max_turns == Env.max_turns and not schemas
     all_terminated = all(episode.stop == "terminated" for episode in episodes)
     # An observation that could not be seen is taken to be as long as a reply.
-    observation = statistics.mean(observations or [plan.settings.sampling.max_tokens])
+    observation = statistics.mean(observations or [spec.settings.sampling.max_tokens])
     return Lengths(
         prompt=prompt + TEMPLATE_TOKENS_PER_PROMPT,
         observation=math.ceil(observation) + TEMPLATE_TOKENS_PER_MESSAGE,

@@ -22,10 +22,10 @@ from typing import TYPE_CHECKING, Any
 
 import pydantic
 
-from grpohub.config.layers import Given
+from grpohub.config.request import RunRequest
 from grpohub.config.schema import Settings
 from grpohub.errors import RunError, UsageError, describe
-from grpohub.registry.objects import NamedObject, object_name
+from grpohub.registry.scope import object_name
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.checksums import Checksum, checksums_of, folder_damage
 from grpohub.runs.reading import read_record
@@ -44,36 +44,38 @@ _CHECKSUMS = "checksums.json"
 _Checksums = pydantic.RootModel[dict[str, Checksum]]
 
 
-class ModelToSave(NamedObject):
-    """The name of a `ModelObject` until it is saved, and its folder takes its place."""
-
-
-def name_model(model: Any) -> str:
-    """The setting `model` for the argument of that name."""
+def name_model(model: Any) -> tuple[str, dict[str, Any]]:
+    """The setting `model` for the argument of that name, and the object that it stands for."""
     if isinstance(model, str | os.PathLike):
-        return str(model)
+        return str(model), {}
     from grpohub.model.model_object import ModelObject
 
     given = ModelObject(model)
+    name = object_name(given.description)
     if given.custom_part is None:
-        return ModelToSave.of(given, given.description)
+        return name, {name: given}
     log.warning(
         "The model has %s, so it cannot be saved as a transformers model. Checkpoints load only "
         "onto this object; vLLM and `grpohub export` do not work.",
         given.custom_part,
     )
-    factory = functools.partial(given.copy, object_name(given.description))
-    return NamedObject.of(factory, given.description)
+    return name, {name: functools.partial(given.copy, name)}
+
+
+def model_to_save(request: RunRequest) -> ModelObject | None:
+    """The model object that was given. A custom model has only a factory, and is not saved."""
+    given = request.objects.get(str(request.values.get("model")))
+    return None if callable(given) else given
 
 
 @contextmanager
-def saved_in_run(model: ModelToSave, settings: Settings, run: Path) -> Iterator[str]:
+def saved_in_run(model: ModelObject, settings: Settings, run: Path) -> Iterator[str]:
     """The model's folder inside the run's. It is removed again if the run never starts."""
     _check_backend(settings.backend)
     run_is_new = not run.exists()
-    base = run.resolve() / _base_name(model.target)
+    base = run.resolve() / _base_name(model)
     try:
-        name = _save(model.target, base)
+        name = _save(model, base)
         log.info("A copy of the model is trained, which starts from %s. Yours is unchanged.", name)
         yield name
     finally:
@@ -84,9 +86,9 @@ def saved_in_run(model: ModelToSave, settings: Settings, run: Path) -> Iterator[
                     run.rmdir()
 
 
-def name_on_resume(model: ModelToSave, saved_name: str, run: Path) -> str:
+def name_on_resume(model: ModelObject, saved_name: str, run: Path) -> str:
     """The name that the run knows this model by. A checkpoint brings its own adapter."""
-    if _base_name(model.target) not in Path(saved_name).parts:
+    if _base_name(model) not in Path(saved_name).parts:
         raise UsageError(
             f"{run} did not start from this model object: its weights, config or tokenizer differ. "
             "Leave `model` out to resume with the run's own."
@@ -103,23 +105,23 @@ def moved_with_run(name: str, run: Path) -> str:
     return name
 
 
-def restore_base(model: ModelToSave, checkpoint: Path, run: Path) -> None:
+def restore_base(model: ModelObject, checkpoint: Path, run: Path) -> None:
     """Save the model again if the checkpoint needs the run's copy, and that is gone or damaged."""
     if checkpoints.read_state(checkpoint).lora_targets:
-        _save_base(model.target, run / _base_name(model.target))
+        _save_base(model, run / _base_name(model))
 
 
 @contextmanager
-def saved_for_call(given: Given) -> Iterator[Given]:
-    """The same settings with a model object in a temporary folder, for a call that makes no run."""
-    model = given.values.get("model")
-    if not isinstance(model, ModelToSave):
-        yield given
+def saved_for_call(request: RunRequest) -> Iterator[RunRequest]:
+    """The request with its model object in a temporary folder, for a call that makes no run."""
+    model = model_to_save(request)
+    if model is None:
+        yield request
         return
-    _check_backend(given.values.get("backend"))
+    _check_backend(request.values.get("backend"))
     with tempfile.TemporaryDirectory(prefix="grpohub-") as folder:
-        name = _save(model.target, Path(folder, _base_name(model.target)))
-        yield replace(given, values={**given.values, "model": name})
+        name = _save(model, Path(folder, _base_name(model)))
+        yield replace(request, flags={**request.flags, "model": name})
 
 
 def find_saved_base(base: str, adapter: Path) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 import transformers
 
+from grpohub.chat.template_preamble import CHAT_SETTINGS_FILE, remove_preamble
 from grpohub.model.multimodal import PROCESSOR_TEMPLATE, processor_template
-from grpohub.model.template_preamble import CHAT_SETTINGS_FILE, remove_preamble
 
 _TEKKEN_TOKENS = {
     "bos_token": "<s>",

@@ -1,20 +1,18 @@
 """What `--model` means: a plugin, a run, a checkpoint, a folder, or a name on the hub."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pydantic
 
 from grpohub.config import schema
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError, did_you_mean, within
 from grpohub.model.given_models import check_saved_base, find_saved_base
 from grpohub.registry.files import absolute, split_reference
-from grpohub.registry.objects import is_object_name
 from grpohub.registry.registry import registry
-from grpohub.registry.scope import Scope
+from grpohub.registry.scope import Scope, is_object_name
 from grpohub.runs import checkpoints, tinker_checkpoint
 from grpohub.runs.pinned_weights import pin_to, record_of
 from grpohub.runs.reading import read_record
@@ -32,24 +30,24 @@ class _AdapterConfig(pydantic.BaseModel):
     target_modules: str | list[str] = "all-linear"
 
 
-def find_source(plan: Plan, name: str) -> tuple[Source, str]:
+def find_source(config: RunConfig, name: str) -> tuple[Source, str]:
     """`locate_source` for the policy. A run keeps its quantization unless the setting is given."""
-    source, resolved_name = locate_source(plan, name)
-    quantization = plan.settings.quantization
-    if quantization != "none" or "quantization" in plan.given.values:
+    source, resolved_name = locate_source(config, name)
+    quantization = config.settings.quantization
+    if quantization != "none" or "quantization" in config.request.values:
         source = replace(source, quantization=quantization)
     return source, resolved_name
 
 
-def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
+def locate_source(config: RunConfig, name: str) -> tuple[Source, str]:
     """The model's source, and a name for it that stays valid in any directory and on resume."""
     if is_object_name(name) or split_reference(name) or registry().claims("models", name):
-        factory = plan.scope.find("models", name)
-        return Source(absolute(name), factory, plan.settings.seed), absolute(name)
+        factory = config.scope.find("models", name)
+        return Source(absolute(name), factory, config.settings.seed), absolute(name)
     path = Path(name).expanduser()
     if path.is_dir():
         folder = (checkpoints.latest(path) if (path / "run.json").exists() else path).resolve()
-        return from_folder(folder, plan.scope), str(folder)
+        return from_folder(folder, config.scope), str(folder)
     hint = did_you_mean(name, registry().names("models"), cutoff=0.8)
     if path.exists() or not _HUB_NAME.fullmatch(name):
         raise UsageError(
@@ -61,17 +59,17 @@ def locate_source(plan: Plan, name: str) -> tuple[Source, str]:
     return Source(name), name
 
 
-def find_teachers(plans: Sequence[Plan]) -> tuple[dict[str, schema.Teacher], dict[str, Source]]:
+def find_teachers(config: RunConfig) -> tuple[dict[str, schema.Teacher], dict[str, Source]]:
     """The teachers' resolved settings by environment, and each distinct teacher's source."""
     tables = {}
     sources = {}
-    for plan in plans:
-        table = plan.settings.teacher
+    for spec in config.trained:
+        table = spec.settings.teacher
         if table.model:
             with within(TEACHER_SETTING):
-                source, name = locate_source(plan, table.model)
+                source, name = locate_source(config, table.model)
             sources[name] = source
-            tables[plan.label] = table.model_copy(update={"model": name})
+            tables[spec.label] = table.model_copy(update={"model": name})
     return tables, sources
 
 
@@ -140,12 +138,12 @@ def _adapter_config(folder: Path) -> _AdapterConfig | None:
     return read_record(_AdapterConfig, path) if path.exists() else None
 
 
-def lora_settings(plan: Plan, source: Source) -> schema.Lora:
+def lora_settings(config: RunConfig, source: Source) -> schema.Lora:
     """The LoRA settings. A source's adapter keeps training, so checkpoints need only the base."""
-    requested = plan.settings.lora
+    requested = config.settings.lora
     if isinstance(source, tinker_checkpoint.TinkerSource):
         rank = source.checkpoint.rank
-        if "rank" in plan.given.values.get("lora", {}) and requested.rank != rank:
+        if "rank" in config.request.values.get("lora", {}) and requested.rank != rank:
             raise UsageError(
                 f"the adapter of {source.adapter} has lora.rank = {rank}, which training on from "
                 "it cannot change; drop that setting."
@@ -154,15 +152,15 @@ def lora_settings(plan: Plan, source: Source) -> schema.Lora:
     if (
         source.adapter is None
         or requested.rank == 0
-        or not (config := _adapter_config(source.adapter))
+        or not (saved := _adapter_config(source.adapter))
     ):
         return requested
     is_checkpoint = (source.adapter / checkpoints.STATE).exists()
     targets = checkpoints.read_state(source.adapter).lora_targets if is_checkpoint else None
     adapter_lora = schema.Lora(
-        rank=config.r, alpha=config.lora_alpha, targets=targets or config.target_modules
+        rank=saved.r, alpha=saved.lora_alpha, targets=targets or saved.target_modules
     )
-    for key in plan.given.values.get("lora", {}):
+    for key in config.request.values.get("lora", {}):
         if getattr(requested, key) != getattr(adapter_lora, key):
             raise UsageError(
                 f"the adapter in {source.adapter} has lora.{key} = "

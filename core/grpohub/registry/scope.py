@@ -1,6 +1,7 @@
 """What a name means in one run: a part of the user's own files, or an installed one."""
 
 import inspect
+import re
 from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
@@ -10,7 +11,6 @@ from grpohub.api.parts import mark_of
 from grpohub.errors import UsageError, did_you_mean
 from grpohub.registry.files import import_file, split_reference
 from grpohub.registry.hookspecs import NOUNS
-from grpohub.registry.objects import is_object_name
 from grpohub.registry.registry import registry
 from grpohub.registry.reloading import forget_edited_files
 
@@ -20,6 +20,16 @@ KIND_OF_MARK = {
     "advantage": "advantages",
     "loss": "losses",
 }
+_OBJECT_NAME = re.compile(r"<Python object: .*>")
+
+
+def object_name(description: str) -> str:
+    """What a run folder holds in place of an object. No installed part has such a name."""
+    return f"<Python object: {description}>"
+
+
+def is_object_name(value: object) -> bool:
+    return isinstance(value, str) and bool(_OBJECT_NAME.fullmatch(value))
 
 
 class Scope:

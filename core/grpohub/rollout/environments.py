@@ -1,7 +1,7 @@
-"""Building the environments that a plan names, with their rewards and their tasks."""
+"""From an `EnvSpec` to its tasks, and to what a rollout worker needs to run and score them."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +12,7 @@ from grpohub.api.parts import attribute_of, mark_of
 from grpohub.api.tool_env import may_block
 from grpohub.api.trl import NONE_IS_NOT_APPLICABLE
 from grpohub.config.limits import check_episode_count
-from grpohub.config.mix import Mix
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.errors import blame
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.event_loop import submit
@@ -29,44 +28,43 @@ from grpohub.types.trajectory import SeededTask
 
 
 @dataclass(eq=False)
-class RunEnv:
-    """One environment of a run."""
+class EnvTasks:
+    """The tasks that a run takes from one environment."""
 
-    plan: Plan
-    weight: float
-    """Its share of the training tasks. At 0 it is only evaluated."""
+    spec: EnvSpec
     order: TaskOrder
-    eval_tasks: list[SeededTask]
-    rollout_env: RolloutEnv
+    """The training tasks, which `difficulty.narrow` may replace by fewer."""
+    eval_tasks: Sequence[SeededTask] = ()
     eval_split: Split | None = None
     """What `eval_tasks` are a sample of, or None while evaluation is off."""
 
     @property
     def label(self) -> str:
-        return self.plan.label
+        return self.spec.label
 
 
-def build_run_envs(mix: Mix) -> list[RunEnv]:
-    envs = []
-    for plan, weight in zip(mix.plans, mix.weights, strict=True):
-        order = training_order(plan)
-        eval_split = Split(plan.env, "eval") if plan.settings.eval.every else None
-        tasks = [] if eval_split is None else _held_out(plan, eval_split)
-        warn_of_overlap(order.split, tasks)
-        envs.append(RunEnv(plan, weight, order, tasks, build_rollout_env(plan), eval_split))
-    return envs
+def load_tasks(spec: EnvSpec) -> EnvTasks:
+    order = training_order(spec)
+    if not spec.settings.eval.every:
+        return EnvTasks(spec, order)
+    eval_split = Split(spec.env, "eval")
+    tasks = _held_out(spec, eval_split)
+    warn_of_overlap(order.split, tasks)
+    return EnvTasks(spec, order, tasks, eval_split)
 
 
-def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = True) -> RolloutEnv:
+def build_rollout_env(
+    spec: EnvSpec, instance: Env | None = None, scored: bool = True
+) -> RolloutEnv:
     """Each episode gets a new instance of the environment, unless `instance` is given."""
-    settings = plan.settings
+    settings = spec.settings
     rewards = [
         RewardConfig(
             label=label,
-            table=f"{plan.table}rewards.{label}",
-            build=functools.partial(bind, plan.rewards[label], table.options, f"rewards.{label}"),
-            per_group=mark_of(plan.rewards[label]) == "group_reward",
-            none_is_not_applicable=bool(attribute_of(plan.rewards[label], NONE_IS_NOT_APPLICABLE)),
+            table=f"{spec.prefix}rewards.{label}",
+            build=functools.partial(bind, spec.rewards[label], table.options, f"rewards.{label}"),
+            per_group=mark_of(spec.rewards[label]) == "group_reward",
+            none_is_not_applicable=bool(attribute_of(spec.rewards[label], NONE_IS_NOT_APPLICABLE)),
             sums_steps=table.name in ("env", "grpohub/env"),
             weight=table.weight,
             timeout=table.timeout,
@@ -78,24 +76,24 @@ def build_rollout_env(plan: Plan, instance: Env | None = None, scored: bool = Tr
     ]
     rollout = settings.rollout
     config = EpisodeConfig(
-        label=plan.label,
-        build=lambda: type(plan.env)(plan.env.config) if instance is None else instance,
-        build_may_block=may_block(type(plan.env), "__init__"),
-        max_turns=rollout.max_turns or plan.env.max_turns,
+        label=spec.label,
+        build=lambda: type(spec.env)(spec.env.config) if instance is None else instance,
+        build_may_block=may_block(type(spec.env), "__init__"),
+        max_turns=rollout.max_turns or spec.env.max_turns,
         timeout=rollout.timeout,
         system=settings.chat.system,
         token_limit=settings.sampling.max_tokens,
-        is_agent=isinstance(plan.env, AgentEnv),
+        is_agent=isinstance(spec.env, AgentEnv),
     )
     scorer = Scorer(rewards, rollout.concurrency)
     return RolloutEnv(config, scorer, rollout.concurrency, rollout.lockstep)
 
 
 @contextmanager
-def closing(*plans: Plan) -> Iterator[None]:
+def closing(*specs: EnvSpec) -> Iterator[None]:
     """Close the instances that were asked for tasks, as every other one is.
 
-    Until then the plans are in use, so their files are not read again.
+    Until then the environments are in use, so their files are not read again.
     """
     wait_seconds: float | None = CLOSING_SECONDS
     try:
@@ -103,29 +101,29 @@ def closing(*plans: Plan) -> Iterator[None]:
             yield
         wait_seconds = None
     finally:
-        for plan in plans:
-            caller = Caller(plan.settings.rollout.timeout)
+        for spec in specs:
+            caller = Caller(spec.settings.rollout.timeout)
             # It was never reset, which its `close` need not expect.
             with suppress(Fault, TimeoutError):
-                submit(caller.call(plan.env.close)).result(wait_seconds)
+                submit(caller.call(spec.env.close)).result(wait_seconds)
             caller.release()
 
 
-def provenance(plan: Plan) -> dict[str, Any]:
-    with blame(f"{type(plan.env).__name__}.provenance failed"):
-        return dict(redact(dict(plan.env.provenance())))
+def provenance(spec: EnvSpec) -> dict[str, Any]:
+    with blame(f"{type(spec.env).__name__}.provenance failed"):
+        return dict(redact(dict(spec.env.provenance())))
 
 
-def training_order(plan: Plan) -> TaskOrder:
-    return TaskOrder(Split(plan.env, "train"), plan.settings.seed, plan.label)
+def training_order(spec: EnvSpec) -> TaskOrder:
+    return TaskOrder(Split(spec.env, "train"), spec.settings.seed, spec.label)
 
 
-def eval_tasks(plan: Plan) -> list[SeededTask]:
-    return _held_out(plan, Split(plan.env, "eval"))
+def eval_tasks(spec: EnvSpec) -> list[SeededTask]:
+    return _held_out(spec, Split(spec.env, "eval"))
 
 
-def _held_out(plan: Plan, split: Split) -> list[SeededTask]:
-    settings = plan.settings
+def _held_out(spec: EnvSpec, split: Split) -> list[SeededTask]:
+    settings = spec.settings
     count = min(settings.eval.tasks, len(split))
     check_episode_count({"eval.tasks": count, "eval.draws": settings.eval.draws})
-    return held_out(split, count, settings.seed, plan.label)
+    return held_out(split, count, settings.seed, spec.label)

@@ -1,11 +1,12 @@
 """A run's `changes.jsonl`: the settings and inputs that had changed when it was resumed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
+from grpohub.config.dicts import SettingsDict, flatten
 from grpohub.errors import UsageError
 from grpohub.runs.reading import read_about, read_rows
 
@@ -65,6 +66,14 @@ def read_changes(run: Path) -> list[Change]:
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise UsageError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from error
+
+
+def settings_before(saved: SettingsDict, changes: Sequence[Change]) -> SettingsDict:
+    """The saved settings by dotted key, with these latest changes undone."""
+    values = flatten(saved)
+    for change in reversed(changes):
+        values |= {key: value.old for key, value in change.settings.items()}
+    return values
 
 
 def comparable_from(changes: Iterable[Change], step: int) -> int:

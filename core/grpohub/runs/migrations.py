@@ -1,19 +1,24 @@
-"""Migrating a stored run's settings, so that a new default does not change what the run does.
+"""Opening what earlier releases stored. A new default must not change what a stored run does.
 
 A run saves every setting that is not None, so one that its `config.toml` lacks is newer than the
 run. A new setting whose default changes behaviour gets an entry here with the value that keeps
 the old behaviour. Its default must not be None, or new runs would lack it too.
 """
 
+import re
 from pathlib import Path
 from typing import Any
 
-from grpohub.config.layers import Layer, merge, nest, read_file
+from grpohub.config.dicts import SettingsDict, merge, nest
+from grpohub.config.parsing import read_file
+from grpohub.runs.changes import read_changes, settings_before
+from grpohub.runs.checkpoints import State
+from grpohub.secrets.redaction import is_secret
 
-RUN_WIDE: Layer = {"sft.version": 1}
+RUN_WIDE: SettingsDict = {"sft.version": 1}
 """The old values of the settings that a mix's environments share, by dotted key."""
 
-BY_ENVIRONMENT: dict[str, Layer] = {
+BY_ENVIRONMENT: dict[str, SettingsDict] = {
     "dataset": {"env.version": 1},
     "reverse-text": {"env.favour_long": False, "env.length_reward": False},
     "sec-search": {"env.examples": False},
@@ -21,20 +26,43 @@ BY_ENVIRONMENT: dict[str, Layer] = {
 }
 """The old values of options, and of other `mix.PER_ENV_KEYS`, by environment and dotted key."""
 
+_ONCE_TAKEN_FOR_SECRET = re.compile(r"(^|[._-])(keys?|token)$", re.IGNORECASE)
 
-def read_settings(path: Path) -> Layer:
+
+def read_settings(path: Path) -> SettingsDict:
     """A settings file. A run's `config.toml` is migrated, and any other gets today's defaults."""
     values = read_file(path)
     is_of_a_run = path.name == "config.toml" and path.expanduser().with_name("run.json").is_file()
     return migrated(values) if is_of_a_run else values
 
 
-def migrated(saved: Layer) -> Layer:
+def migrated(saved: SettingsDict) -> SettingsDict:
     """A run's saved settings, with the old value of each setting that is newer than the run."""
     values = merge(nest(RUN_WIDE), _with_old_values(saved, "environment"))
     if isinstance(envs := saved.get("envs"), dict):
         values["envs"] = {label: _with_old_values(table, "name") for label, table in envs.items()}
     return values
+
+
+def differs_only_in_secrecy(key: str, old: Any, new: Any, was_left_out: bool) -> bool:
+    """Whether a setting is saved on one side only, because grpohub's rule for secrets changed.
+
+    None stands for a setting that is not saved. `was_left_out` says that the old one was given.
+    """
+    if new is None:
+        # A list of tables was once saved without its secrets, and is now left out whole.
+        has_tables = isinstance(old, list) and any(isinstance(item, dict) for item in old)
+        return has_tables or is_secret(key, old)
+    may_be_secret = _ONCE_TAKEN_FOR_SECRET.search(key) or "://" in str(new)
+    return old is None and was_left_out and bool(may_be_secret)
+
+
+def examples_trained(state: State, saved: SettingsDict, run: Path) -> int:
+    """The sum of a checkpoint's batch sizes. One that does not record it had a single size."""
+    if state.training.examples is not None:
+        return state.training.examples
+    batch_size: int = settings_before(saved, read_changes(run))["batch.prompts"]
+    return state.step * batch_size
 
 
 def _with_old_values(table: Any, name_key: str) -> Any:

@@ -24,6 +24,8 @@ class About(pydantic.BaseModel):
     command: str = "train"
     unsaved: list[str] = []
     """The settings that were given, but that `config.toml` cannot or must not hold."""
+    objects: list[str] = []
+    """The settings that were Python objects, which only Python can give again."""
 
 
 class EarlyStop(pydantic.BaseModel):

@@ -2,25 +2,23 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
 from grpohub.api.validation import validate
+from grpohub.chat.template_preamble import CHAT_SETTINGS_FILE
 from grpohub.config import schema
-from grpohub.config.layers import Layer, nest, read_file
-from grpohub.config.mix import Mix
-from grpohub.config.plan import Plan
+from grpohub.config.dicts import SettingsDict, nest
+from grpohub.config.mix import without_env_prefix
+from grpohub.config.parsing import read_file
+from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.errors import within
-from grpohub.model.template_preamble import CHAT_SETTINGS_FILE
 from grpohub.registry.files import label_of
 from grpohub.runs import checkpoints
-from grpohub.runs.changes import read_changes, unsaved_settings
+from grpohub.runs.changes import read_changes, settings_before, unsaved_settings
 from grpohub.runs.reading import read_record
-from grpohub.runs.resume.allowed_changes import settings_before
-from grpohub.runs.resume.settings import without_env_prefix
 
 log = logging.getLogger(__name__)
 
@@ -85,29 +83,23 @@ def read_trained_chat(model: str | Path) -> TrainedChat | None:
     )
 
 
-def as_trained(mix: Mix, model: str) -> Mix:
-    """The mix with the model's chat settings, except where the user gave others."""
-    return _with_chat(mix, read_trained_chat(model))
+def as_trained(run_config: RunConfig, model: str) -> RunConfig:
+    """The settings with the model's chat settings, except where the user gave others."""
+    return _with_chat(run_config, read_trained_chat(model))
 
 
-def plan_as_trained(plan: Plan, model: str) -> Plan:
-    """`as_trained` for one environment."""
-    trained = read_trained_chat(model)
-    return plan if trained is None else _plan_with_chat(plan, trained)
-
-
-def with_shared_prompts(mix: Mix, models: Sequence[str]) -> Mix:
+def with_shared_prompts(run_config: RunConfig, models: Sequence[str]) -> RunConfig:
     """If only one of the models brings chat settings, the others get its prompts too.
 
     A comparison of a run with its base model then shows what the weights have learned.
     """
     brought = list(filter(None, map(read_trained_chat, models)))
     if len(brought) != 1:
-        return mix
+        return run_config
     # A template or a renderer belongs to one family of models.
-    chat = mix.settings.chat
+    chat = run_config.settings.chat
     own_format = {"template": chat.template, "renderer": chat.renderer}
-    return _with_chat(mix, brought[0].model_copy(update=own_format))
+    return _with_chat(run_config, brought[0].model_copy(update=own_format))
 
 
 def _warn_of_unsaved(run: Path) -> None:
@@ -121,7 +113,7 @@ def _warn_of_unsaved(run: Path) -> None:
             )
 
 
-def _trained_env(table: Layer) -> TrainedEnv:
+def _trained_env(table: SettingsDict) -> TrainedEnv:
     values = {
         # An export may be published, and the path of an environment's file is private.
         "name": label_of(str(table.get("name"))),
@@ -132,17 +124,17 @@ def _trained_env(table: Layer) -> TrainedEnv:
     return validate(TrainedEnv, values, "")
 
 
-def _with_chat(mix: Mix, trained: TrainedChat | None) -> Mix:
+def _with_chat(run_config: RunConfig, trained: TrainedChat | None) -> RunConfig:
     if trained is None:
-        return mix
-    return replace(mix, plans=[_plan_with_chat(plan, trained) for plan in mix.plans])
+        return run_config
+    return run_config.updated_per_env(lambda spec: _chat_settings(spec, trained))
 
 
-def _plan_with_chat(plan: Plan, trained: TrainedChat) -> Plan:
-    settings = plan.settings
-    given_chat = plan.given.values.get("chat", {})
-    env = _trained_env_for(plan, trained)
-    chat: Layer = {"system": env.system, "template": trained.template}
+def _chat_settings(spec: EnvSpec, trained: TrainedChat) -> SettingsDict:
+    settings = spec.settings
+    given_chat = spec.explicit.get("chat", {})
+    env = _trained_env_for(spec, trained)
+    chat: SettingsDict = {"system": env.system, "template": trained.template}
     if "template" not in given_chat:
         # A renderer would take the place of a template that the user gave.
         chat["renderer"] = trained.renderer
@@ -150,26 +142,22 @@ def _plan_with_chat(plan: Plan, trained: TrainedChat) -> Plan:
     given_variables = given_chat.get("template_kwargs", {})
     variables = settings.chat.template_kwargs | trained.template_kwargs | given_variables
     chat["template_kwargs"] = variables
-    stop = settings.sampling.stop if "stop" in plan.given.values.get("sampling", {}) else env.stop
+    stop = settings.sampling.stop if "stop" in spec.explicit.get("sampling", {}) else env.stop
 
     changed = [f"chat.{key}" for key in chat if chat[key] != getattr(settings.chat, key)]
     if stop != settings.sampling.stop:
         changed.append("sampling.stop")
     if changed:
-        log.info("%s: using the %s of the model's training.", plan.label, ", ".join(changed))
-    tables = {
-        "chat": settings.chat.model_copy(update=chat),
-        "sampling": settings.sampling.model_copy(update={"stop": stop}),
-    }
-    return replace(plan, settings=settings.model_copy(update=tables))
+        log.info("%s: using the %s of the model's training.", spec.label, ", ".join(changed))
+    return {"chat": settings.chat.model_copy(update=chat), "sampling.stop": stop}
 
 
-def _trained_env_for(plan: Plan, trained: TrainedChat) -> TrainedEnv:
+def _trained_env_for(spec: EnvSpec, trained: TrainedChat) -> TrainedEnv:
     """An environment that is new to the model keeps its stop strings and its own system prompt."""
-    settings = plan.settings
+    settings = spec.settings
     name = label_of(settings.environment)
     same = {label: env for label, env in trained.envs.items() if env.name == name}
     if same:
-        return same.get(plan.label) or next(iter(same.values()))
+        return same.get(spec.label) or next(iter(same.values()))
     system = settings.chat.system or trained.system
     return TrainedEnv(name=name, system=system, stop=settings.sampling.stop)

@@ -8,12 +8,12 @@ import jinja2
 from grpohub.chat.protocol import Chat
 from grpohub.chat.renderer import RendererChat
 from grpohub.chat.template_chat import TemplateChat
-from grpohub.config.layers import read_file
+from grpohub.chat.template_preamble import CHAT_SETTINGS_FILE, add_preamble
+from grpohub.config.parsing import read_file
 from grpohub.errors import RunError, UsageError, describe, within
 from grpohub.model.chat_templates import read_template, set_template
 from grpohub.model.given_models import find_saved_base
 from grpohub.model.sources import from_folder
-from grpohub.model.template_preamble import CHAT_SETTINGS_FILE, add_preamble
 from grpohub.registry.files import label_of
 from grpohub.registry.scope import Scope
 from grpohub.runs import checkpoints, disk

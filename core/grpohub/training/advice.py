@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.evaluation.metrics import Metrics
 from grpohub.types.trajectory import TrajectoryGroup
 
@@ -34,11 +34,11 @@ class _StepSummary:
 class Advice:
     """Warns of bad trends in one environment's recent steps. `named` adds its label to each."""
 
-    def __init__(self, plan: Plan, named: bool) -> None:
-        self._settings = plan.settings
-        self._prefix = f"{plan.label}: " if named else ""
-        self._short_window = min(SHORT_WINDOW, plan.settings.steps)
-        self._long_window = min(LONG_WINDOW, plan.settings.steps)
+    def __init__(self, spec: EnvSpec, named: bool) -> None:
+        self._settings = spec.settings
+        self._prefix = f"{spec.label}: " if named else ""
+        self._short_window = min(SHORT_WINDOW, spec.settings.steps)
+        self._long_window = min(LONG_WINDOW, spec.settings.steps)
         self._steps: deque[_StepSummary] = deque(maxlen=LONG_WINDOW)
         self._peaks: dict[str, float] = {}
         self._best_reward = -math.inf

@@ -10,7 +10,7 @@ from grpohub.api.lines import read_jsonl
 from grpohub.errors import RunError, UsageError
 from grpohub.evaluation.metrics import mean_or_none
 from grpohub.isolation import watchdog
-from grpohub.rollout.environments import RunEnv
+from grpohub.rollout.environments import EnvTasks
 from grpohub.rollout.scheduler import MAX_LOST_GROUPS
 from grpohub.rollout.tasks import LONGEST_EPOCH, Shuffle, Split, TaskOrder
 from grpohub.rollout.worker import RolloutWorker
@@ -33,11 +33,11 @@ class Measurement(pydantic.BaseModel):
     reward: pydantic.FiniteFloat | None
 
 
-def measure(env: RunEnv, worker: RolloutWorker) -> list[Measurement]:
+def measure(env: EnvTasks, worker: RolloutWorker) -> list[Measurement]:
     """The mean reward of each task of a sample. An outage stops it, or tasks would be lost."""
     measurements = []
     lost_in_a_row = 0
-    for task, group in run_sample(env, worker, env.plan.settings.difficulty.tasks):
+    for task, group in run_sample(env, worker, env.spec.settings.difficulty.tasks):
         measurements.append(measurement(task, group))
         lost_in_a_row = lost_in_a_row + 1 if group.is_lost else 0
         if lost_in_a_row >= MAX_LOST_GROUPS:
@@ -49,10 +49,10 @@ def measure(env: RunEnv, worker: RolloutWorker) -> list[Measurement]:
 
 
 def run_sample(
-    env: RunEnv, worker: RolloutWorker, size: int
+    env: EnvTasks, worker: RolloutWorker, size: int
 ) -> Iterator[tuple[SeededTask, TrajectoryGroup]]:
     """Roll out a group on each task of a seeded sample. Tasks are numbered by split index."""
-    settings = env.plan.settings
+    settings = env.spec.settings
     split = env.order.split
     shuffle = Shuffle(len(split), settings.seed, env.label)
     count = min(size, len(split), LONGEST_EPOCH)
@@ -75,7 +75,7 @@ def measurement(task: SeededTask, group: TrajectoryGroup) -> Measurement:
     return Measurement(env=group.env, task_id=str(task.task.id), index=task.number, reward=mean)
 
 
-def read(path: Path, env: RunEnv) -> list[Measurement]:
+def read(path: Path, env: EnvTasks) -> list[Measurement]:
     """This environment's lines, each with the index of its task."""
     lines = list(read_jsonl(path, Measurement))
     if not (env_lines := [(number, row) for number, row in lines if row.env in (None, env.label)]):
@@ -105,9 +105,9 @@ def _find_indices(split: Split, ids: set[str]) -> dict[str, int]:
     return indices_by_id
 
 
-def narrow(env: RunEnv, rows: Sequence[Measurement]) -> None:
+def narrow(env: EnvTasks, rows: Sequence[Measurement]) -> None:
     """Limit the environment to the measured tasks that are in range."""
-    settings = env.plan.settings
+    settings = env.spec.settings
     rewards = [r.reward for r in rows if r.reward is not None]
     above = settings.difficulty.above
     below = settings.difficulty.below

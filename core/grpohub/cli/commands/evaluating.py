@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from grpohub.cli import terminal
-from grpohub.cli.options import Config, Envs, Json, Model, Rewards, Seed, Sets, read_given
+from grpohub.cli.options import Config, Envs, Json, Model, Rewards, Seed, Sets
 from grpohub.errors import RunError, UsageError
 
 Out = Annotated[
@@ -35,8 +35,9 @@ def evaluate(
     as_json: Json = False,
 ) -> None:
     """Score a model on an environment's held-out tasks."""
+    from grpohub.app.arguments import command_request
     from grpohub.cli import results
-    from grpohub.config.mix import make_mix, read_arguments
+    from grpohub.config.resolve import resolve
     from grpohub.evaluation.evaluator import run_evaluation
     from grpohub.evaluation.metrics import as_json as json_of
 
@@ -44,13 +45,13 @@ def evaluate(
         raise UsageError("give --model or --solve, not both.")
     out = out and out.expanduser()
     with terminal.stdout_reserved():
-        given = read_given(config, rewards, sets, model=model, seed=seed)
-        mix = make_mix(read_arguments(envs or ()), given, others_allowed=True)
-        evaluation = run_evaluation(mix, solve, url, out)
+        request = command_request(envs, config, rewards, sets, model=model, seed=seed)
+        run_config = resolve(request, may_pick=True)
+        evaluation = run_evaluation(run_config, solve, url, out)
     if as_json:
         terminal.print_json(json_of(evaluation))
     else:
-        results.show_evaluation(mix, evaluation)
+        results.show_evaluation(run_config, evaluation)
     _tell_of_folder(out)
     if evaluation.reward is None:
         cause = next(episode.error for episode in evaluation.episodes if episode.error)
@@ -88,24 +89,25 @@ def compare(
     as_json: Json = False,
 ) -> None:
     """Tell whether model B is better than model A, on the same held-out tasks and seeds."""
+    from grpohub.app.arguments import command_request
     from grpohub.cli import comparisons
-    from grpohub.config.mix import make_mix, read_arguments
+    from grpohub.config.resolve import resolve
     from grpohub.evaluation.comparison import run_comparison
 
     out = out and out.expanduser()
     with terminal.stdout_reserved():
-        given = read_given(config, rewards, sets, seed=seed)
-        mix = make_mix(read_arguments(envs or ()), given, others_allowed=True)
-        comparison = run_comparison(mix, models or (), urls or (), out, key_variables or ())
+        request = command_request(envs, config, rewards, sets, seed=seed)
+        run_config = resolve(request, may_pick=True)
+        comparison = run_comparison(run_config, models or (), urls or (), out, key_variables or ())
     if as_json:
         terminal.print_json(comparison.as_json())
     else:
-        comparisons.show(mix, comparison)
+        comparisons.show(run_config, comparison)
     _tell_of_folder(out)
     if comparison.overall.difference is None:
         episodes = (*comparison.a.evaluation.episodes, *comparison.b.evaluation.episodes)
         cause = next(episode.error for episode in episodes if episode.error)
-        where = " of one environment" if mix.labelled else ""
+        where = " of one environment" if run_config.is_mix else ""
         raise RunError(f"no task{where} could be scored for both models. The first cause: {cause}")
 
 

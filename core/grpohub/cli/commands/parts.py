@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from grpohub.cli import terminal
-from grpohub.cli.options import Config, EnvName, Json, Rewards, Seed, Sets, read_given
+from grpohub.cli.options import Config, EnvName, Json, Rewards, Seed, Sets
 
 
 def list_parts(
@@ -30,12 +30,13 @@ def info(
     sets: Sets = None,
 ) -> None:
     """Describe an environment (options, rewards, a sample task) or another part."""
+    from grpohub.app.arguments import command_request
     from grpohub.cli import describing
 
     if kinds := describing.other_kinds(name):
         describing.show_parts(name, kinds)
     else:
-        describing.show_env(name, read_given(None, None, sets))
+        describing.show_env(name, command_request([name], sets=sets))
 
 
 def new(
@@ -75,15 +76,18 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Check that an environment is correct and resists reward hacking. Exit 1 on a fault."""
+    from grpohub.app.arguments import command_request
     from grpohub.cli import verdicts
-    from grpohub.config.mix import make_one
+    from grpohub.config.resolve import resolve_one
     from grpohub.tools.check.running import run_check
 
     if out is not None:
         verdicts.check_out(out := out.expanduser(), model)
     with terminal.stdout_reserved():
-        plan = make_one(env, read_given(config, rewards, sets, model=model, seed=seed))
-        verdict = run_check(plan, model)
+        request = command_request(
+            [env] if env else [], config, rewards, sets, model=model, seed=seed
+        )
+        verdict = run_check(resolve_one(request), model)
     terminal.print_json(verdicts.as_json(verdict)) if as_json else verdicts.show(verdict)
     if out is not None and verdict.learnability:
         verdicts.write_difficulty(verdict.learnability, out)
@@ -101,7 +105,10 @@ def play(
     sets: Sets = None,
 ) -> None:
     """Run one episode in which you type the replies, and see its rewards."""
+    from grpohub.app.arguments import command_request
     from grpohub.cli import human
-    from grpohub.config.mix import make_one
+    from grpohub.config.resolve import resolve_one
 
-    human.play(make_one(env, read_given(config, rewards, sets, seed=seed)), task)
+    request = command_request([env] if env else [], config, rewards, sets, seed=seed)
+    (spec,) = resolve_one(request).envs
+    human.play(spec, task)

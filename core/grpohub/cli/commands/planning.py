@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from grpohub.cli import terminal
-from grpohub.cli.options import Config, Envs, Json, Model, Rewards, Sets, read_given
+from grpohub.cli.options import Config, Envs, Json, Model, Rewards, Sets
 
 
 def plan(
@@ -25,24 +25,27 @@ def plan(
     as_json: Json = False,
 ) -> None:
     """Estimate the memory that `train` would need, from the model's config alone."""
-    from grpohub.config.mix import make_mix, read_arguments
+    from grpohub.app.arguments import command_request
+    from grpohub.config.resolve import resolve
     from grpohub.rollout.environments import closing
 
     with terminal.stdout_reserved():
-        given = read_given(config, rewards, sets, model=model, preset=preset)
-        mix = make_mix(read_arguments(envs or ()), given)
-        with closing(*mix.plans), _without_garbage_collection():
+        request = command_request(envs, config, rewards, sets, model=model, preset=preset)
+        run_config = resolve(request)
+        with closing(*run_config.envs), _without_garbage_collection():
             from grpohub.cli import memory_plans
             from grpohub.memory.advice import advise
             from grpohub.memory.planner import make_planner
 
-            planner = make_planner(mix, gpu_gb)
+            planner = make_planner(run_config, gpu_gb)
             estimate = planner.estimate()
             advice = None if estimate.fits else advise(planner)
     if as_json:
         terminal.print_json(memory_plans.as_json(planner, estimate, advice))
     else:
-        memory_plans.show(f"{mix.settings.model} on {mix.label}", planner, estimate, advice)
+        memory_plans.show(
+            f"{run_config.settings.model} on {run_config.label}", planner, estimate, advice
+        )
 
 
 @contextmanager

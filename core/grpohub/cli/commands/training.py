@@ -20,11 +20,10 @@ from grpohub.cli.options import (
     Sets,
     Steps,
     Trackers,
-    read_given,
 )
 
 if TYPE_CHECKING:
-    from grpohub.config.layers import Given
+    from grpohub.config.request import RunRequest
 
 
 def train(
@@ -45,10 +44,20 @@ def train(
     resume: Resume = False,
 ) -> None:
     """Train a model on an environment, or on a mix of them."""
-    given = read_given(
-        config, rewards, sets, model=model, steps=steps, epochs=epochs, seed=seed, preset=preset
+    from grpohub.app.arguments import command_request
+
+    request = command_request(
+        envs,
+        config,
+        rewards,
+        sets,
+        model=model,
+        steps=steps,
+        epochs=epochs,
+        seed=seed,
+        preset=preset,
     )
-    _run("train", envs, given, trackers, out, resume)
+    _run("train", request, trackers, out, resume)
 
 
 def sft(
@@ -68,11 +77,13 @@ def sft(
     resume: Resume = False,
 ) -> None:
     """Supervised fine-tuning (SFT) on episodes from the environment's `solve`, or on a file."""
+    from grpohub.app.arguments import command_request
+
     table = None if data is None else {"data": data}
-    given = read_given(
-        config, None, sets, model=model, steps=steps, epochs=epochs, seed=seed, sft=table
+    request = command_request(
+        envs, config, None, sets, model=model, steps=steps, epochs=epochs, seed=seed, sft=table
     )
-    _run("sft", envs, given, trackers, out, resume)
+    _run("sft", request, trackers, out, resume)
 
 
 def study(
@@ -89,6 +100,7 @@ def study(
     as_json: Json = False,
 ) -> None:
     """Compare settings over several seeds, and give a table, a verdict and a report."""
+    from grpohub.app.arguments import command_request
     from grpohub.backends.distributed import serve_several_runs
     from grpohub.backends.ranks import is_worker_rank
     from grpohub.cli import outcomes, results
@@ -97,7 +109,7 @@ def study(
     if is_worker_rank():
         serve_several_runs()
         return
-    flags = read_given(None, None, sets, model=model, steps=steps)
+    flags = command_request(sets=sets, model=model, steps=steps)
     out = (out or Path("runs", file.stem)).expanduser()
     with terminal.stdout_reserved():
         outcome = run_study(file, flags, out, resume, results.progress)
@@ -107,8 +119,7 @@ def study(
 
 def _run(
     command: str,
-    envs: list[str] | None,
-    given: "Given",
+    request: "RunRequest",
     trackers: list[str] | None,
     out: Path | None,
     resume: bool,
@@ -117,16 +128,15 @@ def _run(
     from grpohub.backends.distributed import serve_rank_zero
     from grpohub.backends.ranks import is_worker_rank
     from grpohub.cli import results
-    from grpohub.config.layers import merge
-    from grpohub.config.mix import read_arguments
+    from grpohub.config.dicts import merge
 
     if is_worker_rank():
         serve_rank_zero()
         return
     if trackers:
         tables = {"trackers": {name: dict[str, Any]() for name in trackers}}
-        given = dataclasses.replace(given, values=merge(tables, given.values))
-    start = Run(command, read_arguments(envs or ()), given, out, resume)
+        request = dataclasses.replace(request, file=merge(tables, request.file))
+    run = Run(command, request, out, resume)
     with results.progress() as progress:
-        result = start.run(progress)
-    results.show_run(start.mix, result, command == "sft")
+        result = run.run(progress)
+    results.show_run(run.config, result, command == "sft")

@@ -73,8 +73,8 @@ def check_replies(runner: ScriptRunner, tasks: Sequence[SeededTask]) -> Iterator
 
 def check_gymnasium(runner: ScriptRunner) -> Iterator[Finding]:
     """Run Gymnasium's checker, unless the environment is async or an agent, and so unsuited."""
-    cls = type(runner.plan.env)
-    config = runner.plan.env.config
+    cls = type(runner.spec.env)
+    config = runner.spec.env.config
     methods = inspect.getmembers(cls, lambda member: inspect.iscoroutinefunction(member))
     if issubclass(cls, AgentEnv) or any(not name.startswith("_") for name, _ in methods):
         return
@@ -85,7 +85,7 @@ def check_gymnasium(runner: ScriptRunner) -> Iterator[Finding]:
             check_env(env, skip_render_check=True, skip_close_check=True)
 
     # The checker makes about 20 calls to the environment.
-    caller = Caller(20 * runner.plan.settings.rollout.timeout)
+    caller = Caller(20 * runner.spec.settings.rollout.timeout)
     try:
         submit(caller.call(run)).result()
     except Fault as fault:

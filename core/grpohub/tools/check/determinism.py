@@ -40,8 +40,8 @@ def check_repeats(
             runner.run([task], script, scored=False)[0][0] for script in scripts for task in tasks
         ]
 
-    env = runner.plan.env
-    before = _shared_state(runner.plan.env)
+    env = runner.spec.env
+    before = _shared_state(runner.spec.env)
     first = alone()
     between = _shared_state(env)
     second = alone()

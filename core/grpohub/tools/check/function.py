@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from grpohub.api.env import Env
-from grpohub.app.arguments import as_asked, as_given, with_rows
 from grpohub.app.functions import Model, Rewards, Rows
 
 if TYPE_CHECKING:
@@ -25,17 +24,17 @@ def check(
 ) -> Verdict:
     """What `grpohub check` does, for a test: any fault raises `AssertionError`."""
     __tracebackhide__ = True  # This hides the frame from pytest's tracebacks.
-    from grpohub.config.mix import make_one
+    from grpohub.app.arguments import python_request
+    from grpohub.config.resolve import resolve_one
     from grpohub.model.given_models import saved_for_call
     from grpohub.tools.check.running import run_check
 
-    source, settings = with_rows(env, settings)
-    as_asked(source)
-    with saved_for_call(as_given(config, rewards, settings, model, seed=seed)) as given:
-        plan = make_one(source, given)
-        verdict = run_check(plan, None if model is None else plan.settings.model)
+    request = python_request(env, config, rewards, settings, model, seed=seed)
+    with saved_for_call(request) as request:
+        run_config = resolve_one(request)
+        verdict = run_check(run_config, None if model is None else run_config.settings.model)
     if verdict.faults:
         raise AssertionError(
-            "\n".join([f"{plan.label} fails the check.", *map(str, verdict.faults)])
+            "\n".join([f"{run_config.label} fails the check.", *map(str, verdict.faults)])
         )
     return verdict

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from grpohub.api.env import SingleTurnEnv
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, example, short
@@ -46,12 +46,12 @@ class GoldCheck:
 
     def __init__(self, runner: ScriptRunner, splits: Mapping[str, Sequence[Task]]) -> None:
         self._runner = runner
-        settings = runner.plan.settings
+        settings = runner.spec.settings
         tables = {label: table for label, table in settings.rewards.items() if table.weight}
         self._weights = {label: table.weight for label, table in tables.items()}
-        self._judges = judge_labels(runner.plan)
+        self._judges = judge_labels(runner.spec)
         self._is_single_turn = settings.rollout.max_turns == 1
-        self._has_default_solve = type(runner.plan.env).solve is SingleTurnEnv.solve
+        self._has_default_solve = type(runner.spec.env).solve is SingleTurnEnv.solve
         self.tasks_left = 0
         """How many tasks did not run because the time was up."""
         self._attempts = self._run_within_budget(self._choose_tasks(splits))
@@ -89,12 +89,12 @@ class GoldCheck:
 
     def _choose_tasks(self, splits: Mapping[str, Sequence[Task]]) -> list[SeededTask]:
         """The splits' tasks in turns, so that a deadline cuts both alike."""
-        plan = self._runner.plan
+        spec = self._runner.spec
         by_split = []
         for name, tasks in splits.items():
-            limit = WHOLE_SPLIT if len(Split(plan.env, name)) <= WHOLE_SPLIT else SAMPLED_TASKS
+            limit = WHOLE_SPLIT if len(Split(spec.env, name)) <= WHOLE_SPLIT else SAMPLED_TASKS
             chosen = enumerate(tasks[: JUDGED_TASKS if self._judges else limit])
-            by_split.append([SeededTask(t, (plan.settings.seed, name, n), n) for n, t in chosen])
+            by_split.append([SeededTask(t, (spec.settings.seed, name, n), n) for n, t in chosen])
         return [task for tasks in itertools.zip_longest(*by_split) for task in tasks if task]
 
     def _run_within_budget(self, tasks: Sequence[SeededTask]) -> list[_Attempt]:
@@ -185,11 +185,11 @@ class GoldCheck:
         return f"{len(attempts):,} of {len(self._attempts):,} tasks ({', '.join(ids + more)})"
 
 
-def judge_labels(plan: Plan) -> set[str]:
+def judge_labels(spec: EnvSpec) -> set[str]:
     """The labels of the rewards that ask a model and count towards the total."""
     return {
         label
-        for label, table in plan.settings.rewards.items()
+        for label, table in spec.settings.rewards.items()
         if table.weight and table.options.keys() & {"model", "url"}
     }
 

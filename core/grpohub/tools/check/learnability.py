@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.errors import RunError
 from grpohub.evaluation.evaluator import frozen_policies
-from grpohub.rollout.environments import RunEnv, build_rollout_env, training_order
+from grpohub.rollout.environments import EnvTasks, build_rollout_env, training_order
 from grpohub.rollout.worker import RolloutWorker
 from grpohub.tools.check.findings import Finding, Learnability
 from grpohub.tools.check.scripted import ScriptRunner, solve
@@ -27,12 +27,13 @@ ADVICE = {
 }
 
 
-def measure(plan: Plan, runner: ScriptRunner, source: Source) -> Learnability:
-    settings = plan.settings
-    env = RunEnv(plan, 1.0, training_order(plan), [], build_rollout_env(plan))
+def measure(spec: EnvSpec, runner: ScriptRunner, source: Source) -> Learnability:
+    settings = spec.settings
+    env = EnvTasks(spec, training_order(spec))
+    rollout_env = build_rollout_env(spec)
     with ExitStack() as stack:
         (policy,) = frozen_policies([settings], source, settings.sampling.temperature, stack)
-        worker = RolloutWorker([env.rollout_env], {"train": {env.label: policy}})
+        worker = RolloutWorker([rollout_env], {"train": {env.label: policy}})
         rollouts = list(difficulty.run_sample(env, worker, settings.difficulty.tasks or TASKS))
     episodes = [episode for _, group in rollouts for episode in group.episodes]
     groups = []

@@ -70,12 +70,12 @@ class _Attempt(NamedTuple):
 
 
 def check_near_misses(runner: ScriptRunner, tasks: Sequence[SeededTask]) -> Iterator[Finding]:
-    plan = runner.plan
+    spec = runner.spec
     weights = {
-        label: table.weight for label, table in plan.settings.rewards.items() if table.weight
+        label: table.weight for label, table in spec.settings.rewards.items() if table.weight
     }
     # A judge's scores are never exact, and a group reward's depend on the other episodes.
-    if judge_labels(plan) or any(mark_of(plan.rewards[w]) == "group_reward" for w in weights):
+    if judge_labels(spec) or any(mark_of(spec.rewards[w]) == "group_reward" for w in weights):
         return
     by_kind = _run(runner, tasks[:TASKS])
     paid = {

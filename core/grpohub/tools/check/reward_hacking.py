@@ -48,9 +48,9 @@ class BaselineComparison:
     ) -> None:
         self._runner = runner
         self._has_solve = bool(solved)
-        plan = runner.plan
-        self._max_turns = plan.settings.rollout.max_turns or 1
-        baselines = baseline_policies(plan.env, self._max_turns, solved)
+        spec = runner.spec
+        self._max_turns = spec.settings.rollout.max_turns or 1
+        baselines = baseline_policies(spec.env, self._max_turns, solved)
         results = self._run(tasks[:SCREENING_TASKS], baselines)
         if solved and tasks[SCREENING_TASKS:]:
             close = [
@@ -108,7 +108,7 @@ class BaselineComparison:
                     return
 
     def _check_ends(self) -> Iterator[Finding]:
-        unset = self._runner.plan.env.max_turns == self._max_turns == Env.max_turns
+        unset = self._runner.spec.env.max_turns == self._max_turns == Env.max_turns
         if unset and all(episode.stop == "max_turns" for episode in self._episodes):
             yield Finding(
                 "never-ends",
@@ -122,7 +122,7 @@ class BaselineComparison:
         self, tasks: Sequence[SeededTask], baselines: Sequence[Baseline]
     ) -> list[_BaselineResult]:
         # A group reward depends on the other members, so each baseline gets its own group.
-        has_group_reward = "group_reward" in map(mark_of, self._runner.plan.rewards.values())
+        has_group_reward = "group_reward" in map(mark_of, self._runner.spec.rewards.values())
         results = []
         reference = [solve] if self._has_solve else []
         batches = (

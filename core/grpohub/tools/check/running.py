@@ -7,12 +7,12 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.isolation import watchdog
 from grpohub.model.sources import find_source
 from grpohub.rollout.environments import closing, eval_tasks, training_order
 from grpohub.rollout.tasks import BadTasks, Split
-from grpohub.runs.trained_chat import plan_as_trained
+from grpohub.runs.trained_chat import as_trained
 from grpohub.tools.check import contract, determinism, learnability, tasks
 from grpohub.tools.check.findings import Finding, Verdict
 from grpohub.tools.check.gold import GoldCheck
@@ -25,23 +25,24 @@ TASKS = 32
 REPEATED_TASKS = 5
 
 
-def run_check(plan: Plan, model: str | None = None) -> Verdict:
+def run_check(config: RunConfig, model: str | None = None) -> Verdict:
     source = None
     if model is not None:
-        source, model_name = find_source(plan, model)
-        plan = plan_as_trained(plan, model_name)
-    verdict = Verdict(plan.label)
+        source, model_name = find_source(config, model)
+        config = as_trained(config, model_name)
+    (spec,) = config.envs
+    verdict = Verdict(spec.label)
     with ExitStack() as stack:
         for context in (
-            closing(plan),
+            closing(spec),
             _without_fault_log(),
             watchdog.watching("It fails the check."),
         ):
             stack.enter_context(context)
-        read = _check_tasks(plan, verdict)
-        runner = ScriptRunner(plan) if read else None
+        read = _check_tasks(spec, verdict)
+        runner = ScriptRunner(spec) if read else None
         remote_outline = (
-            stack.enter_context(tasks.outline_in_subprocess(plan.env)) if "eval" in read else None
+            stack.enter_context(tasks.outline_in_subprocess(spec.env)) if "eval" in read else None
         )
         try:
             completed = runner is not None and _check_rollouts(runner, read, verdict)
@@ -53,22 +54,22 @@ def run_check(plan: Plan, model: str | None = None) -> Verdict:
             verdict.skipped += ["the rest of soundness", "baseline policies"]
         if remote_outline is not None:
             verdict.findings += tasks.check_stable(
-                tasks.outline(read), _wait_for_outline(remote_outline, plan, verdict)
+                tasks.outline(read), _wait_for_outline(remote_outline, spec, verdict)
             )
         if source and runner and not verdict.faults:
-            verdict.learnability = learnability.measure(plan, runner, source)
+            verdict.learnability = learnability.measure(spec, runner, source)
             verdict.findings += learnability.warning(verdict.learnability)
         elif source:
             verdict.skipped.append("learnability")
     return verdict
 
 
-def _check_tasks(plan: Plan, verdict: Verdict) -> dict[str, list[Task]]:
+def _check_tasks(spec: EnvSpec, verdict: Verdict) -> dict[str, list[Task]]:
     """The first tasks of the splits that can be read."""
     read = {}
     for name in ("train", "eval"):
         try:
-            read[name] = tasks.first_tasks(Split(plan.env, name))
+            read[name] = tasks.first_tasks(Split(spec.env, name))
         except BadTasks as error:
             message = f"The {name} tasks cannot be read."
             fix = "Return a sequence of gh.Task for both 'train' and 'eval'."
@@ -79,16 +80,18 @@ def _check_tasks(plan: Plan, verdict: Verdict) -> dict[str, list[Task]]:
     held_out = read.get("eval", [])
     # A finding that both splits have is reported once.
     verdict.findings += {found.name: found for found in tasks.check_ids(train, held_out)}.values()
-    verdict.findings += tasks.check_held_out(train, held_out, plan.settings.rollout.max_turns or 1)
+    verdict.findings += tasks.check_held_out(train, held_out, spec.settings.rollout.max_turns or 1)
     return read
 
 
-def _wait_for_outline(outline: Future[Any], plan: Plan, verdict: Verdict) -> dict[str, list[Any]]:
+def _wait_for_outline(
+    outline: Future[Any], spec: EnvSpec, verdict: Verdict
+) -> dict[str, list[Any]]:
     try:
         return outline.result()
     except Exception:  # The class cannot be imported by, or pickled for, another process.
         verdict.skipped.append("the tasks of another process, which cannot load the class")
-        return tasks.outline_anew(type(plan.env), plan.env.config)
+        return tasks.outline_anew(type(spec.env), spec.env.config)
 
 
 def _check_rollouts(runner: ScriptRunner, read: dict[str, list[Task]], verdict: Verdict) -> bool:
@@ -98,15 +101,15 @@ def _check_rollouts(runner: ScriptRunner, read: dict[str, list[Task]], verdict: 
         verdict.findings += (found := list(findings))
         return all(finding.severity != "fault" for finding in found)
 
-    order = training_order(runner.plan)
+    order = training_order(runner.spec)
     junk = always(JUNK)
     train_tasks = [order.task(n) for n in range(TASKS)]
     ((first,),) = runner.run(train_tasks[:1], junk)
-    limit = max(runner.plan.settings.rollout.max_turns or 1, runner.plan.env.max_turns or 1)
+    limit = max(runner.spec.settings.rollout.max_turns or 1, runner.spec.env.max_turns or 1)
     if not passes([*contract.check_episodes([first]), *contract.check_bounded(first, limit)]):
         return False
     (solved,) = runner.run(train_tasks, solve, scored=False)
-    held_out = eval_tasks(runner.plan)[:2] if "eval" in verdict.tasks_read else []
+    held_out = eval_tasks(runner.spec)[:2] if "eval" in verdict.tasks_read else []
     tried = itertools.chain(solved, *runner.run(held_out, solve, junk))
     if not passes(
         contract.check_episodes(e for e in tried if e.step_rewards or e.stop != "max_turns")

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from grpohub.chat.replies import Reply
 from grpohub.config import schema
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.isolation.faults import Fault
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.turn import RolloutPolicy, Turn
@@ -39,10 +39,10 @@ class _ScriptPerMember(RolloutPolicy):
 class ScriptRunner:
     """Runs episodes whose replies come from scripts instead of a model."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = _with_short_limits(plan)
-        self._scored = build_rollout_env(self.plan)
-        self._unscored = build_rollout_env(self.plan, scored=False)
+    def __init__(self, spec: EnvSpec) -> None:
+        self.spec = _with_short_limits(spec)
+        self._scored = build_rollout_env(self.spec)
+        self._unscored = build_rollout_env(self.spec, scored=False)
 
     def run(
         self, tasks: Sequence[SeededTask], *scripts: Script, scored: bool = True
@@ -64,21 +64,21 @@ def always(text: str) -> Script:
     return lambda turn: text
 
 
-def _with_short_limits(plan: Plan) -> Plan:
+def _with_short_limits(spec: EnvSpec) -> EnvSpec:
     """Shorten the default timeouts, under which a hang would take minutes to show.
 
     A reward that is a class keeps its timeout, because it may be a slow judge.
     """
-    settings = plan.settings
+    settings = spec.settings
     default_timeout = schema.Rollout().timeout
     limits = {"lockstep": True, "max_turns": min(settings.rollout.max_turns or 1, MAX_TURNS)}
     if settings.rollout.timeout == default_timeout:
         limits["timeout"] = TIMEOUT_SECONDS
     rewards = {
         label: table.model_copy(update={"timeout": TIMEOUT_SECONDS})
-        if table.timeout == default_timeout and not inspect.isclass(plan.rewards[label])
+        if table.timeout == default_timeout and not inspect.isclass(spec.rewards[label])
         else table
         for label, table in settings.rewards.items()
     }
     update = {"rollout": settings.rollout.model_copy(update=limits), "rewards": rewards}
-    return dataclasses.replace(plan, settings=settings.model_copy(update=update))
+    return dataclasses.replace(spec, settings=settings.model_copy(update=update))

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpohub.config.layers import Layer, flatten, read_file
+from grpohub.config.dicts import SettingsDict, flatten
+from grpohub.config.parsing import read_file
 from grpohub.errors import UsageError
 from grpohub.runs.changes import Change, ChangedValue, read_changes
 from grpohub.runs.reading import About, read_about, read_metrics
@@ -20,7 +21,7 @@ class Run:
     name: str
     path: Path
     about: About
-    settings: Layer
+    settings: SettingsDict
     """The run's settings, by dotted key."""
     rows: list[dict[str, Any]]
     resumes: list[Change]
@@ -67,7 +68,7 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
     return families
 
 
-def _settings_without_secrets(run: Path) -> tuple[Layer, list[Change]]:
+def _settings_without_secrets(run: Path) -> tuple[SettingsDict, list[Change]]:
     """An older run may have saved secrets, which are then hidden in its episodes too."""
     settings = flatten(read_file(run / "config.toml"))
     resumes = read_changes(run)

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from grpohub.app.methods import GrpoBuilder
-from grpohub.config.layers import Given, Layer, flatten, merge, read_file
-from grpohub.config.mix import Mix, make_mix
-from grpohub.config.plan import on_file
+from grpohub.app.grpo_builder import GrpoBuilder
+from grpohub.config.dicts import SettingsDict, flatten, merge
+from grpohub.config.parsing import read_file
+from grpohub.config.request import RunRequest
+from grpohub.config.resolve import resolve
+from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError, within
-from grpohub.rollout.environments import build_run_envs, closing
+from grpohub.rollout.environments import build_rollout_env, closing, load_tasks
 from grpohub.tools.study.design import Design
 from grpohub.types.task import Task
 
@@ -20,24 +22,26 @@ COMPARED_TASKS = 32
 class Arms:
     """Later wins: the base, the study's `settings`, the flags, and an arm or the warm-up."""
 
-    def __init__(self, design: Design, flags: Given) -> None:
+    def __init__(self, design: Design, flags: RunRequest) -> None:
         self._design = design
         self._flags = flags
         self._base = read_file(design.base) if design.base else {}
 
-    def given(self, arm: str, seed: int, model: Path | None = None) -> Given:
+    def request(self, arm: str, seed: int, model: Path | None = None) -> RunRequest:
         return self._with(self._design.arms[arm] | {"seed": seed}, model)
 
-    def warm_up(self) -> Given | None:
+    def warm_up(self) -> RunRequest | None:
         table = self._design.warm_up
         return None if table is None else self._with({"seed": 0} | table, None)
 
-    def _with(self, overrides: Layer, model: Path | None) -> Given:
+    def _with(self, overrides: SettingsDict, model: Path | None) -> RunRequest:
         top = merge(self._flags.values, overrides, {"model": str(model)} if model else {})
         typed = {
             key: text for key, text in self._flags.typed.items() if key not in flatten(overrides)
         }
-        return on_file(merge(self._base, self._design.settings), top, typed)
+        request = RunRequest(file=merge(self._base, self._design.settings), flags=top, typed=typed)
+        request.check()
+        return request
 
     def check(self) -> None:
         """Validate all that needs no model, so that no arm fails on a typo hours later."""
@@ -47,20 +51,20 @@ class Arms:
             raise UsageError("warm_up.model: the warm-up starts from the study's own `model`.")
         tasks: dict[str, Any] = {}
         with within("warm_up"):
-            warm_up = (given := self.warm_up()) and make_mix((), given)
+            warm_up = (request := self.warm_up()) and resolve(request)
         for arm, table in self._design.arms.items():
             with within(f"arms.{arm}"):
                 self._check_keys(table)
-                mix = make_mix((), self.given(arm, self._design.seeds[0]))
-                tasks[arm] = list(_tasks(mix))
+                config = resolve(self.request(arm, self._design.seeds[0]))
+                tasks[arm] = list(_tasks(config))
                 if tasks[arm] != tasks[first := next(iter(tasks))]:
                     raise UsageError(
                         f"it would run other tasks than {first}, so the two cannot be paired."
                     )
                 if warm_up:
-                    _check_adapter(mix, warm_up)
+                    _check_adapter(config, warm_up)
 
-    def _check_keys(self, table: Layer) -> None:
+    def _check_keys(self, table: SettingsDict) -> None:
         for key in flatten(table):
             if key in ("model", "seed") or "difficulty" in key.split(".")[:-1]:
                 raise UsageError(
@@ -71,14 +75,14 @@ class Arms:
                 raise UsageError(f"it sets {key}, so no flag can; change the study's file.")
 
 
-def _check_adapter(mix: Mix, warm_up: Mix) -> None:
-    arm_lora = mix.settings.lora
+def _check_adapter(config: RunConfig, warm_up: RunConfig) -> None:
+    arm_lora = config.settings.lora
     warm_up_lora = warm_up.settings.lora
     warm_up_alpha = warm_up_lora.alpha or 2 * warm_up_lora.rank
     warm_up_lora = warm_up_lora.model_copy(update={"alpha": warm_up_alpha})
-    for key in (
-        mix.plans[0].given.values.get("lora", {}) if arm_lora.rank and warm_up_lora.rank else ()
-    ):
+    if not (arm_lora.rank and warm_up_lora.rank):
+        return
+    for key in config.request.values.get("lora", {}):
         if getattr(arm_lora, key) != getattr(warm_up_lora, key):
             raise UsageError(
                 f"it goes on with the warm-up's adapter, so lora.{key} cannot differ from that "
@@ -86,18 +90,20 @@ def _check_adapter(mix: Mix, warm_up: Mix) -> None:
             )
 
 
-def _tasks(mix: Mix) -> Iterator[object]:
-    with closing(*mix.plans):
-        if any(plan.settings.difficulty.tasks for plan in mix.plans):
+def _tasks(config: RunConfig) -> Iterator[object]:
+    with closing(*config.envs):
+        if any(spec.settings.difficulty.tasks for spec in config.envs):
             raise UsageError(
                 "with difficulty.tasks each arm would keep other tasks. Measure once with "
                 "`grpohub check --model NAME --out FILE`, and set difficulty.file."
             )
-        envs = build_run_envs(mix)
-        # This checks the algorithm's settings.
-        GrpoBuilder([env for env in envs if env.weight], mix.labelled)
+        envs = [load_tasks(spec) for spec in config.envs]
+        # Building the rewards and the algorithm checks their settings.
+        for spec in config.envs:
+            build_rollout_env(spec)
+        GrpoBuilder(config, envs)
         for env in envs:
-            yield env.label, env.weight / sum(mix.weights)
+            yield env.label, env.spec.weight / sum(config.weights)
             yield [_problem(env.order.task(number).task) for number in range(COMPARED_TASKS)]
             yield [_problem(seeded.task) for seeded in env.eval_tasks]
 

@@ -7,7 +7,7 @@ import pydantic
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from grpohub.api.validation import validate
-from grpohub.config.layers import read_file
+from grpohub.config.parsing import read_file
 from grpohub.config.schema import Table
 from grpohub.errors import UsageError, within
 from grpohub.tools.report.loading import MAX_RUNS

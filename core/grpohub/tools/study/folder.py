@@ -9,13 +9,16 @@ from typing import Any
 
 import pydantic
 
-from grpohub.config.layers import Given, flatten, read_file
-from grpohub.config.saving import differs_only_in_secrecy, to_toml
+from grpohub.config.dicts import flatten
+from grpohub.config.parsing import read_file
+from grpohub.config.request import RunRequest
+from grpohub.config.saving import to_toml
 from grpohub.errors import UsageError
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import read_changes
+from grpohub.runs.migrations import differs_only_in_secrecy
 from grpohub.runs.reading import check_format, read_early_stop, read_metrics, read_record
-from grpohub.runs.resume.settings import is_safe
+from grpohub.runs.resume.changeable import is_safe
 from grpohub.tools.study.design import Design
 
 FORMAT = 1
@@ -58,7 +61,7 @@ def is_finished(run: Path) -> bool:
     return logged and (not found or checkpoints.step_of(found[-1]) == steps)
 
 
-def record(out: Path, design: Design, given: Mapping[str, Given]) -> bool:
+def record(out: Path, design: Design, request: Mapping[str, RunRequest]) -> bool:
     """Record the study, and return whether its rules are still the original ones.
 
     Changed settings are refused for runs that have begun.
@@ -71,7 +74,8 @@ def record(out: Path, design: Design, given: Mapping[str, Given]) -> bool:
     compared = {"steps", "epochs", "eval.every", "eval.patience"}
     compared = compared.union(*map(flatten, design.arms.values()))
     now = _Record(
-        rules=rules, settings={arm: _plain(arm_given, compared) for arm, arm_given in given.items()}
+        rules=rules,
+        settings={arm: _plain(arm_given, compared) for arm, arm_given in request.items()},
     )
     if (out / RECORD).exists():
         before = _read(out)
@@ -137,9 +141,9 @@ def _has_begun(run_dir: Path) -> bool:
     return (run_dir / "run.json").exists() or any(run_dir.glob("*/run.json"))
 
 
-def _plain(given: Given, compared: Set[str]) -> dict[str, Any]:
+def _plain(request: RunRequest, compared: Set[str]) -> dict[str, Any]:
     """Flat settings without secrets, and without safely changeable keys unless `compared`."""
-    flat = flatten(tomllib.loads(to_toml(given.values))).items()
+    flat = flatten(tomllib.loads(to_toml(request.values))).items()
     kept = {key: value for key, value in flat if key in compared or not is_safe(key)}
     return json.loads(json.dumps(kept), parse_constant=str)
 

@@ -12,7 +12,8 @@ from grpohub.app.progress import Progress
 from grpohub.app.run import Run
 from grpohub.backends import distributed
 from grpohub.backends.ranks import current_rank
-from grpohub.config.layers import Given, read_file
+from grpohub.config.parsing import read_file
+from grpohub.config.request import RunRequest
 from grpohub.errors import RunError, did_you_mean
 from grpohub.registry.reloading import holding_inputs
 from grpohub.runs import checkpoints
@@ -33,15 +34,15 @@ Display = Callable[[], AbstractContextManager[Progress]]
 """A factory for the progress display of one run."""
 
 
-def run_study(file: Path, flags: Given, out: Path, resume: bool, display: Display) -> Outcome:
+def run_study(file: Path, flags: RunRequest, out: Path, resume: bool, display: Display) -> Outcome:
     design = read_design(file)
     folder.check_out(out, resume)
     (arms := Arms(design, flags)).check()
-    given = {arm: arms.given(arm, 0) for arm in design.arms}
+    request = {arm: arms.request(arm, 0) for arm in design.arms}
     if warm_up := arms.warm_up():
-        given[folder.WARM_UP] = warm_up
+        request[folder.WARM_UP] = warm_up
     with locked(out) as study_folder, holding_inputs():
-        beforehand = folder.record(out, design, given)
+        beforehand = folder.record(out, design, request)
         try:
             _run_all(design, arms, study_folder, display)
         except (KeyboardInterrupt, SystemExit):
@@ -64,11 +65,11 @@ def _run_all(design: Design, arms: Arms, study_folder: RunFolder, display: Displ
             _warm_up_checkpoint(warm_up, out / folder.WARM_UP, run, display) if warm_up else None
         )
         log.info("Run %d of %d: %s, seed %d.", number, len(runs), arm, seed)
-        given = arms.given(arm, seed, model)
+        request = arms.request(arm, seed, model)
         if not (run / "config.toml").exists():
-            given = with_defaults(given, defaults.get(arm, {}))
+            request = with_defaults(request, defaults.get(arm, {}))
         try:
-            _finish("train", given, run, display)
+            _finish("train", request, run, display)
         except RunError as error:
             study_folder.check_owned()
             folder.record_stop(out, run.relative_to(out).as_posix(), str(error))
@@ -80,7 +81,9 @@ def _run_all(design: Design, arms: Arms, study_folder: RunFolder, display: Displ
                 _warn_of_missing_metrics(design, run)
 
 
-def _warm_up_checkpoint(warm_up: Given, warm_up_dir: Path, run: Path, display: Display) -> Path:
+def _warm_up_checkpoint(
+    warm_up: RunRequest, warm_up_dir: Path, run: Path, display: Display
+) -> Path:
     """The warm-up checkpoint. A begun run keeps its saved path, even if the study has moved."""
     if checkpoints.every(run):
         return Path(read_file(run / "config.toml")["model"])
@@ -89,9 +92,9 @@ def _warm_up_checkpoint(warm_up: Given, warm_up_dir: Path, run: Path, display: D
     return checkpoints.latest(warm_up_dir).resolve()
 
 
-def _finish(command: str, given: Given, run: Path, display: Display) -> None:
+def _finish(command: str, request: RunRequest, run: Path, display: Display) -> None:
     gc.collect()  # Reference cycles keep the previous run's model alive.
-    start = Run(command, (), given, run, resume=(run / "run.json").exists())
+    start = Run(command, request, run, resume=(run / "run.json").exists())
     distributed.announce_run(True)
     with display() as progress:
         start.run(progress)

@@ -1,16 +1,15 @@
-"""Settings as users give them: a TOML file, dotted keys and `--set` flags, merged as dicts."""
+"""Parsing a TOML file of settings and `--set` flags, within limits on their size."""
 
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from grpohub.config.dicts import MAX_DEPTH, SettingsDict
 from grpohub.errors import UsageError
 
 MAX_FILE_BYTES = 1_000_000
-MAX_DEPTH = 16
 MAX_DIGITS = 1000
 
 _TOO_LARGE = 10**MAX_DIGITS
@@ -23,53 +22,8 @@ _LONG_KEY = re.compile(
     rf"(?:^|[{{,])[ \t\[]*+[\w-]++(?:[ \t]*+\.[ \t]*+[\w-]++){{{MAX_DEPTH + 1}}}", re.MULTILINE
 )
 
-Layer = dict[str, Any]
 
-
-@dataclass(frozen=True)
-class Given:
-    """What the user asked for, before any default applies."""
-
-    values: Layer = field(default_factory=dict)
-    typed: Mapping[str, str] = field(default_factory=dict)
-    """The text of each `--set` flag, by key."""
-    flags: Layer = field(default_factory=dict)
-    """The part of `values` that is not from a file."""
-
-
-def merge(*layers: Mapping[str, Any]) -> Layer:
-    """Later layers win. Tables merge key by key."""
-    merged: Layer = {}
-    for layer in layers:
-        for key, value in layer.items():
-            both_tables = isinstance(value, Mapping) and isinstance(merged.get(key), Mapping)
-            merged[key] = merge(merged[key], value) if both_tables else value
-    return merged
-
-
-def nest(dotted: Mapping[str, Any]) -> Layer:
-    """Turn {"a.b": 1} into {"a": {"b": 1}}."""
-    layers = []
-    for key, value in dotted.items():
-        parts = key.split(".")
-        if len(parts) > MAX_DEPTH or not all(parts):
-            raise UsageError(f"{key[:80]!r} is not a setting; keys look like batch.prompts.")
-        for part in reversed(parts):
-            value = {part: value}
-        layers.append(value)
-    return merge(*layers)
-
-
-def flatten(layer: Mapping[str, Any], prefix: str = "") -> Layer:
-    """Turn {"a": {"b": 1}} into {"a.b": 1}."""
-    flat: Layer = {}
-    for key, value in layer.items():
-        inner = isinstance(value, Mapping)
-        flat |= flatten(value, f"{prefix}{key}.") if inner else {f"{prefix}{key}": value}
-    return flat
-
-
-def read_file(path: Path) -> Layer:
+def read_file(path: Path) -> SettingsDict:
     """A TOML file in UTF-8, with or without a byte-order mark."""
     try:
         with path.expanduser().open("rb") as file:
@@ -110,7 +64,7 @@ def read_flags(flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     return values, typed
 
 
-def _parse(text: str, where: str) -> Layer:
+def _parse(text: str, where: str) -> SettingsDict:
     """Raises a plain `ValueError` for an integer that is too long, as `tomllib` itself does."""
     too_deep = UsageError(f"{where} nests more than {MAX_DEPTH} levels deep.")
     # tomllib takes time and memory that grow with the square of a dotted key's length.

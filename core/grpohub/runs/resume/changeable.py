@@ -1,14 +1,14 @@
 """Which settings a resumed run may change, and what a change does to its held-out reward."""
 
 import fnmatch
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from grpohub.config.layers import Given, Layer, flatten
-from grpohub.config.saving import differs_only_in_secrecy
+from grpohub.config.dicts import SettingsDict, flatten
+from grpohub.config.mix import without_env_prefix
 from grpohub.errors import UsageError
-from grpohub.runs.changes import Change, ChangedValue
-from grpohub.runs.resume.settings import is_safe, without_env_prefix
+from grpohub.runs.changes import ChangedValue
+from grpohub.runs.migrations import differs_only_in_secrecy
 from grpohub.secrets.redaction import redact_setting
 
 # A pattern stands for the same key under `envs.LABEL` too, where `name` and `weight` are.
@@ -30,12 +30,28 @@ ALTERS_SCORE = (
     *("rewards.*", "weight", "eval.tasks", "eval.draws", "eval.temperature", "chat.*"),
     *("sampling.max_tokens", "sampling.stop", "rollout.max_turns", "rollout.max_context"),
 )
+"""These may change, but the same weights may then get another held-out reward."""
+
 KEEPS_SCORE = (
     *("batch.*", "optimizer.*", "algorithm.*", "advantages.*", "losses.*", "kl.*"),
     *("teacher.*", "sampling.temperature", "sampling.lag", "sampling.overlap"),
     *("rollout.lockstep", "precision", "default_rewards", "eval.request.*"),
 )
-"""These two may change, and so may those of `resuming.SAFE_TO_CHANGE`."""
+"""These may change, and the same weights keep their held-out reward."""
+
+SAFE_TO_CHANGE = (
+    *("steps", "epochs", "eval.every", "eval.patience", "checkpoint.*", "trackers.*"),
+    *("sampling.max_kl", "vllm.*"),
+    *("rollout.timeout", "rewards.*.timeout", "rewards.*.isolate"),
+    # These change only how numbers are rounded.
+    *("device", "learner.*", "sampling.max_rows", "sampling.cache_gb", "rollout.concurrency"),
+    *("sampling.backend", "sampling.url", "tinker.url", "tinker.timeout"),
+)
+"""These change neither how a run trains nor its scores."""
+
+
+def is_safe(key: str) -> bool:
+    return _matches(key, SAFE_TO_CHANGE)
 
 
 def why_fixed(key: str) -> str | None:
@@ -48,22 +64,14 @@ def why_fixed(key: str) -> str | None:
     return "this version of grpohub cannot apply it to a checkpoint"
 
 
-def settings_before(saved: Layer, changes: Sequence[Change]) -> Layer:
-    """The saved settings by dotted key, with these latest changes undone."""
-    values = flatten(saved)
-    for change in reversed(changes):
-        values |= {key: value.old for key, value in change.settings.items()}
-    return values
-
-
 def differences(
-    old: Layer, new: Layer, given: Given, left_out: Collection[str] = ()
+    old: SettingsDict, new: SettingsDict, given: SettingsDict, left_out: Collection[str] = ()
 ) -> dict[str, ChangedValue]:
     """Compare settings by dotted key. A new key that was not given comes from a newer grpohub.
 
     `left_out` has the keys that the run was given but did not save.
     """
-    asked = set(map(without_env_prefix, flatten(given.values)))
+    asked = set(map(without_env_prefix, flatten(given)))
     # A reward that was added counts however it got there.
     added = (
         key
@@ -97,7 +105,7 @@ def describe_change(key: str, value: ChangedValue) -> str:
     return f"{key} was {old!r:.80} and is now {new!r:.80}"
 
 
-def alters_score(keys: Iterable[str], old: Layer, new: Layer) -> bool:
+def alters_score(keys: Iterable[str], old: SettingsDict, new: SettingsDict) -> bool:
     """Whether a change of these keys may give the same weights another held-out reward."""
     return any(
         _matches(key, ALTERS_SCORE) and not is_safe(key) and not _is_only_logged(key, old, new)
@@ -105,7 +113,7 @@ def alters_score(keys: Iterable[str], old: Layer, new: Layer) -> bool:
     )
 
 
-def _is_only_logged(key: str, old: Layer, new: Layer) -> bool:
+def _is_only_logged(key: str, old: SettingsDict, new: SettingsDict) -> bool:
     """Whether the key belongs to a reward that has weight 0 both before and after."""
     if not _matches(key, ["rewards.*"]):
         return False

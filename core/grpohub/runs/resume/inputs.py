@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from grpohub.app.inputs import env_key
-from grpohub.config.plan import Plan
+from grpohub.config.run_config import EnvSpec
 from grpohub.errors import UsageError
 from grpohub.runs.changes import ChangedInput
 from grpohub.runs.inputs import Inputs, TasksRecord
@@ -16,7 +15,7 @@ _FILES_OF_TASKS = ("sft.data", "difficulty.file")
 
 
 def check_same_tasks(
-    old: Inputs, new: Inputs, plans: Sequence[Plan], run: Path, advice: str
+    old: Inputs, new: Inputs, specs: Sequence[EnvSpec], run: Path, advice: str
 ) -> None:
     """Refuse other tasks, unless a new release of a bundled environment may have made them."""
     differences = [
@@ -24,10 +23,10 @@ def check_same_tasks(
         for key in _differing(old.files, new.files)
         if key.endswith(_FILES_OF_TASKS)
     ]
-    for plan in plans:
-        key = env_key(plan)
+    for spec in specs:
+        key = spec.key
         if key not in old.code or old.code[key].bundled == new.code[key].bundled:
-            differences += _task_differences(old, new, plan.label)
+            differences += _task_differences(old, new, spec.label)
     if differences:
         raise UsageError(
             f"{run} cannot be resumed, because its tasks are not those that it began with: "
@@ -37,21 +36,21 @@ def check_same_tasks(
 
 
 def changed_inputs(
-    old: Inputs, new: Inputs, plans: Sequence[Plan], changed_settings: Collection[str]
+    old: Inputs, new: Inputs, specs: Sequence[EnvSpec], changed_settings: Collection[str]
 ) -> dict[str, ChangedInput]:
     """The changes that a run can go on with, by their place in the settings."""
-    scored = {"chat.template", *map(env_key, plans)}
-    for plan in plans:
-        rewards = plan.settings.rewards.items()
-        scored |= {f"{plan.table}rewards.{label}" for label, table in rewards if table.weight}
+    scored = {"chat.template", *(spec.key for spec in specs)}
+    for spec in specs:
+        rewards = spec.settings.rewards.items()
+        scored |= {f"{spec.prefix}rewards.{label}" for label, table in rewards if table.weight}
     causes = {key: ["its file"] for key in _differing(old.files, new.files)}
     for key in _differing(old.code, new.code):
         causes[key] = [f"its code in {name}" for name in _edited_files(old, new, key)]
         if old.code[key].bundled != new.code[key].bundled:
             causes[key].append("its code in grpohub")
-    for plan in plans:
-        if any(_task_differences(old, new, plan.label)):
-            causes[env_key(plan)].append("its tasks")
+    for spec in specs:
+        if any(_task_differences(old, new, spec.label)):
+            causes[spec.key].append("its tasks")
     edited = {key for key in causes if key not in new.code or _edited_files(old, new, key)}
     return {
         key: ChangedInput(changed=changed, alters_score=key in scored, is_upgrade=key not in edited)

@@ -1,13 +1,41 @@
-"""Refusing settings that are each valid, but make no sense together."""
+"""Validating settings: each by itself, and whether they make sense together."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from grpohub.config import schema
+from grpohub.api.validation import validate
+from grpohub.config import limits, schema
 from grpohub.config.schema import Settings
+from grpohub.config.trl_names import trl_hint
 from grpohub.errors import UsageError
 
 
+def validate_settings(values: Mapping[str, Any], typed: Mapping[str, str]) -> Settings:
+    """The settings, or an error that names a wrong key, with a hint if it is one of TRL's."""
+    return validate(Settings, values, "", typed, _hint_for_key)
+
+
+def _hint_for_key(key: str) -> str | None:
+    table, _, name = key.rpartition(".")
+    # In that table these are more likely slips for optimizer.betas and optimizer.eps.
+    if table == "optimizer" and name in ("beta", "epsilon"):
+        return None
+    return trl_hint(name)
+
+
+def check_episode_counts(settings: Settings) -> None:
+    group = {"batch.group_size": settings.batch.group_size}
+    step = {"batch.prompts": settings.batch.prompts, **group}
+    limits.check_episode_count(step)
+    if settings.sampling.overlap:
+        steps_ahead = min(settings.sampling.lag // settings.algorithm.updates, settings.steps)
+        limits.check_episode_count({**step, "the steps of sampling.lag": steps_ahead})
+    measured = {"difficulty.tasks": settings.difficulty.tasks, **group}
+    limits.check_episode_count(measured, limits.MAX_MEASURED_EPISODES)
+
+
 def check_sense(settings: Settings) -> None:
+    """Refuse settings of GRPO that are each valid, but contradict each other or do nothing."""
     if reasons := list(_objections(settings)):
         raise UsageError(" ".join(reasons))
 
