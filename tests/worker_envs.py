@@ -2,9 +2,7 @@
 
 import threading
 
-from grpohub.config.layers import Given
-from grpohub.config.plan import make_plan
-
+import configs
 import grpohub as gh
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.policies import SolvePolicy
@@ -57,12 +55,12 @@ class Debate(gh.AgentEnv):
 
 
 def spec_of(env, size=2):
-    plan = make_plan(env, Given())
-    return GroupSpec(plan.label, training_order(plan).task(0), size)
+    env_spec = configs.spec_of(env)
+    return GroupSpec(env_spec.label, training_order(env_spec).task(0), size)
 
 
 def worker_of(*envs, policy):
-    built = [build_rollout_env(make_plan(env, Given())) for env in envs]
+    built = [build_rollout_env(configs.spec_of(env)) for env in envs]
     return RolloutWorker(built, {"train": {env.config.label: policy for env in built}})
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 
-from configs import spec_of
+from calculator import Calculator
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.policies import DemonstrationPolicy, ScriptedPolicy, SolvePolicy
 from grpohub.rollout.worker import RolloutWorker

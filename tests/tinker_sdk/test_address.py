@@ -42,7 +42,7 @@ def test_the_address_in_the_environment_is_saved_with_the_run(
 
 def test_a_run_that_starts_from_a_tinker_run_pins_no_revision(train, monkeypatch):
     train("run", 1)
-    monkeypatch.setattr("grpohub.app.run.pin", lambda source: pytest.fail("pinned"))
+    monkeypatch.setattr("grpohub.app.preparing.pin", lambda source: pytest.fail("pinned"))
     train_on({})
 
 

@@ -4,12 +4,23 @@ import logging
 import tomllib
 from typing import Any
 
+from grpohub.app.methods import BuiltMethod
+from grpohub.app.preparing import PreparedRun
+from grpohub.backends.protocol import TrainingBackend
 from grpohub.config.run_config import RunConfig
-from grpohub.rollout.environments import provenance
+from grpohub.model.sources import checkpoint_state
+from grpohub.rollout.environments import (
+    provenance,
+)
 from grpohub.runs.folder import RunFolder
+from grpohub.runs.inputs import StartInputs
+from grpohub.runs.migrations import with_base_weights
+from grpohub.runs.pinned_weights import record_of
 from grpohub.runs.resume.comparing import Changes
-from grpohub.runs.resume.unsaved import needed_objects, unsaved_keys
+from grpohub.runs.resume.resumption import Resumption
+from grpohub.runs.resume.unsaved import needed_objects, resume_command, unsaved_keys
 from grpohub.training.checkpointer import Checkpointer
+from grpohub.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +36,46 @@ def describe_run(command: str, config: RunConfig) -> dict[str, Any]:
     }
 
 
-def rewind(
+def start_checkpoints(
+    command: str,
+    run: PreparedRun,
+    resumption: Resumption,
+    folder: RunFolder,
+    built: BuiltMethod,
+    backend: TrainingBackend,
+    weight_sync: WeightSync,
+) -> Checkpointer:
+    """Restore the checkpoint, or else record what the run begins with. The model must be loaded."""
+    settings = run.config.settings
+    teachers = run.builder.teacher_sources.items()
+    records = {name: record_of(source, with_adapter=True) for name, source in teachers}
+    inputs = run.inputs.model_copy(update={"teachers": records})
+    initial_state = checkpoint_state(0, run.source, settings.lora)
+    checkpointer = Checkpointer(
+        folder=folder,
+        backend=backend,
+        weight_sync=weight_sync,
+        tasks=built.tasks,
+        advantage_states=built.advantage_states,
+        batch_size=settings.batch.prompts,
+        settings=settings.checkpoint,
+        initial_state=initial_state,
+        first_step=0 if settings.eval.every else 1,
+        resume_command=resume_command(command, folder.path, needed_objects(run.config)),
+    )
+    if resumption.checkpoint and resumption.state:
+        state = with_base_weights(resumption.state, run.source)
+        checkpointer.restore(resumption.checkpoint, state, run.changes.new)
+    else:
+        folder.set_inputs(StartInputs(inputs=inputs, base_weights=initial_state.base_weights))
+    checkpointer.state.inputs = inputs
+    _rewind(folder, checkpointer, run.config, run.changes)
+    if built.measurements and not resumption.checkpoint:
+        folder.set_difficulty(row.model_dump() for row in built.measurements)
+    return checkpointer
+
+
+def _rewind(
     folder: RunFolder, checkpointer: Checkpointer, config: RunConfig, changes: Changes
 ) -> None:
     """Bring the folder to where the run goes on, with the settings that it now has."""

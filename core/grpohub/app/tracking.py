@@ -2,7 +2,8 @@
 
 import functools
 import logging
-from collections.abc import Iterator, Mapping
+import tomllib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,13 +25,12 @@ MAX_FAULTS = 3
 """This many failures in a row turn a tracker off, as does one timeout or a failed start."""
 
 
-class Trackers(Progress):
-    """Shows the run through `shown`, and through each tracker of the settings."""
+class Trackers:
+    """The trackers that the settings name. Their options are checked on construction."""
 
-    def __init__(self, config: RunConfig, shown: Progress) -> None:
-        self._shown = shown
+    def __init__(self, config: RunConfig) -> None:
         self._trackers: dict[str, Any] = {}
-        self.resolved: dict[str, Any] = {}
+        self.options: dict[str, Any] = {}
         """Each tracker's options, with the defaults filled in."""
         for name, options in config.settings.trackers.items():
             if options is False:
@@ -40,28 +40,29 @@ class Trackers(Progress):
             table = f"trackers.{label_of(name)}"
             if not (isinstance(part, type) and hasattr(part, "log")):
                 raise UsageError(f"the tracker {name!r} must be a class with a method `log`.")
-            self.resolved[name] = check_options(part, options, table, config.request.typed)
-            self._trackers[name] = bind(part, self.resolved[name], table)
+            self.options[name] = check_options(part, options, table, config.request.typed)
+            self._trackers[name] = bind(part, self.options[name], table)
         self._callers = {name: Caller(TIMEOUT_SECONDS) for name in self._trackers}
         self._faults = dict.fromkeys(self._trackers, 0)
         self._warned: set[str] = set()
 
     @contextmanager
     def following(
-        self, folder: RunFolder, settings: Mapping[str, Any], step: int
-    ) -> Iterator[None]:
-        self._folder = folder
-        self._call_all("start", folder.path, settings, step)
+        self, folder: RunFolder, config: RunConfig, step: int, progress: Progress
+    ) -> Iterator[Callable[[Metrics], None]]:
+        """Gives a function that reports a step's metrics, to `progress` and to each tracker."""
+
+        def on_step(metrics: Metrics) -> None:
+            progress.step(metrics)
+            self._call_all("log", metrics["step"], dict(metrics), folder.episodes)
+
+        self._call_all("start", folder.path, tomllib.loads(config.to_toml()), step)
         try:
-            yield
+            yield on_step
         finally:
             self._call_all("close")
             for caller in self._callers.values():
                 caller.release()
-
-    def step(self, metrics: Metrics) -> None:
-        self._shown.step(metrics)
-        self._call_all("log", metrics["step"], dict(metrics), self._folder.episodes)
 
     def _call_all(self, method: str, *arguments: Any) -> None:
         for name, tracker in self._trackers.items():

@@ -87,5 +87,5 @@ class ModelParts:
     load_teacher: TeacherLoader
     hardware: Mapping[str, str | int]
     """What the run's folder records of the device."""
-    defaults: Mapping[str, Mapping[str, Any]]
-    """The settings that depend on the device, by table."""
+    defaults: Mapping[str, Any]
+    """The settings that depend on the device, by dotted key."""

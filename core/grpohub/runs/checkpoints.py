@@ -57,6 +57,17 @@ class Training(pydantic.BaseModel):
     changes: int = 0
     """How many lines of `changes.jsonl` this state has taken in."""
 
+    def track_best(self, step: int, reward: float | None) -> bool:
+        """Take in a held-out reward, and return whether it is a new best. Step 0's counts too."""
+        if reward is None:
+            return False
+        if self.best is not None and reward <= self.best.reward:
+            self.evaluations_since_best += 1
+            return False
+        self.best = Best(step=step, reward=reward)
+        self.evaluations_since_best = 0
+        return True
+
 
 class State(pydantic.BaseModel):
     """What a checkpoint's weights belong to."""

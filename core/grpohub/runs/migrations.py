@@ -13,7 +13,10 @@ from grpohub.config.dicts import SettingsDict, merge, nest
 from grpohub.config.parsing import read_file
 from grpohub.runs.changes import read_changes, settings_before
 from grpohub.runs.checkpoints import State
+from grpohub.runs.pinned_weights import record_of
+from grpohub.runs.reading import read_metrics
 from grpohub.secrets.redaction import is_secret
+from grpohub.types.model_source import Source
 
 RUN_WIDE: SettingsDict = {"sft.version": 1}
 """The old values of the settings that a mix's environments share, by dotted key."""
@@ -57,12 +60,26 @@ def differs_only_in_secrecy(key: str, old: Any, new: Any, was_left_out: bool) ->
     return old is None and was_left_out and bool(may_be_secret)
 
 
-def examples_trained(state: State, saved: SettingsDict, run: Path) -> int:
-    """The sum of a checkpoint's batch sizes. One that does not record it had a single size."""
-    if state.training.examples is not None:
-        return state.training.examples
-    batch_size: int = settings_before(saved, read_changes(run))["batch.prompts"]
-    return state.step * batch_size
+def migrated_state(state: State, saved: SettingsDict, run: Path) -> State:
+    """A checkpoint's state, with the counts that an earlier release did not record."""
+    training = state.training.model_copy()
+    if training.examples is None and saved:
+        training.examples = state.step * settings_before(saved, read_changes(run))["batch.prompts"]
+    if "evaluations_since_best" not in training.model_fields_set:
+        # Their best evaluation leaves out step 0, so the metrics decide.
+        training.best = None
+        last_logged = state.step if training.pending is None else state.step - 1
+        for row in read_metrics(run):
+            if row["step"] <= last_logged:
+                training.track_best(row["step"], row.get("eval/reward"))
+    return state.model_copy(update={"training": training})
+
+
+def with_base_weights(state: State, source: Source) -> State:
+    """An adapter's checkpoint that does not record its base is held to the base that it has now."""
+    if source.adapter is None or state.base_weights is not None:
+        return state
+    return state.model_copy(update={"base_weights": record_of(source)})
 
 
 def _with_old_values(table: Any, name_key: str) -> Any:

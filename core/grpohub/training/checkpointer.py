@@ -22,7 +22,6 @@ from grpohub.runs.changes import Change, unsaved_settings
 from grpohub.runs.checkpoints import Best
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
-from grpohub.runs.reading import read_metrics
 from grpohub.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ class Checkpointer:
     @property
     def examples(self) -> int:
         """The sum of the batch sizes of the steps so far."""
-        return self.state.training.examples or 0
+        return self.state.training.examples or self.state.step * self._batch_size
 
     def invalidate(self) -> None:
         """The weights are about to change, so nothing can be saved until the next `mark`."""
@@ -114,7 +113,7 @@ class Checkpointer:
             if training.best is not None:
                 training.evaluations_since_best += 1
             return False
-        return self._track_best(step, evaluation.reward) and self._settings.best
+        return training.track_best(step, evaluation.reward) and self._settings.best
 
     @property
     def best_step(self) -> int | None:
@@ -131,18 +130,6 @@ class Checkpointer:
             and not training.evaluations_since_best
         )
         return is_undecided and len(self.evaluations) > 1 and is_constant(self.evaluations)
-
-    def _track_best(self, step: int, reward: float | None) -> bool:
-        """Whether this held-out reward is a new best. That of step 0 counts too."""
-        training = self.state.training
-        if reward is None:
-            return False
-        if training.best is not None and reward <= training.best.reward:
-            training.evaluations_since_best += 1
-            return False
-        training.best = Best(step=step, reward=reward)
-        training.evaluations_since_best = 0
-        return True
 
     @property
     def best_checkpoint(self) -> Path | None:
@@ -188,9 +175,9 @@ class Checkpointer:
         condition = f", add {keys} again, which a run folder does not keep, to" if keys else ""
         return f"To resume{condition}: {self.resume_command}"
 
-    def restore(self, checkpoint: Path, change: Change | None) -> None:
+    def restore(self, checkpoint: Path, state: checkpoints.State, change: Change | None) -> None:
         """`change` has the settings that are not those which the checkpoint was saved under."""
-        self.state = checkpoints.read_state(checkpoint)
+        self.state = state
         training = self.state.training
         state_file = checkpoint / checkpoints.TENSORS
         self._weight_sync.restore(self._backend.load(state_file, training.updates, training.lagged))
@@ -202,17 +189,6 @@ class Checkpointer:
         self.evaluations = list(map(from_json, training.evaluations))
         is_logged = training.pending is None
         self.next_step = self.state.step + 1 if is_logged else self.state.step
-        if "evaluations_since_best" not in training.model_fields_set:
-            # An older checkpoint's best leaves out step 0, so the metrics decide.
-            training.best = None
-            for row in read_metrics(self._folder.path):
-                if row["step"] < self.next_step:
-                    self._track_best(row["step"], row.get("eval/reward"))
-        if training.examples is None:
-            batch_size = change.settings.get("batch.prompts") if change else None
-            training.examples = self.state.step * (
-                batch_size.old if batch_size else self._batch_size
-            )
         if change is not None:
             self._apply(change)
 

@@ -49,8 +49,8 @@ def build_for_training(
         load_teacher=functools.partial(_load_teacher, model, settings),
         hardware=model.placement.describe(),
         defaults={
-            "sampling": {"max_rows": max_rows(settings, model.placement.is_cpu)},
-            "learner": {"token_budget": token_budget(settings, model.placement.is_cpu)},
+            "sampling.max_rows": max_rows(settings, model.placement.is_cpu),
+            "learner.token_budget": token_budget(settings, model.placement.is_cpu),
         },
     )
 

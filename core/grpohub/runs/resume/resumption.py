@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
 from grpohub.config.dicts import SettingsDict
@@ -14,7 +13,7 @@ from grpohub.errors import UsageError
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.folder import DIFFICULTY, NO_CHECKPOINT_YET, RunFolder, locked
 from grpohub.runs.inputs import Inputs
-from grpohub.runs.migrations import examples_trained
+from grpohub.runs.migrations import migrated_state
 from grpohub.runs.reading import read_about, read_metrics
 
 log = logging.getLogger(__name__)
@@ -28,10 +27,8 @@ class Resumption:
     settings: SettingsDict = field(default_factory=dict)
     """Those that the run saved. One that was killed in its first moment has none."""
     checkpoint: Path | None = None
-
-    @cached_property
-    def state(self) -> checkpoints.State | None:
-        return checkpoints.read_state(self.checkpoint) if self.checkpoint else None
+    state: checkpoints.State | None = None
+    """The checkpoint's state, in today's form."""
 
     @property
     def step(self) -> int:
@@ -40,9 +37,7 @@ class Resumption:
     @property
     def examples(self) -> int:
         """The sum of the batch sizes of the steps so far."""
-        if self.folder is None or self.state is None:
-            return 0
-        return examples_trained(self.state, self.settings, self.folder.path)
+        return (self.state.training.examples or 0) if self.state else 0
 
     @property
     def inputs(self) -> Inputs:
@@ -63,7 +58,12 @@ def resuming(run: Path | None, saved: SettingsDict) -> Iterator[Resumption]:
         yield Resumption()
         return
     with locked(run) as folder:
-        yield Resumption(folder, saved, _checkpoint_to_resume(run, saved))
+        checkpoint = _checkpoint_to_resume(run, saved)
+        if checkpoint is None:
+            yield Resumption(folder, saved)
+        else:
+            state = migrated_state(checkpoints.read_state(checkpoint), saved, run)
+            yield Resumption(folder, saved, checkpoint, state)
 
 
 def run_to_resume(command: str, out: Path | None, can_start_anew: bool) -> Path | None:

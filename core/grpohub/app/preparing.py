@@ -1,0 +1,86 @@
+"""The part of a run's start that needs no model, so that a mistake shows within seconds."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpohub.app.grpo_builder import GrpoBuilder
+from grpohub.app.inputs import read_inputs
+from grpohub.app.sft_builder import SftBuilder
+from grpohub.app.starting_model import find_starting_model
+from grpohub.app.tracking import Trackers
+from grpohub.backends.build import has_local_weights, resolve_backend
+from grpohub.config.derived import steps_for_epochs
+from grpohub.config.run_config import RunConfig
+from grpohub.model.sources import lora_settings
+from grpohub.rollout.environments import EnvTasks, build_rollout_env, load_tasks
+from grpohub.rollout.worker import RolloutEnv
+from grpohub.runs.inputs import Inputs
+from grpohub.runs.pinned_weights import pin
+from grpohub.runs.resume.comparing import Changes, find_changes
+from grpohub.runs.resume.inputs import carried_over, pinned_teachers
+from grpohub.runs.resume.resumption import Resumption
+from grpohub.types.model_source import Source
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedRun:
+    """A run whose settings, tasks and inputs have been checked."""
+
+    config: RunConfig
+    """Only the defaults that depend on the device or on the loaded model are still open."""
+    source: Source
+    tasks: list[EnvTasks]
+    rollout_envs: list[RolloutEnv]
+    builder: GrpoBuilder | SftBuilder
+    trackers: Trackers
+    inputs: Inputs
+    changes: Changes
+    """What differs from the checkpoint, if the run is resumed."""
+
+
+def prepare(
+    command: str, config: RunConfig, out: Path | None, resumption: Resumption, stack: ExitStack
+) -> PreparedRun:
+    """Fill in the settings that depend on the model's files and on the tasks, and check them."""
+    config, source = find_starting_model(config, out, resumption, stack)
+    tasks = [load_tasks(spec) for spec in config.envs]
+    rollout_envs = [build_rollout_env(spec) for spec in config.envs]
+    builder: GrpoBuilder | SftBuilder
+    if command == "sft":
+        builder = SftBuilder(config, tasks)
+    else:
+        builder = GrpoBuilder(config, tasks, resumption.difficulty)
+    trackers = Trackers(config)
+    config = builder.config.updated({"trackers": trackers.options})
+    config = _with_steps(config, builder.epoch_size, resumption)
+
+    inputs = read_inputs(config, tasks, uses_algorithm=command == "train")
+    changes = find_changes(resumption, config, inputs)
+
+    lora = lora_settings(config, source)
+    config = config.updated({"lora": lora, "quantization": source.quantization})
+    # An address that only a resumed run's folder names may be someone else's.
+    given = config.request.flags if resumption.settings else config.request.values
+    url_was_given = "url" in given.get("tinker", {})
+    settings = resolve_backend(config.settings, source, trains=True, url_was_given=url_was_given)
+    config = config.updated({"backend": settings.backend, "tinker": settings.tinker})
+    if has_local_weights(settings):
+        source = pin(source)
+        builder.teacher_sources = pinned_teachers(builder.teacher_sources, resumption.inputs)
+    inputs = carried_over(resumption.inputs, inputs)
+    return PreparedRun(config, source, tasks, rollout_envs, builder, trackers, inputs, changes)
+
+
+def _with_steps(config: RunConfig, epoch_size: int, resumption: Resumption) -> RunConfig:
+    """The settings with `epochs` as `steps`, which is what a run saves."""
+    settings = config.settings
+    if settings.epochs is None:
+        return config
+    steps = steps_for_epochs(settings, epoch_size, resumption.step, resumption.examples)
+    size = f"{epoch_size:,} training tasks in batches of {settings.batch.prompts:,}"
+    log.info("epochs = %g is %s steps, for %s.", settings.epochs, f"{steps:,}", size)
+    return config.updated({"steps": steps, "epochs": None})
