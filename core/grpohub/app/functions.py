@@ -135,7 +135,7 @@ def evaluate(
     from grpohub.app.arguments import python_request
     from grpohub.app.progress import showing_log
     from grpohub.config.resolve import resolve
-    from grpohub.evaluation.evaluator import run_evaluation
+    from grpohub.evaluation.standalone import run_evaluation
     from grpohub.model.given_models import saved_for_call
 
     if solve and model is not None:

@@ -143,10 +143,8 @@ def _evaluation(
     run: PreparedRun, worker: RolloutWorker, weight_sync: WeightSync, folder: RunFolder
 ) -> Callable[[int | None], Evaluation]:
     """A function that evaluates the newest weights, and saves the episodes if it gets a step."""
-    config = run.config
     tasks = {env.label: env.eval_tasks for env in run.tasks}
-    weights = config.weights if config.is_mix else None
-    evaluator = Evaluator(worker, tasks, config.settings.eval.draws, weights)
+    evaluator = Evaluator(worker, run.config, tasks)
 
     def evaluate(step: int | None) -> Evaluation:
         save = None if step is None else functools.partial(folder.add_evaluation, step)

@@ -13,21 +13,15 @@ from grpohub.api.chat_client import KEY_VARIABLE, same_server
 from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError
 from grpohub.evaluation.differences import Difference, TaskPair, pair_tasks, paired_difference
-from grpohub.evaluation.evaluator import (
-    Model,
-    check_model,
-    evaluate_model,
-    find_model,
-    held_out_tasks,
-    warn_of_equal_samples,
-)
+from grpohub.evaluation.evaluator import HeldOutTasks
 from grpohub.evaluation.metrics import Evaluation, as_json
+from grpohub.evaluation.models import Model, check_model, find_model
 from grpohub.evaluation.run_settings import warn_of_other_settings
 from grpohub.evaluation.saving import empty_folder, save_summary
+from grpohub.evaluation.standalone import evaluate_model, held_out_tasks, warn_of_equal_samples
 from grpohub.rollout.environments import closing
 from grpohub.runs.folder import Groups
 from grpohub.runs.trained_chat import with_shared_prompts
-from grpohub.types.trajectory import SeededTask
 
 log = logging.getLogger(__name__)
 
@@ -72,16 +66,15 @@ def run_comparison(
     with closing(*config.envs), ExitStack() as stack:
         _check_rewards(config)
         first, second = _find_models(config, names, urls, key_variables)
-        config = with_shared_prompts(
-            config, [model.name for model in (first, second) if model.source]
-        )
-        # They are built once, because an environment may give other tasks each time it is asked.
+        local_names = [model.name for model in (first, second) if model.source]
+        config = with_shared_prompts(config, local_names)
+        # The tasks are built once, because an environment may give others each time it is asked.
         tasks = held_out_tasks(config)
         folder = None if out is None else stack.enter_context(empty_folder(out))
         # A mistake in B must not show only after all of A's episodes.
         for model in (first, second):
-            check_model(config, model)
-        _warn_of_unequal_terms(config, first, second)
+            check_model(model)
+        _warn_of_confounders(config, first, second)
         a = _score(config, tasks, first, "A", out)
         if first.source is not None:
             _free_memory()
@@ -118,9 +111,7 @@ def _find_models(
     both_urls = (first_url, second_url)
     variables = _key_variable_of_each(both_urls, key_variables)
     return [
-        find_model(config, name, None if url == NO_ENDPOINT else url)._replace(
-            key_variable=variable
-        )
+        find_model(config, name, None if url == NO_ENDPOINT else url, variable)
         for name, url, variable in zip(names, both_urls, variables, strict=True)
     ]
 
@@ -138,8 +129,8 @@ def _key_variable_of_each(urls: tuple[str, str], given: Sequence[str]) -> Sequen
     return given[0], given[-1]
 
 
-def _warn_of_unequal_terms(config: RunConfig, a: Model, b: Model) -> None:
-    """Say what else than the weights may move the difference, or what it does not measure."""
+def _warn_of_confounders(config: RunConfig, a: Model, b: Model) -> None:
+    """Warn of anything besides the weights that may affect the measured difference."""
     warn_of_equal_samples(config.settings)
     for name in dict.fromkeys(model.name for model in (a, b) if model.source is not None):
         warn_of_other_settings(config, Path(name))
@@ -158,11 +149,7 @@ def _warn_of_unequal_terms(config: RunConfig, a: Model, b: Model) -> None:
 
 
 def _score(
-    config: RunConfig,
-    tasks: Sequence[Sequence[SeededTask]],
-    model: Model,
-    letter: str,
-    out: Path | None,
+    config: RunConfig, tasks: HeldOutTasks, model: Model, letter: str, out: Path | None
 ) -> ScoredModel:
     log.info("Evaluating %s: %s", letter, model.name)
     with nullcontext() if out is None else empty_folder(out / letter.lower()) as folder:

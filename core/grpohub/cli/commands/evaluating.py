@@ -38,8 +38,8 @@ def evaluate(
     from grpohub.app.arguments import command_request
     from grpohub.cli import results
     from grpohub.config.resolve import resolve
-    from grpohub.evaluation.evaluator import run_evaluation
     from grpohub.evaluation.metrics import as_json as json_of
+    from grpohub.evaluation.standalone import run_evaluation
 
     if solve and model is not None:
         raise UsageError("give --model or --solve, not both.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from grpohub.config.run_config import EnvSpec
 from grpohub.errors import RunError
-from grpohub.evaluation.evaluator import frozen_policies
+from grpohub.evaluation.models import frozen_policies
 from grpohub.rollout.environments import EnvTasks, build_rollout_env, training_order
 from grpohub.rollout.worker import RolloutWorker
 from grpohub.tools.check.findings import Finding, Learnability
@@ -32,8 +32,8 @@ def measure(spec: EnvSpec, runner: ScriptRunner, source: Source) -> Learnability
     env = EnvTasks(spec, training_order(spec))
     rollout_env = build_rollout_env(spec)
     with ExitStack() as stack:
-        (policy,) = frozen_policies([settings], source, settings.sampling.temperature, stack)
-        worker = RolloutWorker([rollout_env], {"train": {env.label: policy}})
+        policies = frozen_policies([spec], source, settings.sampling.temperature, stack)
+        worker = RolloutWorker([rollout_env], {"train": policies})
         rollouts = list(difficulty.run_sample(env, worker, settings.difficulty.tasks or TASKS))
     episodes = [episode for _, group in rollouts for episode in group.episodes]
     groups = []

@@ -1,0 +1,109 @@
+"""`grpohub eval` and `gh.evaluate`: evaluating one model outside of a training run."""
+
+import logging
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from grpohub.backends.tinker.settings import backend_settings
+from grpohub.config.run_config import EnvSpec, RunConfig
+from grpohub.config.schema import Settings
+from grpohub.errors import UsageError
+from grpohub.evaluation.evaluator import Evaluator, HeldOutTasks
+from grpohub.evaluation.metrics import Evaluation
+from grpohub.evaluation.models import Model, eval_policies, find_model
+from grpohub.evaluation.run_settings import warn_of_other_settings
+from grpohub.evaluation.saving import empty_folder, save_evaluation
+from grpohub.isolation import watchdog
+from grpohub.rollout.environments import build_rollout_env, closing, eval_tasks
+from grpohub.rollout.tasks import Split
+from grpohub.rollout.worker import RolloutWorker
+from grpohub.runs.folder import Groups, RunFolder
+from grpohub.runs.trained_chat import as_trained
+from grpohub.types.episode import Episode
+
+log = logging.getLogger(__name__)
+
+
+def run_evaluation(
+    config: RunConfig, solve: bool = False, url: str | None = None, out: Path | None = None
+) -> Evaluation:
+    """Evaluate the settings' model, or the endpoint at `url`, or each environment's `solve`.
+
+    With `out`, the episodes and the scores are saved in that folder.
+    """
+    with closing(*config.envs), ExitStack() as stack:
+        if url is not None and (solve or "model" not in config.request.values):
+            raise UsageError("with --url, give the endpoint's name for its model as --model.")
+        tasks = held_out_tasks(config)
+        model = None if solve else find_model(config, config.settings.model, url)
+        folder = None if out is None else stack.enter_context(empty_folder(out))
+        if not solve:
+            warn_of_equal_samples(config.settings)
+        if model is not None and model.source is not None:
+            warn_of_other_settings(config, Path(model.name))
+        return evaluate_model(config, tasks, model, folder)[0]
+
+
+def held_out_tasks(config: RunConfig) -> HeldOutTasks:
+    tasks = {spec.label: eval_tasks(spec) for spec in config.envs}
+    for spec in config.envs:
+        _log_left_out_tasks(spec, len(tasks[spec.label]))
+    return tasks
+
+
+def evaluate_model(
+    config: RunConfig, tasks: HeldOutTasks, model: Model | None, folder: RunFolder | None
+) -> tuple[Evaluation, Groups]:
+    """The scores, and each task's episodes. Without a model, the replies are those of `solve`."""
+    if model is not None and model.source is not None:
+        config = as_trained(config, model.name)
+    groups: list[tuple[str, Sequence[Episode]]] = []
+    with ExitStack() as stack:
+        envs = [build_rollout_env(spec) for spec in config.envs]
+        policies = eval_policies(config, model, stack)
+        # The next model needs this one's memory, so no other thread may hold it afterwards. The
+        # agents' server keeps episodes for a moment, so those get only weak references.
+        proxies = {label: weakref.proxy(policy) for label, policy in policies.items()}
+        evaluator = Evaluator(RolloutWorker(envs, {"eval": proxies}), config, tasks)
+        with watchdog.watching("The evaluation ends here."):
+            evaluation = evaluator.evaluate(groups.extend)
+    cut_off = sum(episode.cut_off for episode in evaluation.episodes)
+    if model is not None and model.url is not None and cut_off:
+        log.warning("%d episodes were cut off; see the setting sampling.max_tokens.", cut_off)
+    if folder is not None:
+        save_evaluation(folder, evaluation, groups, _resolved_toml(config, model))
+    return evaluation, groups
+
+
+def warn_of_equal_samples(settings: Settings) -> None:
+    if settings.eval.draws > 1 and not settings.eval.temperature:
+        log.warning(
+            "At eval.temperature = 0 all samples of a task are the same; raise it for pass@k."
+        )
+
+
+def _resolved_toml(config: RunConfig, model: Model | None) -> str:
+    """The settings as TOML, with those filled in that come with the model."""
+    resolved: dict[str, Any] = {"model": None if model is None else model.name}
+    if model is not None and model.source is not None:
+        resolved["quantization"] = model.source.quantization
+        resolved |= backend_settings(config.settings, model.source)
+    return config.updated(resolved).to_toml()
+
+
+def _log_left_out_tasks(spec: EnvSpec, used: int) -> None:
+    """Say so if `eval.tasks` leaves out some of the held-out tasks."""
+    if used < spec.settings.eval.tasks:
+        return
+    available = len(Split(spec.env, "eval"))
+    if used < available:
+        log.info(
+            "%s: evaluating %s of %s held-out tasks. To use them all: --set eval.tasks=%d",
+            spec.label,
+            f"{used:,}",
+            f"{available:,}",
+            available,
+        )
