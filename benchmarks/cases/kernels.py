@@ -25,12 +25,12 @@ import random_models
 import workloads
 from grpohub.algorithm.objective import Objective
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
-from grpohub.backends.local.learning.torch_backend import BackendConfig, TorchBackend
+from grpohub.backends.local.learning.torch_backend import TorchBackend
 from grpohub.backends.local.sampling import cuda_graphs, decoder_probe
 from grpohub.backends.local.sampling.decoders import PagedDecoder
 from grpohub.backends.local.sampling.local import LocalSampler
-from grpohub.backends.local.settings import TOKEN_BUDGET_ON_GPU
 from grpohub.backends.protocol import LossConfig
+from grpohub.config import schema
 from grpohub.model.device import Placement
 from grpohub.model.trainable import Lora, TrainableModel
 from grpohub.types.model_input import ModelInput
@@ -50,13 +50,13 @@ def count(shape: str, layers: int | None) -> tuple[dict[str, Any], list[Variant]
     source = Source(shape, functools.partial(random_models.build, shape, **changes))
     placement = Placement(torch.device("cuda", 0), torch.bfloat16)
     lora = Lora(workloads.LORA_RANK, 2 * workloads.LORA_RANK, "all-linear", seed=0)
-    config = BackendConfig({"lr": 1e-5, "clip": 1.0}, False, TOKEN_BUDGET_ON_GPU, True, True)
+    learner = schema.LearnerSettings(activation_checkpointing=True)
     with fake_gpu() as gpu, mock.patch.object(cuda_graphs, "graphs_for", lambda device: None):
         load = gpu.record
         with placement.device:
             policy = TrainableModel(source, placement, lora, placed=False)
         policy.place()
-        backend = TorchBackend(policy, config)
+        backend = TorchBackend(policy, schema.Optimizer(lr=1e-5), learner)
         # One step at each batch size compiles what three do, and fake tensors are slow.
         with mock.patch.object(decoder_probe, "STEPS", 1):
             sampler = LocalSampler(policy, ROWS, cache_bytes=2**36)

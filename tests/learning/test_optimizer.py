@@ -5,11 +5,18 @@ import torch
 
 import tiny
 from grpohub.backends.local.learning.optimizer import Optimizer
+from grpohub.config import schema
+
+
+def optimizer_for(parameters, matrices=(), **settings):
+    """Without warm-up, decay or clipping, unless the settings ask for them."""
+    plain = {"warmup": 0, "schedule": "constant", "clip": 0}
+    return Optimizer(schema.Optimizer(**(plain | settings)), parameters, matrices)
 
 
 def test_updates_equal_adamw_with_warm_up_on_clipped_gradients():
     parameter, reference = (torch.nn.Parameter(torch.ones(2)) for _ in range(2))
-    subject = Optimizer([parameter], lr=0.1, warmup=2, weight_decay=0.5, clip=1.0)
+    subject = optimizer_for([parameter], lr=0.1, warmup=2, weight_decay=0.5, clip=1.0)
     adamw = torch.optim.AdamW([reference], weight_decay=0.5)
     steps = [
         ([3.0, 4.0], [0.6, 0.8], 0.05),
@@ -27,7 +34,7 @@ def test_updates_equal_adamw_with_warm_up_on_clipped_gradients():
 
 def test_a_gradient_that_is_not_finite_changes_nothing():
     weight = torch.nn.Parameter(torch.ones(2))
-    subject = Optimizer([weight], lr=0.1, clip=1.0)
+    subject = optimizer_for([weight], lr=0.1, clip=1.0)
     weight.grad = torch.tensor([1.0, math.nan])
     assert math.isnan(subject.step())
     assert (weight.tolist(), weight.grad, subject.updates) == ([1.0, 1.0], None, 0)
@@ -38,7 +45,7 @@ def test_a_gradient_that_is_not_finite_changes_nothing():
     [("constant", [1, 1, 1]), ("linear", [1, 2 / 3, 0.5]), ("cosine", [1, 0.75, 0.5])],
 )
 def test_a_schedule_multiplies_the_warm_up(schedule, rates):
-    subject = Optimizer([torch.nn.Parameter(torch.ones(1))], lr=4, warmup=4, schedule=schedule)
+    subject = optimizer_for([torch.nn.Parameter(torch.ones(1))], lr=4, warmup=4, schedule=schedule)
     assert [subject.lr(done) for done in (0, 1 / 3, 0.5)] == pytest.approx(rates)
 
 
@@ -52,7 +59,7 @@ def test_clipping_is_exact_down_to_extreme_values(clip_by, expected, scale):
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.grad = gradient
     gradients[1] *= 1 if clip_by == "whole" else 50
-    Optimizer(weights, lr=0.1, clip=scale, clip_by=clip_by).step()
+    optimizer_for(weights, lr=0.1, clip=scale, clip_by=clip_by).step()
     assert [float(gradient / scale) for gradient in gradients] == pytest.approx(expected)
 
 
@@ -62,7 +69,7 @@ def test_muon_takes_the_matrices_and_adamw_the_rest(clip):
     matrix, reference, table = (torch.nn.Parameter(torch.ones(4, 6)) for _ in range(3))
     for weight in (matrix, reference, table):
         weight.grad = gradient.clone()
-    Optimizer([matrix, table], [matrix], lr=0.1, eps=1e-20, clip=clip).step()
+    optimizer_for([matrix, table], [matrix], lr=0.1, eps=1e-20, clip=clip).step()
     torch.optim.Muon([reference], 0.1, weight_decay=0, adjust_lr_fn="match_rms_adamw").step()
     # Muon works in bfloat16, whose rounding changes with the gradient's size.
     assert tiny.relative_error(matrix.detach() - 1, reference.detach() - 1) <= 0.1 * bool(clip)

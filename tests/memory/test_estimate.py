@@ -11,6 +11,7 @@ import tiny
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
 from grpohub.backends.local.learning.logprobs import token_logprobs
 from grpohub.backends.local.learning.optimizer import Optimizer
+from grpohub.config import schema
 from grpohub.config.schema import Settings
 from grpohub.memory import activations
 from grpohub.memory.estimate import Models, estimate
@@ -145,7 +146,8 @@ def test_weights_gradients_and_optimizer_state_are_those_of_a_real_step(
     trainable = policy.trainable
     policy.network.call(torch.arange(3, 67)[None]).logits.sum().backward()
     gradients = nbytes(p.grad for p in trainable.values() if p.grad is not None)
-    stepper = Optimizer(trainable.values(), policy.matrices if optimizer == "muon" else (), lr=0.1)
+    matrices = policy.matrices if optimizer == "muon" else ()
+    stepper = Optimizer(schema.Optimizer(lr=0.1), trainable.values(), matrices)
     stepper.step()
     frozen = [p for p in policy.model.parameters() if not p.requires_grad]
     expected = {

@@ -97,13 +97,14 @@ def _start_sampler(
     from grpohub.backends.local.build import start_local_sampler
     from grpohub.model.cpu_threads import yielding_to_other_processes
 
+    sampling = env_settings[0].sampling
     sampler: Sampler
-    if env_settings[0].sampling.backend == "vllm":
+    if sampling.backend == "vllm":
         from grpohub.backends.vllm.build import start_vllm_sampler
 
         sampler = start_vllm_sampler(model, env_settings, trainer_logprobs)
     else:
-        sampler = start_local_sampler(model, env_settings[0])
+        sampler = start_local_sampler(model, sampling)
     stack.callback(sampler.close)
     if model.placement.is_cpu:
         stack.enter_context(yielding_to_other_processes())

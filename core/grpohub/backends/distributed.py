@@ -37,11 +37,11 @@ class Coordinator:
     def build_on_all_ranks(
         self, build: Callable[[], Any], build_local: Callable[[], Value]
     ) -> Value:
-        """Make the object that later calls go to."""
+        """Build the backend that later calls go to: by `build_local` here, by `build` elsewhere."""
         return self._run(("build", build), build_local)
 
     def call_on_all_ranks(self, local: object, method: str, arguments: tuple[Any, ...]) -> Any:
-        """Call a method of that object, and return rank 0's result."""
+        """Call a method of each rank's backend, and return rank 0's result."""
         return self._run((method, arguments), lambda: getattr(local, method)(*arguments))
 
     def end_run(self) -> None:
@@ -87,7 +87,7 @@ def coordinating() -> Iterator[Coordinator | None]:
 
 
 def serve_rank_zero() -> Any:
-    """What every other rank does in place of a run. Returns rank 0's result."""
+    """Repeat rank 0's calls to its backend until the run ends, and return the run's result."""
     _join()
     # torchrun signals all ranks. This one must outlive the signal, for rank 0 to save the run.
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in STOP_SIGNALS}

@@ -13,16 +13,18 @@ class Rank:
     number: int
     count: int
     on_machine: int
+    """Its number among the ranks of its own machine, which torchrun calls LOCAL_RANK."""
 
-    def device(self, asked: str) -> str:
+    def own_device(self, device: str) -> str:
+        """This rank's device, given the setting `device`."""
         import torch
 
-        if asked not in ("auto", "cpu", "cuda"):
+        if device not in ("auto", "cpu", "cuda"):
             raise UsageError(
-                f"under torchrun each rank takes a GPU of its own, so device cannot be {asked!r}; "
+                f"under torchrun each rank takes a GPU of its own, so device cannot be {device!r}; "
                 "use auto, cuda or cpu, and choose the GPUs with CUDA_VISIBLE_DEVICES."
             )
-        if asked == "cpu" or (asked == "auto" and not torch.cuda.is_available()):
+        if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
             return "cpu"
         return f"cuda:{self.on_machine}"
 

@@ -54,7 +54,7 @@ def add_preamble(tokenizer: Any, system: str | None, variables: Mapping[str, Any
     """Make the template add this system prompt, and give its variables these defaults."""
     literals = {name: _literal(value) for name, value in variables.items() if name.isidentifier()}
     if system or literals:
-        preamble = _PREAMBLE.render(system=system and _literal(system), variables=literals)
+        preamble = _PREAMBLE.render(system=_literal(system) if system else None, variables=literals)
         _change_templates(tokenizer, lambda template: preamble + _END + template)
 
 

@@ -5,7 +5,7 @@ and a fused group takes three in all.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -61,19 +61,17 @@ class FusedProjections:
 
 
 @torch.no_grad()
-def fuse_projections(model: nn.Module) -> dict[nn.Module, Any]:
-    """Fuse the projections of a model that needs no gradients. Returns each one's old `forward`."""
-    replaced = {}
-    for layers in _groups(model):
+def fuse_projections(groups: Sequence[Sequence[Any]]) -> None:
+    """Fuse each of the `projection_groups` of a model that needs no gradients."""
+    for layers in groups:
         fused = FusedProjections(layers)
         for index, layer in enumerate(layers):
-            replaced[layer] = layer.forward
             layer.forward = functools.partial(fused.forward, index)
-    return replaced
 
 
-def _groups(model: nn.Module) -> Iterator[list[Any]]:
+def projection_groups(model: nn.Module) -> list[list[Any]]:
     """The siblings that can be joined, and each other adapted layer by itself."""
+    groups = []
     for parent in model.modules():
         children: dict[str, Any] = {
             name: child
@@ -83,8 +81,9 @@ def _groups(model: nn.Module) -> Iterator[list[Any]]:
         for names in SIBLINGS:
             present = [name for name in names if name in children]
             if len(present) > 1 and _can_join([children[name] for name in present]):
-                yield [children.pop(name) for name in present]
-        yield from ([child] for child in children.values() if is_plain_lora(child))
+                groups.append([children.pop(name) for name in present])
+        groups += [[child] for child in children.values() if is_plain_lora(child)]
+    return groups
 
 
 def _can_join(layers: Sequence[Any]) -> bool:

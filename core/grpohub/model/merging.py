@@ -56,7 +56,9 @@ def published_dtype(name: str) -> str:
 
 
 def _check_range(model: Any, dtype: torch.dtype) -> None:
+    if dtype != torch.float16:
+        return
     limit = torch.finfo(dtype).max
     for name, parameter in model.named_parameters():
-        if dtype == torch.float16 and (parameter.detach().abs() > limit).any():
+        if (parameter.detach().abs() > limit).any():
             raise UsageError(f"the weight {name} is too large for float16; use --dtype bfloat16.")

@@ -145,7 +145,8 @@ def _check_model(model: Any) -> None:
     # A saved copy would lack these, and grpohub's fused layers would skip them.
     for name, module in model.named_modules():
         functions = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        functions += [vars(module)["forward"]] if "forward" in vars(module) else []
+        if "forward" in vars(module):
+            functions.append(module.forward)
         if not all(map(_is_neutral, functions)):
             raise UsageError(
                 f"{name or 'the model'} has a hook or a replaced `forward`, which training would "

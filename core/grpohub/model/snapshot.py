@@ -1,4 +1,4 @@
-"""The sampler's own copy of a policy, which changes only at a weight sync."""
+"""The sampler's own copy of the model, which changes only at a weight sync."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -11,18 +11,17 @@ from torch import Tensor, nn
 
 from grpohub.model import matmul
 from grpohub.model.adapters import is_plain_lora, merged_weight, with_adapter_output
-from grpohub.model.fused_projections import fuse_projections
-from grpohub.model.kernels.comparing import require_close, warn_of_fallback
+from grpohub.model.fused_projections import fuse_projections, projection_groups
+from grpohub.model.kernels.probes import try_patch
 from grpohub.model.network import Network
 from grpohub.model.precision import compute_dtypes
-from grpohub.model.probe import LOGITS_TOLERANCE
 from grpohub.types.sampling import Weights
 
 FUSED_PROJECTIONS = "fused projections"
 
 
 class Snapshot:
-    """Shares the policy's frozen weights and copies the rest.
+    """Shares the trainer's frozen weights and copies the rest.
 
     On a CPU in float32, each linear layer gets a faster matmul. A large frozen one under an
     adapter is stored once in float16, if that is lossless. Any other is merged with its adapter
@@ -41,27 +40,13 @@ class Snapshot:
             self._untie_trained_head()
         is_paged = network.kernels.decode_attention is not None
         can_merge = is_float32 and network.placement.device.type != "cuda" and not is_paged
-        self.fast_paths = [] if can_merge else self._fuse_projections()
+        self.fast_paths: list[str] = []
+        groups = [] if can_merge else projection_groups(model)
+        if groups and try_patch(self.network, FUSED_PROJECTIONS, lambda: fuse_projections(groups)):
+            self.fast_paths.append(FUSED_PROJECTIONS)
         layers = _linear_layers(model) if can_merge else ()
         self._layers = [layer for layer in layers if not _use_float16_weight(layer)]
         self._replaced: dict[Any, Callable[..., Tensor]] = {}
-
-    @torch.no_grad()
-    def _fuse_projections(self) -> list[str]:
-        """Fuse them if that leaves the logits as they were. Returns the name of what is on."""
-        network = self.network
-        ids = torch.arange(8, device=network.placement.device)[None]
-        expected = network.states(ids)
-        replaced = fuse_projections(network.model)
-        # Third-party model code may fail in any way on outputs that are not contiguous.
-        try:
-            require_close(network.states(ids), expected, LOGITS_TOLERANCE[network.placement.dtype])
-        except Exception as error:
-            warn_of_fallback(FUSED_PROJECTIONS, error)
-            for layer, forward in replaced.items():
-                layer.forward = forward
-            return []
-        return [FUSED_PROJECTIONS] if replaced else []
 
     def _untie_trained_head(self) -> None:
         """Autocast would otherwise round the float32 embedding table anew for every token."""

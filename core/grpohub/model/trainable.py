@@ -1,4 +1,4 @@
-"""The model being trained, and the versions of its weights."""
+"""A loaded model with its adapter: which weights train, and how they are saved."""
 
 import logging
 import re
@@ -46,7 +46,8 @@ class TrainableModel:
     """A model whose trainable weights are float32, whatever it computes in.
 
     With `lora` it trains an adapter: the source's own, or else a new one. Without, it trains all
-    weights, unless it is `frozen`. If not `placed`, it stays on the CPU and has no `network` yet.
+    weights, unless it is `frozen`. If not `placed`, it stays on the CPU, with no `network`, until
+    `place` is called.
     """
 
     def __init__(

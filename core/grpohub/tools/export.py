@@ -70,11 +70,11 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     disk.check_empty(out)
     config = read_file(run / "config.toml")
     source = from_folder(checkpoint.resolve(), Scope())
-    step = checkpoints.read_state(checkpoint).step
+    state = checkpoints.read_state(checkpoint)
     require_local_weights(source, "`grpohub export`", "download them with Tinker's own tools.")
+    base = state.base
 
-    base = checkpoints.read_state(checkpoint).base
-
+    # This imports torch, which takes seconds.
     from grpohub.model.merging import load_merged, published_dtype
 
     if dtype == "auto" and source.factory is not None:
@@ -90,20 +90,17 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     model, preprocessor = load_merged(source, dtype)
     _apply_chat_settings(model, preprocessor.tokenizer, trained)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
-    scores = [row for row in read_metrics(run) if row.get("eval/reward") is not None]
-    # Step 0's score says nothing beside one that other settings gave.
-    shown = (0, step) if comparable_from(read_changes(run), step) == 0 else (step,)
     card = _CARD.render(
         name=out.name,
         # The card may be published, and a local path is private.
         base=base if on_hub else Path(base).name,
         on_hub=on_hub,
         command=about.command,
-        step=step,
+        step=state.step,
         dtype=dtype,
         quantization=source.quantization,
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
-        scores=[row for row in scores if row["step"] in shown],
+        scores=_scores(run, state.step),
         chat=trained,
         settings_file=CHAT_SETTINGS_FILE,
         has_stop_strings=bool(model.generation_config.stop_strings),
@@ -119,6 +116,13 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
         raise RunError(f"cannot write {out}: {describe(error)}") from error
     return checkpoint
+
+
+def _scores(run: Path, step: int) -> list[dict[str, Any]]:
+    """The held-out scores to show: that of the step, and that of step 0 if the two compare."""
+    steps = (0, step) if comparable_from(read_changes(run), step) == 0 else (step,)
+    rows = read_metrics(run)
+    return [row for row in rows if row["step"] in steps and row.get("eval/reward") is not None]
 
 
 def _apply_chat_settings(model: Any, tokenizer: Any, trained: TrainedChat) -> None:

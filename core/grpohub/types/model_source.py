@@ -1,4 +1,4 @@
-"""Where a policy's weights come from. Nothing here imports torch."""
+"""Where a model's weights come from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

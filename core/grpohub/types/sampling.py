@@ -1,4 +1,4 @@
-"""What rollouts need from a sampler. Nothing here imports torch."""
+"""What a sampler is given and what it returns."""
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -13,6 +13,10 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
+NON_FINITE_LOGITS = (
+    "the model's logits are not finite. If training caused that, lower optimizer.lr."
+)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -25,7 +29,7 @@ class Request:
     seed: int
     stop_ids: frozenset[int]
     final: bool = False
-    """Whether it is known that no turn follows, so that nothing of it need stay cached."""
+    """Whether no turn can follow this one, so that its tokens need not stay cached."""
     group: int = 0
     """Requests of one group share a prefix. Consecutive groups have consecutive numbers."""
     stop_strings: StopStrings | None = None
@@ -40,6 +44,15 @@ class Request:
         if ids[-1] in self.stop_ids:
             return True
         return self.stop_strings is not None and self.stop_strings.reached(ids)
+
+    def completion(
+        self, ids: list[int], logprobs: list[float], version: int | None
+    ) -> "Completion":
+        """The completion for what a server sampled, which may go on past a stop string."""
+        if self.stop_strings and (end := self.stop_strings.first_end(ids)):
+            return Completion(ids[:end], logprobs[:end], cut_off=False, version=version)
+        is_stopped = bool(ids) and ids[-1] in self.stop_ids
+        return Completion(ids, logprobs, cut_off=not is_stopped, version=version)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Sample:
-    """One episode to learn from."""
+    """One episode as the training backend gets it: its tokens and its advantage."""
 
     branches: Sequence[Branch]
     advantage: float

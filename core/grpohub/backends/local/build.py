@@ -9,14 +9,14 @@ from torch import Tensor
 from grpohub.backends.distributed import Coordinator
 from grpohub.backends.local.learning.fsdp_backend import FsdpBackend
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
-from grpohub.backends.local.learning.torch_backend import BackendConfig, TorchBackend
+from grpohub.backends.local.learning.torch_backend import TorchBackend
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.backends.local.settings import max_rows, token_budget
 from grpohub.backends.protocol import Groups, Logprobs, ModelParts, PlainLogprobs
 from grpohub.backends.ranks import current_rank
 from grpohub.backends.teachers import check_teacher
 from grpohub.chat.renderer import renderer_config
-from grpohub.config.schema import Settings
+from grpohub.config.schema import Sampling, Settings
 from grpohub.errors import UsageError, within
 from grpohub.model.chat_templates import read_template, set_template
 from grpohub.model.device import choose_placement
@@ -49,8 +49,8 @@ def build_for_training(
         load_teacher=functools.partial(_load_teacher, model, settings),
         hardware=model.placement.describe(),
         defaults={
-            "sampling.max_rows": max_rows(settings, model.placement.is_cpu),
-            "learner.token_budget": token_budget(settings, model.placement.is_cpu),
+            "sampling.max_rows": max_rows(settings.sampling, model.placement.is_cpu),
+            "learner.token_budget": token_budget(settings.learner, model.placement.is_cpu),
         },
     )
 
@@ -66,10 +66,9 @@ def build_for_evaluation(
     return PolicyFactory(model, env_settings, lambda: start_sampler(model, frozen_logprobs(model)))
 
 
-def start_local_sampler(model: TrainableModel, settings: Settings) -> LocalSampler:
-    sampling = settings.sampling
+def start_local_sampler(model: TrainableModel, sampling: Sampling) -> LocalSampler:
     cache_bytes = None if sampling.cache_gb is None else int(sampling.cache_gb * 2**30)
-    rows = max_rows(settings, model.placement.is_cpu)
+    rows = max_rows(sampling, model.placement.is_cpu)
     return LocalSampler(model, rows, cache_bytes, sampling.overlap)
 
 
@@ -90,17 +89,12 @@ def build_backend(
     # With FSDP and vLLM nothing runs the unsharded model, so it stays in main memory.
     if coordinator is None or settings.sampling.backend == "local":
         model.place()
-    config = BackendConfig(
-        optimizer=settings.optimizer.model_dump(exclude={"name"}),
-        muon=settings.optimizer.name == "muon",
-        token_budget=token_budget(settings, model.placement.is_cpu),
-        prefix_tree=settings.learner.prefix_tree,
-        # A run whose memory could not be planned still has `auto` here.
-        activation_checkpointing=settings.learner.activation_checkpointing is True,
-    )
     if coordinator is None:
-        return TorchBackend(model, config), model
-    return FsdpBackend(coordinator, load_model, config, model, without_interrupts), model
+        return TorchBackend(model, settings.optimizer, settings.learner), model
+    backend = FsdpBackend(
+        coordinator, load_model, settings.optimizer, settings.learner, model, without_interrupts
+    )
+    return backend, model
 
 
 def frozen_logprobs(model: TrainableModel) -> PlainLogprobs:
@@ -134,7 +128,7 @@ def _model_loader(settings: Settings, source: Source, frozen: bool) -> Callable[
 
     def load() -> TrainableModel:
         rank = current_rank()
-        placement = choose_placement(rank.device(device) if rank else device, precision)
+        placement = choose_placement(rank.own_device(device) if rank else device, precision)
         model = TrainableModel(
             source, placement, lora, frozen=frozen, needs_template=needs_template, placed=False
         )
@@ -155,6 +149,6 @@ def _load_teacher(
     check_teacher(name, teacher, student, max_context)
     # At the student's temperature, a student that equals its teacher has nothing to learn.
     temperature = settings.sampling.temperature
-    budget = token_budget(settings, student.placement.is_cpu)
+    budget = token_budget(settings.learner, student.placement.is_cpu)
     runner = LogprobRunner(teacher.network, temperature, budget, settings.learner.prefix_tree)
     return runner.logprobs

@@ -1,7 +1,7 @@
 """The local backend's defaults, and refusing what it cannot do. Nothing here imports torch."""
 
 from grpohub.backends.ranks import current_rank
-from grpohub.config.schema import Settings
+from grpohub.config.schema import LearnerSettings, Sampling, Settings
 from grpohub.errors import UsageError
 from grpohub.model.sources import describe_factory
 from grpohub.types.model_source import Source
@@ -12,12 +12,12 @@ TOKEN_BUDGET_ON_CPU = 1280
 TOKEN_BUDGET_ON_GPU = 8192
 
 
-def max_rows(settings: Settings, on_cpu: bool) -> int:
-    return settings.sampling.max_rows or (MAX_ROWS_ON_CPU if on_cpu else MAX_ROWS_ON_GPU)
+def max_rows(sampling: Sampling, on_cpu: bool) -> int:
+    return sampling.max_rows or (MAX_ROWS_ON_CPU if on_cpu else MAX_ROWS_ON_GPU)
 
 
-def token_budget(settings: Settings, on_cpu: bool) -> int:
-    return settings.learner.token_budget or (TOKEN_BUDGET_ON_CPU if on_cpu else TOKEN_BUDGET_ON_GPU)
+def token_budget(learner: LearnerSettings, on_cpu: bool) -> int:
+    return learner.token_budget or (TOKEN_BUDGET_ON_CPU if on_cpu else TOKEN_BUDGET_ON_GPU)
 
 
 def check_settings(settings: Settings, source: Source, trains: bool) -> None:

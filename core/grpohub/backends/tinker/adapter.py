@@ -36,7 +36,7 @@ class WeightedSequence(NamedTuple):
 
 
 class Adapter:
-    """It adapts the attention and MLP layers, as `lora.targets = "all-linear"` does.
+    """A LoRA adapter on the attention and MLP layers, as `lora.targets = "all-linear"` gives.
 
     The server's model is made on first use, so that loading weights can be its first request.
     """
@@ -82,7 +82,7 @@ class Adapter:
         return self._call("save the training state", "save_state", name, ttl_seconds).path
 
     def load_state(self, path: str, with_optimizer: bool = False) -> None:
-        """The hosted service loads weights only into a fresh model, which replaces this one's."""
+        """Load a saved state. The hosted service needs a new model for it, which replaces ours."""
         service = self._service
         if service.has_old_sdk:
             load = functools.partial(self._load_with_old_sdk, path, with_optimizer)

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from grpohub.backends.tinker.adapter import Adapter, SavedWeights, WeightedSeque
 from grpohub.backends.tinker.loss import branches_of, weigh_tokens
 from grpohub.backends.tinker.probe import NO_CLIP, Reduction
 from grpohub.backends.tinker.storage import TEMPORARY_SECONDS, Storage
+from grpohub.config import schema
 from grpohub.errors import RunError, UsageError
 from grpohub.model.preprocessing import Preprocessor
 from grpohub.runs import tinker_checkpoint
@@ -29,8 +29,7 @@ class TinkerConfig:
     url: str
     model: str
     rank: int
-    optimizer: Mapping[str, Any]
-    """The settings under `optimizer`."""
+    optimizer: schema.Optimizer
     reduction: Reduction | None
     """None if it could not be measured. The server is then taken to sum, as the API documents."""
     samples_in_place: bool
@@ -60,8 +59,7 @@ class TinkerBackend:
         self._copy: SavedWeights | None = None
 
     def forward_backward(self, groups: Groups, loss: LossConfig) -> dict[str, float]:
-        """The backward pass waits for `optim_step`, when the number of sequences is known."""
-        _check_temperature(loss.temperature)
+        """Compute the loss. The backward pass waits for `optim_step`, which knows all sequences."""
         if self._staleness is None and loss.clip_range is not None:
             self._staleness = Staleness(*loss.clip_range)
         logprobs = self._trainer.logprobs([branch.ids for branch in branches_of(groups)])
@@ -70,10 +68,8 @@ class TinkerBackend:
         return metrics
 
     def optim_step(self, progress: float) -> dict[str, float]:
-        options = self._config.optimizer
-        lr = scheduled_lr(
-            options["lr"], options["warmup"], options["schedule"], self.version, progress
-        )
+        optimizer = self._config.optimizer
+        lr = scheduled_lr(optimizer, self.version, progress)
         sequences = self._pending
         self._pending = []
         if not sequences:
@@ -84,11 +80,11 @@ class TinkerBackend:
         self._trainer.backward(_undo_reduction(sequences, self._config.reduction or Reduction()))
         grad_norm = self._trainer.optim_step(
             learning_rate=lr,
-            beta1=options["betas"][0],
-            beta2=options["betas"][1],
-            eps=options["eps"],
-            weight_decay=options["weight_decay"],
-            grad_clip_norm=options["clip"] or NO_CLIP,
+            beta1=optimizer.betas[0],
+            beta2=optimizer.betas[1],
+            eps=optimizer.eps,
+            weight_decay=optimizer.weight_decay,
+            grad_clip_norm=optimizer.clip or NO_CLIP,
         )
         self.version += 1
         if grad_norm is None:
@@ -105,7 +101,7 @@ class TinkerBackend:
         return self._staleness.metrics([self._staleness.take()])
 
     def logprobs(self, groups: Groups, temperature: float, reference: bool = False) -> Logprobs:
-        _check_temperature(temperature)
+        """The temperature is 1, because `check_loss` refuses any other before the run starts."""
         adapter = self._reference if reference and self._reference else self._trainer
         return sampled_logprobs(adapter, groups)
 
@@ -114,7 +110,7 @@ class TinkerBackend:
         self._reference.load_state(self._trainer.save_state(TEMPORARY_SECONDS))
 
     def weights(self, copy: bool = False) -> Weights:
-        """Without `copy` it is only the version, and stands for what the trainer holds now."""
+        """A copy is saved on the server. Otherwise, only the trainer's present version is given."""
         return self.saved_weights() if copy else Weights(self.version, {})
 
     def saved_weights(self) -> SavedWeights:
@@ -198,8 +194,3 @@ def _undo_reduction(
         divisor = reduction.divisor(len(sequence.weights), len(sequences))
         scaled.append(sequence._replace(weights=sequence.weights * divisor))
     return scaled
-
-
-def _check_temperature(temperature: float) -> None:
-    if temperature != 1:
-        raise RunError(f"a Tinker server gives no log-probs at temperature {temperature:g}.")

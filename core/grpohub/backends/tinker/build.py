@@ -89,7 +89,7 @@ class Session:
             url=self._url,
             model=name,
             rank=settings.lora.rank,
-            optimizer=settings.optimizer.model_dump(),
+            optimizer=settings.optimizer,
             reduction=reduction,
             samples_in_place=in_place,
         )

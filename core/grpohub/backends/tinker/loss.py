@@ -4,6 +4,7 @@ By the chain rule, any loss of the log-probs has the gradient of a weighted sum 
 server needs only those weights, and the loss and its averaging are the local backend's own code.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -48,8 +49,8 @@ class _GivenLogprobs:
         self._logprobs = logprobs
 
     def micro_batches(self, groups: Groups) -> list[MicroBatch]:
-        """One for each group, with the branches in their order."""
-        units = units_of(groups, budget=2**62, tree=False)
+        """One micro-batch for each group, with the branches in their order."""
+        units = units_of(groups, budget=sys.maxsize, tree=False)
         return [[sequence for unit in group for sequence in unit] for group in units if group]
 
     def passes(self, batches: list[MicroBatch]) -> Iterator[tuple[MicroBatch, Tensor, Tensor]]:

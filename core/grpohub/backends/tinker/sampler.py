@@ -132,7 +132,5 @@ def _completion(request: Request, sequence: Any, version: int | None) -> Complet
             f"it gave {len(ids)} tokens and {len(logprobs)} log-probs for a request of at most "
             f"{request.max_tokens} tokens"
         )
-    # The API takes stop tokens or stop strings but not both, so the strings are found here.
-    if request.stop_strings and (end := request.stop_strings.first_end(ids)):
-        return Completion(ids[:end], logprobs[:end], cut_off=False, version=version)
-    return Completion(ids, logprobs, cut_off=ids[-1] not in request.stop_ids, version=version)
+    # The API takes stop tokens or stop strings but not both, so the strings are found only here.
+    return request.completion(ids, logprobs, version)

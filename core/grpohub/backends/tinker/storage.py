@@ -23,7 +23,7 @@ _ABSENT = (404, 405)
 
 
 class Storage:
-    """The requests run in the background, because training does not depend on their answers."""
+    """Keeps and deletes a run's tensors in the background, since training need not wait."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
@@ -33,7 +33,7 @@ class Storage:
         self._requests: dict[Future[Any], str] = {}
 
     def add(self, run: Path, record: TinkerCheckpoint) -> None:
-        """Take in a checkpoint that is being written. Its lagged weights lose their lifetime."""
+        """Record a checkpoint that is being written, and stop its lagged weights from expiring."""
         self._run = run
         self._newest_state = record.state
         for path in record.lagged_paths - self._saved_by_run:
@@ -42,7 +42,7 @@ class Storage:
         self._saved_by_run |= record.paths
 
     def resume(self, run: Path, record: TinkerCheckpoint) -> None:
-        """Take in a run's checkpoints, but not those that it has as a copy of another run."""
+        """Record the checkpoints that the run saved itself. Copied ones belong to another run."""
         self._run = run
         self._newest_state = record.state
         for file in run.rglob(FILE):

@@ -31,20 +31,20 @@ IGNORED_RATIO = 3
 
 
 def check_adapter_is_applied(
-    policy: TrainableModel,
+    model: TrainableModel,
     on_servers: ServerFingerprints,
     on_trainer: Callable[[Weights], Fingerprint],
 ) -> None:
     """Raise a `UsageError` that names the layers, if a server ignores any that train."""
-    kinds = _layers_by_kind(policy.model)
-    current = policy.weights()
+    kinds = _layers_by_kind(model.model)
+    current = model.weights()
     baselines = on_servers(current)
     ignored: dict[str, list[str]] = {server: [] for server in baselines}
     for kind, layers in kinds.items():
         probe = _with_random_layers(current, layers)
         for server, found in on_servers(probe).items():
             change = mean_difference(found, baselines[server])
-            if not change <= CLEAR_CHANGE:
+            if change > CLEAR_CHANGE or math.isnan(change):
                 continue
             # Some layers matter little, or not at all for text. The trainer tells how much.
             expected = mean_difference(on_trainer(probe), on_trainer(current))
@@ -55,7 +55,7 @@ def check_adapter_is_applied(
             applied = [kind for kind in kinds if kind not in names]
             raise UsageError(
                 f"vLLM at {server} ignores LoRA weights on {', '.join(names)}, so it would not "
-                f"sample from the trainer's policy. {_advice(policy, names, applied)}"
+                f"sample from the trainer's policy. {_advice(model, names, applied)}"
             )
 
 
@@ -87,8 +87,8 @@ def _with_random_layers(weights: Weights, layers: Mapping[str, Any]) -> Weights:
     return Weights(-1, tensors)
 
 
-def _advice(policy: TrainableModel, ignored: Sequence[str], applied: Sequence[str]) -> str:
-    if policy.source.adapter is not None:
+def _advice(model: TrainableModel, ignored: Sequence[str], applied: Sequence[str]) -> str:
+    if model.source.adapter is not None:
         return "Merge the adapter first with `grpohub export`, or set sampling.backend = local."
     otherwise = "train all weights with lora.rank = 0, or set sampling.backend = local."
     ignored_names = {kind.rpartition(".")[2] for kind in ignored}

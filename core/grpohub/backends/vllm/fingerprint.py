@@ -25,15 +25,15 @@ MAX_DIFFERENCE_IN_16_BITS = 0.3
 class Fingerprints:
     """Computes the trainer's log-probs of the fixed text, for any version of the weights."""
 
-    def __init__(self, policy: TrainableModel, trainer_logprobs: PlainLogprobs) -> None:
-        self._policy = policy
+    def __init__(self, model: TrainableModel, trainer_logprobs: PlainLogprobs) -> None:
+        self._model = model
         self._trainer_logprobs = trainer_logprobs
-        self.ids: list[int] = policy.tokenizer.encode(TEXT)[:TOKENS]
+        self.ids: list[int] = model.tokenizer.encode(TEXT)[:TOKENS]
 
     def compute(self, weights: Weights) -> Fingerprint:
         trained = list(range(1, len(self.ids)))
         sample = Sample([Branch(ModelInput(self.ids), trained, [0.0] * len(trained))], 0.0)
-        is_current = weights.version == self._policy.version
+        is_current = weights.version == self._model.version
         tensors = None if is_current else weights.tensors
         return np.array(self._trainer_logprobs([[sample]], tensors)[0][0])
 

@@ -1,6 +1,6 @@
 """A small process that runs a command until its standard input closes.
 
-The system closes it however the trainer ends, so no server outlives even a SIGKILL.
+The system closes that input however the trainer ends, so no server outlives even a SIGKILL.
 """
 
 import contextlib

@@ -53,10 +53,10 @@ async def wait_until_healthy(
 async def handshake(
     connection: Connection,
     requirements: ServerRequirements,
-    policy: TrainableModel,
+    model: TrainableModel,
     retry: RetryConfig,
 ) -> tuple[Server, int]:
-    """Check a server against the policy, and return it with its maximum context."""
+    """Check a server against the trainer's model, and return it with its maximum context."""
     where = f"vLLM at {connection.name}"
     try:
         async with asyncio.timeout(retry.seconds):
@@ -68,7 +68,7 @@ async def handshake(
         problems = (
             list(requirements.problems(info)) if info else ["it lacks VLLM_SERVER_DEV_MODE=1"]
         )
-        if _has_other_architecture(card["root"], policy.model.config):
+        if _has_other_architecture(card["root"], model.model.config):
             problems.insert(0, f"it serves {card['root']}, which is of another architecture")
     except ServerError as failure:
         raise startup_error(requirements, f"{where} cannot be used: {failure}") from failure
@@ -84,7 +84,7 @@ async def handshake(
         raise startup_error(requirements, f"{where} does not suit: {'; '.join(problems)}")
     config = info["vllm_config"]
     dtype = config["model_config"]["dtype"].removeprefix("torch.")
-    precision = policy.placement.precision
+    precision = model.placement.precision
     if dtype != precision:
         log.warning("%s computes in %s, and the trainer in %s.", where, dtype, precision)
     layout = WeightLayout(
@@ -113,7 +113,7 @@ async def _server_info(connection: Connection) -> Any:
         return None
 
 
-def _has_other_architecture(served: str, policy_config: Any) -> bool:
+def _has_other_architecture(served: str, trained_config: Any) -> bool:
     """Whether the served model has another architecture, so that our weights would crash it.
 
     If its config is not on this machine, only the fingerprint check can tell.
@@ -125,8 +125,8 @@ def _has_other_architecture(served: str, policy_config: Any) -> bool:
     except (OSError, ValueError):
         return False
     served_config = served_config.get_text_config()
-    policy_config = policy_config.get_text_config()
+    trained_config = trained_config.get_text_config()
     return any(
-        getattr(served_config, key, None) != getattr(policy_config, key, None)
+        getattr(served_config, key, None) != getattr(trained_config, key, None)
         for key in _ARCHITECTURE_FIELDS
     )

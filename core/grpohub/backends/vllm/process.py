@@ -36,8 +36,15 @@ _DATA_PARALLEL_LORA_ADVICE = (
 _SEQUENCES_THAT_FIT = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 # vLLM would take itself for one of the trainer's ranks, with a rank's single thread.
 _TORCHRUN_VARIABLES = (
-    *("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    *("RANK", "WORLD_SIZE", "OMP_NUM_THREADS"),
+    "TORCHELASTIC_",
+    "MASTER_",
+    "GROUP_",
+    "ROLE_",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "RANK",
+    "WORLD_SIZE",
+    "OMP_NUM_THREADS",
 )
 
 

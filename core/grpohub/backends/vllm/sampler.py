@@ -19,7 +19,7 @@ from grpohub.backends.vllm.fingerprint import Fingerprint, Fingerprints
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.handshake import handshake, startup_error, wait_until_healthy
 from grpohub.backends.vllm.process import LaunchConfig, ServerProcess
-from grpohub.backends.vllm.server import RetryConfig, Server, WeightUpdate
+from grpohub.backends.vllm.server import RetryConfig, Server, UpdateKind, WeightUpdate
 from grpohub.errors import RunError, UsageError, describe
 from grpohub.isolation.open_files import max_connections
 from grpohub.model.trainable import TrainableModel
@@ -29,19 +29,22 @@ CLOSING_SECONDS = 5
 
 
 class VllmSampler:
-    """A `Sampler` over HTTP. Weights reach the servers through `folder`, or a temporary one."""
+    """A `Sampler` over HTTP. Weights reach the servers through `folder`, or a temporary one.
+
+    `servers` has the addresses of running servers, or says how to start one.
+    """
 
     def __init__(
         self,
-        policy: TrainableModel,
+        model: TrainableModel,
         trainer_logprobs: PlainLogprobs,
         requirements: ServerRequirements,
-        where: Sequence[str] | LaunchConfig,
+        servers: Sequence[str] | LaunchConfig,
         folder: Path | None,
         retry: RetryConfig,
     ) -> None:
-        self._policy = policy
-        self._fingerprints = Fingerprints(policy, trainer_logprobs)
+        self._model = model
+        self._fingerprints = Fingerprints(model, trainer_logprobs)
         self._servers: list[Server] = []
         self._connections: list[Connection] = []
         self._updates: list[WeightUpdate] = []
@@ -59,30 +62,32 @@ class VllmSampler:
         with contextlib.ExitStack() as stack:
             self._folder = _new_folder(folder)
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            if isinstance(where, LaunchConfig):
-                self._process = ServerProcess(where, requirements)
+            if isinstance(servers, LaunchConfig):
+                self._process = ServerProcess(servers, requirements)
                 stack.callback(self._process.stop)
-                where = [self._process.url]
+                servers = [self._process.url]
             self._thread.start()
             stack.callback(self._disconnect)
-            self._schedule(self._connect(where, requirements, retry)).result()
+            self._schedule(self._connect(servers, requirements, retry)).result()
             try:
-                if policy.lora_rank:
-                    check_adapter_is_applied(policy, self._try_adapter, self._fingerprints.compute)
-                self.sync_weights(policy.weights())
+                if model.lora_rank:
+                    check_adapter_is_applied(model, self._try_adapter, self._fingerprints.compute)
+                self.sync_weights(model.weights())
             except RunError as error:
                 raise startup_error(requirements, str(error)) from error
             self._stack = stack.pop_all()
 
     def sync_weights(self, weights: Weights) -> None:
         """Send the weights to every server, and return once each has passed verification."""
-        policy = self._policy
+        model = self._model
         folder = self._folder / str(next(self._numbers))
-        kind: Any = "adapter" if policy.lora_rank else "all" if weights.tensors else "served"
+        kind: UpdateKind = "all" if weights.tensors else "served"
+        if model.lora_rank:
+            kind = "adapter"
         fingerprint = self._fingerprints.compute(weights)
-        if kind == "all" and policy.placement.precision != "float32":
+        if kind == "all" and model.placement.precision != "float32":
             # The server would round them as it loads, so the files need only be half as large.
-            weights = policy.copy_for_inference(weights)
+            weights = model.copy_for_inference(weights)
         if weights.tensors:
             self._write(folder, weights)
         checksums = self._checksums(weights) if kind == "all" else {}
@@ -119,12 +124,12 @@ class VllmSampler:
     def _write(self, folder: Path, weights: Weights) -> None:
         try:
             # vLLM's CPU build keeps its old output head unless the files have one.
-            self._policy.save_weights(folder, weights, untied=True)
+            self._model.save_weights(folder, weights, untied=True)
         except Exception as error:  # safetensors has its own errors for a full disk
             raise RunError(f"cannot write {folder}; see vllm.folder: {describe(error)}") from error
 
     def _checksums(self, weights: Weights) -> dict[WeightLayout, dict[str, ExpectedChecksums]]:
-        vocabulary = self._policy.model.config.get_text_config().vocab_size
+        vocabulary = self._model.model.config.get_text_config().vocab_size
         layouts = {server.layout for server in self._servers}
         return {
             layout: expected_checksums(weights.tensors, vocabulary, layout) for layout in layouts
@@ -134,7 +139,7 @@ class VllmSampler:
         """Each server's fingerprint under a throw-away adapter."""
         folder = self._folder / f"{next(self._probe_numbers)}-probe"
         self._write(folder, weights)
-        adapter = WeightUpdate(self._policy.version, "adapter", folder, self._fingerprints.ids)
+        adapter = WeightUpdate(self._model.version, "adapter", folder, self._fingerprints.ids)
         tries = _gather(server.try_adapter(adapter) for server in self._servers)
         found = self._schedule(self._with_server_log(tries)).result()
         shutil.rmtree(folder, ignore_errors=True)
@@ -152,9 +157,9 @@ class VllmSampler:
         self._connections = [Connection(url) for url in urls]
         if self._process is not None:
             await wait_until_healthy(self._connections[0], self._process, retry)
-        policy = self._policy
+        model = self._model
         handshakes = await _gather(
-            handshake(connection, requirements, policy, retry) for connection in self._connections
+            handshake(connection, requirements, model, retry) for connection in self._connections
         )
         self._servers = [server for server, _ in handshakes]
         connections = max(1, max_connections() // len(urls))
@@ -200,7 +205,8 @@ async def _gather(work: Iterable[Awaitable[Result]]) -> list[Result]:
 def _new_folder(parent: Path | None) -> Path:
     try:
         if parent is not None:
-            (parent := parent.expanduser().absolute()).mkdir(parents=True, exist_ok=True)
+            parent = parent.expanduser().absolute()
+            parent.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="grpohub-", dir=parent))
         if parent is not None:
             # The servers may run as another user.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -16,19 +16,27 @@ from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout
 from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
 from grpohub.errors import RunError
-from grpohub.types.sampling import Completion, Request
+from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request, Result
 
 log = logging.getLogger(__name__)
-
-Result = TypeVar("Result")
 
 MAX_BACKOFF_SECONDS = 30
 RESUMING_SECONDS = 5
 LOGPROB_FLOOR = -9999.0
 """What vLLM reports for a log-prob that is not finite."""
 # A server's defaults, or its model's, would make it sample from a policy other than the trainer's.
-_NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
-_NEUTRAL_SAMPLING |= {"presence_penalty": 0.0, "frequency_penalty": 0.0, "watermarking": False}
+_NEUTRAL_SAMPLING = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "watermarking": False,
+}
+
+UpdateKind = Literal["adapter", "all", "served"]
+"""What is sent: an adapter, all weights, or nothing, because the server's own model is used."""
 
 
 class RetryConfig(NamedTuple):
@@ -44,8 +52,7 @@ class WeightUpdate:
     """One version of the weights, as it is sent to the servers."""
 
     version: int
-    kind: Literal["adapter", "all", "served"]
-    """What is in `folder`. With "served" it is empty, and the server must have them already."""
+    kind: UpdateKind
     folder: Path
     """Its name is new each time, so that nothing cached for other weights is found under it."""
     ids: list[int]
@@ -126,7 +133,7 @@ class Server:
                     await self._connection.post("/v1/unload_lora_adapter", lora_name=old.name)
 
     async def _retrying(self, task: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
-        name = self._connection.name
+        name = self.name
         seconds, retries = self._retry
         try:
             async with asyncio.timeout(seconds):
@@ -230,7 +237,7 @@ class Server:
         body = {"max_tokens": 1, "temperature": 1.0, "logprobs": 0}
         prompts = [ids[:end] for end in range(1, len(ids))]
         choices = await self._post_completions(
-            update, prompt=prompts, logprob_token_ids=[*{*ids}], **body
+            update, prompt=prompts, logprob_token_ids=list(set(ids)), **body
         )
         rows = {choice["index"]: choice["logprobs"]["top_logprobs"][0] for choice in choices}
         return np.array([rows[n][f"token_id:{token}"] for n, token in enumerate(ids[1:])])
@@ -250,8 +257,9 @@ class Server:
             raise ServerError(f"{failure} {advice}", failure.status) from failure
 
     def _stale_error(self, update: WeightUpdate, cause: str) -> RunError:
-        name = self._connection.name
-        return RunError(f"vLLM at {name} lacks version {update.version} of the weights: {cause}.")
+        return RunError(
+            f"vLLM at {self.name} lacks version {update.version} of the weights: {cause}."
+        )
 
     async def _complete(self, request: Request) -> Completion:
         # A new adapter loads beside the old one, so only other changes make requests wait.
@@ -306,22 +314,17 @@ class Server:
         return answer["choices"]
 
     def _completion(self, request: Request, choice: dict[str, Any], version: int) -> Completion:
-        ids = choice["token_ids"]
         logprobs = choice["logprobs"]["token_logprobs"]
-        # The server may have sampled more tokens before it saw a stop string in its text.
-        if request.stop_strings and (end := request.stop_strings.first_end(ids)):
-            ids = ids[:end]
-            logprobs = logprobs[:end]
-        ended = bool(ids) and request.is_stopped(ids)
+        completion = request.completion(choice["token_ids"], logprobs, version)
+        length = len(completion.ids)
         if choice["finish_reason"] not in ("stop", "length"):
             raise ServerError(f"it ended a reply with {choice['finish_reason']!r}")
-        if len(ids) != len(logprobs) or not (ended or len(ids) == request.max_tokens):
+        ended_early = completion.cut_off and length != request.max_tokens
+        if ended_early or length != len(completion.logprobs):
             raise RunError(
-                f"vLLM at {self._connection.name} cut a reply at {len(ids)} of "
-                f"{request.max_tokens} tokens; start it with --generation-config vllm."
+                f"vLLM at {self.name} cut a reply at {length} of {request.max_tokens} tokens; "
+                "start it with --generation-config vllm."
             )
-        if not all(logprob is not None and logprob > LOGPROB_FLOOR for logprob in logprobs):
-            raise RunError(
-                "the model's logits are not finite. If training caused that, lower optimizer.lr."
-            )
-        return Completion(ids, logprobs, not ended, version)
+        if not all(value is not None and value > LOGPROB_FLOOR for value in completion.logprobs):
+            raise RunError(NON_FINITE_LOGITS)
+        return completion

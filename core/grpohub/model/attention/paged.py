@@ -1,14 +1,12 @@
 """A decode step whose attention reads the KV cache in place, through a page table."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
-from grpohub.model.attention.interface import AttentionSpec, TreePass
+from grpohub.model.attention.interface import AttentionSpec
 from grpohub.model.attention.kv_cache import KVCache
-from grpohub.model.recurrent.interface import Recurrence
 from grpohub.model.tree import Ints
 
 NO_SLOT = -1
@@ -37,11 +35,3 @@ DecodeKernel = Callable[
 
 def row_addresses(page_table: Tensor, rows: Ints) -> Ints:
     return page_table.data_ptr() + rows * page_table.stride(0) * page_table.element_size()
-
-
-def paged_pass(
-    ids: Tensor, batch: PagedBatch, kernel: DecodeKernel, recurrence: Recurrence | None
-) -> TreePass:
-    """A pass over one new token for each sequence. The host reads no tensor's value."""
-    attend = functools.partial(kernel, batch)
-    return TreePass(ids=ids, positions=batch.positions, attend=attend, recurrence=recurrence)

@@ -167,7 +167,9 @@ def _block(pieces: list[_Piece]) -> _Block:
 
 def _tiles(blocks: list[_Block], padding: float) -> Iterator[list[_Block]]:
     tile: list[_Block] = []
-    height = width = area = 0
+    height = 0
+    width = 0
+    area = 0
     for block in blocks:
         # A few queries cost as much as one, and a few keys less than another call.
         queries = max(len(block.distance), BLOCK_PATHS)

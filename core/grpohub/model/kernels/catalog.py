@@ -26,8 +26,10 @@ NAMES = {
     "log_softmax": "fused log-softmax",
 }
 """What the log calls each field of `Kernels`."""
-OF_CHAINS = ("varlen_attention", "delta_rule")
-OF_LAYERS = ("rms_norm", "rotary", "swiglu")
+CHAIN_KERNELS = ("varlen_attention", "delta_rule")
+"""The kernels that run the chains of a prefix tree, in prefill and in the trainer."""
+LAYER_KERNELS = ("rms_norm", "rotary", "swiglu")
+"""The kernels that treat each token by itself, and so serve every kind of pass."""
 
 
 @dataclass(frozen=True)

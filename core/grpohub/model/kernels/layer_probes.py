@@ -71,7 +71,8 @@ def _rotate(rotate: Any, cos: Tensor, sin: Tensor, query: Tensor, key: Tensor) -
 
 def swiglu(network: Network, kernel: Any) -> None:
     mlp = patching.swiglu_mlps(network.model)[0]
-    inputs = random_tensors(network.placement, *[(1, TOKENS, mlp.down_proj.in_features)] * 2)
+    shape = (1, TOKENS, mlp.down_proj.in_features)
+    inputs = random_tensors(network.placement, shape, shape)
     compare_with_gradients(
         network.placement, kernel, lambda gate, up: mlp.act_fn(gate) * up, inputs
     )

@@ -82,8 +82,11 @@ def decode_attention(network: Network, kernel: Any) -> None:
 
 
 def _distinct_specs(network: Network) -> list[AttentionSpec]:
-    specs = network.attention_specs
-    return list(dict.fromkeys(spec._replace(window=spec.window and PROBE_WINDOW) for spec in specs))
+    specs = (
+        spec._replace(window=PROBE_WINDOW) if spec.window else spec
+        for spec in network.attention_specs
+    )
+    return list(dict.fromkeys(specs))
 
 
 def _attention_inputs(
@@ -142,9 +145,8 @@ def _recurrent_inputs(placement: Placement, spec: StateSpec, tokens: int) -> lis
         return inputs if spec.has_bias else inputs[:2]
     keys = (tokens, spec.key_heads, spec.key_size)
     values = (tokens, spec.value_heads, spec.value_size)
-    query, key, value, decay, beta = random_tensors(
-        placement, keys, keys, values, *[values[:2]] * 2
-    )
+    gates = (tokens, spec.value_heads)
+    query, key, value, decay, beta = random_tensors(placement, keys, keys, values, gates, gates)
     # The decay is slow, so that a state which is lost between chains shows.
     return [query, key, value, -decay.float().abs() / 50, beta.sigmoid()]
 

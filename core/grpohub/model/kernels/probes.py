@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from grpohub.model.kernels import layer_probes, mixer_probes, patching
-from grpohub.model.kernels.catalog import NAMES, OF_LAYERS, Kernels
+from grpohub.model.kernels.catalog import LAYER_KERNELS, NAMES, Kernels
 from grpohub.model.kernels.comparing import require_close, warn_of_fallback
 from grpohub.model.network import Network
 from grpohub.model.probe import LOGITS_TOLERANCE
@@ -41,22 +41,34 @@ def with_kernels(network: Network, offered: Kernels) -> Network:
     if offered == Kernels():
         return network
     kernels = _probe_each(network, offered)
+    in_layers = (*LAYER_KERNELS, "delta_rule", "decode_experts")
+    names = ", ".join(kernels.names(*in_layers))
+    if not try_patch(network, names, lambda: patching.patch_layers(network.model, kernels)):
+        kernels = replace(kernels, **dict.fromkeys(in_layers))
+    return replace(network, kernels=kernels)
+
+
+@torch.no_grad()
+def try_patch(network: Network, fast_path: str, patch: Callable[[], None]) -> bool:
+    """Let `patch` replace layers' `forward`, and undo that if the model's output changes.
+
+    Returns whether the patch stays.
+    """
     ids = torch.arange(8, device=network.placement.device)[None]
     expected = network.states(ids)
     forwards = {module: vars(module).get("forward") for module in network.model.modules()}
-    patching.patch_layers(network.model, kernels)
-    # Third-party model code may call its layers in any way.
+    patch()
+    # Third-party model code may call its layers in any way, or need contiguous outputs.
     try:
         require_close(network.states(ids), expected, LOGITS_TOLERANCE[network.placement.dtype])
     except Exception as error:
-        in_layers = (*OF_LAYERS, "delta_rule", "decode_experts")
-        warn_of_fallback(", ".join(kernels.names(*in_layers)), error)
-        kernels = replace(kernels, **dict.fromkeys(in_layers))
+        warn_of_fallback(fast_path, error)
         for module, forward in forwards.items():
             vars(module).pop("forward", None)
             if forward is not None:
                 module.forward = forward
-    return replace(network, kernels=kernels)
+        return False
+    return True
 
 
 def _probe_each(network: Network, offered: Kernels) -> Kernels:

@@ -4,6 +4,7 @@ For each token, the state decays, learns `beta` of its error on the key, and ans
     S = exp(log_decay) S;  S = S + beta k (v - S'k)';  output = S'q
 """
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
@@ -51,7 +52,7 @@ class Lengths:
     @cached_property
     def chunk_indices(self) -> Tensor:
         """[chunks, 2]: each chunk's sequence, and its number in that sequence."""
-        counts = -(-self.lengths // CHUNK)
+        counts = (self.lengths + CHUNK - 1) // CHUNK
         sequences = np.arange(len(counts)).repeat(counts)
         numbers = np.arange(len(sequences)) - (counts.cumsum() - counts)[sequences]
         return upload(np.stack([sequences, numbers], 1), self._device)
@@ -65,8 +66,9 @@ class Lengths:
         padded_tokens = []
         for members in (np.flatnonzero(classes == size) for size in np.unique(classes)):
             lengths = self.lengths[members, None, None]
-            chunks = -(-lengths.max() // CHUNK)
-            steps = np.arange(chunks * -(-lengths.max() // chunks)).reshape(chunks, -1)
+            chunks = math.ceil(lengths.max() / CHUNK)
+            chunk_size = math.ceil(lengths.max() / chunks)
+            steps = np.arange(chunks * chunk_size).reshape(chunks, chunk_size)
             is_real = steps < lengths
             tokens = starts[members, None, None] + np.minimum(steps, lengths - 1)
             arrays = (members, tokens, is_real)

@@ -64,7 +64,7 @@ class Recurrence(Protocol):
 
 def state_size(specs: Sequence[StateSpec]) -> int:
     """The number of elements in the state of these layers."""
-    return sum(-(-math.prod(spec.shape) // ALIGNMENT) * ALIGNMENT for spec in specs)
+    return sum(math.ceil(math.prod(spec.shape) / ALIGNMENT) * ALIGNMENT for spec in specs)
 
 
 def layer_state(state: State, offset: int, spec: StateSpec) -> Tensor:

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from grpohub.backends.distributed import Coordinator
 from grpohub.backends.local.learning.shards import Fsdp
-from grpohub.backends.local.learning.torch_backend import BackendConfig, TorchBackend
+from grpohub.backends.local.learning.torch_backend import TorchBackend
 from grpohub.backends.protocol import Groups, Logprobs, LossConfig
+from grpohub.config import schema
 from grpohub.model.memory import memory_for
 from grpohub.model.trainable import TrainableModel
 from grpohub.types.sampling import Weights
@@ -24,15 +25,16 @@ class FsdpBackend:
     def __init__(
         self,
         coordinator: Coordinator,
-        load_policy: Callable[[], TrainableModel],
-        config: BackendConfig,
+        load_model: Callable[[], TrainableModel],
+        optimizer: schema.Optimizer,
+        learner: schema.LearnerSettings,
         unsharded: TrainableModel,
         without_interrupts: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`load_policy` gives a policy that is not yet on its device."""
+        """`load_model` gives a model that is not yet on its device."""
         self._coordinator = coordinator
         self._without_interrupts = without_interrupts
-        build = functools.partial(_build_shard, load_policy, config)
+        build = functools.partial(_build_shard, load_model, optimizer, learner)
         self._local = coordinator.build_on_all_ranks(build, lambda: build(unsharded))
 
     @property
@@ -76,14 +78,15 @@ class FsdpBackend:
 
 
 def _build_shard(
-    load_policy: Callable[[], TrainableModel],
-    config: BackendConfig,
+    load_model: Callable[[], TrainableModel],
+    optimizer: schema.Optimizer,
+    learner: schema.LearnerSettings,
     unsharded: TrainableModel | None = None,
 ) -> TorchBackend:
-    policy = load_policy()
-    if policy.placement.device.type == "cuda":
-        torch.cuda.set_device(policy.placement.device)
+    model = load_model()
+    if model.placement.device.type == "cuda":
+        torch.cuda.set_device(model.placement.device)
     with memory_for("loading"), torch.no_grad():
-        shards = Fsdp(policy.model, policy.placement)
-        shards.run(policy.probe)
-    return TorchBackend(policy, config, shards, unsharded)
+        shards = Fsdp(model.model, model.placement)
+        shards.run(model.probe)
+    return TorchBackend(model, optimizer, learner, shards, unsharded)

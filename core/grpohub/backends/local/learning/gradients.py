@@ -1,7 +1,7 @@
 """One update's gradient, accumulated over micro-batches."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -18,26 +18,6 @@ from grpohub.backends.local.learning.loss_batch import EpisodeLayout
 from grpohub.backends.local.learning.shards import Shards
 from grpohub.backends.protocol import Groups
 from grpohub.types.tokens import Sample
-
-Divisor = Callable[[Sample], int]
-
-
-def _by_token(samples: Sequence[Sample]) -> Divisor:
-    tokens = sum(sample.sampled_tokens for sample in samples)
-    return lambda sample: tokens
-
-
-def _by_sequence(samples: Sequence[Sample]) -> Divisor:
-    return lambda sample: len(samples) * sample.sampled_tokens
-
-
-def _by_constant(samples: Sequence[Sample]) -> Divisor:
-    limits = sum(sample.token_limit for sample in samples)
-    return lambda sample: limits
-
-
-AVERAGES = {"token": _by_token, "sequence": _by_sequence, "constant": _by_constant}
-"""From all of an update's episodes to what each one's summed loss is divided by."""
 
 
 class LogprobSource(Protocol):
@@ -58,13 +38,13 @@ class GradientAccumulator:
     def __init__(self, runner: LogprobSource, objective: Objective, average: str = "token") -> None:
         self.runner = runner
         self._objective = objective
-        self._average = AVERAGES[average]
+        self._average = average
 
     def backward(self, groups: Groups, staleness: Staleness | None = None) -> dict[str, float]:
         """Add the gradient to the parameters' `grad`. The loss's metrics are means over tokens."""
         samples = [sample for group in groups for sample in group]
         tokens = sum(sample.sampled_tokens for sample in samples)
-        divisor = self._average(samples)
+        divisors = _divisors(samples, self._average)
         micro_batches = self.runner.micro_batches(groups)
         split_scores = self._scores_of_split_episodes(samples, micro_batches)
         means: dict[str, Any] = defaultdict(float)
@@ -72,7 +52,7 @@ class GradientAccumulator:
             layout = EpisodeLayout(micro_batch, samples, logprobs.device)
             batch = layout.loss_batch(logprobs, entropy, split_scores)
             losses, metrics = self._objective(batch)
-            losses = losses / layout.column([divisor(sample) for sample in layout.samples])
+            losses = losses / layout.column([divisors[episode] for episode in layout.episodes])
             # Ranks average their gradients, so each multiplies its own by their number.
             (_masked_sum(losses, batch.mask) * self.runner.shards.count).backward()
             means["loss"] += _masked_sum(losses.detach(), layout.computed)
@@ -111,6 +91,17 @@ class GradientAccumulator:
             return {episode: _sampler_scores(samples[episode]) for episode in split}
         scores = self.runner.scores([[samples[episode] for episode in split]])
         return dict(zip(split, scores, strict=True))
+
+
+def _divisors(samples: Sequence[Sample], average: str) -> list[int]:
+    """What each episode's summed loss is divided by, under the setting `algorithm.average`."""
+    if average == "sequence":
+        return [len(samples) * sample.sampled_tokens for sample in samples]
+    if average == "constant":
+        total = sum(sample.token_limit for sample in samples)
+    else:
+        total = sum(sample.sampled_tokens for sample in samples)
+    return [total] * len(samples)
 
 
 def _sampler_scores(sample: Sample) -> Scores:

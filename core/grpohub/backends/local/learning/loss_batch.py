@@ -19,10 +19,10 @@ class EpisodeLayout:
     def __init__(self, batch: MicroBatch, samples: Sequence[Sample], device: torch.device) -> None:
         """`samples` has all episodes of the update."""
         self._device = device
-        self._episodes = list(dict.fromkeys(sequence.episode for sequence in batch))
-        self.samples = [samples[episode] for episode in self._episodes]
+        self.episodes = list(dict.fromkeys(sequence.episode for sequence in batch))
+        self.samples = [samples[episode] for episode in self.episodes]
         self._shape = (len(self.samples), max(sample.sampled_tokens for sample in self.samples))
-        row_starts = {episode: row * self._shape[1] for row, episode in enumerate(self._episodes)}
+        row_starts = {episode: row * self._shape[1] for row, episode in enumerate(self.episodes)}
         places = [row_starts[s.episode] + s.offset + np.arange(len(s.trained)) for s in batch]
         self._places = upload(np.concatenate(places), device)
         self.computed = self._scatter(torch.ones(len(self._places), device=device), None)
@@ -33,7 +33,7 @@ class EpisodeLayout:
     ) -> LossBatch:
         """`split_scores` gives the values of tokens that another micro-batch computes."""
         samples = self.samples
-        split_rows = [split_scores.get(episode, (None, None)) for episode in self._episodes]
+        split_rows = [split_scores.get(episode, (None, None)) for episode in self.episodes]
         logprobs = self._scatter(logprobs, self._padded([scores[0] for scores in split_rows]))
         entropy = self._scatter(entropy, self._padded([scores[1] for scores in split_rows]))
         sampled = self._padded([sample.logprobs for sample in samples])

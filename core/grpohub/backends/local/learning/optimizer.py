@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from grpohub.backends.local.learning.shards import Shards
+from grpohub.config import schema
 
 log = logging.getLogger(__name__)
 
@@ -18,13 +19,16 @@ SCHEDULES: dict[str, Callable[[float], float]] = {
 }
 """Each maps the share of the run that is done to a multiplier of the learning rate."""
 
-# Muon divides a matrix by its norm or by this. Its default would shrink tightly clipped ones.
+# Muon divides a gradient by its norm, or by this if that is larger. The default would shrink the
+# update of a tightly clipped gradient.
 MUON_EPS = 1e-18
 
 
-def scheduled_lr(lr: float, warmup: int, schedule: str, updates: int, progress: float) -> float:
+def scheduled_lr(settings: schema.Optimizer, updates: int, progress: float) -> float:
     """The learning rate after this many updates, when this share of the run is done."""
-    return lr * min(1.0, (updates + 1) / max(warmup, 1)) * SCHEDULES[schedule](progress)
+    assert settings.lr is not None
+    warmup = min(1.0, (updates + 1) / max(settings.warmup, 1))
+    return settings.lr * warmup * SCHEDULES[settings.schedule](progress)
 
 
 class Optimizer:
@@ -32,36 +36,28 @@ class Optimizer:
 
     def __init__(
         self,
+        settings: schema.Optimizer,
         parameters: Iterable[Tensor],
         matrices: Sequence[Tensor] = (),
-        *,
-        lr: float,
-        warmup: int = 0,
-        schedule: str = "constant",
-        weight_decay: float = 0.0,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        clip: float = 0.0,
-        clip_by: str = "whole",
         shards: Shards | None = None,
     ) -> None:
+        self._settings = settings
         self._parameters = list(parameters)
         self._shards = shards or Shards()
-        self._lr = lr
-        self._warmup = warmup
-        self._schedule = schedule
-        self._clip = clip
-        self._clip_per_parameter = clip_by == "parameter"
         self._optimizers: list[torch.optim.Optimizer] = []
+        decay = settings.weight_decay
         if matrices:
             # Muon's updates are scaled to AdamW's size, so that one learning rate suits both.
-            options = {"eps": MUON_EPS, "adjust_lr_fn": "match_rms_adamw"}
-            self._optimizers.append(torch.optim.Muon(matrices, lr, weight_decay, **options))  # type: ignore[arg-type]
+            muon = torch.optim.Muon(
+                matrices, weight_decay=decay, eps=MUON_EPS, adjust_lr_fn="match_rms_adamw"
+            )
+            self._optimizers.append(muon)
         muon_ids = set(map(id, matrices))
         if rest := [parameter for parameter in self._parameters if id(parameter) not in muon_ids]:
-            self._optimizers.append(
-                torch.optim.AdamW(rest, lr, betas, eps=eps, weight_decay=weight_decay, fused=True)
+            adamw = torch.optim.AdamW(
+                rest, betas=settings.betas, eps=settings.eps, weight_decay=decay, fused=True
             )
+            self._optimizers.append(adamw)
         self._optimizer_of = {
             id(p): optimizer
             for optimizer in self._optimizers
@@ -71,7 +67,7 @@ class Optimizer:
 
     def lr(self, progress: float) -> float:
         """The learning rate of the next update, when this share of the run is done."""
-        return scheduled_lr(self._lr, self._warmup, self._schedule, self.updates, progress)
+        return scheduled_lr(self._settings, self.updates, progress)
 
     def step(self, progress: float = 0.0) -> float:
         """Update the weights if there is a finite gradient. Returns its norm before clipping."""
@@ -81,10 +77,10 @@ class Optimizer:
         norms = self._shards.norms(gradients)
         norm = torch.linalg.vector_norm(norms)
         if math.isfinite(norm):
-            if self._clip:
+            if clip := self._settings.clip:
                 # torch's clip adds 1e-6 to the norm, which is wrong by far for a clip that small.
-                sizes = norms if self._clip_per_parameter else norm.expand_as(norms)
-                scales = self._clip / sizes.clamp(min=self._clip)
+                sizes = norms if self._settings.clip_by == "parameter" else norm.expand_as(norms)
+                scales = clip / sizes.clamp(min=clip)
                 for gradient, scale in zip(gradients, scales, strict=True):
                     self._shards.local(gradient).mul_(scale)
             for optimizer in self._optimizers:
@@ -107,6 +103,6 @@ class Optimizer:
         }
 
     def restore(self, parameter: Tensor, field: str, whole: Tensor) -> None:
-        self._optimizer_of[id(parameter)].state[parameter][field] = self._shards.like(
-            parameter, whole
-        )
+        """Set one field of a parameter's state from an unsharded tensor."""
+        state = self._optimizer_of[id(parameter)].state[parameter]
+        state[field] = self._shards.like(parameter, whole)

@@ -15,7 +15,7 @@ Value = TypeVar("Value")
 
 
 class Shards:
-    """One process that holds everything. With more, all ranks must make the same calls."""
+    """The layout of one process that holds all weights. `Fsdp` overrides it for several ranks."""
 
     count = 1
     number = 0
@@ -70,7 +70,10 @@ class _Root(nn.Module):
 
 
 class Fsdp(Shards):
-    """Shards the model in place, moving it to the device one layer at a time."""
+    """Shards the model in place, moving it to the device one layer at a time.
+
+    Its methods are collectives, so all ranks must make the same calls.
+    """
 
     is_sharded = True
 

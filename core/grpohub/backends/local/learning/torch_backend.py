@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,12 @@ from grpohub.backends.local.learning.gradients import GradientAccumulator
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
 from grpohub.backends.local.learning.optimizer import Optimizer
 from grpohub.backends.local.learning.shards import Shards
+from grpohub.backends.local.settings import token_budget
 from grpohub.backends.protocol import Groups, Logprobs, LossConfig
+from grpohub.config import schema
 from grpohub.errors import UsageError
 from grpohub.model.kernels import catalog
-from grpohub.model.kernels.catalog import OF_CHAINS, OF_LAYERS, Kernels
+from grpohub.model.kernels.catalog import CHAIN_KERNELS, LAYER_KERNELS, Kernels
 from grpohub.model.layers import recompute_layers
 from grpohub.model.memory import memory_for
 from grpohub.model.precision import compute_dtypes, copy_to_host
@@ -27,52 +28,42 @@ from grpohub.model.trainable import TrainableModel
 from grpohub.types.sampling import Weights
 
 
-@dataclass(frozen=True)
-class BackendConfig:
-    optimizer: Mapping[str, Any]
-    """The options of `Optimizer`."""
-    muon: bool
-    token_budget: int
-    prefix_tree: bool
-    activation_checkpointing: bool
-
-
 class TorchBackend:
     """A `TrainingBackend`. With several ranks, all of them must get the same calls."""
 
     def __init__(
         self,
-        policy: TrainableModel,
-        config: BackendConfig,
+        model: TrainableModel,
+        optimizer: schema.Optimizer,
+        learner: schema.LearnerSettings,
         shards: Shards | None = None,
         unsharded: TrainableModel | None = None,
     ) -> None:
         """Under FSDP, rank 0 also keeps `unsharded` up to date, for checkpoints and weight sync."""
-        self._policy = policy
-        self._config = config
+        self._model = model
+        self._learner = learner
         self._shards = shards or Shards()
         self._unsharded = unsharded
-        self._whole_policy = unsharded or policy
-        self._parameters = policy.trainable
-        if config.muon and not policy.matrices:
+        self._whole_model = unsharded or model
+        self._parameters = model.trainable
+        matrices = model.matrices if optimizer.name == "muon" else []
+        if optimizer.name == "muon" and not matrices:
             raise UsageError(
                 "Muon would train nothing: it takes matrices other than the embeddings and the "
                 "head, and none of those trains. Use optimizer.name = adamw, or other lora.targets."
             )
-        if config.activation_checkpointing:
-            recompute_layers(policy.model)
-        matrices = policy.matrices if config.muon else ()
-        self._optimizer = Optimizer(
-            self._parameters.values(), matrices, shards=self._shards, **config.optimizer
-        )
+        # A run whose memory could not be planned still has `auto` here.
+        if learner.activation_checkpointing is True:
+            recompute_layers(model.model)
+        self._optimizer = Optimizer(optimizer, self._parameters.values(), matrices, self._shards)
         self._runner = functools.cache(self._new_runner)
         self._staleness: Staleness | None = None
         self._reference: dict[str, Tensor] = {}
         """This rank's shard of the KL reference."""
-        if catalog.offered_kernels(policy.placement) != Kernels():
+        if catalog.offered_kernels(model.placement) != Kernels():
             with memory_for("loading"):
-                self._runner(1.0, config.prefix_tree).warm_up()
-            policy.model.zero_grad()
+                self._runner(1.0, learner.prefix_tree).warm_up()
+            model.model.zero_grad()
 
     @property
     def version(self) -> int:
@@ -81,7 +72,7 @@ class TorchBackend:
     def forward_backward(self, groups: Groups, loss: LossConfig) -> dict[str, float]:
         if self._staleness is None and loss.clip_range is not None:
             self._staleness = Staleness(*loss.clip_range)
-        runner = self._runner(loss.temperature, self._config.prefix_tree)
+        runner = self._runner(loss.temperature, self._learner.prefix_tree)
         accumulator = GradientAccumulator(runner, loss.objective, loss.average)
         with memory_for("learning"):
             return accumulator.backward(groups, self._staleness)
@@ -92,7 +83,7 @@ class TorchBackend:
             grad_norm = self._optimizer.step(progress)
             if self._shards.is_sharded:
                 self._update_unsharded()
-        self._whole_policy.version = self.version
+        self._whole_model.version = self.version
         return {"lr": learning_rate, "grad_norm": grad_norm}
 
     def staleness_metrics(self) -> dict[str, float | None]:
@@ -100,27 +91,28 @@ class TorchBackend:
         return self._staleness.metrics(self._shards.gather(self._staleness.take()))
 
     def logprobs(self, groups: Groups, temperature: float, reference: bool = False) -> Logprobs:
-        with memory_for("learning"), self._substituted(self._reference if reference else None):
-            return self._runner(temperature, self._config.prefix_tree).logprobs(groups)
+        with memory_for("learning"), self._substituted(self._reference if reference else {}):
+            return self._runner(temperature, self._learner.prefix_tree).logprobs(groups)
 
     def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
         """The `PlainLogprobs` of this model."""
-        shards = tensors and {
-            name: self._shards.like(parameter, tensors[name])
-            for name, parameter in self._parameters.items()
+        shards = {
+            name: self._shards.like(self._parameters[name], tensor)
+            for name, tensor in (tensors or {}).items()
         }
         with memory_for("learning"), self._substituted(shards):
             return self._runner(1.0, False).logprobs(groups)
 
     def update_reference(self) -> None:
         shards = {name: self._shards.local(p.detach()) for name, p in self._parameters.items()}
-        dtypes = compute_dtypes(self._policy.model, self._policy.placement.dtype)
+        dtypes = compute_dtypes(self._model.model, self._model.placement.dtype)
+        # The old reference is freed first, so that there are never two.
         self._reference.clear()
         self._reference = copy_to_host(shards, dtypes)
 
     def weights(self, copy: bool = False) -> Weights:
-        weights = self._whole_policy.weights()
-        return self._whole_policy.copy_for_inference(weights) if copy else weights
+        weights = self._whole_model.weights()
+        return self._whole_model.copy_for_inference(weights) if copy else weights
 
     def save(self, folder: Path, state_file: Path, lagged: Sequence[Weights]) -> None:
         self.write(folder, state_file, lagged, self.gather_state())
@@ -137,14 +129,14 @@ class TorchBackend:
         self, folder: Path, state_file: Path, lagged: Sequence[Weights], state: dict[str, Tensor]
     ) -> None:
         """The part of `save` that only rank 0 does."""
-        self._whole_policy.save(folder)
+        self._whole_model.save(folder)
         for weights in lagged:
             state |= {f"lag-{weights.version}/{name}": t for name, t in weights.tensors.items()}
         contiguous = {key: tensor.contiguous() for key, tensor in state.items()}
         safetensors.torch.save_file(contiguous, state_file)
 
     def load(self, state_file: Path, version: int, lagged: Sequence[int]) -> list[Weights]:
-        """The policy's own weights were loaded from the checkpoint, as from any model's folder."""
+        """Restore all but the model's own weights, which were loaded as from any model's folder."""
         try:
             with safetensors.safe_open(state_file, "pt") as saved:
                 self._restore_state(saved)
@@ -155,19 +147,19 @@ class TorchBackend:
                 f"exactly. To start a new one from its weights: --model {state_file.parent}"
             ) from error
         self._optimizer.updates = version
-        self._whole_policy.version = version
+        self._whole_model.version = version
         return history
 
     def describe(self) -> list[str]:
-        network = self._policy.network
-        names = network.kernels.names(*OF_LAYERS, "log_softmax")
-        if self._config.prefix_tree and not network.no_tree:
-            names = ["prefix tree", *network.kernels.names(*OF_CHAINS), *names]
+        network = self._model.network
+        names = network.kernels.names(*LAYER_KERNELS, "log_softmax")
+        if self._learner.prefix_tree and not network.no_tree:
+            names = ["prefix tree", *network.kernels.names(*CHAIN_KERNELS), *names]
         return [f"Trainer fast paths: {', '.join(names) or 'none'}."]
 
     def _new_runner(self, temperature: float, prefix_tree: bool) -> LogprobRunner:
-        budget = self._config.token_budget
-        return LogprobRunner(self._policy.network, temperature, budget, prefix_tree, self._shards)
+        budget = token_budget(self._learner, self._model.placement.is_cpu)
+        return LogprobRunner(self._model.network, temperature, budget, prefix_tree, self._shards)
 
     def _restore_state(self, saved: Any) -> None:
         for key in saved.keys():  # noqa: SIM118
@@ -202,8 +194,8 @@ class TorchBackend:
                 targets[name].detach().copy_(whole)
 
     @contextmanager
-    def _substituted(self, tensors: Mapping[str, Tensor] | None) -> Iterator[None]:
+    def _substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
         with ExitStack() as stack:
-            for name, value in (tensors or {}).items():
+            for name, value in tensors.items():
                 stack.enter_context(self._shards.substituted(self._parameters[name], value))
             yield

@@ -26,7 +26,7 @@ def prefill_tokens(device: torch.device) -> int:
 
 
 class CacheBudget:
-    """`fixed_bytes` if it is given. Otherwise, on CUDA, what the device has free."""
+    """The size of the cache: `fixed_bytes` if given, or else a share of a GPU's free memory."""
 
     def __init__(
         self, network: Network, max_rows: int, fixed_bytes: int | None, overlap: bool

@@ -1,5 +1,7 @@
 """Running the model for one decode step: plainly, or on the paged kernels under CUDA graphs."""
 
+import functools
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -9,8 +11,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from grpohub.backends.local.sampling.cuda_graphs import CudaGraphs
+from grpohub.model.attention.interface import TreePass
 from grpohub.model.attention.kv_cache import KVCache
-from grpohub.model.attention.paged import NO_SLOT, PagedBatch, paged_pass, row_addresses
+from grpohub.model.attention.paged import NO_SLOT, PagedBatch, row_addresses
 from grpohub.model.device import upload
 from grpohub.model.network import Network
 from grpohub.model.recurrent.chains import CachedStates
@@ -63,15 +66,10 @@ class PlainDecoder:
 
     def decode(self, step: DecodeStep) -> tuple[Tensor, int]:
         distinct, places = first_occurrences(step.slots)
-        chains = [
-            Chain(
-                path=self._table.slots[step.table_rows[i], : step.positions[i] + 1].astype(
-                    np.int64
-                ),
-                tokens=step.ids[i : i + 1],
-            )
-            for i in distinct
-        ]
+        chains = []
+        for i in distinct:
+            path = self._table.slots[step.table_rows[i], : step.positions[i] + 1]
+            chains.append(Chain(path.astype(np.int64), step.ids[i : i + 1]))
         cached_states = None
         if self._table.states:
             states = [self._table.states[row] for row in step.table_rows.tolist()]
@@ -126,18 +124,20 @@ class PagedDecoder:
         return self._network.logits(hidden[:rows]), rows
 
     def _hidden_states(self, inputs: Tensor) -> Tensor:
+        """The host reads no tensor's value here, so that a CUDA graph can hold the pass."""
         kernels = self._network.kernels
         assert kernels.decode_attention is not None
         ids, positions, slots, paths, state_addresses = inputs
         batch = PagedBatch(self._cache, positions, slots, paths)
-        recur = kernels.decode_recurrence
-        recurrence = None if recur is None else recur(state_addresses)
-        return self._network.tree_states(
-            paged_pass(ids, batch, kernels.decode_attention, recurrence)
-        )
+        recurrence = None
+        if kernels.decode_recurrence is not None:
+            recurrence = kernels.decode_recurrence(state_addresses)
+        attend = functools.partial(kernels.decode_attention, batch)
+        return self._network.tree_states(TreePass(ids, positions, attend, recurrence))
 
 
 def padded_size(rows: int) -> int:
+    """The next power of two for a small batch, and the next multiple of BATCH_STEP otherwise."""
     if rows > BATCH_STEP:
-        return -(-rows // BATCH_STEP) * BATCH_STEP
+        return math.ceil(rows / BATCH_STEP) * BATCH_STEP
     return max(SMALLEST_BATCH, 1 << (rows - 1).bit_length())

@@ -17,7 +17,7 @@ from grpohub.backends.local.sampling.prefill import Prefill
 from grpohub.backends.local.sampling.rows import Row
 from grpohub.backends.local.sampling.running_rows import MIN_HEADROOM, RunningRows, headroom
 from grpohub.backends.local.sampling.sequence_cache import SequenceCache
-from grpohub.model.kernels.catalog import OF_CHAINS
+from grpohub.model.kernels.catalog import CHAIN_KERNELS
 from grpohub.model.network import Network
 from grpohub.model.tree import Ints, first_occurrences
 
@@ -40,7 +40,7 @@ class Engine:
         self._budget = budget
         self.cache = SequenceCache(network)
         self.decoder, decoder_names = choose_decoder(network, self.cache.kv, max_rows)
-        self.fast_paths = ["prefix caching", *network.kernels.names(*OF_CHAINS), *decoder_names]
+        self.fast_paths = ["prefix caching", *network.kernels.names(*CHAIN_KERNELS), *decoder_names]
         self.tokens_computed = 0
         self._table = PageTable(np.zeros((max_rows, 0), dtype=np.int32), states={})
         self._last_ids = np.zeros(max_rows, dtype=np.int64)
@@ -113,7 +113,7 @@ class Engine:
     def _shrink_an_oversized_cache(self) -> None:
         """Start the cache anew if long sequences have left no room for the states of short ones.
 
-        That computes the running rows again, so they must be few beside what is given back.
+        The running rows are then computed again, so this is done only if they are small.
         """
         count = min(self._max_rows, len(self._running) + len(self._waiting))
         if not (self.cache.slots_per_state and self.cache.crowds_out_states(count)):
@@ -202,6 +202,7 @@ class Engine:
         tokens = tokens[~finished]
         positions = self._last_positions[table_rows]
         parents = self._last_slots[table_rows]
+        # Rows with the same prefix and the same new token share that token's slot.
         _, places = first_occurrences(parents << 32 | tokens)
         slots = self.cache.allocate(pins=np.bincount(places))[places]
         self._table.slots[table_rows, positions + 1] = slots

@@ -15,7 +15,7 @@ from grpohub.backends.local.sampling.engine import Engine
 from grpohub.backends.local.sampling.rows import Row
 from grpohub.backends.local.sampling.simple import SimpleEngine
 from grpohub.backends.local.sampling.stream import finish_stream, own_stream
-from grpohub.model.kernels.catalog import OF_LAYERS
+from grpohub.model.kernels.catalog import LAYER_KERNELS
 from grpohub.model.memory import memory_for
 from grpohub.model.network import Network
 from grpohub.model.snapshot import Snapshot
@@ -35,7 +35,7 @@ class _Command(NamedTuple):
 
 
 class LocalSampler:
-    """Samples from its own copy of the policy's weights, with continuous batching.
+    """Samples from its own copy of the trainable weights, with continuous batching.
 
     With `overlap`, a background thread runs the engine while the trainer works, on a CUDA stream
     of its own. Otherwise the thread that calls `wait` runs it: on a CPU, a second thread would
@@ -46,17 +46,17 @@ class LocalSampler:
 
     def __init__(
         self,
-        policy: TrainableModel,
+        model: TrainableModel,
         max_rows: int = 64,
         cache_bytes: int | None = None,
         overlap: bool = False,
     ) -> None:
         """Without `cache_bytes`, the KV cache sizes itself."""
         self._max_rows = max_rows
-        self._device = policy.placement.device
+        self._device = model.placement.device
         with memory_for("loading"):
-            self._snapshot = Snapshot(policy.network)
-            self._snapshot.load(policy.weights())
+            self._snapshot = Snapshot(model.network)
+            self._snapshot.load(model.weights())
             self._network = self._snapshot.network
             self._budget = CacheBudget(self._network, max_rows, cache_bytes, overlap)
             self.engine = _choose_engine(self._network, max_rows, self._budget)
@@ -75,7 +75,7 @@ class LocalSampler:
 
     def describe(self, max_tokens: int) -> list[str]:
         """Lines for the log: how many replies of this length fit, and which fast paths are on."""
-        fused = [*self._snapshot.fast_paths, *self._network.kernels.names(*OF_LAYERS)]
+        fused = [*self._snapshot.fast_paths, *self._network.kernels.names(*LAYER_KERNELS)]
         lines = [f"Sampler fast paths: {', '.join([*self.engine.fast_paths, *fused]) or 'none'}."]
         if not isinstance(self.engine, SimpleEngine):
             lines.append(

@@ -74,7 +74,7 @@ class Prefill:
         return start
 
     def _plan_saved_states(self, row: Row, path: Ints, start: int, cached: int) -> None:
-        """A row's next turn is likely to treat its history as this one did: append, or rewrite."""
+        """Choose where to save states, assuming that the next turn treats history as this did."""
         is_from_saved = start > 0 and path[start - 1] not in self._slots_to_compute
         row.rewrites_history = is_from_saved and start < cached < len(path)
         is_appended = is_from_saved and start == cached
@@ -126,7 +126,7 @@ class Prefill:
         wanted: list[tuple[int, State]],
         later_passes: list[list[_Piece]],
     ) -> CachedStates | None:
-        """A pass also leaves, in a row's own state, what the row goes on from in a later pass."""
+        """The states of one pass. A row that goes on in a later pass keeps its place in its own."""
         if not self.states:
             return None
         later = [(p.chain.parent, self.states[p.prompt]) for part in later_passes for p in part]

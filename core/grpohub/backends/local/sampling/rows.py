@@ -7,7 +7,7 @@ from torch import Tensor
 from grpohub.errors import RunError
 from grpohub.model.device import upload
 from grpohub.model.tree import Ints
-from grpohub.types.sampling import Completion, Request
+from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request
 
 VOCABULARY_BLOCK = 128
 
@@ -56,9 +56,7 @@ def sample_tokens(
         tokens = torch.where(temperature == 0, logits.argmax(-1, keepdim=True), tokens)
     logprobs = probabilities.gather(1, tokens).log()[:, 0].cpu().numpy()
     if not np.isfinite(logprobs).all():
-        raise RunError(
-            "the model's logits are not finite. If training caused that, lower optimizer.lr."
-        )
+        raise RunError(NON_FINITE_LOGITS)
     return tokens[:, 0].cpu().numpy(), logprobs
 
 

@@ -1,9 +1,10 @@
-"""All that the sampler keeps of sequences, in one budget: KV cache slots and recurrent states.
+"""The sampler's KV cache slots and recurrent states, which share one memory budget.
 
 A running row of a hybrid model has a state of its own. A state cannot be cut back to an earlier
 token, so a later row reuses a cached prefix only from a slot whose state was saved.
 """
 
+import math
 from collections import OrderedDict
 
 import numpy as np
@@ -17,17 +18,17 @@ from grpohub.model.tree import Ints, key_length
 
 GROWTH = 2
 GROWTH_BESIDE_STATES = 1.25
-"""The KV cache grows by these factors. What it holds in reserve, no state can have."""
+"""The KV cache grows by these factors. A hybrid model's grows less, to leave room for states."""
 
 
 class SequenceCache:
-    """Sizes are counted in slots. What no running row needs is evicted when there is no room."""
+    """Counts all sizes in slots. When it is full, it evicts what no running row needs."""
 
     def __init__(self, network: Network) -> None:
         self._device = network.placement.device
         self._state_size = network.state_size
         state_bytes = network.state_size * torch.float32.itemsize
-        self.slots_per_state = -(-state_bytes // network.cache_bytes_per_token)
+        self.slots_per_state = math.ceil(state_bytes / network.cache_bytes_per_token)
         self.kv = KVCache(network.attention_specs, self._device)
         self.capacity = 0
         self.clear()
@@ -45,9 +46,11 @@ class SequenceCache:
     def has_room(self, slots: int, new_row: bool = False) -> bool:
         """Whether the running rows can pin this many more slots, and a new one have its state."""
         slots += self.prefixes.slots_pinned
+        states = self._running_states
         if new_row and self.slots_per_state:
             slots = max(slots, self._slots_taken)
-        return slots + (self._running_states + new_row) * self.slots_per_state <= self.capacity
+            states += 1
+        return slots + states * self.slots_per_state <= self.capacity
 
     def allocate(self, pins: Ints) -> Ints:
         """One new slot for each entry of `pins`, pinned that many times."""
@@ -111,7 +114,7 @@ class SequenceCache:
             self._save(path, self._empty_state())
 
     def _save(self, path: Ints, state: State) -> None:
-        """Each turn saves states. Of the earlier ones, only the last and the shared ones stay."""
+        """Save a state, and drop the path's earlier ones, except the last and the shared ones."""
         earlier = path[: max(0, self.last_saved(path[:-1]) - 1)]
         self._drop_states(self.prefixes.unshared(earlier))
         self.saved_states[int(path[-1])] = state
@@ -138,7 +141,7 @@ class SequenceCache:
 
     @property
     def _slots_taken(self) -> int:
-        """A state cannot have the memory of the KV cache's free slots."""
+        """The slots whose memory is allocated. Even the free ones are of no use to a state."""
         return max(self.kv.capacity, self.prefixes.slots_touched)
 
     @property

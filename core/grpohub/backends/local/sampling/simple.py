@@ -1,4 +1,8 @@
-"""Decoding that asks nothing of a model: no prefix tree, no padding and no edits to its cache."""
+"""Decoding for a model that cannot run on a prefix tree, such as Mamba.
+
+Such a model keeps its own cache, if it has one. Nothing is known of that cache's layout, so no row
+can join or leave it, and no prompt can be padded.
+"""
 
 from typing import Any
 
@@ -12,7 +16,7 @@ from grpohub.model.network import Network
 
 
 class SimpleEngine:
-    """Batches only rows of equal length, and keeps nothing between calls."""
+    """Runs one batch of equally long prompts at a time, and caches no prefix."""
 
     fast_paths: list[str] = []
 
