@@ -69,7 +69,7 @@ def _flat(groups):
 
 if __name__ == "__main__":
     folders = json.loads(sys.argv[1])
-    device = current_rank().device(sys.argv[2])
+    device = current_rank().own_device(sys.argv[2])
     dist.init_process_group("gloo")
     if device != "cpu":
         torch.cuda.set_device(device)

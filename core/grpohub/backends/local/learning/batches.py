@@ -42,10 +42,10 @@ def sequences_of(sample: Sample, episode: int) -> list[TrainingSequence]:
     sequences = []
     offset = 0
     for branch in sample.branches:
-        ids = branch.ids
         inputs = branch.input.without_last_token()
         trained = np.array(branch.trained, dtype=np.int64)
-        targets = np.array([ids[position] for position in branch.trained], dtype=np.int64)
+        # This runs no Python for each token, and converts none of a long prompt's ids.
+        targets = np.fromiter(map(branch.ids.__getitem__, branch.trained), dtype=np.int64)
         sequences.append(TrainingSequence(episode, offset, inputs, trained, targets))
         offset += len(trained)
     return sequences
