@@ -61,10 +61,9 @@ class _Message(MessageSchema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
 
     def to_message(self) -> Message:
-        message = super().to_message()
         if self.role == "tool":
-            return message
-        return Message("system" if self.role == "developer" else self.role, message.parts)
+            return super().to_message()
+        return Message("system" if self.role == "developer" else self.role, self.to_parts())
 
 
 class _Function(Schema):

@@ -5,7 +5,7 @@ To add one, define its `WireApi` in a file of its own, and add that to `WIRE_API
 """
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from grpohub.types.messages import Message
@@ -66,9 +66,10 @@ def with_tool_names(messages: Iterable[Message]) -> list[Message]:
     names: dict[str | None, str] = {}
     named = []
     for message in messages:
-        names |= {call.id: call.name for call in message.tool_calls}
         if message.role == "tool":
             name = names.get(message.tool_call_id) or message.name or "unknown"
-            message = replace(message, tool_call_id=message.tool_call_id or "", name=name)
+            message = Message("tool", message.parts, message.tool_call_id or "", name)
+        else:
+            names |= {call.id: call.name for call in message.tool_calls}
         named.append(message)
     return named

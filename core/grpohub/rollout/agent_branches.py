@@ -24,6 +24,7 @@ class AgentCall:
     keys: list[Hashable]
     """What identifies each message as the client sent it, apart from a prefill."""
     parent: "AgentCall | None"
+    prefill: str | None
     tokens: TokenHistory | None = None
     tokens_taken: bool = False
     """Whether a later call has gone on in the same `tokens`."""
@@ -63,9 +64,10 @@ class CallTree:
             keys[: len(parent.keys)] = parent.keys
             messages = parent.conversation + messages[len(parent.keys) + 1 :]
         new_messages = messages[len(parent.keys) + 1 if parent else 0 :]
-        if prefill_of(new_messages) is not None:
+        prefill = prefill_of(new_messages)
+        if prefill is not None:
             keys.pop()
-        call = AgentCall(role, tools, messages, keys, parent)
+        call = AgentCall(role, tools, messages, keys, parent, prefill)
         if parent is not None:
             call.depth = parent.depth + 1
             call.tokens = _take_tokens(parent, role)

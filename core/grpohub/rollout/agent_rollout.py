@@ -8,7 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from grpohub.api.agent_env import AgentEnv, Endpoint
 from grpohub.api.tool_env import may_block
@@ -29,10 +29,20 @@ from grpohub.types.text_limits import MAX_TEXT_BYTES, text_bytes
 from grpohub.types.tool_calls import through_first_call
 from grpohub.types.trajectory import Owner, SeededTask, Trajectory
 
+if TYPE_CHECKING:
+    from grpohub.endpoint.server import AgentServer
+
 _ENDED = "the episode has ended"
 _starting = asyncio.Lock()
 MAX_ABANDONED_IN_A_ROW = 64
 """A client that never waits long enough for a reply would otherwise try for ever."""
+
+
+def _server() -> "AgentServer":
+    # Only an agent that asks for an address or a key waits for uvicorn to be imported.
+    from grpohub.endpoint.server import agent_server
+
+    return agent_server()
 
 
 class AgentRollout(Rollout):
@@ -113,17 +123,13 @@ class AgentRollout(Rollout):
         return Trajectory(episode, *self._tree.tokens(), self._failure)
 
     def base_url(self) -> str:
-        from grpohub.endpoint.server import agent_server
-
-        return agent_server().base_url
+        return _server().base_url
 
     def api_key(self, role: str) -> str:
-        from grpohub.endpoint.server import agent_server
-
         with self._keys_lock:
             if role not in self._keys and not self._is_over:
                 answer = functools.partial(self._answer, role)
-                self._keys[role] = agent_server().issue_key(answer, not may_block(self.env, "run"))
+                self._keys[role] = _server().issue_key(answer, not may_block(self.env, "run"))
             return self._keys.get(role, "ended")
 
     def add_role(self, role: str) -> None:
@@ -164,11 +170,8 @@ class AgentRollout(Rollout):
     async def _stop(self, agent: asyncio.Task[str | None]) -> None:
         with self._keys_lock:
             self._is_over = True
-        if self._keys:
-            from grpohub.endpoint.server import agent_server
-
-            for key in self._keys.values():
-                agent_server().revoke(key)
+        for key in self._keys.values():
+            _server().revoke(key)
         self._solver.release()
         if agent.cancel():
             self._caller.interrupt()
@@ -238,7 +241,6 @@ class AgentRollout(Rollout):
     async def _take_turn(self, role: str, request: PolicyRequest, number: int) -> PolicyResponse:
         messages = with_system(self._config.system, request.messages)
         call = self._tree.start(role, messages, request.tools)
-        has_prefill = len(call.keys) < len(call.messages)
         turn = Turn(
             rollout=self,
             number=number,
@@ -246,7 +248,7 @@ class AgentRollout(Rollout):
             is_last=self.is_last_turn(number),
             messages=call.messages,
             tools=call.tools,
-            prefill=call.messages[-1].text if has_prefill else None,
+            prefill=call.prefill,
             solve=functools.partial(self._solve_call, call.messages),
             tokens=call.tokens,
             stop=request.stop,

@@ -15,7 +15,7 @@ from grpohub.chat.replies import reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
 from grpohub.types.message_parser import MessageSchema, first_problem
-from grpohub.types.messages import Message, MessageDict, with_system
+from grpohub.types.messages import Message, MessageDict, parts_of, with_system
 from grpohub.types.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
 from grpohub.types.tokens import Branch
 from grpohub.types.tool_calls import as_text
@@ -143,5 +143,4 @@ def _with_thinking_apart(message: Message) -> Message:
     """Data often has a reply's thinking in <think> tags at the start of its text."""
     reply = reply_from_text(message.text)
     thinking = message.thinking or reply.reasoning
-    parts = Message.of(message.role, reply.text, thinking, message.tool_calls).parts
-    return replace(message, parts=parts)
+    return replace(message, parts=parts_of(reply.text, thinking, message.tool_calls))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from grpohub.types.messages import Message, is_observation
+from grpohub.types.messages import Message, Part, ToolCallPart, is_observation, parts_of
 from grpohub.types.tool_calls import read_arguments
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
@@ -33,6 +33,11 @@ def _joined_text_parts(content: Any) -> Any:
     return "\n".join(texts) if all(isinstance(text, str) for text in texts) else content
 
 
+def _own_arguments(given: Any) -> dict[str, Any]:
+    # An agent in this process may go on changing a dict that it gave.
+    return read_arguments(copy.deepcopy(given))
+
+
 Text = Annotated[str, AfterValidator(_encodable)]
 _Identifier = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_encodable)]
 
@@ -45,7 +50,7 @@ class Schema(pydantic.BaseModel):
 
 class _FunctionSchema(Schema):
     name: Text
-    arguments: Annotated[dict[str, Any], BeforeValidator(read_arguments)] = {}
+    arguments: Annotated[dict[str, Any], BeforeValidator(_own_arguments)] = {}
 
 
 class _ToolCallSchema(Schema):
@@ -64,7 +69,14 @@ class MessageSchema(Schema):
     name: _Identifier | None = None
 
     def to_message(self) -> Message:
-        return Message.from_dict(self.model_dump())
+        return Message(self.role, self.to_parts(), self.tool_call_id, self.name)
+
+    def to_parts(self) -> tuple[Part, ...]:
+        calls = [
+            ToolCallPart(call.id or "", call.function.name, call.function.arguments)
+            for call in self.tool_calls or ()
+        ]
+        return parts_of(self.content or "", self.reasoning_content, calls)
 
 
 def parse_observation(observation: Any) -> list[Message]:

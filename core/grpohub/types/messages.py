@@ -45,6 +45,13 @@ class ToolCallPart:
 Part = TextPart | ThinkingPart | ToolCallPart
 
 
+def parts_of(text: str, thinking: str | None, calls: Iterable[ToolCallPart]) -> tuple[Part, ...]:
+    """A message's parts, in the order in which a model writes them."""
+    if thinking:
+        return ThinkingPart(thinking), TextPart(text), *calls
+    return TextPart(text), *calls
+
+
 @dataclass(frozen=True)
 class Message:
     role: str
@@ -60,18 +67,14 @@ class Message:
     def of(
         cls, role: str, text: str, thinking: str = "", tool_calls: Iterable[ToolCallPart] = ()
     ) -> Self:
-        thinking_parts = [ThinkingPart(thinking)] if thinking else []
-        return cls(role, (*thinking_parts, TextPart(text), *tool_calls))
+        return cls(role, parts_of(text, thinking, tool_calls))
 
     @classmethod
     def from_dict(cls, message: Mapping[str, Any]) -> Self:
         """The reverse of `to_dict`. It checks nothing, so the dict must have passed the parser."""
-        parts: list[Part] = []
-        if thinking := message.get("reasoning_content"):
-            parts.append(ThinkingPart(thinking))
-        parts.append(TextPart(message.get("content") or ""))
-        parts += map(ToolCallPart.from_dict, message.get("tool_calls") or ())
-        return cls(message["role"], tuple(parts), message.get("tool_call_id"), message.get("name"))
+        calls = map(ToolCallPart.from_dict, message.get("tool_calls") or ())
+        parts = parts_of(message.get("content") or "", message.get("reasoning_content"), calls)
+        return cls(message["role"], parts, message.get("tool_call_id"), message.get("name"))
 
     def to_dict(self) -> MessageDict:
         if self.original is not None:
