@@ -8,7 +8,7 @@ from typing import Any
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
 from grpohub.rollout.turn import Turn
-from grpohub.types.messages import Message, prefill_of
+from grpohub.types.messages import Message, ToolCallPart, prefill_of
 from grpohub.types.tokens import Branch
 from grpohub.types.trajectory import ModelCall
 
@@ -53,12 +53,12 @@ class CallTree:
     def start(self, role: str, messages: list[Message], tools: list[dict[str, Any]]) -> AgentCall:
         """A new call, which has the tokens of the longest conversation that it continues."""
         keys = list(map(_key, messages))
-        continued = [call for call in self._answered if _continues(call, messages, keys, tools)]
-        parent = max(
-            continued,
+        best_first = sorted(
+            self._answered,
             key=lambda call: (len(call.keys), call.role == role, not call.tokens_taken),
-            default=None,
+            reverse=True,
         )
+        parent = next((c for c in best_first if _continues(c, messages, keys, tools)), None)
         if parent is not None:
             # Sharing the parent's objects keeps a long conversation's text in memory only once.
             keys[: len(parent.keys)] = parent.keys
@@ -133,15 +133,17 @@ def _is_echo(given: Message, sent: Message) -> bool:
     if sent.role != "assistant":
         return False
     same_text = sent.text.strip() == given.text.strip()
-    if not (given.tool_calls and sent.tool_calls):
-        return same_text and not given.tool_calls and not sent.tool_calls
-    same_ids = [call.id for call in sent.tool_calls] == [call.id for call in given.tool_calls]
-    same_calls = same_ids or _functions(sent) == _functions(given)
+    given_calls = given.tool_calls
+    sent_calls = sent.tool_calls
+    if not (given_calls and sent_calls):
+        return same_text and not given_calls and not sent_calls
+    same_ids = [call.id for call in sent_calls] == [call.id for call in given_calls]
+    same_calls = same_ids or _functions(sent_calls) == _functions(given_calls)
     return same_calls and (same_text or not sent.text)
 
 
-def _functions(message: Message) -> list[tuple[str, dict[str, Any]]]:
-    return [(call.name, call.arguments) for call in message.tool_calls]
+def _functions(calls: list[ToolCallPart]) -> list[tuple[str, dict[str, Any]]]:
+    return [(call.name, call.arguments) for call in calls]
 
 
 def _key(message: Message) -> Hashable:

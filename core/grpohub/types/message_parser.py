@@ -35,7 +35,7 @@ def _joined_text_parts(content: Any) -> Any:
 
 def _own_arguments(given: Any) -> dict[str, Any]:
     # An agent in this process may go on changing a dict that it gave.
-    return read_arguments(copy.deepcopy(given))
+    return read_arguments(copy.deepcopy(given) if isinstance(given, dict) else given)
 
 
 Text = Annotated[str, AfterValidator(_encodable)]
