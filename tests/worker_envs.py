@@ -2,8 +2,8 @@
 
 import threading
 
-import configs
 import grpohub as gh
+from configs import spec_of
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.worker import RolloutWorker
@@ -54,13 +54,13 @@ class Debate(gh.AgentEnv):
         self.role_rewards["for"] = 0.5
 
 
-def spec_of(env, size=2):
-    env_spec = configs.spec_of(env)
+def first_group_of(env, size=2):
+    env_spec = spec_of(env)
     return GroupSpec(env_spec.label, training_order(env_spec).task(0), size)
 
 
 def worker_of(*envs, policy):
-    built = [build_rollout_env(configs.spec_of(env)) for env in envs]
+    built = [build_rollout_env(spec_of(env)) for env in envs]
     return RolloutWorker(built, {"train": {env.config.label: policy for env in built}})
 
 

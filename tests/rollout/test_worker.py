@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from calculator import Calculator
+from configs import spec_of
 from grpohub.rollout.environments import build_rollout_env
 from grpohub.rollout.policies import DemonstrationPolicy, ScriptedPolicy, SolvePolicy
 from grpohub.rollout.worker import RolloutWorker
@@ -20,8 +21,8 @@ from worker_envs import (
     LiveInfo,
     Outage,
     Refusal,
+    first_group_of,
     run_with_solve,
-    spec_of,
     worker_of,
 )
 
@@ -47,7 +48,7 @@ def has_tool_calls(trajectory):
 def test_a_spec_and_its_group_survive_pickling(env, holds_its_subject):
     policy = DemonstrationPolicy(chat_of("qwen3"), sys.maxsize, sys.maxsize)
     worker = worker_of(env, policy=policy)
-    spec = spec_of(env)
+    spec = first_group_of(env)
     group = worker.run(spec)
     assert len(group.trajectories) == 2
     assert all(map(holds_its_subject, group.trajectories))
@@ -55,7 +56,7 @@ def test_a_spec_and_its_group_survive_pickling(env, holds_its_subject):
 
 
 def test_live_objects_in_info_stay_behind_and_only_their_types_are_named():
-    group = worker_of(LiveInfo, policy=SolvePolicy()).run(spec_of(LiveInfo, size=1))
+    group = worker_of(LiveInfo, policy=SolvePolicy()).run(first_group_of(LiveInfo, size=1))
     (episode,) = copied(group).episodes
     assert episode.info == {"lock": "<lock>", "error": "<Refusal>", "moves": [1, 2]}
     assert isinstance(group.episodes[0].info["error"], Refusal)
@@ -64,7 +65,7 @@ def test_live_objects_in_info_stay_behind_and_only_their_types_are_named():
 
 def test_a_worker_in_a_spawned_process_gives_the_same_groups():
     envs = [Calculator, Drawing, Outage, Debate, "gridworld"]
-    specs = list(map(spec_of, envs))
+    specs = list(map(first_group_of, envs))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         elsewhere = pool.submit(run_with_solve, envs, specs).result()
     assert elsewhere == run_with_solve(envs, specs)
@@ -74,6 +75,6 @@ def test_a_worker_in_a_spawned_process_gives_the_same_groups():
 def test_a_spec_chooses_its_policy_by_name():
     env = build_rollout_env(spec_of(Drawing))
     policies = {"train": {"Drawing": SolvePolicy()}, "eval": {"Drawing": ScriptedPolicy(["-"])}}
-    spec = spec_of(Drawing, size=1)
+    spec = first_group_of(Drawing, size=1)
     groups = RolloutWorker([env], policies).run_batch([spec, replace(spec, policy="eval")])
     assert [group.episodes[0].reply for group in groups] == [".", "-"]
