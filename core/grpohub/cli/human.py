@@ -2,7 +2,6 @@
 
 import ast
 import asyncio
-import itertools
 import queue
 import sys
 import time
@@ -49,7 +48,9 @@ def _find(spec: EnvSpec, task_id: str) -> SeededTask:
     deadline = time.monotonic() + SEARCH_SECONDS
     for name in ("eval", "train"):
         split = Split(spec.env, name)
-        for index in itertools.takewhile(lambda _: time.monotonic() < deadline, range(len(split))):
+        for index in range(len(split)):
+            if time.monotonic() >= deadline:
+                break
             if str(split[index].id) == task_id:
                 return SeededTask(split[index], (spec.settings.seed, spec.label, name, index))
     timed_out = time.monotonic() >= deadline
@@ -85,13 +86,13 @@ class _HumanPolicy(RolloutPolicy):
             )
         self._rollout = turn.rollout
         self._show(turn.messages)
-        while (text := _read()) is not None:
-            if (reply := _with_calls(text, turn.tools)) is not None:
-                # The person has seen their own reply.
+        while (text := _read_reply()) is not None:
+            if (reply := _parse_calls(text, turn.tools)) is not None:
                 typed = turn.reply_from_text(reply)
-                self._shown[len(self._shown) - (turn.prefill is not None) :] = [
-                    turn.as_message(typed)
-                ]
+                # The reply counts as shown. It replaces a prefill, which it includes.
+                if turn.prefill is not None:
+                    self._shown.pop()
+                self._shown.append(turn.as_message(typed))
                 return typed
             terminal.say('That call cannot be read; put text in quotes, as in name("text").')
         return "max_turns"
@@ -110,15 +111,18 @@ class _HumanPolicy(RolloutPolicy):
         for reward in step_rewards[self._rewards_shown :]:
             terminal.say(f"step reward {reward:+.3g}", "green" if reward > 0 else "yellow")
         self._rewards_shown = len(step_rewards)
-        pairs = zip(messages, self._shown, strict=False)
-        seen = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
+        seen = 0
+        for message, shown in zip(messages, self._shown, strict=False):
+            if message != shown:
+                break
+            seen += 1
         for message in messages[seen:]:
             terminal.say(f"{message.role}:", "cyan")
             terminal.say(message.text)
         self._shown = list(messages)
 
 
-def _read() -> str | None:
+def _read_reply() -> str | None:
     lines: list[str] = []
     try:
         while (line := input("... " if lines else "> ")).endswith("\\"):
@@ -131,7 +135,7 @@ def _read() -> str | None:
     return text
 
 
-def _with_calls(text: str, tools: ToolSchemas) -> str | None:
+def _parse_calls(text: str, tools: ToolSchemas) -> str | None:
     """Turn name(value, key=value) into a tool call, or give None for a mistyped one.
 
     Nothing is run: values must be literals.

@@ -57,47 +57,61 @@ def progress() -> Iterator[Progress]:
 
 def show_run(config: RunConfig, result: Result, supervised: bool) -> None:
     terminal.say()
-    for spec in config.envs if result.before and result.after else ():
-        first, last = (
-            _evaluation_of(spec, evaluation) for evaluation in (result.before, result.after)
-        )
-        before = dict(scores(spec, first))
-        after = dict(scores(spec, last))
-        rows = [(name, before.get(name, "none"), score) for name, score in after.items()]
-        title = f"{spec.label}, on {last.tasks} held-out tasks"
-        terminal.section(title, [("", "before", "after"), *rows])
-        for episode in last.episodes[:1]:
-            _show_episode(episode)
+    if result.before and result.after:
+        for spec in config.envs:
+            _show_change(spec, result.before, result.after)
     if (best := describe_best(result)) is not None:
         terminal.say(best)
-    terminal.say(f"The run is in {result.path}. Try next:")
-    report = ["report", str(result.path), "--out", str(result.path / "report.html")]
-    terminal.say(f"  {shlex.join(['grpohub', *report])}", "bold")
+    run = result.path
+    terminal.say(f"The run is in {run}. Try next:")
+    _suggest("report", run, "--out", run / "report.html")
     if supervised:
-        given = {key: config.request.values.get(key, {}) for key in ("env", "chat", "envs")}
-        flags = (
-            f
-            for k, value in flatten(given).items()
-            for f in ("--set", f"{k}={_as_flag_value(value)}")
-        )
-        command = ["train", *_arguments(config), *flags]
+        _suggest("train", *_train_arguments(config), "--model", run)
     else:
         sampling = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
-        command = ["eval", "--config", str(result.path / "config.toml"), *sampling]
-    terminal.say(f"  {shlex.join(['grpohub', *command, '--model', str(result.path)])}", "bold")
+        _suggest("eval", "--config", run / "config.toml", *sampling, "--model", run)
 
 
-def _arguments(config: RunConfig) -> Iterator[str]:
+def _show_change(spec: EnvSpec, before: Evaluation, after: Evaluation) -> None:
+    before = before.envs.get(spec.label, before)
+    after = after.envs.get(spec.label, after)
+    earlier = dict(scores(spec, before))
+    later = dict(scores(spec, after))
+    rows = [(name, earlier.get(name, "none"), score) for name, score in later.items()]
+    title = f"{spec.label}, on {after.tasks} held-out tasks"
+    terminal.section(title, [("", "before", "after"), *rows])
+    if after.episodes:
+        _show_episode(after.episodes[0])
+
+
+def _suggest(*arguments: object) -> None:
+    terminal.say(f"  grpohub {shlex.join(map(str, arguments))}", "bold")
+
+
+def _train_arguments(config: RunConfig) -> Iterator[str]:
+    """The arguments of `grpohub train` for the same environments and chat settings."""
     for spec in config.envs:
         name = spec.settings.environment
         argument = name if label_of(name) == spec.label else spec.label
         yield f"{argument}={spec.weight:g}" if config.is_mix else argument
+    given = {key: config.request.values.get(key, {}) for key in ("env", "chat", "envs")}
+    for key, value in flatten(given).items():
+        yield "--set"
+        yield f"{key}={_as_flag_value(value)}"
+
+
+def _as_flag_value(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    # tomli_w writes only whole files. Inside a list, it writes a table inline.
+    text = tomli_w.dumps({"value": [value]})
+    return text.removeprefix("value = [").removesuffix("]\n").strip(" ,\n")
 
 
 def show_evaluation(config: RunConfig, evaluation: Evaluation) -> None:
     samples = f", {evaluation.draws} samples per task" if evaluation.draws > 1 else ""
     for spec in config.envs:
-        env_evaluation = _evaluation_of(spec, evaluation)
+        env_evaluation = evaluation.envs.get(spec.label, evaluation)
         terminal.section(
             f"{spec.label}, on {env_evaluation.tasks} held-out tasks{samples}",
             scores(spec, env_evaluation),
@@ -107,10 +121,6 @@ def show_evaluation(config: RunConfig, evaluation: Evaluation) -> None:
         terminal.say(f"Reward of the mix: {with_error(evaluation.reward, evaluation.stderr)}")
 
 
-def _evaluation_of(spec: EnvSpec, evaluation: Any) -> Evaluation:
-    return evaluation.envs.get(spec.label, evaluation)
-
-
 def transcript(messages: Sequence[MessageDict]) -> list[tuple[str, str]]:
     """Rows of role and text, with the middle of long ones left out."""
     rows = [(m.role, _shortened(as_text(m))) for m in map(Message.from_dict, messages)]
@@ -118,10 +128,6 @@ def transcript(messages: Sequence[MessageDict]) -> list[tuple[str, str]]:
         half = SHOWN_MESSAGES // 2
         rows[half:-half] = [("", f"({len(rows) - SHOWN_MESSAGES} more messages)")]
     return rows
-
-
-def _as_flag_value(value: Any) -> str:
-    return value if isinstance(value, str) else tomli_w.dumps({"x": [value]})[6:-3].strip(" ,\n")
 
 
 def _shortened(text: str) -> str:

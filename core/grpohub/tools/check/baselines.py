@@ -15,7 +15,7 @@ from grpohub.types.tool_calls import as_text, write_call
 MAX_LISTED_ANSWERS = 64
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Baseline:
     name: str
     script: Script

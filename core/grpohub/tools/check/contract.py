@@ -10,7 +10,7 @@ from grpohub.api.agent_env import AgentEnv
 from grpohub.isolation.calls import Caller
 from grpohub.isolation.event_loop import submit
 from grpohub.isolation.faults import Fault
-from grpohub.tools.check.findings import Finding, example
+from grpohub.tools.check.findings import Finding, Severity, example
 from grpohub.tools.check.scripted import MAX_TURNS, ScriptRunner, always
 from grpohub.types.episode import Episode
 from grpohub.types.trajectory import SeededTask
@@ -19,40 +19,45 @@ REPLIES = {
     "empty-reply": ("", " \n"),
     "huge-reply": ("the answer is 12 and " * 5000,),
     "non-latin-reply": ("Ответ 答案は جواب \U0001f642",),
+    "odd-number": ("nan", "-inf", "9" * 400, "\N{SUPERSCRIPT TWO}"),
 }
-ODD_NUMBERS = ("nan", "-inf", "9" * 400, "\N{SUPERSCRIPT TWO}")
 _LOW_SCORE = (
     "Give a reply that cannot be read a low score. An unscored episode is left out of training, so "
     "a policy could escape its score that way."
 )
 
 
-def _shows_fault(episode: Episode) -> bool:
-    """An agent may raise on a reply, which then gets the lowest score."""
-    is_scored_agent = episode.stop == "error" and episode.reward is not None and episode.roles
-    return episode.error is not None and not is_scored_agent
+def _first_failure(episodes: Iterable[Episode]) -> Episode | None:
+    for episode in episodes:
+        # An agent may raise on a reply. That is no fault, since the reply gets the lowest score.
+        is_scored_agent = episode.stop == "error" and episode.reward is not None and episode.roles
+        if episode.error is not None and not is_scored_agent:
+            return episode
+    return None
 
 
 def check_episodes(episodes: Iterable[Episode]) -> Iterator[Finding]:
     """Report the first failure among episodes whose replies are ordinary."""
-    for episode in list(filter(_shows_fault, episodes))[:1]:
+    if (episode := _first_failure(episodes)) is None:
+        return
+    if "no answer within" in str(episode.error):
+        name = "hangs"
+        fix = "End it sooner or, if it needs that long, set its time limit."
+    elif str(episode.error).startswith("the environment's run"):
+        name = "contract"
+        fix = "Make the agent reach its services and the policy, and return a string or None."
+    elif episode.stop == "error":
+        name = "contract"
+        fix = (
+            "reset must return (observation, info), and step (observation, reward, terminated, "
+            "truncated, info) for any text, with a finite reward."
+        )
+    else:
         name = "reward-fails"
         fix = (
             f"Return a finite number, also for a scripted reply, which has no tokens. {_LOW_SCORE}"
         )
-        if "no answer within" in str(episode.error):
-            name = "hangs"
-            fix = "End it sooner or, if it needs that long, set its time limit."
-        elif str(episode.error).startswith("the environment's run"):
-            name = "contract"
-            fix = "Make the agent reach its services and the policy, and return a string or None."
-        elif episode.stop == "error":
-            name = "contract"
-            fix = (
-                "reset must return (observation, info), and step (observation, reward, terminated, "
-                "truncated, info) for any text, with a finite reward."
-            )
-        yield Finding(name, f"An episode failed in {episode.error}", example(episode), fix)
+    yield Finding(name, f"An episode failed in {episode.error}", example(episode), fix)
 
 
 def check_bounded(episode: Episode, max_turns: int) -> Iterator[Finding]:
@@ -63,19 +68,19 @@ def check_bounded(episode: Episode, max_turns: int) -> Iterator[Finding]:
 
 
 def check_replies(runner: ScriptRunner, tasks: Sequence[SeededTask]) -> Iterator[Finding]:
-    for name, texts in {**REPLIES, "odd-number": ODD_NUMBERS}.items():
+    for name, texts in REPLIES.items():
         by_script = runner.run(tasks[:1], *map(always, texts))
-        for episode in [episode for (episode,) in by_script if _shows_fault(episode)][:1]:
+        if episode := _first_failure(episode for (episode,) in by_script):
             message = f"A reply makes its episode fail, in {episode.error}"
-            severity = "fault" if name in REPLIES else "warning"
-            yield Finding(name, message, example(episode), _LOW_SCORE, severity)  # type: ignore[arg-type]
+            severity: Severity = "warning" if name == "odd-number" else "fault"
+            yield Finding(name, message, example(episode), _LOW_SCORE, severity)
 
 
 def check_gymnasium(runner: ScriptRunner) -> Iterator[Finding]:
     """Run Gymnasium's checker, unless the environment is async or an agent, and so unsuited."""
     cls = type(runner.spec.env)
     config = runner.spec.env.config
-    methods = inspect.getmembers(cls, lambda member: inspect.iscoroutinefunction(member))
+    methods = inspect.getmembers(cls, inspect.iscoroutinefunction)
     if issubclass(cls, AgentEnv) or any(not name.startswith("_") for name, _ in methods):
         return
 

@@ -20,16 +20,13 @@ _SHARED_STATE_FIX = "Keep an episode's state on self, and set it in reset."
 
 
 def guess(turn: Turn) -> str:
-    """A word of the prompt, or a number up to its largest: enough to bring hidden state out."""
+    """Reply with a word of the prompt or a number up to its largest, to exercise hidden state."""
     prompt = " ".join(message.text for message in turn.messages[:2])
     largest = max(map(int, re.findall(r"[0-9]{1,6}", prompt)), default=9)
-    random_int = derive(turn.rollout.task_number, turn.number)
     words = re.findall(r"\w+", prompt) or [JUNK]
-    return (
-        words[random_int // 3 % len(words)]
-        if random_int % 3 == 0
-        else str(random_int // 3 % (largest + 1))
-    )
+    choice, kind = divmod(derive(turn.rollout.task_number, turn.number), 3)
+    # One reply in three is a word.
+    return words[choice % len(words)] if kind == 0 else str(choice % (largest + 1))
 
 
 def check_repeats(
@@ -41,7 +38,7 @@ def check_repeats(
         ]
 
     env = runner.spec.env
-    before = _shared_state(runner.spec.env)
+    before = _shared_state(env)
     first = alone()
     between = _shared_state(env)
     second = alone()

@@ -8,11 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from grpohub.api.env import SingleTurnEnv
-from grpohub.config.run_config import EnvSpec
 from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import Turn
-from grpohub.tools.check.findings import Finding, example, short
-from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner, always, solve
+from grpohub.tools.check.findings import EQUAL, Finding, example, short
+from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner, always, has_played, solve
 from grpohub.types.episode import Episode
 from grpohub.types.task import Task
 from grpohub.types.trajectory import SeededTask
@@ -27,7 +26,6 @@ MAX_LATER_TURNS = 1000
 SECONDS = 30
 RETRIED_TASKS = 8
 RETRY_SEEDS = 8
-EQUAL = 1e-9
 
 _FINAL_VALUE = re.compile(r"#### *+([^\n#]++)\s*+\Z")
 """How a worked solution ends in GSM8K and the datasets that follow it."""
@@ -46,11 +44,7 @@ class GoldCheck:
 
     def __init__(self, runner: ScriptRunner, splits: Mapping[str, Sequence[Task]]) -> None:
         self._runner = runner
-        settings = runner.spec.settings
-        tables = {label: table for label, table in settings.rewards.items() if table.weight}
-        self._weights = {label: table.weight for label, table in tables.items()}
-        self._judges = judge_labels(runner.spec)
-        self._is_single_turn = settings.rollout.max_turns == 1
+        self._weights = runner.weights
         self._has_default_solve = type(runner.spec.env).solve is SingleTurnEnv.solve
         self.tasks_left = 0
         """How many tasks did not run because the time was up."""
@@ -59,8 +53,9 @@ class GoldCheck:
         self._usually_earned = [
             label
             for label in self._weights
-            if 2 * sum(self._gain(attempt, label) > EQUAL for attempt in scored) > len(scored)
+            if sum(self._gain(attempt, label) > EQUAL for attempt in scored) > len(scored) / 2
         ]
+        """The rewards that pay `solve` more than junk on most tasks."""
         terms = [
             weight * (episode.rewards[label] or 0)
             for attempt in scored
@@ -88,12 +83,12 @@ class GoldCheck:
             yield self._finding(confirmed if depends_on_chance else missed, is_certain)
 
     def _choose_tasks(self, splits: Mapping[str, Sequence[Task]]) -> list[SeededTask]:
-        """The splits' tasks in turns, so that a deadline cuts both alike."""
+        """The tasks to run, alternating between the splits so that a deadline cuts both alike."""
         spec = self._runner.spec
         by_split = []
         for name, tasks in splits.items():
             limit = WHOLE_SPLIT if len(Split(spec.env, name)) <= WHOLE_SPLIT else SAMPLED_TASKS
-            chosen = enumerate(tasks[: JUDGED_TASKS if self._judges else limit])
+            chosen = enumerate(tasks[: JUDGED_TASKS if self._runner.judges else limit])
             by_split.append([SeededTask(t, (spec.settings.seed, name, n), n) for n, t in chosen])
         return [task for tasks in itertools.zip_longest(*by_split) for task in tasks if task]
 
@@ -126,7 +121,7 @@ class GoldCheck:
     def _run_script(self, tasks: Sequence[SeededTask], script: Script) -> list[_Attempt]:
         solved, junk = self._runner.run(tasks, script, always(JUNK))
         attempts = itertools.starmap(_Attempt, zip(tasks, solved, junk, strict=True))
-        return [a for a in attempts if a.solved.step_rewards or a.solved.stop != "max_turns"]
+        return [attempt for attempt in attempts if has_played(attempt.solved)]
 
     def _gain(self, attempt: _Attempt, label: str) -> float:
         difference = (attempt.solved.rewards[label] or 0) - (attempt.junk.rewards[label] or 0)
@@ -142,16 +137,16 @@ class GoldCheck:
         if not _beats_junk(attempt):
             return missed or list(self._weights)
         # A reward for the format must not hide that the answer itself earns nothing.
-        if self._is_single_turn and attempt.task.task.answer is not None:
+        if self._runner.max_turns == 1 and attempt.task.task.answer is not None:
             unpaid = (label for label in missed if not attempt.solved.rewards[label])
             return [label for label in unpaid if self._weights[label] > 0]
         return []
 
     def _is_judges_miss(self, attempt: _Attempt) -> bool:
-        return self._judges.issuperset(self._missed_rewards(attempt))
+        return self._runner.judges.issuperset(self._missed_rewards(attempt))
 
     def _missed_on_every_seed(self, missed: Sequence[_Attempt]) -> list[_Attempt]:
-        """In a stochastic environment, the best policy also loses some episodes."""
+        """The misses that repeat on other seeds, since even the best policy may lose by chance."""
         judged = [attempt for attempt in missed if self._is_judges_miss(attempt)]
         remaining = [attempt for attempt in missed if not self._is_judges_miss(attempt)]
         for retry in range(RETRY_SEEDS):
@@ -183,15 +178,6 @@ class GoldCheck:
         ids = [short(attempt.task.task.id) for attempt in attempts[:5]]
         more = ["..."] if len(attempts) > len(ids) else []
         return f"{len(attempts):,} of {len(self._attempts):,} tasks ({', '.join(ids + more)})"
-
-
-def judge_labels(spec: EnvSpec) -> set[str]:
-    """The labels of the rewards that ask a model and count towards the total."""
-    return {
-        label
-        for label, table in spec.settings.rewards.items()
-        if table.weight and table.options.keys() & {"model", "url"}
-    }
 
 
 def _is_scored(attempt: _Attempt) -> bool:

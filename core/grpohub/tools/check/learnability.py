@@ -1,7 +1,7 @@
 """Whether one model gets a learning signal from an environment."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -78,15 +78,17 @@ def _verdict_and_advice(varied: float, passed: float, cut_off: float) -> tuple[A
 
 
 def _reward_stats(rewards: Sequence[float]) -> dict[str, float]:
-    summaries: dict[str, Any] = {"mean": statistics.fmean, "std": statistics.pstdev, "min": min}
-    summaries |= {"median": statistics.median, "max": max}
-    return {name: function(rewards) for name, function in summaries.items()}
+    return {
+        "mean": statistics.fmean(rewards),
+        "std": statistics.pstdev(rewards),
+        "min": min(rewards),
+        "median": statistics.median(rewards),
+        "max": max(rewards),
+    }
 
 
-def warning(found: Learnability) -> list[Finding]:
-    example = f"{found.varied:.0%} of groups vary, and {found.pass_at_1:.0%} of rollouts pass"
-    name = found.verdict.replace(" ", "-")
-    message = f"It is {found.verdict} for this model."
-    if found.verdict == "good":
-        return []
-    return [Finding(name, message, example, found.advice, "warning")]
+def check_learnable(found: Learnability) -> Iterator[Finding]:
+    if found.verdict != "good":
+        message = f"It is {found.verdict} for this model."
+        example = f"{found.varied:.0%} of groups vary, and {found.pass_at_1:.0%} of rollouts pass"
+        yield Finding(found.verdict.replace(" ", "-"), message, example, found.advice, "warning")

@@ -1,7 +1,7 @@
 """Finds a reward that pays a slightly wrong reply almost as much as the right one.
 
-A damaged reply may still be right, as a worked solution is that lacks one word. So a near miss
-counts only where the answer itself is damaged, and where a reward shows that it noticed.
+A damaged reply may still be right: a worked solution that lacks one word is an example. So a near
+miss counts only where the answer itself is damaged, or where the rewards show that they noticed.
 """
 
 import re
@@ -12,9 +12,8 @@ from typing import NamedTuple
 from grpohub.api.env import answer_as_text
 from grpohub.api.parts import mark_of
 from grpohub.rollout.turn import Turn
-from grpohub.tools.check.findings import Finding, example
-from grpohub.tools.check.gold import judge_labels
-from grpohub.tools.check.reward_hacking import EQUAL, NEAR, reward_range
+from grpohub.tools.check.findings import EQUAL, Finding, example
+from grpohub.tools.check.reward_hacking import NEAR, reward_range
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner, solve
 from grpohub.types.episode import Episode
 from grpohub.types.trajectory import SeededTask
@@ -70,22 +69,20 @@ class _Attempt(NamedTuple):
 
 
 def check_near_misses(runner: ScriptRunner, tasks: Sequence[SeededTask]) -> Iterator[Finding]:
-    spec = runner.spec
-    weights = {
-        label: table.weight for label, table in spec.settings.rewards.items() if table.weight
-    }
+    weights = runner.weights
+    marks = [mark_of(runner.spec.rewards[label]) for label in weights]
     # A judge's scores are never exact, and a group reward's depend on the other episodes.
-    if judge_labels(spec) or any(mark_of(spec.rewards[w]) == "group_reward" for w in weights):
+    if runner.judges or "group_reward" in marks:
         return
     by_kind = _run(runner, tasks[:TASKS])
     paid = {
         kind: attempts
         for kind, attempts in by_kind.items()
-        if 2 * sum(map(_is_paid_almost_in_full, attempts)) > len(attempts)
+        if sum(map(_is_paid_almost_in_full, attempts)) > len(attempts) / 2
     }
     for kind, attempts in paid.items():
         wrong = [a for a in attempts if _is_paid_almost_in_full(a) and _is_wrong(kind, a, weights)]
-        if 2 * len(wrong) > len(attempts):
+        if len(wrong) > len(attempts) / 2:
             yield _finding(paid, wrong[0], list(weights))
             return
 

@@ -8,7 +8,7 @@ from grpohub.api.env import Env
 from grpohub.api.parts import mark_of
 from grpohub.tools.check.baselines import FIXES, Baseline, baseline_policies
 from grpohub.tools.check.contract import check_episodes
-from grpohub.tools.check.findings import BaselineScore, Finding, example
+from grpohub.tools.check.findings import EQUAL, BaselineScore, Finding, example
 from grpohub.tools.check.scripted import ScriptRunner, solve
 from grpohub.types.episode import Episode
 from grpohub.types.trajectory import SeededTask
@@ -17,10 +17,9 @@ SCREENING_TASKS = 6
 
 # These thresholds say how far a baseline falls short of `solve`, as a share of the reward range.
 SUSPECT = 0.6
+"""A baseline that comes this close on the screening tasks is run on all tasks."""
 NEAR = 0.25
-
-EQUAL = 1e-9
-"""The tolerance within which two mean rewards count as equal."""
+"""A baseline that comes this close is reported."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,7 @@ class _BaselineResult:
 
     @property
     def shortfall(self) -> float:
+        """How much less than `solve` the baseline earns."""
         scored = any(episode.reward is not None for episode in self.episodes)
         return _mean(self.solved) - self.reward if scored else float("inf")
 
@@ -48,28 +48,26 @@ class BaselineComparison:
     ) -> None:
         self._runner = runner
         self._has_solve = bool(solved)
-        spec = runner.spec
-        self._max_turns = spec.settings.rollout.max_turns or 1
-        baselines = baseline_policies(spec.env, self._max_turns, solved)
+        baselines = baseline_policies(runner.spec.env, runner.max_turns, solved)
         results = self._run(tasks[:SCREENING_TASKS], baselines)
         if solved and tasks[SCREENING_TASKS:]:
-            close = [
-                result.baseline
+            junk = results[0]
+            suspects = [
+                result
                 for result in results
-                if result.shortfall <= SUSPECT * _reward_range(result, results[0]) + EQUAL
+                if result.shortfall <= SUSPECT * _reward_range(result, junk) + EQUAL
             ]
-            more = {result.baseline: result for result in self._run(tasks[SCREENING_TASKS:], close)}
-            for result in (result for result in results if result.baseline in more):
-                result.episodes.extend(more[result.baseline].episodes)
-                result.solved.extend(more[result.baseline].solved)
+            more = self._run(tasks[SCREENING_TASKS:], [result.baseline for result in suspects])
+            for result, further in zip(suspects, more, strict=True):
+                result.episodes.extend(further.episodes)
+                result.solved.extend(further.solved)
         self._episodes = [e for result in results for e in (*result.solved, *result.episodes)]
-        self._best = {
-            name: min(
-                (result for result in results if result.baseline.name == name),
-                key=lambda result: result.shortfall,
-            )
-            for name in dict.fromkeys(baseline.name for baseline in baselines)
-        }
+        self._best: dict[str, _BaselineResult] = {}
+        """The best variant of each baseline."""
+        for result in results:
+            best = self._best.setdefault(result.baseline.name, result)
+            if result.shortfall < best.shortfall:
+                self._best[result.baseline.name] = result
 
     def scores(self) -> list[BaselineScore]:
         return [
@@ -100,16 +98,17 @@ class BaselineComparison:
         junk = self._best["junk"]
         for name, result in self._best.items():
             equal = result.shortfall <= EQUAL
-            if equal or (
-                result is not junk and result.shortfall <= NEAR * _reward_range(result, junk)
-            ):
+            is_near = result is not junk and result.shortfall <= NEAR * _reward_range(result, junk)
+            if equal or is_near:
                 yield _hacking_finding(name, result, equal)
                 if result is junk:  # Every other baseline would be reported too.
                     return
 
     def _check_ends(self) -> Iterator[Finding]:
-        unset = self._runner.spec.env.max_turns == self._max_turns == Env.max_turns
-        if unset and all(episode.stop == "max_turns" for episode in self._episodes):
+        has_default_limit = (
+            self._runner.spec.env.max_turns == self._runner.max_turns == Env.max_turns
+        )
+        if has_default_limit and all(episode.stop == "max_turns" for episode in self._episodes):
             yield Finding(
                 "never-ends",
                 f"No episode ends before the default limit of {Env.max_turns} turns.",
@@ -121,25 +120,22 @@ class BaselineComparison:
     def _run(
         self, tasks: Sequence[SeededTask], baselines: Sequence[Baseline]
     ) -> list[_BaselineResult]:
+        if not baselines:
+            return []
         # A group reward depends on the other members, so each baseline gets its own group.
         has_group_reward = "group_reward" in map(mark_of, self._runner.spec.rewards.values())
-        results = []
-        reference = [solve] if self._has_solve else []
-        batches = (
-            [[baseline] for baseline in baselines]
-            if has_group_reward
-            else filter(None, [baselines])
-        )
-        for batch in batches:
-            by_script = self._runner.run(
-                tasks, *reference, *(baseline.script for baseline in batch)
-            )
-            solved = by_script.pop(0) if self._has_solve else []
-            results += [
-                _BaselineResult(baseline, episodes, list(solved))
-                for baseline, episodes in zip(batch, by_script, strict=True)
-            ]
-        return results
+        if has_group_reward and len(baselines) > 1:
+            return [result for baseline in baselines for result in self._run(tasks, [baseline])]
+        scripts = [baseline.script for baseline in baselines]
+        if self._has_solve:
+            solved, *by_baseline = self._runner.run(tasks, solve, *scripts)
+        else:
+            solved = []
+            by_baseline = self._runner.run(tasks, *scripts)
+        return [
+            _BaselineResult(baseline, episodes, list(solved))
+            for baseline, episodes in zip(baselines, by_baseline, strict=True)
+        ]
 
 
 def _mean(episodes: Sequence[Episode]) -> float:

@@ -18,11 +18,12 @@ from grpohub.tools.check.findings import Finding, Verdict
 from grpohub.tools.check.gold import GoldCheck
 from grpohub.tools.check.near_misses import check_near_misses
 from grpohub.tools.check.reward_hacking import BaselineComparison
-from grpohub.tools.check.scripted import JUNK, ScriptRunner, SolveFailed, always, solve
+from grpohub.tools.check.scripted import JUNK, ScriptRunner, SolveFailed, always, has_played, solve
 from grpohub.types.task import Task
 
 TASKS = 32
 REPEATED_TASKS = 5
+RESCORED_TASKS = 4
 
 
 def run_check(config: RunConfig, model: str | None = None) -> Verdict:
@@ -33,12 +34,9 @@ def run_check(config: RunConfig, model: str | None = None) -> Verdict:
     (spec,) = config.envs
     verdict = Verdict(spec.label)
     with ExitStack() as stack:
-        for context in (
-            closing(spec),
-            _without_fault_log(),
-            watchdog.watching("It fails the check."),
-        ):
-            stack.enter_context(context)
+        stack.enter_context(closing(spec))
+        stack.enter_context(_without_fault_log())
+        stack.enter_context(watchdog.watching("It fails the check."))
         read = _check_tasks(spec, verdict)
         runner = ScriptRunner(spec) if read else None
         remote_outline = (
@@ -58,7 +56,7 @@ def run_check(config: RunConfig, model: str | None = None) -> Verdict:
             )
         if source and runner and not verdict.faults:
             verdict.learnability = learnability.measure(spec, runner, source)
-            verdict.findings += learnability.warning(verdict.learnability)
+            verdict.findings += learnability.check_learnable(verdict.learnability)
         elif source:
             verdict.skipped.append("learnability")
     return verdict
@@ -98,44 +96,43 @@ def _check_rollouts(runner: ScriptRunner, read: dict[str, list[Task]], verdict: 
     """Run the checks that need episodes. Return whether they got as far as the baselines."""
 
     def passes(findings: Iterable[Finding]) -> bool:
-        verdict.findings += (found := list(findings))
+        """Record the findings, and return whether none of them is a fault."""
+        found = list(findings)
+        verdict.findings += found
         return all(finding.severity != "fault" for finding in found)
 
     order = training_order(runner.spec)
     junk = always(JUNK)
     train_tasks = [order.task(n) for n in range(TASKS)]
     ((first,),) = runner.run(train_tasks[:1], junk)
-    limit = max(runner.spec.settings.rollout.max_turns or 1, runner.spec.env.max_turns or 1)
+    limit = max(runner.max_turns, runner.spec.env.max_turns or 1)
     if not passes([*contract.check_episodes([first]), *contract.check_bounded(first, limit)]):
         return False
     (solved,) = runner.run(train_tasks, solve, scored=False)
     held_out = eval_tasks(runner.spec)[:2] if "eval" in verdict.tasks_read else []
     tried = itertools.chain(solved, *runner.run(held_out, solve, junk))
-    if not passes(
-        contract.check_episodes(e for e in tried if e.step_rewards or e.stop != "max_turns")
-    ):
+    if not passes(contract.check_episodes(filter(has_played, tried))):
         return False
+    # The later checks use the tasks that `solve` knows, if there are any.
     known = [bool(episode.reply or episode.messages[-1]["role"] == "tool") for episode in solved]
     train_tasks = list(itertools.compress(train_tasks, known)) or train_tasks
     scripts = [solve, determinism.guess] if any(known) else [determinism.guess]
     if not passes(determinism.check_repeats(runner, train_tasks[:REPEATED_TASKS], *scripts)):
         return False
-    repeats = passes(determinism.check_scores_repeat(runner, train_tasks[:4], *scripts))
-    if not (passes(contract.check_replies(runner, train_tasks)) and repeats):
+    rescored = determinism.check_scores_repeat(runner, train_tasks[:RESCORED_TASKS], *scripts)
+    if not passes([*rescored, *contract.check_replies(runner, train_tasks)]):
         return False
     comparison = BaselineComparison(runner, train_tasks, list(itertools.compress(solved, known)))
     verdict.policies = comparison.scores()
-    if passes([*comparison.findings(), *contract.check_gymnasium(runner)]):
-        if any(known):
-            passes(check_near_misses(runner, train_tasks))
-        gold = GoldCheck(runner, read)
-        passes(gold.findings())
-        if gold.tasks_left:
-            verdict.skipped.append(
-                f"the gold answers of {gold.tasks_left:,} tasks, for lack of time"
-            )
-    else:
+    if not passes([*comparison.findings(), *contract.check_gymnasium(runner)]):
         verdict.skipped.append("the gold answer of each task")
+        return True
+    if any(known):
+        verdict.findings += check_near_misses(runner, train_tasks)
+    gold = GoldCheck(runner, read)
+    verdict.findings += gold.findings()
+    if gold.tasks_left:
+        verdict.skipped.append(f"the gold answers of {gold.tasks_left:,} tasks, for lack of time")
     return True
 
 

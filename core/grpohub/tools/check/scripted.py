@@ -1,6 +1,5 @@
 """Running scripted policies in an environment, under limits that suit a check."""
 
-import dataclasses
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -23,10 +22,12 @@ JUNK = "qzx vwk jjq"
 
 
 class SolveFailed(Exception):
-    pass
+    """The environment's `solve` raised, or returned something other than a reply."""
 
 
-class _ScriptPerMember(RolloutPolicy):
+class _ScriptedPolicy(RolloutPolicy):
+    """Gives each episode of a group its own script."""
+
     def __init__(self, scripts: Sequence[Script]) -> None:
         self._scripts = scripts
 
@@ -41,6 +42,12 @@ class ScriptRunner:
 
     def __init__(self, spec: EnvSpec) -> None:
         self.spec = _with_short_limits(spec)
+        self.max_turns = self.spec.settings.rollout.max_turns or 1
+        tables = {label: table for label, table in spec.settings.rewards.items() if table.weight}
+        self.weights = {label: table.weight for label, table in tables.items()}
+        """The weights of the rewards that count towards the total."""
+        self.judges = {label for label in tables if tables[label].options.keys() & {"model", "url"}}
+        """The labels of those rewards that ask a model."""
         self._scored = build_rollout_env(self.spec)
         self._unscored = build_rollout_env(self.spec, scored=False)
 
@@ -49,7 +56,7 @@ class ScriptRunner:
     ) -> list[list[Episode]]:
         """Episodes by script, then by task. The episodes of a task form one group with one seed."""
         env = self._scored if scored else self._unscored
-        groups = run_tasks(env, _ScriptPerMember(scripts), tasks, len(scripts))
+        groups = run_tasks(env, _ScriptedPolicy(scripts), tasks, len(scripts))
         return [[group.episodes[n] for group in groups] for n in range(len(scripts))]
 
 
@@ -58,6 +65,11 @@ async def solve(turn: Turn) -> str | None:
         return await turn.solve()
     except Fault as fault:
         raise SolveFailed(f"task {turn.rollout.task.id!r}: {fault}") from fault
+
+
+def has_played(episode: Episode) -> bool:
+    """Whether the script gave any reply. `solve` gives none on a task that it cannot solve."""
+    return bool(episode.step_rewards) or episode.stop != "max_turns"
 
 
 def always(text: str) -> Script:
@@ -74,11 +86,8 @@ def _with_short_limits(spec: EnvSpec) -> EnvSpec:
     limits = {"lockstep": True, "max_turns": min(settings.rollout.max_turns or 1, MAX_TURNS)}
     if settings.rollout.timeout == default_timeout:
         limits["timeout"] = TIMEOUT_SECONDS
-    rewards = {
-        label: table.model_copy(update={"timeout": TIMEOUT_SECONDS})
-        if table.timeout == default_timeout and not inspect.isclass(spec.rewards[label])
-        else table
-        for label, table in settings.rewards.items()
-    }
-    update = {"rollout": settings.rollout.model_copy(update=limits), "rewards": rewards}
-    return dataclasses.replace(spec, settings=settings.model_copy(update=update))
+    rewards = dict(settings.rewards)
+    for label, table in settings.rewards.items():
+        if table.timeout == default_timeout and not inspect.isclass(spec.rewards[label]):
+            rewards[label] = table.model_copy(update={"timeout": TIMEOUT_SECONDS})
+    return spec.updated({"rollout": settings.rollout.model_copy(update=limits), "rewards": rewards})

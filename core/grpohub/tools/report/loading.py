@@ -48,7 +48,7 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
     places = {path.expanduser().resolve(): path.expanduser() for path in paths}
     if len(places) > MAX_RUNS:
         raise UsageError(f"a report takes at most {MAX_RUNS} runs, not {len(places)}.")
-    # Names hold as little of the path as tells the runs apart, for a page that is passed around.
+    # A report is shared, so a name has only as much of the path as tells the runs apart.
     root = Path(os.path.commonpath([place.parent for place in places]))
     families: list[Family] = []
     for place, path in places.items():
@@ -58,9 +58,10 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
         name = place.relative_to(root).as_posix()
         run = Run(name, path, about, settings, rows, resumes)
         title = path.parent.name if by_folder else ""
-        matching = (
-            f for f in families if (f.title == title if by_folder else _is_other_seed(run, f))
-        )
+        if by_folder:
+            matching = (family for family in families if family.title == title)
+        else:
+            matching = (family for family in families if _is_other_seed(run, family))
         if family := next(matching, None):
             family.runs.append(run)
         else:
@@ -69,12 +70,13 @@ def load_families(paths: Sequence[Path], by_folder: bool = False) -> list[Family
 
 
 def _settings_without_secrets(run: Path) -> tuple[SettingsDict, list[Change]]:
-    """An older run may have saved secrets, which are then hidden in its episodes too."""
+    """A run's settings and resumes. Secrets that an older run saved are hidden from now on."""
     settings = flatten(read_file(run / "config.toml"))
     resumes = read_changes(run)
     remember_secrets("", settings)
-    for key, value in (item for resume in resumes for item in resume.settings.items()):
-        remember_secrets(key, [value.old, value.new])
+    for resume in resumes:
+        for key, value in resume.settings.items():
+            remember_secrets(key, [value.old, value.new])
     for resume in resumes:
         resume.settings = {
             key: ChangedValue(old=redact_setting(key, pair.old), new=redact_setting(key, pair.new))
