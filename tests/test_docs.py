@@ -93,6 +93,13 @@ def test_the_readme_links_to_every_page():
     assert set(ROOT.glob("docs/*.md")) <= {target for target, _ in links(ROOT / "README.md")}
 
 
+def test_the_files_that_the_architecture_page_names_exist():
+    paths = re.findall(r"`([\w/]+\.py)`", prose(ROOT / "docs/architecture.md"))
+    assert paths
+    for path in paths:
+        assert (ROOT / "core/grpohub" / path.removeprefix("core/grpohub/")).exists(), path
+
+
 def test_the_pages_that_the_source_names_exist():
     for folder in ("core", "envs", "rewards"):
         for file in (ROOT / folder).rglob("*.py"):

@@ -87,14 +87,16 @@ _HOMES = (
     "app.functions",
     "tools.check.function",
 )
-"""The lightest first."""
+"""The modules that hold the public names, with those that import fastest first."""
 
 if not TYPE_CHECKING:  # or a type checker would accept every name
 
     def __getattr__(name: str) -> object:
-        for home in _HOMES if name in __all__ else ():
-            if hasattr(module := import_module(f"grpohub.{home}"), name):
-                return globals().setdefault(name, getattr(module, name))
+        if name in __all__:
+            for home in _HOMES:
+                module = import_module(f"grpohub.{home}")
+                if hasattr(module, name):
+                    return globals().setdefault(name, getattr(module, name))
         raise AttributeError(f"module 'grpohub' has no attribute {name!r}")
 
 

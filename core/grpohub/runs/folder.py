@@ -184,7 +184,10 @@ class RunFolder:
                 (self.path / NO_CHECKPOINT_YET).unlink(missing_ok=True)
             for place in (*_FOLDERS, EVAL, "checkpoints/*"):
                 for path in list(self.path.glob(f"{place}/{disk.PARTIAL}")):
-                    shutil.rmtree(path) if path.is_dir() else path.unlink()
+                    if path.is_dir():
+                        shutil.rmtree(path)
+                    else:
+                        path.unlink()
 
     def _episode_files_past(self, next_line: int, learned: int) -> list[Path]:
         training = [file for step, file in episode_files(self.path).items() if step > learned]

@@ -104,7 +104,9 @@ def with_shared_prompts(run_config: RunConfig, models: Sequence[str]) -> RunConf
 
 def _warn_of_unsaved(run: Path) -> None:
     """A system prompt that holds a secret is not in the run's folder."""
-    for key in unsaved_settings(run) if (run / "run.json").is_file() else ():
+    if not (run / "run.json").is_file():
+        return
+    for key in unsaved_settings(run):
         if without_env_prefix(key).startswith("chat."):
             log.warning(
                 "%s did not save its %s, so the model has its prompts only if you give that again.",

@@ -20,7 +20,10 @@ def list_parts(
 
     with terminal.stdout_reserved():
         catalogue = listing.catalogue(check)
-    (terminal.print_json if as_json else listing.show)(catalogue)
+    if as_json:
+        terminal.print_json(catalogue)
+    else:
+        listing.show(catalogue)
     if check and listing.has_faults(catalogue):
         raise typer.Exit(1)
 
@@ -88,7 +91,10 @@ def check(
             [env] if env else [], config, rewards, sets, model=model, seed=seed
         )
         verdict = run_check(resolve_one(request), model)
-    terminal.print_json(verdicts.as_json(verdict)) if as_json else verdicts.show(verdict)
+    if as_json:
+        terminal.print_json(verdicts.as_json(verdict))
+    else:
+        verdicts.show(verdict)
     if out is not None and verdict.learnability:
         verdicts.write_difficulty(verdict.learnability, out)
     raise typer.Exit(bool(verdict.faults))

@@ -113,7 +113,10 @@ def study(
     out = (out or Path("runs", file.stem)).expanduser()
     with terminal.stdout_reserved():
         outcome = run_study(file, flags, out, resume, results.progress)
-    terminal.print_json(outcome.as_json()) if as_json else outcomes.show(outcome, out)
+    if as_json:
+        terminal.print_json(outcome.as_json())
+    else:
+        outcomes.show(outcome, out)
     raise typer.Exit(bool(outcome.stopped))
 
 

@@ -81,7 +81,9 @@ class Condition:
     def terms(self, values: Values) -> Iterator[tuple[str, float]]:
         """The expressions that the condition compares, each with its value."""
         for node in ast.walk(self._tree):
-            for side in (node.left, *node.comparators) if isinstance(node, ast.Compare) else ():
+            if not isinstance(node, ast.Compare):
+                continue
+            for side in (node.left, *node.comparators):
                 if any(isinstance(part, ast.Attribute) for part in ast.walk(side)):
                     yield ast.unparse(side), float(_number(side, values))
 
