@@ -35,7 +35,7 @@ from grpohub.model.attention.interface import AttentionSpec
 from grpohub.model.attention.paged import PagedBatch
 from grpohub.model.attention.varlen import plain_varlen
 from grpohub.model.device import choose_placement
-from grpohub.model.kernels.catalog import Kernels
+from grpohub.model.kernel_catalog import Kernels
 from grpohub.model.network import Network
 from grpohub.model.trainable import Lora, TrainableModel
 from grpohub.types.model_input import ModelInput

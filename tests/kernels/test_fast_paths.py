@@ -24,10 +24,11 @@ from grpohub.backends.local.sampling import cache_budget, cuda_graphs, decoders
 from grpohub.backends.local.sampling.decoders import PagedDecoder, PlainDecoder
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.model import fused_projections
+from grpohub.model import kernel_catalog as catalog
 from grpohub.model.attention import varlen
 from grpohub.model.device import choose_placement
-from grpohub.model.kernels import catalog, comparing
-from grpohub.model.kernels.catalog import NAMES, TRITON_KERNELS, Kernels
+from grpohub.model.kernel_catalog import NAMES, TRITON_KERNELS, Kernels
+from grpohub.model.kernels import comparing
 from grpohub.model.layers import recompute_layers
 from grpohub.model.recurrent.delta_rule import plain_delta_rule
 from grpohub.model.trainable import TrainableModel

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from grpohub.model.recurrent.layers import recurrent_layers
+from grpohub.model.recurrent_layers import recurrent_layers
 
 _MIXER = re.compile(r"attn|attention|mamba|mixer|conv")
 """Matches the names of the modules that mix tokens. All other projections are feed-forward."""

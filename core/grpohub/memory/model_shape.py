@@ -10,7 +10,7 @@ from grpohub.memory.layer_shape import LayerShape, config_value, linear_features
 from grpohub.model.forward_globals import forward_global
 from grpohub.model.probe import LAYER_TYPES
 from grpohub.model.quantization import stored_method
-from grpohub.model.recurrent.layers import recurrent_layers
+from grpohub.model.recurrent_layers import recurrent_layers
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from grpohub.model.attention.chains import chain_pass
 from grpohub.model.attention.interface import AttentionSpec, TreePass, running
 from grpohub.model.attention.kv_cache import KVCache
 from grpohub.model.device import Placement
-from grpohub.model.kernels.catalog import Kernels
+from grpohub.model.kernel_catalog import Kernels
 from grpohub.model.recurrent.chains import CachedStates, ChainRecurrence
 from grpohub.model.recurrent.delta_rule import plain_delta_rule
 from grpohub.model.recurrent.interface import StateSpec, state_size

@@ -14,7 +14,7 @@ from grpohub.model.network import Network
 from grpohub.model.recurrent.chains import ChainRecurrence
 from grpohub.model.recurrent.delta_rule import plain_delta_rule
 from grpohub.model.recurrent.interface import ConvSpec
-from grpohub.model.recurrent.layers import patch_recurrent_layers, recurrent_layers
+from grpohub.model.recurrent_layers import patch_recurrent_layers, recurrent_layers
 from grpohub.model.tree import PrefixTree
 from grpohub.types.model_input import ModelInput
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from grpohub.errors import UsageError, blame
+from grpohub.model import kernel_catalog as catalog
 from grpohub.model.adapter_folders import load_adapter, merge_adapter
 from grpohub.model.adapters import fuse_adapters
 from grpohub.model.device import Placement
-from grpohub.model.kernels import catalog
 from grpohub.model.kernels.probes import with_kernels
 from grpohub.model.loading import load_base, seeded
 from grpohub.model.memory import memory_for

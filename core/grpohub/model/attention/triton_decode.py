@@ -18,7 +18,7 @@ from torch import Tensor
 
 from grpohub.model.attention.interface import AttentionSpec
 from grpohub.model.attention.paged import PagedBatch
-from grpohub.model.kernels.launching import on_device_of, strided
+from grpohub.model.triton_launching import on_device_of, strided
 
 TARGET_PROGRAMS = 512
 """About four for each multiprocessor of a large GPU."""

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from grpohub.model.adapters import GATED
 from grpohub.model.forward_globals import forward_global, replace_in_forward
-from grpohub.model.kernels.catalog import Kernels
-from grpohub.model.recurrent.layers import patch_recurrent_layers
+from grpohub.model.kernel_catalog import Kernels
+from grpohub.model.recurrent_layers import patch_recurrent_layers
 
 ROTARY = "apply_rotary_pos_emb"
 GATED_NORMS = {f"{name}RMSNormGated" for name in ("Qwen3Next", "Qwen3_5", "Qwen3_5Moe")}

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from grpohub.model.kernel_catalog import LAYER_KERNELS, NAMES, Kernels
 from grpohub.model.kernels import layer_probes, mixer_probes, patching
-from grpohub.model.kernels.catalog import LAYER_KERNELS, NAMES, Kernels
 from grpohub.model.kernels.comparing import require_close, warn_of_fallback
 from grpohub.model.network import Network
 from grpohub.model.probe import LOGITS_TOLERANCE

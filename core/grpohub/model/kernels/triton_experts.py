@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpohub.model.kernels.launching import on_device_of
+from grpohub.model.triton_launching import on_device_of
 
 BLOCK = 64
 

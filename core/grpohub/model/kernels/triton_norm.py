@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpohub.model.kernels.launching import on_device_of, strided
+from grpohub.model.triton_launching import on_device_of, strided
 
 ELEMENTS_PER_PROGRAM = 2048
 

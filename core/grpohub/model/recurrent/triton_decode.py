@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from grpohub.model.kernels.launching import on_device_of, strided
 from grpohub.model.recurrent.delta_rule import NORM_EPS
 from grpohub.model.recurrent.interface import ConvSpec, DeltaRuleInputs, DeltaRuleSpec
+from grpohub.model.triton_launching import on_device_of, strided
 
 CHANNEL_BLOCK = 512
 VALUE_BLOCK = 32

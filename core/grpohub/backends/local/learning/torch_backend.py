@@ -19,8 +19,8 @@ from grpohub.backends.local.settings import token_budget
 from grpohub.backends.protocol import Groups, Logprobs, LossConfig
 from grpohub.config import schema
 from grpohub.errors import UsageError
-from grpohub.model.kernels import catalog
-from grpohub.model.kernels.catalog import CHAIN_KERNELS, LAYER_KERNELS, Kernels
+from grpohub.model import kernel_catalog as catalog
+from grpohub.model.kernel_catalog import CHAIN_KERNELS, LAYER_KERNELS, Kernels
 from grpohub.model.layers import recompute_layers
 from grpohub.model.memory import memory_for
 from grpohub.model.precision import compute_dtypes, copy_to_host

@@ -22,7 +22,7 @@ from grpohub.backends.local.sampling.decoders import (
     padded_size,
 )
 from grpohub.model.attention.kv_cache import KVCache
-from grpohub.model.kernels.catalog import NAMES
+from grpohub.model.kernel_catalog import NAMES
 from grpohub.model.kernels.comparing import require_close, warn_of_fallback
 from grpohub.model.network import Network
 from grpohub.model.probe import LOGITS_TOLERANCE

@@ -17,7 +17,7 @@ from grpohub.backends.local.sampling.prefill import Prefill
 from grpohub.backends.local.sampling.rows import Row
 from grpohub.backends.local.sampling.running_rows import MIN_HEADROOM, RunningRows, headroom
 from grpohub.backends.local.sampling.sequence_cache import SequenceCache
-from grpohub.model.kernels.catalog import CHAIN_KERNELS
+from grpohub.model.kernel_catalog import CHAIN_KERNELS
 from grpohub.model.network import Network
 from grpohub.model.tree import Ints, first_occurrences
 

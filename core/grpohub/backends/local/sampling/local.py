@@ -15,7 +15,7 @@ from grpohub.backends.local.sampling.engine import Engine
 from grpohub.backends.local.sampling.rows import Row
 from grpohub.backends.local.sampling.simple import SimpleEngine
 from grpohub.backends.local.sampling.stream import finish_stream, own_stream
-from grpohub.model.kernels.catalog import LAYER_KERNELS
+from grpohub.model.kernel_catalog import LAYER_KERNELS
 from grpohub.model.memory import memory_for
 from grpohub.model.network import Network
 from grpohub.model.snapshot import Snapshot
