@@ -23,8 +23,7 @@ from episodes import groups_of_episodes
 from grpohub.backends.local.sampling import cache_budget, cuda_graphs, decoders
 from grpohub.backends.local.sampling.decoders import PagedDecoder, PlainDecoder
 from grpohub.backends.local.sampling.local import LocalSampler
-from grpohub.model import fused_projections
-from grpohub.model import kernel_catalog as catalog
+from grpohub.model import fused_projections, kernel_catalog
 from grpohub.model.attention import varlen
 from grpohub.model.device import choose_placement
 from grpohub.model.kernel_catalog import NAMES, TRITON_KERNELS, Kernels
@@ -52,7 +51,7 @@ def offer(monkeypatch):
     monkeypatch.setattr(comparing, "DECODE_BATCH_SIZES", (2,))
     monkeypatch.setattr(triton_decode, "MAX_SPLITS", 1)
     monkeypatch.setattr(decoders, "SMALLEST_BATCH", 4)
-    return lambda kernels: monkeypatch.setattr(catalog, "offered_kernels", lambda _: kernels)
+    return lambda kernels: monkeypatch.setattr(kernel_catalog, "offered_kernels", lambda _: kernels)
 
 
 def gradient(policy):

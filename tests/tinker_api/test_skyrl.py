@@ -191,7 +191,7 @@ def test_updates_equal_those_of_the_local_backend(server, connect, tmp_path):
     remote.save(tmp_path, tmp_path / "unused", [])
     source = Source(server.model, adapter=download(server, tmp_path, tmp_path / "adapter"))
     settings = Settings(device="cpu", optimizer={"clip": 0, **optimizer})
-    local, _ = build_backend(settings, source, None, None)
+    local, _ = build_backend(settings, source, None)
 
     def branch(length, trained):
         return Branch(ModelInput(list(range(length, 2 * length))), trained, [-6.0] * len(trained))
@@ -249,7 +249,7 @@ def test_the_probes_tell_servers_apart(server, monkeypatch):
         assert not clips_gradients(scratch)
         monkeypatch.setattr(scratch, "optim_step", clipped_step)
         assert clips_gradients(scratch)
-        assert samples_in_place(service, Adapter(service, server.model, RANK))
+        assert samples_in_place(Adapter(service, server.model, RANK))
 
 
 def test_a_reply_ends_at_a_stop_token_a_stop_string_or_the_limit(connect):

@@ -172,7 +172,7 @@ def test_a_checkpoint_in_bitsandbytes_4_bits_trains_an_adapter_and_exports(train
     everything = TrainableModel(Source("packed"), choose_placement("cpu"))
     assert tiny.relative_error(gradient(everything.model), gradient(rounded_to_nf4(llama))) < 1e-4
     with pytest.raises(gh.UsageError, match="FSDP cannot shard the quantised weights"):
-        build_backend(Settings(device="cpu"), Source("packed"), object(), None)
+        build_backend(Settings(device="cpu"), Source("packed"), object())
 
 
 def test_what_qlora_cannot_do_is_refused_before_the_run_starts(train, install, llama, monkeypatch):

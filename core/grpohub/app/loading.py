@@ -12,15 +12,10 @@ from grpohub.config.run_config import RunConfig
 from grpohub.rollout.episode import reset_only
 from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.rollout.worker import RolloutWorker
-from grpohub.training.interrupts import Interrupts
 
 
 def load_model(
-    command: str,
-    run: PreparedRun,
-    coordinator: Coordinator | None,
-    interrupts: Interrupts,
-    stack: ExitStack,
+    command: str, run: PreparedRun, coordinator: Coordinator | None, stack: ExitStack
 ) -> tuple[RunConfig, ModelParts]:
     """The settings with their last defaults filled in, and the training backend and the sampler."""
     config = run.config
@@ -39,9 +34,7 @@ def load_model(
     settings = plan_memory(config.settings, config, run.source, run.builder, first_rollouts, ranks)
     env_settings = [spec.settings for spec in config.envs]
     loss = run.builder.loss_config(settings)
-    parts = build_for_training(
-        settings, env_settings, run.source, loss, coordinator, interrupts.deferred, stack
-    )
+    parts = build_for_training(settings, env_settings, run.source, loss, coordinator, stack)
     # A template that refuses a first prompt must do so before the run's folder is made.
     for rollout in first_rollouts.values():
         if rollout.stop is None:

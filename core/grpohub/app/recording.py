@@ -59,8 +59,8 @@ def start_checkpoints(
         advantage_states=built.advantage_states,
         batch_size=settings.batch.prompts,
         settings=settings.checkpoint,
-        initial_state=initial_state,
-        first_step=0 if settings.eval.every else 1,
+        state=initial_state,
+        next_step=0 if settings.eval.every else 1,
         resume_command=resume_command(command, folder.path, needed_objects(run.config)),
     )
     if resumption.checkpoint and resumption.state:

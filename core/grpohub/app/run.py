@@ -66,8 +66,13 @@ class Run:
             self._out = self._fresh_path()
 
     def run(self, progress: Progress, callbacks: Sequence[Callback] = ()) -> Result:
-        with coordinating() as coordinator, closing(*self.config.envs), ExitStack() as stack:
-            result = self._train(progress, callbacks, coordinator, stack)
+        interrupts = Interrupts()
+        with (
+            coordinating(interrupts.deferred) as coordinator,
+            closing(*self.config.envs),
+            ExitStack() as stack,
+        ):
+            result = self._train(progress, callbacks, interrupts, coordinator, stack)
             if coordinator is not None:
                 coordinator.result = without_episodes(result)
             return result
@@ -76,14 +81,14 @@ class Run:
         self,
         progress: Progress,
         callbacks: Sequence[Callback],
+        interrupts: Interrupts,
         coordinator: Coordinator | None,
         stack: ExitStack,
     ) -> Result:
         resumption = stack.enter_context(resuming(self._resumed, self._saved))
         run = prepare(self.command, self.config, self._out, resumption, stack)
 
-        interrupts = Interrupts()
-        config, parts = load_model(self.command, run, coordinator, interrupts, stack)
+        config, parts = load_model(self.command, run, coordinator, stack)
         run = replace(run, config=config)
         settings = config.settings
         sampling = settings.sampling

@@ -9,8 +9,8 @@ A `build.py` imports torch, which takes seconds, so it is imported only when it 
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from grpohub.backends.distributed import Coordinator
@@ -56,7 +56,6 @@ def build_for_training(
     source: Source,
     loss: LossConfig,
     coordinator: Coordinator | None,
-    without_interrupts: Callable[[], AbstractContextManager[None]],
     stack: ExitStack,
 ) -> ModelParts:
     """`settings` come from `resolve_backend`. The parts last until `stack` closes."""
@@ -67,9 +66,7 @@ def build_for_training(
     from grpohub.backends.local import build as local
 
     start_sampler = functools.partial(_start_sampler, env_settings, stack)
-    return local.build_for_training(
-        settings, env_settings, source, coordinator, without_interrupts, start_sampler
-    )
+    return local.build_for_training(settings, env_settings, source, coordinator, start_sampler)
 
 
 def build_for_evaluation(

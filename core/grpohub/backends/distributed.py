@@ -6,7 +6,7 @@ import logging
 import pickle
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,6 +16,7 @@ from grpohub.backends.ranks import current_rank
 from grpohub.errors import RunError, UsageError
 
 Value = TypeVar("Value")
+HoldSignals = Callable[[], AbstractContextManager[None]]
 
 COLLECTIVE_TIMEOUT = timedelta(days=30)
 """Ranks wait through all rollouts. One that dies is noticed by its closed connection."""
@@ -28,8 +29,9 @@ STOP_SIGNALS = tuple(
 class Coordinator:
     """Sends rank 0's calls to the ranks that are in `serve_rank_zero`."""
 
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: int, hold_signals: HoldSignals) -> None:
         self.ranks = ranks
+        self._hold_signals = hold_signals
         self.result: Any = None
         """What `serve_rank_zero` returns on the other ranks. None makes it raise."""
         self._out_of_sync = False
@@ -42,7 +44,9 @@ class Coordinator:
 
     def call_on_all_ranks(self, local: object, method: str, arguments: tuple[Any, ...]) -> Any:
         """Call a method of each rank's backend, and return rank 0's result."""
-        return self._run((method, arguments), lambda: getattr(local, method)(*arguments))
+        # A signal in the middle would leave the ranks out of sync, and the run unsaved.
+        with self._hold_signals():
+            return self._run((method, arguments), lambda: getattr(local, method)(*arguments))
 
     def end_run(self) -> None:
         # Ranks that are stuck in a collective end when this process does.
@@ -72,14 +76,14 @@ def pickle_for_ranks(value: object) -> bytes:
 
 
 @contextmanager
-def coordinating() -> Iterator[Coordinator | None]:
+def coordinating(hold_signals: HoldSignals) -> Iterator[Coordinator | None]:
     """Rank 0's coordinator for one run, if torchrun started this process."""
     rank = current_rank()
     if rank is None:
         yield None
         return
     _join()
-    coordinator = Coordinator(rank.count)
+    coordinator = Coordinator(rank.count, hold_signals)
     try:
         yield coordinator
     finally:

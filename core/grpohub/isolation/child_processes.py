@@ -11,6 +11,8 @@ from types import FrameType
 
 import psutil
 
+from grpohub.isolation.time_limit import process_tree
+
 _WAITING_METHODS = ("wait", "communicate", "join", "__exit__")
 
 
@@ -41,8 +43,6 @@ def _top_frame(thread: threading.Thread) -> FrameType | None:
 
 def kill_with_descendants(pid: int) -> None:
     """Kill a child of this process, and all that it has started, such as a shell's commands."""
-    with contextlib.suppress(psutil.Error):
-        child = psutil.Process(pid)
-        for process in (child, *child.children(recursive=True)):
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    for process in process_tree(pid):
+        with contextlib.suppress(psutil.Error):
+            process.kill()

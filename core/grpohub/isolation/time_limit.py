@@ -49,7 +49,7 @@ class TimeLimit:
 
     def _used_since_last_check(self) -> float:
         """The CPU time used, or the whole interval if every process is asleep now."""
-        processes = _process_tree(self._pid)
+        processes = process_tree(self._pid)
         earlier = self._cpu_seconds
         self._cpu_seconds = max(earlier or 0.0, self._total_cpu_seconds(processes))
         used = 0.0 if earlier is None else self._cpu_seconds - earlier
@@ -72,7 +72,7 @@ class TimeLimit:
 def cpu_seconds(pid: int) -> float:
     """The CPU time of a process and its descendants, with that of the children they waited for."""
     total = 0.0
-    for process in _process_tree(pid):
+    for process in process_tree(pid):
         with contextlib.suppress(psutil.Error):
             total += _with_awaited_children(process.cpu_times())
     return total
@@ -83,7 +83,8 @@ def _with_awaited_children(times: Any) -> float:
     return float(times.user + times.system + times.children_user + times.children_system)
 
 
-def _process_tree(pid: int) -> list[psutil.Process]:
+def process_tree(pid: int) -> list[psutil.Process]:
+    """The process and its descendants, or nothing if it has ended."""
     try:
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]

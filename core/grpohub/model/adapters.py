@@ -13,11 +13,16 @@ from torch.utils.checkpoint import checkpoint
 from grpohub.model import matmul
 
 GATED = {
-    f"{name}MLP"
-    for name in (
-        *("Gemma2", "Gemma3", "Granite", "Llama", "Mistral"),
-        *("Qwen2", "Qwen3", "Qwen3Next", "Qwen3_5", "Qwen3_5Moe"),
-    )
+    "Gemma2MLP",
+    "Gemma3MLP",
+    "GraniteMLP",
+    "LlamaMLP",
+    "MistralMLP",
+    "Qwen2MLP",
+    "Qwen3MLP",
+    "Qwen3NextMLP",
+    "Qwen3_5MLP",
+    "Qwen3_5MoeMLP",
 }
 """transformers' classes that compute down(activation(gate(x)) * up(x)), and nothing else."""
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from grpohub.errors import UsageError, blame
-from grpohub.model import kernel_catalog as catalog
+from grpohub.model import kernel_catalog
 from grpohub.model.adapter_folders import load_adapter, merge_adapter
 from grpohub.model.adapters import fuse_adapters
 from grpohub.model.device import Placement
@@ -105,7 +105,7 @@ class TrainableModel:
 
     def probe(self) -> None:
         network = probe(self.model, self.placement, len(self.tokenizer))
-        self.network = with_kernels(network, catalog.offered_kernels(self.placement))
+        self.network = with_kernels(network, kernel_catalog.offered_kernels(self.placement))
 
     @property
     def lora_rank(self) -> int:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from grpohub.training.weight_sync import WeightSync
 log = logging.getLogger(__name__)
 
 
+@dataclass(kw_only=True)
 class Checkpointer:
     """Keeps the latest state that the run could resume from, and tracks its best evaluation.
 
@@ -34,38 +36,24 @@ class Checkpointer:
     until the next optimizer step, so a run can be saved at any moment of its rollouts.
     """
 
-    def __init__(
-        self,
-        *,
-        folder: RunFolder,
-        backend: TrainingBackend,
-        weight_sync: WeightSync,
-        tasks: TaskSampler,
-        advantage_states: dict[str, dict[str, Any]],
-        batch_size: int,
-        settings: schema.Checkpoint,
-        initial_state: checkpoints.State,
-        first_step: int,
-        resume_command: str,
-    ) -> None:
-        self._folder = folder
-        self._backend = backend
-        self._weight_sync = weight_sync
-        self._tasks = tasks
-        self._advantage_states = advantage_states
-        self._settings = settings
-        self._batch_size = batch_size
-        self._weights_match_state = True
-        self.state = initial_state
-        self.next_step = first_step
-        self.resume_command = resume_command
-        self.evaluations: list[Evaluation] = []
-        """The first and the latest."""
+    folder: RunFolder
+    backend: TrainingBackend
+    weight_sync: WeightSync
+    tasks: TaskSampler
+    advantage_states: dict[str, dict[str, Any]]
+    batch_size: int
+    settings: schema.Checkpoint
+    state: checkpoints.State
+    next_step: int
+    resume_command: str
+    evaluations: list[Evaluation] = field(default_factory=list, init=False)
+    """The first and the latest."""
+    _weights_match_state: bool = field(default=True, init=False)
 
     @property
     def examples(self) -> int:
         """The sum of the batch sizes of the steps so far."""
-        return self.state.training.examples or self.state.step * self._batch_size
+        return self.state.training.examples or self.state.step * self.batch_size
 
     def invalidate(self) -> None:
         """The weights are about to change, so nothing can be saved until the next `mark`."""
@@ -73,20 +61,20 @@ class Checkpointer:
 
     def mark(self, step: int, pending: Metrics | None = None) -> None:
         """This step's updates are done. `pending` holds its metrics until their line is written."""
-        states = self._advantage_states
+        states = self.advantage_states
         for label in states:
             # The run goes on with what a checkpoint would give back, as a resumed one would.
             states[label] = _through_json(states[label])
-        examples = self.examples + (step - self.state.step) * self._batch_size
-        unused = self._tasks.unused.items()
+        examples = self.examples + (step - self.state.step) * self.batch_size
+        unused = self.tasks.unused.items()
         update = {
-            "updates": self._backend.version,
-            "drawn": dict(self._tasks.sampled),
+            "updates": self.backend.version,
+            "drawn": dict(self.tasks.sampled),
             "examples": examples,
             "unlearned": {label: list(numbers) for label, numbers in unused if numbers},
-            "retried": self._tasks.retried,
+            "retried": self.tasks.retried,
             "advantages": _through_json(states),
-            "lagged": [weights.version for weights in self._weight_sync.history],
+            "lagged": [weights.version for weights in self.weight_sync.history],
             "pending": None if pending is None else dict(pending),
             "evaluations": list(map(as_json, self.evaluations)),
         }
@@ -113,7 +101,7 @@ class Checkpointer:
             if training.best is not None:
                 training.evaluations_since_best += 1
             return False
-        return training.track_best(step, evaluation.reward) and self._settings.best
+        return training.track_best(step, evaluation.reward) and self.settings.best
 
     @property
     def best_step(self) -> int | None:
@@ -137,9 +125,9 @@ class Checkpointer:
         return self._checkpoint_of(self.state.training.best)
 
     def _checkpoint_of(self, best: Best | None) -> Path | None:
-        if best is None or not self._settings.best:
+        if best is None or not self.settings.best:
             return None
-        path = checkpoints.path_of(self._folder.path, best.step)
+        path = checkpoints.path_of(self.folder.path, best.step)
         return path if path.exists() else None
 
     def save(self) -> None:
@@ -149,12 +137,12 @@ class Checkpointer:
     def prune(self) -> None:
         training = self.state.training
         bests = map(self._checkpoint_of, (training.best, *training.earlier_bests))
-        self._folder.prune_checkpoints(self._settings.keep, set(filter(None, bests)))
+        self.folder.prune_checkpoints(self.settings.keep, set(filter(None, bests)))
 
     def save_on_stop(self) -> None:
         """Save the last mark if the weights still match it. Later rollouts run again on resume."""
         try:
-            self._folder.check_owned()
+            self.folder.check_owned()
             # No older checkpoint is removed, because these may be the weights that went wrong.
             if self.state.step and self._weights_match_state:
                 self._write()
@@ -165,13 +153,13 @@ class Checkpointer:
         except RunError as error:
             log.warning("The run could not be saved: %s", error)
         place = "before its first checkpoint, and will start over"
-        if found := checkpoints.every(self._folder.path):
+        if found := checkpoints.every(self.folder.path):
             place = f"at step {checkpoints.step_of(found[-1])}"
         log.warning("The run stopped %s. %s", place, self.resume_advice())
 
     def resume_advice(self) -> str:
         """How to resume. The command comes last, so that it is easy to copy."""
-        keys = ", ".join(unsaved_settings(self._folder.path))
+        keys = ", ".join(unsaved_settings(self.folder.path))
         condition = f", add {keys} again, which a run folder does not keep, to" if keys else ""
         return f"To resume{condition}: {self.resume_command}"
 
@@ -180,12 +168,12 @@ class Checkpointer:
         self.state = state
         training = self.state.training
         state_file = checkpoint / checkpoints.TENSORS
-        self._weight_sync.restore(self._backend.load(state_file, training.updates, training.lagged))
-        self._tasks.restore(
+        self.weight_sync.restore(self.backend.load(state_file, training.updates, training.lagged))
+        self.tasks.restore(
             training.drawn, training.unlearned, training.drawn_before_weights, training.retried
         )
-        for label in self._advantage_states:
-            self._advantage_states[label] = _through_json(training.advantages.get(label, {}))
+        for label in self.advantage_states:
+            self.advantage_states[label] = _through_json(training.advantages.get(label, {}))
         self.evaluations = list(map(from_json, training.evaluations))
         is_logged = training.pending is None
         self.next_step = self.state.step + 1 if is_logged else self.state.step
@@ -197,11 +185,11 @@ class Checkpointer:
         training = self.state.training
         if "algorithm.advantage" in change.settings:
             training.advantages = {}
-            for label in self._advantage_states:
-                self._advantage_states[label] = {}
-        labels = {*training.drawn, *self._advantage_states}
+            for label in self.advantage_states:
+                self.advantage_states[label] = {}
+        labels = {*training.drawn, *self.advantage_states}
         if any(f"envs.{label}.weight" in change.settings for label in labels):
-            training.drawn_before_weights = self._tasks.restart_shares()
+            training.drawn_before_weights = self.tasks.restart_shares()
         kl_weight = change.settings.get("kl.weight")
         if kl_weight is not None and not kl_weight.old:
             log.info("The KL reference is the weights of step %d.", self.state.step)
@@ -227,9 +215,9 @@ class Checkpointer:
 
     def _write(self) -> None:
         def write_tensors(folder: Path) -> None:
-            self._backend.save(folder, folder / checkpoints.TENSORS, self._weight_sync.history)
+            self.backend.save(folder, folder / checkpoints.TENSORS, self.weight_sync.history)
 
-        self._folder.save_checkpoint(self.state, write_tensors)
+        self.folder.save_checkpoint(self.state, write_tensors)
 
 
 def _through_json(state: dict[str, Any]) -> dict[str, Any]:

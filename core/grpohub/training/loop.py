@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -78,32 +79,23 @@ class Method(Protocol):
         """Train on one batch, commit the step, and sync the weights to the sampler."""
 
 
+@dataclass
 class TrainingLoop:
     """Runs a method's steps, and evaluates and saves between them."""
 
-    def __init__(
-        self,
-        method: Method,
-        evaluate: Callable[[int | None], Evaluation],
-        checkpointer: Checkpointer,
-        folder: RunFolder,
-        interrupts: Interrupts,
-        schedule: Schedule,
-        callbacks: Sequence[Callback],
-    ) -> None:
-        """`evaluate` gets the step's number, under which it saves the episodes, or None."""
-        self._method = method
-        self._evaluate = evaluate
-        self._checkpointer = checkpointer
-        self._folder = folder
-        self._interrupts = interrupts
-        self._schedule = schedule
-        self._callbacks = callbacks
+    method: Method
+    evaluate: Callable[[int | None], Evaluation]
+    """It gets the step's number, under which it saves the episodes, or None."""
+    checkpointer: Checkpointer
+    folder: RunFolder
+    interrupts: Interrupts
+    schedule: Schedule
+    callbacks: Sequence[Callback]
 
     def run(self, on_step: Callable[[Metrics], None]) -> None:
         """Train for the steps that are left. However it stops, it saves what it can."""
-        checkpointer = self._checkpointer
-        with self._interrupts.caught():
+        checkpointer = self.checkpointer
+        with self.interrupts.caught():
             try:
                 with watchdog.watching(checkpointer.resume_advice()):
                     self._evaluate_baseline()
@@ -111,7 +103,7 @@ class TrainingLoop:
             except FolderLost:
                 raise
             except BaseException:
-                self._interrupts.hold()
+                self.interrupts.hold()
                 discard_lost_output()
                 checkpointer.save_on_stop()
                 raise
@@ -121,52 +113,52 @@ class TrainingLoop:
 
         Later steps have to beat that score to be the best.
         """
-        checkpointer = self._checkpointer
+        checkpointer = self.checkpointer
         state = checkpointer.state
         lacks_baseline = state.training.scored_since and not checkpointer.evaluations
         is_due_anyway = checkpointer.next_step == state.step and self._is_evaluated(state.step)
-        if not self._schedule.eval_every or not lacks_baseline or is_due_anyway:
+        if not self.schedule.eval_every or not lacks_baseline or is_due_anyway:
             return
         # The step's line of metrics and its saved episodes stay those of the old settings.
-        evaluation = self._evaluate(None)
-        with self._interrupts.deferred():
+        evaluation = self.evaluate(None)
+        with self.interrupts.deferred():
             checkpointer.add_evaluation(state.step, evaluation)
             checkpointer.mark(state.step, state.training.pending)
         reward = "none" if evaluation.reward is None else f"{evaluation.reward:.3f}"
         log.info("With the new settings, step %d has held-out reward %s.", state.step, reward)
 
     def _is_evaluated(self, number: int) -> bool:
-        every = self._schedule.eval_every
-        return bool(every) and (number == self._schedule.steps or _is_due(number, every))
+        every = self.schedule.eval_every
+        return bool(every) and (number == self.schedule.steps or _is_due(number, every))
 
     def _run_steps(self, on_step: Callable[[Metrics], None]) -> None:
-        for number in range(self._checkpointer.next_step, self._schedule.steps + 1):
+        for number in range(self.checkpointer.next_step, self.schedule.steps + 1):
             # A resumed step that lacks only its evaluation is finished first.
-            if number > self._checkpointer.state.step and self._is_out_of_patience():
-                self._folder.set_early_stop(number - 1, "eval.patience")
+            if number > self.checkpointer.state.step and self._is_out_of_patience():
+                self.folder.set_early_stop(number - 1, "eval.patience")
                 log.info(
                     "The run ends after step %d: none of the last %d evaluations had a new best "
                     "reward. To go on, resume it with a higher eval.patience.",
                     number - 1,
-                    self._checkpointer.state.training.evaluations_since_best,
+                    self.checkpointer.state.training.evaluations_since_best,
                 )
                 return
             metrics, is_last = self._evaluate_and_save(number, self._train(number))
-            if is_last and number < self._schedule.steps:
-                self._folder.set_early_stop(number, "callback")
+            if is_last and number < self.schedule.steps:
+                self.folder.set_early_stop(number, "callback")
             on_step(metrics)
-            self._interrupts.let_through()
+            self.interrupts.let_through()
             if is_last:
                 return
 
     def _is_out_of_patience(self) -> bool:
-        patience = self._schedule.patience
-        without_new_best = self._checkpointer.state.training.evaluations_since_best
+        patience = self.schedule.patience
+        without_new_best = self.checkpointer.state.training.evaluations_since_best
         return patience is not None and without_new_best >= patience
 
     def _callback_stops(self, metrics: Metrics) -> bool:
         """Call every callback, each with its own copy of the metrics."""
-        answers = [callback(dict(metrics)) for callback in self._callbacks]
+        answers = [callback(dict(metrics)) for callback in self.callbacks]
         # Only a boolean counts, because `lambda m: file.write(...)` returns a number.
         stops = any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
         if stops:
@@ -174,37 +166,37 @@ class TrainingLoop:
         return stops
 
     def _train(self, number: int) -> Metrics:
-        state = self._checkpointer.state
+        state = self.checkpointer.state
         if number <= state.step:
             # Step 0 only evaluates, and a resumed step may lack only its evaluation.
             return state.training.pending or {"step": number}
-        step = Step(number, self._schedule.steps, self._interrupts, self._checkpointer)
-        self._method.train_step(step, self._folder)
+        step = Step(number, self.schedule.steps, self.interrupts, self.checkpointer)
+        self.method.train_step(step, self.folder)
         return step.finish()
 
     def _evaluate_and_save(self, number: int, metrics: Metrics) -> tuple[Metrics, bool]:
         """The step's line of metrics, and whether the run ends with it."""
-        schedule = self._schedule
-        self._interrupts.let_through()
+        schedule = self.schedule
+        self.interrupts.let_through()
         evaluation = None
         is_last = number == schedule.steps
         if self._is_evaluated(number):
-            evaluation = self._evaluate(number)
+            evaluation = self.evaluate(number)
             metrics = metrics | evaluation_metrics(evaluation)
         if number and self._callback_stops(metrics):
             is_last = True
             # The run's last evaluation must be that of its final weights.
             if schedule.eval_every and evaluation is None:
-                evaluation = self._evaluate(number)
+                evaluation = self.evaluate(number)
                 metrics = metrics | evaluation_metrics(evaluation)
 
-        self._interrupts.hold()
-        self._folder.add_metrics(metrics)
-        is_best = evaluation is not None and self._checkpointer.add_evaluation(number, evaluation)
-        self._checkpointer.mark(number)
+        self.interrupts.hold()
+        self.folder.add_metrics(metrics)
+        is_best = evaluation is not None and self.checkpointer.add_evaluation(number, evaluation)
+        self.checkpointer.mark(number)
         is_final = is_last or self._is_out_of_patience()
         if number and (is_final or is_best or _is_due(number, schedule.checkpoint_every)):
-            self._checkpointer.save()
+            self.checkpointer.save()
         return metrics, is_last
 
 

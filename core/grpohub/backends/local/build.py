@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 
 from torch import Tensor
 
@@ -38,10 +37,9 @@ def build_for_training(
     env_settings: Sequence[Settings],
     source: Source,
     coordinator: Coordinator | None,
-    without_interrupts: Callable[[], AbstractContextManager[None]],
     start_sampler: StartSampler,
 ) -> ModelParts:
-    backend, model = build_backend(settings, source, coordinator, without_interrupts)
+    backend, model = build_backend(settings, source, coordinator)
     start = functools.partial(start_sampler, model, backend.plain_logprobs)
     return ModelParts(
         backend=backend,
@@ -73,10 +71,7 @@ def start_local_sampler(model: TrainableModel, sampling: Sampling) -> LocalSampl
 
 
 def build_backend(
-    settings: Settings,
-    source: Source,
-    coordinator: Coordinator | None,
-    without_interrupts: Callable[[], AbstractContextManager[None]],
+    settings: Settings, source: Source, coordinator: Coordinator | None
 ) -> tuple[TorchBackend | FsdpBackend, TrainableModel]:
     """The training backend, and the unsharded model that it keeps up to date."""
     load_model = _model_loader(settings, source, frozen=False)
@@ -91,10 +86,7 @@ def build_backend(
         model.place()
     if coordinator is None:
         return TorchBackend(model, settings.optimizer, settings.learner), model
-    backend = FsdpBackend(
-        coordinator, load_model, settings.optimizer, settings.learner, model, without_interrupts
-    )
-    return backend, model
+    return FsdpBackend(coordinator, load_model, settings.optimizer, settings.learner, model), model
 
 
 def frozen_logprobs(model: TrainableModel) -> PlainLogprobs:

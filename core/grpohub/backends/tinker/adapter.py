@@ -42,12 +42,16 @@ class Adapter:
     """
 
     def __init__(self, service: Service, model: str, rank: int, seed: int = 0) -> None:
-        self._service = service
+        self.service = service
         self.model = model
-        self._rank = rank
+        self.rank = rank
         self._seed = seed
         self._names = (f"grpohub-{number}" for number in itertools.count())
         self._client: Any = None
+
+    def fresh(self) -> "Adapter":
+        """A new, untrained adapter with the same model, rank and seed."""
+        return Adapter(self.service, self.model, self.rank, self._seed)
 
     def logprobs(self, sequences: Sequence[Sequence[int]]) -> list[Floats]:
         """For each sequence, the log-prob at temperature 1 of each id but the first."""
@@ -57,7 +61,7 @@ class Adapter:
         output = self._call("compute log-probs", "forward", data, "cross_entropy")
         rows = [np.array(row["logprobs"].data, np.float32) for row in output.loss_fn_outputs]
         if [len(row) + 1 for row in rows] != [len(ids) for ids in sequences]:
-            raise RunError(f"{self._service.name} did not give one log-prob for each token.")
+            raise RunError(f"{self.service.name} did not give one log-prob for each token.")
         return rows
 
     def backward(self, sequences: Sequence[WeightedSequence]) -> None:
@@ -72,7 +76,7 @@ class Adapter:
 
     def optim_step(self, **adam_params: float) -> float | None:
         """Apply the gradient, and return its norm before clipping if the server reports it."""
-        params = self._service.sdk.AdamParams(**adam_params)
+        params = self.service.sdk.AdamParams(**adam_params)
         response = self._call("take an optimizer step", "optim_step", params)
         return _gradient_norm(response.metrics or {})
 
@@ -83,7 +87,7 @@ class Adapter:
 
     def load_state(self, path: str, with_optimizer: bool = False) -> None:
         """Load a saved state. The hosted service needs a new model for it, which replaces ours."""
-        service = self._service
+        service = self.service
         if service.has_old_sdk:
             load = functools.partial(self._load_with_old_sdk, path, with_optimizer)
         elif with_optimizer:
@@ -105,14 +109,14 @@ class Adapter:
     def _call(self, action: str, method: str, *arguments: Any) -> Any:
         """The result of this method of the SDK's training client."""
         if self._client is None:
-            creation = f"create an adapter of lora.rank = {self._rank} for {self.model}"
-            self._client = self._service.call(creation, self._create_client)
+            creation = f"create an adapter of lora.rank = {self.rank} for {self.model}"
+            self._client = self.service.call(creation, self._create_client)
         request = functools.partial(getattr(self._client, method), *arguments)
-        return self._service.call(action, request)
+        return self.service.call(action, request)
 
     def _create_client(self) -> Any:
-        return self._service.client.create_lora_training_client(
-            self.model, rank=self._rank, seed=self._seed % 2**31, train_unembed=False
+        return self.service.client.create_lora_training_client(
+            self.model, rank=self.rank, seed=self._seed % 2**31, train_unembed=False
         )
 
     def _load_with_old_sdk(self, path: str, with_optimizer: bool) -> Any:
@@ -124,12 +128,12 @@ class Adapter:
 
         if self._client is not None:
             # SkyRL loads into any model, and has room for only a few.
-            with suppress(self._service.sdk.BadRequestError):
+            with suppress(self.service.sdk.BadRequestError):
                 return load_into(self._client)
         return load_into(self._create_client())
 
     def _datum(self, ids: Sequence[int], **columns: NDArray[Any]) -> Any:
-        sdk = self._service.sdk
+        sdk = self.service.sdk
         inputs = {name: column.astype(np.float32) for name, column in columns.items()}
         tensors = {"target_tokens": np.array(ids[1:], np.int64), **inputs}
         return sdk.Datum(

@@ -2,8 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,35 +23,26 @@ from grpohub.types.sampling import Weights
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class TinkerConfig:
-    url: str
-    model: str
-    rank: int
-    optimizer: schema.Optimizer
-    reduction: Reduction | None
-    """None if it could not be measured. The server is then taken to sum, as the API documents."""
-    samples_in_place: bool
-    """Whether sampling from the trainer's older weights would load them into the trainer."""
-
-
 class TinkerBackend:
-    """A `TrainingBackend`. `new_adapter` makes one more adapter of the trainer's shape."""
+    """A `TrainingBackend`. `reduction` and `samples_in_place` are what `probe.py` has measured."""
 
     def __init__(
         self,
         trainer: Adapter,
-        new_adapter: Callable[[], Adapter],
         storage: Storage,
         preprocessor: Preprocessor,
-        config: TinkerConfig,
+        optimizer: schema.Optimizer,
+        reduction: Reduction | None,
+        samples_in_place: bool,
     ) -> None:
         self.version = 0
         self._trainer = trainer
-        self._new_adapter = new_adapter
         self._storage = storage
         self._preprocessor = preprocessor
-        self._config = config
+        self._optimizer = optimizer
+        self._reduction = reduction
+        """None if it could not be measured. The server is then taken to sum, as its API says."""
+        self._samples_in_place = samples_in_place
         self._pending: list[WeightedSequence] = []
         self._staleness: Staleness | None = None
         self._reference: Adapter | None = None
@@ -68,7 +58,7 @@ class TinkerBackend:
         return metrics
 
     def optim_step(self, progress: float) -> dict[str, float]:
-        optimizer = self._config.optimizer
+        optimizer = self._optimizer
         lr = scheduled_lr(optimizer, self.version, progress)
         sequences = self._pending
         self._pending = []
@@ -77,7 +67,7 @@ class TinkerBackend:
         if not all(np.isfinite(sequence.weights).all() for sequence in sequences):
             log.warning("The gradient is not finite, so this update is skipped.")
             return {"lr": lr, "grad_norm": math.nan}
-        self._trainer.backward(_undo_reduction(sequences, self._config.reduction or Reduction()))
+        self._trainer.backward(_undo_reduction(sequences, self._reduction or Reduction()))
         grad_norm = self._trainer.optim_step(
             learning_rate=lr,
             beta1=optimizer.betas[0],
@@ -106,7 +96,7 @@ class TinkerBackend:
         return sampled_logprobs(adapter, groups)
 
     def update_reference(self) -> None:
-        self._reference = self._reference or self._new_adapter()
+        self._reference = self._reference or self._trainer.fresh()
         self._reference.load_state(self._trainer.save_state(TEMPORARY_SECONDS))
 
     def weights(self, copy: bool = False) -> Weights:
@@ -116,7 +106,7 @@ class TinkerBackend:
     def saved_weights(self) -> SavedWeights:
         """The present version, saved on the server so that it can be sampled from later."""
         if self._copy is None or self._copy.version != self.version:
-            is_state = self._config.samples_in_place
+            is_state = self._samples_in_place
             save = self._trainer.save_state if is_state else self._trainer.save_for_sampler
             self._copy = SavedWeights(self.version, {}, save(TEMPORARY_SECONDS), is_state)
         return self._copy
@@ -127,9 +117,9 @@ class TinkerBackend:
         saved = [weights for weights in lagged if isinstance(weights, SavedWeights)]
         run = _run_of(folder)
         record = tinker_checkpoint.TinkerCheckpoint(
-            url=self._config.url,
-            model=self._config.model,
-            rank=self._config.rank,
+            url=self._trainer.service.url,
+            model=self._trainer.model,
+            rank=self._trainer.rank,
             state=self._trainer.save_state(),
             sampler_weights=self._trainer.save_for_sampler(),
             reference=self._reference.save_state() if self._reference else None,
@@ -161,10 +151,9 @@ class TinkerBackend:
         return [SavedWeights(old, {}, paths[old], old in record.lagged) for old in lagged]
 
     def describe(self) -> list[str]:
-        reduction = self._config.reduction
-        if reduction is None:
+        if self._reduction is None:
             return ["The server reports no gradient norm, so it is taken to sum the loss."]
-        if reduction == Reduction():
+        if self._reduction == Reduction():
             return ["The server sums the loss."]
         return ["The server averages the loss, which the weights of the tokens undo."]
 

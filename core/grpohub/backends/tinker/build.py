@@ -10,7 +10,7 @@ from grpohub.backends.protocol import Groups, Logprobs, LossConfig, ModelParts
 from grpohub.backends.teachers import check_teacher
 from grpohub.backends.tinker.adapter import Adapter, SavedWeights
 from grpohub.backends.tinker.address import default_url, key_for
-from grpohub.backends.tinker.backend import TinkerBackend, TinkerConfig, sampled_logprobs
+from grpohub.backends.tinker.backend import TinkerBackend, sampled_logprobs
 from grpohub.backends.tinker.loss import check_loss
 from grpohub.backends.tinker.model import TinkerModel
 from grpohub.backends.tinker.probe import clips_gradients, measure_reduction, samples_in_place
@@ -53,9 +53,9 @@ class Session:
         self._settings = settings
         self._source = source
         self._stack = stack
-        self._url = settings.tinker.url or default_url()
-        key = key_for(self._url, was_given=not isinstance(settings.tinker, UnconfirmedTinker))
-        self._service = Service(self._url, key, settings.tinker.timeout)
+        url = settings.tinker.url or default_url()
+        key = key_for(url, was_given=not isinstance(settings.tinker, UnconfirmedTinker))
+        self._service = Service(url, key, settings.tinker.timeout)
         stack.callback(self._service.close)
         self._served = self._service.find_model(
             settings.tinker.model or source.base,
@@ -78,27 +78,19 @@ class Session:
     def for_training(self, env_settings: Sequence[Settings]) -> tuple[TinkerBackend, PolicyFactory]:
         settings = self._settings
         name = self._served.name
-        seed = derive(settings.seed, "lora")
-        new_adapter = functools.partial(Adapter, self._service, name, settings.lora.rank, seed)
-        scratch = new_adapter()
+        trainer = Adapter(self._service, name, settings.lora.rank, derive(settings.seed, "lora"))
+        scratch = trainer.fresh()
         reduction = measure_reduction(scratch)
         _check_clip(settings.optimizer.clip, scratch)
         # Without a lag, only the trainer's present weights are ever sampled from.
-        in_place = bool(settings.sampling.lag) and samples_in_place(self._service, scratch)
-        config = TinkerConfig(
-            url=self._url,
-            model=name,
-            rank=settings.lora.rank,
-            optimizer=settings.optimizer,
-            reduction=reduction,
-            samples_in_place=in_place,
-        )
-        trainer = new_adapter()
+        in_place = bool(settings.sampling.lag) and samples_in_place(scratch)
         if isinstance(self._source, TinkerSource):
             trainer.load_state(self._source.checkpoint.state)
         storage = Storage(self._service)
         self._stack.callback(storage.close)
-        backend = TinkerBackend(trainer, new_adapter, storage, self._model.preprocessor, config)
+        backend = TinkerBackend(
+            trainer, storage, self._model.preprocessor, settings.optimizer, reduction, in_place
+        )
 
         def client_for(weights: Weights) -> Any:
             if not isinstance(weights, SavedWeights):

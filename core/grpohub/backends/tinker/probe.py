@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from grpohub.backends.tinker.adapter import Adapter, WeightedSequence
-from grpohub.backends.tinker.service import Service
 from grpohub.backends.tinker.storage import TEMPORARY_SECONDS
 from grpohub.errors import UsageError
 
@@ -69,11 +68,12 @@ def clips_gradients(scratch: Adapter) -> bool:
     return bool(np.abs(after - sequence.logprobs).mean() < _MOVED_LOGPROB)
 
 
-def samples_in_place(service: Service, scratch: Adapter) -> bool:
+def samples_in_place(scratch: Adapter) -> bool:
     """Whether sampling from older weights loads them into the adapter that saved them.
 
     SkyRL does that. This spoils the weights of `scratch`.
     """
+    service = scratch.service
     old = _sequence(scratch, _SHORT)
     old_path = scratch.save_for_sampler(TEMPORARY_SECONDS)
     scratch.backward([old])

@@ -28,6 +28,7 @@ class Service:
 
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         self._key = key or PLACEHOLDER_KEY
+        self.url = url
         self.timeout = timeout
         self.name = f"the Tinker server at {url}"
         self._has_timed_out = False
@@ -36,7 +37,7 @@ class Service:
         self.has_old_sdk = hasattr(self.sdk.TrainingClient, "load_state")
         """SkyRL's server needs such a release, whose calls differ from today's."""
         try:
-            self._connect(url)
+            self._connect()
             lister = self.client if self.has_old_sdk else self.rest
             capabilities = self.call("list its models", lister.get_server_capabilities)
             self._session = self.call("start a session", lambda: self.client.holder)
@@ -49,8 +50,8 @@ class Service:
             if model.model_name
         ]
 
-    def _connect(self, url: str) -> None:
-        options = {"base_url": url, "api_key": self._key}
+    def _connect(self) -> None:
+        options = {"base_url": self.url, "api_key": self._key}
         if self.has_old_sdk:
             # It would fill this header from the environment, whatever `api_key` is.
             headers = {"X-API-Key": self._key}

@@ -9,7 +9,6 @@ from grpohub.backends.protocol import PlainLogprobs
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.process import LaunchConfig
 from grpohub.backends.vllm.sampler import VllmSampler
-from grpohub.backends.vllm.server import RetryConfig
 from grpohub.backends.vllm.settings import find_program
 from grpohub.config.schema import Settings, Vllm
 from grpohub.model.trainable import TrainableModel
@@ -32,8 +31,7 @@ def start_vllm_sampler(
     vllm = env_settings[0].vllm
     requirements = server_requirements(model, env_settings)
     servers = sampling.urls or _launch_config(model, vllm, requirements.dtype)
-    retry = RetryConfig(vllm.timeout, vllm.retries)
-    sampler = VllmSampler(model, trainer_logprobs, requirements, servers, vllm.folder, retry)
+    sampler = VllmSampler(model, trainer_logprobs, requirements, servers, vllm)
     is_capped = all(settings.rollout.max_context for settings in env_settings)
     if not is_capped and sampler.max_context < (model.context_length or 0):
         advice = "" if sampling.urls else " For more, set rollout.max_context."

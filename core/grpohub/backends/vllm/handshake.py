@@ -12,7 +12,8 @@ from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import MAX_DIFFERENCE_IN_16_BITS, MAX_DIFFERENCE_IN_FLOAT32
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.process import ServerProcess
-from grpohub.backends.vllm.server import RetryConfig, Server
+from grpohub.backends.vllm.server import Server
+from grpohub.config.schema import Vllm
 from grpohub.errors import UsageError
 from grpohub.model.trainable import TrainableModel
 
@@ -35,10 +36,10 @@ def startup_error(requirements: ServerRequirements, cause: str) -> UsageError:
 
 
 async def wait_until_healthy(
-    connection: Connection, process: ServerProcess, retry: RetryConfig
+    connection: Connection, process: ServerProcess, settings: Vllm
 ) -> None:
     try:
-        async with asyncio.timeout(retry.seconds):
+        async with asyncio.timeout(settings.timeout):
             while (exit_report := process.exit_report()) is None or process.restart_smaller():
                 try:
                     await connection.get("/health")
@@ -46,7 +47,7 @@ async def wait_until_healthy(
                 except ServerError:
                     await asyncio.sleep(0.5)
     except TimeoutError:
-        exit_report = f"It was not up within vllm.timeout = {retry.seconds:g} s."
+        exit_report = f"It was not up within vllm.timeout = {settings.timeout:g} s."
     raise UsageError(f"vLLM did not start. {exit_report}")
 
 
@@ -54,12 +55,12 @@ async def handshake(
     connection: Connection,
     requirements: ServerRequirements,
     model: TrainableModel,
-    retry: RetryConfig,
+    settings: Vllm,
 ) -> tuple[Server, int]:
     """Check a server against the trainer's model, and return it with its maximum context."""
     where = f"vLLM at {connection.name}"
     try:
-        async with asyncio.timeout(retry.seconds):
+        async with asyncio.timeout(settings.timeout):
             card = (await connection.get("/v1/models"))["data"][0]
             info = await _server_info(connection)
             if info:
@@ -74,7 +75,7 @@ async def handshake(
         raise startup_error(requirements, f"{where} cannot be used: {failure}") from failure
     except TimeoutError:
         raise startup_error(
-            requirements, f"{where} did not answer within {retry.seconds:g} s"
+            requirements, f"{where} did not answer within {settings.timeout:g} s"
         ) from None
     except (LookupError, TypeError, ValueError) as error:
         raise startup_error(
@@ -94,7 +95,8 @@ async def handshake(
     )
     in_float32 = dtype == precision == "float32"
     max_difference = MAX_DIFFERENCE_IN_FLOAT32 if in_float32 else MAX_DIFFERENCE_IN_16_BITS
-    server = Server(connection, card["id"], retry, layout, max_difference, _supports_seeds(config))
+    seeded = _supports_seeds(config)
+    server = Server(connection, card["id"], settings, layout, max_difference, seeded)
     return server, card["max_model_len"]
 
 

@@ -19,7 +19,8 @@ from grpohub.backends.vllm.fingerprint import Fingerprint, Fingerprints
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.handshake import handshake, startup_error, wait_until_healthy
 from grpohub.backends.vllm.process import LaunchConfig, ServerProcess
-from grpohub.backends.vllm.server import RetryConfig, Server, UpdateKind, WeightUpdate
+from grpohub.backends.vllm.server import Server, UpdateKind, WeightUpdate
+from grpohub.config.schema import Vllm
 from grpohub.errors import RunError, UsageError, describe
 from grpohub.isolation.open_files import max_connections
 from grpohub.model.trainable import TrainableModel
@@ -29,7 +30,7 @@ CLOSING_SECONDS = 5
 
 
 class VllmSampler:
-    """A `Sampler` over HTTP. Weights reach the servers through `folder`, or a temporary one.
+    """A `Sampler` over HTTP. Weights reach the servers through `vllm.folder`, or a temporary one.
 
     `servers` has the addresses of running servers, or says how to start one.
     """
@@ -40,8 +41,7 @@ class VllmSampler:
         trainer_logprobs: PlainLogprobs,
         requirements: ServerRequirements,
         servers: Sequence[str] | LaunchConfig,
-        folder: Path | None,
-        retry: RetryConfig,
+        settings: Vllm,
     ) -> None:
         self._model = model
         self._fingerprints = Fingerprints(model, trainer_logprobs)
@@ -60,7 +60,7 @@ class VllmSampler:
         self._closed = False
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         with contextlib.ExitStack() as stack:
-            self._folder = _new_folder(folder)
+            self._folder = _new_folder(settings.folder)
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
             if isinstance(servers, LaunchConfig):
                 self._process = ServerProcess(servers, requirements)
@@ -68,7 +68,7 @@ class VllmSampler:
                 servers = [self._process.url]
             self._thread.start()
             stack.callback(self._disconnect)
-            self._schedule(self._connect(servers, requirements, retry)).result()
+            self._schedule(self._connect(servers, requirements, settings)).result()
             try:
                 if model.lora_rank:
                     check_adapter_is_applied(model, self._try_adapter, self._fingerprints.compute)
@@ -152,14 +152,14 @@ class VllmSampler:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     async def _connect(
-        self, urls: Sequence[str], requirements: ServerRequirements, retry: RetryConfig
+        self, urls: Sequence[str], requirements: ServerRequirements, settings: Vllm
     ) -> None:
         self._connections = [Connection(url) for url in urls]
         if self._process is not None:
-            await wait_until_healthy(self._connections[0], self._process, retry)
-        model = self._model
+            await wait_until_healthy(self._connections[0], self._process, settings)
         handshakes = await _gather(
-            handshake(connection, requirements, model, retry) for connection in self._connections
+            handshake(connection, requirements, self._model, settings)
+            for connection in self._connections
         )
         self._servers = [server for server, _ in handshakes]
         connections = max(1, max_connections() // len(urls))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from grpohub.backends.vllm.checksum_verifier import ChecksumVerifier
 from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout
 from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
+from grpohub.config.schema import Vllm
 from grpohub.errors import RunError
 from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request, Result
 
@@ -37,14 +38,6 @@ _NEUTRAL_SAMPLING = {
 
 UpdateKind = Literal["adapter", "all", "served"]
 """What is sent: an adapter, all weights, or nothing, because the server's own model is used."""
-
-
-class RetryConfig(NamedTuple):
-    """How long to wait for a server, and how often to try again."""
-
-    seconds: float
-    """The timeout for a start, a weight sync or a completion, including its retries."""
-    retries: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +66,7 @@ class Server:
         self,
         connection: Connection,
         model: str,
-        retry: RetryConfig,
+        settings: Vllm,
         layout: WeightLayout,
         max_difference: float,
         seeded: bool,
@@ -81,7 +74,7 @@ class Server:
         self.layout = layout
         self._connection = connection
         self._model = model
-        self._retry = retry
+        self._settings = settings
         self._verifier = ChecksumVerifier(layout)
         self._max_difference = max_difference
         self._seeded = seeded
@@ -134,7 +127,8 @@ class Server:
 
     async def _retrying(self, task: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
         name = self.name
-        seconds, retries = self._retry
+        seconds = self._settings.timeout
+        retries = self._settings.retries
         try:
             async with asyncio.timeout(seconds):
                 for tries in range(retries + 1):

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +28,9 @@ class FsdpBackend:
         optimizer: schema.Optimizer,
         learner: schema.LearnerSettings,
         unsharded: TrainableModel,
-        without_interrupts: Callable[[], AbstractContextManager[None]],
     ) -> None:
         """`load_model` gives a model that is not yet on its device."""
         self._coordinator = coordinator
-        self._without_interrupts = without_interrupts
         build = functools.partial(_build_shard, load_model, optimizer, learner)
         self._local = coordinator.build_on_all_ranks(build, lambda: build(unsharded))
 
@@ -72,9 +69,7 @@ class FsdpBackend:
         return self._local.describe()
 
     def _on_all_ranks(self, method: str, *arguments: Any) -> Any:
-        # A signal in the middle would leave the ranks out of sync, and the run unsaved.
-        with self._without_interrupts():
-            return self._coordinator.call_on_all_ranks(self._local, method, arguments)
+        return self._coordinator.call_on_all_ranks(self._local, method, arguments)
 
 
 def _build_shard(

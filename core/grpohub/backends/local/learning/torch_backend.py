@@ -19,7 +19,7 @@ from grpohub.backends.local.settings import token_budget
 from grpohub.backends.protocol import Groups, Logprobs, LossConfig
 from grpohub.config import schema
 from grpohub.errors import UsageError
-from grpohub.model import kernel_catalog as catalog
+from grpohub.model import kernel_catalog
 from grpohub.model.kernel_catalog import CHAIN_KERNELS, LAYER_KERNELS, Kernels
 from grpohub.model.layers import recompute_layers
 from grpohub.model.memory import memory_for
@@ -60,7 +60,7 @@ class TorchBackend:
         self._staleness: Staleness | None = None
         self._reference: dict[str, Tensor] = {}
         """This rank's shard of the KL reference."""
-        if catalog.offered_kernels(model.placement) != Kernels():
+        if kernel_catalog.offered_kernels(model.placement) != Kernels():
             with memory_for("loading"):
                 self._runner(1.0, learner.prefix_tree).warm_up()
             model.model.zero_grad()
