@@ -10,6 +10,7 @@ import typer
 
 # Only the chosen module is imported, because some must set things up before torch loads.
 MODULES = {
+    "activations": "memory_activations",
     "agent": "cases.agent",
     "contention": "cases.contention",
     "endurance": "cases.endurance",

@@ -1,6 +1,7 @@
 """The estimate's parts against the tensors that real tiny models allocate."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,13 +14,13 @@ from grpohub.backends.local.learning.logprobs import token_logprobs
 from grpohub.backends.local.learning.optimizer import Optimizer
 from grpohub.config import schema
 from grpohub.config.schema import Settings
-from grpohub.memory import activations
 from grpohub.memory.estimate import Models, estimate
 from grpohub.memory.hardware import GB, Hardware
-from grpohub.memory.meta_model import build_meta_model
-from grpohub.memory.model_shape import read_shape
-from grpohub.memory.weights import weight_bytes
-from grpohub.memory.workload import Lengths, MicroBatch, Workload, largest_micro_batch
+from grpohub.memory.lengths import Lengths
+from grpohub.memory.planned_model import PlannedModel
+from grpohub.memory.tracing import trace_cached
+from grpohub.memory.workload import MicroBatch, workload_of
+from grpohub.model import matmul
 from grpohub.model.device import choose_placement
 from grpohub.model.snapshot import Snapshot
 from grpohub.model.trainable import Lora, TrainableModel
@@ -64,6 +65,8 @@ FAMILIES = {
     "gemma3": {"text_config": TEXT, "vision_config": VISION, "mm_tokens_per_image": 4},
 }
 TEXT_ONLY = [name for name in FAMILIES if name != "gemma3"]
+CPU = Hardware("cpu", "float32", GB)
+SHORT_BATCH = MicroBatch(tokens=32, on_tree=True, prompt=16, episode=32, group_size=1)
 MAMBA = {"mamba": {"vocab_size": 320, "hidden_size": 64, "num_hidden_layers": 2}}
 
 
@@ -85,8 +88,14 @@ def load(source, rank, precision="float32"):
     return TrainableModel(source, choose_placement("cpu", precision), lora)
 
 
-def shape_of(source):
-    return read_shape(build_meta_model(source))
+def traced(source, batch, **settings):
+    sizes = PlannedModel(source).traced_sizes(Settings(**settings), CPU, batch)
+    assert sizes.why_untraced is None
+    return sizes
+
+
+def total(saved):
+    return saved.in_layers + saved.outside_layers
 
 
 def nbytes(tensors):
@@ -108,19 +117,19 @@ def saved_bytes(model, forward):
     return sum(storage.nbytes() for storage in saved.values())
 
 
-def random_groups(workload):
+def random_groups(prompt_tokens, reply, groups, group_size):
     rng = random.Random(0)
 
     def tokens(count):
         return [rng.randrange(3, 300) for _ in range(count)]
 
     def sample(prompt):
-        trained = list(range(workload.prompt, workload.episode))
-        ids = prompt + tokens(workload.continuation)
+        trained = list(range(prompt_tokens, prompt_tokens + reply))
+        ids = prompt + tokens(reply)
         return Sample([Branch(ModelInput(ids), trained, [0.0] * len(trained))], 1.0)
 
-    prompts = [tokens(workload.prompt) for _ in range(workload.groups)]
-    return [[sample(prompt) for _ in range(workload.group_size)] for prompt in prompts]
+    prompts = [tokens(prompt_tokens) for _ in range(groups)]
+    return [[sample(prompt) for _ in range(group_size)] for prompt in prompts]
 
 
 @pytest.mark.parametrize(
@@ -158,8 +167,10 @@ def test_weights_gradients_and_optimizer_state_are_those_of_a_real_step(
         "sampler_copy": nbytes(snapshot.network.model.parameters()) - nbytes(frozen),
     }
     settings = Settings(lora={"rank": rank}, optimizer={"name": optimizer})
-    models = Models(shape_of(sources[family]))
-    planned = estimate(models, settings, Hardware("cuda", precision, GB), Lengths(8, 0))
+    models = Models(PlannedModel(sources[family]))
+    planned = estimate(
+        models, settings, Hardware("cuda", precision, GB), Lengths(8, 0), traced=False
+    )
     parts = planned.phases["training"]
     assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.02)
 
@@ -168,11 +179,17 @@ def test_weights_gradients_and_optimizer_state_are_those_of_a_real_step(
 def test_the_cache_and_the_prefix_tree_are_those_that_the_probe_finds(sources, tmp_path, family):
     source = sources.get(family) or Source(families.save_model(family, tmp_path))
     network = load(source, 0).network
-    shape = shape_of(source)
-    assert shape.has_tree == (network.no_tree is None) == (family != "mamba")
-    if shape.has_tree:
-        assert 4 * shape.cached_per_token == network.cache_bytes_per_token
-        assert shape.cached_per_sequence == network.state_size
+    policy = PlannedModel(source)
+    has_tree = policy.shape.has_tree
+    assert has_tree == (network.no_tree is None) == (family != "mamba")
+    cached = trace_cached(policy.trainable(Settings(lora={"rank": 0}), CPU), has_tree)
+    if has_tree:
+        assert 4 * cached.per_token == network.cache_bytes_per_token
+        assert cached.per_sequence == network.state_size
+    else:
+        # Each of the 2 layers has 128 channels, each with a state of 16 and its last 4 inputs.
+        assert cached.per_sequence == pytest.approx(2 * 128 * (16 + 4), rel=0.01)
+        assert cached.per_token == 0
 
 
 @pytest.mark.parametrize(
@@ -186,41 +203,68 @@ def test_the_cache_and_the_prefix_tree_are_those_that_the_probe_finds(sources, t
 )
 def test_activations_are_near_what_autograd_saves(sources, family, rank, prompt, reply):
     policy = load(sources[family], rank)
-    workload = Workload(prompt, prompt + reply, turns=1, groups=1, group_size=4)
-    (batch,) = LogprobRunner(policy.network, 1.0, 1280).micro_batches(random_groups(workload))
-    saved = saved_bytes(
-        policy.model,
-        lambda: token_logprobs(policy.network, batch, 1.0, tree=policy.network.no_tree is None),
+    groups = random_groups(prompt, reply, groups=1, group_size=4)
+    (batch,) = LogprobRunner(policy.network, 1.0, 1280).micro_batches(groups)
+    saved = saved_bytes(policy.model, lambda: token_logprobs(policy.network, batch, 1.0, tree=True))
+    planned_batch = MicroBatch(prompt + 4 * reply, True, prompt, prompt + reply, group_size=4)
+    planned = traced(sources[family], planned_batch, lora={"rank": rank}).saved
+    assert total(planned) == pytest.approx(saved, rel=0.1)
+    assert total(planned) < total(PlannedModel(sources[family]).upper_bounds(planned_batch).saved)
+
+
+def test_two_layers_of_each_kind_give_the_sizes_of_all_layers(tmp_path):
+    kinds = ["full_attention", *5 * ["conv"], *2 * ["full_attention"]]
+    options = TEXT | {"num_hidden_layers": 8, "layer_types": kinds}
+    config = transformers.AutoConfig.for_model("lfm2", **options)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    source = Source(str(tmp_path))
+    real = load(source, 2)
+    chains = [PrefixTree().add(ModelInput(range(32)))]
+    sizes = traced(source, SHORT_BATCH, lora={"rank": 2})
+    saved = saved_bytes(real.model, lambda: real.network.chain_states(chains))
+    assert total(sizes.saved) == pytest.approx(saved, rel=0.01)
+    assert 4 * sizes.cached.per_token == real.network.cache_bytes_per_token
+    assert sizes.cached.per_sequence == real.network.state_size
+    policy = PlannedModel(source)
+    assert policy.weights(Settings(lora={"rank": 2}), CPU).trainable == nbytes(
+        real.trainable.values()
     )
-    shape = shape_of(sources[family])
-    planned = activations.TrainerPass(
-        model=shape,
-        hardware=Hardware("cpu", "float32", GB),
-        workload=workload,
-        batch=largest_micro_batch(workload, Settings(), shape.has_tree, on_cpu=True),
-        all_weights=not rank,
-        quantized=False,
-    )
-    assert planned.saved() == pytest.approx(saved, rel=0.2)
+    last_layer = Settings(lora={"rank": 2, "targets": ["layers.7.self_attn.q_proj"]})
+    assert PlannedModel(source).weights(last_layer, CPU).trainable == 4 * 2 * (64 + 64)
+
+
+def test_a_trace_does_not_turn_off_the_fast_matmul_of_the_run_that_follows(tmp_path):
+    wide = TEXT | {"intermediate_size": matmul.MIN_ONEDNN_ELEMENTS // 64, "num_hidden_layers": 1}
+    transformers.AutoConfig.for_model("llama", **wide).save_pretrained(tmp_path)
+    weight = torch.zeros(matmul.MIN_ONEDNN_ELEMENTS)
+    expected = matmul.suits_onednn(weight, weight)
+    # The operator is tried once in a process, which is then during the trace.
+    matmul._works.cache_clear()
+    traced(Source(str(tmp_path)), SHORT_BATCH)
+    assert matmul.suits_onednn(weight, weight) == expected
+
+
+def test_a_model_that_cannot_be_traced_gets_upper_bounds(sources, monkeypatch):
+    monkeypatch.setattr("grpohub.memory.fake_tensors.MAX_OPERATORS", 10)
+    policy = PlannedModel(sources["llama"])
+    sizes = policy.traced_sizes(Settings(), CPU, SHORT_BATCH)
+    assert "more than 10 operators" in sizes.why_untraced
+    assert sizes.saved == policy.upper_bounds(SHORT_BATCH).saved
 
 
 @pytest.mark.parametrize("all_weights", [False, True])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_wider_experts_add_what_autograd_saves_for_them(family, all_weights):
+def test_wider_experts_add_what_autograd_saves_for_them(family, all_weights, tmp_path):
     def real_and_planned(size):
         sizes = {"intermediate_size": size, "moe_intermediate_size": size, "num_hidden_layers": 1}
         config = transformers.AutoConfig.for_model(family, **FAMILIES[family] | sizes)
+        config.save_pretrained(tmp_path)
         model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(all_weights)
         states = torch.randn(1, 32, config.hidden_size, requires_grad=True)
-        planned = activations.TrainerPass(
-            model=read_shape(model),
-            hardware=Hardware("cpu", "float32", GB),
-            workload=Workload(16, 32, turns=1, groups=1, group_size=1),
-            batch=MicroBatch(tokens=32, prompts=1, on_tree=True),
-            all_weights=all_weights,
-            quantized=False,
-        )
-        return saved_bytes(model, lambda: model.model.layers[0].mlp(states)), planned.saved()
+        lora = {"rank": 0 if all_weights else 2, "targets": ["q_proj"]}
+        planned = traced(Source(str(tmp_path)), SHORT_BATCH, lora=lora).saved
+        return saved_bytes(model, lambda: model.model.layers[0].mlp(states)), total(planned)
 
     narrow = real_and_planned(128)
     wide = real_and_planned(256)
@@ -230,15 +274,20 @@ def test_wider_experts_add_what_autograd_saves_for_them(family, all_weights):
 @pytest.mark.parametrize("tree", [True, False])
 @pytest.mark.parametrize(("prompt", "reply"), [(10, 4), (40, 60), (100, 300), (2000, 100)])
 def test_the_largest_micro_batch_bounds_the_trainers_closely(sources, tree, prompt, reply):
-    workload = Workload(prompt, prompt + reply, turns=1, groups=12, group_size=8)
     runner = LogprobRunner(load(sources["llama"], 2).network, 1.0, 1280, tree)
     sizes = []
-    for batch in runner.micro_batches(random_groups(workload)):
+    for batch in runner.micro_batches(random_groups(prompt, reply, groups=12, group_size=8)):
         prefixes = PrefixTree()
         for sequence in batch:
             prefixes.add(sequence.inputs)
-        sizes.append(len(prefixes) if tree else len(batch) * workload.episode)
-    planned = largest_micro_batch(workload, Settings(), tree, on_cpu=True)
+        sizes.append(len(prefixes) if tree else len(batch) * (prompt + reply))
+    settings = Settings(
+        batch={"prompts": 12, "group_size": 8},
+        sampling={"max_tokens": reply},
+        learner={"prefix_tree": tree},
+    )
+    shape = replace(PlannedModel(sources["llama"]).shape, context_length=None)
+    planned = workload_of(settings, Lengths(prompt, 0), shape, on_cpu=True).micro_batch
     assert max(sizes) <= planned.tokens <= 1.3 * max(sizes)
 
 
@@ -252,7 +301,7 @@ def test_nf4_weights_are_as_large_as_bitsandbytes_makes_them(sources):
     linear = sum(m.weight.numel() for m in model.model.modules() if type(m) is torch.nn.Linear)
     expected = linear * per_weight + 2 * (model.num_parameters() - linear)
     hardware = Hardware("cuda", "bfloat16", GB)
-    found = weight_bytes(shape_of(sources["llama"]), Settings(quantization="nf4"), hardware, None)
+    found = PlannedModel(sources["llama"]).weights(Settings(quantization="nf4"), hardware)
     assert found.frozen == pytest.approx(expected)
 
 
@@ -263,7 +312,7 @@ def test_a_vision_tower_is_held_but_gets_no_adapter(tmp_path):
     model = transformers.AutoModelForImageTextToText.from_config(config)
     layers = [m for m in model.model.language_model.modules() if type(m) is torch.nn.Linear]
     hardware = Hardware("cuda", "bfloat16", GB)
-    found = weight_bytes(shape_of(Source(str(tmp_path))), Settings(), hardware, None)
+    found = PlannedModel(Source(str(tmp_path))).weights(Settings(), hardware)
     assert found.frozen == 2 * model.num_parameters()
     assert found.trainable == 4 * 16 * sum(m.in_features + m.out_features for m in layers)
 
@@ -272,22 +321,26 @@ def test_a_vision_tower_is_held_but_gets_no_adapter(tmp_path):
 def test_eight_ranks_share_the_training_state_and_rank_0_also_holds_the_samplers_model(
     sources, backend, bytes_per_weight
 ):
-    shape = shape_of(sources["llama"])
+    policy = PlannedModel(sources["llama"])
     settings = Settings(lora={"rank": 0}, sampling={"backend": backend})
     hardware = Hardware("cuda", "bfloat16", GB, ranks=8)
-    phases = estimate(Models(shape), settings, hardware, Lengths(8, 0)).phases
+    phases = estimate(Models(policy), settings, hardware, Lengths(8, 0), traced=False).phases
     parts = phases.get("training") or phases["peak"]
     state = parts["trainable_weights"] + parts["gradients"] + parts["optimizer_state"]
-    assert state == pytest.approx(bytes_per_weight * shape.parameters)
+    assert state == pytest.approx(bytes_per_weight * policy.shape.parameters)
 
 
-def activations_on_cuda(source, reply, precision="bfloat16", has_gpu_extra=True, **learner):
+def activations_on_cuda(
+    source, reply, precision="bfloat16", has_gpu_extra=True, rank=16, **learner
+):
     """For one episode."""
+    batch = {"prompts": 1, "group_size": 1}
     settings = Settings(
-        sampling={"max_tokens": reply}, batch={"prompts": 1, "group_size": 1}, learner=learner
+        sampling={"max_tokens": reply}, batch=batch, learner=learner, lora={"rank": rank}
     )
     hardware = Hardware("cuda", precision, GB, has_gpu_extra=has_gpu_extra)
-    found = estimate(Models(shape_of(source)), settings, hardware, Lengths(8, 0))
+    found = estimate(Models(PlannedModel(source)), settings, hardware, Lengths(8, 0))
+    assert found.why_untraced is None
     return found.phases["training"]["activations"]
 
 
@@ -296,11 +349,24 @@ def activations_on_cuda(source, reply, precision="bfloat16", has_gpu_extra=True,
     [({}, True), ({"precision": "float32"}, False), ({"prefix_tree": False}, False)],
 )
 def test_attention_with_sinks_keeps_no_scores_on_the_tree_in_bfloat16(sources, options, is_linear):
-    short, long = (activations_on_cuda(sources["gpt_oss"], n, **options) for n in (4000, 8000))
+    short, long = (activations_on_cuda(sources["gpt_oss"], n, **options) for n in (900, 1800))
     assert (long < 2.01 * short) == is_linear
+
+
+def test_capped_attention_is_planned_without_flash_attention(tmp_path):
+    def activations(cap):
+        options = TEXT | {"num_hidden_layers": 1, "attn_logit_softcapping": cap}
+        transformers.AutoConfig.for_model("gemma2", **options).save_pretrained(tmp_path)
+        return activations_on_cuda(Source(str(tmp_path)), 500)
+
+    assert activations(50.0) > 2 * activations(None)
+
+
+def test_latent_attention_is_traced_for_cuda(sources):
+    assert activations_on_cuda(sources["deepseek_v3"], 8) > 0
 
 
 @pytest.mark.parametrize(("family", "is_fused"), [("qwen3_5_text", True), ("mamba", False)])
 def test_only_the_delta_rule_needs_less_with_the_gpu_extra(sources, family, is_fused):
-    plain = activations_on_cuda(sources[family], 1000, has_gpu_extra=False)
-    assert (activations_on_cuda(sources[family], 1000) < plain) == is_fused
+    plain = activations_on_cuda(sources[family], 8, has_gpu_extra=False, rank=0)
+    assert (activations_on_cuda(sources[family], 8, rank=0) < plain) == is_fused

@@ -1,5 +1,6 @@
 """`grpohub plan`, and the same advice in an out-of-memory error."""
 
+import functools
 import json
 import re
 import shlex
@@ -12,6 +13,7 @@ import transformers
 
 import grpohub as gh
 import tiny
+from grpohub.memory.planned_model import PlannedModel
 from letters import Letters
 
 GB = 2**30
@@ -44,7 +46,10 @@ def saved_bytes(file):
 
 
 @pytest.fixture
-def plan(cli):
+def plan(cli, monkeypatch):
+    # A test asks about one model several times, so one set of traces serves all its plans.
+    monkeypatch.setattr("grpohub.memory.planner.PlannedModel", functools.cache(PlannedModel))
+
     def run(model, *arguments, env="reverse-text"):
         result = cli("plan", env, "--model", model, *arguments, "--json")
         assert result.code == 0, result.err
@@ -106,6 +111,13 @@ def test_an_adapter_of_pefts_is_counted_with_all_that_it_trains(plan, llama):
     adapter.save_pretrained("adapter")
     trainable = adapter.get_nb_trainable_parameters()[0]
     assert plan("adapter")["parts"]["trainable_weights"] * GB == 4 * trainable
+
+
+def test_a_model_plugin_is_traced_too(plan):
+    Path("custom.py").write_text("import tiny\ndef build():\n    return tiny.recurrent()\n")
+    found = plan("custom.py:build", *sets("lora.rank=0", "sampling.max_tokens=4"))
+    assert found["parts"]["trainable_weights"] * GB == 4 * tiny.recurrent()[0].num_parameters()
+    assert "upper bounds" not in " ".join(found["notes"])
 
 
 def test_the_teacher_the_judge_and_the_kl_reference_are_counted(plan, llama, folder_of):
@@ -203,5 +215,5 @@ def test_an_out_of_memory_error_gives_the_plans_advice(llama, monkeypatch):
 
 
 def test_a_plan_that_fails_does_not_hide_the_out_of_memory_error(llama, monkeypatch):
-    monkeypatch.setattr("grpohub.memory.planner.build_meta_model", None)
+    monkeypatch.setattr("grpohub.memory.planned_model.build_meta_model", None)
     assert "grpohub plan" not in run_out_of_memory(llama)

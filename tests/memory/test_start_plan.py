@@ -1,11 +1,13 @@
 """What `train` and `sft` decide from the memory plan, before any weights load."""
 
 import collections
+import functools
 import json
 import random
 import re
 import tomllib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,7 +15,9 @@ import torch
 
 import grpohub as gh
 import torchrun
+from grpohub.memory import planned_model
 from grpohub.memory.hardware import GB, Hardware
+from grpohub.memory.planned_model import PlannedModel
 from grpohub.model import layers
 from letters import Letters
 
@@ -86,6 +90,9 @@ def on_card(cli, monkeypatch):
     def load(settings, *arguments):
         raise LoadsWeights(settings.learner.activation_checkpointing)
 
+    # The command and the run ask about the same model, so one set of traces serves both.
+    monkeypatch.setattr("grpohub.memory.planner.PlannedModel", functools.cache(PlannedModel))
+
     def run(config, gb, *sets):
         Path("model").mkdir(exist_ok=True)
         Path("model/config.json").write_text(json.dumps(config))
@@ -148,7 +155,11 @@ def learning(result):
 
 @pytest.mark.parametrize(
     ("name", "sets"),
-    [("qwen3-30b", []), ("qwen3.6", []), ("gpt-oss-20b", ["sampling.max_tokens=1024"])],
+    [
+        ("qwen3-30b", []),
+        ("qwen3.6", []),
+        pytest.param("gpt-oss-20b", ["sampling.max_tokens=1024"], marks=pytest.mark.long),
+    ],
 )
 def test_an_moe_model_fits_80_gb_because_checkpointing_is_turned_on(on_card, name, sets):
     planned, refusal = on_card(MOE_MODELS[name], 80, *sets)
@@ -158,7 +169,12 @@ def test_an_moe_model_fits_80_gb_because_checkpointing_is_turned_on(on_card, nam
 
 
 @pytest.mark.parametrize(
-    ("name", "billions"), [("qwen3-30b", 30.5), ("gpt-oss-20b", 20.9), ("qwen3.6", 34.7)]
+    ("name", "billions"),
+    [
+        ("qwen3-30b", 30.5),
+        pytest.param("gpt-oss-20b", 20.9, marks=pytest.mark.long),
+        pytest.param("qwen3.6", 34.7, marks=pytest.mark.long),
+    ],
 )
 def test_an_moe_model_is_refused_on_24_gb_before_it_loads(on_card, name, billions):
     _, refusal = on_card(MOE_MODELS[name], 24)
@@ -255,11 +271,20 @@ def test_sft_decides_by_the_length_of_its_examples(
 def test_a_model_without_layers_to_recompute_trains_without_checkpointing(
     llama, little_memory, monkeypatch, recomputed
 ):
-    for module in ("grpohub.model.layers", "grpohub.memory.model_shape"):
-        monkeypatch.setattr(f"{module}.GradientCheckpointingLayer", torch.nn.RNN)
+    monkeypatch.setattr(layers, "GradientCheckpointingLayer", torch.nn.RNN)
     little_memory()
     assert learning(train(llama))
     assert not recomputed
+
+
+def test_a_run_with_ample_memory_starts_without_a_trace(llama, monkeypatch, little_memory):
+    trace = mock.Mock(wraps=planned_model.trace_saved)
+    monkeypatch.setattr(planned_model, "trace_saved", trace)
+    train(llama)
+    assert trace.call_count == 0
+    little_memory()
+    train(llama)
+    assert trace.call_count == 1
 
 
 def test_a_model_plugin_is_built_once(little_memory):

@@ -16,9 +16,9 @@ from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.memory.advice import advice_lines, advise
 from grpohub.memory.hardware import find_hardware
-from grpohub.memory.planner import Planner, read_planner
+from grpohub.memory.lengths import guess_lengths, token_counter, with_example
+from grpohub.memory.planner import CHECKPOINTING, Planner, read_planner
 from grpohub.memory.refusal import why_refused
-from grpohub.memory.workload import guess_lengths, token_counter, with_example
 from grpohub.model.loading import seeded
 from grpohub.rollout.environments import EnvTasks
 from grpohub.rollout.episode import Rollout
@@ -47,9 +47,8 @@ def plan_memory(
         return settings
     try:
         with _keeping_random_state():
-            asked = _read_planner(config, source, builder, first_rollouts, ranks)
-        planner = asked.with_checkpointing_decided()
-        reason = why_refused(planner)
+            planner = _read_planner(config, source, builder, first_rollouts, ranks)
+            reason = why_refused(planner)
         advice = advice_lines(advise(planner)) if reason else []
     except UsageError:
         # The run reports a wrong model, device or setting in its own words, when it gets there.
@@ -62,9 +61,7 @@ def plan_memory(
         raise UsageError("\n".join([f"this run cannot fit in memory: {reason}.", *advice]))
     if planner.why_checkpointing:
         log.info("%s", planner.why_checkpointing)
-    is_on = planner.settings.learner.activation_checkpointing
-    learner = settings.learner.model_copy(update={"activation_checkpointing": is_on})
-    return settings.model_copy(update={"learner": learner})
+    return settings.updated({CHECKPOINTING: planner.checkpointing})
 
 
 def _read_planner(
@@ -89,9 +86,8 @@ def _read_planner(
     else:
         examples = {env: episode.messages for env, episode in builder.first_solved.items()}
     lengths = [with_example(guessed[env], example, count) for env, example in examples.items()]
-    return read_planner(config, source, hardware, lengths, teacher_sources=()).changed(
-        _SFT_SETTINGS
-    )
+    sft_config = config.updated(_SFT_SETTINGS)
+    return read_planner(sft_config, source, hardware, lengths, teacher_sources=())
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def as_json(planner: Planner, estimate: Estimate, advice: Advice | None) -> dict
         "total_gb": estimate.total / GB,
         "fits": estimate.fits,
         "refused": why_refused(planner) is not None,
-        "activation_checkpointing": planner.settings.learner.activation_checkpointing,
+        "activation_checkpointing": planner.checkpointing,
         "parts": _in_gb(estimate.parts),
         "device": planner.hardware.device,
         "precision": planner.hardware.precision,
@@ -68,10 +68,15 @@ def _notes(planner: Planner, estimate: Estimate) -> Iterator[str]:
     workload = estimate.workload
     yield (
         f"This assumes prompts of {workload.prompt:,} tokens, episodes of {workload.episode:,} and "
-        f"micro-batches of {estimate.batch.tokens:,}."
+        f"micro-batches of {workload.micro_batch.tokens:,}."
     )
     if planner.why_checkpointing:
         yield planner.why_checkpointing
+    if estimate.why_untraced:
+        yield (
+            "The activations and the KV cache are upper bounds, because the model does not run on "
+            f"fake tensors ({estimate.why_untraced})."
+        )
     if workload.turns > 1:
         yield f"Each episode is counted with all {workload.turns} turns of rollout.max_turns."
     if estimate.cache_growth:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpohub.config.schema import Lora
+from grpohub.errors import UsageError
 from grpohub.memory.estimate import Estimate
 from grpohub.memory.hardware import GB
 from grpohub.memory.planner import CHECKPOINTING, Changes, Planner
@@ -38,12 +39,11 @@ class Advice:
 def advise(planner: Planner) -> Advice:
     current = planner.estimate()
     candidates = list(_candidates(planner, current))
-    changes = [
-        Change(setting, value, cost, current.total - planner.estimate({setting: value}).total)
-        for setting, value, cost in candidates
-        if _is_allowed(planner, {setting: value})
-    ]
-    changes = [change for change in changes if change.saved >= SMALLEST_SAVING * current.total]
+    changes = []
+    for setting, value, cost in candidates:
+        changed = _try(planner, {setting: value})
+        if changed and current.total - changed.total >= SMALLEST_SAVING * current.total:
+            changes.append(Change(setting, value, cost, current.total - changed.total))
     changes.sort(key=lambda change: -change.saved)
     together = _fewest_changes(planner, {setting: value for setting, value, _ in candidates})
     return Advice(changes, together, planner.estimate(together))
@@ -82,26 +82,24 @@ def _fewest_changes(planner: Planner, candidates: Changes) -> Changes:
         if best.fits:
             break
         # A change that saves nothing yet is kept, because it may once another phase is the peak.
-        more = chosen | {setting: value}
-        trial = planner.estimate(more)
-        if _is_allowed(planner, more) and _shortfall(trial) <= _shortfall(best):
+        trial = _try(planner, chosen | {setting: value})
+        if trial and _shortfall(trial) <= _shortfall(best):
             chosen[setting] = value
             best = trial
     for setting in reversed(list(chosen)):
         others = {key: value for key, value in chosen.items() if key != setting}
-        is_needless = _shortfall(planner.estimate(others)) <= _shortfall(best)
-        if is_needless and _is_allowed(planner, others):
+        trial = _try(planner, others)
+        if trial and _shortfall(trial) <= _shortfall(best):
             chosen = others
     return chosen
 
 
-def _is_allowed(planner: Planner, changes: Changes) -> bool:
-    """Whether a run accepts these changes. NF4 needs an adapter and the local sampler."""
-    if "quantization" not in changes:
-        return True
-    settings = planner.settings
-    has_adapter = changes.get("lora.rank", settings.lora.rank) > 0
-    return has_adapter and changes.get("sampling.backend", settings.sampling.backend) == "local"
+def _try(planner: Planner, changes: Changes) -> Estimate | None:
+    """None if a run would refuse these changes, as it does NF4 without an adapter."""
+    try:
+        return planner.estimate(changes)
+    except UsageError:
+        return None
 
 
 def _shortfall(estimate: Estimate) -> float:
@@ -111,20 +109,21 @@ def _shortfall(estimate: Estimate) -> float:
 
 def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any, str]]:
     """Each setting with its new value and its cost. Those that change only the speed come first."""
-    yield from _slower(planner, current)
-    settings = planner.settings
+    yield from _speed_candidates(planner, current)
+    settings = current.settings
     default_rank = Lora().rank
+    has_no_adapter = planner.models.policy.source.adapter is None
     if planner.hardware.precision == "float32":
         yield "precision", "bfloat16", "It rounds more, and is slow without hardware for it."
     if not settings.lora.rank:
         if settings.optimizer.name == "adamw":
             yield "optimizer.name", "muon", "Muon keeps one state for a matrix, and AdamW two."
         # An adapter that was merged comes back with its own rank, which cannot be set.
-        if planner.models.adapter is None:
+        if has_no_adapter:
             yield "lora.rank", default_rank, "An adapter trains in place of all weights."
-    elif settings.lora.rank > default_rank and planner.models.adapter is None:
+    elif settings.lora.rank > default_rank and has_no_adapter:
         yield "lora.rank", default_rank, "The adapter is smaller."
-    if settings.quantization == "none" and not (planner.is_plugin or planner.hardware.ranks):
+    if settings.quantization == "none":
         yield "quantization", "nf4", "The frozen linear weights are rounded to 4 bits (QLoRA)."
     if settings.kl.weight:
         yield "kl.weight", 0, "There is no KL penalty."
@@ -136,14 +135,16 @@ def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any,
         yield "rollout.max_context", context, "Episodes end earlier."
 
 
-def _slower(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any, str]]:
-    settings = planner.settings
+def _speed_candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any, str]]:
+    """The changes that cost time, and leave what is learned as it is."""
+    settings = current.settings
     sampling = settings.sampling
-    if planner.models.policy.can_checkpoint and not settings.learner.activation_checkpointing:
+    if planner.models.policy.shape.layers and not planner.checkpointing:
         yield CHECKPOINTING, True, "The trainer takes a third more time."
-    if current.batch.tokens > current.workload.episode:
+    batch = current.workload.micro_batch
+    if batch.tokens > batch.episode:
         # Under one episode, a lower budget makes no micro-batch smaller.
-        budget = max(current.workload.episode, current.batch.tokens // 4)
+        budget = max(batch.episode, batch.tokens // 4)
         yield "learner.token_budget", budget, "There are more micro-batches."
     if sampling.backend == "local":
         cache = max(parts.get("kv_cache", 0) for parts in current.phases.values())

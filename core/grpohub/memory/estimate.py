@@ -1,22 +1,20 @@
 """A run's peak memory, part by part."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from grpohub.backends.local.learning import head
 from grpohub.backends.vllm.gpus import gpus_per_replica
 from grpohub.config.schema import Settings
-from grpohub.memory.activations import TrainerPass
-from grpohub.memory.hardware import FLOAT32, GB, Hardware
+from grpohub.memory.hardware import BFLOAT16, FLOAT32, GB, Hardware
+from grpohub.memory.lengths import Lengths
 from grpohub.memory.model_shape import ModelShape
-from grpohub.memory.sampler import Sampling, vllm_share
-from grpohub.memory.weights import SavedAdapter, WeightBytes, weight_bytes
-from grpohub.memory.workload import (
-    Lengths,
-    MicroBatch,
-    Workload,
-    largest_micro_batch,
-    workload_of,
-)
+from grpohub.memory.planned_model import PlannedModel
+from grpohub.memory.sampler import SamplerMemory, vllm_share
+from grpohub.memory.tracing import Saved
+from grpohub.memory.weights import WeightBytes
+from grpohub.memory.workload import Workload, workload_of
 
 RUNTIME_ON_CPU = 0.4 * GB
 """Python with torch, transformers and PEFT: the whole peak of a step with a tiny model."""
@@ -39,37 +37,30 @@ Parts = dict[str, float]
 
 
 @dataclass(frozen=True)
-class Judge:
-    """A model that a reward loads into the run's process."""
-
-    parameters: int
-    device: str
-
-
-@dataclass(frozen=True)
 class Models:
     """Every model that a run holds."""
 
-    policy: ModelShape
-    adapter: SavedAdapter | None = None
+    policy: PlannedModel
     teachers: tuple[ModelShape, ...] = ()
-    judges: tuple[Judge, ...] = ()
+    judges: tuple[tuple[ModelShape, str], ...] = ()
+    """The models that rewards load into the run's process, each with its device."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    settings: Settings
+    workload: Workload
     phases: Mapping[str, Parts]
     """What the device holds in each phase of a step. There is one if no memory changes hands."""
     capacity: float
-    workload: Workload
-    batch: MicroBatch
-    main_memory: Parts = field(default_factory=dict)
+    main_memory: Parts
     """What a run on CUDA keeps off the device."""
-    cache_growth: float = 0
+    cache_growth: float
     """The size that a KV cache which sizes itself reaches where memory is free."""
-    vllm_need: float = 0
+    vllm_need: float
     """The least memory that the run's own server starts with on each of its GPUs."""
-    vllm_room: float = 0
+    vllm_room: float
+    why_untraced: str | None
 
     @property
     def parts(self) -> Parts:
@@ -98,28 +89,31 @@ class Estimate:
         return self.total <= self.capacity and self.vllm_fits
 
 
-def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Lengths) -> Estimate:
-    """The peak of `grpohub train` on one device or on rank 0, with one environment's settings."""
-    model = models.policy
-    weights = weight_bytes(model, settings, hardware, models.adapter)
-    workload = workload_of(settings, lengths, model.context_length)
-    batch = largest_micro_batch(workload, settings, model.has_tree, hardware.is_cpu)
-    trainer = TrainerPass(
-        model=model,
-        hardware=hardware,
-        workload=workload,
-        batch=batch,
-        all_weights=settings.lora.rank == 0,
-        quantized=bool(weights.dequantized),
-    )
-    sampler = Sampling(model, hardware, settings, workload)
+def estimate(
+    models: Models, settings: Settings, hardware: Hardware, lengths: Lengths, traced: bool = True
+) -> Estimate:
+    """The peak of `grpohub train` on one device or on rank 0, with one environment's settings.
+
+    Unless it is `traced`, the activations and the cache are upper bounds that take no time.
+    """
+    policy = models.policy
+    model = policy.shape
+    workload = workload_of(settings, lengths, model, hardware.is_cpu)
+    batch = workload.micro_batch
+    weights = policy.weights(settings, hardware)
+    sizes = policy.traced_sizes(settings, hardware, batch) if traced else policy.upper_bounds(batch)
+    sampler = SamplerMemory(model, sizes.cached, hardware, settings, workload)
 
     resident = _resident_parts(models, weights, hardware)
     main_memory = _main_memory_parts(models, weights, settings, hardware)
     if not hardware.is_cuda:
         resident = _added(resident, main_memory)
         main_memory = {}
-    training = _training_parts(trainer, weights, settings.learner.activation_checkpointing is True)
+    training = {
+        "gradients": weights.trainable,
+        "activations": _activations(model, sizes.saved, weights, settings, hardware, batch.tokens),
+        "logits": _logits(model, weights, hardware, batch.tokens),
+    }
     if hardware.ranks:
         # With vLLM, rank 0 keeps its unsharded model in main memory.
         whole_copies = 0 if hardware.is_cuda and settings.sampling.backend == "vllm" else 1
@@ -130,15 +124,18 @@ def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Le
     sampling: Parts = {}
     vllm_need = vllm_room = cache_growth = 0.0
     if settings.sampling.backend == "local":
-        resident = _added(resident, {"sampler_copy": _sampler_copy(model, weights, hardware)})
+        packed = weights.packed if hardware.packs_weights else 0
+        snapshot = weights.inference_copy + weights.untied_head + packed
+        resident = _added(resident, {"sampler_copy": snapshot})
+        free = hardware.capacity - sum(resident.values())
         sampling = {
-            "kv_cache": sampler.cache(free=hardware.capacity - sum(resident.values())),
+            "kv_cache": sampler.cache(free),
             "sampler_workspace": sampler.workspace() + weights.dequantized,
         }
         if sampler.cache_sizes_itself and not settings.sampling.overlap:
-            free = hardware.capacity - sum(resident.values())
             cache_growth = max(0, min(sampler.wanted_cache, free))
     elif settings.sampling.urls:
+        # The servers are somebody else's, and take no memory here.
         pass
     elif not hardware.is_cuda:
         resident["vllm"] = RUNTIME_ON_CPU + sampler.vllm_need() + sampler.wanted_cache
@@ -158,27 +155,28 @@ def estimate(models: Models, settings: Settings, hardware: Hardware, lengths: Le
     else:
         phases = {"peak": _phase(resident, sampling | training)}
     return Estimate(
+        settings=settings,
+        workload=workload,
         phases=phases,
         capacity=hardware.capacity,
-        workload=workload,
-        batch=batch,
         main_memory=main_memory,
         cache_growth=cache_growth,
         vllm_need=vllm_need,
         vllm_room=vllm_room,
+        why_untraced=sizes.why_untraced,
     )
 
 
 def _resident_parts(models: Models, weights: WeightBytes, hardware: Hardware) -> Parts:
     """What stays on the device for the whole run."""
-    on_cuda = [judge for judge in models.judges if hardware.is_cuda and judge.device != "cpu"]
+    on_cuda = [judge for judge, device in models.judges if hardware.is_cuda and device != "cpu"]
     return {
         "frozen_weights": weights.frozen,
         "trainable_weights": weights.trainable,
         "optimizer_state": weights.optimizer,
         "teacher": sum(teacher.parameters for teacher in models.teachers) * hardware.compute_bytes,
         # A judge on CUDA is in bfloat16, whatever the run's precision.
-        "judge": 2 * sum(judge.parameters for judge in on_cuda),
+        "judge": BFLOAT16 * sum(judge.parameters for judge in on_cuda),
         "runtime": RUNTIME_ON_CUDA if hardware.is_cuda else RUNTIME_ON_CPU,
     }
 
@@ -192,7 +190,7 @@ def _main_memory_parts(
     """
     sampling = settings.sampling
     lagged_copies = sampling.lag + 1 if sampling.lag and not sampling.overlap else 0
-    on_cpu = [judge for judge in models.judges if not hardware.is_cuda or judge.device == "cpu"]
+    on_cpu = [judge for judge, device in models.judges if not hardware.is_cuda or device == "cpu"]
     return {
         "sampler_copy": lagged_copies * weights.inference_copy,
         "kl_reference": weights.inference_copy if settings.kl.weight else 0,
@@ -200,22 +198,40 @@ def _main_memory_parts(
     }
 
 
-def _training_parts(trainer: TrainerPass, weights: WeightBytes, checkpointing: bool) -> Parts:
-    # With checkpointing, only the layer that runs keeps its merged experts.
-    merged = weights.merged_experts / (len(trainer.model.layers) if checkpointing else 1)
-    weight_copies = weights.autocast_copies + weights.dequantized + merged
-    return {
-        "gradients": weights.gradients,
-        "activations": trainer.activations(checkpointing) + weight_copies,
-        "logits": trainer.logits(weights.head_trains),
-    }
+def _activations(
+    model: ModelShape,
+    saved: Saved,
+    weights: WeightBytes,
+    settings: Settings,
+    hardware: Hardware,
+    tokens: int,
+) -> float:
+    """All that a micro-batch saves, and the gradients inside the layer that runs backward."""
+    features = tokens * model.hidden_size
+    # The output head keeps its input and that input's gradient.
+    total = saved.outside_layers + 2 * FLOAT32 * features + weights.dequantized
+    if settings.learner.activation_checkpointing is not True:
+        return total + saved.in_layers + saved.in_largest_layer
+    # Only each layer's input is saved, which is float32 if the embeddings train.
+    inputs = model.layers * features * (hardware.compute_bytes if settings.lora.rank else FLOAT32)
+    return total + inputs + 2 * saved.in_largest_layer + weights.autocast_copies
 
 
-def _sampler_copy(model: ModelShape, weights: WeightBytes, hardware: Hardware) -> float:
-    """What `Snapshot` holds besides the frozen weights that it shares with the trainer."""
-    unties_head = model.is_tied and weights.head_trains and hardware.compute_bytes != FLOAT32
-    rounded_head = unties_head * model.head_elements * hardware.compute_bytes
-    return weights.inference_copy + rounded_head + weights.packed
+def _logits(model: ModelShape, weights: WeightBytes, hardware: Hardware, tokens: int) -> float:
+    """One chunk of the output head."""
+    compute = hardware.compute_bytes
+    rounded = 0 if compute == FLOAT32 else compute
+    elements = min(head.ROWS.get(hardware.device, head.ROWS_ON_GPU), tokens) * model.vocabulary
+    # The logits, their log-softmax and the probabilities are float32.
+    whole_rows = elements * (3 * FLOAT32 + rounded)
+    if weights.head_trains:
+        # Each chunk makes a gradient of the whole head, under autocast from a rounded copy.
+        return whole_rows + model.vocabulary * model.hidden_size * (FLOAT32 + 2 * rounded)
+    if model.plain_head and hardware.is_cuda:
+        return 2 * elements * compute
+    if model.plain_head and hardware.is_cpu and compute == FLOAT32:
+        return 3 * math.prod(head.TILE) * FLOAT32
+    return whole_rows
 
 
 def _phase(resident: Parts, working: Parts) -> Parts:

@@ -31,6 +31,7 @@ class Hardware:
     ranks: int | None = None
     """The number of ranks that shard the model, or None without torchrun."""
     has_gpu_extra: bool = True
+    """Whether flash-linear-attention is installed, which fuses the delta rule."""
 
     @property
     def is_cuda(self) -> bool:
@@ -41,12 +42,12 @@ class Hardware:
         return self.device == "cpu"
 
     @property
-    def compute_bytes(self) -> int:
-        return FLOAT32 if self.precision == "float32" else BFLOAT16
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.precision)
 
     @property
-    def fuses_delta_rule(self) -> bool:
-        return self.is_cuda and self.precision == "bfloat16" and self.has_gpu_extra
+    def compute_bytes(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def packs_weights(self) -> bool:

@@ -1,11 +1,21 @@
 """Building a model on torch's meta device, where its tensors have shapes but no memory."""
 
+import copy
+import logging
+import warnings
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from grpohub.errors import UsageError, blame
+from grpohub.model import multimodal
+from grpohub.model.device import Placement
+from grpohub.model.layers import repeated_layers
+from grpohub.model.trainable import Lora, TrainableModel
 from grpohub.types.model_source import Source
 
 
@@ -19,8 +29,13 @@ def build_meta_model(source: Source) -> Any:
             return source.factory()[0]
     try:
         config = transformers.AutoConfig.from_pretrained(source.base, trust_remote_code=False)
+        auto_class = multimodal.auto_class(config, source.adapter)
+        # As in a run, a model that caps its attention scores cannot use torch's fused attention.
+        is_capped = getattr(config.get_text_config(), "attn_logit_softcapping", None)
         with torch.device("meta"):
-            return _auto_class(config).from_config(config, trust_remote_code=False)
+            return auto_class.from_config(
+                config, trust_remote_code=False, attn_implementation="eager" if is_capped else None
+            )
     except Exception as error:
         cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise UsageError(
@@ -30,11 +45,50 @@ def build_meta_model(source: Source) -> Any:
         ) from error
 
 
-def _auto_class(config: Any) -> Any:
-    """The class that holds the whole checkpoint, with any vision or audio tower."""
-    has_language_model = config.get_text_config() is not config
-    if not (
-        has_language_model and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    ):
-        return transformers.AutoModelForCausalLM
-    return transformers.AutoModelForImageTextToText
+def as_trainable(
+    base: Any, source: Source, dtype: torch.dtype, lora: Lora | None
+) -> TrainableModel:
+    """A copy of the meta model as the trainer's own code sets it up, with its adapter."""
+    # Without `lora`, the trainer merges the source's adapter, which leaves the base's shapes.
+    adapter = source.adapter if lora else None
+    source = replace(
+        source, factory=lambda: (copy.deepcopy(base), None), weights=None, adapter=adapter
+    )
+    placement = Placement(torch.device("cpu"), dtype)
+    # The run logs what there is to say about the model when it loads the real one.
+    log = logging.getLogger("grpohub.model")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.device("meta"):
+            return TrainableModel(source, placement, lora, needs_template=False, placed=False)
+    finally:
+        log.setLevel(level)
+
+
+def drop_repeated_layers(model: nn.Module) -> None:
+    """Keep two layers of each kind and empty the rest, for which the second then stands.
+
+    The first cannot stand for others, because it also builds what they share, such as a mask.
+    """
+    kinds: dict[str, list[Any]] = defaultdict(list)
+    for layer in repeated_layers(model):
+        kinds[_kind(layer)].append(layer)
+    for layers in kinds.values():
+        for layer in layers[2:]:
+            layers[1].stands_for = stands_for(layers[1]) + stands_for(layer)
+            layer.stands_for = 0
+            for name, _ in list(layer.named_children()):
+                delattr(layer, name)
+
+
+def stands_for(layer: nn.Module) -> int:
+    """The number of the whole model's layers that this one is counted for."""
+    return getattr(layer, "stands_for", 1)
+
+
+def _kind(layer: nn.Module) -> str:
+    """Layers are of one kind if they have the same weights and options, such as `is_sliding`."""
+    shapes = [(name, parameter.shape) for name, parameter in layer.named_parameters()]
+    attributes = (item for module in layer.modules() for item in vars(module).items())
+    return repr([shapes, [item for item in attributes if isinstance(item[1], bool | str)]])

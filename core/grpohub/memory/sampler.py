@@ -7,21 +7,23 @@ from dataclasses import dataclass
 import torch
 
 from grpohub.backends.local.sampling import cache_budget
-from grpohub.backends.local.settings import MAX_ROWS_ON_CPU, MAX_ROWS_ON_GPU
+from grpohub.backends.local.settings import max_rows
 from grpohub.backends.vllm.process import share_of_gpu
 from grpohub.config.schema import Settings
 from grpohub.memory.hardware import FLOAT32, GB, Hardware
 from grpohub.memory.model_shape import ModelShape
+from grpohub.memory.tracing import Cached
 from grpohub.memory.workload import Workload
 
 COPIES_OF_LOGITS = 4
-PREFILL_TENSORS = 4
-"""A prefill holds this many tensors of the hidden size, and as many of the MLP's size."""
+PREFILL_VALUES_PER_FEATURE = 20
+"""A prefill holds 4 tensors of the hidden size, and 4 of the MLP's, which is about 4 times that."""
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplerMemory:
     model: ModelShape
+    cached: Cached
     hardware: Hardware
     settings: Settings
     workload: Workload
@@ -30,16 +32,16 @@ class Sampling:
     def rows(self) -> int:
         """The most sequences that decode at once."""
         settings = self.settings
-        default = MAX_ROWS_ON_CPU if self.hardware.is_cpu else MAX_ROWS_ON_GPU
         evaluated = settings.eval.tasks * settings.eval.draws if settings.eval.every else 0
         episodes = max(self.workload.episodes * self._batches, evaluated)
-        return min(settings.sampling.max_rows or default, settings.rollout.concurrency, episodes)
+        limit = max_rows(settings.sampling, self.hardware.is_cpu)
+        return min(limit, settings.rollout.concurrency, episodes)
 
     @property
     def sequence_bytes(self) -> int:
         """The cache of one whole episode, which is the least that the sampler works with."""
-        tokens = self.workload.episode * self.model.cached_per_token * self.hardware.compute_bytes
-        return tokens + self.model.cached_per_sequence * FLOAT32
+        tokens = self.workload.episode * self.cached.per_token * self.hardware.compute_bytes
+        return tokens + self.cached.per_sequence * FLOAT32
 
     @property
     def wanted_cache(self) -> float:
@@ -50,16 +52,16 @@ class Sampling:
         sequences = max(self.rows, workload.episodes * self._batches if is_multi_turn else 0)
         if not self.model.has_tree:
             return self.rows * self.sequence_bytes
-        prompts = math.ceil(sequences / workload.group_size)
+        prompts = math.ceil(sequences / self.settings.batch.group_size)
         if self.settings.eval.every:
             prompts = max(prompts, min(sequences, self.settings.eval.tasks))
         tokens = prompts * workload.prompt + sequences * workload.continuation
         # The cache doubles as it grows, but a CPU maps only the pages that are written.
         allocated = tokens if self.hardware.is_cpu else 2 * tokens
-        keys_and_values = allocated * self.model.cached_per_token * self.hardware.compute_bytes
+        keys_and_values = allocated * self.cached.per_token * self.hardware.compute_bytes
         # Each running sequence has a recurrent state, and so have the points to continue from.
         saved_states = 2 * sequences if is_multi_turn else prompts
-        states = (self.rows + saved_states) * self.model.cached_per_sequence * FLOAT32
+        states = (self.rows + saved_states) * self.cached.per_sequence * FLOAT32
         return keys_and_values + states
 
     @property
@@ -90,8 +92,7 @@ class Sampling:
         logits = COPIES_OF_LOGITS * self.rows * model.vocabulary * FLOAT32
         most_tokens = cache_budget.prefill_tokens(torch.device(self.hardware.device))
         tokens = min(most_tokens, self.rows * self.workload.prompt)
-        mlp = max(layer.mlp + layer.active_experts * layer.expert_size for layer in model.layers)
-        features = PREFILL_TENSORS * (model.hidden_size + mlp)
+        features = PREFILL_VALUES_PER_FEATURE * model.hidden_size
         return logits + tokens * features * self.hardware.compute_bytes
 
     def vllm_need(self) -> float:

@@ -1,54 +1,36 @@
 """The bytes of the weights, and of all that is kept once for each weight."""
 
-import json
-import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from grpohub.config.schema import Settings
-from grpohub.errors import UsageError
-from grpohub.memory.hardware import FLOAT32, Hardware
-from grpohub.memory.model_shape import ModelShape, Weight
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from grpohub.memory.hardware import FLOAT32
+from grpohub.memory.meta_model import stands_for
+from grpohub.model.adapters import is_plain_lora
+from grpohub.model.layers import repeated_layers
 from grpohub.model.matmul import MIN_FLOAT16_ELEMENTS
+from grpohub.model.multimodal import is_within, towers
+from grpohub.model.precision import compute_dtypes
+from grpohub.model.trainable import TrainableModel
 
 NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
 """4 bits a weight, an 8-bit scale for each 64 weights, and a float32 one for each 256 scales."""
 
 
 @dataclass(frozen=True)
-class SavedAdapter:
-    """What an adapter's folder trains besides that which the LoRA settings say."""
-
-    whole_modules: Sequence[str] = ()
-    ranks: Mapping[str, int] = field(default_factory=dict)
-    target_pattern: str | None = None
-    target_parameters: Sequence[str] = ()
-
-    @classmethod
-    def read(cls, folder: Path) -> "SavedAdapter":
-        config = json.loads((folder / "adapter_config.json").read_text(encoding="utf-8"))
-        targets = config.get("target_modules")
-        return cls(
-            whole_modules=config.get("modules_to_save") or (),
-            ranks=config.get("rank_pattern") or {},
-            target_pattern=targets if isinstance(targets, str) else None,
-            target_parameters=config.get("target_parameters") or (),
-        )
-
-
-@dataclass(frozen=True)
 class WeightBytes:
     frozen: float
     trainable: float
-    gradients: float
+    """The gradients take as much."""
     optimizer: float
     inference_copy: float
     """One copy of the trainable weights, in the dtypes that the forward pass uses."""
     autocast_copies: float
     """The trainable matrices as autocast rounds them, which last until the backward pass."""
-    merged_experts: float
-    """The experts with their adapter added, which PEFT computes in each forward pass."""
+    untied_head: float
+    """The sampler's rounded copy of a head that is tied to trainable embeddings."""
     packed: float
     """The copies of the linear layers that the local sampler makes on a CPU in float32."""
     dequantized: float
@@ -56,101 +38,55 @@ class WeightBytes:
     head_trains: bool
 
 
-def weight_bytes(
-    model: ModelShape, settings: Settings, hardware: Hardware, saved: SavedAdapter | None
-) -> WeightBytes:
-    compute = hardware.compute_bytes
-    is_nf4 = settings.quantization == "nf4" or model.quantization == "bitsandbytes"
-    adapted: list[Weight] = []
-    if settings.lora.rank:
-        adapted = _adapted_weights(model, settings, compute, saved)
-        saved = saved or SavedAdapter()
-        whole = [w for w in _with_head(model) if _is_in(w.module, saved.whole_modules)]
-        adapters = {w: _adapter_elements(w, settings.lora.rank, saved) for w in adapted}
-        quantized = sum(w.elements for w in model.weights if is_nf4 and w.is_linear and w.is_text)
-        frozen = NF4_BYTES * quantized + compute * (model.parameters - quantized)
-    else:
-        whole = [weight for weight in model.weights if weight.is_text]
-        adapters = {}
-        # A vision tower is loaded in float32 with the rest, and does not train.
-        frozen = FLOAT32 * sum(w.elements for w in model.weights if not w.is_text)
+def weight_bytes(trained: TrainableModel, is_nf4: bool, uses_muon: bool) -> WeightBytes:
+    """Counts the parameters of a policy whose repeated layers may have been dropped."""
+    model = trained.model
+    compute = trained.placement.dtype.itemsize
+    repeats: dict[Tensor, int] = {
+        p: stands_for(layer) for layer in repeated_layers(model) for p in layer.parameters()
+    }
 
-    in_adapters = sum(adapters.values())
-    trainable = in_adapters + sum(w.elements for w in whole)
-    under_muon = 0
-    if settings.optimizer.name == "muon":
-        under_muon += sum(count for w, count in adapters.items() if not w.is_vocabulary)
-        matrices = (w for w in whole if len(w.shape) == 2 and not w.is_vocabulary)
-        under_muon += sum(w.elements for w in matrices)
-    untied_head = model.head is not None and model.head in whole and not model.is_tied
-    autocast = in_adapters + sum(w.elements for w in whole if w.is_linear)
-    rounded = autocast + untied_head * model.head_elements
-    largest_linear = max((w.elements for w in model.weights if w.is_linear), default=0)
+    def elements(parameters: Iterable[Tensor]) -> int:
+        return sum(repeats.get(p, 1) * p.numel() for p in parameters)
+
+    trainable = trained.trainable
+    dtypes = compute_dtypes(model, trained.placement.dtype)
+    rounded = elements(p for name, p in trainable.items() if dtypes[name] != p.dtype)
+    in_float32 = elements(trainable.values()) - rounded
+    # AdamW keeps two values for a weight, and Muon one.
+    states = 2 * (rounded + in_float32) - (elements(trained.matrices) if uses_muon else 0)
+    head = model.get_output_embeddings()
+    head_weights = set(head.parameters() if head else ())
+    tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    tied_head = elements(p for p in head_weights & tables if p.requires_grad)
+    linear = _linear_weights(model) - head_weights
+    quantized = {weight for weight in linear if is_nf4 and not weight.requires_grad}
+    unquantized = [p for p in model.parameters() if not (p.requires_grad or p in quantized)]
+    unquantized_bytes = sum(p.itemsize * elements([p]) for p in unquantized)
+    # The sampler stores a large adapted layer in float16, and any other in float32.
+    adapted = {layer.weight for layer in model.modules() if is_plain_lora(layer)}
+    halved = {weight for weight in adapted - quantized if weight.numel() >= MIN_FLOAT16_ELEMENTS}
+    packed = (linear - quantized - halved) | head_weights
     return WeightBytes(
-        frozen=frozen,
-        trainable=FLOAT32 * trainable,
-        gradients=FLOAT32 * trainable,
-        optimizer=FLOAT32 * (2 * trainable - under_muon),
-        inference_copy=compute * rounded + FLOAT32 * (trainable - rounded),
-        autocast_copies=0 if compute == FLOAT32 else compute * autocast,
-        merged_experts=compute * sum(w.elements for w in adapted if w.is_experts),
-        packed=_packed_bytes(model, adapted, is_nf4) if hardware.packs_weights else 0,
-        dequantized=is_nf4 * compute * largest_linear,
-        head_trains=not settings.lora.rank or model.head in (*whole, *adapted),
+        frozen=NF4_BYTES * elements(quantized) + unquantized_bytes,
+        trainable=FLOAT32 * (rounded + in_float32),
+        optimizer=FLOAT32 * states,
+        inference_copy=compute * rounded + FLOAT32 * in_float32,
+        autocast_copies=compute * rounded,
+        untied_head=0 if compute == FLOAT32 else compute * tied_head,
+        packed=FLOAT32 * elements(packed) + 2 * elements(halved),
+        dequantized=compute * max((weight.numel() for weight in quantized), default=0),
+        head_trains=any(weight.requires_grad for weight in head_weights),
     )
 
 
-def _adapted_weights(
-    model: ModelShape, settings: Settings, compute_bytes: int, saved: SavedAdapter | None
-) -> list[Weight]:
-    """The weights that get an adapter, chosen as the trainer and PEFT choose them."""
-    targets = settings.lora.targets
-    weights = [weight for weight in _with_head(model) if weight.is_text]
-    if targets == "all-linear":
-        linear = [weight for weight in weights if weight.is_linear]
-        experts = [weight for weight in weights if weight.is_experts]
-        if experts and compute_bytes != FLOAT32:
-            return [w for w in linear if "attn" in w.name or "attention" in w.name]
-        # PEFT adapts the experts and routers that were linear layers before transformers 5.
-        routers = [w for w in weights if not w.is_linear and w.name.endswith(".gate.weight")]
-        return linear + routers + (experts if routers else [])
-    matrices = [weight for weight in weights if len(weight.shape) == 2]
-    experts = [w for w in weights if saved and _is_in(w.name, saved.target_parameters)]
-    if saved and saved.target_pattern:
-        return experts + [w for w in matrices if re.fullmatch(saved.target_pattern, w.module)]
-    names = [targets] if isinstance(targets, str) else targets
-    for name in names:
-        # PEFT lets a saved adapter list layers that its base lacks.
-        if not (saved or any(_is_in(weight.module, [name]) for weight in weights)):
-            known = ", ".join(sorted({w.module.rpartition(".")[2] for w in weights if w.is_linear}))
-            raise UsageError(f"setting 'lora.targets': the model has no {name!r}; it has {known}.")
-    return experts + [weight for weight in matrices if _is_in(weight.module, names)]
-
-
-def _adapter_elements(weight: Weight, rank: int, saved: SavedAdapter) -> int:
-    name = weight.name if weight.is_experts else weight.module
-    if weight.is_experts and name.endswith("gate_up_proj") and not saved.target_parameters:
-        # Each of the two fused projections gets the whole rank.
-        rank *= 2
-    for pattern, pattern_rank in saved.ranks.items():
-        if re.fullmatch(rf"(.*\.)?({pattern})", name):
-            rank = pattern_rank
-            break
-    experts = weight.shape[0] if len(weight.shape) == 3 else 1
-    return experts * rank * sum(weight.shape[-2:])
-
-
-def _packed_bytes(model: ModelShape, adapted: Sequence[Weight], is_nf4: bool) -> int:
-    """What `Snapshot` adds: a large adapted layer in float16, and any other in float32."""
-    halved = {w.name for w in adapted if w.elements >= MIN_FLOAT16_ELEMENTS}
-    linear = [] if is_nf4 else [weight for weight in model.weights if weight.is_linear]
-    layers = sum(w.elements * (2 if w.name in halved else FLOAT32) for w in linear)
-    return layers + FLOAT32 * model.head_elements
-
-
-def _with_head(model: ModelShape) -> list[Weight]:
-    return [*model.weights, model.head] if model.head and model.is_tied else list(model.weights)
-
-
-def _is_in(name: str, suffixes: Sequence[str]) -> bool:
-    return any(f".{name}".endswith(f".{suffix}") for suffix in suffixes)
+def _linear_weights(model: nn.Module) -> set[Tensor]:
+    """The matrices of the language model's own linear layers."""
+    outside = towers(model)
+    return {
+        module.weight
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and ".lora_" not in name
+        and not is_within(name, outside)
+    }
