@@ -107,6 +107,13 @@ def test_a_moved_run_is_exported_in_its_own_dtype_and_can_start_over(llama, cli)
     assert weights(train(None, out="moved", resume=True)) == first
 
 
+def test_a_moved_run_that_has_lost_its_base_resumes_with_the_object(trained):
+    model, result = trained
+    shutil.copytree(result.path, "run", ignore=shutil.ignore_patterns("base-*"))
+    assert train((model, tiny.tokenizer()), resume=True, steps=2).metrics[-1]["step"] == 2
+    assert len(list(Path("run").glob("base-*/model.safetensors"))) == 1
+
+
 def test_a_damaged_base_is_refused_until_a_resume_with_the_object_saves_it_again(trained, cli):
     model, result = trained
     shutil.copytree(result.path, "run")

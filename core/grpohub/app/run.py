@@ -20,7 +20,7 @@ from grpohub.config.resolve import resolve
 from grpohub.errors import UsageError
 from grpohub.evaluation.evaluator import Evaluator
 from grpohub.evaluation.metrics import Evaluation
-from grpohub.model.given_models import model_to_save, moved_with_run
+from grpohub.model.given_models import model_to_save
 from grpohub.registry import files
 from grpohub.rollout.environments import closing
 from grpohub.rollout.worker import RolloutWorker
@@ -58,8 +58,6 @@ class Run:
         # A run that was killed in its first moment has no settings yet.
         if self._resumed and (self._resumed / "config.toml").exists():
             self._saved = read_settings(self._resumed / "config.toml")
-            if isinstance(model := self._saved.get("model"), str):
-                self._saved["model"] = moved_with_run(model, self._resumed)
             request = on_top_of_saved(request, self._saved, self._resumed)
         self.config = resolve(request)
         if self._out is None and model_to_save(request):

@@ -31,9 +31,11 @@ def find_starting_model(
             name = stack.enter_context(saved_in_run(model, config.settings, out))
         else:
             restore_base(model, checkpoint, out)
-    if out is not None and saved_name:
-        name = moved_with_run(name, out)
     if checkpoint is None:
+        if out is not None and saved_name:
+            # The run starts over, perhaps in a folder that has moved. That is no change of model.
+            name = moved_with_run(name, out)
+            resumption.settings["model"] = moved_with_run(saved_name, out)
         source, name = find_source(config, name)
     else:
         # A resumed run has its own weights, so the model that it began from may be gone.
