@@ -27,6 +27,10 @@ def test_a_person_sees_observations_and_rewards(play):
         assert part in shown
 
 
+def test_an_equals_sign_is_part_of_the_name_and_gives_no_weight(play):
+    assert "unknown environment 'gridworld=2'" in play("", "gridworld=2").err
+
+
 def test_tool_calls_are_typed_short_and_nothing_is_run(play):
     env = f"{calculator.__file__}:Calculator"
     shown = play('add([1, \\\n2], note="é")\nsubmit(3)\n', env, "--task", "1").out

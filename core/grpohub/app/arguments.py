@@ -19,15 +19,19 @@ from grpohub.runs.migrations import read_settings
 
 
 def command_request(
-    envs: Sequence[str] | None = None,
+    envs: str | Sequence[str] | None = None,
     config: Path | None = None,
     rewards: Sequence[str] | None = None,
     sets: Sequence[str] | None = None,
     **flags: Any,
 ) -> RunRequest:
-    """`envs` look like NAME or NAME=WEIGHT, and `sets` like KEY=VALUE."""
+    """`envs` is one name, or a list of NAME or NAME=WEIGHT. `sets` look like KEY=VALUE."""
+    if envs and isinstance(envs, str):
+        arguments = [EnvArgument(envs)]
+    else:
+        arguments = [_parse_env(argument) for argument in envs or ()]
     settings, typed = read_flags(sets or ())
-    request = _request(list(map(_parse_env, envs or ())), config, rewards, settings, flags)
+    request = _request(arguments, config, rewards, settings, flags)
     return replace(request, typed=typed)
 
 

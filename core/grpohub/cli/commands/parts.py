@@ -39,7 +39,7 @@ def info(
     if kinds := describing.other_kinds(name):
         describing.show_parts(name, kinds)
     else:
-        describing.show_env(name, command_request([name], sets=sets))
+        describing.show_env(name, command_request(name, sets=sets))
 
 
 def new(
@@ -87,9 +87,7 @@ def check(
     if out is not None:
         verdicts.check_out(out := out.expanduser(), model)
     with terminal.stdout_reserved():
-        request = command_request(
-            [env] if env else [], config, rewards, sets, model=model, seed=seed
-        )
+        request = command_request(env, config, rewards, sets, model=model, seed=seed)
         verdict = run_check(resolve_one(request), model)
     if as_json:
         terminal.print_json(verdicts.as_json(verdict))
@@ -115,6 +113,6 @@ def play(
     from grpohub.cli import human
     from grpohub.config.resolve import resolve_one
 
-    request = command_request([env] if env else [], config, rewards, sets, seed=seed)
+    request = command_request(env, config, rewards, sets, seed=seed)
     (spec,) = resolve_one(request).envs
     human.play(spec, task)
