@@ -1,17 +1,14 @@
 """Making a new run's folder, or bringing a resumed run's folder to where the run goes on."""
 
 import logging
-import tomllib
 from typing import Any
 
 from grpohub.app.methods import BuiltMethod
 from grpohub.app.preparing import PreparedRun
 from grpohub.backends.protocol import TrainingBackend
 from grpohub.config.run_config import RunConfig
-from grpohub.model.sources import checkpoint_state
-from grpohub.rollout.environments import (
-    provenance,
-)
+from grpohub.model.sources import starting_state
+from grpohub.rollout.environments import provenance
 from grpohub.runs.folder import RunFolder
 from grpohub.runs.inputs import StartInputs
 from grpohub.runs.migrations import with_base_weights
@@ -31,7 +28,7 @@ def describe_run(command: str, config: RunConfig) -> dict[str, Any]:
     return {
         "command": command,
         **({"envs": origins} if config.is_mix else {"environment": origins[config.label]}),
-        "unsaved": unsaved_keys(tomllib.loads(config.to_toml()), config.request.values),
+        "unsaved": unsaved_keys(config.as_saved, config.request.values),
         "objects": needed_objects(config),
     }
 
@@ -50,7 +47,7 @@ def start_checkpoints(
     teachers = run.builder.teacher_sources.items()
     records = {name: record_of(source, with_adapter=True) for name, source in teachers}
     inputs = run.inputs.model_copy(update={"teachers": records})
-    initial_state = checkpoint_state(0, run.source, settings.lora)
+    initial_state = starting_state(run.source, settings.lora)
     checkpointer = Checkpointer(
         folder=folder,
         backend=backend,

@@ -18,8 +18,13 @@ from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.tasks import Shuffle
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.rollout.worker import RolloutWorker, run_tasks
-from grpohub.training.sft import Examples, FileExamples, Sft, SolvedExamples
-from grpohub.training.sft import negative_log_likelihood as sft_loss
+from grpohub.training.sft import (
+    Examples,
+    FileExamples,
+    Sft,
+    SolvedExamples,
+    negative_log_likelihood,
+)
 from grpohub.training.weight_sync import WeightSync
 from grpohub.types.episode import Episode
 from grpohub.types.model_source import Source
@@ -57,7 +62,7 @@ class SftBuilder:
     def loss_config(self, settings: Settings) -> LossConfig:
         from grpohub.algorithm.objective import Objective, per_token
 
-        return LossConfig(Objective(per_token(sft_loss)))
+        return LossConfig(Objective(per_token(negative_log_likelihood)))
 
     def policy(self, factory: PolicyFactory, settings: Settings) -> RolloutPolicy:
         return factory.demonstration_policy(settings)

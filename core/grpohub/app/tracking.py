@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -56,7 +55,7 @@ class Trackers:
             progress.step(metrics)
             self._call_all("log", metrics["step"], dict(metrics), folder.episodes)
 
-        self._call_all("start", folder.path, tomllib.loads(config.to_toml()), step)
+        self._call_all("start", folder.path, config.as_saved, step)
         try:
             yield on_step
         finally:

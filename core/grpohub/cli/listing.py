@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from grpohub.app.escapes import escape_controls
 from grpohub.cli import terminal
 from grpohub.errors import UsageError
 from grpohub.registry.hookspecs import NOUNS
@@ -70,7 +71,7 @@ def show(found: Catalogue) -> None:
         # Columns are aligned by hand because a rich table takes a millisecond per row.
         width = max(len(row["name"]) for row in rows)
         lines = (f"  {row['name']:{width}}  {row['distribution']}  {_remark(row)}" for row in rows)
-        print(terminal.escape_controls("\n".join(map(str.rstrip, lines))), end="\n\n")
+        print(escape_controls("\n".join(map(str.rstrip, lines))), end="\n\n")
     failures = ((row["distribution"], row["plugin"], row["error"]) for row in found["failures"])
     terminal.section("Plugins that failed to load", failures)
     terminal.say("For details: grpohub info NAME")

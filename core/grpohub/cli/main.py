@@ -6,7 +6,7 @@ from collections.abc import Callable
 import typer
 
 from grpohub.cli import terminal
-from grpohub.cli.commands import evaluating, exporting, parts, planning, reporting, training
+from grpohub.cli.commands import evaluating, parts, planning, runs, training
 from grpohub.cli.repeated_options import CheckedCommand
 from grpohub.cli.shutdown import register_exit_hooks
 from grpohub.errors import RunError, UsageError
@@ -31,8 +31,8 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "play": parts.play,
     "eval": evaluating.evaluate,
     "compare": evaluating.compare,
-    "report": reporting.report,
-    "export": exporting.export,
+    "report": runs.report,
+    "export": runs.export,
 }
 for name, function in COMMANDS.items():
     app.command(name, cls=CheckedCommand)(function)

@@ -10,8 +10,8 @@ from typing import Any
 from grpohub.api.parts import Reward, mark_of
 from grpohub.api.trl import from_trl, is_written_for_trl
 from grpohub.config.dicts import SettingsDict
-from grpohub.config.rewards import add_named_reward, split_weight
 from grpohub.errors import UsageError
+from grpohub.registry.files import label_of
 from grpohub.registry.scope import object_name
 
 # A function whose first parameter has such a name expects text, and would misread an episode.
@@ -28,23 +28,23 @@ def reward_tables(rewards: Any) -> tuple[SettingsDict, dict[str, Any]]:
     A function's label is its own name, numbered if that is taken.
     """
     entries = [_entry(key, value) for key, value in _pairs(rewards)]
-    named: SettingsDict = {}
-    labels = [
-        add_named_reward(named, reward.source, reward.weight, label)
-        if isinstance(reward.source, str)
-        else label
-        for label, reward in entries
-    ]
+    chosen_labels = {label for label, _ in entries}
     tables: SettingsDict = {}
     functions = {}
-    for label, (_, reward) in zip(labels, entries, strict=True):
-        label = label or _free_label(reward.source, {*labels, *tables})
-        if isinstance(reward.source, str):
-            table = named[label]
-        else:
-            functions[object_name(label)] = _as_reward(reward.source, label)
-            table = {"name": object_name(label), "weight": reward.weight}
-        tables[label] = {**table, **reward.options}
+    for label, reward in entries:
+        source = reward.source
+        if label is None:
+            label = _free_label(source, {*chosen_labels, *tables})
+        if not isinstance(source, str):
+            functions[object_name(label)] = _as_reward(source, label)
+            source = object_name(label)
+        elif label in tables:
+            raise UsageError(
+                f"--reward names {label!r} twice; to use one reward twice, give it two labels: "
+                f"--set rewards.LABEL.name={source}"
+            )
+        name = {} if source == label else {"name": source}
+        tables[label] = {**name, "weight": reward.weight, **reward.options}
     return tables, functions
 
 
@@ -55,14 +55,20 @@ def _pairs(rewards: Any) -> list[tuple[Any, Any]]:
         return []
     is_one = isinstance(rewards, str) or callable(rewards) or not isinstance(rewards, Iterable)
     items = [rewards] if is_one else rewards
-    return [split_weight(item) if isinstance(item, str) else (item, 1.0) for item in items]
+    return [_split_weight(item) if isinstance(item, str) else (item, 1.0) for item in items]
+
+
+def _split_weight(flag: str) -> tuple[str, str | float]:
+    """The name and the weight of NAME[=WEIGHT]."""
+    name, equals, weight = flag.rpartition("=")
+    return (name, weight) if equals else (flag, 1.0)
 
 
 def _entry(key: Any, value: Any) -> tuple[str | None, Reward]:
-    """The reward, and its label if the user chose one."""
+    """The reward, and its label. A function has none unless the user chose one."""
     label = None
     if isinstance(key, str) and (callable(value) or isinstance(value, Reward)):
-        label = key
+        label = key or None
         reward = value if isinstance(value, Reward) else Reward(value)
     elif isinstance(key, Reward):
         if value != 1.0:
@@ -74,6 +80,8 @@ def _entry(key: Any, value: Any) -> tuple[str | None, Reward]:
         raise UsageError(
             f"`rewards` takes functions and names, as in {_FORMS}, not {reward.source!r:.80}."
         )
+    if label is None and isinstance(reward.source, str):
+        label = label_of(reward.source)
     return label, reward
 
 

@@ -11,28 +11,10 @@ from grpohub.api.validation import validate
 from grpohub.config.dicts import SettingsDict, merge
 from grpohub.config.schema import RewardSettings
 from grpohub.errors import UsageError, did_you_mean
-from grpohub.registry.files import absolute, label_of
+from grpohub.registry.files import absolute
 from grpohub.registry.parts import check_options
 from grpohub.registry.registry import registry
 from grpohub.registry.scope import Scope, is_object_name
-
-
-def split_weight(flag: str) -> tuple[str, str | float]:
-    """The name and the weight of NAME[=WEIGHT]."""
-    name, equals, weight = flag.rpartition("=")
-    return (name, weight) if equals else (flag, 1.0)
-
-
-def add_named_reward(tables: SettingsDict, name: str, weight: Any, label: str | None = None) -> str:
-    """Add the table of the reward with this name, and return its label."""
-    label = label or label_of(name)
-    if label in tables:
-        raise UsageError(
-            f"--reward names {label!r} twice; to use one reward twice, give it two labels: "
-            f"--set rewards.LABEL.name={name}"
-        )
-    tables[label] = {"weight": weight} | ({"name": name} if label != name else {})
-    return label
 
 
 def choose_rewards(values: SettingsDict, chosen: SettingsDict) -> SettingsDict:

@@ -1,8 +1,10 @@
 """The resolved settings of a run, and of each environment in it."""
 
 import inspect
+import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 from grpohub.api.env import Env
@@ -106,6 +108,11 @@ class RunConfig:
             own, _ = split_per_env(_as_dict(spec.settings))
             tables[spec.label] = {"name": spec.settings.environment, "weight": spec.weight, **own}
         return to_toml({**shared, "envs": tables})
+
+    @cached_property
+    def as_saved(self) -> SettingsDict:
+        """The settings as they are read back from `config.toml`, so without any secret."""
+        return tomllib.loads(self.to_toml())
 
 
 def _as_dict(settings: Settings) -> SettingsDict:

@@ -31,15 +31,15 @@ class _AdapterConfig(pydantic.BaseModel):
 
 
 def find_source(config: RunConfig, name: str) -> tuple[Source, str]:
-    """`locate_source` for the policy. A run keeps its quantization unless the setting is given."""
-    source, resolved_name = locate_source(config, name)
+    """`_locate_source` for the policy. A run keeps its quantization unless the setting is given."""
+    source, resolved_name = _locate_source(config, name)
     quantization = config.settings.quantization
     if quantization != "none" or "quantization" in config.request.values:
         source = replace(source, quantization=quantization)
     return source, resolved_name
 
 
-def locate_source(config: RunConfig, name: str) -> tuple[Source, str]:
+def _locate_source(config: RunConfig, name: str) -> tuple[Source, str]:
     """The model's source, and a name for it that stays valid in any directory and on resume."""
     if is_object_name(name) or split_reference(name) or registry().claims("models", name):
         factory = config.scope.find("models", name)
@@ -67,7 +67,7 @@ def find_teachers(config: RunConfig) -> tuple[dict[str, schema.Teacher], dict[st
         table = spec.settings.teacher
         if table.model:
             with within(TEACHER_SETTING):
-                source, name = locate_source(config, table.model)
+                source, name = _locate_source(config, table.model)
             sources[name] = source
             tables[spec.label] = table.model_copy(update={"model": name})
     return tables, sources
@@ -170,9 +170,10 @@ def lora_settings(config: RunConfig, source: Source) -> schema.Lora:
     return adapter_lora
 
 
-def checkpoint_state(step: int, source: Source, lora: schema.Lora) -> checkpoints.State:
+def starting_state(source: Source, lora: schema.Lora) -> checkpoints.State:
+    """The state of step 0, which says what a run's checkpoints are trained on."""
     return checkpoints.State(
-        step=step,
+        step=0,
         base=source.base,
         base_weights=record_of(source),
         plugin_seed=source.seed if source.factory else None,

@@ -15,7 +15,6 @@ import pluggy
 from grpohub.errors import UsageError, blame, describe, did_you_mean
 from grpohub.registry import hookspecs
 from grpohub.registry.hookspecs import NOUNS
-from grpohub.registry.short_form import ShortForm
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +63,10 @@ class Registry:
         self._manager.add_hookspecs(hookspecs)
         # pluggy's own loader skips a repeated entry-point name and stops at the first error.
         for distribution, points in sorted(_entry_points().items()):
-            self._add(distribution, "entry points", ShortForm(points))
+            # The short way to register is an entry point in a group such as `grpohub.envs`.
+            for kind in NOUNS:
+                named = {p.name: p.value for p in points if p.group == f"grpohub.{kind}"}
+                self._offer(kind, distribution, named)
             for point in points:
                 if point.group == "grpohub":
                     with self._contained(distribution, point.value):

@@ -9,14 +9,13 @@ from typing import Any, Literal
 import pydantic
 
 from grpohub.errors import RunError, UsageError, describe
-from grpohub.runs import disk
+from grpohub.runs import disk, tinker_checkpoint
 from grpohub.runs.checksums import Checksum, checksums_of, folder_damage
 from grpohub.runs.inputs import Inputs, WeightsRecord
 from grpohub.runs.reading import FORMAT, check_format, read_record
 
 STATE = "state.json"
 TENSORS = "training.safetensors"
-_TINKER = "tinker.json"
 
 
 class Best(pydantic.BaseModel):
@@ -145,6 +144,7 @@ def find_damage(checkpoint: Path, weights_only: bool = False) -> str | None:
         state = read_record(State, checkpoint / STATE)
     except UsageError as error:
         return str(error)
+    # A newer format is no damage, so it is refused and no older checkpoint takes its place.
     check_format(checkpoint / STATE, state.format)
     checksums = state.checksums or {}
     names = _expected_files(checkpoint, state) if state.checksums is None else checksums
@@ -155,7 +155,7 @@ def find_damage(checkpoint: Path, weights_only: bool = False) -> str | None:
 def _expected_files(checkpoint: Path, state: State) -> list[str]:
     """The files of a checkpoint that does not list its own."""
     names = {file.name for file in checkpoint.iterdir() if not file.name.startswith(".")}
-    if _TINKER in names:
+    if tinker_checkpoint.FILE in names:
         return sorted(names)
     if state.lora_targets or "adapter_config.json" in names:
         names |= {"adapter_config.json", "adapter_model.safetensors"}

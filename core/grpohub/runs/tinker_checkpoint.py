@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pydantic
 
-from grpohub.errors import UsageError, blame
+from grpohub.errors import UsageError
 from grpohub.types.model_source import Source
 
 FILE = "tinker.json"
@@ -31,11 +31,6 @@ class TinkerCheckpoint(pydantic.BaseModel):
     """In place of those states, on a server that can sample from older weights."""
     run: Path | None = None
     """The folder of the run that saved these tensors. Only that run ever deletes them."""
-
-    @classmethod
-    def read(cls, path: Path) -> "TinkerCheckpoint":
-        with blame(f"{path} cannot be read"):
-            return cls.model_validate_json(path.read_text("utf-8-sig"))
 
     @property
     def lagged_paths(self) -> set[str]:

@@ -18,6 +18,7 @@ from grpohub.config import schema
 from grpohub.errors import RunError, UsageError
 from grpohub.model.preprocessing import Preprocessor
 from grpohub.runs import tinker_checkpoint
+from grpohub.runs.reading import read_record
 from grpohub.types.sampling import Weights
 
 log = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ class TinkerBackend:
 
     def load(self, state_file: Path, version: int, lagged: Sequence[int]) -> list[Weights]:
         path = state_file.with_name(tinker_checkpoint.FILE)
-        record = tinker_checkpoint.TinkerCheckpoint.read(path)
+        record = read_record(tinker_checkpoint.TinkerCheckpoint, path)
         paths = record.lagged | record.lagged_sampler_weights
         if not paths.keys() >= set(lagged):
             raise UsageError(

@@ -11,6 +11,7 @@ from typing import Any
 
 from grpohub.backends.tinker.service import Service, as_future
 from grpohub.errors import UsageError
+from grpohub.runs.reading import read_record
 from grpohub.runs.tinker_checkpoint import FILE, TinkerCheckpoint
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ class Storage:
         for file in run.rglob(FILE):
             # The tensors of a damaged checkpoint are left alone.
             with suppress(UsageError):
-                found = TinkerCheckpoint.read(file)
+                found = read_record(TinkerCheckpoint, file)
                 if found.run == run:
                     self._saved_by_run |= found.paths
 

@@ -85,7 +85,8 @@ def check(
     from grpohub.tools.check.running import run_check
 
     if out is not None:
-        verdicts.check_out(out := out.expanduser(), model)
+        out = out.expanduser()
+        verdicts.check_out(out, model)
     with terminal.stdout_reserved():
         request = command_request(env, config, rewards, sets, model=model, seed=seed)
         verdict = run_check(resolve_one(request), model)

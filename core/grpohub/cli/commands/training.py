@@ -137,7 +137,7 @@ def _run(
         serve_rank_zero()
         return
     if trackers:
-        tables = {"trackers": {name: dict[str, Any]() for name in trackers}}
+        tables: dict[str, Any] = {"trackers": {name: {} for name in trackers}}
         request = dataclasses.replace(request, file=merge(tables, request.file))
     run = Run(command, request, out, resume)
     with results.progress() as progress:

@@ -2,7 +2,6 @@
 
 import logging
 import shlex
-import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,13 +57,12 @@ def _compare(run: Path, resumption: Resumption, config: RunConfig, inputs: Input
     saved = resumption.settings
     state = resumption.state
     given = config.request.flags
-    current = tomllib.loads(config.to_toml())
     # A change that came after the checkpoint is in `config.toml` already. It now holds from the
     # checkpoint's step on, since the steps after that one are run again.
     taken_in = state.training.changes if state else 0
     recorded = read_changes(run)
     old = settings_before(saved, recorded[taken_in:])
-    new = flatten(current)
+    new = flatten(config.as_saved)
     earlier = tuple(recorded[:taken_in])
     left_out = earlier[-1].unsaved if earlier else read_about(run).unsaved
     changed = differences(old, new, given, left_out)
@@ -75,7 +73,7 @@ def _compare(run: Path, resumption: Resumption, config: RunConfig, inputs: Input
     check_same_tasks(resumption.inputs, inputs, config.envs, run, advice)
     edited = changed_inputs(resumption.inputs, inputs, config.envs, changed)
     # The next resume must ask for a secret that is new, or that an older grpohub had saved.
-    not_saved = {*unsaved_keys(current, given), *(secret_keys(saved) - new.keys())}
+    not_saved = {*unsaved_keys(config.as_saved, given), *(secret_keys(saved) - new.keys())}
     new_secrets = (secret_keys(given) | secret_keys(saved)) & (not_saved - set(left_out))
     if not (changed or edited or new_secrets):
         return Changes(earlier)

@@ -10,7 +10,7 @@ from grpohub.config.rewards import rewards_as_in
 from grpohub.config.validation import validate_settings
 from grpohub.errors import UsageError
 from grpohub.registry.files import label_of
-from grpohub.runs.resume.unsaved import check_given_again
+from grpohub.runs.resume.unsaved import check_objects_given_again, check_settings_given_again
 
 _DERIVED_TABLES = {key.partition(".")[0] for key in DERIVED_KEYS}
 
@@ -20,7 +20,8 @@ def on_top_of_saved(request: RunRequest, saved: SettingsDict, run: Path) -> RunR
     _check_same_envs(request, saved, run)
     kept = _with_new_defaults(_without_replaced(saved, request.values), request)
     merged = replace(request, file=kept, flags=request.values)
-    check_given_again(merged, saved, run)
+    check_objects_given_again(merged, saved, run)
+    check_settings_given_again(merged, run)
     return merged
 
 

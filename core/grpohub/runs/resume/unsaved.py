@@ -1,7 +1,6 @@
 """Secrets and Python objects, which a run folder does not keep and a resume must get again."""
 
 import shlex
-import tomllib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -37,7 +36,7 @@ def secret_keys(settings: SettingsDict) -> set[str]:
 def needed_objects(config: RunConfig) -> list[str]:
     """The settings of this run that only Python can give again."""
     classes = [spec.key for spec in config.envs if spec.is_object]
-    return [*classes, *object_keys(tomllib.loads(config.to_toml()))]
+    return [*classes, *object_keys(config.as_saved)]
 
 
 def resume_command(command: str, run: Path, objects: Sequence[str]) -> str:
@@ -49,13 +48,8 @@ def resume_command(command: str, run: Path, objects: Sequence[str]) -> str:
     )
 
 
-def check_given_again(request: RunRequest, saved: SettingsDict, run: Path) -> None:
+def check_objects_given_again(request: RunRequest, saved: SettingsDict, run: Path) -> None:
     """`request` has the new settings on top of the saved ones."""
-    _check_objects(request, saved, run)
-    _check_settings(request, run)
-
-
-def _check_objects(request: RunRequest, saved: SettingsDict, run: Path) -> None:
     about = read_about(run)
     is_missing = any(object_keys(values, request.objects) for values in values_by_env(request))
     classes = [key for key in about.objects if _names_env(key)]
@@ -71,7 +65,7 @@ def _names_env(key: str) -> bool:
     return key == "environment" or (key.startswith("envs.") and key.count(".") == 1)
 
 
-def _check_settings(request: RunRequest, run: Path) -> None:
+def check_settings_given_again(request: RunRequest, run: Path) -> None:
     """A reward that was dropped, or a tracker that was turned off, needs nothing."""
     labels = (label for values in values_by_env(request) for label in values.get("rewards", {}))
     in_use = tuple(f"rewards.{label}." for label in labels)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from grpohub.app.grpo_builder import GrpoBuilder
 from grpohub.config.dicts import SettingsDict, flatten, merge
@@ -49,15 +48,17 @@ class Arms:
             raise UsageError("a study has no `seed`; give `seeds` at the top of its file.")
         if "model" in (self._design.warm_up or {}):
             raise UsageError("warm_up.model: the warm-up starts from the study's own `model`.")
-        tasks: dict[str, Any] = {}
+        first = next(iter(self._design.arms))
+        tasks = {}
         with within("warm_up"):
-            warm_up = (request := self.warm_up()) and resolve(request)
+            request = self.warm_up()
+            warm_up = resolve(request) if request else None
         for arm, table in self._design.arms.items():
             with within(f"arms.{arm}"):
                 self._check_keys(table)
                 config = resolve(self.request(arm, self._design.seeds[0]))
                 tasks[arm] = list(_tasks(config))
-                if tasks[arm] != tasks[first := next(iter(tasks))]:
+                if tasks[arm] != tasks[first]:
                     raise UsageError(
                         f"it would run other tasks than {first}, so the two cannot be paired."
                     )

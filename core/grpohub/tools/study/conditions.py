@@ -21,8 +21,7 @@ from grpohub.evaluation.intervals import Observations, interval, spread
 MAX_CHARACTERS = 1000
 MAX_DEPTH = 50
 
-BySeed = Observations
-Values = Mapping[str, Mapping[str, BySeed]]
+Values = Mapping[str, Mapping[str, Observations]]
 """Per-seed values, by arm and then by the metric's name under `measures`."""
 
 _ARITHMETIC: dict[type, Any] = {
@@ -38,7 +37,7 @@ _COMPARISONS = {
     ast.GtE: operator.ge,
 }
 _EXTREMES = {"min": np.minimum, "max": np.maximum}
-_OVER_SEEDS: dict[str, Callable[[BySeed], float]] = {
+_OVER_SEEDS: dict[str, Callable[[Observations], float]] = {
     "low": lambda values: interval(values)[0],
     "high": lambda values: interval(values)[1],
     "spread": spread,
@@ -105,7 +104,10 @@ def _truth(node: ast.expr, values: Values) -> bool | None:
 
 
 def _joined(truths: list[bool | None], decisive: bool) -> bool | None:
-    return decisive if decisive in truths else None if None in truths else not decisive
+    """One `decisive` part decides the whole: True does for `or`, and False for `and`."""
+    if decisive in truths:
+        return decisive
+    return None if None in truths else not decisive
 
 
 def _number(node: ast.expr, values: Values, by_seed: bool = False) -> Any:

@@ -88,6 +88,7 @@ def _check(design: Design) -> None:
     if len(design.arms) * len(design.seeds) > MAX_RUNS:
         raise UsageError(f"a study has at most {MAX_RUNS} runs; use fewer arms or seeds.")
     texts = {f"gates.{name}": text for name, text in design.gates.items()}
-    for key, text in (texts | {f"verdict.{k}": text for k, text in design.verdict or ()}).items():
+    texts |= {f"verdict.{name}": text for name, text in design.verdict or ()}
+    for key, text in texts.items():
         with within(key):
             design.condition(text)

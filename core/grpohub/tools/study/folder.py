@@ -61,7 +61,7 @@ def is_finished(run: Path) -> bool:
     return logged and (not found or checkpoints.step_of(found[-1]) == steps)
 
 
-def record(out: Path, design: Design, request: Mapping[str, RunRequest]) -> bool:
+def record(out: Path, design: Design, requests: Mapping[str, RunRequest]) -> bool:
     """Record the study, and return whether its rules are still the original ones.
 
     Changed settings are refused for runs that have begun.
@@ -75,7 +75,7 @@ def record(out: Path, design: Design, request: Mapping[str, RunRequest]) -> bool
     compared = compared.union(*map(flatten, design.arms.values()))
     now = _Record(
         rules=rules,
-        settings={arm: _plain(arm_given, compared) for arm, arm_given in request.items()},
+        settings={arm: _plain(request, compared) for arm, request in requests.items()},
     )
     if (out / RECORD).exists():
         before = _read(out)
@@ -93,7 +93,8 @@ def record(out: Path, design: Design, request: Mapping[str, RunRequest]) -> bool
 
 
 def record_stop(out: Path, run: str, cause: str) -> None:
-    (now := _read(out)).stopped[run] = cause
+    now = _read(out)
+    now.stopped[run] = cause
     write(out, RECORD, now.model_dump())
 
 
@@ -128,7 +129,8 @@ def check_not_altered(runs: Iterable[Path]) -> None:
 
 
 def _read(out: Path) -> _Record:
-    check_format(out / RECORD, (found := read_record(_Record, out / RECORD)).format, FORMAT)
+    found = read_record(_Record, out / RECORD)
+    check_format(out / RECORD, found.format, FORMAT)
     return found
 
 

@@ -1,6 +1,5 @@
 """Keeping the defaults that a study began with, so that an upgrade does not split its runs."""
 
-import tomllib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -24,10 +23,10 @@ def old_defaults(design: Design, arms: Arms, out: Path) -> dict[str, SettingsDic
     configs = {arm: sorted((out / arm).glob("seed-*/config.toml")) for arm in design.arms}
     if not any(configs.values()):
         return {}
-    request = {arm: arms.request(arm, design.seeds[0]) for arm in design.arms}
-    today = {arm: _resolved(request[arm]) for arm in design.arms}
+    requests = {arm: arms.request(arm, design.seeds[0]) for arm in design.arms}
+    today = {arm: _resolved(requests[arm]) for arm in design.arms}
     changed = {
-        arm: dict(_changed(found[0], today[arm], request[arm]))
+        arm: dict(_changed(found[0], today[arm], requests[arm]))
         for arm, found in configs.items()
         if found
     }
@@ -40,7 +39,7 @@ def old_defaults(design: Design, arms: Arms, out: Path) -> dict[str, SettingsDic
                 key: value
                 for source in sources
                 for key, value in changed[source].items()
-                if today[arm].get(key) == today[source][key] and not _is_given(key, request[arm])
+                if today[arm].get(key) == today[source][key] and not _is_given(key, requests[arm])
             }
         )
     return defaults
@@ -53,7 +52,7 @@ def with_defaults(request: RunRequest, defaults: SettingsDict) -> RunRequest:
 def _resolved(request: RunRequest) -> SettingsDict:
     run_config = resolve(request)
     with closing(*run_config.envs):
-        return flatten(tomllib.loads(run_config.to_toml()))
+        return flatten(run_config.as_saved)
 
 
 def _changed(

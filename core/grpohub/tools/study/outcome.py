@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from grpohub.evaluation.intervals import interval, spread
-from grpohub.tools.study.conditions import BySeed, Values
+from grpohub.evaluation.intervals import Observations, interval, spread
+from grpohub.tools.study.conditions import Values
 from grpohub.tools.study.design import Design
 from grpohub.tools.study.reducing import take
 
@@ -125,15 +125,17 @@ def _verdict(claims: Mapping[str, ConditionResult]) -> Verdict | None:
     if not claims:
         return None
     supported, refuted = (bool(claims[name].holds) for name in ("supported", "refuted"))
-    return "inconclusive" if supported == refuted else "supported" if supported else "refuted"
+    if supported == refuted:
+        return "inconclusive"
+    return "supported" if supported else "refuted"
 
 
-def _cell(arm_values: BySeed, first: BySeed | None) -> Cell:
+def _cell(arm_values: Observations, first: Observations | None) -> Cell:
     difference = None if first is None else _difference(arm_values - first)
     return Cell(arm_values.tolist(), float(arm_values.mean()), spread(arm_values), difference)
 
 
-def _difference(pairs: BySeed) -> Difference:
+def _difference(pairs: Observations) -> Difference:
     low, high = interval(pairs)
     finding: Any = "higher" if low > 0 else "lower" if high < 0 else "no difference"
     return Difference(float(pairs.mean()), low, high, None if math.isnan(low) else finding)

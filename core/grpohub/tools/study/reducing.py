@@ -18,7 +18,8 @@ _TAKES: dict[str, Callable[[list[float]], float]] = {
 def take(measure: Measure, rows: Sequence[Mapping[str, Any]]) -> float:
     """The reduced value, or NaN if it is missing. An earlier step never replaces the last."""
     reached = rows[-1]["step"] if rows else -1
-    if (last := reached if measure.last_step is None else measure.last_step) > reached:
+    last = reached if measure.last_step is None else measure.last_step
+    if last > reached:
         return math.nan
     first = max(measure.first_step, last if measure.take == "last" else 0)
     rows = [row for row in rows if first <= row["step"] <= last]
@@ -31,13 +32,14 @@ def take(measure: Measure, rows: Sequence[Mapping[str, Any]]) -> float:
 def _falls(values: Sequence[float], depth: float) -> int:
     """Count drops of `depth` from a peak. A drop ends once the metric has risen by as much."""
     count = 0
-    sign = 1
+    is_fallen = False
     extreme = values[0]
     for value in values:
-        if sign * (extreme - value) >= depth:
-            count = count + (sign > 0)
-            sign = -sign
+        # The extreme is the peak, or during a drop its lowest point.
+        extreme = min(extreme, value) if is_fallen else max(extreme, value)
+        if abs(extreme - value) >= depth:
+            is_fallen = not is_fallen
             extreme = value
-        elif sign * (value - extreme) > 0:
-            extreme = value
+            if is_fallen:
+                count += 1
     return count

@@ -37,12 +37,13 @@ Display = Callable[[], AbstractContextManager[Progress]]
 def run_study(file: Path, flags: RunRequest, out: Path, resume: bool, display: Display) -> Outcome:
     design = read_design(file)
     folder.check_out(out, resume)
-    (arms := Arms(design, flags)).check()
-    request = {arm: arms.request(arm, 0) for arm in design.arms}
+    arms = Arms(design, flags)
+    arms.check()
+    requests = {arm: arms.request(arm, 0) for arm in design.arms}
     if warm_up := arms.warm_up():
-        request[folder.WARM_UP] = warm_up
+        requests[folder.WARM_UP] = warm_up
     with locked(out) as study_folder, holding_inputs():
-        beforehand = folder.record(out, design, request)
+        beforehand = folder.record(out, design, requests)
         try:
             _run_all(design, arms, study_folder, display)
         except (KeyboardInterrupt, SystemExit):
@@ -59,7 +60,8 @@ def _run_all(design: Design, arms: Arms, study_folder: RunFolder, display: Displ
     defaults = old_defaults(design, arms, out)
     runs = [(arm, seed) for seed in design.seeds for arm in design.arms]
     for number, (arm, seed) in enumerate(runs, 1):
-        if folder.is_finished(run := folder.run_path(out, arm, seed)):
+        run = folder.run_path(out, arm, seed)
+        if folder.is_finished(run):
             continue
         model = (
             _warm_up_checkpoint(warm_up, out / folder.WARM_UP, run, display) if warm_up else None
@@ -112,6 +114,7 @@ def _warn_of_missing_metrics(design: Design, run: Path) -> None:
 
 def _summarize(design: Design, out: Path, beforehand: bool) -> Outcome:
     paths = {arm: [folder.run_path(out, arm, seed) for seed in design.seeds] for arm in design.arms}
+    every_run = list(itertools.chain(*paths.values()))
     runs = {
         arm: [read_metrics(run) if folder.is_finished(run) else [] for run in arm_paths]
         for arm, arm_paths in paths.items()
@@ -121,17 +124,15 @@ def _summarize(design: Design, out: Path, beforehand: bool) -> Outcome:
         folder.check_alike(arm_paths, "eval.patience")
         folder.check_not_altered(arm_paths)
     if design.warm_up is None:
-        folder.check_alike(itertools.chain(*paths.values()), "model")
+        folder.check_alike(every_run, "model")
     check_same_inputs(list(paths.values()))
-    names = {run.relative_to(out).as_posix() for arm_paths in paths.values() for run in arm_paths}
+    names = {run.relative_to(out).as_posix() for run in every_run}
     stops = {run: cause for run, cause in folder.stops(out).items() if run in names}
     stopped = {run: cause for run, cause in stops.items() if not folder.is_finished(out / run)}
     resumed = {run: cause for run, cause in stops.items() if run not in stopped}
     outcome = judge(design, runs, History(stopped, resumed, beforehand))
     folder.write(out, folder.RESULTS, outcome.as_json())
-    if begun := [
-        run for arm_paths in paths.values() for run in arm_paths if (run / "config.toml").exists()
-    ]:
+    if begun := [run for run in every_run if (run / "config.toml").exists()]:
         table = [COLUMNS, *outcome.table()]
         notes = list(outcome.notes())
         preface = Preface(design.question, table, notes, outcome.verdict)
