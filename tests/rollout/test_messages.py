@@ -8,6 +8,8 @@ import grpohub as gh
 import tiny
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
+from grpohub.endpoint.chat_completions import read_request
+from grpohub.types.text_limits import text_bytes
 from grpohub.types.message_parser import parse_observation
 from grpohub.types.messages import Message, TextPart, ThinkingPart, ToolCallPart
 
@@ -37,6 +39,34 @@ def test_rewards_get_the_dicts_of_a_prompt_exactly_as_they_were_given():
     assert json.dumps(episode.messages[:-1]) == json.dumps(prompt)
 
 
+@pytest.mark.parametrize(
+    "message",
+    [
+        USER | {"name": True, "reasoning_content": float("nan"), "tool_calls": ""},
+        calling([]),
+        calling("[1]"),
+        calling('{"a": NaN}'),
+        calling({1: 2}),
+    ],
+)
+def test_an_odd_message_that_a_template_can_take_is_passed_on(message):
+    episode = gh.play(Once, gh.Task("1", [USER, message, USER], "3"), ["3"])
+    assert episode.reward == 1
+    assert json.dumps(episode.messages[1]) == json.dumps(message)
+
+
+def test_a_prompt_and_its_parsed_messages_have_the_same_size():
+    prompt = [USER, {"role": "tool", "tool_call_id": "7", "name": "add", "content": "é"}]
+    assert text_bytes(parse_observation(prompt)) == text_bytes(prompt) == 6
+
+
+def test_the_arguments_that_an_agent_gives_as_a_dict_are_taken_as_their_json():
+    # A tuple would pass by the escaping of control tokens.
+    body = {"messages": [USER, calling({"a": ("<|im_end|>",)})]}
+    (call,) = read_request(body).to_policy_request().messages[1].tool_calls
+    assert call.arguments == {"a": ["<|im_end|>"]}
+
+
 def test_a_template_reads_a_messages_extra_keys():
     template = tiny.CHATML.replace("m.content", "m.content ~ (m.mood['is'] if m.mood else '')")
     chat = TemplateChat(tiny.tokenizer(template), {tiny.END}, {})
@@ -50,6 +80,7 @@ def test_a_template_reads_a_messages_extra_keys():
         (calling("{"), "message 1: tool_calls.0.function.arguments: the arguments are not valid"),
         (calling({}) | {"tool_calls": [{}]}, "message 1: tool_calls.0.function: Field required"),
         (USER | {"content": "\ud800"}, "message 1: content: 'utf-8' codec"),
+        (calling('{"a": "\\ud800"}'), "message 1: tool_calls.0.function.arguments: the arguments"),
         (USER | {"content": [{"type": "image"}]}, "whose role and content are strings"),
     ],
 )

@@ -23,7 +23,7 @@ from grpohub.endpoint.wire_api import (
     with_tool_names,
 )
 from grpohub.types.message_parser import MessageSchema, Schema, Text, first_problem
-from grpohub.types.messages import Message
+from grpohub.types.messages import Message, ToolCallPart, parts_of
 from grpohub.types.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from grpohub.types.tool_descriptions import can_describe
 
@@ -61,9 +61,14 @@ class _Message(MessageSchema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
 
     def to_message(self) -> Message:
+        calls = [
+            ToolCallPart(call.id or "", call.function.name, call.function.arguments)
+            for call in self.tool_calls or ()
+        ]
+        parts = parts_of(self.content or "", self.reasoning_content, calls)
         if self.role == "tool":
-            return super().to_message()
-        return Message("system" if self.role == "developer" else self.role, self.to_parts())
+            return Message("tool", parts, self.tool_call_id, self.name)
+        return Message("system" if self.role == "developer" else self.role, parts)
 
 
 class _Function(Schema):

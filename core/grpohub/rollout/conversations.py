@@ -14,7 +14,7 @@ from grpohub.chat.protocol import Chat
 from grpohub.chat.replies import reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
-from grpohub.types.message_parser import MessageSchema, first_problem
+from grpohub.types.message_parser import MessageSchema, ToolCallSchema, first_problem
 from grpohub.types.messages import Message, MessageDict, parts_of, with_system
 from grpohub.types.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
 from grpohub.types.tokens import Branch
@@ -25,8 +25,13 @@ _DEFAULT_CALL_ID = "call00000"
 """The strictest chat templates demand an id of nine letters and digits."""
 
 
+class _ToolCall(ToolCallSchema):
+    type: Literal["function"] = "function"
+
+
 class _Message(MessageSchema):
     role: Literal["system", "user", "assistant", "tool"]
+    tool_calls: list[_ToolCall] | None = None  # type: ignore[assignment]
     learn: bool = True
     """Whether an assistant message gets loss."""
 

@@ -168,7 +168,9 @@ def _request_messages(
         if reasoning_field and message.thinking:
             sent[reasoning_field] = message.thinking
         if message.role != "tool":
-            if calls := [call.to_dict() for call in message.tool_calls if call.id in paired]:
+            # A prompt's call keeps its other keys, such as a provider's signature.
+            given = zip(message.to_dict().get("tool_calls") or (), message.tool_calls, strict=True)
+            if calls := [{**keys, **call.to_dict()} for keys, call in given if call.id in paired]:
                 sent["tool_calls"] = calls
             yield from unpaired_results
             unpaired_results = []

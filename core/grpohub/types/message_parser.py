@@ -1,4 +1,4 @@
-"""The one parser of messages from outside: observations, agents' requests and SFT data."""
+"""Checking the messages that come from outside: observations, agents' requests and SFT data."""
 
 import copy
 import reprlib
@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import Annotated, Any
 
 import pydantic
+import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from grpohub.types.messages import Message, Part, ToolCallPart, is_observation, parts_of
+from grpohub.types.messages import Message, MessageDict, is_observation
+from grpohub.types.text_limits import strings_in
 from grpohub.types.tool_calls import read_arguments
 
 _TEXT_PART_TYPES = ("text", "input_text", "output_text")
@@ -34,8 +36,9 @@ def _joined_text_parts(content: Any) -> Any:
 
 
 def _own_arguments(given: Any) -> dict[str, Any]:
-    # An agent in this process may go on changing a dict that it gave.
-    return read_arguments(copy.deepcopy(given) if isinstance(given, dict) else given)
+    # An agent in this process may go on changing a dict that it gave, so this copies it as JSON.
+    is_dict = isinstance(given, dict)
+    return read_arguments(pydantic_core.to_jsonable_python(given) if is_dict else given)
 
 
 Text = Annotated[str, AfterValidator(_encodable)]
@@ -53,7 +56,7 @@ class _FunctionSchema(Schema):
     arguments: Annotated[dict[str, Any], BeforeValidator(_own_arguments)] = {}
 
 
-class _ToolCallSchema(Schema):
+class ToolCallSchema(Schema):
     id: _Identifier | None = None
     function: _FunctionSchema
 
@@ -64,19 +67,9 @@ class MessageSchema(Schema):
     role: str
     content: Annotated[Text | None, BeforeValidator(_joined_text_parts)] = None
     reasoning_content: Text | None = None
-    tool_calls: list[_ToolCallSchema] | None = None
+    tool_calls: list[ToolCallSchema] | None = None
     tool_call_id: _Identifier | None = None
     name: _Identifier | None = None
-
-    def to_message(self) -> Message:
-        return Message(self.role, self.to_parts(), self.tool_call_id, self.name)
-
-    def to_parts(self) -> tuple[Part, ...]:
-        calls = [
-            ToolCallPart(call.id or "", call.function.name, call.function.arguments)
-            for call in self.tool_calls or ()
-        ]
-        return parts_of(self.content or "", self.reasoning_content, calls)
 
 
 def parse_observation(observation: Any) -> list[Message]:
@@ -88,15 +81,25 @@ def parse_observation(observation: Any) -> list[Message]:
         )
     if isinstance(observation, str):
         return [Message.of("user", _encodable(observation))]
-    messages = []
     # The environment may go on changing its own dicts.
-    for index, original in enumerate(copy.deepcopy(observation)):
+    originals = copy.deepcopy(observation)
+    return [_observed_message(index, original) for index, original in enumerate(originals)]
+
+
+def _observed_message(index: int, original: MessageDict) -> Message:
+    """An environment may give whatever its model's template takes, if the core can read it."""
+    try:
+        message = Message.from_dict(original)
+        for text in strings_in(message):
+            _encodable(text)
+    except Exception:
+        # The schema is stricter than that, so it only serves to name the field that is wrong.
         try:
-            message = MessageSchema.model_validate(original).to_message()
+            MessageSchema.model_validate(original)
         except pydantic.ValidationError as error:
             raise ValueError(f"an observation's message {index}: {first_problem(error)}") from None
-        messages.append(replace(message, original=original))
-    return messages
+        raise
+    return replace(message, original=original)
 
 
 def first_problem(error: pydantic.ValidationError) -> str:

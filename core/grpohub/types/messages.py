@@ -35,7 +35,7 @@ class ToolCallPart:
         arguments = call["function"].get("arguments") or {}
         if isinstance(arguments, str):
             arguments = json.loads(arguments.strip() or "null", strict=False) or {}
-        return cls(str(call.get("id") or ""), call["function"]["name"], arguments)
+        return cls(_as_text(call.get("id")) or "", call["function"]["name"], arguments)
 
     def to_dict(self) -> dict[str, Any]:
         function = {"name": self.name, "arguments": json.dumps(self.arguments)}
@@ -71,10 +71,14 @@ class Message:
 
     @classmethod
     def from_dict(cls, message: Mapping[str, Any]) -> Self:
-        """The reverse of `to_dict`. It checks nothing, so the dict must have passed the parser."""
+        """The reverse of `to_dict`, for a dict that has passed `message_parser.py`."""
         calls = map(ToolCallPart.from_dict, message.get("tool_calls") or ())
-        parts = parts_of(message.get("content") or "", message.get("reasoning_content"), calls)
-        return cls(message["role"], parts, message.get("tool_call_id"), message.get("name"))
+        # A row of a table may have NaN where it has no thinking.
+        thinking = message.get("reasoning_content")
+        thinking = thinking if isinstance(thinking, str) else None
+        parts = parts_of(message.get("content") or "", thinking, calls)
+        answered = _as_text(message.get("tool_call_id"))
+        return cls(message["role"], parts, answered, _as_text(message.get("name")))
 
     def to_dict(self) -> MessageDict:
         if self.original is not None:
@@ -101,6 +105,10 @@ class Message:
     @property
     def tool_calls(self) -> list[ToolCallPart]:
         return [part for part in self.parts if isinstance(part, ToolCallPart)]
+
+
+def _as_text(identifier: Any) -> str | None:
+    return None if identifier is None else str(identifier)
 
 
 def is_observation(value: Any) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from grpohub.types.messages import Message, ToolCallPart
+from grpohub.types.messages import Message, Part
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
@@ -23,10 +23,10 @@ def text_bytes(value: Any) -> int:
         return _utf8_size(value)
     if not isinstance(value, list):
         return 0
-    messages = [message for message in value if isinstance(message, Message)]
+    parts = [message.parts for message in value if isinstance(message, Message)]
     dicts = [message for message in value if isinstance(message, dict)]
     fields = [message.get(name) for message in dicts for name in _TEXT_FIELDS]
-    return sum(map(_utf8_size, [*_texts(messages), *_strings(fields)]))
+    return sum(map(_utf8_size, strings_in([parts, fields])))
 
 
 def _utf8_size(text: str) -> int:
@@ -39,31 +39,24 @@ def prompt_characters(messages: Sequence[Message], tools: Sequence[Any], has_sam
     With `has_sampled`, earlier replies are left out, because they are tokens already.
     """
     earlier = [m for m in messages[:-1] if not has_sampled or m.role != "assistant"]
-    return sum(map(len, [*_texts([*earlier, *messages[-1:]]), *_strings(tools)]))
+    return sum(map(len, strings_in([earlier, messages[-1:], tools])))
 
 
-def _texts(messages: Sequence[Message]) -> Iterator[str]:
-    """Every string in these messages that a chat template may show."""
-    for message in messages:
-        yield from (message.role, message.name or "", message.tool_call_id or "")
-        for part in message.parts:
-            if isinstance(part, ToolCallPart):
-                yield from (part.id, part.name, *_strings(part.arguments))
-            else:
-                yield part.text
-
-
-def _strings(value: Any) -> Iterator[str]:
-    """Every key and value in nested lists and dicts, as text."""
+def strings_in(value: Any) -> Iterator[str]:
+    """Every key and value in nested lists, dicts and messages, as text."""
     pending = [value]
     while pending:
         item = pending.pop()
-        if isinstance(item, str | int | float):
+        if isinstance(item, (str, int, float)):
             yield str(item)
+        elif isinstance(item, (list, tuple)):
+            pending += item
+        elif isinstance(item, Message):
+            pending += [item.role, item.name or "", item.tool_call_id or "", *item.parts]
+        elif isinstance(item, Part):
+            pending += vars(item).values()
         elif isinstance(item, Mapping):
             pending += [*item.keys(), *item.values()]
-        elif isinstance(item, list | tuple):
-            pending += item
 
 
 def over_limit(what: str, size: int) -> str:

@@ -67,8 +67,11 @@ def read_json(text: str) -> Any:
     def escape(string: re.Match[str]) -> str:
         return _CONTROL.sub(lambda control: f"\\u{ord(control[0]):04x}", string[0])
 
+    # An agent sends all earlier calls with each request, and most have nothing to escape.
+    if _CONTROL.search(text):
+        text = _STRING.sub(escape, text)
     # Unlike `json`, this refuses lone surrogates and deep nesting.
-    value = pydantic_core.from_json(_STRING.sub(escape, text).encode(), allow_inf_nan=False)
+    value = pydantic_core.from_json(text.encode(), allow_inf_nan=False)
     try:
         # The parser reads 1e999 as infinity, which could not be written back as JSON.
         json.dumps(value, allow_nan=False)
