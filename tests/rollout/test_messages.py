@@ -9,9 +9,11 @@ import tiny
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
 from grpohub.endpoint.chat_completions import read_request
-from grpohub.types.text_limits import text_bytes
+from grpohub.rollout.conversations import Conversations
+from grpohub.rollout.endpoint_policy import _request_messages
 from grpohub.types.message_parser import parse_observation
 from grpohub.types.messages import Message, TextPart, ThinkingPart, ToolCallPart
+from grpohub.types.text_limits import text_bytes
 
 USER = {"content": "Add.", "role": "user", "mood": {"is": "calm"}}
 
@@ -65,6 +67,22 @@ def test_the_arguments_that_an_agent_gives_as_a_dict_are_taken_as_their_json():
     body = {"messages": [USER, calling({"a": ("<|im_end|>",)})]}
     (call,) = read_request(body).to_policy_request().messages[1].tool_calls
     assert call.arguments == {"a": ["<|im_end|>"]}
+
+
+def test_a_prompts_call_goes_to_an_endpoint_with_its_other_keys():
+    result = {"role": "tool", "tool_call_id": 7, "content": "1"}
+    asked, _ = _request_messages(parse_observation([calling({"a": 1}), result]), None)
+    function = {"name": "add", "arguments": '{"a": 1}'}
+    assert asked["tool_calls"] == [
+        {"id": "7", "type": "function", "function": function, "index": 0}
+    ]
+
+
+def test_sft_data_refuses_a_call_of_another_type():
+    reply = calling({})
+    reply["tool_calls"][0]["type"] = "custom"
+    with pytest.raises(gh.UsageError, match=r"tool_calls\.0\.type: Input should be 'function'"):
+        Conversations("talk", [("talk, line 1", {"messages": [USER, reply]})])
 
 
 def test_a_template_reads_a_messages_extra_keys():
