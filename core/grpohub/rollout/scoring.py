@@ -52,9 +52,11 @@ class RewardConfig:
 
 
 class _RewardRunner:
-    """One built reward, and the callers that take its calls."""
+    """Calls one reward, and turns what it returns or raises into outcomes."""
 
-    def __init__(self, reward: RewardConfig, concurrency: int) -> None:
+    def __init__(self, reward: RewardConfig, concurrency: int, faults: FaultLog) -> None:
+        self._reward = reward
+        self._faults = faults
         advice = f"To contain it, add --set {reward.table}.isolate=true."
         plugin = PluginInfo(f"the reward {reward.label!r}", f"{reward.table}.timeout", advice)
 
@@ -78,12 +80,35 @@ class _RewardRunner:
             self._free.put_nowait(new_caller())
         self._free.put_nowait(first)
 
-    @property
-    def last_failure(self) -> str | None:
-        """Why the reward last returned None, if it says."""
-        return getattr(self._function, "last_failure", None)
+    async def apply(self, group: list[Episode]) -> list[Outcome]:
+        """An outcome for each episode."""
+        calls = [group] if self._reward.per_group else [[episode] for episode in group]
+        results = await asyncio.gather(*(self._apply_to(call) for call in calls if call))
+        return [outcome for outcomes in results for outcome in outcomes]
 
-    async def call(self, argument: Episode | list[Episode]) -> Any:
+    async def _apply_to(self, episodes: list[Episode]) -> list[Outcome]:
+        per_group = self._reward.per_group
+        try:
+            result = await self._call_with_retry(list(episodes) if per_group else episodes[0])
+            values = _one_each(result, len(episodes)) if per_group else [result]
+        except Fault as fault:
+            return [self._failed(fault)] * len(episodes)
+        return list(map(self._outcome, values))
+
+    async def _call_with_retry(self, argument: Episode | list[Episode]) -> Any:
+        try:
+            return await self._call(argument)
+        except Fault as fault:
+            if timed_out_on_reply(fault, saw_reply=not self._reward.per_group):
+                # The reply is the cause only if a second call fails too.
+                await self._call(argument)
+                raise unconfirmed(fault) from None
+            if not is_worth_a_retry(fault):
+                raise
+        await asyncio.sleep(RETRY_SECONDS)
+        return await self._call(argument)
+
+    async def _call(self, argument: Episode | list[Episode]) -> Any:
         """The time limit starts when a caller is free."""
         caller = await self._free.get()
         try:
@@ -91,6 +116,23 @@ class _RewardRunner:
             return await caller.call(lambda: self._function(argument), blocking=not self._async)
         finally:
             self._free.put_nowait(caller)
+
+    def _outcome(self, value: Any) -> Outcome:
+        if value is None and self._reward.none_is_not_applicable:
+            return Outcome(None)
+        if value is None:
+            # This is how a judge says that its server did not answer.
+            reason = getattr(self._function, "last_failure", None) or "it returned None"
+            return Outcome(None, f"reward {self._reward.label!r}: {reason}", Owner.WORLD)
+        try:
+            return Outcome(reward_value(value, "its value"))
+        except Fault as fault:
+            return self._failed(fault)
+
+    def _failed(self, fault: Fault) -> Outcome:
+        error = self._faults.report(f"reward {self._reward.label!r}", fault)
+        # The failure of a call for a whole group cannot be laid on one reply.
+        return Outcome(None, error, owner_of(fault, saw_reply=not self._reward.per_group))
 
 
 def _isolated(reward: RewardConfig) -> Callable[..., Any]:
@@ -110,8 +152,9 @@ class Scorer:
 
     def __init__(self, rewards: Sequence[RewardConfig], concurrency: int) -> None:
         self._rewards = rewards
-        self._faults = FaultLog()
-        self._runners = {reward.label: _RewardRunner(reward, concurrency) for reward in rewards}
+        faults = FaultLog()
+        self._runners = [_RewardRunner(reward, concurrency, faults) for reward in rewards]
+        self._step_weight = math.fsum(reward.weight for reward in rewards if reward.sums_steps)
         self.stopwatch = Stopwatch()
 
     async def score(self, group: Sequence[Trajectory]) -> list[Trajectory]:
@@ -119,7 +162,7 @@ class Scorer:
         complete = [index for index, t in enumerate(group) if t.episode.error is None]
         episodes = [group[index].episode for index in complete]
         with self.stopwatch.running():
-            columns = await asyncio.gather(*(self._apply(r, episodes) for r in self._rewards))
+            columns = await asyncio.gather(*(runner.apply(episodes) for runner in self._runners))
         scored = list(group)
         for row, index in enumerate(complete):
             scored[index] = self._total(group[index], [column[row] for column in columns])
@@ -129,54 +172,9 @@ class Scorer:
         """An episode that failed on its own reply earns nothing from any reward."""
         rewards: dict[str, float | None] = {reward.label: 0.0 for reward in self._rewards}
         episode = replace(
-            trajectory.episode, rewards=rewards, reward=0.0, step_weight=self._step_weight()
+            trajectory.episode, rewards=rewards, reward=0.0, step_weight=self._step_weight
         )
         return replace(trajectory, episode=episode, failure=Owner.REPLY)
-
-    async def _apply(self, reward: RewardConfig, group: list[Episode]) -> list[Outcome]:
-        async def apply(episodes: list[Episode]) -> list[Outcome]:
-            argument = list(episodes) if reward.per_group else episodes[0]
-            try:
-                result = await self._call(reward, argument)
-                values = _one_each(result, len(episodes)) if reward.per_group else [result]
-            except Fault as fault:
-                return [self._failed(reward, fault)] * len(episodes)
-            return [self._outcome(reward, value) for value in values]
-
-        calls = [group] if reward.per_group else [[episode] for episode in group]
-        results = await asyncio.gather(*(apply(episodes) for episodes in calls if episodes))
-        return [outcome for outcomes in results for outcome in outcomes]
-
-    async def _call(self, reward: RewardConfig, argument: Episode | list[Episode]) -> Any:
-        runner = self._runners[reward.label]
-        try:
-            return await runner.call(argument)
-        except Fault as fault:
-            if timed_out_on_reply(fault, saw_reply=not reward.per_group):
-                # The reply is the cause only if a second call fails too.
-                await runner.call(argument)
-                raise unconfirmed(fault) from None
-            if not is_worth_a_retry(fault):
-                raise
-        await asyncio.sleep(RETRY_SECONDS)
-        return await runner.call(argument)
-
-    def _outcome(self, reward: RewardConfig, value: Any) -> Outcome:
-        if value is None and reward.none_is_not_applicable:
-            return Outcome(None)
-        if value is None:
-            reason = self._runners[reward.label].last_failure or "it returned None"
-            # This is how a judge says that its server did not answer.
-            return Outcome(None, f"reward {reward.label!r}: {reason}", Owner.WORLD)
-        try:
-            return Outcome(reward_value(value, "its value"))
-        except Fault as fault:
-            return self._failed(reward, fault)
-
-    def _failed(self, reward: RewardConfig, fault: Fault) -> Outcome:
-        error = self._faults.report(f"reward {reward.label!r}", fault)
-        # The failure of a call for a whole group cannot be laid on one reply.
-        return Outcome(None, error, owner_of(fault, saw_reply=not reward.per_group))
 
     def _total(self, trajectory: Trajectory, outcomes: Sequence[Outcome]) -> Trajectory:
         values = {}
@@ -192,14 +190,11 @@ class Scorer:
         if not failures and not terms and any(reward.weight for reward in self._rewards):
             error = "no reward applies to it: each one returned None"
             failures.append(Outcome(None, error, Owner.SETUP))
-        episode = replace(trajectory.episode, rewards=values, step_weight=self._step_weight())
+        episode = replace(trajectory.episode, rewards=values, step_weight=self._step_weight)
         if not failures:
             return replace(trajectory, episode=replace(episode, reward=math.fsum(terms)))
         first = failures[0]
         return replace(trajectory, episode=replace(episode, error=first.error), failure=first.owner)
-
-    def _step_weight(self) -> float:
-        return math.fsum(reward.weight for reward in self._rewards if reward.sums_steps)
 
 
 def _one_each(result: Any, count: int) -> list[Any]:
