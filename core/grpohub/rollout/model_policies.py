@@ -1,7 +1,7 @@
 """Building the rollout policies of a model: its chat format, its limits and its sampler."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from grpohub.chat.protocol import Chat
@@ -25,6 +25,15 @@ class ModelFacts(Protocol):
     def context_length(self) -> int | None: ...
 
 
+def build_chat(
+    renderer: str | None, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]
+) -> Chat:
+    """The renderer with this name, or else the tokenizer's chat template."""
+    if renderer:
+        return RendererChat(renderer, tokenizer, end_ids, variables)
+    return TemplateChat(tokenizer, end_ids, variables)
+
+
 class PolicyFactory:
     """Starts one sampler, which the policies of all environments share."""
 
@@ -35,10 +44,7 @@ class PolicyFactory:
         start_sampler: Callable[[], Sampler],
     ) -> None:
         chat = env_settings[0].chat
-        arguments = (model.tokenizer, model.end_ids, chat.template_kwargs)
-        self.chat: Chat = (
-            RendererChat(chat.renderer, *arguments) if chat.renderer else TemplateChat(*arguments)
-        )
+        self.chat = build_chat(chat.renderer, model.tokenizer, model.end_ids, chat.template_kwargs)
         self._positions = model.context_length
         # A context that is too long is refused before a server takes minutes to start.
         for settings in env_settings:

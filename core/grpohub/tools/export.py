@@ -5,9 +5,6 @@ from typing import Any
 
 import jinja2
 
-from grpohub.chat.protocol import Chat
-from grpohub.chat.renderer import RendererChat
-from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.template_preamble import CHAT_SETTINGS_FILE, add_preamble
 from grpohub.config.parsing import read_file
 from grpohub.errors import RunError, UsageError, describe, within
@@ -16,6 +13,7 @@ from grpohub.model.given_models import find_saved_base
 from grpohub.model.sources import from_folder
 from grpohub.registry.files import label_of
 from grpohub.registry.scope import Scope
+from grpohub.rollout.model_policies import build_chat
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import comparable_from, read_changes
 from grpohub.runs.reading import read_about, read_metrics
@@ -133,10 +131,7 @@ def _apply_chat_settings(model: Any, tokenizer: Any, trained: TrainedChat) -> No
         set_template(tokenizer, read_template(trained.template))
     generation = model.generation_config
     end_ids = named_end_ids(tokenizer, model.config, generation)
-    arguments = (tokenizer, end_ids, trained.template_kwargs)
-    chat: Chat = (
-        RendererChat(trained.renderer, *arguments) if trained.renderer else TemplateChat(*arguments)
-    )
+    chat = build_chat(trained.renderer, tokenizer, end_ids, trained.template_kwargs)
     generation.eos_token_id = [chat.end_of_turn_id, *sorted(chat.stop_ids - {chat.end_of_turn_id})]
     generation.stop_strings = list(filter(None, [chat.end_text, *trained.stop])) or None
     # Some servers read only these two. A template that writes `eos_token` needs it unchanged.
