@@ -1,6 +1,5 @@
 """An agent's calls as a tree, in which a call that continues another extends its tokens."""
 
-import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -147,5 +146,5 @@ def _functions(calls: list[ToolCallPart]) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _key(message: Message) -> Hashable:
-    calls = tuple((call.name, json.dumps(call.arguments)) for call in message.tool_calls)
+    calls = tuple((call.name, call.arguments_json) for call in message.tool_calls)
     return message.role, message.text, calls

@@ -6,6 +6,7 @@ Plugins give and get dicts. `message_parser.py` checks those where they enter.
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Self
 
 MessageDict = dict[str, Any]
@@ -37,8 +38,12 @@ class ToolCallPart:
             arguments = json.loads(arguments.strip() or "null", strict=False) or {}
         return cls(_as_text(call.get("id")) or "", call["function"]["name"], arguments)
 
+    @cached_property
+    def arguments_json(self) -> str:
+        return json.dumps(self.arguments)
+
     def to_dict(self) -> dict[str, Any]:
-        function = {"name": self.name, "arguments": json.dumps(self.arguments)}
+        function = {"name": self.name, "arguments": self.arguments_json}
         return {"id": self.id, "type": "function", "function": function}
 
 

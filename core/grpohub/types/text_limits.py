@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from grpohub.types.messages import Message, Part
+from grpohub.types.messages import Message, TextPart, ThinkingPart, ToolCallPart
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
@@ -53,8 +53,10 @@ def strings_in(value: Any) -> Iterator[str]:
             pending += item
         elif isinstance(item, Message):
             pending += [item.role, item.name or "", item.tool_call_id or "", *item.parts]
-        elif isinstance(item, Part):
-            pending += vars(item).values()
+        elif isinstance(item, ToolCallPart):
+            pending += [item.id, item.name, item.arguments]
+        elif isinstance(item, (TextPart, ThinkingPart)):
+            yield item.text
         elif isinstance(item, Mapping):
             pending += [*item.keys(), *item.values()]
 
