@@ -89,10 +89,10 @@ class Message:
         if self.original is not None:
             return dict(self.original)
         message: MessageDict = {"role": self.role, "content": self.text}
-        if self.tool_calls:
-            message["tool_calls"] = [call.to_dict() for call in self.tool_calls]
-        if self.thinking:
-            message["reasoning_content"] = self.thinking
+        if calls := self.tool_calls:
+            message["tool_calls"] = [call.to_dict() for call in calls]
+        if thinking := self.thinking:
+            message["reasoning_content"] = thinking
         if self.tool_call_id is not None:
             message["tool_call_id"] = self.tool_call_id
         if self.name is not None:
