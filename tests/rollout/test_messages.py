@@ -10,7 +10,7 @@ from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
 from grpohub.endpoint.chat_completions import read_request
 from grpohub.rollout.conversations import Conversations
-from grpohub.rollout.endpoint_policy import _request_messages
+from grpohub.rollout.remote_policy import _request_messages
 from grpohub.types.message_parser import parse_observation
 from grpohub.types.messages import Message, TextPart, ThinkingPart, ToolCallPart
 from grpohub.types.text_limits import text_bytes

@@ -21,12 +21,12 @@ def validate(
     model: type[Model],
     values: Mapping[str, Any],
     table: str,
-    typed: Mapping[str, str] = {},
+    flag_texts: Mapping[str, str] = {},
     hint_for: Hint = lambda key: None,
 ) -> Model:
     """Build `model` from the values under `table`, or say which key is wrong.
 
-    `typed` holds what was typed after `--set KEY=`. Where the value read from it does not fit,
+    `flag_texts` holds what was typed after `--set KEY=`. Where the value read from it does not fit,
     the text itself is tried, so that `--set chat.system=42` gives a string.
     """
     remember_secrets(table, values)
@@ -40,9 +40,11 @@ def validate(
         return built
     for problem in problems:
         path = _given_path(values, problem["loc"])
-        if (key := _dotted(table, *path)) in typed and problem["type"] != "extra_forbidden":
-            others = {k: text for k, text in typed.items() if k != key}
-            return validate(model, _with_value(values, path, typed[key]), table, others, hint_for)
+        if (key := _dotted(table, *path)) in flag_texts and problem["type"] != "extra_forbidden":
+            others = {k: text for k, text in flag_texts.items() if k != key}
+            return validate(
+                model, _with_value(values, path, flag_texts[key]), table, others, hint_for
+            )
     sentences = (_explain(model, table, problem, hint_for) for problem in problems[:5])
     raise UsageError(" ".join(dict.fromkeys(sentences)))
 

@@ -70,7 +70,7 @@ def _chosen(
     parts |= {other: config.scope.find(kind, other) for other in tables if other != label}
     options = {
         key: check_options(
-            part, tables.get(key, {}), f"{kind}.{key}", config.request.typed, supplied
+            part, tables.get(key, {}), f"{kind}.{key}", config.request.flag_texts, supplied
         )
         for key, part in parts.items()
     }

@@ -30,9 +30,9 @@ def command_request(
         arguments = [EnvArgument(envs)]
     else:
         arguments = [_parse_env(argument) for argument in envs or ()]
-    settings, typed = read_flags(sets or ())
+    settings, flag_texts = read_flags(sets or ())
     request = _request(arguments, config, rewards, settings, flags)
-    return replace(request, typed=typed)
+    return replace(request, flag_texts=flag_texts)
 
 
 def python_request(

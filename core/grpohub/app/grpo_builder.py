@@ -133,5 +133,5 @@ class GrpoBuilder:
 def _env_loss(settings: Settings, policies: PolicyFactory) -> EnvLossSettings:
     assert settings.rollout.max_turns is not None
     sampled = settings.sampling.max_tokens * settings.rollout.max_turns
-    token_limit = min(sampled, policies.max_context(settings) or sampled)
-    return EnvLossSettings(token_limit, settings.teacher)
+    per_episode = min(sampled, policies.max_context(settings) or sampled)
+    return EnvLossSettings(per_episode, settings.teacher)

@@ -26,7 +26,7 @@ def load_model(
     if command == "train":
         stack.enter_context(advising_on_memory(config, run.source))
 
-    # This imports torch, which takes seconds.
+    # This imports transformers, which takes seconds.
     from grpohub.app.start_plan import plan_memory
 
     ranks = coordinator.ranks if coordinator else None

@@ -63,7 +63,7 @@ def prepare(
 
     lora = lora_settings(config, source)
     config = config.updated({"lora": lora, "quantization": source.quantization})
-    # An address that only a resumed run's folder names may be someone else's.
+    # A run's folder may come from anyone, so only a URL given in this call gets Tinker's key.
     given = config.request.flags if resumption.settings else config.request.values
     url_was_given = "url" in given.get("tinker", {})
     settings = resolve_backend(config.settings, source, trains=True, url_was_given=url_was_given)

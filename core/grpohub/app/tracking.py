@@ -39,7 +39,7 @@ class Trackers:
             table = f"trackers.{label_of(name)}"
             if not (isinstance(part, type) and hasattr(part, "log")):
                 raise UsageError(f"the tracker {name!r} must be a class with a method `log`.")
-            self.options[name] = check_options(part, options, table, config.request.typed)
+            self.options[name] = check_options(part, options, table, config.request.flag_texts)
             self._trackers[name] = bind(part, self.options[name], table)
         self._callers = {name: Caller(TIMEOUT_SECONDS) for name in self._trackers}
         self._faults = dict.fromkeys(self._trackers, 0)

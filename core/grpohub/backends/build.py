@@ -4,7 +4,15 @@ The setting `backend` says where the weights are. A Tinker server both trains an
 weights on this machine, `sampling.backend` says what samples from them.
 
 Each backend has a folder with a `settings.py`, which refuses what it cannot do, and a `build.py`.
-To add one, write those two, call them here, and add its name to its setting in config/schema.py.
+To add one:
+
+- Write those two, and call them here.
+- Add its name and its table to config/schema.py and docs/settings.md, and say in
+  runs/resume/changeable.py which of its settings a resume may change.
+- For a sampler in the trainer's process, have local/build.py place the model under torchrun too.
+- For weights on a server, give checkpoints a record like runs/tinker_checkpoint.py. Its importers
+  are the places that treat such a checkpoint differently.
+
 A `build.py` imports torch, which takes seconds, so it is imported only when it is needed.
 """
 

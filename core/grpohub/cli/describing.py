@@ -59,7 +59,7 @@ def show_env(name: str, request: RunRequest) -> None:
             raise
         return
     with closing(spec):
-        _show_env(spec, request.typed)
+        _show_env(spec, request.flag_texts)
 
 
 def _show_unconfigured_env(name: str, request: RunRequest) -> bool:
@@ -88,7 +88,7 @@ def _missing_options(model: type[EnvConfig], values: Mapping[str, Any]) -> list[
     return []
 
 
-def _show_env(spec: EnvSpec, typed: Mapping[str, str]) -> None:
+def _show_env(spec: EnvSpec, flag_texts: Mapping[str, str]) -> None:
     env = spec.env
     settings = spec.settings
     command, tasks = _usable_tasks(env)
@@ -112,7 +112,7 @@ def _show_env(spec: EnvSpec, typed: Mapping[str, str]) -> None:
     terminal.section(
         f"Task {task.id!r}, one of {len(tasks):,} to {verb} on", transcript(prompt) + answer
     )
-    flags = "".join(f" --set {shlex.quote(f'{k}={v}')}" for k, v in typed.items())
+    flags = "".join(f" --set {shlex.quote(f'{k}={v}')}" for k, v in flag_texts.items())
     terminal.say(f"To {verb}: grpohub {command} {shlex.quote(settings.environment)}{flags}")
 
 

@@ -31,7 +31,7 @@ class MixEntry(NamedTuple):
     weight: float
     values: SettingsDict
     """All the settings that the user gave and that hold for it."""
-    typed: Mapping[str, str]
+    flag_texts: Mapping[str, str]
 
 
 class _NameAndWeight(Table):
@@ -41,7 +41,7 @@ class _NameAndWeight(Table):
 
 def mix_entries(request: RunRequest, may_pick: bool) -> list[MixEntry]:
     """With `may_pick`, the request may name only some of the environments under `envs`."""
-    tables = validate_settings(request.values, request.typed).envs
+    tables = validate_settings(request.values, request.flag_texts).envs
     if not tables and len(request.envs) < 2:
         return [_only_entry(request)]
     if not request.envs and request.values.get("environment"):
@@ -53,7 +53,7 @@ def mix_entries(request: RunRequest, may_pick: bool) -> list[MixEntry]:
     _check_labels([argument.label for argument in arguments], tables, may_pick)
     entries = [_entry(request, each, tables.get(each.label, {})) for each in arguments]
     if may_pick and not any(entry.weight for entry in entries):
-        # The mix only evaluated the environments that were picked.
+        # All the picked environments have weight 0 in the mix, so they count equally here.
         return [entry._replace(weight=1.0) for entry in entries]
     _check_weights([entry.weight for entry in entries])
     return entries
@@ -61,7 +61,7 @@ def mix_entries(request: RunRequest, may_pick: bool) -> list[MixEntry]:
 
 def values_by_env(request: RunRequest) -> list[SettingsDict]:
     """The settings that are given to each environment under `envs`, or to the only one."""
-    tables = validate_settings(request.values, request.typed).envs
+    tables = validate_settings(request.values, request.flag_texts).envs
     values = [_values_for(request, label, table) for label, table in tables.items()]
     return values or [request.values]
 
@@ -91,7 +91,7 @@ def _only_entry(request: RunRequest) -> MixEntry:
         raise UsageError(
             "name an environment, as in: grpohub train reverse-text. See: grpohub list"
         )
-    return MixEntry(source, None, 1.0, request.values, request.typed)
+    return MixEntry(source, None, 1.0, request.values, request.flag_texts)
 
 
 def _entry(request: RunRequest, argument: EnvArgument, table: SettingsDict) -> MixEntry:
@@ -112,8 +112,10 @@ def _entry(request: RunRequest, argument: EnvArgument, table: SettingsDict) -> M
             f"{', '.join(PER_ENV_KEYS)}.{advice}"
         )
     source = checked.name if "name" in head else argument.source
-    typed = {key.removeprefix(f"envs.{label}."): text for key, text in request.typed.items()}
-    return MixEntry(source, label, checked.weight, _values_for(request, label, table), typed)
+    flag_texts = {
+        key.removeprefix(f"envs.{label}."): text for key, text in request.flag_texts.items()
+    }
+    return MixEntry(source, label, checked.weight, _values_for(request, label, table), flag_texts)
 
 
 def _values_for(request: RunRequest, label: str, table: SettingsDict) -> SettingsDict:

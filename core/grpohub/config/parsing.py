@@ -47,13 +47,13 @@ def read_file(path: Path) -> SettingsDict:
 def read_flags(flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
     """The values of KEY=VALUE flags and their text, by key. What is not TOML is a string."""
     values = {}
-    typed = {}
+    flag_texts = {}
     for flag in flags:
         key, equals, text = flag.partition("=")
         key = key.strip()
         if not equals:
             raise UsageError(f"--set takes KEY=VALUE, such as batch.prompts=8, but got {flag!r}.")
-        typed[key] = text
+        flag_texts[key] = text
         try:
             # The list keeps a "#" or a line break in the text from cutting the value short.
             (values[key],) = _parse(f"value = [{text}]", f"--set {key}")["value"]
@@ -61,7 +61,7 @@ def read_flags(flags: Sequence[str]) -> tuple[dict[str, Any], dict[str, str]]:
             raise
         except ValueError:
             values[key] = {"True": True, "False": False}.get(text, text)
-    return values, typed
+    return values, flag_texts
 
 
 def _parse(text: str, where: str) -> SettingsDict:

@@ -36,7 +36,7 @@ class RunRequest:
     """The settings of `--config`. For a resumed run, those that it saved."""
     flags: SettingsDict = field(default_factory=dict)
     """The settings of flags or of a function's arguments, which win over the file's."""
-    typed: Mapping[str, str] = field(default_factory=dict)
+    flag_texts: Mapping[str, str] = field(default_factory=dict)
     """The text of each `--set` flag, by key."""
     objects: Mapping[str, Any] = field(default_factory=dict)
     """The Python objects that were given, by the names that stand for them in the settings."""

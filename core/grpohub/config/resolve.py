@@ -1,8 +1,8 @@
 """Giving each setting its value, and finding the environments and rewards that they name.
 
 Later wins: the schema's defaults, the rewards', the environment's, a preset, the file, the flags.
-`derived.py` then fills in the defaults that depend on other settings, and `app/run.py` those that
-depend on the model, the device or the number of tasks.
+`derived.py` then fills in the defaults that depend on other settings. `app/preparing.py` and
+`app/loading.py` fill in those that depend on the tasks, the model or the device.
 """
 
 import inspect
@@ -82,7 +82,7 @@ def _env_spec(env: _LoadedEnv, defaults: SettingsDict) -> EnvSpec:
         explicit,
         {"environment": env.name},
     )
-    settings = validate_settings(values, entry.typed)
+    settings = validate_settings(values, entry.flag_texts)
     filled = {
         "env": values_of(env.instance.config),
         "rewards": {label: table for label, (_, table) in env.rewards.items()},
@@ -114,15 +114,17 @@ def _load(entry: MixEntry, objects: Mapping[str, Any]) -> _LoadedEnv:
     scope = Scope(objects)
     cls = scope.env(type(source) if isinstance(source, Env) else source)
     name = absolute(source) if isinstance(source, str) else _name_of(cls)
-    explicit = validate_settings(entry.values, entry.typed)
-    env = source if isinstance(source, Env) else _build(cls, explicit.env, entry.typed)
+    explicit = validate_settings(entry.values, entry.flag_texts)
+    env = source if isinstance(source, Env) else _build(cls, explicit.env, entry.flag_texts)
     with blame(f"the defaults of {cls.__name__} cannot be read"):
         defaults = nest(env.defaults)
     if not explicit.default_rewards:
         tables = defaults.get("rewards", {})
         defaults["rewards"] = {key: tables[key] for key in explicit.rewards if key in tables}
-    settings = validate_settings(merge(defaults, entry.values), entry.typed)
-    rewards = resolve_rewards(env, settings.rewards, settings.default_rewards, scope, entry.typed)
+    settings = validate_settings(merge(defaults, entry.values), entry.flag_texts)
+    rewards = resolve_rewards(
+        env, settings.rewards, settings.default_rewards, scope, entry.flag_texts
+    )
     reward_defaults = [_defaults_of(part) for part, table in rewards.values() if table.weight]
     return _LoadedEnv(entry, name, env, rewards, merge(*reward_defaults, defaults), scope)
 
@@ -168,14 +170,14 @@ def _name_of(cls: type[Env]) -> str:
     return absolute(f"{file}:{cls.__name__}") if file.endswith(".py") else cls.__name__
 
 
-def _build(cls: type[Env], options: SettingsDict, typed: Mapping[str, str]) -> Env:
+def _build(cls: type[Env], options: SettingsDict, flag_texts: Mapping[str, str]) -> Env:
     if not (inspect.isclass(cls.Config) and issubclass(cls.Config, EnvConfig)):
         raise UsageError(f"{cls.__name__}.Config must subclass grpohub.EnvConfig.")
     with blame(f"{cls.__name__}(config) failed"):
         default_options = (
             nest(cls.defaults).get("env", {}) if isinstance(cls.defaults, Mapping) else {}
         )
-        instance = cls(validate(cls.Config, merge(default_options, options), "env", typed))
+        instance = cls(validate(cls.Config, merge(default_options, options), "env", flag_texts))
     if not hasattr(instance, "attachments"):
         raise UsageError(f"{cls.__name__}.__init__ must call super().__init__(config).")
     return instance

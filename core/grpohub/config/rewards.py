@@ -42,7 +42,7 @@ def resolve_rewards(
     tables: Mapping[str, RewardSettings],
     defaults: bool,
     scope: Scope,
-    typed: Mapping[str, str],
+    flag_texts: Mapping[str, str],
 ) -> dict[str, tuple[Callable[..., Any], RewardSettings]]:
     """Each reward's function or class, and its full settings, by label."""
     if not isinstance(env.rewards, Mapping):
@@ -77,8 +77,8 @@ def resolve_rewards(
                 "`adapted = grpohub.from_trl(function)`, and name that instead."
             )
         table = f"rewards.{label}"
-        settings = validate(RewardSettings, merge(declared, given), table, typed)
-        options = check_options(part, settings.options, table, typed)
+        settings = validate(RewardSettings, merge(declared, given), table, flag_texts)
+        options = check_options(part, settings.options, table, flag_texts)
         if is_object_name(source) and not isclass(part):
             # A function keeps its own defaults, which may be large, or differ on a resume.
             options = {key: value for key, value in options.items() if key in settings.options}

@@ -67,7 +67,7 @@ class RunConfig:
 
     @property
     def settings(self) -> Settings:
-        """The run-wide settings, on which all environments agree."""
+        """The run-wide settings. Read those of `mix.PER_ENV_KEYS` from an `EnvSpec` instead."""
         return self.envs[0].settings
 
     @property

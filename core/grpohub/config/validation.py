@@ -10,9 +10,9 @@ from grpohub.config.trl_names import trl_hint
 from grpohub.errors import UsageError
 
 
-def validate_settings(values: Mapping[str, Any], typed: Mapping[str, str]) -> Settings:
+def validate_settings(values: Mapping[str, Any], flag_texts: Mapping[str, str]) -> Settings:
     """The settings, or an error that names a wrong key, with a hint if it is one of TRL's."""
-    return validate(Settings, values, "", typed, _hint_for_key)
+    return validate(Settings, values, "", flag_texts, _hint_for_key)
 
 
 def _hint_for_key(key: str) -> str | None:

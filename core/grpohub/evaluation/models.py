@@ -10,8 +10,8 @@ from grpohub.backends.build import build_for_evaluation
 from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.config.schema import Settings
 from grpohub.model.sources import find_source
-from grpohub.rollout.endpoint_policy import EndpointPolicy
 from grpohub.rollout.policies import SolvePolicy
+from grpohub.rollout.remote_policy import RemotePolicy
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.types.model_source import Source
 
@@ -56,7 +56,7 @@ def eval_policies(
     if model is None:
         return {spec.label: SolvePolicy() for spec in config.envs}
     if model.source is None:
-        return {spec.label: _endpoint_policy(model, spec.settings, stack) for spec in config.envs}
+        return {spec.label: _remote_policy(model, spec.settings, stack) for spec in config.envs}
     temperature = config.settings.eval.temperature or 0.0
     return frozen_policies(config.envs, model.source, temperature, stack)
 
@@ -71,7 +71,7 @@ def frozen_policies(
     return {spec.label: factory.model_policy(spec.settings, temperature) for spec in envs}
 
 
-def _endpoint_policy(model: Model, settings: Settings, stack: ExitStack) -> RolloutPolicy:
+def _remote_policy(model: Model, settings: Settings, stack: ExitStack) -> RolloutPolicy:
     assert model.url is not None
     fields: dict[str, Any] = {
         "max_completion_tokens": settings.sampling.max_tokens,
@@ -81,7 +81,7 @@ def _endpoint_policy(model: Model, settings: Settings, stack: ExitStack) -> Roll
         fields["chat_template_kwargs"] = settings.chat.template_kwargs
     fields |= settings.eval.request
     rollout = settings.rollout
-    policy = EndpointPolicy(
+    policy = RemotePolicy(
         model.url,
         model.name,
         fields,

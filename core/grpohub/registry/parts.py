@@ -24,13 +24,13 @@ def check_options(
     part: Callable[..., Any],
     options: Mapping[str, Any],
     table: str,
-    typed: Mapping[str, str] = {},
+    flag_texts: Mapping[str, str] = {},
     supplied: Sequence[str] = (),
 ) -> dict[str, Any]:
     """Every option of a part, with defaults filled in. `table` is its place in the settings."""
     with blame(f"the options of {table!r} cannot be read from its signature"):
         model = options_model(part, supplied)
-    return values_of(validate(model, options, table, typed))
+    return values_of(validate(model, options, table, flag_texts))
 
 
 def bind(part: Callable[..., Any], options: Mapping[str, Any], table: str) -> Callable[..., Any]:

@@ -83,7 +83,7 @@ class RolloutScheduler:
         self.close()
         while self._started:
             spec = self._started.pop().spec
-            self._tasks.put_back(spec.env, spec.task)
+            self._tasks.put_back(spec.env_label, spec.task)
         return surplus
 
     def timers(self) -> dict[str, float]:
@@ -128,13 +128,13 @@ class RolloutScheduler:
         with self._trainer_waiting.running():
             oldest = [self._finish(self._started.popleft()) for _ in range(count)]
             for label in self._tasks.labels:
-                of_env = [finished for finished in oldest if finished.spec.env == label]
+                of_env = [finished for finished in oldest if finished.spec.env_label == label]
                 taken += of_env + self._replace_lost(label, of_env)
         for spec, group in taken:
             if group.is_lost:
-                self._tasks.retry_later(spec.env, spec.task)
+                self._tasks.retry_later(spec.env_label, spec.task)
             else:
-                self._tasks.mark_used(spec.env, spec.task)
+                self._tasks.mark_used(spec.env_label, spec.task)
         return [group for _, group in taken]
 
     def _replace_lost(self, label: str, taken: list[_FinishedGroup]) -> list[_FinishedGroup]:

@@ -90,8 +90,10 @@ class RolloutWorker:
         """Start the groups, and return at once."""
         groups = []
         for spec in specs:
-            policy = self._policies[spec.policy][spec.env]
-            groups.append(_Group(spec, self._envs[spec.env], policy, self._slots[spec.env]))
+            policy = self._policies[spec.policy][spec.env_label]
+            groups.append(
+                _Group(spec, self._envs[spec.env_label], policy, self._slots[spec.env_label])
+            )
         return RunningBatch(groups)
 
 
@@ -129,7 +131,7 @@ class _Group(NamedTuple):
             scorer.forfeit(t) if t.episode.error and t.failure in forfeiting else t
             for t in trajectories
         ]
-        (group,) = cap_forfeits([TrajectoryGroup(self.spec.env, trajectories)])
+        (group,) = cap_forfeits([TrajectoryGroup(self.spec.env_label, trajectories)])
         return group
 
     async def _solution_gets_through(self) -> bool:
@@ -196,7 +198,7 @@ class RunningBatch:
         for group in self._groups:
             futures.append([asyncio.Future() for _ in range(group.spec.size)])
             for member, future in enumerate(futures[-1]):
-                queues[group.spec.env].append(_QueuedEpisode(order, group, member, future))
+                queues[group.spec.env_label].append(_QueuedEpisode(order, group, member, future))
                 order += 1
             if group.env.lockstep:
                 in_lockstep += futures[-1]

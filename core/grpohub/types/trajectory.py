@@ -27,8 +27,7 @@ class SeededTask:
 class GroupSpec:
     """A group to run: `size` episodes of one task."""
 
-    env: str
-    """The environment's label."""
+    env_label: str
     task: SeededTask
     size: int
     policy: PolicyName = "train"

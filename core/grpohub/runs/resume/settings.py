@@ -65,7 +65,7 @@ def _with_new_defaults(saved: SettingsDict, request: RunRequest) -> SettingsDict
         table, name = key.split(".")
         tables = {each: values[each] for each in _DERIVED_TABLES if each in values}
         tables[table] = {other: value for other, value in tables[table].items() if other != name}
-        settings = with_derived(validate_settings(tables, request.typed))
+        settings = with_derived(validate_settings(tables, request.flag_texts))
         return getattr(getattr(settings, table), name)
 
     updated = saved

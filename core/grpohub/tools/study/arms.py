@@ -35,10 +35,14 @@ class Arms:
 
     def _with(self, overrides: SettingsDict, model: Path | None) -> RunRequest:
         top = merge(self._flags.values, overrides, {"model": str(model)} if model else {})
-        typed = {
-            key: text for key, text in self._flags.typed.items() if key not in flatten(overrides)
+        flag_texts = {
+            key: text
+            for key, text in self._flags.flag_texts.items()
+            if key not in flatten(overrides)
         }
-        request = RunRequest(file=merge(self._base, self._design.settings), flags=top, typed=typed)
+        request = RunRequest(
+            file=merge(self._base, self._design.settings), flags=top, flag_texts=flag_texts
+        )
         request.check()
         return request
 

@@ -25,7 +25,7 @@ REASONING_FIELDS = ("reasoning_content", "reasoning")
 """The names under which endpoints give a message's reasoning."""
 
 
-class EndpointPolicy(RolloutPolicy):
+class RemotePolicy(RolloutPolicy):
     """Asks a served model for each reply.
 
     `fields` go into every request, and may replace its seed. One that is False is left out.
