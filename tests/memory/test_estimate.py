@@ -1,7 +1,8 @@
 """The estimate's parts against the tensors that real tiny models allocate."""
 
+import logging
 import random
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 import torch
@@ -169,10 +170,14 @@ def test_weights_gradients_and_optimizer_state_are_those_of_a_real_step(
     settings = Settings(lora={"rank": rank}, optimizer={"name": optimizer})
     models = Models(PlannedModel(sources[family]))
     planned = estimate(
-        models, settings, Hardware("cuda", precision, GB), Lengths(8, 0), traced=False
+        models, settings, Hardware("cuda", precision, GB), Lengths(8, 0), exact="weights"
     )
     parts = planned.phases["training"]
     assert {name: parts[name] for name in expected} == pytest.approx(expected, rel=0.02)
+    hardware = Hardware("cuda", precision, GB)
+    exact = astuple(models.policy.weights(settings, hardware))
+    bounds = astuple(models.policy.weight_bounds(settings, hardware))
+    assert all(size <= bound for size, bound in zip(exact, bounds, strict=True))
 
 
 @pytest.mark.parametrize("family", [*families.FAMILIES, "lfm2", "mamba"])
@@ -234,6 +239,34 @@ def test_two_layers_of_each_kind_give_the_sizes_of_all_layers(tmp_path):
     assert PlannedModel(source).weights(last_layer, CPU).trainable == 4 * 2 * (64 + 64)
 
 
+def test_frozen_layers_are_counted_if_they_follow_one_that_trains(tmp_path):
+    kinds = ["conv", "conv", "full_attention", *5 * ["conv"]]
+    options = TEXT | {"num_hidden_layers": 8, "layer_types": kinds}
+    config = transformers.AutoConfig.for_model("lfm2", **options)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    source = Source(str(tmp_path))
+    real = TrainableModel(source, choose_placement("cpu", "float32"), Lora(2, 2, ["q_proj"], 0))
+    chains = [PrefixTree().add(ModelInput(range(32)))]
+    saved = saved_bytes(real.model, lambda: real.network.chain_states(chains))
+    planned = traced(source, SHORT_BATCH, lora={"rank": 2, "targets": ["q_proj"]}).saved
+    assert saved <= total(planned) < 1.25 * saved
+
+
+def test_episodes_that_are_too_long_to_trace_are_extrapolated(tmp_path, monkeypatch):
+    options = MAMBA["mamba"] | {"num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model("mamba", **options)
+    config.save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    ids = torch.zeros(2, 100, dtype=torch.long)
+    saved = saved_bytes(model, lambda: model.base_model(ids, use_cache=False))
+    monkeypatch.setattr("grpohub.memory.fake_tensors.MAX_OPERATORS", 400)
+    monkeypatch.setattr("grpohub.memory.tracing.SHORT_EPISODES", (4, 8, 12))
+    batch = MicroBatch(tokens=200, on_tree=False, prompt=50, episode=100, group_size=2)
+    planned = traced(Source(str(tmp_path)), batch, lora={"rank": 0}).saved
+    assert total(planned) == pytest.approx(saved, rel=0.05)
+
+
 def test_a_trace_does_not_turn_off_the_fast_matmul_of_the_run_that_follows(tmp_path):
     wide = TEXT | {"intermediate_size": matmul.MIN_ONEDNN_ELEMENTS // 64, "num_hidden_layers": 1}
     transformers.AutoConfig.for_model("llama", **wide).save_pretrained(tmp_path)
@@ -251,6 +284,7 @@ def test_a_model_that_cannot_be_traced_gets_upper_bounds(sources, monkeypatch):
     sizes = policy.traced_sizes(Settings(), CPU, SHORT_BATCH)
     assert "more than 10 operators" in sizes.why_untraced
     assert sizes.saved == policy.upper_bounds(SHORT_BATCH).saved
+    assert policy.traced_sizes(Settings(), CPU, SHORT_BATCH) is sizes
 
 
 @pytest.mark.parametrize("all_weights", [False, True])
@@ -324,7 +358,7 @@ def test_eight_ranks_share_the_training_state_and_rank_0_also_holds_the_samplers
     policy = PlannedModel(sources["llama"])
     settings = Settings(lora={"rank": 0}, sampling={"backend": backend})
     hardware = Hardware("cuda", "bfloat16", GB, ranks=8)
-    phases = estimate(Models(policy), settings, hardware, Lengths(8, 0), traced=False).phases
+    phases = estimate(Models(policy), settings, hardware, Lengths(8, 0), exact="weights").phases
     parts = phases.get("training") or phases["peak"]
     state = parts["trainable_weights"] + parts["gradients"] + parts["optimizer_state"]
     assert state == pytest.approx(bytes_per_weight * policy.shape.parameters)
@@ -362,8 +396,11 @@ def test_capped_attention_is_planned_without_flash_attention(tmp_path):
     assert activations(50.0) > 2 * activations(None)
 
 
-def test_latent_attention_is_traced_for_cuda(sources):
+def test_latent_attention_is_traced_for_cuda(sources, monkeypatch):
+    errors = []
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handle", errors.append)
     assert activations_on_cuda(sources["deepseek_v3"], 8) > 0
+    assert not errors
 
 
 @pytest.mark.parametrize(("family", "is_fused"), [("qwen3_5_text", True), ("mamba", False)])

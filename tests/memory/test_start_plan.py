@@ -280,8 +280,10 @@ def test_a_model_without_layers_to_recompute_trains_without_checkpointing(
 def test_a_run_with_ample_memory_starts_without_a_trace(llama, monkeypatch, little_memory):
     trace = mock.Mock(wraps=planned_model.trace_saved)
     monkeypatch.setattr(planned_model, "trace_saved", trace)
+    set_up = mock.Mock(wraps=planned_model.as_trainable)
+    monkeypatch.setattr(planned_model, "as_trainable", set_up)
     train(llama)
-    assert trace.call_count == 0
+    assert trace.call_count == set_up.call_count == 0
     little_memory()
     train(llama)
     assert trace.call_count == 1

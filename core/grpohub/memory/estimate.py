@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from grpohub.backends.local.learning import head
 from grpohub.backends.vllm.gpus import gpus_per_replica
@@ -34,6 +35,8 @@ _SHORT_LIVED = ("sampler_workspace", "activations", "logits")
 
 Parts = dict[str, float]
 """Bytes by the part's name."""
+Exact = Literal["nothing", "weights", "all"]
+"""What an estimate measures, from the quickest to the slowest. The rest gets upper bounds."""
 
 
 @dataclass(frozen=True)
@@ -90,18 +93,21 @@ class Estimate:
 
 
 def estimate(
-    models: Models, settings: Settings, hardware: Hardware, lengths: Lengths, traced: bool = True
+    models: Models, settings: Settings, hardware: Hardware, lengths: Lengths, exact: Exact = "all"
 ) -> Estimate:
-    """The peak of `grpohub train` on one device or on rank 0, with one environment's settings.
-
-    Unless it is `traced`, the activations and the cache are upper bounds that take no time.
-    """
+    """The peak of `grpohub train` on one device or on rank 0, with one environment's settings."""
     policy = models.policy
     model = policy.shape
     workload = workload_of(settings, lengths, model, hardware.is_cpu)
     batch = workload.micro_batch
-    weights = policy.weights(settings, hardware)
-    sizes = policy.traced_sizes(settings, hardware, batch) if traced else policy.upper_bounds(batch)
+    if exact == "nothing":
+        weights = policy.weight_bounds(settings, hardware)
+    else:
+        weights = policy.weights(settings, hardware)
+    if exact == "all":
+        sizes = policy.traced_sizes(settings, hardware, batch)
+    else:
+        sizes = policy.upper_bounds(batch)
     sampler = SamplerMemory(model, sizes.cached, hardware, settings, workload)
 
     resident = _resident_parts(models, weights, hardware)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import config as functorch_config
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,6 +22,17 @@ MAX_OPERATORS = 6_000
 """A model that loops over its tokens would otherwise hold up a plan for minutes."""
 
 
+class TooManyOperators(Exception):
+    """A trace was stopped at `MAX_OPERATORS`."""
+
+
+class _FakeCpuMode(FakeTensorMode):
+    @property
+    def avoid_device_init(self) -> bool:
+        # Without a GPU, torch would replace its CUDA device guard for the rest of the process.
+        return False
+
+
 class FakeTensors(TorchDispatchMode):
     """Makes all tensors fake but small ones that no weight went into, such as indices.
 
@@ -30,7 +42,9 @@ class FakeTensors(TorchDispatchMode):
     def __init__(self, model: nn.Module) -> None:
         """Replaces the meta model's weights by fake ones."""
         super().__init__()
-        self._fake = FakeTensorMode(allow_non_fake_inputs=True)
+        # A GPU kernel that was given a fake tensor's null pointer would break CUDA for the run.
+        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self._fake = _FakeCpuMode(allow_non_fake_inputs=True)
         self._operators = 0
         with self._fake:
             for module in model.modules():
@@ -46,7 +60,7 @@ class FakeTensors(TorchDispatchMode):
         kwargs = kwargs or {}
         self._operators += 1
         if self._operators > MAX_OPERATORS:
-            raise NotImplementedError(f"it runs more than {MAX_OPERATORS:,} operators")
+            raise TooManyOperators(f"it runs more than {MAX_OPERATORS:,} operators")
         is_real = FakeTensor not in types
         if torch.Tag.data_dependent_output in op.tags:
             return op(*args, **kwargs) if is_real else False

@@ -4,6 +4,8 @@ import copy
 import logging
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -56,27 +58,35 @@ def as_trainable(
     )
     placement = Placement(torch.device("cpu"), dtype)
     # The run logs what there is to say about the model when it loads the real one.
-    log = logging.getLogger("grpohub.model")
+    with silenced("grpohub.model"), torch.device("meta"):
+        return TrainableModel(source, placement, lora, needs_template=False, placed=False)
+
+
+@contextmanager
+def silenced(logger_name: str) -> Iterator[None]:
+    """Hide Python's warnings, and the messages of this logger."""
+    log = logging.getLogger(logger_name)
     level = log.level
-    log.setLevel(logging.ERROR)
+    log.setLevel(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), torch.device("meta"):
-            return TrainableModel(source, placement, lora, needs_template=False, placed=False)
+        with warnings.catch_warnings(action="ignore"):
+            yield
     finally:
         log.setLevel(level)
 
 
 def drop_repeated_layers(model: nn.Module) -> None:
-    """Keep two layers of each kind and empty the rest, for which the second then stands.
+    """Keep the first and the last layer of each kind. The last stands for the emptied rest.
 
-    The first cannot stand for others, because it also builds what they share, such as a mask.
+    An early layer cannot stand for others. It may build what they share, such as a mask, and it
+    saves nothing if no weight trains in it or before it.
     """
     kinds: dict[str, list[Any]] = defaultdict(list)
     for layer in repeated_layers(model):
         kinds[_kind(layer)].append(layer)
     for layers in kinds.values():
-        for layer in layers[2:]:
-            layers[1].stands_for = stands_for(layers[1]) + stands_for(layer)
+        for layer in layers[1:-1]:
+            layers[-1].stands_for = stands_for(layers[-1]) + stands_for(layer)
             layer.stands_for = 0
             for name, _ in list(layer.named_children()):
                 delattr(layer, name)

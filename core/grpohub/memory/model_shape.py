@@ -17,6 +17,8 @@ _LOGIT_OPTIONS = ("final_logit_softcapping", "logits_scaling", "logit_scale")
 @dataclass(frozen=True)
 class ModelShape:
     parameters: int
+    rows_and_columns: int
+    """Their number in all matrices. An adapter has as many weights for each unit of its rank."""
     layers: int
     """The layers that activation checkpointing would recompute. A model plugin may have none."""
     hidden_size: int
@@ -35,8 +37,10 @@ def read_shape(model: Any) -> ModelShape:
     config = model.config.get_text_config()
     decoder = text_decoder(model)
     tables = [module for module in decoder.modules() if isinstance(module, nn.Embedding)]
+    matrices = [parameter for parameter in model.parameters() if parameter.ndim >= 2]
     return ModelShape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
+        rows_and_columns=sum(p.shape[:-2].numel() * sum(p.shape[-2:]) for p in matrices),
         layers=len(repeated_layers(decoder)),
         hidden_size=getattr(config, "hidden_size", 0) or max(t.embedding_dim for t in tables),
         vocabulary=getattr(config, "vocab_size", 0) or max(t.num_embeddings for t in tables),

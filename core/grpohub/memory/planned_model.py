@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from grpohub.config.schema import Settings
-from grpohub.memory.hardware import Hardware
+from grpohub.memory.hardware import FLOAT32, Hardware
 from grpohub.memory.meta_model import as_trainable, build_meta_model, drop_repeated_layers
 from grpohub.memory.model_shape import read_shape
 from grpohub.memory.tracing import Cached, Saved, trace_cached, trace_saved
@@ -20,8 +20,8 @@ from grpohub.types.model_source import Source
 
 log = logging.getLogger(__name__)
 
-MAX_SAVED_PER_FEATURE = 512
-"""A bound on a layer's saved bytes for each token and hidden feature. Most save under 100."""
+MAX_SAVED_PER_FEATURE = 640
+"""A bound on a layer's saved bytes for each token and hidden feature. Mamba's saves about 500."""
 MAX_SAVED_PER_PAIR = 1 / 4
 """The same for each pair of tokens and hidden feature: 16 bytes for each head of size 64."""
 
@@ -43,7 +43,7 @@ class PlannedModel:
         self.shape = read_shape(self._base)
         self._trainable = functools.cache(self._make_trainable)
         self._weight_bytes = functools.cache(weight_bytes)
-        self._trace_saved = functools.cache(trace_saved)
+        self._sizes = functools.cache(self._trace)
         self._cached: Cached | None = None
 
     def trainable(self, settings: Settings, hardware: Hardware) -> TrainableModel:
@@ -55,17 +55,28 @@ class PlannedModel:
         uses_muon = settings.optimizer.name == "muon"
         return self._weight_bytes(trained, self._is_nf4(settings), uses_muon)
 
+    def weight_bounds(self, settings: Settings, hardware: Hardware) -> WeightBytes:
+        """Generous sizes that spare setting the model up, unless a saved adapter decides them."""
+        if self.source.adapter:
+            return self.weights(settings, hardware)
+        # A tied head and two fused projections each get two adapters for one matrix.
+        adapter = 2 * settings.lora.rank * self.shape.rows_and_columns
+        whole = FLOAT32 * (self.shape.parameters + adapter)
+        return WeightBytes(
+            frozen=whole,
+            trainable=whole,
+            optimizer=2 * whole,
+            inference_copy=whole,
+            autocast_copies=whole,
+            untied_head=whole,
+            packed=whole,
+            dequantized=whole,
+            head_trains=True,
+        )
+
     def traced_sizes(self, settings: Settings, hardware: Hardware, batch: MicroBatch) -> PassSizes:
         trained = self.trainable(settings, hardware)
-        # Third-party model code may depend on the values of its tensors in any way.
-        try:
-            saved = self._trace_saved(trained, hardware, batch, self._is_nf4(settings))
-            self._cached = self._cached or trace_cached(trained, self.shape.has_tree)
-        except Exception as error:
-            log.debug("The model does not run on fake tensors.", exc_info=True)
-            bounds = self.upper_bounds(batch)
-            return PassSizes(bounds.saved, bounds.cached, f"{type(error).__name__}: {error}")
-        return PassSizes(saved, self._cached)
+        return self._sizes(trained, hardware, batch, self._is_nf4(settings))
 
     def upper_bounds(self, batch: MicroBatch) -> PassSizes:
         """Generous sizes that take no trace."""
@@ -74,6 +85,19 @@ class PlannedModel:
         per_feature = MAX_SAVED_PER_FEATURE + MAX_SAVED_PER_PAIR * batch.episode
         layer = batch.tokens * shape.hidden_size * per_feature
         return PassSizes(Saved(layers * layer, layer, 0), Cached(2 * shape.hidden_size * layers, 0))
+
+    def _trace(
+        self, trained: TrainableModel, hardware: Hardware, batch: MicroBatch, is_nf4: bool
+    ) -> PassSizes:
+        # Third-party model code may depend on the values of its tensors in any way.
+        try:
+            saved = trace_saved(trained, hardware, batch, is_nf4)
+            self._cached = self._cached or trace_cached(trained, self.shape.has_tree)
+        except Exception as error:
+            log.debug("The model does not run on fake tensors.", exc_info=True)
+            bounds = self.upper_bounds(batch)
+            return PassSizes(bounds.saved, bounds.cached, f"{type(error).__name__}: {error}")
+        return PassSizes(saved, self._cached)
 
     def _is_nf4(self, settings: Settings) -> bool:
         return settings.quantization == "nf4" or self.shape.quantization == BITSANDBYTES

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, get_args
 
 from grpohub.backends.local.settings import check_settings
 from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError, within
-from grpohub.memory.estimate import Estimate, Models, estimate
+from grpohub.memory.estimate import Estimate, Exact, Models, estimate
 from grpohub.memory.hardware import GB, Hardware, find_hardware
 from grpohub.memory.lengths import Lengths, guess_lengths, measure_lengths, token_counter
 from grpohub.memory.meta_model import build_meta_model
@@ -58,9 +58,9 @@ class Planner:
             return replace(self, checkpointing=asked)
         if self.is_plugin or not self.models.policy.shape.layers:
             return self
-        # Most runs fit even by the upper bounds, and then start without waiting for a trace.
-        for traced in (False, True):
-            without = max(self._estimates({}, traced), key=lambda each: each.cautious_total)
+        # A small run fits even by upper bounds, and then starts without waiting for a trace.
+        for exact in get_args(Exact):
+            without = max(self._estimates({}, exact), key=lambda each: each.cautious_total)
             if without.cautious_total <= without.capacity:
                 return self
         workload = without.workload
@@ -73,14 +73,14 @@ class Planner:
         )
         return replace(self, checkpointing=True, why_checkpointing=reason)
 
-    def _estimates(self, changes: Changes, traced: bool = True) -> Iterator[Estimate]:
+    def _estimates(self, changes: Changes, exact: Exact = "all") -> Iterator[Estimate]:
         precision = changes.get("precision", self.hardware.precision)
         hardware = replace(self.hardware, precision=precision)
         for asked, lengths in self.envs:
             settings = asked.updated({CHECKPOINTING: self.checkpointing, **changes})
             source = replace(self.models.policy.source, quantization=settings.quantization)
             check_settings(settings, source, trains=True)
-            yield estimate(self.models, settings, hardware, lengths, traced)
+            yield estimate(self.models, settings, hardware, lengths, exact)
 
 
 def make_planner(

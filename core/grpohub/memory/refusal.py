@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from grpohub.memory.estimate import estimate
+from grpohub.memory.estimate import Exact, estimate
 from grpohub.memory.hardware import BFLOAT16, GB
 from grpohub.memory.planner import Planner
 
@@ -13,14 +13,30 @@ _LOADED_IN_FULL = (None, "mxfp4", "fp8")
 
 def why_refused(planner: Planner) -> str | None:
     """The reason why the run cannot fit however short its episodes are, or None if it might."""
+    hardware = planner.hardware
+    if planner.is_plugin or planner.models.policy.shape.quantization not in _LOADED_IN_FULL:
+        return None
+    room = hardware.capacity + hardware.swap
+    # A small run fits even by upper bounds, which are quicker to find.
+    if _least_need(planner, "nothing") <= room:
+        return None
+    least = _least_need(planner, "weights")
+    if least <= room:
+        return None
+    return (
+        f"the weights, gradients and optimizer state alone take {least / GB:.2f} GB, and the "
+        f"device ({hardware.device}) has {hardware.capacity / GB:.2f} GB"
+    )
+
+
+def _least_need(planner: Planner, exact: Exact) -> float:
+    """The bytes that the run holds however short its episodes are."""
     models = planner.models
     hardware = planner.hardware
     policy = models.policy.shape
-    if planner.is_plugin or policy.quantization not in _LOADED_IN_FULL:
-        return None
     teachers = tuple(each for each in models.teachers if each.quantization in _LOADED_IN_FULL)
     settings, lengths = planner.envs[0]
-    found = estimate(replace(models, teachers=teachers), settings, hardware, lengths, traced=False)
+    found = estimate(replace(models, teachers=teachers), settings, hardware, lengths, exact)
     parts = found.phases.get("training") or found.phases["peak"]
     least = sum(parts[name] for name in _EXACT_PARTS)
     # Off CUDA the sampler's copy includes prepacked layers, which it can do without.
@@ -30,9 +46,4 @@ def why_refused(planner: Planner) -> str | None:
     # The server's flags may quantize, shard or offload its weights.
     if shares_card and not settings.vllm.args and policy.quantization is None:
         least += BFLOAT16 * policy.parameters
-    if least <= hardware.capacity + hardware.swap:
-        return None
-    return (
-        f"the weights, gradients and optimizer state alone take {least / GB:.2f} GB, and the "
-        f"device ({hardware.device}) has {hardware.capacity / GB:.2f} GB"
-    )
+    return least

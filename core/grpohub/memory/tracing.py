@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import Cache
 from transformers.modeling_outputs import BaseModelOutput
 
-from grpohub.memory.fake_tensors import FakeTensors, fake_kernels
+from grpohub.memory.fake_tensors import FakeTensors, TooManyOperators, fake_kernels
 from grpohub.memory.hardware import Hardware
-from grpohub.memory.meta_model import stands_for
+from grpohub.memory.meta_model import silenced, stands_for
 from grpohub.memory.model_shape import text_decoder
 from grpohub.memory.workload import MicroBatch
 from grpohub.model.adapters import GATED
@@ -32,6 +32,9 @@ from grpohub.model.recurrent_layers import patch_recurrent_layers
 from grpohub.model.trainable import TrainableModel
 from grpohub.model.tree import Chain, PrefixTree
 from grpohub.types.model_input import ModelInput
+
+SHORT_EPISODES = (64, 128, 192)
+"""The lengths from which longer episodes are extrapolated. They are whole delta rule chunks."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,19 @@ def trace_saved(
     trained: TrainableModel, hardware: Hardware, batch: MicroBatch, is_nf4: bool
 ) -> Saved:
     """What autograd saves as the model's body runs on the micro-batch."""
+    with suppress(TooManyOperators):
+        return _saved_on(trained, hardware, batch, is_nf4)
+    # The model loops over its tokens or their blocks, so only short episodes can be traced.
+    short = [replace(batch, tokens=n, prompt=1, episode=n) for n in SHORT_EPISODES]
+    sizes = [astuple(_saved_on(trained, hardware, each, is_nf4)) for each in short]
+    per_pair, per_token, fixed = np.polyfit(SHORT_EPISODES, sizes, deg=2).clip(min=0)
+    extrapolated = fixed + batch.tokens * (per_token + per_pair * batch.episode)
+    return Saved(*extrapolated.tolist())
+
+
+def _saved_on(
+    trained: TrainableModel, hardware: Hardware, batch: MicroBatch, is_nf4: bool
+) -> Saved:
     kernels = fake_kernels(hardware)
     recomputes_mlps = hardware.is_cpu and not is_nf4
     if kernels.varlen_attention:
@@ -148,7 +164,8 @@ def _fake_network(
     patch_recurrent_layers(model, plain_delta_rule)
     patch_layers(model, kernels)
     has_body = getattr(model, "base_model", model) is not model
-    with FakeTensors(model):
+    # torch logs a traceback for each operator that fails, although the plan has a fallback.
+    with silenced("torch._subclasses.fake_tensor"), FakeTensors(model):
         yield Network(
             model,
             trained.placement,

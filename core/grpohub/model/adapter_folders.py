@@ -18,7 +18,10 @@ def load_adapter(model: Any, folder: Path) -> tuple[Any, bool]:
         if rows is not None and rows != model.get_input_embeddings().num_embeddings:
             # The adapter was trained with added tokens. Its own rows overwrite these.
             model.resize_token_embeddings(rows, mean_resizing=False)
-        adapter = peft.PeftModel.from_pretrained(model, str(folder), is_trainable=True)
+        # PEFT would read the file onto the first GPU, even on another rank or for a memory plan.
+        adapter = peft.PeftModel.from_pretrained(
+            model, str(folder), is_trainable=True, torch_device="cpu"
+        )
     if rows is None:
         return adapter, False
     # PEFT saves embeddings that train by itself.
