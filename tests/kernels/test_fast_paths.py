@@ -75,7 +75,12 @@ def passed(policy):
         pytest.param(
             "gemma2", 4, {"decode_attention", "rms_norm", "rotary"}, marks=pytest.mark.long
         ),
-        ("qwen3.6", 4, OF_DENSE_MODELS | {"swiglu", "decode_recurrence", "decode_experts"}),
+        pytest.param(
+            "qwen3.6",
+            4,
+            OF_DENSE_MODELS | {"swiglu", "decode_recurrence", "decode_experts"},
+            marks=pytest.mark.long,
+        ),
         pytest.param("lfm2", 4, OF_DENSE_MODELS | {"decode_recurrence"}, marks=pytest.mark.long),
         pytest.param("gpt-oss", 0, OF_DENSE_MODELS | {"decode_experts"}, marks=pytest.mark.long),
     ],
