@@ -70,7 +70,7 @@ def passed(policy):
 @pytest.mark.parametrize(
     ("name", "rank", "expected_on"),
     [
-        pytest.param("qwen3", 4, OF_DENSE_MODELS | {"swiglu"}, marks=pytest.mark.long),
+        ("qwen3", 4, OF_DENSE_MODELS | {"swiglu"}),
         pytest.param("qwen3", 0, OF_DENSE_MODELS | {"swiglu"}, marks=pytest.mark.long),
         pytest.param(
             "gemma2", 4, {"decode_attention", "rms_norm", "rotary"}, marks=pytest.mark.long
