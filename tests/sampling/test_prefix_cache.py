@@ -21,7 +21,7 @@ from grpohub.types.sampling import Request
 
 requests = st.builds(
     Request,
-    prompt=st.lists(st.integers(3, 4), min_size=1, max_size=12),
+    prompt=st.lists(st.integers(3, 4), min_size=1, max_size=12).map(ModelInput),
     max_tokens=st.integers(1, 6),
     temperature=st.sampled_from([0.0, 1.0]),
     seed=st.integers(0, 2),
