@@ -15,7 +15,7 @@ from grpohub.rollout.worker import RolloutWorker
 
 
 def load_model(
-    command: str, run: PreparedRun, coordinator: Coordinator | None, stack: ExitStack
+    run: PreparedRun, coordinator: Coordinator | None, stack: ExitStack
 ) -> tuple[RunConfig, ModelParts]:
     """The settings with their last defaults filled in, and the training backend and the sampler."""
     config = run.config
@@ -23,7 +23,7 @@ def load_model(
         tasks: reset_only(env.config, tasks.order.task(0))
         for tasks, env in zip(run.tasks, run.rollout_envs, strict=True)
     }
-    if command == "train":
+    if run.command == "train":
         stack.enter_context(advising_on_memory(config, run.source))
 
     # This imports transformers, which takes seconds.
@@ -31,7 +31,7 @@ def load_model(
 
     ranks = coordinator.ranks if coordinator else None
     # The run's own settings keep `auto`, so that a resume decides anew for the device that it has.
-    settings = plan_memory(config.settings, config, run.source, run.builder, first_rollouts, ranks)
+    settings = plan_memory(config, run.source, run.builder, first_rollouts, ranks)
     env_settings = [spec.settings for spec in config.envs]
     loss = run.builder.loss_config(settings)
     parts = build_for_training(settings, env_settings, run.source, loss, coordinator, stack)

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 class PreparedRun:
     """A run whose settings, tasks and inputs have been checked."""
 
+    command: str
     config: RunConfig
     """Only the defaults that depend on the device or on the loaded model are still open."""
     source: Source
@@ -72,7 +73,9 @@ def prepare(
         source = pin(source)
         builder.teacher_sources = pinned_teachers(builder.teacher_sources, resumption.inputs)
     inputs = carried_over(resumption.inputs, inputs)
-    return PreparedRun(config, source, tasks, rollout_envs, builder, trackers, inputs, changes)
+    return PreparedRun(
+        command, config, source, tasks, rollout_envs, builder, trackers, inputs, changes
+    )
 
 
 def _with_steps(config: RunConfig, epoch_size: int, resumption: Resumption) -> RunConfig:

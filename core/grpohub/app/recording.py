@@ -22,11 +22,12 @@ from grpohub.training.weight_sync import WeightSync
 log = logging.getLogger(__name__)
 
 
-def describe_run(command: str, config: RunConfig) -> dict[str, Any]:
+def describe_run(run: PreparedRun) -> dict[str, Any]:
     """What `run.json` says of a new run, besides its hardware."""
+    config = run.config
     origins = {spec.label: provenance(spec) for spec in config.envs}
     return {
-        "command": command,
+        "command": run.command,
         **({"envs": origins} if config.is_mix else {"environment": origins[config.label]}),
         "unsaved": unsaved_keys(config.as_saved, config.request.values),
         "objects": needed_objects(config),
@@ -34,7 +35,6 @@ def describe_run(command: str, config: RunConfig) -> dict[str, Any]:
 
 
 def start_checkpoints(
-    command: str,
     run: PreparedRun,
     resumption: Resumption,
     folder: RunFolder,
@@ -58,7 +58,7 @@ def start_checkpoints(
         settings=settings.checkpoint,
         state=initial_state,
         next_step=0 if settings.eval.every else 1,
-        resume_command=resume_command(command, folder.path, needed_objects(run.config)),
+        resume_command=resume_command(run.command, folder.path, needed_objects(run.config)),
     )
     if resumption.checkpoint and resumption.state:
         state = with_base_weights(resumption.state, run.source)

@@ -86,7 +86,7 @@ class Run:
         resumption = stack.enter_context(resuming(self._resumed, self._saved))
         run = prepare(self.command, self.config, self._out, resumption, stack)
 
-        config, parts = load_model(self.command, run, coordinator, stack)
+        config, parts = load_model(run, coordinator, stack)
         run = replace(run, config=config)
         settings = config.settings
         sampling = settings.sampling
@@ -98,14 +98,12 @@ class Run:
         # A new run's folder is made last, so a run that cannot start leaves nothing behind.
         folder = resumption.folder
         if folder is None:
-            about = describe_run(self.command, config)
+            about = describe_run(run)
             folder = stack.enter_context(locked(self._out or self._fresh_path()))
             folder.start(
                 {**parts.hardware, "ranks": coordinator.ranks if coordinator else 1}, about
             )
-        checkpointer = start_checkpoints(
-            self.command, run, resumption, folder, built, backend, weight_sync
-        )
+        checkpointer = start_checkpoints(run, resumption, folder, built, backend, weight_sync)
 
         progress.start(
             self._title(parts, coordinator), settings.steps, folder.path, checkpointer.state.step

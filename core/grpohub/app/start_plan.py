@@ -31,7 +31,6 @@ _SFT_SETTINGS = {"batch.group_size": 1, "algorithm.minibatches": 1, "kl.weight":
 
 
 def plan_memory(
-    settings: Settings,
     config: RunConfig,
     source: Source,
     builder: GrpoBuilder | SftBuilder,
@@ -42,6 +41,7 @@ def plan_memory(
 
     Where no plan can be made, the settings are returned unchanged, and `auto` then means off.
     """
+    settings = config.settings
     # Only a plugin's own code can build its model, and that code may load weights or keep state.
     if not has_local_weights(settings) or source.factory is not None:
         return settings

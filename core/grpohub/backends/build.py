@@ -44,7 +44,7 @@ def resolve_backend(
     folder, in which case that server gets no credentials.
     """
     resolved = tinker_settings.backend_settings(settings, source, url_was_given)
-    settings = settings.model_copy(update=resolved)
+    settings = settings.updated(resolved)
     # A backend that is not chosen only warns of its settings, because a resumed run cannot take
     # its saved ones away.
     tinker_settings.check_settings(settings, source, trains)
