@@ -100,7 +100,7 @@ def test_advantages_loss_and_gradient_equal_trls(name, variant, device, folder_o
                 )
             ],
             advantages[n],
-            token_limit=LIMIT,
+            max_sampled_tokens=LIMIT,
             ref_logprobs=reference[n, : len(reply)].tolist(),
         )
         for n, reply in enumerate(replies)

@@ -198,8 +198,8 @@ def test_updates_equal_those_of_the_local_backend(server, connect, tmp_path):
 
     groups = [
         [
-            Sample([branch(6, [4, 5])], 1.0, token_limit=20),
-            Sample([branch(30, [3, 4, 5, 20, 21, 29])], -0.5, token_limit=20),
+            Sample([branch(6, [4, 5])], 1.0, max_sampled_tokens=20),
+            Sample([branch(30, [3, 4, 5, 20, 21, 29])], -0.5, max_sampled_tokens=20),
         ],
         [Sample([branch(9, [8]), branch(14, [12, 13])], 0.2, token_advantages=[1.0, -2.0, 0.5])],
     ]

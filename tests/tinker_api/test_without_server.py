@@ -157,12 +157,12 @@ def test_what_needs_local_weights_says_where_they_are(tinker_run, cli, llama):
     ("average", "divisors"), [("token", (4, 4)), ("sequence", (2, 6)), ("constant", (20, 20))]
 )
 def test_a_token_weighs_its_ratio_times_its_advantage_over_the_divisor(average, divisors):
-    one = Sample([Branch(ModelInput([5, 6, 7]), [2], [-1.0])], 2.0, token_limit=10)
+    one = Sample([Branch(ModelInput([5, 6, 7]), [2], [-1.0])], 2.0, max_sampled_tokens=10)
     branches = [
         Branch(ModelInput([5, 8, 9, 4]), [1, 3], [-1.0, -1.0]),
         Branch(ModelInput([5, 3]), [1], [-1.0]),
     ]
-    two = Sample(branches, -1.0, token_limit=10, token_advantages=[0.0, 0.5, 2.0])
+    two = Sample(branches, -1.0, max_sampled_tokens=10, token_advantages=[0.0, 0.5, 2.0])
     # The last token's ratio is over the clip, with a positive advantage.
     logprobs = [np.array(row, np.float32) for row in ([-9, -0.9], [-1, -9, -1], [-0.5])]
     loss = LossConfig(Objective(losses.ppo), average=average)

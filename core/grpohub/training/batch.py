@@ -32,7 +32,7 @@ class TrainingGroup(TrajectoryGroup):
 
 
 class EnvLossSettings(NamedTuple):
-    token_limit: int
+    max_sampled_tokens: int
     """The most tokens that an episode can sample."""
     teacher: schema.Teacher
 
@@ -86,7 +86,9 @@ def _training_sample(
     trajectory: Trajectory, value: AdvantageValue, rank: int, env: EnvLossSettings
 ) -> Sample:
     weight = env.teacher.reward_weight
-    sample = Sample(trajectory.branches, advantage=0.0, rank=rank, token_limit=env.token_limit)
+    sample = Sample(
+        trajectory.branches, advantage=0.0, rank=rank, max_sampled_tokens=env.max_sampled_tokens
+    )
     if not isinstance(value, list):
         return replace(sample, advantage=value * weight)
     # A sample has its tokens branch by branch, and an agent's turns may alternate between branches.

@@ -33,7 +33,7 @@ class Sample:
     advantage: float
     rank: int = 1
     """The episode's rank in its group by reward, from 1 for the highest."""
-    token_limit: int = 1
+    max_sampled_tokens: int = 1
     """The most tokens that the episode could have sampled."""
     token_advantages: Sequence[float] | None = None
     """An advantage for each sampled token, added to `advantage`."""

@@ -98,7 +98,7 @@ def _divisors(samples: Sequence[Sample], average: str) -> list[int]:
     if average == "sequence":
         return [len(samples) * sample.sampled_tokens for sample in samples]
     if average == "constant":
-        total = sum(sample.token_limit for sample in samples)
+        total = sum(sample.max_sampled_tokens for sample in samples)
     else:
         total = sum(sample.sampled_tokens for sample in samples)
     return [total] * len(samples)
