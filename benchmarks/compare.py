@@ -94,12 +94,16 @@ def measure(
                 with mock.patch.object(sys, "path", path):
                     context.Process(target=_work, args=arguments).start()
                 worker_end.close()
+            order = list(trainers)
             for _ in range(steps + 1):
                 peak_flops = max(peak_flops, arithmetic.peak_flops())
-                for label, pipe in pipes.items():
-                    pipe.send(str(Path(scratch, label)))
-                    taken[label].append(pipe.recv())
+                for label in order:
+                    pipes[label].send(str(Path(scratch, label)))
+                    taken[label].append(pipes[label].recv())
                     print(f"{name}, {label}: {taken[label][-1].seconds:.1f} s", file=sys.stderr)
+                if baseline:
+                    # The step that follows TRL's tends to be slower, so the checkouts swap places.
+                    order[0], order[1] = order[1], order[0]
         finally:
             for process in multiprocessing.active_children():
                 process.kill()
