@@ -97,13 +97,14 @@ def measure(
             order = list(trainers)
             for _ in range(steps + 1):
                 peak_flops = max(peak_flops, arithmetic.peak_flops())
+                if baseline:
+                    # The step that follows TRL's may be slower, so the checkouts swap places. Of an
+                    # odd number of timed steps, this checkout takes that place once more.
+                    order[0], order[1] = order[1], order[0]
                 for label in order:
                     pipes[label].send(str(Path(scratch, label)))
                     taken[label].append(pipes[label].recv())
                     print(f"{name}, {label}: {taken[label][-1].seconds:.1f} s", file=sys.stderr)
-                if baseline:
-                    # The step that follows TRL's tends to be slower, so the checkouts swap places.
-                    order[0], order[1] = order[1], order[0]
         finally:
             for process in multiprocessing.active_children():
                 process.kill()
