@@ -7,11 +7,13 @@ Each backend has a folder with a `settings.py`, which refuses what it cannot do,
 To add one:
 
 - Write those two, and call them here.
+- If its settings depend on the model, save them in app/preparing.py and evaluation/standalone.py.
 - Add its name and its table to config/schema.py and docs/settings.md, and say in
   runs/resume/changeable.py which of its settings a resume may change.
 - For a sampler in the trainer's process, have local/build.py place the model under torchrun too.
 - For weights on a server, give checkpoints a record like runs/tinker_checkpoint.py. Its importers
-  are the places that treat such a checkpoint differently.
+  are the places that treat such a checkpoint differently. Also refuse model objects for it, in
+  model/given_models.py.
 
 A `build.py` imports torch, which takes seconds, so it is imported only when it is needed.
 """

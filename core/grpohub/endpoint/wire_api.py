@@ -2,6 +2,7 @@
 
 A wire API translates a request's body into a `PolicyRequest`, and the `PolicyResponse` into a body.
 To add one, define its `WireApi` in a file of its own, and add that to `WIRE_APIS` in `server.py`.
+Remove its paths from the other APIs' `refused_paths`.
 An agent's `base_url` ends in `/v1`, so a client that adds that itself needs the URL without it.
 """
 
