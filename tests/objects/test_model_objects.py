@@ -15,6 +15,7 @@ import tiny
 from grpohub.app.arguments import python_request
 from grpohub.model.device import choose_placement
 from grpohub.model.given_models import saved_for_call
+from grpohub.model.quantization import four_bit_layers
 from grpohub.model.sources import from_folder
 from grpohub.model.trainable import TrainableModel
 from grpohub.registry.scope import Scope
@@ -255,11 +256,41 @@ def test_what_is_no_usable_model_is_refused_with_advice(llama):
             train(model)
 
 
+def in_4_bits(folder, **options):
+    """In training mode, bitsandbytes computes in the same way on every CPU."""
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", **options
+    )
+    auto = transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, quantization_config=config, device_map="cpu").train()
+
+
 @pytest.mark.long
 def test_a_model_in_4_bits_is_trained_as_it_is(llama):
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-    auto = transformers.AutoModelForCausalLM
-    model = auto.from_pretrained(llama, quantization_config=config, device_map="cpu")
-    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), peft.LoraConfig(r=2))
+    model = peft.prepare_model_for_kbit_training(in_4_bits(llama))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=2))
     result = train(model, {"optimizer.lr": 0})
     torch.testing.assert_close(logits(loaded(result.checkpoint)), logits(model), atol=1e-3, rtol=0)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("double", [False, True])
+def test_4_bit_weights_that_were_repacked_for_the_cpu_are_copied_and_left_as_they_were(double):
+    from bitsandbytes.functional import _convert_weight_packed_for_cpu as repack
+
+    shape = {"hidden_size": 128, "intermediate_size": 256, "initializer_range": 0.1}
+    folder = tiny.save_model("llama", "wide", **shape)
+    model = in_4_bits(folder, bnb_4bit_use_double_quant=double)
+    expected = logits(model)
+    packed = [layer.weight for layer in four_bit_layers(model).values()]
+    for weight in packed:
+        # A CPU with AVX512-BF16 does this at the model's first call in eval mode.
+        weight.data, _ = repack(weight.data, weight.quant_state)
+    before = [(weight.data.clone(), weight.quant_state.absmax.clone()) for weight in packed]
+
+    result = train(model, {"optimizer.lr": 0})
+
+    # Repacking rounds the scales to bfloat16. The logits reach about 4.
+    torch.testing.assert_close(logits(loaded(result.checkpoint)), expected, atol=0.1, rtol=0)
+    after = [(weight.data, weight.quant_state.absmax) for weight in packed]
+    torch.testing.assert_close(after, before, atol=0, rtol=0)

@@ -23,7 +23,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from grpohub.errors import UsageError, blame
 from grpohub.model import multimodal
 from grpohub.model.preprocessing import load_tokenizer
-from grpohub.model.quantization import is_quantized
+from grpohub.model.quantization import copy_repacked_weights, is_quantized
 
 log = logging.getLogger(__name__)
 
@@ -178,6 +178,7 @@ def _base_model(model: Any) -> Any:
     with blame("the model cannot be copied"):
         base = copy.deepcopy(model, {id(tensor): tensor for tensor in tensors})
     _unwrap_layers(base)
+    copy_repacked_weights(base)
     vars(base).pop("peft_config", None)
     return base
 

@@ -1,5 +1,6 @@
 """Quantised weights: NF4 for QLoRA, and checkpoints that were published quantised."""
 
+import copy
 import inspect
 import logging
 from collections.abc import Sequence
@@ -116,6 +117,21 @@ def set_compute_dtype(model: Any, dtype: torch.dtype) -> None:
         # On some CPUs, the first call in eval mode would repack the weight for an inference
         # kernel, which computes in bfloat16 and has no backward pass.
         layer.support_avx512bf16_for_cpu = False
+
+
+def copy_repacked_weights(model: Any) -> None:
+    """Give the model its own copy of each 4-bit weight that was repacked for inference on a CPU.
+
+    `state_dict` undoes the repacking in place, which must not reach another model's weights.
+    """
+    for layer in four_bit_layers(model).values():
+        if not getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
+            continue
+        layer.weight = copy.deepcopy(layer.weight)
+        state = layer.weight.quant_state
+        if not state.original_nested:
+            # bitsandbytes 0.51 transposes the scales back only under double quantisation.
+            state.absmax = state.absmax.T.flatten().float()
 
 
 def dequantize(name: str, model: Any, dtype: torch.dtype) -> None:
