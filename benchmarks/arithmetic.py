@@ -62,7 +62,7 @@ def needed(model: str, rank: int, samples: Sequence[Sample], forward_passes: int
     keys_attended = 0
     predicting_nodes = []
     for branch in (branch for sample in samples for branch in sample.branches):
-        path, tokens = tree.add(branch.input.without_last_token())
+        path, tokens, _ = tree.add(branch.input.without_last_token())
         keys_attended += int(np.arange(len(path) - len(tokens), len(path)).sum()) + len(tokens)
         predicting_nodes.append(path[np.array(branch.trained) - 1])
     passes = forward_passes + 1

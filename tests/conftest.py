@@ -41,6 +41,14 @@ def folder_of(tmp_path_factory):
     return functools.cache(lambda name: tiny.save_model(name, tmp_path_factory.mktemp("model")))
 
 
+@pytest.fixture(scope="session")
+def vision_folder_of(tmp_path_factory):
+    """The folder of the tiny vision-language model with this name."""
+    import vision
+
+    return functools.cache(lambda name: vision.save_model(name, tmp_path_factory.mktemp("model")))
+
+
 @pytest.fixture
 def llama(folder_of):
     return str(folder_of("llama"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-_TEXT = {
+TEXT = {
     "hidden_size": 32,
     "intermediate_size": 64,
     "num_hidden_layers": 2,
@@ -47,7 +47,7 @@ PROCESSOR_FILES = {
 TEKKEN_CONTROLS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", "<pad>"]
 
 
-def _architecture(name, vocabulary):
+def architecture(name, vocabulary):
     """The model type, the text config's own options, and the rest of the config."""
     if name == "mistral3":
         vision = {"model_type": "pixtral", **_VISION, "head_dim": 8, "image_size": 16}
@@ -82,6 +82,9 @@ def _architecture(name, vocabulary):
             "output_proj_dims": 16,
         }
         return "gemma4", text, {"vision_config": vision, "audio_config": audio}
+    if name == "smolvlm":
+        others = {"vision_config": {**_VISION, "image_size": 16}, "scale_factor": 2}
+        return "idefics3", {"model_type": "llama"}, others | {"pad_token_id": 2}
     assert name == "qwen3.5", name
     text = {
         "layer_types": ["linear_attention", "full_attention"],
@@ -96,14 +99,14 @@ def _architecture(name, vocabulary):
 
 def save_model(name, folder, tokenizer):
     """Save one of `MODELS` with this tokenizer. `AutoModelForImageTextToText` loads it."""
-    kind, text, others = _architecture(name, len(tokenizer))
+    kind, text, others = architecture(name, len(tokenizer))
     tokens = {
         "vocab_size": len(tokenizer),
         "bos_token_id": tokenizer.bos_token_id,
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": tokenizer.eos_token_id,
     }
-    text_config = {**_TEXT, **tokens, **text}
+    text_config = {**TEXT, **tokens, **text}
     config = transformers.AutoConfig.for_model(kind, text_config=text_config, **others)
     torch.manual_seed(0)
     transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)

@@ -12,7 +12,7 @@ from grpohub.chat.renderer import RendererChat
 from grpohub.chat.template_chat import TemplateChat
 
 _BAR = "\N{FULLWIDTH VERTICAL LINE}"
-_MARKUP = (
+MARKUP = (
     rf'<\|[\w"]+\|?>|<\w+\|>|<{_BAR}[^<>{_BAR}]+{_BAR}>|</?(?:think|tool_call|tool_response|s)>'
     r"|<\w+_of_turn>|\[/?[A-Z_]{3,}\]"
 )
@@ -31,7 +31,7 @@ def source(name):
 
 def tokenizer_of(name, extra=()):
     template = source(name)
-    tokenizer = tiny.tokenizer(template, sorted({*re.findall(_MARKUP, template), *extra}))
+    tokenizer = tiny.tokenizer(template, sorted({*re.findall(MARKUP, template), *extra}))
     tokenizer.bos_token = "<|endoftext|>"
     return tokenizer
 

@@ -35,6 +35,7 @@ from grpohub.types.model_input import ModelInput
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Request
 from letters import Letters
+from vision_episodes import TEXT_ONLY, TURNS, sampled, sampler_kl
 
 triton_decode = pytest.importorskip("grpohub.model.attention.triton_decode")
 
@@ -373,3 +374,19 @@ def test_on_cuda_every_fast_path_is_on_and_the_graphs_outlive_the_cache(name, fo
     assert sampler.sample(requests) == before
     assert where_the_cache_was.isnan().all()
     assert all(sampler.engine.decoder.graphs.captured[n] is graph for n, graph in graphs.items())
+
+
+@pytest.mark.long
+@without_gpu
+@pytest.mark.parametrize("name", ["qwen3-vl", "gemma3"])
+def test_the_fast_paths_change_no_logprob_after_a_picture(name, vision_folder_of, offer):
+    plain = tiny.load_policy(name, vision_folder_of)
+    offer(OF_CUDA)
+    fast = tiny.load_policy(name, vision_folder_of)
+    sampler = LocalSampler(fast, max_rows=2)
+
+    samples = sampled(fast, sampler, [TURNS[:1], TEXT_ONLY], max_tokens=3)
+
+    assert isinstance(sampler.engine.decoder, PagedDecoder)
+    assert fast.network.kernels.varlen_attention is not None
+    assert sampler_kl(plain, samples) < 1e-6

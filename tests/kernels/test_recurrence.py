@@ -30,7 +30,7 @@ def chains_of(rows):
 
 def error_with_gradients(found, reference, chains, inputs):
     expected = torch.cat(
-        [reference(*(x[path] for x in inputs))[-len(tokens) :] for path, tokens in chains]
+        [reference(*(x[path] for x in inputs))[-len(tokens) :] for path, tokens, _ in chains]
     )
     weights = torch.randn_like(expected)
     results = []

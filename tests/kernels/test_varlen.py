@@ -55,7 +55,7 @@ def error_against_float64(rows, spec, kernel, device):
             references.attention_in_float64(spec, *(x[path] for x in inputs), *sinks)[
                 -len(tokens) :
             ]
-            for path, tokens in chains
+            for path, tokens, _ in chains
         ]
     )
     weights = torch.randn_like(expected)

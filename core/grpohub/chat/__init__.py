@@ -7,6 +7,7 @@ A message becomes tokens in three steps:
    With the setting chat.renderer, `renderer.py` does that in its place.
 3. `codec.py` encodes the new text, in which nothing from outside can become a control token.
 
+`images.py` carries pictures through those steps.
 `template.py` and `tool_probes.py` learn a template's ways by rendering examples.
 `families/` has the little that must be written for a model family.
 """

@@ -8,6 +8,7 @@ from grpohub.chat.families.thinking import ThinkingFormat
 from grpohub.chat.replies import Reply
 from grpohub.errors import UsageError
 from grpohub.types.messages import Message
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_descriptions import ToolSchemas
 
@@ -19,8 +20,8 @@ class RefusedMessages(UsageError):
 class Transcript(Protocol):
     """One conversation's tokens. `prompt` and `reply` alternate."""
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        """The ids to sample from, after the environment's new messages."""
+    def prompt(self, messages: Sequence[Message]) -> ModelInput:
+        """The input to sample from, after the environment's new messages."""
         ...
 
     def reply(self, completion: Completion, stop: Sequence[str] = ()) -> Reply:

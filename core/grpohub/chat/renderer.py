@@ -13,6 +13,7 @@ from grpohub.chat.tool_formats import for_template
 from grpohub.chat.tool_probes import find_dialect
 from grpohub.errors import UsageError, blame
 from grpohub.types.messages import Message, MessageDict
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.stop_strings import cut_at_stop
 from grpohub.types.tool_calls import CLOSE, OPEN, as_message, in_tags, read_calls, write_call
@@ -97,7 +98,11 @@ class _RendererTranscript:
         self._prompt: list[int] = []
         self._completion: list[int] = []
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
+    def prompt(self, messages: Sequence[Message]) -> ModelInput:
+        if any(message.images for message in messages):
+            raise RefusedMessages(
+                "a message has a picture, but renderers take only text here; unset chat.renderer."
+            )
         added = [self._adapted(message) for message in messages]
         self._messages += added
         with blame("the renderer refuses the environment's messages", RefusedMessages):
@@ -108,7 +113,7 @@ class _RendererTranscript:
                 )
             # History that is rendered anew starts a branch, in which it gets no loss.
             self._prompt = list(bridged.token_ids) if bridged else self._render(self._messages)
-        return self._prompt
+        return ModelInput(self._prompt)
 
     def reply(self, completion: Completion, stop: Sequence[str] = ()) -> Reply:
         self._completion = completion.ids

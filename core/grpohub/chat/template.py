@@ -7,6 +7,7 @@ from typing import Any
 from grpohub.chat.codec import Codec, unique_mark
 from grpohub.chat.families.dialects import CALL_ENDS
 from grpohub.chat.families.thinking import find_thinking_format
+from grpohub.chat.images import IMAGE_MARK, TEXT_MODEL, ImageTokenizer, as_template_parts
 from grpohub.chat.protocol import RefusedMessages
 from grpohub.chat.tool_formats import ToolFormat
 from grpohub.chat.tool_probes import call_message, find_format
@@ -20,8 +21,15 @@ _USER = {"role": "user", "content": "?"}
 class ChatTemplate:
     """A model's chat template. `end_ids` are the tokens that the model says end a reply."""
 
-    def __init__(self, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_ids: set[int],
+        variables: Mapping[str, Any],
+        images: ImageTokenizer = TEXT_MODEL,
+    ) -> None:
         self.codec = Codec(tokenizer)
+        self.images = images
         self._variables = variables
         self.mark = unique_mark()
         """A text that shows where a message's content comes out in the rendering."""
@@ -71,9 +79,48 @@ class ChatTemplate:
         self, messages: list[MessageDict], generate: bool = True, tools: ToolSchemas = ()
     ) -> str:
         """The messages as text. With `generate`, it ends with the prompt for the next reply."""
-        variables = {**self._variables, "tools": tools} if tools else self._variables
+        text = self._apply([self._with_parts(message) for message in messages], generate, tools)
+        pictures = sum(message["content"].count(IMAGE_MARK) for message in messages)
+        if pictures and (shown := text.count(self.images.marker)) != pictures:
+            raise RefusedMessages(
+                f"the model's chat template shows {shown} of the conversation's {pictures} "
+                "pictures. Change the settings under `chat`, or the model."
+            )
+        return text
+
+    @cached_property
+    def _image_text(self) -> str:
+        """What the template writes for a picture between two texts of a user."""
+        content = as_template_parts(f"{self.mark}{IMAGE_MARK}{self.mark}")
+        text = self._apply([{"role": "user", "content": content}], False, ())
+        return text.partition(self.mark)[2].partition(self.mark)[0]
+
+    @cached_property
+    def _shows_images_in_results(self) -> bool:
+        call = call_message("probe", {})
+        result = {"role": "tool", "tool_call_id": call["tool_calls"][0]["id"], "name": "probe"}
+        earlier = [self._with_parts(message) for message in (_USER, call)]
+        try:
+            text = self._apply([*earlier, result | {"content": [{"type": "image"}]}], False, ())
+        except RefusedMessages:
+            return False
+        return self.images.marker in text
+
+    def _with_parts(self, message: MessageDict) -> MessageDict:
+        """The message with its content in the form that the template reads."""
+        content = message["content"]
+        role = message["role"]
+        if IMAGE_MARK in content:
+            if role == "user" or (role == "tool" and self._shows_images_in_results):
+                return message | {"content": as_template_parts(content)}
+            # Most templates would drop a picture in another role, or write it out as a dict.
+            content = content.replace(IMAGE_MARK, self._image_text)
         if self._needs_content_parts:
-            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
+            content = as_template_parts(content)
+        return message | {"content": content}
+
+    def _apply(self, messages: list[MessageDict], generate: bool, tools: ToolSchemas) -> str:
+        variables = {**self._variables, "tools": tools} if tools else self._variables
         try:
             return self.codec.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=generate, **variables

@@ -10,12 +10,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpohub.chat.families.thinking import THINK_TAGS, ThinkingFormat
+from grpohub.chat.images import (
+    TEXT_MODEL,
+    ImageTokenizer,
+    ImageTokens,
+    InputBuilder,
+    with_image_marks,
+)
 from grpohub.chat.protocol import Transcript, through_stop, without_stop
 from grpohub.chat.replies import Reply
 from grpohub.chat.reply_ids import after_last_header, split_ids
 from grpohub.chat.template import ChatTemplate
 from grpohub.chat.tool_probes import call_message, written_reply
 from grpohub.types.messages import Message, MessageDict, to_dicts
+from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.stop_strings import cut_at_stop
 from grpohub.types.tool_calls import read_calls
@@ -27,8 +35,14 @@ log = logging.getLogger(__name__)
 class TemplateChat(ChatTemplate):
     """The `Chat` of a model that has no renderer."""
 
-    def __init__(self, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]) -> None:
-        super().__init__(tokenizer, end_ids, variables)
+    def __init__(
+        self,
+        tokenizer: Any,
+        end_ids: set[int],
+        variables: Mapping[str, Any],
+        images: ImageTokenizer = TEXT_MODEL,
+    ) -> None:
+        super().__init__(tokenizer, end_ids, variables, images)
         self._warn_of_unread_markup()
 
     def open(self, tools: ToolSchemas = ()) -> Transcript:
@@ -62,26 +76,29 @@ class _TemplateTranscript:
         self._dummy_calls: dict[str, str] = {}
         """The rendered text of each dummy call, and the placeholder that replaces that text."""
         self._prompt_text = ""
-        self._ids: list[int] = []
+        self._pictures: list[ImageTokens] = []
+        self._input = ModelInput([])
         """The last prompt and its reply."""
         self._last_stop: int | None = None
         """The token that the model ended that reply with."""
         self._wrote_end_text = False
 
-    def prompt(self, messages: Sequence[Message]) -> list[int]:
-        self._messages += self._for_template(messages)
+    def prompt(self, messages: Sequence[Message]) -> ModelInput:
+        images = (image for message in messages for image in message.images)
+        self._pictures += map(self._template.images.tokenize, images)
+        self._messages += self._for_template(list(map(with_image_marks, messages)))
         text = self._render(self._messages)
         added = self._text_after_reply(text)
         if added is None:
-            self._ids = self._encode_whole(text)
+            self._input = self._extended(ModelInput([]), text)
         else:
-            self._ids = self._ids + self._codec.encode(added, continues=True)
+            self._input = self._extended(self._input, added)
         self._prompt_text = text
-        return self._ids
+        return self._input
 
     def reply(self, completion: Completion, stop: Sequence[str] = ()) -> Reply:
         body = without_stop(completion.ids, self._template.stop_ids)
-        self._ids = self._ids + completion.ids
+        self._input = self._input.extended(completion.ids)
         self._last_stop = completion.ids[-1] if len(body) < len(completion.ids) else None
         written = self._codec.decode(body)
         self._wrote_end_text = bool(self._template.end_text) and self._template.end_text in written
@@ -129,7 +146,7 @@ class _TemplateTranscript:
         added = text.rpartition(self._placeholders[-1])[2]
         template = self._template
         if self._wrote_end_text:
-            sampled = self._codec.decode(self._ids[-len(template.end_text.encode()) - 1 :])
+            sampled = self._codec.decode(self._input.ids[-len(template.end_text.encode()) - 1 :])
             ending = template.end_text + sampled.rpartition(template.end_text)[2]
             continues = added.lstrip().startswith(ending)
             return added.lstrip().removeprefix(ending) if continues else None
@@ -244,10 +261,12 @@ class _TemplateTranscript:
         self._sampled[placeholder] = ids
         return placeholder
 
-    def _encode_whole(self, text: str) -> list[int]:
-        """The ids of a whole rendering, with the sampled ids in place of their placeholders."""
-        ids: list[int] = []
+    def _extended(self, start: ModelInput, text: str) -> ModelInput:
+        """The input with rendered text after it, and sampled ids in place of their placeholders."""
+        builder = InputBuilder(start, self._pictures, self._template.images, self._codec.encode)
         for piece in re.split(rf"({self._template.mark}n\d+n)", text):
-            sampled = self._sampled.get(piece)
-            ids += self._codec.encode(piece, continues=bool(ids)) if sampled is None else sampled
-        return ids
+            if piece in self._sampled:
+                builder.add_sampled(self._sampled[piece])
+            else:
+                builder.add_text(piece)
+        return builder.build()

@@ -99,7 +99,7 @@ class TokenHistory:
             new = new[:-1]
         # The reply to this prompt is skipped next time, because the transcript has its ids.
         self._messages_seen += len(new) + 1
-        self._prompt = ModelInput(self._transcript.prompt(new))
+        self._prompt = self._transcript.prompt(new)
         self._prefill = self._encode_prefill(prefill) if prefill else []
         if required_tools and not prefill:
             self._prefill = self._start_of_call(required_tools)

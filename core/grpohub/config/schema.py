@@ -136,6 +136,11 @@ class Chat(Table):
     """A renderer of the `renderers` package, to use in place of the chat template."""
 
 
+class Vision(Table):
+    max_pixels: PositiveInt | None = None
+    """Larger pictures are scaled down to this. Unset, the model's processor alone decides."""
+
+
 class Sampling(Table):
     max_tokens: PositiveInt = 256
     """Maximum new tokens per reply."""
@@ -364,6 +369,7 @@ class Settings(Table):
     difficulty: Difficulty = Difficulty()
     rollout: Rollout = Rollout()
     chat: Chat = Chat()
+    vision: Vision = Vision()
     sampling: Sampling = Sampling()
     vllm: Vllm = Vllm()
     tinker: Tinker = Tinker()

@@ -11,10 +11,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpohub.errors import UsageError
 from grpohub.model.attention.interface import running, running_pass
+from grpohub.model.multimodal import language_model
 
 
 def repeated_layers(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    """Those of the language model. A tower has no backward pass, and not every rank runs it."""
+    modules = language_model(model).modules()
+    return [module for module in modules if isinstance(module, GradientCheckpointingLayer)]
 
 
 def recompute_layers(model: Any) -> None:

@@ -5,7 +5,7 @@ The operators are private to torch, and some builds lack them. Each is tried bef
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -35,6 +35,19 @@ def suits_onednn(x: Tensor, weight: Tensor) -> bool:
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` by oneDNN, which makes better use of some CPUs than torch's default library."""
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def use_onednn(frozen_modules: Iterable[Any]) -> None:
+    """Make the linear layers among these, which no gradient passes, use oneDNN where it suits."""
+    for layer in frozen_modules:
+        is_plain = type(layer) is torch.nn.Linear
+        if is_plain:
+            layer.forward = functools.partial(_frozen_forward, layer)
+
+
+def _frozen_forward(layer: Any, x: Tensor) -> Tensor:
+    is_faster = not torch.is_grad_enabled() and suits_onednn(x, layer.weight)
+    return (onednn_linear if is_faster else torch.nn.functional.linear)(x, layer.weight, layer.bias)
 
 
 def add_frozen(total: Tensor, x: Tensor, weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Multimodal checkpoints that train on text: their class, their towers and their processor."""
+"""Multimodal checkpoints: their class, their frozen towers and their processor's files."""
 
 import json
 from collections.abc import Mapping
@@ -7,13 +7,15 @@ from typing import Any
 
 import peft
 import transformers
+from torch import nn
 from transformers.utils import cached_file
 
 PROCESSOR_TEMPLATE = "chat_template.json"
-_PROCESSOR_CONFIG = "processor_config.json"
+PROCESSOR_CONFIG = "processor_config.json"
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
 _PROCESSOR_FILES = (
-    _PROCESSOR_CONFIG,
-    "preprocessor_config.json",
+    PROCESSOR_CONFIG,
+    IMAGE_PROCESSOR_CONFIG,
     "video_preprocessor_config.json",
     "audio_tokenizer_config.json",
     PROCESSOR_TEMPLATE,
@@ -58,6 +60,18 @@ def towers(model: Any) -> list[str]:
     return _parts_outside(model, text_modules)
 
 
+def language_model(model: Any) -> nn.Module:
+    """The model's layers without its towers. Fast paths are probed on text, and so only go here."""
+    if not towers(model):
+        return model
+    return nn.ModuleList([model.get_decoder(), model.get_output_embeddings()])
+
+
+def tower_parameters(model: Any) -> list[nn.Parameter]:
+    parts = towers(model)
+    return [parameter for name, parameter in model.named_parameters() if is_within(name, parts)]
+
+
 def _parts_outside(parent: Any, kept: tuple[Any, ...]) -> list[str]:
     names = [name for name, _ in parent.named_parameters(recurse=False)]
     for name, child in parent.named_children():
@@ -75,16 +89,14 @@ def is_within(name: str, parts: list[str]) -> bool:
 
 
 def freeze_towers(model: Any) -> None:
-    parts = towers(model)
-    for name, parameter in model.named_parameters():
-        if is_within(name, parts):
-            parameter.requires_grad_(False)
+    for parameter in tower_parameters(model):
+        parameter.requires_grad_(False)
 
 
 def read_processor(
     config: Any, base: str, adapter: Path | None, revision: str | None = None
 ) -> dict[str, bytes]:
-    """The processor's files by name. They are not parsed, because that can need torchvision."""
+    """The processor's files by name. They are parsed only if a picture comes."""
     if not is_multimodal(config):
         return {}
     has_processor = adapter and any((adapter / name).exists() for name in _PROCESSOR_FILES)
@@ -105,7 +117,7 @@ def read_processor(
 
 def processor_template(files: Mapping[str, bytes]) -> str | None:
     """The chat template in the processor's files, which the tokenizer does not read."""
-    for name in (PROCESSOR_TEMPLATE, _PROCESSOR_CONFIG):
+    for name in (PROCESSOR_TEMPLATE, PROCESSOR_CONFIG):
         if name in files and (template := json.loads(files[name]).get("chat_template")):
             return template
     return None

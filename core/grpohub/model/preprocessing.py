@@ -22,14 +22,14 @@ class Preprocessor:
 
     def __init__(self, tokenizer: Any, processor_files: Mapping[str, bytes] | None = None) -> None:
         self.tokenizer = tokenizer
-        self._files = dict(processor_files or {})
-        if self._files and not tokenizer.chat_template:
-            tokenizer.chat_template = processor_template(self._files)
+        self.processor_files = dict(processor_files or {})
+        if self.processor_files and not tokenizer.chat_template:
+            tokenizer.chat_template = processor_template(self.processor_files)
         self._loaded_template = getattr(tokenizer, "chat_template", None)
 
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
-        for name, content in self._files.items():
+        for name, content in self.processor_files.items():
             # A processor prefers this file to the template that the run was given.
             if name == PROCESSOR_TEMPLATE and self.tokenizer.chat_template != self._loaded_template:
                 continue

@@ -41,10 +41,10 @@ class Snapshot:
         is_paged = network.kernels.decode_attention is not None
         can_merge = is_float32 and network.placement.device.type != "cuda" and not is_paged
         self.fast_paths: list[str] = []
-        groups = [] if can_merge else projection_groups(model)
+        groups = [] if can_merge else projection_groups(self.network.language_model)
         if groups and try_patch(self.network, FUSED_PROJECTIONS, lambda: fuse_projections(groups)):
             self.fast_paths.append(FUSED_PROJECTIONS)
-        layers = _linear_layers(model) if can_merge else ()
+        layers = _linear_layers(self.network.language_model) if can_merge else ()
         self._layers = [layer for layer in layers if not _use_float16_weight(layer)]
         self._replaced: dict[Any, Callable[..., Tensor]] = {}
 

@@ -5,7 +5,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from grpohub.chat.images import TEXT_MODEL, ImageTokenizer
 from grpohub.errors import UsageError, blame
-from grpohub.model import kernel_catalog
+from grpohub.model import kernel_catalog, matmul
 from grpohub.model.adapter_folders import load_adapter, merge_adapter
 from grpohub.model.adapters import fuse_adapters
 from grpohub.model.device import Placement
@@ -26,6 +27,8 @@ from grpohub.model.multimodal import freeze_towers, is_within, towers
 from grpohub.model.precision import compute_dtypes, copy_to_host
 from grpohub.model.preprocessing import named_end_ids
 from grpohub.model.probe import probe
+from grpohub.model.vision.encoder import ImageEncoder
+from grpohub.model.vision.processor import ImageProcessor
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Weights
 
@@ -59,6 +62,7 @@ class TrainableModel:
         frozen: bool = False,
         needs_template: bool = True,
         placed: bool = True,
+        max_pixels: int | None = None,
     ) -> None:
         all_weights = lora is None and not frozen
         dtype = torch.float32 if all_weights else placement.dtype
@@ -92,6 +96,14 @@ class TrainableModel:
         # Dropout stays off: with it, the trainer would score a policy that nothing sampled from.
         self.model = model.eval()
         fuse_adapters(model)
+        self.image_processor: ImageProcessor | None = None
+        self.image_encoder: ImageEncoder | None = None
+        if tower_names := towers(model):
+            files = self._preprocessor.processor_files
+            self.image_processor = ImageProcessor(model.config, self.tokenizer, files, max_pixels)
+            self.image_encoder = ImageEncoder(self.image_processor)
+            named = model.named_modules()
+            matmul.use_onednn(module for name, module in named if is_within(name, tower_names))
         merges = any(isinstance(layer, peft.tuners.lora.ParamWrapper) for layer in model.modules())
         if merges and placement.dtype == torch.bfloat16:
             log.warning("In bfloat16, small LoRA updates to the experts' weights round away.")
@@ -105,7 +117,12 @@ class TrainableModel:
 
     def probe(self) -> None:
         network = probe(self.model, self.placement, len(self.tokenizer))
+        network = replace(network, image_encoder=self.image_encoder)
         self.network = with_kernels(network, kernel_catalog.offered_kernels(self.placement))
+
+    @property
+    def images(self) -> ImageTokenizer:
+        return self.image_processor or TEXT_MODEL
 
     @property
     def lora_rank(self) -> int:

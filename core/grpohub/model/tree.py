@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from grpohub.types.model_input import KEY_BYTES_PER_TOKEN, ModelInput
+from grpohub.types.model_input import KEY_BYTES_PER_TOKEN, ImageSpan, ModelInput
 
 Ints = NDArray[np.int64]
 
@@ -17,6 +17,8 @@ class Chain(NamedTuple):
 
     path: Ints
     tokens: Ints
+    images: tuple[ImageSpan, ...] = ()
+    """The pictures of the whole sequence, which may go on past the path."""
 
     @property
     def parent(self) -> int:
@@ -26,7 +28,7 @@ class Chain(NamedTuple):
 
 def new_nodes(chains: Sequence[Chain]) -> Ints:
     """The nodes of the chains' new tokens, in order."""
-    return np.concatenate([path[len(path) - len(tokens) :] for path, tokens in chains])
+    return np.concatenate([path[len(path) - len(tokens) :] for path, tokens, _ in chains])
 
 
 def key_length(key: bytes) -> int:
@@ -90,7 +92,7 @@ class PrefixTree:
         size_before = self._size
         path = self.insert(sequence)
         shared = len(sequence) - (self._size - size_before)
-        return Chain(path, np.array(sequence.ids[shared:], dtype=np.int64))
+        return Chain(path, np.array(sequence.ids[shared:], dtype=np.int64), sequence.images)
 
     def insert(self, sequence: ModelInput) -> Ints:
         """Add a sequence, and return only its path."""
@@ -108,5 +110,5 @@ class PrefixTree:
 
 def _common_length(one: bytes, other: bytes) -> int:
     length = min(key_length(one), key_length(other))
-    differs = np.frombuffer(one, np.int32, length) != np.frombuffer(other, np.int32, length)
+    differs = np.frombuffer(one, np.int64, length) != np.frombuffer(other, np.int64, length)
     return int(differs.argmax()) if differs.any() else length

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from grpohub.chat.images import TEXT_MODEL, ImageTokenizer
 from grpohub.chat.protocol import Chat
 from grpohub.chat.renderer import RendererChat
 from grpohub.chat.template_chat import TemplateChat
@@ -24,14 +25,21 @@ class ModelFacts(Protocol):
     @property
     def context_length(self) -> int | None: ...
 
+    @property
+    def images(self) -> ImageTokenizer: ...
+
 
 def build_chat(
-    renderer: str | None, tokenizer: Any, end_ids: set[int], variables: Mapping[str, Any]
+    renderer: str | None,
+    tokenizer: Any,
+    end_ids: set[int],
+    variables: Mapping[str, Any],
+    images: ImageTokenizer = TEXT_MODEL,
 ) -> Chat:
     """The renderer with this name, or else the tokenizer's chat template."""
     if renderer:
         return RendererChat(renderer, tokenizer, end_ids, variables)
-    return TemplateChat(tokenizer, end_ids, variables)
+    return TemplateChat(tokenizer, end_ids, variables, images)
 
 
 class PolicyFactory:
@@ -44,7 +52,9 @@ class PolicyFactory:
         start_sampler: Callable[[], Sampler],
     ) -> None:
         chat = env_settings[0].chat
-        self.chat = build_chat(chat.renderer, model.tokenizer, model.end_ids, chat.template_kwargs)
+        self.chat = build_chat(
+            chat.renderer, model.tokenizer, model.end_ids, chat.template_kwargs, model.images
+        )
         self._positions = model.context_length
         # A context that is too long is refused before a server takes minutes to start.
         for settings in env_settings:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-from grpohub.chat.protocol import Chat
+from grpohub.chat.protocol import Chat, RefusedMessages
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
@@ -71,7 +71,10 @@ class TokenPolicy(RolloutPolicy):
     ) -> tuple[TokenHistory, ModelInput]:
         if turn.tokens is None:
             turn.tokens = TokenHistory(self.chat, turn.tools)
-        prompt = turn.tokens.prompt(turn.messages, required_tools)
+        try:
+            prompt = turn.tokens.prompt(turn.messages, required_tools)
+        except RefusedMessages as error:
+            raise RefusedMessages(f"task {turn.rollout.task.id!r}: {error}") from error
         if len(prompt) >= self.max_context and not turn.number:
             self._warn_of_no_room(turn, len(prompt), "tokens")
         return turn.tokens, prompt

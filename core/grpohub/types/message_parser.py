@@ -2,37 +2,25 @@
 
 import copy
 import reprlib
-from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import pydantic
 import pydantic_core
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from grpohub.types.content import Content, parse_content, text_of, to_content
 from grpohub.types.messages import Message, MessageDict, is_observation
 from grpohub.types.text_limits import strings_in
 from grpohub.types.tool_calls import read_arguments
 
-_TEXT_PART_TYPES = ("text", "input_text", "output_text")
+_NO_IMAGES_IN_REPLIES = "an assistant message cannot have a picture"
 
 
 def _encodable(text: str) -> str:
     # This raises on a lone surrogate, which would otherwise stop the tokenizer and the run.
     text.encode()
     return text
-
-
-def _joined_text_parts(content: Any) -> Any:
-    if not isinstance(content, list | tuple):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
-        if kind not in _TEXT_PART_TYPES or "text" not in part:
-            raise ValueError(f"the policy reads only text, and a part is of the type {kind!r}")
-        texts.append(part["text"])
-    return "\n".join(texts) if all(isinstance(text, str) for text in texts) else content
 
 
 def _own_arguments(given: Any) -> dict[str, Any]:
@@ -64,38 +52,59 @@ class ToolCallSchema(Schema):
 class MessageSchema(Schema):
     """A message in OpenAI's form. A subclass may allow fewer roles."""
 
+    reads_files: ClassVar[bool] = False
+    """Whether a picture may be given as a path. An agent must not make the trainer read files."""
+
     role: str
-    content: Annotated[Text | None, BeforeValidator(_joined_text_parts)] = None
+    content: Any = None
+    """Once checked, it is None, a string, or parts in which each picture is its file's bytes."""
     reasoning_content: Text | None = None
     tool_calls: list[ToolCallSchema] | None = None
     tool_call_id: _Identifier | None = None
     name: _Identifier | None = None
+
+    @pydantic.field_validator("content")
+    @classmethod
+    def _checked_content(cls, given: Any, info: pydantic.ValidationInfo) -> Content | None:
+        if given is None:
+            return None
+        content = to_content(parse_content(given, cls.reads_files))
+        if not isinstance(content, str) and info.data.get("role") == "assistant":
+            raise ValueError(_NO_IMAGES_IN_REPLIES)
+        _encodable(text_of(content))
+        return content
+
+
+class _ObservedMessageSchema(MessageSchema):
+    reads_files = True
 
 
 def parse_observation(observation: Any) -> list[Message]:
     """The messages of a prompt or an observation. Raises `ValueError`."""
     if not is_observation(observation):
         raise ValueError(
-            "an observation must be a string, or a list of messages whose role and content are "
-            f"strings, not {reprlib.repr(observation)}"
+            "an observation must be a string, or a list of messages that each have a role and "
+            f"content, not {reprlib.repr(observation)}"
         )
     if isinstance(observation, str):
         return [Message.of("user", _encodable(observation))]
-    # The environment may go on changing its own dicts.
-    originals = copy.deepcopy(observation)
-    return [_observed_message(index, original) for index, original in enumerate(originals)]
+    return [_observed_message(index, given) for index, given in enumerate(observation)]
 
 
-def _observed_message(index: int, original: MessageDict) -> Message:
+def _observed_message(index: int, given: MessageDict) -> Message:
     """An environment may give whatever its model's template takes, if the core can read it."""
     try:
-        message = Message.from_dict(original)
+        # The environment may go on changing its own dicts. Its content is copied by parsing it.
+        original = copy.deepcopy(given | {"content": ""})
+        message = Message.from_dict(original | {"content": given["content"]})
+        if message.role == "assistant" and message.images:
+            raise ValueError(_NO_IMAGES_IN_REPLIES)
         for text in strings_in(message):
             _encodable(text)
     except Exception:
         # The schema is stricter than that, so it only serves to name the field that is wrong.
         try:
-            MessageSchema.model_validate(original)
+            _ObservedMessageSchema.model_validate(given)
         except pydantic.ValidationError as error:
             raise ValueError(f"an observation's message {index}: {first_problem(error)}") from None
         raise

@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
+from grpohub.types.content import ContentPart, ImagePart, TextPart, parse_content, to_content
+from grpohub.types.images import Image
+
 MessageDict = dict[str, Any]
 """A message in OpenAI's form, as plugins give and get it and as a run stores it."""
 Observation = str | list[MessageDict]
-
-
-@dataclass(frozen=True)
-class TextPart:
-    text: str
 
 
 @dataclass(frozen=True)
@@ -47,14 +45,14 @@ class ToolCallPart:
         return {"id": self.id, "type": "function", "function": function}
 
 
-Part = TextPart | ThinkingPart | ToolCallPart
+Part = TextPart | ImagePart | ThinkingPart | ToolCallPart
 
 
-def parts_of(text: str, thinking: str | None, calls: Iterable[ToolCallPart]) -> tuple[Part, ...]:
+def parts_of(content: Any, thinking: str | None, calls: Iterable[ToolCallPart]) -> tuple[Part, ...]:
     """A message's parts, in the order in which a model writes them."""
     if thinking:
-        return ThinkingPart(thinking), TextPart(text), *calls
-    return TextPart(text), *calls
+        return ThinkingPart(thinking), *parse_content(content), *calls
+    return *parse_content(content), *calls
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class Message:
     name: str | None = None
     """The tool that gave a result, or the name of the message's author."""
     original: MessageDict | None = field(default=None, compare=False, repr=False)
-    """The dict that an environment gave. `to_dict` returns it as it was, with any extra keys."""
+    """The dict that an environment gave. `to_dict` returns it with any extra keys."""
 
     @classmethod
     def of(
@@ -87,8 +85,8 @@ class Message:
 
     def to_dict(self) -> MessageDict:
         if self.original is not None:
-            return dict(self.original)
-        message: MessageDict = {"role": self.role, "content": self.text}
+            return self.original | {"content": to_content(self.content)}
+        message: MessageDict = {"role": self.role, "content": to_content(self.content)}
         if calls := self.tool_calls:
             message["tool_calls"] = [call.to_dict() for call in calls]
         if thinking := self.thinking:
@@ -98,6 +96,14 @@ class Message:
         if self.name is not None:
             message["name"] = self.name
         return message
+
+    @property
+    def content(self) -> list[ContentPart]:
+        return [part for part in self.parts if isinstance(part, ContentPart)]
+
+    @property
+    def images(self) -> list[Image]:
+        return [part.image for part in self.parts if isinstance(part, ImagePart)]
 
     @property
     def text(self) -> str:
@@ -117,16 +123,13 @@ def _as_text(identifier: Any) -> str | None:
 
 
 def is_observation(value: Any) -> bool:
-    """Whether it is a string, or a list of dicts whose role and content are strings.
-
-    Rewards get an observation's dicts as they are, and may rely on that shape.
-    """
+    """Whether it is a string, or a list of dicts that each have a role and content."""
     if not isinstance(value, list):
         return isinstance(value, str)
     return all(
         isinstance(message, dict)
         and isinstance(message.get("role"), str)
-        and isinstance(message.get("content"), str)
+        and isinstance(message.get("content"), str | list)
         for message in value
     )
 
@@ -139,10 +142,11 @@ def with_system(system: str | None, messages: list[Message]) -> list[Message]:
     """The messages with the run's system prompt, which goes before any that they have."""
     if not system or not messages:
         return messages
-    if messages[0].role == "system":
-        system = f"{system}\n\n{messages[0].text}"
-        messages = messages[1:]
-    return [Message.of("system", system), *messages]
+    if messages[0].role != "system":
+        return [Message.of("system", system), *messages]
+    own = messages[0].content
+    text = own.pop(0).text if isinstance(own[0], TextPart) else ""  # type: ignore[union-attr]
+    return [Message("system", (TextPart(f"{system}\n\n{text}"), *own)), *messages[1:]]
 
 
 def prefill_of(messages: Sequence[Message]) -> str | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from grpohub.types.messages import Message, TextPart, ThinkingPart, ToolCallPart
+from grpohub.types.content import TextPart, text_of
+from grpohub.types.messages import Message, ThinkingPart, ToolCallPart
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
@@ -11,7 +12,7 @@ MAX_TEXT_BYTES = 8_000_000
 """The limit on one prompt, observation or SFT conversation, in UTF-8: about 2 million tokens."""
 MAX_CHARS_PER_TOKEN = 32
 """Real text averages about 4, so text with more than this for each token of a context overflows."""
-_TEXT_FIELDS = ("content", "reasoning_content", "tool_calls")
+_TEXT_FIELDS = ("reasoning_content", "tool_calls")
 
 
 def text_bytes(value: Any) -> int:
@@ -26,7 +27,8 @@ def text_bytes(value: Any) -> int:
     parts = [message.parts for message in value if isinstance(message, Message)]
     dicts = [message for message in value if isinstance(message, dict)]
     fields = [message.get(name) for message in dicts for name in _TEXT_FIELDS]
-    return sum(map(_utf8_size, strings_in([parts, fields])))
+    texts = [text_of(message.get("content")) for message in dicts]
+    return sum(map(_utf8_size, strings_in([parts, fields, texts])))
 
 
 def _utf8_size(text: str) -> int:

@@ -113,6 +113,7 @@ def _model_loader(settings: Settings, source: Source, frozen: bool) -> Callable[
     needs_template = not (chat.renderer or chat.template)
     device = settings.device
     precision = settings.precision
+    max_pixels = settings.vision.max_pixels
     lora = None
     if settings.lora.rank and not frozen:
         alpha = settings.lora.alpha or 2 * settings.lora.rank
@@ -122,7 +123,13 @@ def _model_loader(settings: Settings, source: Source, frozen: bool) -> Callable[
         rank = current_rank()
         placement = choose_placement(rank.own_device(device) if rank else device, precision)
         model = TrainableModel(
-            source, placement, lora, frozen=frozen, needs_template=needs_template, placed=False
+            source,
+            placement,
+            lora,
+            frozen=frozen,
+            needs_template=needs_template,
+            placed=False,
+            max_pixels=max_pixels,
         )
         if template is not None:
             set_template(model.tokenizer, template)
@@ -137,7 +144,13 @@ def _load_teacher(
     """The last three parameters are those of a `TeacherLoader`."""
     with within(TEACHER_SETTING):
         require_local_weights(source, "backend = local", "--set backend=tinker.")
-        teacher = TrainableModel(source, student.placement, frozen=True, needs_template=False)
+        teacher = TrainableModel(
+            source,
+            student.placement,
+            frozen=True,
+            needs_template=False,
+            max_pixels=settings.vision.max_pixels,
+        )
     check_teacher(name, teacher, student, max_context)
     # At the student's temperature, a student that equals its teacher has nothing to learn.
     temperature = settings.sampling.temperature

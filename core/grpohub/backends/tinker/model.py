@@ -4,12 +4,15 @@ from typing import Any
 
 import transformers
 
+from grpohub.chat.images import TextOnly
 from grpohub.model.loading import load_config, load_preprocessor
 from grpohub.model.preprocessing import named_end_ids
 from grpohub.types.model_source import Source
 
 
 class TinkerModel:
+    images = TextOnly("the Tinker backend sends only text. Use backend = local")
+
     def __init__(self, source: Source, needs_template: bool) -> None:
         config = load_config(source.base)
         self.preprocessor = load_preprocessor(source, config, needs_template)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from grpohub.model.attention.bidirectional import BidirectionalAttention, Block
 from grpohub.model.attention.interface import AttentionSpec, TreePass
 from grpohub.model.attention.kv_cache import KVCache
 from grpohub.model.attention.tiled import TiledAttention
@@ -24,6 +25,7 @@ def chain_pass(
     recurrence: Recurrence | None,
     kernel: VarlenKernel | None = None,
     cache: KVCache | None = None,
+    blocks: Sequence[Block] = (),
 ) -> TreePass:
     """A pass over the chains' new tokens, in order.
 
@@ -31,10 +33,11 @@ def chain_pass(
     """
     ids = np.concatenate([chain.tokens for chain in chains])
     positions = np.concatenate(
-        [np.arange(len(path) - len(tokens), len(path)) for path, tokens in chains]
+        [np.arange(len(path) - len(tokens), len(path)) for path, tokens, _ in chains]
     )
     inputs = upload(np.stack([ids, positions, new_nodes(chains)]), device)
     attention = _choose_attention(chains, device, kernel)
+    within_blocks = BidirectionalAttention(blocks, device) if blocks else None
 
     def attend(
         layer: int,
@@ -46,7 +49,8 @@ def chain_pass(
     ) -> Tensor:
         if cache is not None:
             key, value = cache.write(layer, inputs[2], key, value)
-        return attention(spec, query, key, value, sinks)
+        output = attention(spec, query, key, value, sinks)
+        return within_blocks(output, spec, query, key, value, sinks) if within_blocks else output
 
     return TreePass(ids=inputs[0], positions=inputs[1], attend=attend, recurrence=recurrence)
 

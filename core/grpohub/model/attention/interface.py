@@ -50,7 +50,7 @@ class TreePass:
     """
 
     ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens], or [3, tokens] for multimodal rotary positions
     attend: Attend
     recurrence: Recurrence | None
     """None suits only a model without recurrent layers."""

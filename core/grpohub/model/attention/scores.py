@@ -25,3 +25,10 @@ def masked_attention(
         scores = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1)
     weights = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
     return weights[..., : key.shape[-2]].to(value.dtype) @ value
+
+
+def heads_first(spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    """Each as [1, heads, tokens, head size], with the KV heads repeated."""
+    repeats = spec.heads // spec.kv_heads
+    tensors = (query, key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1))
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]

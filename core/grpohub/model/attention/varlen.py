@@ -17,7 +17,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from grpohub.model.attention.interface import AttentionSpec
-from grpohub.model.attention.scores import masked_attention
+from grpohub.model.attention.scores import heads_first, masked_attention
 from grpohub.model.device import upload
 from grpohub.model.tree import Chain
 
@@ -200,7 +200,7 @@ def _attend_sequence(
     if not has_options and prefix <= len(query):
         # A few wasted queries for the prefix buy torch's causal kernel, which needs no mask.
         padded = pad(query, (0, 0, 0, 0, prefix, 0))
-        q, k, v = _heads_first(spec, padded, key, value)
+        q, k, v = heads_first(spec, padded, key, value)
         output = scaled_dot_product_attention(q, k, v, is_causal=True, scale=spec.scale)
         return output[0, :, prefix:].transpose(0, 1)
     attend = _recomputed(_attend_block)
@@ -220,16 +220,9 @@ def _attend_block(
     distance = positions[-len(query) :, None] - positions
     hidden = (distance < 0) | (distance >= (spec.window or len(key)))
     mask = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
-    q, k, v = _heads_first(spec, query, key, value)
+    q, k, v = heads_first(spec, query, key, value)
     output = masked_attention(spec, q, k, v, mask, None if sinks is None else sinks[:, None, None])
     return output[0].transpose(0, 1)
-
-
-def _heads_first(spec: AttentionSpec, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    """Each as [1, heads, tokens, head size], with the KV heads repeated."""
-    repeats = spec.heads // spec.kv_heads
-    tensors = (query, key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1))
-    return [tensor.transpose(0, 1)[None] for tensor in tensors]
 
 
 def _recomputed(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

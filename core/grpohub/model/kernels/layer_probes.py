@@ -23,7 +23,9 @@ PROBE_EXPERTS = 5
 
 
 def rms_norm(network: Network, kernel: Any) -> None:
-    norms = {(type(norm), len(norm.weight)): norm for norm in patching.rms_norms(network.model)}
+    norms = {
+        (type(norm), len(norm.weight)): norm for norm in patching.rms_norms(network.language_model)
+    }
     for (_, size), norm in norms.items():
         offset = patching.weight_offset(norm)
         compare_with_gradients(
@@ -42,7 +44,7 @@ def _plain_norm(norm: Any, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def rotary(network: Network, kernel: Any) -> None:
-    layers = patching.rotary_layers(network.model)
+    layers = patching.rotary_layers(network.language_model)
     size = next((spec.key_size for spec in network.attention_specs), 64)
     for plain in {forward_global(layer, patching.ROTARY) for layer in layers}:
         half = size // 4 if _rotates_parts(plain) else size // 2
@@ -70,7 +72,7 @@ def _rotate(rotate: Any, cos: Tensor, sin: Tensor, query: Tensor, key: Tensor) -
 
 
 def swiglu(network: Network, kernel: Any) -> None:
-    mlp = patching.swiglu_mlps(network.model)[0]
+    mlp = patching.swiglu_mlps(network.language_model)[0]
     shape = (1, TOKENS, mlp.down_proj.in_features)
     inputs = random_tensors(network.placement, shape, shape)
     compare_with_gradients(
@@ -82,7 +84,7 @@ def swiglu(network: Network, kernel: Any) -> None:
 def experts(network: Network, kernel: Any) -> None:
     """A few experts of the real shape, the last of which gets no token."""
     placement = network.placement
-    layer = patching.gated_experts(network.model)[0]
+    layer = patching.gated_experts(network.language_model)[0]
     shapes = {name: (PROBE_EXPERTS, *p.shape[1:]) for name, p in layer.named_parameters()}
     tensors = (tensor / 16 for tensor in random_tensors(placement, *shapes.values()))
     few = patching.with_parameters(layer, **dict(zip(shapes, tensors, strict=True)))

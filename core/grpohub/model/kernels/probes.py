@@ -25,10 +25,13 @@ _PROBES: dict[str, tuple[Callable[[Network], object], Callable[[Network, Any], N
     ),
     "decode_attention": (lambda network: network.attention_specs, mixer_probes.decode_attention),
     "decode_recurrence": (lambda network: network.state_specs, mixer_probes.decode_recurrence),
-    "decode_experts": (lambda network: patching.gated_experts(network.model), layer_probes.experts),
-    "rms_norm": (lambda network: patching.rms_norms(network.model), layer_probes.rms_norm),
-    "rotary": (lambda network: patching.rotary_layers(network.model), layer_probes.rotary),
-    "swiglu": (lambda network: patching.swiglu_mlps(network.model), layer_probes.swiglu),
+    "decode_experts": (
+        lambda network: patching.gated_experts(network.language_model),
+        layer_probes.experts,
+    ),
+    "rms_norm": (lambda network: patching.rms_norms(network.language_model), layer_probes.rms_norm),
+    "rotary": (lambda network: patching.rotary_layers(network.language_model), layer_probes.rotary),
+    "swiglu": (lambda network: patching.swiglu_mlps(network.language_model), layer_probes.swiglu),
     "log_softmax": (lambda network: network.plain_head, layer_probes.log_softmax),
 }
 """For each field of `Kernels`: whether a model has a use for it, and its probe."""
@@ -43,7 +46,9 @@ def with_kernels(network: Network, offered: Kernels) -> Network:
     kernels = _probe_each(network, offered)
     in_layers = (*LAYER_KERNELS, "delta_rule", "decode_experts")
     names = ", ".join(kernels.names(*in_layers))
-    if not try_patch(network, names, lambda: patching.patch_layers(network.model, kernels)):
+    if not try_patch(
+        network, names, lambda: patching.patch_layers(network.language_model, kernels)
+    ):
         kernels = replace(kernels, **dict.fromkeys(in_layers))
     return replace(network, kernels=kernels)
 

@@ -79,6 +79,8 @@ def _build_shard(
     unsharded: TrainableModel | None = None,
 ) -> TorchBackend:
     model = load_model()
+    if unsharded is not None:
+        model.image_encoder = unsharded.image_encoder
     if model.placement.device.type == "cuda":
         torch.cuda.set_device(model.placement.device)
     with memory_for("loading"), torch.no_grad():

@@ -42,5 +42,5 @@ def _plain_states(network: Network, inputs: list[ModelInput]) -> tuple[Tensor, l
     # No real token of a causal model sees padding on its right, so no mask is needed.
     rows = [torch.from_numpy(np.array(sequence.ids, dtype=np.int64)) for sequence in inputs]
     ids = pad_sequence(rows, batch_first=True)
-    states = network.states(ids.to(network.placement.device))
+    states = network.states(ids.to(network.placement.device), [row.images for row in inputs])
     return states.flatten(0, 1), list(np.arange(ids.numel()).reshape(ids.shape))

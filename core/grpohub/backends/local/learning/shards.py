@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from grpohub.model.device import Placement
 from grpohub.model.layers import repeated_layers
+from grpohub.model.multimodal import tower_parameters
 
 Value = TypeVar("Value")
 
@@ -91,8 +92,13 @@ class Fsdp(Shards):
         )
         mesh = dist.DeviceMesh.from_group(self._group, kind)
         self._root: Any = _Root(model)
-        for module in (*reversed(repeated_layers(model)), self._root):
-            fsdp.fully_shard(module, mesh=mesh, mp_policy=precision)
+        for layer in reversed(repeated_layers(model)):
+            fsdp.fully_shard(layer, mesh=mesh, mp_policy=precision)
+        # Each rank has the whole tower, so that one with pictures never waits for one without.
+        tower = set(tower_parameters(model))
+        fsdp.fully_shard(self._root, mesh=mesh, mp_policy=precision, ignored_params=tower)
+        for parameter in tower:
+            parameter.data = parameter.data.to(placement.device)
 
     def run(self, forward: Callable[[], Value]) -> Value:
         result = self._root(forward)

@@ -44,6 +44,12 @@ class DecodeStep(NamedTuple):
     slots: Ints
     """Sequences that are identical so far have the same slot."""
     table_rows: Ints
+    position_shifts: Ints | int = 0
+    """What each sequence's pictures add to the positions that rotary embeddings get."""
+
+    @property
+    def rotary_positions(self) -> Ints:
+        return self.positions + self.position_shifts
 
 
 class Decoder(Protocol):
@@ -75,8 +81,9 @@ class PlainDecoder:
             states = [self._table.states[row] for row in step.table_rows.tolist()]
             final = list(zip(step.slots.tolist(), states, strict=True))
             cached_states = CachedStates([states[i] for i in distinct], final)
+        positions = step.rotary_positions[distinct]
         logits = self._network.logits(
-            self._network.chain_states(chains, self._cache, cached_states)
+            self._network.chain_states(chains, self._cache, cached_states, positions)
         )
         if len(distinct) < len(places):
             logits = logits[upload(places, logits.device)]
@@ -84,7 +91,7 @@ class PlainDecoder:
 
 
 class PagedDecoder:
-    """Keeps a copy of the page table on the device, so a step sends five numbers for each row.
+    """Keeps a copy of the page table on the device, so a step sends six numbers for each row.
 
     Each batch is padded to one of a few sizes, which are all compiled and captured at load.
     """
@@ -113,10 +120,11 @@ class PagedDecoder:
         rows = len(step.ids)
         paths = row_addresses(self._slots, step.table_rows)
         # A row of padding reads the first token of a real row, and stores nothing.
-        padding = np.array([[0], [0], [NO_SLOT], [paths[0]], [0]])
+        padding = np.array([[0], [0], [NO_SLOT], [paths[0]], [0], [0]])
         inputs = padding.repeat(size or padded_size(rows), axis=1)
         state_addresses = self._state_addresses[step.table_rows]
-        inputs[:, :rows] = (step.ids, step.positions, step.slots, paths, state_addresses)
+        rotary = step.rotary_positions
+        inputs[:, :rows] = (step.ids, step.positions, step.slots, paths, state_addresses, rotary)
         if self.graphs is None:
             hidden = self._hidden_states(upload(inputs, self._device))
         else:
@@ -127,13 +135,13 @@ class PagedDecoder:
         """The host reads no tensor's value here, so that a CUDA graph can hold the pass."""
         kernels = self._network.kernels
         assert kernels.decode_attention is not None
-        ids, positions, slots, paths, state_addresses = inputs
+        ids, positions, slots, paths, state_addresses, rotary_positions = inputs
         batch = PagedBatch(self._cache, positions, slots, paths)
         recurrence = None
         if kernels.decode_recurrence is not None:
             recurrence = kernels.decode_recurrence(state_addresses)
         attend = functools.partial(kernels.decode_attention, batch)
-        return self._network.tree_states(TreePass(ids, positions, attend, recurrence))
+        return self._network.tree_states(TreePass(ids, rotary_positions, attend, recurrence))
 
 
 def padded_size(rows: int) -> int:

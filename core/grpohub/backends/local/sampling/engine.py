@@ -46,6 +46,7 @@ class Engine:
         self._last_ids = np.zeros(max_rows, dtype=np.int64)
         self._last_slots = np.zeros(max_rows, dtype=np.int64)
         self._last_positions = np.zeros(max_rows, dtype=np.int64)
+        self._position_shifts = np.zeros(max_rows, dtype=np.int64)
         self.clear()
 
     def clear(self) -> None:
@@ -159,6 +160,8 @@ class Engine:
         self._last_ids[table_row] = row.input.ids[-1]
         self._last_slots[table_row] = path[-1]
         self._last_positions[table_row] = len(path) - 1
+        pictures = map(self._network.encode, row.input.images)
+        self._position_shifts[table_row] = sum(picture.position_shift for picture in pictures)
         return table_row
 
     def _prefill(self, table_rows: Ints, prefill: Prefill) -> None:
@@ -186,7 +189,8 @@ class Engine:
         table_rows = self._running.table_rows
         positions = self._last_positions[table_rows]
         slots = self._last_slots[table_rows]
-        step = DecodeStep(self._last_ids[table_rows], positions, slots, table_rows)
+        shifts = self._position_shifts[table_rows]
+        step = DecodeStep(self._last_ids[table_rows], positions, slots, table_rows, shifts)
         logits, computed = self.decoder.decode(step)
         self.tokens_computed += computed
         self._advance(table_rows, logits)

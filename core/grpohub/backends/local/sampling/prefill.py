@@ -1,6 +1,6 @@
 """Computing the prompts of the rows that start together. A prefix that they share runs once."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -50,7 +50,8 @@ class Prefill:
         start = self._start_state(cached, length) if self._network.state_size else len(cached)
         new = self._cache.allocate(pins=np.ones(length - len(cached), dtype=np.int64))
         path = np.concatenate([cached, new])
-        self.chains.append(Chain(path, np.array(row.input.ids[start:], dtype=np.int64)))
+        tokens = np.array(row.input.ids[start:], dtype=np.int64)
+        self.chains.append(Chain(path, tokens, row.input.images))
         if self._network.state_size:
             self._plan_saved_states(row, path, start, len(cached))
             self._slots_to_compute.update(path[start:].tolist())
@@ -89,7 +90,7 @@ class Prefill:
         A prompt that was cached whole gets its logits from the next decode step.
         """
         last_slots = np.array([chain.path[-1] for chain in self.chains])
-        passes = list(_split(self.chains, prefill_tokens(self._device)))
+        passes = list(_split(self.chains, prefill_tokens(self._device), self._end_of_cut))
         wanted_states = self._wanted_states(last_slots)
         last_hidden = []
         places: dict[int, int] = {}
@@ -107,6 +108,13 @@ class Prefill:
             return is_ready, None
         order = np.array([places[slot] for slot in last_slots[is_ready].tolist()])
         return is_ready, self._network.logits(torch.cat(last_hidden))[upload(order, self._device)]
+
+    def _end_of_cut(self, chain: Chain, wanted: int) -> int:
+        """The first length from this one on at which a pass may end on the chain's path."""
+        for span in chain.images:
+            if span.start < wanted < span.end and self._network.encode(span).bidirectional:
+                return span.end
+        return wanted
 
     def _wanted_states(self, last_slots: Ints) -> list[tuple[int, State]]:
         """Each row's state at the end of its prompt, and the states to save for later rows."""
@@ -135,17 +143,21 @@ class Prefill:
         return CachedStates([self.states[piece.prompt] for piece in pieces], final)
 
 
-def _split(chains: list[Chain], budget: int) -> Iterator[list[_Piece]]:
-    """The chains' new tokens in order, in passes of at most `budget` tokens."""
+def _split(
+    chains: list[Chain], budget: int, end_of_cut: Callable[[Chain, int], int]
+) -> Iterator[list[_Piece]]:
+    """The chains' new tokens in order, in passes that end as soon after `budget` as they may."""
     pieces: list[_Piece] = []
     room = budget
-    for prompt, (path, tokens) in enumerate(chains):
+    for prompt, chain in enumerate(chains):
+        path, tokens, images = chain
         while len(tokens):
-            taken = tokens[:room]
-            tokens = tokens[room:]
-            pieces.append(_Piece(prompt, Chain(path[: len(path) - len(tokens)], taken)))
-            room -= len(taken)
-            if not room:
+            start = len(path) - len(tokens)
+            end = min(end_of_cut(chain, start + room), len(path))
+            pieces.append(_Piece(prompt, Chain(path[:end], tokens[: end - start], images)))
+            tokens = tokens[end - start :]
+            room -= end - start
+            if room <= 0:
                 yield pieces
                 pieces = []
                 room = budget

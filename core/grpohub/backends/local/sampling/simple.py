@@ -12,6 +12,7 @@ from transformers import Cache
 
 from grpohub.backends.local.sampling.rows import Row
 from grpohub.backends.local.sampling.running_rows import RunningRows
+from grpohub.errors import UsageError
 from grpohub.model.network import Network
 
 
@@ -37,6 +38,11 @@ class SimpleEngine:
 
     def add(self, rows: list[Row]) -> None:
         """Queue rows. They start when the running batch has ended."""
+        if any(row.input.images for row in rows):
+            raise UsageError(
+                "the local sampler cannot show pictures to this model, because the model cannot "
+                f"use a prefix tree: {self._network.no_tree}. Use sampling.backend = vllm."
+            )
         self._waiting += rows
 
     def step(self) -> list[Row]:
