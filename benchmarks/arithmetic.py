@@ -34,7 +34,7 @@ class Sizes(NamedTuple):
 
 @functools.cache
 def sizes_of(model: str) -> Sizes:
-    config = transformers.AutoConfig.from_pretrained(model)
+    config = transformers.AutoConfig.from_pretrained(model).get_text_config()
     with torch.device("meta"):
         body = transformers.AutoModelForCausalLM.from_config(config).base_model
     linear = {n: m.weight.shape for n, m in body.named_modules() if isinstance(m, torch.nn.Linear)}
@@ -74,6 +74,14 @@ def needed(model: str, rank: int, samples: Sequence[Sample], forward_passes: int
     head_rows = len(np.unique(np.concatenate(predicting_nodes)))
     head = passes * head_rows * sizes.head_weights
     return 2 * (len(tree) * per_token + (passes + 1) * mixing + head)
+
+
+def tower_pass(model: str) -> float:
+    """Floating-point operations of a ViT's layers on one tile of a picture."""
+    config = transformers.AutoConfig.from_pretrained(model).vision_config
+    patches = (config.image_size // config.patch_size) ** 2
+    per_patch = 4 * config.hidden_size + 2 * config.intermediate_size + 2 * patches
+    return 2 * config.num_hidden_layers * patches * config.hidden_size * per_patch
 
 
 def weights_read(model: str, rows: int) -> float:

@@ -26,7 +26,7 @@ import typer
 import arithmetic
 import random_models
 from measuring import MODEL, peak_bytes
-from workloads import WORKLOADS
+from workloads import VISION_MODEL, WORKLOADS
 
 BASELINE = "the baseline"
 BASELINE_FOLDERS = ("benchmarks", "core", "envs", "rewards")
@@ -84,6 +84,8 @@ def measure(
         if shape := WORKLOADS[name].shape:
             model = str(Path(scratch, shape))
             random_models.save(shape, Path(model))
+        elif WORKLOADS[name].image_side:
+            model = VISION_MODEL
         try:
             for label, size in trainers.items():
                 pipes[label], worker_end = context.Pipe()

@@ -30,13 +30,20 @@ def train(
     """`on_step` gets each step's metrics, and the episodes that it learned from."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
+    def prompt(number: int) -> Any:
+        text = workloads.prompt(workload, number, tokenizer)
+        if not workload.image_side:
+            return text
+        picture = {"type": "image", "image": workloads.image(workload, number)}
+        return [{"role": "user", "content": [picture, {"type": "text", "text": text}]}]
+
     class Talk(gh.Env):
         max_turns = workload.turns
         rewards = {"random": gh.Reward(lambda episode: workloads.random_reward())}
 
         def tasks(self, split: str) -> Sequence[gh.Task]:
             numbers = range(steps * workload.prompts)
-            return [gh.Task(str(n), workloads.prompt(workload, n, tokenizer)) for n in numbers]
+            return [gh.Task(str(n), prompt(n)) for n in numbers]
 
         def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
             return workloads.observation(workload, action), 0.0, False, False, {}
@@ -55,6 +62,8 @@ def train(
         "device": device,
         **(overrides or {}),
     }
+    if workload.image_side:
+        settings["vision.max_pixels"] = workload.image_side**2
     request = python_request(Talk, settings=settings, model=model, steps=steps)
     # The patch is only there to see the tokens of each step.
     with mock.patch.object(
@@ -70,6 +79,8 @@ def train_counting_operations(
 
     def on_step(metrics: dict[str, Any], samples: Sequence[Sample]) -> None:
         operations = arithmetic.needed(model, workloads.LORA_RANK, samples)
+        if workload.image_side:
+            operations += workload.prompts * arithmetic.tower_pass(model)
         step_done(metrics["tokens/sampled"], operations)
 
     train(workload, model, steps, out, on_step)

@@ -30,6 +30,17 @@ def train(
     on_cpu = device == "cpu"
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     texts = (workloads.prompt(workload, n, tokenizer) for n in range(steps * workload.prompts))
+    rows: list[dict[str, Any]] = [{"prompt": [{"role": "user", "content": t}]} for t in texts]
+    processor = None
+    tower = None
+    if workload.image_side:
+        rows = [row | {"image": workloads.image(workload, n)} for n, row in enumerate(rows)]
+        # As in grpohub, a picture is one tile, and the tower gets no adapter.
+        size = {"longest_edge": workload.image_side}
+        processor = transformers.AutoProcessor.from_pretrained(
+            model, size=size, padding_side="left"
+        )
+        tower = r".*\.(vision_model|connector)\..*"
     sampled: list[int] = []
 
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
@@ -68,9 +79,14 @@ def train(
         model,
         reward,
         config,
-        datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": t}]} for t in texts]),
+        datasets.Dataset.from_list(rows),
+        processing_class=processor,
         peft_config=peft.LoraConfig(
-            r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules="all-linear",
+            exclude_modules=tower,
+            task_type="CAUSAL_LM",
         ),
         rollout_func=functools.partial(_converse, workload) if workload.turns > 1 else None,
         callbacks=[Report()],

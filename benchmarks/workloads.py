@@ -4,6 +4,9 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
+import PIL.Image
+
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LORA_RANK = 16
 LEARNING_RATE = 1e-5
 FILLER = "river stone cloud paper green horse window music garden table silver winter".split()  # noqa: SIM905
@@ -21,6 +24,8 @@ class Workload:
     """On a CPU, a model of this shape with random weights runs in place of the pretrained one."""
     trl_micro_batches: tuple[int, ...] = (4, 8)
     """The sizes at which TRL runs on a CPU."""
+    image_side: int = 0
+    """If set, each prompt starts with a square picture of its own, and `VISION_MODEL` runs."""
 
     @property
     def episodes(self) -> int:
@@ -52,6 +57,7 @@ WORKLOADS = {
     "hybrid": Workload(
         prompts=1, prompt_tokens=1000, new_tokens=32, shape="hybrid-150M", trl_micro_batches=(1, 2)
     ),
+    "pictures": Workload(prompts=2, prompt_tokens=40, new_tokens=32, image_side=512),
 }
 
 GPU_WORKLOADS = {
@@ -81,6 +87,12 @@ def prompt(workload: Workload, number: int, tokenizer: Any) -> str:
     messages = [{"role": "user", "content": text(1)}]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     return text(max(1, 1 + workload.prompt_tokens - len(ids)))
+
+
+def image(workload: Workload, number: int) -> PIL.Image.Image:
+    """Coloured blocks. No two prompts have the same, so no step gains from an earlier one."""
+    blocks = PIL.Image.frombytes("RGB", (4, 4), random.Random(number).randbytes(4 * 4 * 3))
+    return blocks.resize((workload.image_side, workload.image_side), PIL.Image.Resampling.NEAREST)
 
 
 def observation(workload: Workload, reply: str) -> str:
