@@ -18,6 +18,7 @@ from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import RolloutPolicy, RolloutView, Turn
 from grpohub.rollout.worker import run_tasks
 from grpohub.types.episode import Stop
+from grpohub.types.image_placeholders import with_placeholders
 from grpohub.types.messages import Message
 from grpohub.types.sampling import Result
 from grpohub.types.tool_calls import write_call
@@ -118,7 +119,7 @@ class _HumanPolicy(RolloutPolicy):
             seen += 1
         for message in messages[seen:]:
             terminal.say(f"{message.role}:", "cyan")
-            terminal.say(message.text)
+            terminal.say(with_placeholders(message.to_dict()).text)
         self._shown = list(messages)
 
 

@@ -17,7 +17,8 @@ from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.evaluation.metrics import Evaluation
 from grpohub.registry.files import label_of
 from grpohub.types.episode import Episode, assistant_indices, prompt_length
-from grpohub.types.messages import Message, MessageDict
+from grpohub.types.image_placeholders import with_placeholders
+from grpohub.types.messages import MessageDict
 from grpohub.types.tool_calls import as_text
 
 SHOWN_CHARACTERS = 600
@@ -123,7 +124,7 @@ def show_evaluation(config: RunConfig, evaluation: Evaluation) -> None:
 
 def transcript(messages: Sequence[MessageDict]) -> list[tuple[str, str]]:
     """Rows of role and text, with the middle of long ones left out."""
-    rows = [(m.role, _shortened(as_text(m))) for m in map(Message.from_dict, messages)]
+    rows = [(m.role, _shortened(as_text(m))) for m in map(with_placeholders, messages)]
     if len(rows) > SHOWN_MESSAGES:
         half = SHOWN_MESSAGES // 2
         rows[half:-half] = [("", f"({len(rows) - SHOWN_MESSAGES} more messages)")]

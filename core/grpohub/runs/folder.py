@@ -23,6 +23,7 @@ from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import CHANGES, Change
 from grpohub.runs.inputs import StartInputs
 from grpohub.runs.reading import EARLY_STOP, EVAL, FORMAT, EarlyStop, episode_files, read_metrics
+from grpohub.runs.stored_images import ImageStore
 from grpohub.secrets.redaction import redact_data
 from grpohub.types.episode import Attachment, Episode, prompt_length
 
@@ -209,9 +210,10 @@ class RunFolder:
         versions: Sequence[Sequence[Sequence[int]]] = (),
     ) -> None:
         """Write a step's training episodes. Their advantages are by role."""
+        images = ImageStore(self._save_attachment)
         self.episodes = [
             {
-                **self._record(env, group, episode),
+                **self._record(env, group, episode, images),
                 **_advantage_fields(episode, advantages[group][member]),
                 "versions": versions[group][member] if versions else [],
             }
@@ -225,24 +227,25 @@ class RunFolder:
 
     def write_held_out(self, name: str, groups: Groups) -> None:
         """Write the episodes of an evaluation, which have no advantages, to this file."""
+        images = ImageStore(self._save_attachment)
         records = (
-            self._record(env, group, episode)
+            self._record(env, group, episode, images)
             for group, (env, episodes) in enumerate(groups)
             for episode in episodes
         )
         self._write(name, _lines(records), durable=False)
 
-    def _record(self, env: str, group: int, episode: Episode) -> Row:
+    def _record(self, env: str, group: int, episode: Episode, images: ImageStore) -> Row:
         attachments = episode.attachments.items()
         record = {
             "env": env,
             "task_id": str(episode.task.id),
             "group": group,
-            "messages": episode.messages,
+            "messages": images.stored(episode.messages),
             "prompt_length": prompt_length(episode),
             "rewards": episode.rewards,
             "reward": episode.reward,
-            **_agent_fields(episode),
+            **_agent_fields(episode, images),
             "stop": episode.stop,
             "cut_off": episode.cut_off,
             "turn_tokens": episode.turn_tokens,
@@ -256,7 +259,7 @@ class RunFolder:
         self._write(DIFFICULTY, _lines(rows))
 
     def _save_attachment(self, attachment: Attachment) -> dict[str, str]:
-        """Store an attachment under its content hash, so that a repeated one is stored once."""
+        """Store an attachment or a picture under its content hash, so that it is stored once."""
         data = attachment.data
         if attachment.media_type.startswith("text/") or attachment.media_type.endswith("json"):
             text = redact_data(data.decode(errors="surrogateescape"))
@@ -294,9 +297,15 @@ def _advantage_fields(episode: Episode, by_role: Mapping[str, float | list[float
     return fields
 
 
-def _agent_fields(episode: Episode) -> Row:
-    names = ("reply", "conversations", "roles", "role_rewards") if episode.roles else ()
-    return {name: getattr(episode, name) for name in names}
+def _agent_fields(episode: Episode, images: ImageStore) -> Row:
+    if not episode.roles:
+        return {}
+    return {
+        "reply": episode.reply,
+        "conversations": list(map(images.stored, episode.conversations)),
+        "roles": episode.roles,
+        "role_rewards": episode.role_rewards,
+    }
 
 
 def _lines(rows: Iterable[Row]) -> str:

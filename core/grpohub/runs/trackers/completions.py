@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpohub.errors import UsageError
-from grpohub.types.messages import Message
+from grpohub.types.image_placeholders import with_placeholders
 from grpohub.types.tool_calls import as_text
 
 COLUMNS = ("env", "task", "reward", "advantage", "prompt", "completion")
@@ -26,7 +26,7 @@ def completions(episodes: Episodes, count: int) -> list[list[Any]]:
     """Rows of `COLUMNS`. A completion is everything from the first reply on."""
     rows = []
     for line in episodes[:count]:
-        messages = map(Message.from_dict, line["messages"])
+        messages = map(with_placeholders, line["messages"])
         texts = [f"{message.role}: {as_text(message)}" for message in messages]
         first = line["prompt_length"]
         halves = ("\n".join(half)[:MAX_CHARACTERS] for half in (texts[:first], texts[first:]))

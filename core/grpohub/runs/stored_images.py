@@ -1,0 +1,67 @@
+"""Pictures in an episode's line, where each is a reference to a file of the run."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import PIL.Image
+
+from grpohub.types.content import ImagePart, parse_content
+from grpohub.types.episode import Attachment
+from grpohub.types.image_placeholders import is_image_part
+from grpohub.types.images import FORMATS, Image
+from grpohub.types.messages import MessageDict
+
+
+class ImageStore:
+    """Replaces the pictures in messages. It holds each one that it meets, so it serves one file."""
+
+    def __init__(self, save: Callable[[Attachment], Mapping[str, str]]) -> None:
+        self._save = save
+        self._references: dict[Image, dict[str, str]] = {}
+
+    def stored(self, messages: Sequence[MessageDict]) -> list[MessageDict]:
+        return [
+            {
+                key: self._content(value) if key == "content" else self._extra(value)
+                for key, value in message.items()
+            }
+            for message in messages
+        ]
+
+    def _content(self, content: Any) -> Any:
+        return list(map(self._part, content)) if isinstance(content, list) else content
+
+    def _part(self, part: Any) -> Any:
+        if not is_image_part(part):
+            return part
+        (parsed,) = parse_content([part])
+        assert isinstance(parsed, ImagePart)
+        return self._reference(parsed.image)
+
+    def _extra(self, value: Any) -> Any:
+        """An environment may keep a picture under a key of its own, which no model sees."""
+        if isinstance(value, Mapping):
+            return {key: self._extra(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return list(map(self._extra, value))
+        if not isinstance(value, PIL.Image.Image | bytes):
+            return value
+        try:
+            return self._reference(Image.of(value))
+        except ValueError:
+            return value
+
+    def _reference(self, image: Image) -> dict[str, str]:
+        if image not in self._references:
+            saved = self._save(Attachment(image.data, _media_type(image)))
+            self._references[image] = {"type": "image", **saved}
+        return self._references[image]
+
+
+def _media_type(image: Image) -> str:
+    if image.media_type is not None:
+        return image.media_type
+    kind = PIL.Image.open(io.BytesIO(image.data), formats=FORMATS).format
+    # Pillow has this name for a JPEG with a second frame.
+    return "image/jpeg" if kind == "MPO" else PIL.Image.MIME[str(kind)]
