@@ -1,4 +1,4 @@
-"""The grid as a text environment."""
+"""The grid as an environment for a language model."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ import grpohub as gh
 from grpohub_gridworld.grid import Grid
 from grpohub_gridworld.layouts import GOAL, HAZARD, MOVES, START, Layout, generate, moved
 from grpohub_gridworld.picture import draw_path
-from grpohub_gridworld.views import LEGENDS, VIEWS
+from grpohub_gridworld.views import LEGENDS, Observation, observe
 
 TASKS = {"train": 100_000, "eval": 256}
 UNREADABLE_REWARD = -0.1
@@ -35,8 +35,9 @@ class GridWorld(gh.Env):
         """The share of cells that end the episode with reward -1."""
         reward: Literal["dense", "sparse"] = "dense"
         """`sparse` pays 1 at the goal; `dense` pays for each move's progress too."""
-        view: Literal["offset", "map"] = "offset"
-        """`offset` tells where the goal is and what is next to you; `map` shows the whole grid."""
+        view: Literal["offset", "map", "image"] = "offset"
+        """`offset` tells where the goal is and what is next to you; `map` shows the whole grid in
+        characters, and `image` as a picture, which needs a vision-language model."""
 
         @pydantic.model_validator(mode="after")
         def _leaves_room(self) -> Self:
@@ -68,7 +69,7 @@ class GridWorld(gh.Env):
             round(share * size**2) for share in (self.config.walls, self.config.hazards)
         )
         layout = generate(name, split, size, walls, hazards, longest=self.max_turns - 1)
-        prompt = f"{LEGENDS[view]} {ASK}\n{VIEWS[view](layout, layout.find(START))}"
+        prompt = observe(view, layout, layout.find(START), f"{LEGENDS[view]} {ASK}")
         return gh.Task(name, prompt, data={"rows": list(layout.rows)})
 
     def reset(
@@ -81,11 +82,11 @@ class GridWorld(gh.Env):
         self._turns = 0
         return start
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         self._turns += 1
         if not (move := _MOVE.search(action)):
             self.metrics["unreadable"] += 1
-            return f"{ASK}\n{self._view()}", UNREADABLE_REWARD, False, False, {}
+            return self._view(ASK), UNREADABLE_REWARD, False, False, {}
         _, reward, ended, _, info = self.grid.step(list(MOVES).index(move[1].lower()))
         if not ended:
             return self._view(), reward, False, False, info
@@ -113,8 +114,8 @@ class GridWorld(gh.Env):
             way for way in ways if distances.get(moved(position, way)) == distances[position] - 1
         )
 
-    def _view(self) -> str:
-        return VIEWS[self.config.view](self.grid.layout, self.grid.path[-1])
+    def _view(self, preface: str = "") -> Observation:
+        return observe(self.config.view, self.grid.layout, self.grid.path[-1], preface)
 
     def _attach_path(self) -> None:
         self.attach("path", draw_path(self.grid.layout, self.grid.path), "image/png")

@@ -1,11 +1,20 @@
 """What the model is told of the grid. No view names a move to make."""
 
+from typing import Any
+
 from grpohub_gridworld.layouts import FLOOR, GOAL, HAZARD, MOVES, START, WALL, Cell, Layout, moved
+from grpohub_gridworld.picture import draw_position
+
+Observation = str | list[dict[str, Any]]
 
 LEGENDS = {
     "offset": "Walk to the goal. A wall blocks a move and a hazard ends the game.",
     "map": (
         f"Walk from {START} to the goal {GOAL}. A wall {WALL} blocks a move and a hazard {HAZARD} "
+        "ends the game."
+    ),
+    "image": (
+        "You are the blue disc. Walk to the green goal. A dark wall blocks a move and a red hazard "
         "ends the game."
     ),
 }
@@ -34,4 +43,14 @@ def whole_map(layout: Layout, position: Cell) -> str:
     return "\n".join(" ".join(row) for row in rows)
 
 
-VIEWS = {"offset": offset, "map": whole_map}
+TEXT_VIEWS = {"offset": offset, "map": whole_map}
+
+
+def observe(view: str, layout: Layout, position: Cell, preface: str = "") -> Observation:
+    """The grid in this view, after the preface if there is one."""
+    if view in TEXT_VIEWS:
+        text = TEXT_VIEWS[view](layout, position)
+        return f"{preface}\n{text}" if preface else text
+    words = [{"type": "text", "text": preface}] if preface else []
+    image = {"type": "image", "image": draw_position(layout, position)}
+    return [{"role": "user", "content": [*words, image]}]

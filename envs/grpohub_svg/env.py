@@ -19,12 +19,15 @@ TOKENS_TO_REASON = 256
 
 QUESTION = "Is this a picture of {scene}?"
 VETO = "Is there any text in the image?"
+REVISE = "This is your drawing. Write the whole SVG again to change it, or say that it is done."
+RETRY = "Write the whole SVG again."
+DONE = "It is done."
 CIRCLE = Figure("teal", "circle")
 EXAMPLES = (Figure("navy", "star"), Figure("olive", "square"), CIRCLE, Figure("maroon", "triangle"))
 """No task asks for the colours of these examples, so none of them is an answer."""
 
 
-class Svg(gh.SingleTurnEnv):
+class Svg(gh.Env):
     """Draw a described scene in SVG. A multimodal judge scores the rendered picture.
 
     A drawing that cannot be rendered scores 0. Evaluation scenes never appear in training.
@@ -45,11 +48,15 @@ class Svg(gh.SingleTurnEnv):
         """Whether <text> is allowed. A judge can mistake the words of a scene for the scene."""
         allow_images: bool = False
         """Whether PNG and JPEG images may be embedded."""
+        revisions: int = pydantic.Field(0, ge=0, le=16)
+        """Further turns, in each of which the model sees its last drawing and may redraw. They
+        need a vision-language model."""
 
     config: Config
 
     def __init__(self, config: Config | None = None) -> None:
         super().__init__(config)
+        self.max_turns = 1 + self.config.revisions
         level = self.config.level
         reasoning = self.config.reasoning
         veto = "" if self.config.allow_text else VETO
@@ -102,25 +109,56 @@ class Svg(gh.SingleTurnEnv):
         ask = "Plan it in a sentence or two, then write" if self.config.reasoning else "Write only"
         return f"Draw {scene}. {ask} the SVG."
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
-        """The step's reward is the check by pixels, so `--reward env` trains with no judge."""
-        figures = self._figures()
-        allowed = Allowed(self.config.allow_text, self.config.allow_images)
-        try:
-            png = render(action, self.config.size, allowed)
-        except BadDrawing as reason:
-            self.metrics = {"rendered": 0} | ({"pixels": 0} if figures else {})
-            self.attach("failure", str(reason).encode(errors="replace"), "text/plain")
-            return f"No picture: {reason}.", 0.0, True, False, {"failure": str(reason)}
-        self.attach("drawing", png, "image/png")
-        self.metrics = {"rendered": 1.0} | (
-            {"pixels": share_right(png, figures)} if figures else {}
-        )
-        return "", self.metrics.get("pixels", 0.0), True, False, {}
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        self._turns = 0
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: str) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        """The last step's reward is the check by pixels, so `--reward env` trains with no judge."""
+        self._turns += 1
+        if "drawing" in self.attachments and "<svg" not in action:
+            return "", self._pixels(), True, False, {}
+        failure = self._draw(action)
+        info = {"failure": failure} if failure else {}
+        if self._turns > self.config.revisions:
+            return f"No picture: {failure}." if failure else "", self._pixels(), True, False, info
+        if failure:
+            return f"No picture: {failure}. {RETRY}", 0.0, False, False, info
+        image = {"type": "image", "image": self.attachments["drawing"].data}
+        content = [image, {"type": "text", "text": REVISE}]
+        return [{"role": "user", "content": content}], 0.0, False, False, info
+
+    def on_end(self, stop: str) -> float:
+        return self._pixels()
 
     def solve(self) -> str | None:
+        if self._pixels() == 1:
+            return DONE
         figures = self._figures()
         return self._solution(figures) if figures else None
+
+    def _draw(self, reply: str) -> str | None:
+        """Replace the drawing by the reply's, even if that fails. Returns why it failed."""
+        figures = self._figures()
+        allowed = Allowed(self.config.allow_text, self.config.allow_images)
+        self.attachments = {}
+        self.metrics = {"revisions": self._turns - 1} if self.config.revisions else {}
+        try:
+            png = render(reply, self.config.size, allowed)
+        except BadDrawing as reason:
+            self.metrics |= {"rendered": 0} | ({"pixels": 0} if figures else {})
+            self.attach("failure", str(reason).encode(errors="replace"), "text/plain")
+            return str(reason)
+        self.attach("drawing", png, "image/png")
+        self.metrics |= {"rendered": 1.0}
+        if figures:
+            self.metrics["pixels"] = share_right(png, figures)
+        return None
+
+    def _pixels(self) -> float:
+        return float(self.metrics.get("pixels", 0))
 
     def _solution(self, figures: list[Figure]) -> str:
         plan = f"I will draw {described(figures)} on a white ground.\n"
