@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from string import ascii_lowercase
 
 from grpohub_dataset.fields import Field, find_column, find_field, folded, listed
-from grpohub_dataset.templates import placeholders
+from grpohub_dataset.templates import IMAGE_MARKER, placeholders
 
 QUESTION_COLUMNS = ("question", "problem")
 CONVERSATION_COLUMNS = ("messages", "conversations", "conversation")
@@ -17,6 +17,7 @@ AFTER_COLUMNS = ("input", "starter_code")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
 CHOICES_COLUMNS = ("choices", "options", "endings")
 TOOLS_COLUMNS = ("tools", "functions")
+IMAGE_COLUMNS = ("image", "images", "file_name", "file_names")
 SOLUTION_COLUMNS = {"entry_point": "canonical_solution", "test_list": "code"}
 """A column that marks HumanEval's or MBPP's layout, and the column of its solutions."""
 REPLY_COLUMNS = {"choices": "answerkey", "instruction": "output", "prompt": "completion"}
@@ -43,6 +44,8 @@ class Columns:
     """Alpaca's column of earlier turns, if it is there."""
     choices: list[str]
     """The column of options, or the column of each option."""
+    images: list[Field]
+    """Those of `env.images`, or else the columns whose names say that they may hold pictures."""
     missing_answer: str | None
     """The error to give if the row has no answer in a conversation either."""
 
@@ -54,12 +57,13 @@ class Columns:
 
 @dataclass(frozen=True)
 class ColumnNames:
-    """The options `env.prompt`, `env.answer`, `env.ignore` and `env.version`."""
+    """The options `env.prompt`, `env.answer`, `env.ignore`, `env.version` and `env.images`."""
 
     prompt: str
     answer: str
     ignore: tuple[str, ...] = ()
     version: int = 2
+    images: tuple[str, ...] | None = None
 
     def resolve(self, names: Iterable[str]) -> Columns:
         names = list(names)
@@ -75,7 +79,9 @@ class ColumnNames:
         choices = _choices(self._shown(names))
         if used.intersection(choices):
             choices = []
+        images = self._find_images(names, {field.column for field in (prompt, answer) if field})
         known = {*used, *before, *after, *system, *choices, id_column, self.tools_column(names)}
+        known |= {field.column for field in images}
         only_prompts = self.answer == "answer" and set(names) <= known
         missing_answer = None
         if answer is None and self.answer and not only_prompts:
@@ -95,8 +101,21 @@ class ColumnNames:
             system,
             history,
             choices,
+            images,
             missing_answer,
         )
+
+    def leaves_out(self, name: str) -> bool:
+        """Whether the user has said that the model need not see this column's media."""
+        ignored = (*self.ignore, *(IMAGE_COLUMNS if self.images == () else ()))
+        return folded(name) in map(folded, ignored)
+
+    def _find_images(self, names: list[str], used: set[str]) -> list[Field]:
+        if self.images is None:
+            found = [name for name in _among(self._shown(names), IMAGE_COLUMNS) if name not in used]
+            return list(map(Field, sorted(found, key=lambda n: IMAGE_COLUMNS.index(folded(n)))))
+        fields = (find_field(name, names) for name in self.images)
+        return [field for field in fields if field and not self.leaves_out(field.column)]
 
     def _find_answer(self, names: list[str]) -> Field | None:
         answer = find_field(self.answer, names)
@@ -148,13 +167,15 @@ class ColumnNames:
             if not found:
                 raise ValueError(no_such_placeholder(wanted[0], names))
             return None, found
+        if IMAGE_MARKER in self.prompt:
+            return None, {}
         field = find_field(self.prompt, names)
         if field is None and self.prompt == "prompt":
             field = _stand_in(names)
         if field is None:
             raise ValueError(
                 f"there is no column {self.prompt!r}, only {listed(names)}; name one with "
-                f"--set env.prompt=NAME{_layout_hint(names)}"
+                f"--set env.prompt=NAME{_layout_hint(names) or _one_prompt_hint(names)}"
             )
         return field, {}
 
@@ -190,6 +211,12 @@ def _choices(names: list[str]) -> list[str]:
     # Two such columns are more often the operands of a sum, and so are a, b and c.
     may_be_operands = letters == ["a", "b", "c"] and "question" not in spelled
     return letters if len(letters) > 2 and not may_be_operands else []
+
+
+def _one_prompt_hint(names: list[str]) -> str:
+    if not _among(names, IMAGE_COLUMNS):
+        return ""
+    return f". To ask the same of every picture: --set 'env.prompt={IMAGE_MARKER}What is this?'"
 
 
 def _layout_hint(names: list[str]) -> str:

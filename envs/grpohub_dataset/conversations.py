@@ -11,11 +11,13 @@ from grpohub_dataset.choices import read_choices
 from grpohub_dataset.columns import CONVERSATION_COLUMNS, ColumnNames, Columns
 from grpohub_dataset.context import with_choices, with_context
 from grpohub_dataset.fields import find_column, listed
-from grpohub_dataset.media import refuse_images
+from grpohub_dataset.image_paths import SourceRow
+from grpohub_dataset.image_store import ImageStore, has_marks
 from grpohub_dataset.messages import Message
 from grpohub_dataset.options import Options
 from grpohub_dataset.parsed_row import ParsedRow
 from grpohub_dataset.readers import RowSource
+from grpohub_dataset.row_images import ImageReader
 from grpohub_dataset.row_parser import RowParser
 from grpohub_dataset.tools import read_tools, without_nulls
 from grpohub_dataset.values import Row, as_written, is_empty, located, unpacked
@@ -26,12 +28,23 @@ _tools_column = functools.lru_cache(1024)(ColumnNames.tools_column)
 
 
 def read_conversations(options: Options) -> Iterator[Row]:
-    """Each row's `messages` and `tools`. A reply that gets no loss has `learn` set to False."""
+    """Each row's `messages`, `tools` and `images`. A reply that gets no loss has `learn` False.
+
+    Image parts are empty, and `images` has a digest and a function that loads it for each.
+    """
     wanted = options.column_names
     source = RowSource(wanted, options.encoding, options.subset, commits=options.commits or {})
     rows = source.rows(options.path, options.split)
     if options.version == 1:
-        return ((place, _in_version_1(row)) for place, row in rows)
+        return ((place, _in_version_1(row)) for place, row, _ in rows)
+    store = ImageStore()
+    conversations = _with_marks(options.path, rows, wanted, store)
+    return ((place, _with_image_parts(row, store)) for place, row in conversations)
+
+
+def _with_marks(
+    name: str, rows: Iterator[SourceRow], wanted: ColumnNames, store: ImageStore
+) -> Iterator[Row]:
     first = next(rows, None)
     if first is None:
         return iter(())
@@ -41,9 +54,25 @@ def read_conversations(options: Options) -> Iterator[Row]:
         if column is not None:
             wanted = ColumnNames(column, "answer")
             if not _asks_multiple_choice(wanted, first[1]):
-                return _whole_conversations(rows, wanted)
-    tasks = RowParser(wanted, any_of=False).parse(options.path, rows)
+                return _whole_conversations(rows, wanted, ImageReader(wanted, store))
+    tasks = RowParser(wanted, any_of=False).parse(name, rows, store)
     return (_prompt_and_answer(task, wanted) for task in tasks)
+
+
+def _with_image_parts(row: dict[str, Any], store: ImageStore) -> dict[str, Any]:
+    images = []
+    for message in row["messages"]:
+        if not has_marks(message["content"]):
+            continue
+        parts = []
+        for piece in store.split(message["content"]):
+            if isinstance(piece, str):
+                parts.append({"type": "text", "text": piece})
+            else:
+                parts.append({"type": "image"})
+                images.append((piece.digest, functools.partial(store.load, piece.digest)))
+        message["content"] = parts
+    return {**row, "images": images}
 
 
 def _asks_multiple_choice(wanted: ColumnNames, row: dict[str, Any]) -> bool:
@@ -51,7 +80,8 @@ def _asks_multiple_choice(wanted: ColumnNames, row: dict[str, Any]) -> bool:
     columns = _resolve(wanted, tuple(row))
     if not columns.choices or columns.answer is None:
         return False
-    return _marked(messages.from_cell(row[wanted.prompt]))[-1]["role"] == "user"
+    turns = messages.from_cell(row[wanted.prompt])
+    return messages.is_conversation(turns) and messages.role_of(turns[-1]) == "user"
 
 
 def _in_version_1(row: dict[str, Any]) -> dict[str, Any]:
@@ -62,20 +92,25 @@ def _in_version_1(row: dict[str, Any]) -> dict[str, Any]:
     return {"messages": turns, "tools": without_nulls(row.get("tools"))}
 
 
-def _whole_conversations(rows: Iterable[Row], wanted: ColumnNames) -> Iterator[Row]:
-    for place, row in rows:
+def _whole_conversations(
+    rows: Iterable[SourceRow], wanted: ColumnNames, reader: ImageReader
+) -> Iterator[Row]:
+    for source in rows:
+        place, row, _ = source
         with located(place):
-            refuse_images(row)
             if find_column(wanted.prompt, row) is None:
                 raise ValueError(f"there is no column {wanted.prompt!r}, only {listed(row)}")
             columns = _resolve(wanted, tuple(row))
-            conversation = {"messages": _messages(columns, row), "tools": _tools(wanted, row)}
+            images = reader.take(source, columns)
+            turns = _messages(images.prompt, columns, row)
+            turns = messages.as_conversation(reader.place(place, turns, images.unplaced, row))
+            conversation = {"messages": turns, "tools": _tools(wanted, row)}
         yield place, conversation
+    reader.finish()
 
 
-def _messages(columns: Columns, row: dict[str, Any]) -> list[Message]:
-    assert columns.prompt is not None
-    given = _marked(messages.from_cell(columns.prompt.value_in(row)))
+def _messages(turns: Any, columns: Columns, row: dict[str, Any]) -> list[Message]:
+    given = _marked(turns)
     if given[-1]["role"] == "user" and columns.answer is not None:
         answer = columns.answer.value_in(row)
         if not is_empty(answer):

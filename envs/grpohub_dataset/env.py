@@ -18,7 +18,8 @@ log = logging.getLogger("grpohub.dataset")
 class Dataset(gh.SingleTurnEnv):
     """Answer the prompts of a CSV, JSON, JSON Lines, Parquet or Excel file, or of a hub dataset.
 
-    A prompt is held out by a hash of its text, so it stays on its side when rows move or are added.
+    A prompt is held out by a hash of its text and pictures, so it stays on its side when rows move
+    or are added.
     """
 
     Config = Options

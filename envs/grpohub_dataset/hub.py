@@ -1,5 +1,6 @@
 """Datasets on the Hugging Face hub, and folders in its layout."""
 
+import itertools
 import logging
 import re
 import sys
@@ -9,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 import grpohub as gh
+from grpohub_dataset import limits
 from grpohub_dataset.fields import listed
+from grpohub_dataset.image_paths import DataFolder
 from grpohub_dataset.labels import with_labels
-from grpohub_dataset.media import refuse_images
 from grpohub_dataset.split_names import DEFAULT_SPLIT, HELD_OUT_SPLIT, choose_split
 from grpohub_dataset.values import Row, first_line
 
@@ -52,18 +54,48 @@ def read_hub(
         raise gh.UsageError(
             f"{name!r} is no file, and cannot be loaded as a hub dataset: {first_line(error)}"
         ) from error
-    for number, row in enumerate(rows_of_dataset(name, table), 1):
+    for number, row in enumerate(rows_of_dataset(table), 1):
         yield f"{name}, row {number}", row
 
 
-def rows_of_dataset(name: str, table: Any) -> Iterator[dict[str, Any]]:
-    _refuse_image_columns(name, table)
+def cache_folder(name: str, commit: str | None) -> DataFolder:
+    """Where the files of a dataset on the hub are, once they are downloaded."""
+    from huggingface_hub import constants
+
+    files = Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}")
+    return DataFolder(files / "snapshots" / (commit or ""), caches=(files,))
+
+
+def rows_of_dataset(table: Any) -> Iterator[dict[str, Any]]:
+    """Media stay as they are stored, since decoding them is slow and can fail."""
+    size = batch_rows(table.data.num_rows, table.data.nbytes)
+    media = [key for key, feature in table.features.items() if _MEDIA.search(repr(feature))]
+    if not media:
+        batches = table.iter(size)
+    elif table.format["type"] == "custom":
+        # The user's transform expects decoded pictures, which are far larger than their files.
+        batches = table.iter(1)
+    else:
+        batches = _undecoded_batches(table, media, size)
     rows = (
         dict(zip(batch, values, strict=True))
-        for batch in table.iter(BATCH_ROWS)
+        for batch in batches
         for values in zip(*batch.values(), strict=True)
     )
     return with_labels(rows, table.features.to_dict())
+
+
+def batch_rows(rows: int, size: int) -> int:
+    """How many rows to read at once from a table of `size` bytes."""
+    return max(1, min(BATCH_ROWS, limits.BATCH_BYTES * rows // max(size, 1)))
+
+
+def _undecoded_batches(table: Any, media: list[str], size: int) -> Iterator[dict[str, Any]]:
+    stored = table.select_columns(media).with_format("arrow").iter(size)
+    has_others = len(media) < len(table.column_names)
+    others = table.remove_columns(media).iter(size) if has_others else itertools.repeat({})
+    for batch, rest in zip(stored, others, strict=has_others):
+        yield rest | batch.to_pydict()
 
 
 @contextmanager
@@ -127,16 +159,3 @@ def _choose(name: str, splits: list[str], split: str) -> str:
     if split != HELD_OUT_SPLIT and chosen.lower() != split.lower():
         log.warning("%s has no split %r, so its only split, %r, is used.", name, split, chosen)
     return chosen
-
-
-def _refuse_image_columns(name: str, table: Any) -> None:
-    """Look at media columns as they are stored, since decoding them is slow and can fail."""
-    columns = [key for key, feature in table.features.items() if _MEDIA.search(repr(feature))]
-    if not columns:
-        return
-    for batch in table.select_columns(columns).with_format("arrow").iter(100):
-        for row in batch.to_pylist():
-            try:
-                refuse_images(row)
-            except ValueError as error:
-                raise gh.UsageError(f"{name}: {error}.") from None

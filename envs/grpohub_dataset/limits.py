@@ -10,5 +10,7 @@ MAX_WORKBOOK_BYTES = 200_000_000
 """For the XML inside an .xlsx file, which is slow to parse."""
 MAX_JSON_BYTES = 2_000_000_000
 """For a JSON document, which is parsed in one piece."""
+BATCH_BYTES = 16_000_000
+"""About so much of a table is in memory at once, while it is read."""
 MAX_DEPTH = 100
 """For lists and objects inside a row."""

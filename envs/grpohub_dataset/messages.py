@@ -2,10 +2,11 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import grpohub as gh
-from grpohub_dataset.media import NO_VISION
+from grpohub_dataset.media import IMAGE_PARTS, NO_AUDIO_OR_VIDEO
 from grpohub_dataset.values import is_empty, unpacked
 
 Message = dict[str, Any]
@@ -76,6 +77,12 @@ def as_messages(value: Any) -> list[Message]:
     return [_as_message(turn) for turn in value]
 
 
+def with_content(turn: Message, change: Callable[[Any], Any]) -> Message:
+    """A turn in either layout, with its content changed."""
+    key = "content" if turn.get("role") else "value"
+    return {**turn, key: change(turn[key])} if key in turn else turn
+
+
 def in_openai_form(value: Any) -> Any:
     """A conversation with its thinking and its calls in the fields that chat templates read."""
     return list(map(_in_openai_form, value)) if is_conversation(value) else value
@@ -112,7 +119,7 @@ def only_reply(value: Any) -> str | None:
     turns = [value] if isinstance(value, dict) else value
     if not is_conversation(turns):
         return None
-    roles = [_role(turn) for turn in turns]
+    roles = [role_of(turn) for turn in turns]
     if roles[-1] != "assistant" or roles.count("assistant") > 1:
         return None
     content = _content(turns[-1])
@@ -126,7 +133,7 @@ def _is_turn(value: Any) -> bool:
     return is_openai or ("from" in value and "value" in value)
 
 
-def _role(turn: Message) -> str:
+def role_of(turn: Message) -> str:
     role = str(turn.get("role") or turn.get("from")).strip().lower()
     return ROLE_ALIASES.get(role, role)
 
@@ -139,7 +146,7 @@ def _content(turn: Message) -> Any:
 def _in_openai_form(turn: Message) -> Message:
     renamed = ("from", "value", "function_call", "tool_calls", *REASONING_FIELDS)
     message = {key: item for key, item in turn.items() if key not in renamed}
-    message |= {"role": _role(turn), "content": _content(turn)}
+    message |= {"role": role_of(turn), "content": _content(turn)}
     calls = unpacked(turn.get("tool_calls") or turn.get("function_call"))
     if message["role"] == "function_call":  # LLaMA-Factory writes calls as a turn of their own.
         calls = unpacked(message["content"])
@@ -173,7 +180,7 @@ def _arguments(function: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_message(turn: Message) -> Message:
-    role = _role(turn)
+    role = role_of(turn)
     if role not in ROLES:
         raise ValueError(f"a message has the role {role!r}, not one of {', '.join(ROLES)}")
     others = turn if turn.get("role") else {}
@@ -187,8 +194,12 @@ def _part_text(part: Any) -> str:
     if not isinstance(part, dict):
         raise ValueError(_EXPECTED)
     kind = part.get("type") or "text"
+    if kind in IMAGE_PARTS:
+        raise ValueError("only a prompt can have an image part")
     if kind not in TEXT_PARTS:
-        raise ValueError(f"a message has a part of type {kind!r}, not text, and {NO_VISION}")
+        raise ValueError(
+            f"a message has a part of type {kind!r}, not text or a picture; {NO_AUDIO_OR_VIDEO}"
+        )
     if not isinstance(part.get("text"), str):
         raise ValueError("a message has a part without `text`")
     return part["text"]

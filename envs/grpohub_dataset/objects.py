@@ -4,16 +4,21 @@ import hashlib
 import json
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from grpohub_dataset import limits
 from grpohub_dataset.hub import rows_of_dataset
-from grpohub_dataset.media import NO_VISION
+from grpohub_dataset.image_cells import decode_text
+from grpohub_dataset.image_paths import DataFolder, SourceRow
+from grpohub_dataset.image_store import ImageStore, StoredImage
+from grpohub_dataset.media import embedded_kind
 from grpohub_dataset.readers import rows_of_frame
 from grpohub_dataset.split_names import DEFAULT_SPLIT, choose_split
-from grpohub_dataset.values import Row, first_line
+from grpohub_dataset.values import first_line
 
 NAME = "env.rows"
 _KINDS = "a list of dicts, a datasets.Dataset, a pandas or polars frame, or a dict of them by split"
@@ -27,12 +32,14 @@ class Rows:
         has_splits = isinstance(given, Mapping) and given and all(map(_is_table, given.values()))
         tables = given if has_splits else {DEFAULT_SPLIT: given}
         self._splits: dict[str, list[bytes]] = {}
+        self.images = ImageStore()
+        """The pictures in the rows, which hold only their digests."""
         digest = hashlib.sha256()
         for split, table in tables.items():
             rows = self._splits[str(split)] = []
             digest.update(str(split).encode())
             for number, row in enumerate(_rows_of(table), 1):
-                plain = _plain_row(row, number)
+                plain = _plain_row(row, number, self.images)
                 digest.update(json.dumps(plain, default=_stable_text).encode())
                 rows.append(_pickled(plain, number))
         count = sum(map(len, self._splits.values()))
@@ -48,11 +55,12 @@ class Rows:
     def __hash__(self) -> int:
         return hash(repr(self))
 
-    def read(self, split: str) -> Iterator[Row]:
+    def read(self, split: str) -> Iterator[SourceRow]:
+        folder = DataFolder(Path.cwd(), is_trusted=True)
         chosen = choose_split(NAME, self._splits, split)
         place = f"{NAME}[{chosen!r}]" if len(self._splits) > 1 else NAME
         for number, row in enumerate(self._splits[chosen], 1):
-            yield f"{place}, row {number}", pickle.loads(row)
+            yield SourceRow(f"{place}, row {number}", pickle.loads(row), folder)
 
 
 def _is_a(value: Any, package: str, *classes: str) -> bool:
@@ -97,7 +105,7 @@ def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
         dataset = dataset.with_format(None)
     features = dataset.features.items()
     narrow = {name for name, feature in features if getattr(feature, "dtype", "") == "float32"}
-    for row in rows_of_dataset(NAME, dataset):
+    for row in rows_of_dataset(dataset):
         yield row | {k: np.float32(v) for k, v in row.items() if k in narrow and type(v) is float}
 
 
@@ -117,38 +125,47 @@ def _rows_of_columns(columns: Mapping[Any, Any]) -> Iterator[dict[str, Any]]:
         yield dict(zip(columns, values, strict=True))
 
 
-def _plain_row(row: Any, number: int) -> dict[str, Any]:
+def _plain_row(row: Any, number: int, images: ImageStore) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise ValueError(
             f"row {number} is a {type(row).__name__}, but each row must be a dict, such as "
             "{'prompt': 'What is 2 + 2?', 'answer': '4'}"
         )
     try:
-        return _plain(row, 0)
+        return _plain(row, 0, images)
     except ValueError as error:
         raise ValueError(f"row {number} {error}") from None
 
 
-def _plain(value: Any, depth: int) -> Any:
-    """The value in the types that a file would give."""
+def _plain(value: Any, depth: int, images: ImageStore) -> Any:
+    """The value in the types that a file would give, but with its pictures moved to `images`."""
+    if embedded_kind(value) == "image":
+        return _stored(value, images)
     if value is None or type(value) in (str, int, bool):
         return value
     if depth > limits.MAX_DEPTH:
         raise ValueError(f"nests too deeply, over {limits.MAX_DEPTH} levels")
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        return {str(key): _plain(item, depth + 1, images) for key, item in value.items()}
     if isinstance(value, set | frozenset):
         value = sorted(value, key=repr)
     if isinstance(value, list | tuple):
-        return [_plain(item, depth + 1) for item in value]
+        return [_plain(item, depth + 1, images) for item in value]
     if isinstance(value, float | np.floating):
         # A data frame marks a missing value as NaN. Text keeps a float32's 0.1 as 0.1.
         return None if np.isnan(value) else float(str(value))
     if _is_a(value, "pandas", "NAType", "NaTType"):
         return None
-    if _is_a(value, "PIL", "Image"):
-        raise ValueError(f"holds an image, and {NO_VISION}")
-    return _plain(value.tolist(), depth + 1) if hasattr(value, "tolist") else value
+    return _plain(value.tolist(), depth + 1, images) if hasattr(value, "tolist") else value
+
+
+def _stored(image: str | bytes | PIL.Image.Image, images: ImageStore) -> StoredImage:
+    try:
+        if isinstance(image, PIL.Image.Image):
+            return images.add_pil(image)
+        return images.add_bytes(decode_text(image) if isinstance(image, str) else image)
+    except (ValueError, OSError) as error:
+        raise ValueError(f"has a picture that cannot be read: {error}") from None
 
 
 def _stable_text(value: Any) -> str:

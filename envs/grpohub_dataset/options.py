@@ -26,9 +26,13 @@ class Options(gh.EnvConfig):
     "{instruction} {input}". Without a column `prompt`: `question`, `problem` or `messages`."""
     answer: str = "answer"
     """The column of answers, or a nested field as a.b. Empty, if there is none."""
+    images: tuple[str, ...] | None = None
+    """The column of pictures, or a list of such columns. By default `image`, `images` or
+    `file_name`, if it holds pictures. Empty, for none."""
     ignore: tuple[str, ...] = ()
     """Columns that the model must not see, though their names say that it should: `context`,
-    `input`, `choices`, `system`, `tools` and the like. Rewards still get them."""
+    `input`, `choices`, `system`, `tools` and the like, or that hold pictures or other media.
+    Rewards still get their text."""
     any_of: bool | None = None
     """Whether a list in the answer column holds several accepted answers, and is not one."""
     answer_format: AnswerFormat | None = None
@@ -55,7 +59,7 @@ class Options(gh.EnvConfig):
 
     @property
     def column_names(self) -> ColumnNames:
-        return ColumnNames(self.prompt, self.answer, self.ignore, self.version)
+        return ColumnNames(self.prompt, self.answer, self.ignore, self.version, self.images)
 
     @property
     def has_main_source(self) -> bool:
@@ -92,6 +96,11 @@ class Options(gh.EnvConfig):
     @classmethod
     def _allow_one_name(cls, names: Any) -> Any:
         return [names] if isinstance(names, str) else names
+
+    @pydantic.field_validator("images", mode="before")
+    @classmethod
+    def _allow_one_name_or_none(cls, names: Any) -> Any:
+        return list(filter(None, [names])) if isinstance(names, str) else names
 
     @pydantic.field_validator("rows")
     @classmethod

@@ -1,5 +1,6 @@
 """A row once its prompt and its answer are found."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from grpohub_dataset.messages import Prompt
@@ -13,3 +14,5 @@ class ParsedRow(NamedTuple):
     prompt: Prompt
     answer: Answer
     data: dict[str, Any]
+    images: Sequence[str] = ()
+    """The marks of the pictures that have no place in the prompt yet."""

@@ -14,10 +14,13 @@ from typing import Any
 import grpohub as gh
 from grpohub_dataset import limits
 from grpohub_dataset.columns import ColumnNames
-from grpohub_dataset.hub import read_hub
+from grpohub_dataset.hub import batch_rows, cache_folder, read_hub
+from grpohub_dataset.image_folders import read_image_folder
+from grpohub_dataset.image_paths import DataFolder, SourceRow
 from grpohub_dataset.json_files import read_json, read_json_lines
 from grpohub_dataset.labels import with_labels
 from grpohub_dataset.sheets import read_sheet
+from grpohub_dataset.split_names import DEFAULT_SPLIT
 from grpohub_dataset.text_files import TextFile, format_of
 from grpohub_dataset.values import Row, first_line
 from grpohub_dataset.workbooks import read_workbook
@@ -60,22 +63,29 @@ class RowSource:
     """Whether the subset was named for another dataset, so that this one need not have it."""
     commits: Mapping[str, str] = field(default_factory=dict)
 
-    def rows(self, name: str, split: str) -> Iterator[Row]:
+    def rows(self, name: str, split: str) -> Iterator[SourceRow]:
         if is_glob(name):
             return itertools.chain.from_iterable(self._file(p, split) for p in _shards(name))
         path = Path(name)
         if path.is_dir():
-            return read_hub(name, self.subset, split, self.may_lack_subset)
+            if rows := None if self.subset else read_image_folder(path, split, self._file):
+                return rows
+            return _in(DataFolder(path), read_hub(name, self.subset, split, self.may_lack_subset))
         if _names_a_file(path):
             return self._file(path, split)
         if is_on_hub(name):
-            return read_hub(name, self.subset, split, self.may_lack_subset, self.commits.get(name))
+            commit = self.commits.get(name)
+            on_hub = read_hub(name, self.subset, split, self.may_lack_subset, commit)
+            return _in(cache_folder(name, commit), on_hub)
         raise gh.UsageError(
             f"there is no file {name!r}. env.path takes a {_SUFFIXES} file, or a hub dataset's "
             "OWNER/NAME."
         )
 
-    def _file(self, path: Path, split: str) -> Iterator[Row]:
+    def _file(self, path: Path, split: str = DEFAULT_SPLIT) -> Iterator[SourceRow]:
+        return _in(DataFolder(path.parent), self._read(path, split))
+
+    def _read(self, path: Path, split: str) -> Iterator[Row]:
         if path.suffix.lower() == ".parquet":
             return _read_parquet(path)
         if path.suffix.lower() in WORKBOOKS:
@@ -92,6 +102,10 @@ class RowSource:
         if suffix == ".json":
             return read_json(file, self.wanted, split)
         return read_json_lines(file, self.wanted)
+
+
+def _in(folder: DataFolder, rows: Iterator[Row]) -> Iterator[SourceRow]:
+    return (SourceRow(place, values, folder) for place, values in rows)
 
 
 def _may_be_json_lines(path: Path) -> bool:
@@ -112,14 +126,15 @@ def _shards(pattern: str) -> list[Path]:
     return files
 
 
-def rows_of_frame(table: Any) -> Iterator[dict[str, Any]]:
+def rows_of_frame(table: Any, batch_size: int = 10_000) -> Iterator[dict[str, Any]]:
     """The rows of a polars LazyFrame."""
     import polars as pl
 
     # Through text, or a float32's 0.1 would become 0.10000000149011612.
     widened = pl.col(pl.Float32).cast(pl.String).cast(pl.Float64)
-    for batch in table.with_columns(widened).collect_batches(chunk_size=10_000):
-        yield from batch.iter_rows(named=True)
+    for batch in table.with_columns(widened).collect_batches(chunk_size=batch_size):
+        buffer_size = min(512, batch_rows(len(batch), batch.estimated_size()))
+        yield from batch.iter_rows(named=True, buffer_size=buffer_size)
 
 
 def _hub_features(metadata: dict[str, str]) -> Any:
@@ -135,9 +150,11 @@ def _read_parquet(path: Path) -> Iterator[Row]:
 
     try:
         table = pl.scan_parquet(path, glob=False)
-        if table.select(pl.len()).collect().item() > limits.MAX_ROWS:
+        count = table.select(pl.len()).collect().item()
+        if count > limits.MAX_ROWS:
             raise gh.UsageError(f"{path} has over {limits.MAX_ROWS:,} rows; use a sample of them.")
-        rows = with_labels(rows_of_frame(table), _hub_features(pl.read_parquet_metadata(path)))
+        rows = rows_of_frame(table, batch_rows(count, path.stat().st_size))
+        rows = with_labels(rows, _hub_features(pl.read_parquet_metadata(path)))
         yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pl.exceptions.PolarsError, OSError) as error:
         raise gh.UsageError(f"cannot read {path}: {first_line(error)}") from error

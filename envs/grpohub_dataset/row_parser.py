@@ -12,14 +12,16 @@ from grpohub_dataset.choices import Choices, read_choices
 from grpohub_dataset.columns import ColumnNames, Columns, no_such_placeholder
 from grpohub_dataset.context import with_choices, with_context
 from grpohub_dataset.fields import Field, MissingField, folded, listed
+from grpohub_dataset.image_paths import SourceRow
+from grpohub_dataset.image_store import ImageStore
 from grpohub_dataset.labels import Label, by_name
 from grpohub_dataset.leaks import AnswerLeaks
-from grpohub_dataset.media import refuse_images
 from grpohub_dataset.messages import Prompt, prompt_text
 from grpohub_dataset.multiple_choice import AnswerFormat, multiple_choice
 from grpohub_dataset.parsed_row import Answer, ParsedRow
+from grpohub_dataset.row_images import ImageReader, RowImages
 from grpohub_dataset.tools import read_tools
-from grpohub_dataset.values import Row, as_text, as_written, is_blank, located, unpacked
+from grpohub_dataset.values import as_text, as_written, is_blank, located, unpacked
 
 log = logging.getLogger("grpohub.dataset")
 
@@ -45,16 +47,28 @@ class RowParser:
         self._unseen_placeholders: set[str] = set()
         self._place = ""
 
-    def parse(self, name: str, rows: Iterable[Row]) -> Iterator[ParsedRow]:
+    def parse(self, name: str, rows: Iterable[SourceRow], store: ImageStore) -> Iterator[ParsedRow]:
+        """The rows' pictures go into `store`, and their prompts have marks for them."""
+        images = ImageReader(self._wanted, store)
+        for row in self._parse_all(name, rows, images):
+            with located(row.place):
+                prompt = images.place(row.place, row.prompt, row.images, row.data)
+            yield row if prompt is row.prompt else row._replace(prompt=prompt, images=())
+        images.finish()
+
+    def _parse_all(
+        self, name: str, rows: Iterable[SourceRow], images: ImageReader
+    ) -> Iterator[ParsedRow]:
         # Some rows may lack a template's field, but one that all of them lack is a mistake.
         self._unseen_placeholders = set(templates.placeholders(self._wanted.prompt))
         row = None
         leaks = AnswerLeaks()
         # Rows with options wait, because it takes all their answers to tell what one means.
         waiting: list[tuple[ParsedRow, Choices | None]] = []
-        for self._place, row in rows:
+        for source in rows:
+            self._place, row, _ = source
             with located(self._place):
-                parsed, choices = self._parse(row, leaks)
+                parsed, choices = self._parse(source, images, leaks)
             if choices or waiting:
                 waiting.append((parsed, choices))
             else:
@@ -65,12 +79,15 @@ class RowParser:
             unseen = min(self._unseen_placeholders)
             raise gh.UsageError(f"{name}: {no_such_placeholder(unseen, row)}.")
 
-    def _parse(self, row: dict[str, Any], leaks: AnswerLeaks) -> tuple[ParsedRow, Choices | None]:
-        refuse_images(row)
+    def _parse(
+        self, source: SourceRow, reader: ImageReader, leaks: AnswerLeaks
+    ) -> tuple[ParsedRow, Choices | None]:
+        row = source.values
         columns = self._resolve(tuple(row))
+        images = reader.take(source, columns)
         if column := self._tools_column(tuple(row)):
             read_tools(column, row[column])
-        prompt = self._prompt(columns, row)
+        prompt = self._prompt(columns, row, images)
         if self._wanted.version > 1:
             _check_meaning(prompt, columns, row)
         choices = read_choices({c: row[c] for c in columns.choices}) if columns.choices else None
@@ -98,13 +115,13 @@ class RowParser:
         task_id = None if given_id in (None, "") else as_text(given_id, "id")
         if columns.prompt is not None and not columns.prompt.keys:
             del row[columns.prompt.column]
-        return ParsedRow(self._place, task_id, prompt, answer, row), choices
+        return ParsedRow(self._place, task_id, prompt, answer, row, images.unplaced), choices
 
-    def _prompt(self, columns: Columns, row: dict[str, Any]) -> Prompt:
+    def _prompt(self, columns: Columns, row: dict[str, Any], images: RowImages) -> Prompt:
         if columns.prompt is None:
-            return as_text(self._filled_template(columns, row), "prompt")
+            return as_text(self._filled_template(columns, row, images), "prompt")
         self._unseen_placeholders.clear()
-        value = messages.from_cell(self._by_name(columns.prompt.value_in(row)))
+        value = messages.from_cell(self._by_name(images.prompt))
         if isinstance(value, dict):
             raise ValueError(
                 f"the prompt is an object with the fields {listed(value)}; name one with "
@@ -118,17 +135,18 @@ class RowParser:
             value = messages.in_openai_form(value)
         return messages.as_messages(value)
 
-    def _filled_template(self, columns: Columns, row: dict[str, Any]) -> str:
+    def _filled_template(self, columns: Columns, row: dict[str, Any], images: RowImages) -> str:
         texts = {}
         for name, field in columns.placeholders.items():
             try:
-                value = self._by_name(field.value_in(row))
+                value = images.in_template.get(field) or self._by_name(field.value_in(row))
             except MissingField:
                 continue
             self._unseen_placeholders.discard(name)
             if not is_blank(value):
                 texts[name] = as_written(value, f"column {name!r}")
-        return templates.fill(self._wanted.prompt, texts) if texts else ""
+        is_empty = columns.placeholders and not texts
+        return "" if is_empty else templates.fill(self._wanted.prompt, texts)
 
     def _split_conversation(
         self, conversation: list[messages.Message], columns: Columns, row: dict[str, Any]

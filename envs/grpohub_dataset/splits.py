@@ -6,6 +6,7 @@ from functools import cached_property
 
 import grpohub as gh
 from grpohub_dataset import objects
+from grpohub_dataset.image_store import ImageStore
 from grpohub_dataset.options import Options
 from grpohub_dataset.readers import RowSource, is_local_file
 from grpohub_dataset.row_parser import RowParser
@@ -75,5 +76,6 @@ class Splits:
     def _read(self, source: RowSource, name: str, split: str) -> TaskTable:
         """An empty name means `env.rows`."""
         rows = source.rows(name, split) if name else self._options.rows.read(split)
+        images = ImageStore() if name else self._options.rows.images
         name = name or objects.NAME
-        return TaskTable(name, self._parser.parse(name, rows))
+        return TaskTable(name, self._parser.parse(name, rows, images), images)

@@ -13,6 +13,8 @@ import numpy as np
 import xxhash
 
 import grpohub as gh
+from grpohub_dataset.image_store import ImageStore, has_marks
+from grpohub_dataset.messages import as_conversation
 from grpohub_dataset.row_parser import ParsedRow, Prompt, prompt_text
 
 log = logging.getLogger("grpohub.dataset")
@@ -22,20 +24,24 @@ MAX_PROMPT_BYTES = 8_000_000
 
 
 class TaskTable:
-    def __init__(self, name: str, rows: Iterable[ParsedRow]) -> None:
+    def __init__(self, name: str, rows: Iterable[ParsedRow], images: ImageStore) -> None:
+        self._images = images
+        self._has_images = False
         self._rows: list[bytes] = []
         digests = bytearray()
         contents = bytearray()
         copies = Counter[bytes]()
         answered = set[bool]()
-        for place, task_id, prompt, answer, data in rows:
+        for place, task_id, prompt, answer, data, _ in rows:
             answered.add(answer is None)
             if len(answered) > 1:
                 raise gh.UsageError(f"{place}: some rows have an answer and others have none.")
             try:
-                digest = _digest(_text_within_limit(prompt))
+                text = _text_within_limit(prompt)
             except ValueError as error:
                 raise gh.UsageError(f"{place}: {error}.") from None
+            self._has_images = self._has_images or has_marks(text)
+            digest = _digest(text)
             digests += digest
             if task_id is None:
                 copies[digest] += 1
@@ -75,9 +81,17 @@ class TaskTable:
 
     def _tasks(self, chosen: Any) -> Sequence[gh.Task]:
         indices = np.flatnonzero(chosen)
-        tasks = _Tasks(len(indices), lambda n: gh.Task(*pickle.loads(self._rows[indices[n]])))
+        tasks = _Tasks(len(indices), lambda n: self._task(indices[n]))
         tasks.fingerprint = xxhash.xxh3_128_hexdigest(self._contents[indices].tobytes())
         return tasks
+
+    def _task(self, index: int) -> gh.Task:
+        task_id, prompt, answer, data = pickle.loads(self._rows[index])
+        if self._has_images:
+            # A row without a picture has messages too, so that rewards get one form for all.
+            conversation = as_conversation(prompt)
+            prompt = [{**m, "content": self._images.content(m["content"])} for m in conversation]
+        return gh.Task(task_id, prompt, answer, data)
 
 
 class _Tasks(gh.LazyTasks):

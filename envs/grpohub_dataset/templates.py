@@ -3,6 +3,8 @@
 import re
 from collections.abc import Mapping
 
+IMAGE_MARKER = "<image>"
+
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 # A shell passes \n on as two characters. Before a small letter it may be LaTeX, such as \neq.
 _TYPED_NEWLINE = re.compile(r"\\n(?![a-z])")

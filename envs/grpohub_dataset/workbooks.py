@@ -14,7 +14,6 @@ from typing import Any
 import grpohub as gh
 from grpohub_dataset import limits
 from grpohub_dataset.columns import ColumnNames
-from grpohub_dataset.media import NO_VISION
 from grpohub_dataset.sheets import HEADER_LINES, Header, best_header, rows_under
 from grpohub_dataset.split_names import choose_split
 from grpohub_dataset.values import Row, first_line
@@ -52,8 +51,8 @@ def _check_archive(path: Path) -> None:
         has_images = any(name.startswith("xl/media/image") for name in archive.namelist())
     if has_images:
         raise gh.UsageError(
-            f"{path} holds images, and {NO_VISION}; remove them if the tasks can be solved "
-            "without them."
+            f"{path} has pictures pasted into it, which cannot be read. Save each as a file "
+            "and give its path in a column `image`, or remove them."
         )
     if size > limits.MAX_WORKBOOK_BYTES:
         raise gh.UsageError(

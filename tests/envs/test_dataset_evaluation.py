@@ -62,7 +62,7 @@ def test_any_split_is_evaluated_without_reading_the_others():
         gh.make("dataset", path="hub", eval_split="dev").tasks("eval")
 
 
-def test_a_folder_from_save_to_disk_is_read_unless_it_has_images():
+def test_a_folder_from_save_to_disk_is_read_unless_its_pictures_would_go_unseen():
     import datasets
 
     table = datasets.Dataset.from_list(ROWS)
@@ -70,5 +70,5 @@ def test_a_folder_from_save_to_disk_is_read_unless_it_has_images():
     assert len(gh.make("dataset", path="saved", eval_split="validation").tasks("eval")) == 70
     scans = [{"bytes": b"undecodable", "path": None}] * 70
     table.add_column("scan", scans).cast_column("scan", datasets.Image()).save_to_disk("scans")
-    with pytest.raises(gh.UsageError, match=r"'scan' .* vision policies are not supported"):
+    with pytest.raises(gh.UsageError, match="would not see the pictures in 'scan'"):
         gh.make("dataset", path="scans").tasks("train")

@@ -13,7 +13,6 @@ REPLY = {"role": "assistant", "content": "4"}
 SYSTEM = {"role": "system", "content": "Be brief."}
 SHAREGPT = [{"from": "human", "value": "2+2?"}, {"from": "gpt", "value": "4"}]
 ALPACA = {"instruction": "Add.", "input": "2+2", "output": "4"}
-PNG = b"\x89PNG\r\n\x1a\n"
 
 
 def load(rows, suffix=".jsonl", **options):
@@ -158,25 +157,6 @@ def test_a_whole_number_in_a_column_of_floats_has_no_decimals():
 def test_a_row_that_does_not_fit_the_settings_is_refused_with_advice(row, options, message):
     with pytest.raises(gh.UsageError, match=message):
         load([row], **options)
-
-
-@pytest.mark.parametrize(
-    ("suffix", "columns"),
-    [
-        (".parquet", {"figure_1": {"bytes": PNG, "path": None}}),
-        (".parquet", {"images": [{"bytes": None, "path": "a.png"}]}),
-        (".parquet", {"blob": PNG}),
-        (".jsonl", {"image": "coco/000001.jpg"}),
-        (".jsonl", {"scan": "data:image/png;base64,iVBORw0KGgo"}),
-        (".csv", {"Image URL": "https://example.com/1"}),
-        (".csv", {"images": ["a.png"]}),
-        (".jsonl", {"prompt": [{**USER, "content": [{"type": "image"}, *parts("x")]}]}),
-        (".csv", {"prompt": [{**USER, "content": [{"type": "image_url", "image_url": {}}]}]}),
-    ],
-)
-def test_images_are_refused(suffix, columns):
-    with pytest.raises(gh.UsageError, match="vision policies are not supported"):
-        load([{"prompt": "x", "answer": "1", **columns}], suffix)
 
 
 def test_a_prompt_that_ends_with_an_assistant_message_beside_an_answer_is_a_prefill(caplog):

@@ -89,7 +89,7 @@ def test_the_users_rows_are_left_alone_and_read_again_once_changed():
         ({"rows": ROWS, "path": "rows.csv"}, "path or rows, not both"),
         ({"rows": ROWS, "eval_split": "test"}, "env.rows has no split 'test'"),
         ({"rows": {"prompt": ["a", "b"], "answer": ["a"]}}, "the same length"),
-        ({"rows": [{"prompt": "a", "photo": Image.new("L", (1, 1))}]}, "vision policies"),
+        ({"rows": [{"prompt": "a", "photo": Image.new("L", (1, 1))}]}, "env.images=photo"),
         ({"rows": [{"prompt": "a", "check": lambda: 1}]}, "row 1 cannot be pickled"),
         ({"rows": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}, r"dataset\.take"),
     ],

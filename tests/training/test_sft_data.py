@@ -92,7 +92,7 @@ def test_thinking_calls_and_tools_are_kept_under_their_other_names():
         ({"messages": [USER, {**REPLY, "weight": 0.5}]}, "`weight` must be 0 or 1"),
         ({"messages": [USER, {**REPLY, "weight": 0}]}, "every reply is marked"),
         ({"messages": [USER, {**REPLY, "content": "\ud800"}]}, ""),
-        ({"messages": [USER, REPLY], "image": "a.png"}, "vision policies are not supported"),
+        ({"messages": [USER, REPLY], "image": "a.png"}, "'a.png' is missing"),
         ({"prompt": "Hi", "completion": "Go away.", "label": False}, "has the label false"),
         ({"prompt": "Hi"}, "no answer to learn"),
         ({"text": "Hi"}, "grpohub sft dataset --set env.path=FILE"),

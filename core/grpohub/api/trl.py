@@ -1,14 +1,20 @@
 """Reward functions written for TRL."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from grpohub.api.parts import attribute_of, group_reward
+from grpohub.types.content import text_of
 from grpohub.types.episode import Episode, assistant_indices, prompt_length
+from grpohub.types.images import Image
+from grpohub.types.messages import MessageDict
 
 NONE_IS_NOT_APPLICABLE = "__grpohub_none_is_not_applicable__"
 _TRL_LISTS = ("prompts", "completions", "completion_ids")
+
+_Decode = Callable[[bytes], Any]
 
 
 def from_trl(
@@ -19,14 +25,17 @@ def from_trl(
     The columns are `answer` and the keys of `task.data`. Prompts and completions are text or
     messages as the task's prompt is, unless `conversational` says which. A None from the function
     means "does not apply", as in TRL: the episode is unscored only if no other reward applies.
+    Pictures are PIL images, and those of the prompt are also the columns `images` and `image`.
     """
     parameters = inspect.signature(function).parameters.values()
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
     names = {parameter.name for parameter in parameters}
 
     def call(episodes: Sequence[Episode]) -> Any:
-        rows = [_row(episode, conversational) for episode in episodes]
-        given = {name: [row[name] for row in rows] for name in rows[0]} | _TRAINER_KWARGS
+        # The episodes of a group share their pictures, so each is decoded once.
+        decode = functools.cache(lambda data: Image.of(data).decode())
+        rows = [_row(episode, conversational, decode) for episode in episodes]
+        given = {name: [row.get(name) for row in rows] for name in rows[0]} | _TRAINER_KWARGS
         return function(**{name: v for name, v in given.items() if takes_all or name in names})
 
     def score(episodes: Sequence[Episode]) -> list[Any]:
@@ -64,10 +73,11 @@ _TRAINER_KWARGS: dict[str, Any] = {
 }
 
 
-def _row(episode: Episode, conversational: bool | None) -> dict[str, Any]:
+def _row(episode: Episode, conversational: bool | None, decode: _Decode) -> dict[str, Any]:
     # TRL leaves the thinking block in the text, and its format rewards look for it there.
     task = episode.task
-    messages = list(episode.messages)
+    messages = [_with_pil_images(message, decode) for message in episode.messages]
+    first = prompt_length(episode)
     text = episode.raw_reply or episode.reply
     for last in assistant_indices(messages)[-1:] if text != episode.reply else ():
         messages[last] = {**messages[last], "content": text}
@@ -76,11 +86,29 @@ def _row(episode: Episode, conversational: bool | None) -> dict[str, Any]:
     if conversational is None:
         conversational = not isinstance(task.prompt, str)
     if conversational:
-        first = prompt_length(episode)
         prompt = messages[:first]
         completion = messages[first:] or [{"role": "assistant", "content": ""}]
     else:
-        prompt = task.prompt if isinstance(task.prompt, str) else task.prompt[-1]["content"]
+        prompt = (
+            task.prompt if isinstance(task.prompt, str) else text_of(task.prompt[-1]["content"])
+        )
         completion = text
     fixed = {"prompts": prompt, "completions": completion, "completion_ids": episode.completion_ids}
-    return {"answer": task.answer, **task.data, **fixed}
+    images = [part["image"] for m in messages[:first] for part in _image_parts(m)]
+    columns = {"images": images, "image": images[0]} if images else {}
+    return {"answer": task.answer, **columns, **task.data, **fixed}
+
+
+def _with_pil_images(message: MessageDict, decode: _Decode) -> MessageDict:
+    if not _image_parts(message):
+        return message
+    parts = [
+        {**part, "image": decode(part["image"])} if part["type"] == "image" else part
+        for part in message["content"]
+    ]
+    return {**message, "content": parts}
+
+
+def _image_parts(message: MessageDict) -> list[dict[str, Any]]:
+    content = message.get("content")
+    return [p for p in content if p.get("type") == "image"] if isinstance(content, list) else []

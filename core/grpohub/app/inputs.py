@@ -10,22 +10,32 @@ from grpohub.app.task_digests import tasks_record
 from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.registry.code_digests import code_digests
 from grpohub.registry.registry import registry
+from grpohub.rollout.conversations import Conversations
 from grpohub.rollout.environments import EnvTasks
 from grpohub.runs.checksums import checksum_of
 from grpohub.runs.inputs import CodeRecord, Inputs, TasksRecord
 
 
-def read_inputs(config: RunConfig, envs: Sequence[EnvTasks], uses_algorithm: bool) -> Inputs:
+def read_inputs(
+    config: RunConfig,
+    envs: Sequence[EnvTasks],
+    uses_algorithm: bool,
+    conversations: Conversations | None,
+) -> Inputs:
     """All but the teachers, which are known once they are loaded. SFT uses no algorithm."""
     parts = dict(_env_parts(config.envs))
     if uses_algorithm:
         chosen = config.settings.algorithm
         parts["algorithm.advantage"] = config.scope.find("advantages", chosen.advantage)
         parts["algorithm.loss"] = config.scope.find("losses", chosen.loss)
+    files = _file_digests(config)
+    if conversations is not None and (images := conversations.images_digest()):
+        # Pictures may lie in files of their own, which `sft.data` only names.
+        files["sft.data"] = _joined([files.get("sft.data", ""), images])
     return Inputs(
         tasks={env.label: _tasks(env) for env in envs},
         code={key: _code(part) for key, part in parts.items()},
-        files=_file_digests(config),
+        files=files,
     )
 
 

@@ -59,7 +59,8 @@ def prepare(
     config = builder.config.updated({"trackers": trackers.options})
     config = _with_steps(config, builder.epoch_size, resumption)
 
-    inputs = read_inputs(config, tasks, uses_algorithm=command == "train")
+    conversations = builder.conversations if isinstance(builder, SftBuilder) else None
+    inputs = read_inputs(config, tasks, command == "train", conversations)
     changes = find_changes(resumption, config, inputs)
 
     lora = lora_settings(config, source)

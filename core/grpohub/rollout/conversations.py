@@ -3,17 +3,20 @@
 import json
 import sys
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
 import pydantic
 import pydantic_core
+import xxhash
 
-from grpohub.chat.protocol import Chat
+from grpohub.chat.protocol import Chat, RefusedMessages
 from grpohub.chat.replies import reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
+from grpohub.types.content import parse_content, text_of
+from grpohub.types.images import Image
 from grpohub.types.message_parser import MessageSchema, ToolCallSchema, first_problem
 from grpohub.types.messages import Message, MessageDict, parts_of, with_system
 from grpohub.types.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
@@ -23,6 +26,11 @@ from grpohub.types.tool_descriptions import can_describe
 
 _DEFAULT_CALL_ID = "call00000"
 """The strictest chat templates demand an id of nine letters and digits."""
+_BYTES_PER_IMAGE = 1000
+"""About so much text has as many tokens as a picture, whose size is unknown until it is opened."""
+
+LazyImage = tuple[str, Callable[[], Any]]
+"""A picture's digest, and a function that gives its PIL image, bytes or path."""
 
 
 class _ToolCall(ToolCallSchema):
@@ -39,6 +47,8 @@ class _Message(MessageSchema):
     def _complete(self) -> Self:
         if self.content is None and not self.tool_calls:
             raise ValueError("a message needs content or tool_calls")
+        if isinstance(self.content, list):
+            raise ValueError("sft.version = 1 reads no pictures")
         for call in self.tool_calls or ():
             call.id = call.id or _DEFAULT_CALL_ID
         return self
@@ -76,15 +86,21 @@ class Conversations:
     """Conversations to learn. They are checked at once, and parsed again when used."""
 
     def __init__(self, name: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
-        """Each row comes with its place, such as "talk.jsonl, line 7", for error messages."""
+        """Each row comes with its place, such as "talk.jsonl, line 7", for error messages.
+
+        A row's `images` has a `LazyImage` for each of its image parts, which are empty.
+        """
         # Parsed conversations take many times the memory of their JSON.
         self._lines: list[bytes] = []
         self._files: list[str] = []
         self._numbers = array("Q")
+        self._images: dict[int, Sequence[LazyImage]] = {}
         for place, row in rows:
             line = _as_json(place, row)
             if len(line) > MAX_TEXT_BYTES:
                 raise UsageError(f"{place}: {over_limit('the conversation', len(line))}.")
+            if images := row.get("images"):
+                self._images[len(self._lines)] = images
             self._lines.append(line)
             file, _, number = place.rpartition(" ")
             self._files.append(sys.intern(file))
@@ -99,15 +115,35 @@ class Conversations:
         """A conversation's size in bytes of JSON."""
         return len(self._lines[index])
 
+    def has_images(self, index: int) -> bool:
+        return index in self._images
+
+    def images_digest(self) -> str | None:
+        """A digest of all pictures in their order, or None if there are none."""
+        digests = [digest for images in self._images.values() for digest, _ in images]
+        return xxhash.xxh3_64_hexdigest(" ".join(digests).encode()) if digests else None
+
+    def estimated_size(self, index: int) -> int:
+        """A size by which conversations with and without pictures can be compared."""
+        return self.size(index) + _BYTES_PER_IMAGE * len(self._images.get(index, ()))
+
     def longest(self) -> list[MessageDict]:
-        """The messages of the conversation that has the most bytes."""
-        return json.loads(max(self._lines, key=len))["messages"]
+        """The messages of the conversation that is likely to have the most tokens."""
+        index = max(range(len(self)), key=self.estimated_size)
+        messages: list[MessageDict] = self._row(index, with_images=True)["messages"]
+        return messages
 
     def branches(
-        self, index: int, chat: Chat, max_context: int, system: str | None, tools: Sequence[Any]
+        self,
+        index: int,
+        chat: Chat,
+        max_context: int,
+        system: str | None,
+        tools: Sequence[Any],
+        with_images: bool = True,
     ) -> list[Branch]:
         """`system` and `tools` are the run's. A line's own tools take the place of those."""
-        row = json.loads(self._lines[index])
+        row = self._row(index, with_images)
         messages = with_system(system, list(map(Message.from_dict, row["messages"])))
         learned = (m.get("learn", True) for m in row["messages"] if m["role"] == "assistant")
         tokens = TokenHistory(chat, row.get("tools", tools))
@@ -117,24 +153,56 @@ class Conversations:
             if message.role == "assistant":
                 if cannot_fit(characters, max_context):
                     raise self._too_long(index, f"{characters:,} characters", max_context)
-                prompt = tokens.prompt(messages[:place])
+                try:
+                    prompt = tokens.prompt(messages[:place])
+                except RefusedMessages as error:
+                    raise RefusedMessages(f"{self._place(index)}: {error}") from error
                 completion = tokens.tokenize_reply(_with_thinking_apart(message))
                 if (length := len(prompt) + len(completion.ids)) > max_context:
                     raise self._too_long(index, f"{length} tokens", max_context)
                 tokens.add_completion(completion, trained=next(learned))
         return tokens.branches
 
+    def _row(self, index: int, with_images: bool) -> dict[str, Any]:
+        row: dict[str, Any] = json.loads(self._lines[index])
+        loaders = (load for _, load in self._images.get(index, ()))
+        for message in row["messages"]:
+            if not isinstance(parts := message.get("content"), list):
+                continue
+            if not with_images:
+                message["content"] = text_of(parts)
+                continue
+            try:
+                for part in parts:
+                    if part["type"] == "image":
+                        part["image"] = Image.of(next(loaders)())
+                # This checks the limit on a message's pictures while the place is at hand.
+                parse_content(parts)
+            except ValueError as error:
+                raise UsageError(f"{self._place(index)}: {error}.") from None
+        return row
+
+    def _place(self, index: int) -> str:
+        return f"{self._files[index]} {self._numbers[index]}"
+
     def _too_long(self, index: int, length: str, max_context: int) -> UsageError:
+        or_scale = ", or lower vision.max_pixels" if self.has_images(index) else ""
         return UsageError(
-            f"{self._files[index]} {self._numbers[index]}: the conversation reaches {length}, "
-            f"over rollout.max_context = {max_context}; shorten it."
+            f"{self._place(index)}: the conversation reaches {length}, "
+            f"over rollout.max_context = {max_context}; shorten it{or_scale}."
         )
 
 
 def _as_json(place: str, row: Mapping[str, Any]) -> bytes:
+    given = row["messages"]
+    if has_images := bool(row.get("images")):
+        # Only the text is checked now, since checking a picture decodes it.
+        row = {**row, "messages": [{**m, "content": text_of(m["content"])} for m in given]}
     try:
         conversation = Conversation.model_validate(row).model_dump(exclude_none=True)
-        for message in conversation["messages"]:
+        for number, message in enumerate(conversation["messages"]):
+            if has_images:
+                message["content"] = given[number]["content"]
             if message["learn"] or message["role"] != "assistant":
                 del message["learn"]
         return pydantic_core.to_json(conversation)

@@ -90,15 +90,20 @@ class FileExamples:
         return [self._branches(self.order[number]) for number in numbers]
 
     def check_lengths(self, count: int) -> None:
-        """Refuse now what would not fit the context among the run's first `count` examples."""
+        """Refuse now what would not fit the context among the run's first `count` examples.
+
+        Only one example's pictures are decoded, which also shows whether the model can see.
+        """
         shared = len(json.dumps([self.system, list(self.tools)]))
-        for number in range(min(count, len(self.conversations))):
-            index = self.order[number]
+        indices = [self.order[number] for number in range(min(count, len(self.conversations)))]
+        if with_images := list(filter(self.conversations.has_images, indices)):
+            self._branches(max(with_images, key=self.conversations.estimated_size))
+        for index in indices:
             # A token has at least one byte, and half of the context is left for the template's.
             if 2 * (self.conversations.size(index) + shared) > self.max_context:
-                self._branches(index)
+                self._branches(index, with_images=False)
 
-    def _branches(self, index: int) -> list[Branch]:
+    def _branches(self, index: int, with_images: bool = True) -> list[Branch]:
         return self.conversations.branches(
-            index, self.chat, self.max_context, self.system, self.tools
+            index, self.chat, self.max_context, self.system, self.tools, with_images
         )
