@@ -6,6 +6,7 @@ import io
 import math
 import os
 import reprlib
+import threading
 import warnings
 import weakref
 from dataclasses import dataclass, field
@@ -26,6 +27,8 @@ _ORIENTATION = 0x0112
 
 _in_use: weakref.WeakValueDictionary[str, "Image"] = weakref.WeakValueDictionary()
 """The episodes of a group give the same picture, which is then checked and held only once."""
+_loading = threading.Lock()
+"""An opened PIL image reads its file when it is first used, which two threads must not both do."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,18 @@ class Image:
     def to_data_uri(self) -> str:
         image = self.for_web()
         return f"data:{image.media_type};base64,{base64.b64encode(image.data).decode()}"
+
+
+def load_pixels(given: PIL.Image.Image) -> None:
+    """Decode a PIL image in place, if it is within the limits. Raises `ValueError`."""
+    _check_pixels(given.size)
+    with _loading:
+        try:
+            given.load()
+        except Exception as error:
+            # Pillow would pass off what it got of the pixels as the whole on a second try.
+            given.close()
+            raise ValueError(f"the PIL image is damaged or closed: {error}") from None
 
 
 def _from_file(path: str) -> Image:
@@ -140,7 +155,7 @@ def _open(data: bytes) -> Any:
 
 
 def _from_pixels(given: PIL.Image.Image) -> Image:
-    _check_pixels(given.size)
+    load_pixels(given)
     try:
         pixels = _as_shown(given)
     except Exception as error:
