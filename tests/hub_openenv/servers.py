@@ -1,14 +1,19 @@
 """Environments on OpenEnv's own server library, each under its own path. Usage: servers.py PORT"""
 
+import base64
+import io
 import os
 import signal
 import sys
 import time
 
+import numpy as np
+import PIL.Image
 import pydantic
 import uvicorn
 from fastapi import FastAPI
 from fastmcp import FastMCP
+from fastmcp.utilities.types import Audio, Image
 from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
 from openenv.core.env_server.mcp_environment import MCPEnvironment
 from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
@@ -88,10 +93,45 @@ class Shout(MCPEnvironment):
         return observation
 
 
+def filled(colour):
+    return PIL.Image.new("RGB", (40, 30), colour)
+
+
+def png(colour):
+    file = io.BytesIO()
+    filled(colour).save(file, "PNG")
+    return file.getvalue()
+
+
+class Camera(Shout):
+    def __init__(self):
+        tools = FastMCP("camera")
+
+        @tools.tool
+        def take(text: str):
+            """Photograph a colour, or record a sound."""
+            return Audio(data=b"RIFF") if text == "sound" else ["Here.", Image(data=png(text))]
+
+        MCPEnvironment.__init__(self, tools)
+
+
+class View(Observation):
+    encoded: str
+    rows: list[list[list[int]]]
+
+
+class Screen(Walk):
+    def reset(self, seed=0):
+        rows = np.array(filled("blue").resize((40, 40))).tolist()
+        return View(encoded=base64.b64encode(png("red")).decode(), rows=rows)
+
+
 if __name__ == "__main__":
     app = FastAPI()
     app.mount("/walk", create_fastapi_app(Walk, Move, Position, max_concurrent_envs=16))
     app.mount("/single", create_fastapi_app(Walk, Move, Position, max_concurrent_envs=1))
     app.mount("/unseeded", create_fastapi_app(Unseeded, Move, Position))
     app.mount("/shout", create_fastapi_app(Shout, CallToolAction, CallToolObservation))
+    app.mount("/camera", create_fastapi_app(Camera, CallToolAction, CallToolObservation))
+    app.mount("/screen", create_fastapi_app(Screen, Move, View))
     uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), log_level="error")

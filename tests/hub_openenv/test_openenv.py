@@ -1,6 +1,7 @@
 """plugins/openenv against real servers, with OpenEnv's own client as the reference."""
 
 import contextlib
+import io
 import os
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import PIL.Image
 import pytest
 
 import grpohub as gh
@@ -81,6 +83,28 @@ def test_a_servers_own_tools_earn_what_openenvs_client_gets(url):
     assert episode.info["rewards"] == expected == [3, None]
     assert results(episode)[0] == "HEY"
     assert results(episode)[1].startswith("Error: ")
+
+
+def text_and_colours(content):
+    text, *images = content
+    opened = (PIL.Image.open(io.BytesIO(part["image"])) for part in images)
+    return text["text"], [image.getpixel((0, 0)) for image in opened]
+
+
+def test_a_tools_picture_reaches_the_model_and_its_sound_is_refused(url):
+    (content,) = results(play(f"{url}/camera", [call("take", text="red"), "Done."]))
+    assert text_and_colours(content) == ("Here.\n[picture 1]", [(255, 0, 0)])
+    episode = play(f"{url}/camera", [call("take", text="sound"), "Done."])
+    assert episode.reward is None
+    assert "task 'seed-0'" in episode.error and "audio/wav" in episode.error
+
+
+def test_the_pictures_in_an_observation_reach_the_model_unless_hidden(url):
+    text, colours = text_and_colours(play(f"{url}/screen", ["Done."]).messages[0]["content"])
+    assert text.endswith('{"encoded": "[picture 1]", "rows": "[picture 2]"}')
+    assert colours == [(255, 0, 0), (0, 0, 255)]
+    episode = play(f"{url}/screen", ["Done."], hide=["encoded", "rows"])
+    assert episode.messages[0]["content"].endswith("{}")
 
 
 def test_mistakes_go_back_to_the_model(url):

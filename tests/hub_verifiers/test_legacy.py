@@ -1,11 +1,13 @@
 """Against verifiers 0.3.1."""
 
 import asyncio
+import base64
 import signal
 
 import pytest
 
 import grpohub as gh
+from vision import picture, png
 
 pytestmark = pytest.mark.own_venv
 
@@ -29,6 +31,12 @@ def output_from_verifiers(url):
     env = vf.load_environment("legacy-sums")
     client = vf.ClientConfig(api_base_url=url, api_key_var="NO_KEY", max_retries=0)
     return asyncio.run(env.run_rollout(env.get_eval_dataset()[0], client, "m", {}))
+
+
+def test_a_picture_in_a_prompt_reaches_the_policy(play):
+    data = png(picture(0))
+    env = gh.make(NAME, options={"uri": f"data:image/png;base64,{base64.b64encode(data).decode()}"})
+    assert play(env, ["2"]).messages[0]["content"] == [{"type": "image", "image": data}]
 
 
 def test_it_evaluates_and_trains(evaluate_and_train):

@@ -10,7 +10,8 @@ import pydantic
 
 import grpohub as gh
 from grpohub_openenv.client import Json, Server, ServerError, Session, first_observations
-from grpohub_openenv.tools import Tools, discover_tools, mcp_result_text, observation_text
+from grpohub_openenv.observations import Shown, show_mcp_result, show_observation
+from grpohub_openenv.tools import Tools, discover_tools
 
 SEEDS = {"train": range(1_000, 1_001_000), "eval": range(1_000)}
 SEED_PROBES = 3
@@ -100,8 +101,9 @@ class OpenEnv(gh.AgentEnv):
             start = await session.request("reset", self.task.data | self.config.reset)
             self.info = {"rewards": [], "observation": start["observation"]}
             self._is_over = False
-            observation = observation_text(start["observation"], self.config.hide)
-            messages = [{"role": "user", "content": f"{self.config.prompt}\n\n{observation}"}]
+            text, images = show_observation(start["observation"], self.config.hide)
+            first = Shown(f"{self.config.prompt}\n\n{text}", images)
+            messages = [{"role": "user", "content": first.content()}]
             while not self._is_over:
                 reply = await policy.chat(messages, tools=tools.schemas)
                 messages += [reply, *await self._answer(reply, session, tools)]
@@ -112,17 +114,17 @@ class OpenEnv(gh.AgentEnv):
         # A call that cannot be read stays in the content.
         has_malformed_call = "<tool_call>" in reply["content"]
         self._is_over = not (calls or has_malformed_call)
-        results = []
+        results: list[Shown] = []
         for call in calls:
             self.metrics["tool_calls"] += 1
             try:
-                text = await self._call(call["function"], session, tools)
+                text, images = await self._call(call["function"], session, tools)
             except gh.ToolError as error:
                 self.metrics["tool_errors"] += 1
-                text = f"Error: {error}"
+                text, images = f"Error: {error}", []
             if (extra := len(text) - self.config.max_result_chars) > 0:
                 text = f"{text[:-extra]}\n[{extra:,} more characters cut]"
-            results.append({"role": "tool", "tool_call_id": call["id"], "content": text})
+            results.append(Shown(text, images))
             if self._is_over:
                 break
         if has_malformed_call:
@@ -130,10 +132,13 @@ class OpenEnv(gh.AgentEnv):
             if not results:
                 return [{"role": "user", "content": MALFORMED}]
             # Some chat templates refuse a user's message directly after a tool's.
-            results[-1]["content"] += f"\n\n{MALFORMED}"
-        return results
+            results[-1] = results[-1]._replace(text=f"{results[-1].text}\n\n{MALFORMED}")
+        return [
+            {"role": "tool", "tool_call_id": call["id"], "content": result.content()}
+            for call, result in zip(calls, results, strict=False)
+        ]
 
-    async def _call(self, function: Json, session: Session, tools: Tools) -> str:
+    async def _call(self, function: Json, session: Session, tools: Tools) -> Shown:
         name = function["name"]
         if name not in tools.names:
             raise gh.ToolError(
@@ -153,9 +158,12 @@ class OpenEnv(gh.AgentEnv):
         self._is_over = bool(step.get("done"))
         self.metrics["done"] = self._is_over
         if not tools.is_mcp:
-            return observation_text(observation, self.config.hide)
+            return show_observation(observation, self.config.hide)
         if not isinstance(failure := observation.get("error"), dict):
-            return mcp_result_text(observation, self.config.hide)
+            try:
+                return show_mcp_result(observation, self.config.hide)
+            except gh.UsageError as error:
+                raise gh.UsageError(f"task {self.task.id!r}: {error}") from None
         if failure.get("error_type") == "transport_error":
             raise ConnectionError(f"the server at {self.url} cannot reach its tool: {failure}")
         raise gh.ToolError(failure.get("message"))

@@ -1,7 +1,5 @@
-"""A server's actions as the model's tools, and its observations as their results."""
+"""A server's actions as the model's tools."""
 
-import json
-from collections.abc import Collection
 from dataclasses import dataclass
 
 from grpohub_openenv.client import Json, Session
@@ -42,24 +40,6 @@ async def discover_tools(session: Session, action_schema: Json) -> Tools:
     parameters["properties"] = {name: field for name, field in fields.items() if name != "metadata"}
     description = action_schema.get("description") or "Take an action."
     return Tools([_tool(ACTION_TOOL, description, parameters)], is_mcp=False)
-
-
-def observation_text(observation: Json, hidden: Collection[str]) -> str:
-    """An observation as JSON, without its hidden and empty fields."""
-    shown = {k: v for k, v in observation.items() if k not in hidden and v not in (None, {})}
-    return json.dumps(shown, ensure_ascii=False)
-
-
-def mcp_result_text(observation: Json, hidden: Collection[str]) -> str:
-    """The text of an MCP result, which also holds the same value in two other forms."""
-    result = observation.get("result")
-    if isinstance(result, str):
-        return result
-    parts = result.get("content") if isinstance(result, dict) else None
-    if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
-        texts = [part.get("text", f"[{part.get('type')}]") for part in parts]
-        return "\n".join(texts) if texts else "Done."
-    return observation_text(observation, hidden)
 
 
 def _takes_mcp_actions(action_schema: Json) -> bool:

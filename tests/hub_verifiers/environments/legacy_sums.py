@@ -36,7 +36,12 @@ def _sums(numbers):
     return Dataset.from_list([{"question": f"{n} + {n}?", "answer": str(2 * n)} for n in numbers])
 
 
-def load_environment(max_turns=3, judge_url=None, by_group=False):
+def _shown(uri):
+    message = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": uri}}]}
+    return Dataset.from_list([{"prompt": [message], "answer": "2"}])
+
+
+def load_environment(max_turns=3, judge_url=None, by_group=False, uri=None):
     rubric = vf.Rubric([correct, variety, *[longest] * by_group], [2.0, 0.5, *[1.0] * by_group])
     if judge_url:
         client = openai.AsyncOpenAI(base_url=judge_url, api_key="unused", max_retries=0)
@@ -47,7 +52,7 @@ def load_environment(max_turns=3, judge_url=None, by_group=False):
         tools=[add],
         stop_errors=[TypeError],
         dataset=_sums(range(2, 6)),
-        eval_dataset=_sums([1]),
+        eval_dataset=_shown(uri) if uri else _sums([1]),
         rubric=rubric,
         max_turns=max_turns,
     )
