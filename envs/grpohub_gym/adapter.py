@@ -1,4 +1,4 @@
-"""Turning a Gymnasium environment's observations into text, and text into its actions."""
+"""Turning a Gymnasium environment's observations into text or pictures, and text into actions."""
 
 import re
 from collections.abc import Sequence
@@ -6,10 +6,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+import PIL.Image
 
 import grpohub as gh
 
 LONGEST_OBSERVATION = 4000
+SMALLEST_SCREEN = LONGEST_OBSERVATION // 3
+"""An array of more values cannot be printed. One of fewer may be symbols, as in MiniGrid."""
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -35,8 +38,12 @@ class TextAdapter:
         """Asks for an action: at the start, and after a reply that names none."""
         return f"Answer with one action: {', '.join(self.names)}."
 
-    def describe(self, observation: Any) -> str:
-        """The observation as text."""
+    def describe(self, observation: Any) -> str | PIL.Image.Image | list[dict[str, Any]]:
+        """The observation as text, as a picture, or as a list of text and image parts."""
+        if isinstance(observation, PIL.Image.Image):
+            return observation
+        if _is_screen(observation):
+            return PIL.Image.fromarray(observation)
         text = f"Observation: {_plain(observation)}"
         if len(text) > LONGEST_OBSERVATION:
             raise gh.UsageError(
@@ -58,7 +65,17 @@ class TextAdapter:
         return self.names[action - self._first]
 
 
+def _is_screen(value: Any) -> bool:
+    is_rgb = isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
+    return is_rgb and value.size > SMALLEST_SCREEN
+
+
 def _plain(value: Any) -> Any:
+    if isinstance(value, PIL.Image.Image):
+        raise gh.UsageError(
+            "an observation holds a picture among other values; describe it with an adapter of "
+            "your own (see the option env.adapter)."
+        )
     if isinstance(value, np.ndarray | np.generic):
         return _plain(value.tolist())
     if isinstance(value, list | tuple):

@@ -21,6 +21,8 @@ from grpohub_gym.toy_text import ADAPTERS, asks_for_random_map, random_map
 SEEDS = {"train": range(100_000), "eval": range(100_000, 100_256)}
 RANDOM_MOVES = 256
 
+Observation = str | list[dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class _Shared:
@@ -119,7 +121,7 @@ class GymEnv(gh.Env):
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[str, dict[str, Any]]:
+    ) -> tuple[Observation, dict[str, Any]]:
         super().reset(seed=seed, options=options)
         self.close()
         self.wrapped_env = self._make(int(self.task.data["seed"]))
@@ -129,15 +131,15 @@ class GymEnv(gh.Env):
         self.metrics = {"return": 0, "unreadable": 0}
         return _first_prompt(self.adapter, self.observation), info
 
-    def step(self, action: str) -> tuple[str, float, bool, bool, dict[str, Any]]:
+    def step(self, action: str) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         assert self.wrapped_env is not None
         if (chosen := self.adapter.parse(action)) is None:
             self.metrics["unreadable"] += 1
             return self.adapter.instructions(), self.shared.unreadable, False, False, {}
         self.observation, reward, terminated, truncated, info = self.wrapped_env.step(chosen)
         self.metrics["return"] += float(reward)
-        text = self.adapter.describe(self.observation)
-        return text, float(reward), bool(terminated), bool(truncated), info
+        shown = _shown(self.adapter, self.observation)
+        return shown, float(reward), bool(terminated), bool(truncated), info
 
     def solve(self) -> str | None:
         if self.shared.has_random_map and self._best_actions is None:
@@ -177,8 +179,17 @@ def _worst_reward_of_random_moves(env: gymnasium.Env[Any, Any]) -> float:
     return worst
 
 
-def _first_prompt(adapter: TextAdapter, observation: Any) -> str:
-    return f"{adapter.goal} {adapter.instructions()}\n{adapter.describe(observation)}"
+def _first_prompt(adapter: TextAdapter, observation: Any) -> Observation:
+    return _shown(adapter, observation, f"{adapter.goal} {adapter.instructions()}")
+
+
+def _shown(adapter: TextAdapter, observation: Any, preface: str = "") -> Observation:
+    described = adapter.describe(observation)
+    if isinstance(described, str):
+        return f"{preface}\n{described}" if preface else described
+    parts = described if isinstance(described, list) else [{"type": "image", "image": described}]
+    words = [{"type": "text", "text": preface}] if preface else []
+    return [{"role": "user", "content": [*words, *parts]}]
 
 
 def _adapter(name: str) -> type[TextAdapter]:

@@ -90,7 +90,7 @@ def test_stop_strings_and_the_limit_of_one_call_are_honoured():
         ({"extra_body": {"guided_regex": "a"}}, "`guided_regex`"),
         ({"tool_choice": "required"}, "not among `tools`"),
         ({"messages": []}, "messages: List should have at least 1"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "a data URI"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
         ({"max_tokens": 0}, "max_tokens"),
     ],

@@ -1,13 +1,17 @@
 """The bundled environments that show pictures."""
 
 import io
+from pathlib import Path
 
+import gymnasium
+import numpy as np
 import PIL.Image
 import pytest
 from gymnasium.utils.env_checker import check_env
 
 import grpohub as gh
 from grpohub_svg.figures import Figure, drawn
+from vision import picture
 
 RED_CIRCLE = gh.Task("t", "?", data={"scene": "a red circle", "figures": [["red", "circle"]]})
 RIGHT, WRONG = (drawn([Figure(colour, "circle")]) for colour in ("red", "blue"))
@@ -32,8 +36,8 @@ def test_each_picture_of_the_grid_shows_what_the_map_says():
         replies = ["hm", "down", "left", "up", "right"]
         seen, told = (gh.play(env, env.tasks("eval")[number], replies) for env in envs)
         assert seen.step_rewards == told.step_rewards
-        for picture, text in zip(seen.messages[::2], told.messages[::2], strict=True):
-            assert text["content"].endswith(as_map(shown(picture)))
+        for image, text in zip(seen.messages[::2], told.messages[::2], strict=True):
+            assert text["content"].endswith(as_map(shown(image)))
         assert seen.messages[2]["content"][0]["text"].startswith("Answer with one word")
 
 
@@ -84,3 +88,39 @@ def test_solve_draws_and_then_keeps_its_drawing():
     settings = {"env.revisions": 3, "eval.tasks": 2, "eval.draws": 1, "default_rewards": False}
     found = gh.evaluate("svg", solve=True, rewards={"env": 1}, settings=settings)
     assert [episode.step_rewards for episode in found.episodes] == [[0, 1]] * 2
+
+
+class Screen(gymnasium.Env):
+    """Each step shows the next random picture."""
+
+    action_space = gymnasium.spaces.Discrete(2)
+    observation_space = gymnasium.spaces.Box(0, 255, (24, 32, 3), np.uint8)
+
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return np.array(picture(0)), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.array(picture(self.steps)), 0.0, False, False, {}
+
+
+def test_a_gym_environments_screen_is_shown_as_a_picture(monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("Screen-v0", Screen)
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    env = gh.make("gym:Screen-v0")
+    episode = gh.play(env, env.tasks("eval")[0], ["1"])
+    assert [shown(message) for message in episode.messages[::2]] == [picture(0), picture(1)]
+    assert "Answer with one action" in episode.messages[0]["content"][0]["text"]
+
+
+def test_a_gym_adapter_may_give_parts():
+    Path("pole.py").write_text(
+        "import PIL.Image, grpohub_gym\n"
+        "class Pole(grpohub_gym.TextAdapter):\n"
+        "    def describe(self, observation):\n"
+        "        return [{'type': 'image', 'image': PIL.Image.new('RGB', (8, 8), 'red')}]\n"
+    )
+    env = gh.make("gym:CartPole-v1", adapter="pole.py:Pole")
+    episode = gh.play(env, env.tasks("eval")[0], ["1"])
+    assert [shown(m).getpixel((0, 0)) for m in episode.messages[::2]] == [(255, 0, 0)] * 2

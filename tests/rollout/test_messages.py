@@ -99,7 +99,7 @@ def test_a_template_reads_a_messages_extra_keys():
         (calling({}) | {"tool_calls": [{}]}, "message 1: tool_calls.0.function: Field required"),
         (USER | {"content": "\ud800"}, "message 1: content: 'utf-8' codec"),
         (calling('{"a": "\\ud800"}'), "message 1: tool_calls.0.function.arguments: the arguments"),
-        (USER | {"content": [{"type": "image"}]}, "whose role and content are strings"),
+        (USER | {"content": [{"type": "image"}]}, "message 1: content: a picture is a PIL"),
     ],
 )
 def test_a_malformed_message_costs_its_episode_and_the_error_names_the_field(message, cause):

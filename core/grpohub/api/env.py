@@ -14,6 +14,7 @@ from grpohub.api.spaces import AnyText, TextOrMessages
 from grpohub.types.episode import Attachment, Stop
 from grpohub.types.messages import Observation
 from grpohub.types.task import Task
+from grpohub.types.task_images import pil_images_in
 
 _loaded: list[tuple[type, pydantic.BaseModel, Any]] = []
 _loading = threading.RLock()
@@ -32,7 +33,7 @@ class EnvConfig(pydantic.BaseModel):
 
 
 class Env(gymnasium.Env[Observation, str]):
-    """A Gymnasium environment that speaks text. One instance serves one rollout.
+    """A Gymnasium environment for a language model. One instance serves one rollout.
 
     `reset`, `step`, `on_end`, `solve` and `close` may be `async def`. Where `max_turns`, `rewards`
     or `defaults` depend on the options, set them on the instance in `__init__`.
@@ -85,7 +86,9 @@ class Env(gymnasium.Env[Observation, str]):
         else:
             tasks = self.tasks("train")
             self.task = tasks[int(self.np_random.integers(len(tasks)))]
-        return copy.deepcopy(self.task.prompt), {}
+        # This runs on the event loop, where copying pixels would hold up every other episode.
+        uncopied = {id(image): image for image in pil_images_in(self.task.prompt)}
+        return copy.deepcopy(self.task.prompt, uncopied), {}
 
     def step(self, action: str) -> tuple[Observation, float, bool, bool, dict[str, Any]]:
         """Take the model's reply; return observation, reward, terminated, truncated and info."""

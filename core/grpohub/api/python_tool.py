@@ -9,6 +9,8 @@ import pydantic
 
 from grpohub.api.tool_schemas import Tool
 from grpohub.errors import ToolError
+from grpohub.types.content import Content, ContentPart, ImagePart, TextPart, to_content
+from grpohub.types.images import Image
 
 NAME = "python"
 
@@ -56,6 +58,19 @@ def named_arguments(
     if twice := sorted(given.keys() & named.keys()):
         raise ToolError(f"{name} got two values for {twice[0]!r}")
     return given | named
+
+
+def label(index: int) -> str:
+    """What the code gets in place of a picture, which the interpreter cannot hold."""
+    return f"[picture {index + 1}]"
+
+
+def output(text: str, images: Sequence[Image]) -> Content:
+    """What the model sees of a run: its text, and then each picture that a function returned."""
+    parts: list[ContentPart] = [TextPart(text)] if text else []
+    for index, image in enumerate(images):
+        parts += [TextPart(label(index)), ImagePart(image)]
+    return to_content(parts) or "Done."
 
 
 def _describe(tool: Tool) -> list[str]:

@@ -30,7 +30,7 @@ class AnyText(gymnasium.Space[Any]):
 
 
 class TextOrMessages(AnyText):
-    """Every string, and every list of chat messages whose role and content are strings."""
+    """Every string, and every list of chat messages, which may hold pictures."""
 
     def contains(self, x: Any) -> bool:
         return is_observation(x)

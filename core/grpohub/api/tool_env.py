@@ -3,10 +3,9 @@
 import functools
 import inspect
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
-
-import pydantic_core
 
 from grpohub.api import python_tool
 from grpohub.api.agent_env import AgentEnv
@@ -15,8 +14,11 @@ from grpohub.api.tool_schemas import Tool, tools_of
 from grpohub.errors import ToolError, UsageError, did_you_mean
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.python_session import MAX_HOST_CALLS, PythonSession
+from grpohub.types.content import MAX_IMAGES, Content
+from grpohub.types.images import Image
 from grpohub.types.messages import MessageDict, Observation
 from grpohub.types.tool_calls import Call, call_id, read_calls, write_call
+from grpohub.types.tool_results import ToolResult, with_images
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
 """The methods that environments inherit from these return at once."""
@@ -25,8 +27,8 @@ _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__
 class ToolEnv(Env):
     """Turns the methods marked `@tool` into tools.
 
-    A tool's result goes to the model as text, or as JSON if it is not a string. If a tool or
-    `on_reply` is `async def`, `step` returns a coroutine.
+    A tool's result goes to the model as text, or as JSON if it is not a string, and the pictures in
+    it go as pictures. If a tool or `on_reply` is `async def`, `step` returns a coroutine.
     """
 
     max_calls = 64
@@ -94,6 +96,8 @@ class ToolEnv(Env):
         self.__calls = 0
         self.__final_reward = None
         self.__session = None
+        self.__images: list[Image] = []
+        """The last call's pictures. While they are held, the rollout need not decode them again."""
 
     def __offered_tools(self) -> dict[str, Tool]:
         """The tools that the model sees."""
@@ -120,17 +124,17 @@ class ToolEnv(Env):
         for index, call in enumerate(calls):
             is_refused = index >= self.max_calls_per_turn or self.__calls >= self.max_calls
             if is_refused:
-                text = self.__error(f"only {index} calls are allowed now; the rest did not run")
+                content = self.__error(f"only {index} calls are allowed now; the rest did not run")
             else:
-                text = await self.__result(call, offered)
+                content = await self.__result(call, offered)
             name = call.name if call.name in offered else "unknown"
             id_ = call_id(self.__turn, index)
-            results.append({"role": "tool", "tool_call_id": id_, "name": name, "content": text})
+            results.append({"role": "tool", "tool_call_id": id_, "name": name, "content": content})
             if is_refused or self.__final_reward is not None:
                 break
         return results
 
-    async def __result(self, call: Call, offered: dict[str, Tool]) -> str:
+    async def __result(self, call: Call, offered: dict[str, Tool]) -> Content:
         try:
             arguments = self.__arguments(call, offered)
         except ToolError as error:
@@ -140,9 +144,29 @@ class ToolEnv(Env):
             return await self.__run_code(arguments["code"])
         self.__count_call()
         try:
-            return self.__cut(_as_text(await self.__call(getattr(self, call.name), **arguments)))
+            returned = await self.__call(getattr(self, call.name), **arguments)
         except ToolError as error:
             return self.__error(error)
+        with self.__blaming(call.name):
+            result = ToolResult(returned)
+        text = result.to_text()
+        self.__images = await self.__decode(call.name, result)
+        return with_images(text, self.__images, self.max_result_chars)
+
+    async def __decode(self, tool: str, result: ToolResult) -> list[Image]:
+        with self.__blaming(tool):
+            if self.__is_async and result.sources:
+                return await current_call.get().run_blocking(result.decode)
+            return result.decode()
+
+    @contextmanager
+    def __blaming(self, tool: str) -> Iterator[None]:
+        """A picture that cannot be shown is the set-up's fault, so the episode is not scored."""
+        try:
+            yield
+        except ValueError as error:
+            where = f"task {self.task.id!r}: the result of the tool {tool!r}"
+            raise UsageError(f"{where}: {error}") from None
 
     def __arguments(self, call: Call, offered: dict[str, Tool]) -> dict[str, Any]:
         if call.problem:
@@ -155,7 +179,7 @@ class ToolEnv(Env):
         known = ", ".join(offered)
         raise ToolError(f"there is no tool {reprlib.repr(call.name)}{hint} The tools: {known}")
 
-    async def __run_code(self, code: str) -> str:
+    async def __run_code(self, code: str) -> Content:
         if self.__session is None:
             self.__session = PythonSession(
                 functions={n: functools.partial(self.__function, n) for n in self.__tools},
@@ -163,6 +187,7 @@ class ToolEnv(Env):
                 max_host_calls=MAX_HOST_CALLS + int(min(self.max_calls, 10**9)),
             )
         self.__count("python_calls")
+        self.__images = []
         result = await self.__session.run(
             code,
             until=lambda: self.__final_reward is not None or self.__calls >= self.max_calls,
@@ -170,7 +195,7 @@ class ToolEnv(Env):
         )
         if result.failed:
             self.__count("python_errors")
-        return result.text or "Done."
+        return python_tool.output(result.text, self.__images)
 
     async def __function(self, name: str, /, *positional: Any, **named: Any) -> Any:
         """A tool as the model's code calls it."""
@@ -178,7 +203,15 @@ class ToolEnv(Env):
         method = getattr(self, name)
         try:
             arguments = python_tool.named_arguments(name, method, positional, named)
-            return await self.__call(method, **self.__tools[name].check(arguments))
+            returned = await self.__call(method, **self.__tools[name].check(arguments))
+            with self.__blaming(name):
+                result = ToolResult(returned, lambda n: python_tool.label(len(self.__images) + n))
+            data = result.to_json_data()
+            images = await self.__decode(name, result)
+            if len(self.__images) + len(images) > MAX_IMAGES:
+                raise ToolError(f"one run of code can show at most {MAX_IMAGES} pictures")
+            self.__images += images
+            return data
         except ToolError:
             self.__count("tool_errors")
             raise
@@ -196,14 +229,9 @@ class ToolEnv(Env):
                 return await context.run_blocking(functools.partial(method, *arguments, **named))
         return method(*arguments, **named)
 
-    def __error(self, reason: object) -> str:
+    def __error(self, reason: object) -> Content:
         self.__count("tool_errors")
-        return self.__cut(f"Error: {reason}")
-
-    def __cut(self, text: str) -> str:
-        if (extra := len(text) - self.max_result_chars) > 0:
-            return f"{text[: self.max_result_chars]}\n[{extra:,} more characters cut]"
-        return text
+        return with_images(f"Error: {reason}", (), self.max_result_chars)
 
     def __count_call(self) -> None:
         self.__calls += 1
@@ -233,9 +261,3 @@ def _has_async_hooks(env: ToolEnv) -> bool:
 
 def _is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
-
-
-def _as_text(result: Any) -> str:
-    if isinstance(result, str):
-        return result
-    return "Done." if result is None else pydantic_core.to_json(result, fallback=str).decode()

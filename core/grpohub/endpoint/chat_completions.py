@@ -22,6 +22,7 @@ from grpohub.endpoint.wire_api import (
     WireApi,
     with_tool_names,
 )
+from grpohub.isolation.image_thread import parse_off_loop
 from grpohub.types.message_parser import MessageSchema, Schema, Text, first_problem
 from grpohub.types.messages import Message, ToolCallPart, parts_of
 from grpohub.types.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
@@ -168,9 +169,14 @@ def read_request(body: bytes | Mapping[str, Any]) -> ChatCompletionRequest:
         raise Endpoint.Error(first_problem(error)) from None
 
 
-async def _create_completion(body: bytes, ask_policy: AskPolicy) -> JsonBody | EventStream:
+def _read_both(body: bytes) -> tuple[ChatCompletionRequest, PolicyRequest]:
     request = read_request(body)
-    response = await ask_policy(request.to_policy_request())
+    return request, request.to_policy_request()
+
+
+async def _create_completion(body: bytes, ask_policy: AskPolicy) -> JsonBody | EventStream:
+    request, policy_request = await parse_off_loop(_read_both, body, b";base64," in body)
+    response = await ask_policy(policy_request)
     if not request.stream:
         return _completion(response)
     include_usage = bool(request.stream_options and request.stream_options.include_usage)

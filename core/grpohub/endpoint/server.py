@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import re
 import secrets
 import socket
 import threading
@@ -30,12 +31,16 @@ from grpohub.isolation.open_files import max_connections
 
 WIRE_APIS = (CHAT_COMPLETIONS,)
 """An unknown path gets its error in the shape of the first of these."""
-MAX_BODY_BYTES = 32_000_000
+MAX_BODY_BYTES = 256_000_000
+"""A request repeats every earlier picture, and base64 makes each a third larger."""
+MAX_BODY_TEXT_BYTES = 32_000_000
+"""The limit on what a body has besides pictures."""
 BLOCKED_SECONDS = 10.0
 """How long the episodes' event loop may stall before a blocking client is taken as the cause."""
 KEEP_ALIVE_SECONDS = 600
 BACKLOG = 4096
 
+_DATA_URI = re.compile(rb'"data:[^",]{0,80};base64,[^"]*')
 _BLOCKING_CLIENT = (
     "a blocking client was called inside `async def run`, where it blocks the event loop that has "
     "to answer it. Make `run` a plain `def`, or use the async client."
@@ -50,6 +55,7 @@ class _Agent(NamedTuple):
 
     ask_policy: AskPolicy
     runs_on_loop: bool
+    task_id: str
 
 
 class AgentServer:
@@ -79,10 +85,10 @@ class AgentServer:
             target=asyncio.run, args=(serving,), name="grpohub-endpoint", daemon=True
         ).start()
 
-    def issue_key(self, ask_policy: AskPolicy, runs_on_loop: bool) -> str:
+    def issue_key(self, ask_policy: AskPolicy, runs_on_loop: bool, task_id: str) -> str:
         """`runs_on_loop` says that the agent is a coroutine on the episodes' event loop."""
         key = f"gh-{secrets.token_urlsafe(24)}"
-        self._agents[key] = _Agent(ask_policy, runs_on_loop)
+        self._agents[key] = _Agent(ask_policy, runs_on_loop, task_id)
         return key
 
     def revoke(self, key: str) -> None:
@@ -109,7 +115,11 @@ class AgentServer:
         try:
             body = await route.handle(await _read_body(request), ask_policy)
         except Endpoint.Error as error:
-            return JSONResponse(api.error_body(str(error), error.code), 400)
+            reason = str(error)
+            task = f"task {agent.task_id!r}: "
+            if error.code == "invalid_request" and not reason.startswith(task):
+                reason = task + reason
+            return JSONResponse(api.error_body(reason, error.code), 400)
         except ClientDisconnect:
             return Response(status_code=400)
         if isinstance(body, EventStream):
@@ -162,9 +172,23 @@ async def _read_body(request: Request) -> bytes:
     async for chunk in request.stream():
         body += chunk
         if len(body) > MAX_BODY_BYTES:
-            reason = f"the request is over the limit of {MAX_BODY_BYTES:,} bytes."
-            raise Endpoint.Error(reason, "context_length_exceeded")
+            break
+    if len(body) > MAX_BODY_TEXT_BYTES:
+        _check_size(body)
     return bytes(body)
+
+
+def _check_size(body: bytearray) -> None:
+    """Too much text may be the model's doing, as a full context is. Large files are not."""
+    image_bytes = sum(uri.end() - uri.start() for uri in _DATA_URI.finditer(body))
+    if len(body) - image_bytes > MAX_BODY_TEXT_BYTES:
+        reason = f"the request is over the limit of {MAX_BODY_TEXT_BYTES:,} bytes."
+        raise Endpoint.Error(reason, "context_length_exceeded")
+    if len(body) > MAX_BODY_BYTES:
+        raise Endpoint.Error(
+            f"with its pictures, the request is over the limit of {MAX_BODY_BYTES:,} bytes; send "
+            "fewer or smaller ones."
+        )
 
 
 def _refusal(api: WireApi, status: int, message: str) -> _Handler:

@@ -11,12 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import pydantic_core
-
 from grpohub.errors import ToolError
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.open_files import max_connections
-from grpohub.isolation.python_values import as_json_data, as_output
+from grpohub.isolation.python_values import as_json_data, as_output, as_return_value
 
 MAX_HOST_CALLS = 1000
 MAX_RECURSION = 200
@@ -154,7 +152,7 @@ class PythonSession:
                 result = await result
         except ToolError as error:
             return {"exception": ValueError(str(error))}
-        return {"return_value": pydantic_core.to_jsonable_python(result, fallback=str)}
+        return {"return_value": as_return_value(name, result)}
 
     def _exceeded_limit(self, error: Exception) -> str | None:
         """The message for the limit that the error is about, if any.

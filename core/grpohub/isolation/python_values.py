@@ -1,8 +1,13 @@
-"""Converting the values that a `PythonSession`'s code produces, within limits on their size."""
+"""Converting the values that pass between a `PythonSession`'s code and the host, within limits."""
 
 import json
 from collections.abc import Collection, Mapping
 from typing import Any
+
+import PIL.Image
+import pydantic_core
+
+from grpohub.errors import UsageError
 
 MAX_CHARS = 1_000_000
 MAX_DEPTH = 100
@@ -13,6 +18,20 @@ def as_json_data(value: Any) -> Any:
     """The value as a tool gets it from a JSON call. Raises `TypeError` or `ValueError`."""
     _check_size(value)
     return json.loads(json.dumps(value, allow_nan=False, default=_set_as_list))
+
+
+def as_return_value(function: str, value: Any) -> Any:
+    """What a function returned, as the JSON data that the code gets."""
+
+    def as_string(item: Any) -> str:
+        if isinstance(item, PIL.Image.Image):
+            raise UsageError(
+                f"the function {function!r} returned a picture, which code in a PythonSession "
+                "cannot hold. Put the picture in a message, and return a name for it."
+            )
+        return str(item)
+
+    return pydantic_core.to_jsonable_python(value, fallback=as_string)
 
 
 def as_output(value: Any) -> str:

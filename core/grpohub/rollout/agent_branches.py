@@ -147,4 +147,4 @@ def _functions(calls: list[ToolCallPart]) -> list[tuple[str, dict[str, Any]]]:
 
 def _key(message: Message) -> Hashable:
     calls = tuple((call.name, call.arguments_json) for call in message.tool_calls)
-    return message.role, message.text, calls
+    return message.role, tuple(message.content), calls

@@ -19,9 +19,10 @@ from grpohub.endpoint.wire_api import PolicyRequest, PolicyResponse
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.faults import Fault, reward_value
+from grpohub.isolation.image_thread import parse_off_loop
 from grpohub.rollout.agent_branches import CallTree
 from grpohub.rollout.episode import EpisodeConfig, Rollout
-from grpohub.rollout.observations import checked_solution
+from grpohub.rollout.observations import checked_solution, image_parts, with_files_read
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
 from grpohub.types.messages import Message, MessageDict, to_dicts, with_system
@@ -129,14 +130,16 @@ class AgentRollout(Rollout):
         with self._keys_lock:
             if role not in self._keys and not self._is_over:
                 answer = functools.partial(self._answer, role)
-                self._keys[role] = _server().issue_key(answer, not may_block(self.env, "run"))
+                runs_on_loop = not may_block(self.env, "run")
+                self._keys[role] = _server().issue_key(answer, runs_on_loop, self.task.id)
             return self._keys.get(role, "ended")
 
     def add_role(self, role: str) -> None:
         self._roles.add(role)
 
     async def chat(self, role: str, body: Mapping[str, Any]) -> MessageDict:
-        answering = self._answer(role, read_request(body).to_policy_request())
+        request = await parse_off_loop(self._read, body, bool(image_parts(body["messages"])))
+        answering = self._answer(role, request)
         if asyncio.get_running_loop() is self._loop:
             answer = await answering
         else:
@@ -144,6 +147,14 @@ class AgentRollout(Rollout):
                 asyncio.run_coroutine_threadsafe(answering, self._loop)
             )
         return answer.message.to_dict()
+
+    def _read(self, body: Mapping[str, Any]) -> PolicyRequest:
+        """The only files that it reads are those that the task's own prompt names."""
+        try:
+            messages = with_files_read(body["messages"], self._original_task.prompt)
+            return read_request({**body, "messages": messages}).to_policy_request()
+        except (Endpoint.Error, ValueError) as error:
+            raise Endpoint.Error(f"task {self.task.id!r}: {error}") from None
 
     def _has_reply(self) -> bool:
         return bool(self._tree.calls)

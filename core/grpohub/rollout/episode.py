@@ -1,7 +1,6 @@
 """Running one episode: the loop between an environment and a policy."""
 
 import asyncio
-import copy
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
@@ -22,6 +21,7 @@ from grpohub.rollout.global_random import EpisodeRandom, SeedDetector
 from grpohub.rollout.observations import (
     as_messages,
     checked_solution,
+    image_parts,
     snapshot,
     unpack,
 )
@@ -29,6 +29,7 @@ from grpohub.rollout.turn import NoReply, RolloutPolicy, Turn
 from grpohub.types.episode import Attachment, Episode, Stop
 from grpohub.types.messages import Message, prefill_of, to_dicts, with_system
 from grpohub.types.seeds import derive
+from grpohub.types.task_images import copy_task
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
 from grpohub.types.trajectory import Owner, SeededTask, Trajectory
 
@@ -135,7 +136,7 @@ class Rollout:
     async def reset(self) -> None:
         def build() -> None:
             # The task is copied, so that what one episode does to it cannot reach the next.
-            self.task = copy.deepcopy(self.task)
+            self.task = copy_task(self.task)
             self.env = self._config.build()
             self._is_open = True
 
@@ -145,10 +146,12 @@ class Rollout:
             return await self._caller.call(call, blocking=may_block(self.env, "reset"))
 
         async with self._ending_on_fault("reset"):
-            await self._caller.call(build, blocking=self._config.build_may_block)
+            has_images = bool(image_parts(self.task.prompt))
+            await self._caller.call(build, blocking=self._config.build_may_block or has_images)
             result = await self._random.reset(reset)
             observation, _ = unpack(result, "observation", "info")
-            self.messages = with_system(self._config.system, as_messages(observation))
+            messages = await as_messages(observation, self.task.id)
+            self.messages = with_system(self._config.system, messages)
             if not self.messages:
                 raise Fault("the first observation holds no message")
             if (size := text_bytes(self.messages)) > MAX_TEXT_BYTES:
@@ -268,12 +271,13 @@ class Rollout:
         else:
             self._info_snapshot = snapshot(self._info)
         if self.stop is None and len(self.replies) < self._config.max_turns:
-            added = as_messages(observation)
+            added = await as_messages(observation, self.task.id)
             self.messages += added
             self._prefill = prefill_of(added)
         elif self.tools and isinstance(observation, list):
             # Every tool call keeps its result, although the model will not see it.
-            self.messages += [m for m in as_messages(observation) if m.role == "tool"]
+            added = await as_messages(observation, self.task.id)
+            self.messages += [message for message in added if message.role == "tool"]
         else:
             self.final_observation = observation
 
@@ -311,7 +315,7 @@ class Rollout:
             self._error = self._config.faults.report(f"the environment's {method}", fault)
             self._failure = owner_of(fault, saw_reply=self._has_reply(), is_agent=method == "run")
             if fault.timed_out:
-                self.task = copy.deepcopy(self._original_task)
+                self.task = copy_task(self._original_task)
                 self._info = self._info_snapshot
 
 

@@ -1,10 +1,14 @@
 """Checking what an environment's methods return, and turning observations into messages."""
 
 import numbers
+import os
 import reprlib
 from typing import Any
 
 from grpohub.isolation.faults import Fault
+from grpohub.isolation.image_thread import parse_off_loop
+from grpohub.types.content import parse_content, to_content
+from grpohub.types.image_placeholders import is_image_part
 from grpohub.types.message_parser import parse_observation
 from grpohub.types.messages import Message
 
@@ -42,8 +46,42 @@ def unpack(result: Any, *names: str) -> Any:
     return result
 
 
-def as_messages(observation: Any) -> list[Message]:
+async def as_messages(observation: Any, task_id: str) -> list[Message]:
     try:
-        return parse_observation(observation)
+        return await parse_off_loop(parse_observation, observation, bool(image_parts(observation)))
     except ValueError as error:
-        raise Fault(str(error)) from None
+        raise Fault(f"task {task_id!r}: {error}") from None
+
+
+def image_parts(messages: Any) -> list[Any]:
+    """The parts that are pictures, in messages that have not been checked."""
+    if not isinstance(messages, list | tuple):
+        return []
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    lists = (content for content in contents if isinstance(content, list | tuple))
+    return [part for content in lists for part in content if is_image_part(part)]
+
+
+def with_files_read(messages: Any, prompt: Any) -> Any:
+    """The messages, in which each part that names a file as the prompt does has that file's bytes.
+
+    Raises `ValueError`.
+    """
+    files = [part for part in image_parts(prompt) if _is_path(part)]
+    if not files or not image_parts(messages):
+        return messages
+
+    def read(part: Any) -> Any:
+        return to_content(parse_content([part]))[0] if part in files else part
+
+    return [
+        message | {"content": list(map(read, message["content"]))}
+        if image_parts([message])
+        else message
+        for message in messages
+    ]
+
+
+def _is_path(part: Any) -> bool:
+    sources = (part.get(key) for key in ("image", "path", "url"))
+    return any(isinstance(source, str | os.PathLike) for source in sources)

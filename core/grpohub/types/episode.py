@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from grpohub.types.content import text_of
 from grpohub.types.messages import MessageDict
 from grpohub.types.task import Task
 
@@ -67,7 +68,7 @@ class Episode:
             return
         object.__setattr__(self, "conversations", [self.messages])
         if not self.reply and self.messages and self.messages[-1].get("role") == "assistant":
-            object.__setattr__(self, "reply", self.messages[-1].get("content") or "")
+            object.__setattr__(self, "reply", text_of(self.messages[-1].get("content")))
 
 
 def prompt_length(episode: Episode) -> int:
