@@ -59,7 +59,7 @@ class Image:
 
     def decode(self) -> PIL.Image.Image:
         """The RGB pixels as a viewer shows them: upright, and on white where transparent."""
-        return _as_shown(PIL.Image.open(io.BytesIO(self.data), formats=FORMATS))
+        return as_shown(PIL.Image.open(io.BytesIO(self.data), formats=FORMATS))
 
     def within(self, max_pixels: int | None) -> "Image":
         """This picture, scaled down in proportion if it has more pixels than that."""
@@ -133,7 +133,7 @@ def _from_bytes(data: bytes) -> Image:
         has_frames = opened.format != "MPO" and getattr(opened, "is_animated", False)
         opened.load()
         is_upright = opened.getexif().get(_ORIENTATION, 1) == 1
-        width, height = opened.size if is_upright else _as_shown(opened).size
+        width, height = opened.size if is_upright else as_shown(opened).size
     except Exception as error:
         raise ValueError(f"the image file is damaged: {error}") from None
     if has_frames:
@@ -157,7 +157,7 @@ def _open(data: bytes) -> Any:
 def _from_pixels(given: PIL.Image.Image) -> Image:
     load_pixels(given)
     try:
-        pixels = _as_shown(given)
+        pixels = as_shown(given)
     except Exception as error:
         raise ValueError(f"the PIL image is damaged or closed: {error}") from None
     # Hashing pixels is many times as fast as compressing them.
@@ -177,7 +177,7 @@ def _as_png(pixels: PIL.Image.Image) -> Image:
     return _in_use.setdefault(digest, Image(digest, data, *pixels.size, "image/png"))
 
 
-def _as_shown(pixels: PIL.Image.Image) -> PIL.Image.Image:
+def as_shown(pixels: PIL.Image.Image) -> PIL.Image.Image:
     pixels = PIL.ImageOps.exif_transpose(pixels)
     if pixels.mode.startswith("I;16"):
         # Pillow's own conversion would make all but the darkest values white.
