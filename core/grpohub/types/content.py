@@ -85,12 +85,16 @@ def _joined(texts: list[str]) -> list[ContentPart]:
     return [TextPart("\n".join(texts))] if any(texts) else []
 
 
-def _image_of(part: Mapping[str, Any], reads_files: bool) -> Image:
+def source_of(part: Mapping[str, Any]) -> Any:
+    """What an image part gives as its picture, or None."""
     # transformers' own examples give a picture under `url` or `path` too.
     sources = (part.get(key) for key in ("image", "image_url", "url", "path"))
     source = next((source for source in sources if source is not None), None)
-    if isinstance(source, Mapping):
-        source = source.get("url")
+    return source.get("url") if isinstance(source, Mapping) else source
+
+
+def _image_of(part: Mapping[str, Any], reads_files: bool) -> Image:
+    source = source_of(part)
     is_data_uri = isinstance(source, str) and source.startswith("data:")
     if not (reads_files or is_data_uri or isinstance(source, bytes | PIL.Image.Image)):
         raise ValueError(
