@@ -1,45 +1,60 @@
-"""An episode's attachments, in a form that is safe to put in a page."""
+"""A run's attachments and pictures, in a form that is safe to put in a page."""
 
 import base64
 import io
+import warnings
 from pathlib import Path
-from typing import Literal
+from typing import Any
 
-from PIL import Image
+import PIL.Image
+
+from grpohub.types.images import FORMATS, MAX_IMAGE_PIXELS, as_shown
 
 MAX_TEXT_CHARACTERS = 20_000
-PICTURE_SIDE = 256
-MAX_PIXELS = 25_000_000
+PICTURE_SIDE = 512
+MAX_PNG_BYTES = 16_000
+"""A drawing stays sharp as a small PNG. Past this size, a JPEG is many times as small."""
 
-Kind = Literal["picture", "text", "other"]
 
-
-def read_attachment(run: Path, name: str, media_type: str) -> tuple[Kind, str]:
-    """A picture as base64 PNG, or plain text. Of anything else, only the media type."""
-    path = (run / name).resolve()
-    if path.parent != (run / "attachments").resolve():
-        return "other", media_type
+def stored_file(run: Path, name: Any) -> Path | None:
+    """The file of this name, if it is a plain one in the run's own folder of attachments."""
     try:
-        if media_type == "text/plain":
-            return "text", _text(path)
-        return "picture", _picture(path)
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return "other", media_type
+        path = (run / name).resolve()
+        return path if path.parent == run.resolve() / "attachments" and path.is_file() else None
+    except (OSError, RuntimeError, TypeError, ValueError):
+        return None
 
 
-def _text(path: Path) -> str:
-    with path.open(encoding="utf-8", errors="replace") as file:
-        text = file.read(MAX_TEXT_CHARACTERS)
-        return text + "\n(the rest is left out)" if file.read(1) else text
+def read_text(path: Path) -> str | None:
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            text = file.read(MAX_TEXT_CHARACTERS)
+            return text + "\n(the rest is left out)" if file.read(1) else text
+    except OSError:
+        return None
 
 
-def _picture(path: Path) -> str:
-    """A thumbnail as base64 PNG. It is encoded anew, so that only its pixels reach the page."""
-    with Image.open(path, formats=("PNG", "JPEG", "GIF", "WEBP")) as image:
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError("the picture is too large to decode")
-        small = image.convert("RGBA")
+def read_picture(path: Path) -> str | None:
+    """A small copy as a data URI. It is encoded anew, so that only its pixels reach the page."""
+    # Pillow raises errors of many kinds on a damaged file.
+    try:
+        with warnings.catch_warnings(action="ignore"), PIL.Image.open(path, "r", FORMATS) as image:
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                return None
+            # This lets a large JPEG be decoded at a fraction of its size.
+            image.draft(None, (PICTURE_SIDE, PICTURE_SIDE))
+            small = as_shown(image)
+    except Exception:
+        return None
     small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-    png = io.BytesIO()
-    small.save(png, "PNG")
-    return base64.b64encode(png.getvalue()).decode()
+    small.info.clear()
+    encoded = {kind: _encoded(small, kind) for kind in ("png", "jpeg")}
+    is_sharp = len(encoded["png"]) <= max(MAX_PNG_BYTES, len(encoded["jpeg"]))
+    kind = "png" if is_sharp else "jpeg"
+    return f"data:image/{kind};base64,{base64.b64encode(encoded[kind]).decode()}"
+
+
+def _encoded(pixels: PIL.Image.Image, kind: str) -> bytes:
+    file = io.BytesIO()
+    pixels.save(file, kind)
+    return file.getvalue()

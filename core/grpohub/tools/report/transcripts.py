@@ -1,18 +1,22 @@
 """Episodes in the form that the page reads, with each distinct text and picture stored once."""
 
-import functools
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from grpohub.secrets.redaction import redact_data, redact_message
-from grpohub.tools.report.attachments import read_attachment
-from grpohub.types.messages import Message, MessageDict
+from grpohub.tools.report.attachments import read_picture, read_text, stored_file
+from grpohub.types.content import text_of
+from grpohub.types.image_placeholders import is_image_part, with_placeholders
+from grpohub.types.messages import MessageDict
 from grpohub.types.tool_calls import as_text
 
 MAX_CHARACTERS = 20_000
 """The limit on the characters of one message."""
+MAX_BYTES_WITH_PICTURES = 11_000_000
+"""A group is converted whole, and may hold any number of pictures. No more are added past this."""
+MISSING_PICTURE = "[a picture that is not shown]"
 
 _FIELDS = ("env", "task_id", "group", "reward", "rewards", "stop", "metrics")
 # These are left out where they are empty, as most are on most lines.
@@ -29,7 +33,10 @@ class Transcripts:
         """The bytes that all converted episodes take in the page."""
         self._shortened = 0
         self._unshown = 0
-        self._read_attachment = functools.cache(read_attachment)
+        self._pictures: dict[Path, int | None] = {}
+        """The number of each file that was read as a picture, or None if it is none."""
+        self._unreadable_pictures: set[str] = set()
+        self._pictures_past_limit: set[Path] = set()
 
     def convert(self, row: Row, folder: Path, step: int) -> dict[str, Any]:
         """One line of an episode file as the page reads it. `folder` is the run's folder."""
@@ -43,7 +50,7 @@ class Transcripts:
             "advantage": row.get("advantage"),
             "tokens": sum(row.get("turn_tokens", ())),
             "prompt": _prompt_parts(row),
-            "branches": [[role, self._messages(branch)] for role, branch in _branches(row)],
+            "branches": [[role, self._messages(each, folder)] for role, each in _branches(row)],
             "attachments": [
                 self._attachment(folder, name, about)
                 for name, about in row.get("attachments", {}).items()
@@ -59,24 +66,55 @@ class Transcripts:
         if self._unshown:
             what = "are missing, or neither pixels nor plain text, and are only named"
             yield f"{self._unshown:,} attachments {what}."
+        if count := len(self._unreadable_pictures):
+            yield f"{count:,} pictures of conversations are missing or damaged."
+        if count := len(self._pictures_past_limit):
+            yield f"{count:,} pictures did not fit. The run's folder has them all."
 
     def _attachment(self, folder: Path, name: str, about: Row) -> list[Any]:
-        kind, content = self._read_attachment(folder, about["path"], about["media_type"])
-        if kind == "other":
+        file = stored_file(folder, about["path"])
+        if about["media_type"] == "text/plain":
+            if file and (text := read_text(file)) is not None:
+                return [name, "text", self._intern(redact_message(text))]
+        elif (number := self._picture(file)) is not None:
+            return [name, "picture", number]
+        if file not in self._pictures_past_limit:
             self._unshown += 1
-        return [name, kind, self._intern(redact_message(content) if kind == "text" else content)]
+        return [name, "other", self._intern(about["media_type"])]
 
-    def _messages(self, messages: Sequence[MessageDict]) -> list[list[Any]]:
+    def _picture(self, file: Path | None) -> int | None:
+        if file is None:
+            return None
+        if file not in self._pictures:
+            if self.size >= MAX_BYTES_WITH_PICTURES:
+                self._pictures_past_limit.add(file)
+                return None
+            uri = read_picture(file)
+            self._pictures[file] = None if uri is None else self._intern(uri)
+        return self._pictures[file]
+
+    def _messages(self, messages: Sequence[MessageDict], folder: Path) -> list[list[Any]]:
+        """Each is a label and its pieces: a text's number, or a list with a picture's number."""
         parts = []
         has_replied = False
         for message in messages:
             is_reply = message["role"] == "assistant"
             has_replied |= is_reply
-            for role, text in _parts(message):
-                # What a tool or an environment answers may quote a secret that is not known here.
-                shown = redact_message(text) if has_replied and not is_reply else text
-                parts.append([role, self._intern(self._short(shown))])
+            # What a tool or an environment answers may quote a secret that is not known here.
+            is_answer = has_replied and not is_reply
+            for role, pieces in _parts(message):
+                parts.append([role, *(self._piece(piece, folder, is_answer) for piece in pieces)])
         return parts
+
+    def _piece(self, piece: str | Row, folder: Path, is_answer: bool) -> int | list[int]:
+        if isinstance(piece, str):
+            return self._intern(self._short(redact_message(piece) if is_answer else piece))
+        file = stored_file(folder, piece.get("path"))
+        if (number := self._picture(file)) is not None:
+            return [number]
+        if file not in self._pictures_past_limit:
+            self._unreadable_pictures.add(f"{folder}/{piece.get('path')}")
+        return self._intern(MISSING_PICTURE)
 
     def _short(self, text: str) -> str:
         if (extra := len(text) - MAX_CHARACTERS) <= 0:
@@ -103,7 +141,7 @@ def _branches(row: Row) -> list[tuple[str, list[MessageDict]]]:
     if not row.get("conversations"):
         return [("", messages)]
     *earlier, (last_role, _) = zip(row["roles"], row["conversations"], strict=True)
-    if not messages or row["reply"] != as_text(Message.from_dict(messages[-1])):
+    if not messages or row["reply"] != as_text(with_placeholders(messages[-1])):
         messages = [*messages, {"role": "result", "content": row["reply"]}]
     return [*earlier, (last_role, messages)]
 
@@ -114,15 +152,18 @@ def _prompt_parts(row: Row) -> int:
     return sum(len(list(_parts(message))) for message in row["messages"][:length])
 
 
-def _parts(message: MessageDict) -> Iterator[tuple[str, str]]:
-    """A message's thinking, text and tool calls, each with the label that the page gives it."""
+def _parts(message: MessageDict) -> Iterator[tuple[str, Sequence[str | Row]]]:
+    """A message's thinking, content and tool calls, each with the label that the page gives it."""
     calls = message.get("tool_calls") or ()
     if thinking := message.get("reasoning_content"):
-        yield "thinking", str(thinking)
-    if message.get("content") or not calls:
-        yield str(message["role"]), str(message.get("content") or "")
+        yield "thinking", [str(thinking)]
+    content = message.get("content") or ""
+    if isinstance(content, list):
+        yield str(message["role"]), [p if is_image_part(p) else text_of([p]) for p in content]
+    elif content or not calls:
+        yield str(message["role"]), [str(content)]
     for call in calls:
         arguments = call["function"].get("arguments", "")
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
-        yield "tool call", f"{call['function']['name']}({arguments})"
+        yield "tool call", [f"{call['function']['name']}({arguments})"]

@@ -6,7 +6,10 @@ const STOP_LABELS = { max_turns: "out of turns", max_context: "out of context" }
 const picturesOf = (episode) => episode.attachments.filter(([, kind]) => kind === "picture");
 const otherAttachmentsOf = (episode) =>
   episode.attachments.filter(([, kind]) => kind !== "picture");
-const textsOf = (messages) => messages.flatMap(([role, number]) => [role, data.strings[number]]);
+// A message is its role and its pieces: the number of a text, or a list with that of a picture.
+const isPicture = (piece) => Array.isArray(piece);
+const textsIn = (pieces) => pieces.filter(isNumber).map((number) => data.strings[number]);
+const textsOf = (messages) => messages.flatMap(([role, ...pieces]) => [role, ...textsIn(pieces)]);
 const rewardLabel = ({ reward }) => (isNumber(reward) ? `reward ${figure(reward)}` : "unscored");
 
 // An environment ends normally on a reply that ran into the token limit, so `stop` does not say it.
@@ -56,16 +59,20 @@ function figuresOf(episode) {
   return figures;
 }
 
-function image([name, , number]) {
+function image(number, name = "A picture") {
   const element = make("img");
-  element.src = "data:image/png;base64," + data.strings[number];
+  element.src = data.strings[number];
   element.alt = name;
   return element;
 }
 
-function messageBlock([role, number], search) {
-  const text = make("pre", "", search.marked(data.strings[number]));
-  const element = make("div", "message", make("small", "", role), text);
+const attachedImage = ([name, , number]) => image(number, name);
+
+function messageBlock([role, ...pieces], search) {
+  const show = (piece) =>
+    isPicture(piece) ? image(piece[0]) : make("pre", "", search.marked(data.strings[piece]));
+  const content = make("div", "", pieces.map(show));
+  const element = make("div", "message", make("small", "", role), content);
   element.dataset.role = role;
   return element;
 }
@@ -73,9 +80,9 @@ function messageBlock([role, number], search) {
 // The messages that every branch of these episodes starts with, before the model's first reply.
 function sharedPrompt(episodes) {
   const branches = episodes.flatMap((episode) => episode.branches.map(([, messages]) => messages));
-  const isShared = ([role, number], index) =>
-    (index < episodes[0].prompt || ["system", "user"].includes(role)) &&
-    branches.every((branch) => branch[index]?.[0] === role && branch[index][1] === number);
+  const isShared = (message, index) =>
+    (index < episodes[0].prompt || ["system", "user"].includes(message[0])) &&
+    branches.every((branch) => JSON.stringify(branch[index]) === JSON.stringify(message));
   const end = branches[0].findIndex((message, index) => !isShared(message, index));
   return end < 0 ? branches[0] : branches[0].slice(0, end);
 }
@@ -123,7 +130,7 @@ function episodeFacts(episode, search) {
   return make(
     "div",
     "facts",
-    picturesOf(episode).map(image),
+    picturesOf(episode).map(attachedImage),
     make("div", "quiet", endings, figures),
     episode.error ? line("error", String(episode.error)) : [],
     otherAttachmentsOf(episode).map((entry) => line("quiet attachment", attachmentLabel(entry))),
@@ -145,17 +152,17 @@ function episodeCard(episode, episodes, skip, filter) {
   return card;
 }
 
-// The task's question comes after any worked examples in the prompt.
+// The pieces of the task's question, which comes after any worked examples in the prompt.
 function firstQuestion(episode) {
   const [, messages] = episode.branches[0];
   const prompt = messages.slice(0, episode.prompt);
   const examplesEnd = prompt.findLastIndex(([role]) => role === "assistant");
   const question = messages.slice(examplesEnd + 1).find(([role]) => role === "user");
-  return question ? data.strings[question[1]] : "";
+  return question ? question.slice(1) : [];
 }
 
 function promptPreview(episode) {
-  return firstQuestion(episode).slice(0, PREVIEW_CHARACTERS);
+  return textsIn(firstQuestion(episode)).join(" ").slice(0, PREVIEW_CHARACTERS);
 }
 
 function taskLabel({ env, task_id }, search) {

@@ -94,7 +94,11 @@ function taskRow(task, steps, filter, isOpen) {
   const [episode] = task.episodes;
   const preview = make("span", "preview", filter.search.marked(promptPreview(episode)));
   const name = make("span", "name", preview, taskLabel(episode, filter.search));
-  const row = make("details", "task card", make("summary", "", name, scoreCells(task, steps)));
+  // Tasks may differ only by their pictures.
+  const picture = firstQuestion(episode).find(isPicture);
+  const summary = make("summary", "", picture ? image(picture[0]) : [], name);
+  summary.append(scoreCells(task, steps));
+  const row = make("details", "task card", summary);
   const addBody = () => row.append(taskBody(task, steps, filter));
   // The episodes are laid out only for a task that is opened.
   if (isOpen) {
@@ -134,7 +138,8 @@ function taskKeys(episodes) {
       .filter((sameId) => sameId.some((episode) => episode.group !== sameId[0].group))
       .map(([episode]) => idOf(episode)),
   );
-  return (episode) => idOf(episode) + (sharedIds.has(idOf(episode)) ? firstQuestion(episode) : "");
+  const questionOf = (episode) => JSON.stringify(firstQuestion(episode));
+  return (episode) => idOf(episode) + (sharedIds.has(idOf(episode)) ? questionOf(episode) : "");
 }
 
 // `matching` holds the held-out episodes that pass the filter. Their tasks are shown.

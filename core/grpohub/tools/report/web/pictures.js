@@ -4,7 +4,7 @@ const STRIPS = 8;
 const PICTURES_IN_A_STRIP = 16;
 
 function thumbnail(episode, episodes, search) {
-  const picture = image(picturesOf(episode)[0]);
+  const picture = attachedImage(picturesOf(episode)[0]);
   const open = button("thumbnail", picture, () => openDialog(episodes, episode, search));
   const reward = isNumber(episode.reward) ? figure(episode.reward) : "unscored";
   const caption = make("figcaption", "", make("b", "", reward), String(episode.task_id));
