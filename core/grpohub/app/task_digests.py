@@ -3,17 +3,13 @@
 Runs store these digests, so the way that they are computed must never change.
 """
 
-import contextlib
 import dataclasses
 import datetime
 import decimal
-import functools
 import itertools
 import json
 import numbers
-import os
-from collections.abc import Iterable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,15 +19,15 @@ import xxhash
 
 from grpohub.api.env import Env
 from grpohub.rollout.tasks import Split
-from grpohub.runs.checksums import checksum_of
 from grpohub.runs.inputs import TasksRecord
-from grpohub.types.content import IMAGE_TYPES
+from grpohub.types.content import source_of
+from grpohub.types.image_digests import image_parts, source_digest
+from grpohub.types.image_placeholders import is_image_part
 from grpohub.types.task import Task
 
 SAMPLED_TASKS = 64
 MAX_HASHED_BYTES = 2**28
 """Tasks may all hold one large object, which would otherwise be hashed again for each."""
-IMAGE_KEYS = ("image", "image_url", "url", "path")
 
 
 def tasks_record(env: Env, name: str, split: Split) -> TasksRecord | None:
@@ -42,82 +38,67 @@ def tasks_record(env: Env, name: str, split: Split) -> TasksRecord | None:
     if isinstance(fingerprint := getattr(tasks, "fingerprint", None), str):
         return TasksRecord(count=count, digest=fingerprint)
     ends = (0, count - 1)
-    images = _ImageDigests()
-    if len(tasks) != count or any(
-        _encoded(tasks[n], images) != _encoded(split[n], images) for n in ends
-    ):
+    if len(tasks) != count or any(_encoded(tasks[n]) != _encoded(split[n]) for n in ends):
         return None
     sample = sorted({(count - 1) * n // (SAMPLED_TASKS - 1) for n in range(SAMPLED_TASKS)})
     built: Iterable[Task] = tasks if isinstance(tasks, list | tuple) else ()
     digest = xxhash.xxh3_128()
-    # Only what goes into the digest counts towards the limit.
-    hashed_bytes = images.hashed_pixel_bytes = 0
+    images = _ImageDigest()
+    hashed_bytes = 0
     for task in itertools.chain((split[index] for index in sample), built):
-        encoded = _encoded(task, images)
+        encoded = _encoded(task, images.add)
         digest.update(encoded)
         hashed_bytes += len(encoded)
-        if hashed_bytes + images.hashed_pixel_bytes > MAX_HASHED_BYTES:
+        if hashed_bytes > MAX_HASHED_BYTES:
             break
-    return TasksRecord(count=count, digest=digest.hexdigest())
+    return TasksRecord(count=count, digest=digest.hexdigest(), images=images.result())
 
 
-class _ImageDigests:
-    """Knows the pictures in prompts by their content, since a path may change or be reused."""
+class _ImageDigest:
+    """One digest of the first pictures that it is given, which take `MAX_HASHED_BYTES`."""
 
     def __init__(self) -> None:
-        self.hashed_pixel_bytes = 0
-        self._of_file = functools.cache(_file_digest)
+        self._digest = xxhash.xxh3_128()
+        self._hashed_bytes = 0
 
-    def in_prompt(self, prompt: Any) -> Any:
-        """The prompt with a digest in place of each PIL image and path in an image part."""
-        if not isinstance(prompt, list):
-            return prompt
-        return [
-            {**message, "content": list(map(self._in_part, message["content"]))}
-            if isinstance(message, dict) and isinstance(message.get("content"), list | tuple)
-            else message
-            for message in prompt
-        ]
+    def add(self, source: Any) -> None:
+        if self._hashed_bytes <= MAX_HASHED_BYTES:
+            digest, size = source_digest(source)
+            self._digest.update(digest.encode())
+            self._hashed_bytes += size
 
-    def _in_part(self, part: Any) -> Any:
-        is_image = isinstance(part, Mapping) and part.get("type") in IMAGE_TYPES
-        return self._in_source(part) if is_image else part
-
-    def _in_source(self, source: Any) -> Any:
-        if isinstance(source, Mapping):
-            return {k: self._in_source(v) if k in IMAGE_KEYS else v for k, v in source.items()}
-        if isinstance(source, PIL.Image.Image):
-            return self._of_pixels(source)
-        if isinstance(source, str | os.PathLike) and not str(source).startswith("data:"):
-            return self._of_file(os.fspath(source))
-        return source
-
-    def _of_pixels(self, image: PIL.Image.Image) -> Any:
-        try:
-            pixels = image.convert("RGBA").tobytes() if image.palette else image.tobytes()
-        except (OSError, ValueError):
-            # The episode that uses a damaged picture reports it.
-            return None
-        self.hashed_pixel_bytes += len(pixels)
-        return image.mode, image.size, xxhash.xxh3_128_hexdigest(pixels)
+    def result(self) -> str | None:
+        return self._digest.hexdigest() if self._hashed_bytes else None
 
 
-def _file_digest(path: str) -> str:
-    with contextlib.suppress(OSError, ValueError, RuntimeError):
-        if (file := Path(path).expanduser()).is_file():
-            return checksum_of(file).xxh3_128
-    return path
+def _encoded(task: Task, on_image: Callable[[Any], None] = lambda source: None) -> bytes:
+    """The task without its pictures, each of which goes to `on_image`."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, PIL.Image.Image):
+            on_image(value)
+        return _plain(value)
+
+    encoder = json.JSONEncoder(sort_keys=True, skipkeys=True, default=plain)
+    prompt = task.prompt
+    if parts := image_parts(prompt):
+        for part in parts:
+            on_image(source_of(part))
+        # A picture's path may differ between two starts, as that of a temporary file does.
+        prompt = list(map(_without_images, prompt))
+    fields = (task.id, prompt, task.answer, task.data)
+    return "\n".join(_as_json(value, encoder) for value in fields).encode()
 
 
-def _encoded(task: Task, images: _ImageDigests) -> bytes:
-    fields = {name: getattr(task, name, None) for name in ("id", "prompt", "answer", "data")}
-    fields["prompt"] = images.in_prompt(fields["prompt"])
-    return "\n".join(map(_as_json, fields.values())).encode()
+def _without_images(message: Any) -> Any:
+    if not image_parts([message]):
+        return message
+    return message | {"content": [None if is_image_part(p) else p for p in message["content"]]}
 
 
-def _as_json(value: Any) -> str:
+def _as_json(value: Any, encoder: json.JSONEncoder | None = None) -> str:
     try:
-        return _ENCODER.encode(value)
+        return (encoder or _ENCODER).encode(value)
     except (TypeError, ValueError, RecursionError):
         # It refers to itself, or has keys that cannot be sorted.
         return type(value).__name__

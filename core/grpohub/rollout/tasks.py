@@ -2,7 +2,6 @@
 
 import bisect
 import logging
-import re
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 
@@ -10,10 +9,9 @@ import numpy as np
 
 from grpohub.api.env import Env
 from grpohub.errors import UsageError, blame
-from grpohub.types.images import Image
+from grpohub.types.image_digests import by_content
 from grpohub.types.seeds import derive
 from grpohub.types.task import Task
-from grpohub.types.task_images import pil_images_in
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
 from grpohub.types.trajectory import SeededTask
 
@@ -211,9 +209,9 @@ def warn_of_overlap(train: Split, eval_tasks: Sequence[SeededTask]) -> None:
     if not eval_tasks:
         return
     first = (train[index] for index in range(min(len(train), OVERLAP_SAMPLE)))
-    eval_ids = {str(seeded.task.id) for seeded in eval_tasks}
-    seen = {_identity(task) for task in first if str(task.id) in eval_ids}
-    if shared := [s.task.id for s in eval_tasks if seen and _identity(s.task) in seen]:
+    ids = {repr(seeded.task.id) for seeded in eval_tasks}
+    seen = {_as_text(task) for task in first if repr(task.id) in ids}
+    if shared := [seeded.task.id for seeded in eval_tasks if _as_text(seeded.task) in seen]:
         log.warning(
             "%d evaluation tasks, such as %r, are training tasks too, so the scores are not held "
             "out. Make tasks(split) return other tasks for 'eval'.",
@@ -222,11 +220,5 @@ def warn_of_overlap(train: Split, eval_tasks: Sequence[SeededTask]) -> None:
         )
 
 
-def _identity(task: Task) -> tuple[str, ...]:
-    """A PIL image prints its address and not its pixels, so its digest takes its place."""
-    try:
-        digests = [Image.of(image).digest for image in pil_images_in(task)]
-    except ValueError:
-        # The task's episodes report what is wrong with the picture.
-        return (repr(task),)
-    return re.sub(r"<PIL\.[^>]*>", "", repr(task)), *digests
+def _as_text(task: Task) -> str:
+    return repr(by_content(vars(task)))

@@ -23,6 +23,12 @@ class WeightsRecord(pydantic.BaseModel):
 class TasksRecord(pydantic.BaseModel):
     count: int
     digest: str
+    images: str | None = None
+    """Of the tasks' pictures, which `digest` leaves out. Older runs lack it."""
+
+    def matches(self, new: "TasksRecord") -> bool:
+        has_same_images = self.images in (None, new.images)
+        return (self.count, self.digest) == (new.count, new.digest) and has_same_images
 
 
 class CodeRecord(pydantic.BaseModel):

@@ -83,8 +83,9 @@ def carried_over(old: Inputs, new: Inputs) -> Inputs:
 def _task_differences(old: Inputs, new: Inputs, label: str) -> Iterator[str]:
     before = old.tasks.get(label, {})
     after = new.tasks[label]
-    for split in _differing(before, after):
-        yield f"the {_SPLIT_NOUNS[split]} tasks of {label} {_how(before[split], after[split])}"
+    for split, record in after.items():
+        if split in before and not before[split].matches(record):
+            yield f"the {_SPLIT_NOUNS[split]} tasks of {label} {_how(before[split], record)}"
 
 
 def _how(old: TasksRecord, new: TasksRecord) -> str:

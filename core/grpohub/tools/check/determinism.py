@@ -10,7 +10,7 @@ from grpohub.rollout.turn import Turn
 from grpohub.tools.check.findings import Finding, short
 from grpohub.tools.check.scripted import JUNK, Script, ScriptRunner
 from grpohub.types.episode import Episode
-from grpohub.types.messages import Message
+from grpohub.types.image_digests import by_content
 from grpohub.types.seeds import derive
 from grpohub.types.trajectory import SeededTask
 
@@ -90,7 +90,7 @@ def _reward_difference(first: Iterable[Episode], second: Iterable[Episode]) -> s
 def _difference(first: Sequence[Episode], second: Sequence[Episode]) -> str | None:
     for one, other in zip(first, second, strict=True):
         parts = [
-            [*(Message.from_dict(m).text for m in e.messages), e.step_rewards, e.stop]
+            [*(by_content(m["content"]) for m in e.messages), e.step_rewards, e.stop]
             for e in (one, other)
         ]
         for was, now in zip(*parts, strict=False):

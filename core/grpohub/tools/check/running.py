@@ -13,7 +13,7 @@ from grpohub.model.sources import find_source
 from grpohub.rollout.environments import closing, eval_tasks, training_order
 from grpohub.rollout.tasks import BadTasks, Split
 from grpohub.runs.trained_chat import as_trained
-from grpohub.tools.check import contract, determinism, learnability, tasks
+from grpohub.tools.check import contract, determinism, images, learnability, tasks
 from grpohub.tools.check.findings import Finding, Verdict
 from grpohub.tools.check.gold import GoldCheck
 from grpohub.tools.check.near_misses import check_near_misses
@@ -39,6 +39,8 @@ def run_check(config: RunConfig, model: str | None = None) -> Verdict:
         stack.enter_context(watchdog.watching("It fails the check."))
         read = _check_tasks(spec, verdict)
         runner = ScriptRunner(spec) if read else None
+        if runner is not None:
+            verdict.findings += _check_held_out(runner, read)
         remote_outline = (
             stack.enter_context(tasks.outline_in_subprocess(spec.env)) if "eval" in read else None
         )
@@ -78,8 +80,17 @@ def _check_tasks(spec: EnvSpec, verdict: Verdict) -> dict[str, list[Task]]:
     held_out = read.get("eval", [])
     # A finding that both splits have is reported once.
     verdict.findings += {found.name: found for found in tasks.check_ids(train, held_out)}.values()
-    verdict.findings += tasks.check_held_out(train, held_out, spec.settings.rollout.max_turns or 1)
     return read
+
+
+def _check_held_out(runner: ScriptRunner, read: dict[str, list[Task]]) -> list[Finding]:
+    """Tasks' data counts where the model may see it: in later turns, or drawn as a picture."""
+    splits = read["train"], read.get("eval", [])
+    has_later_turns = runner.max_turns > 1
+    found = list(tasks.check_held_out(*splits, shows_data=has_later_turns))
+    if found and not has_later_turns and images.adds_images(runner):
+        return list(tasks.check_held_out(*splits, shows_data=True))
+    return found
 
 
 def _wait_for_outline(
@@ -101,6 +112,8 @@ def _check_rollouts(runner: ScriptRunner, read: dict[str, list[Task]], verdict: 
         verdict.findings += found
         return all(finding.severity != "fault" for finding in found)
 
+    if not images.check_images(runner, read, verdict):
+        return False
     order = training_order(runner.spec)
     junk = always(JUNK)
     train_tasks = [order.task(n) for n in range(TASKS)]

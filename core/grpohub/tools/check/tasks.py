@@ -13,6 +13,7 @@ from typing import Any
 from grpohub.api.env import Env, EnvConfig
 from grpohub.rollout.tasks import Split
 from grpohub.tools.check.findings import Finding, short
+from grpohub.types.image_digests import by_content
 from grpohub.types.task import Task
 
 READ_SECONDS = 0.5
@@ -44,9 +45,9 @@ def check_ids(train: Sequence[Task], held_out: Sequence[Task]) -> Iterator[Findi
 
 
 def check_held_out(
-    train: Sequence[Task], held_out: Sequence[Task], turns: int
+    train: Sequence[Task], held_out: Sequence[Task], shows_data: bool
 ) -> Iterator[Finding]:
-    content = functools.partial(_content, with_data=turns > 1)  # Later turns may show the data.
+    content = functools.partial(_content, with_data=shows_data)
     seen = {content(task): task for task in train}
     if len(seen) == 1 and train[0].answer is None:  # The tasks differ only by their seeds.
         ids = {task.id: task for task in train}
@@ -55,10 +56,11 @@ def check_held_out(
         pairs = [(task, seen[content(task)]) for task in held_out if content(task) in seen]
     if pairs:
         task, duplicate = pairs[0]
+        prompt = short(by_content(task.prompt))
         yield Finding(
             "eval-in-train",
             f"{len(pairs)} of {len(held_out)} evaluation tasks are training tasks too.",
-            f"eval {short(task.id)} and train {short(duplicate.id)} both ask {short(task.prompt)}",
+            f"eval {short(task.id)} and train {short(duplicate.id)} both ask {prompt}",
             "Divide the tasks by their content, as by zlib.crc32 of the prompt, and use `split`.",
         )
 
@@ -85,7 +87,11 @@ def outline(splits: Mapping[str, Split | Sequence[Task]]) -> dict[str, list[Any]
     """The first tasks' ids, prompts and plain answers. Other values may compare by identity."""
     return {
         name: [
-            (t.id, t.prompt, t.answer if isinstance(t.answer, str | int | float) else None)
+            (
+                t.id,
+                by_content(t.prompt),
+                t.answer if isinstance(t.answer, str | int | float) else None,
+            )
             for t in (tasks[index] for index in range(min(MIN_TASKS, len(tasks))))
         ]
         for name, tasks in splits.items()
@@ -109,4 +115,6 @@ def check_stable(local: dict[str, list[Any]], remote: dict[str, list[Any]]) -> I
 
 def _content(task: Task, with_data: bool = False) -> Hashable:
     data = task.data if with_data or task.answer is None else None
-    return " ".join(str(task.prompt).split()), str(task.answer), str(data)
+    return " ".join(str(by_content(task.prompt)).split()), *map(
+        str, by_content([task.answer, data])
+    )

@@ -13,6 +13,7 @@ from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError, within
 from grpohub.rollout.environments import build_rollout_env, closing, load_tasks
 from grpohub.tools.study.design import Design
+from grpohub.types.image_digests import by_content
 from grpohub.types.task import Task
 
 COMPARED_TASKS = 32
@@ -116,5 +117,5 @@ def _tasks(config: RunConfig) -> Iterator[object]:
 def _problem(task: Task) -> str:
     """Arms may word one problem differently, so the prompt counts only where it is all there is."""
     stated = task.answer is not None or task.data
-    text = repr((task.id, (task.answer, task.data) if stated else task.prompt))
+    text = repr(by_content((task.id, (task.answer, task.data) if stated else task.prompt)))
     return re.sub(" at 0x[0-9a-fA-F]+", "", text)
