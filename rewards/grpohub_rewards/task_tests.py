@@ -7,6 +7,7 @@ from typing import Any
 import grpohub as gh
 from grpohub_rewards.cases import Call, Pair, cases_of, from_json
 from grpohub_rewards.code_blocks import code_in, defines, definition_of
+from grpohub_rewards.prompts import prompt_texts
 
 _ENTRY_POINT = re.compile(r"(?P<name>\w+)(?:\(\)\.(?P<method>\w+))?")
 
@@ -53,9 +54,7 @@ def _humaneval(task: gh.Task, data: dict[str, Any]) -> Assertions:
     if not defines(data["test"], "check"):
         raise ValueError("its `test` must define check(candidate); put statements in `test_list`")
     # When env.prompt is a template, the column of the bare code stays in the data.
-    prompt = data.get("prompt", task.prompt)
-    if not isinstance(prompt, str):
-        prompt = prompt[-1]["content"]
+    prompt = prompt_texts(data.get("prompt", task.prompt))[-1]
     # Bare code may have a fenced example in its docstring.
     fenced = code_in(prompt, definition_of([name]))
     sources = [code for code in (fenced, prompt) if defines(code, name)]

@@ -16,6 +16,7 @@ from grpohub_rewards import harness
 from grpohub_rewards.cases import Call, Pair
 from grpohub_rewards.code_blocks import READS_INPUT, code_in, definition_of
 from grpohub_rewards.outputs import is_same_output, is_same_result
+from grpohub_rewards.prompts import prompt_texts
 from grpohub_rewards.tags import answer_in
 from grpohub_rewards.task_tests import Assertions, tests_of
 
@@ -102,9 +103,7 @@ class UnitTests:
 
 def _imported_by(task: gh.Task) -> set[str]:
     """The packages that the task's prompt or its own solution imports."""
-    prompt = task.prompt
-    texts = [prompt] if isinstance(prompt, str) else [message.get("content") for message in prompt]
-    texts.append(task.answer)
+    texts = [*prompt_texts(task.prompt), task.answer]
     return {name for text in texts if isinstance(text, str) for name in _IMPORT.findall(text)}
 
 

@@ -10,11 +10,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl, unquote_plus, urlsplit
 
-from grpohub.api import chat_failures
+from grpohub.api import chat_failures, chat_images
 from grpohub.errors import RunError, UsageError
 from grpohub.isolation.call_context import pause_timeout
 from grpohub.isolation.open_files import max_connections
 from grpohub.secrets.redaction import HIDDEN, MIN_LENGTH, redact, remember_secrets
+from grpohub.types.image_digests import image_parts
 from grpohub.types.messages import MessageDict
 
 log = logging.getLogger(__name__)
@@ -119,8 +120,12 @@ class ChatClient:
         """The response's first choice, as the `openai` package gives it, with its `usage`.
 
         `fields` are added to the request's body, and so are those of `optional` that the server
-        takes. Content that comes in parts is joined as text.
+        takes. Content that comes in parts is joined as text. Pictures are sent as data URIs.
         """
+        try:
+            messages = chat_images.with_data_uris(messages)
+        except ValueError as error:
+            raise self.Error(f"a message cannot be sent: {error}") from None
         extra = {k: v for k, v in (optional or {}).items() if k not in self._refused_fields}
         try:
             response = self._post(messages, {**extra, **fields})
@@ -133,6 +138,7 @@ class ChatClient:
         # Providers word a rejection as they like, so only an experiment can tell its cause.
         short = chat_failures.shortened(messages)
         if self._accepts(short, {**extra, **fields}):
+            self._check_takes_images(short, messages, {**extra, **fields}, rejection)
             overflowed = not chat_failures.is_filtered(rejection)
             raise self.Error(self._quote(rejection), overflowed, "messages")
         accepted = self._accepted_fields(short, fields, extra)
@@ -164,6 +170,22 @@ class ChatClient:
                 return False
             raise self._failure(error) from None
         return True
+
+    def _check_takes_images(
+        self,
+        short: Sequence[MessageDict],
+        messages: Sequence[MessageDict],
+        body: Mapping[str, Any],
+        rejection: Exception,
+    ) -> None:
+        """A server that refuses pictures whatever they show says nothing about a reply."""
+        count = len(image_parts(list(messages)))
+        if count and not self._accepts(chat_images.with_blank_images(short, messages), body):
+            pictures = "picture" if count == 1 else f"{count} pictures"
+            raise RefusedImages(
+                f"it refuses the request's {pictures}, even when blank. Its model must take "
+                f"pictures, of this size and number: {self._quote(rejection)}"
+            )
 
     def _accepted_fields(
         self,
@@ -224,3 +246,7 @@ class ChatClient:
 
     def _quote(self, error: Exception) -> str:
         return self.redact(f"{type(error).__name__}: {error}")[:SHOWN_CHARACTERS]
+
+
+class RefusedImages(ChatClient.Error):
+    """The server takes a request only without its pictures."""

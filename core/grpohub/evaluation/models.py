@@ -89,6 +89,7 @@ def _remote_policy(model: Model, settings: Settings, stack: ExitStack) -> Rollou
         rollout.concurrency,
         settings.sampling.stop,
         model.key_variable,
+        settings.vision.max_pixels,
     )
     stack.callback(policy.close)
     return policy

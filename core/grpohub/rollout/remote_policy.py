@@ -1,18 +1,23 @@
 """The policy whose replies come from an OpenAI-compatible endpoint."""
 
 import asyncio
+import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from grpohub.api.chat_client import KEY_VARIABLE, ChatClient
+from grpohub.api.chat_client import KEY_VARIABLE, ChatClient, RefusedImages
+from grpohub.api.chat_images import image_url_part
 from grpohub.chat.families.thinking import THINK_TAGS, ThinkingFormat, thinking_format_in
 from grpohub.chat.replies import Reply, reply_from_text
 from grpohub.errors import RunError, UsageError
 from grpohub.rollout.turn import NoReply, RolloutPolicy, Turn
+from grpohub.types.content import Content, TextPart
 from grpohub.types.episode import Stop
+from grpohub.types.image_digests import image_parts
+from grpohub.types.image_placeholders import with_placeholders
 from grpohub.types.messages import Message, MessageDict
 from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.types.tool_calls import write_call
@@ -40,8 +45,11 @@ class RemotePolicy(RolloutPolicy):
         concurrency: int,
         stop: Sequence[str] = (),
         key_variable: str = KEY_VARIABLE,
+        max_pixels: int | None = None,
     ) -> None:
         self._stop = stop
+        self._max_pixels = max_pixels
+        self._takes_only_user_images = False
         self._client = ChatClient(
             url, model, key_variable=key_variable, retries=RETRIES, timeout=timeout
         )
@@ -88,9 +96,14 @@ class RemotePolicy(RolloutPolicy):
             body["tool_choice"] = "required"
         sends_reasoning = fields.get("reasoning_content") is not False
         reasoning_field = self._reasoning_field if sends_reasoning else None
-        messages = _request_messages(turn.messages, reasoning_field)
+        messages = list(_request_messages(turn.messages, reasoning_field, self._max_pixels))
         try:
-            return self._reply(self._client.complete(list(messages), body, optional), stop)
+            return self._reply(self._complete(messages, body, optional), stop)
+        except RefusedImages as error:
+            raise RunError(
+                f"the endpoint failed on task {turn.rollout.task.id!r}: {error} To send smaller "
+                "pictures, set vision.max_pixels."
+            ) from None
         except ChatClient.Error as error:
             # Past the first turn the model's own replies are the cause, so the episode is scored.
             if error.cause == "messages" and turn.number:
@@ -98,6 +111,18 @@ class RemotePolicy(RolloutPolicy):
             raise self._failure(error, body) from None
         except (AttributeError, TypeError) as error:
             raise RunError(f"the endpoint's reply cannot be read: {error}") from None
+
+    def _complete(
+        self, messages: list[MessageDict], body: Mapping[str, Any], optional: Mapping[str, Any]
+    ) -> Any:
+        """Pictures stay in their places, unless the endpoint takes them only from the user."""
+        moved = list(_with_user_images(messages))
+        if moved != messages and not self._takes_only_user_images:
+            try:
+                return self._client.complete(messages, body, optional)
+            except RefusedImages:
+                self._takes_only_user_images = True
+        return self._client.complete(moved, body, optional)
 
     def _failure(self, error: ChatClient.Error, body: Mapping[str, Any]) -> Exception:
         """A mistake in the set-up stops the evaluation. Any other failure costs one episode."""
@@ -156,7 +181,7 @@ def _advice(error: str, body: Mapping[str, Any]) -> str:
 
 
 def _request_messages(
-    messages: Sequence[Message], reasoning_field: str | None
+    messages: Sequence[Message], reasoning_field: str | None, max_pixels: int | None
 ) -> Iterator[MessageDict]:
     """The messages to send. Endpoints refuse a call without its result, and the reverse."""
     called = {call.id for message in messages for call in message.tool_calls}
@@ -164,7 +189,7 @@ def _request_messages(
     # Nothing may stand between a turn's results, so those without a call go after them.
     unpaired_results: list[MessageDict] = []
     for message in messages:
-        sent: MessageDict = {"role": message.role, "content": message.text}
+        sent: MessageDict = {"role": message.role, "content": _content(message, max_pixels)}
         if reasoning_field and message.thinking:
             sent[reasoning_field] = message.thinking
         if message.role != "tool":
@@ -180,3 +205,27 @@ def _request_messages(
         else:
             unpaired_results.append(sent | {"role": "user"})
     yield from unpaired_results
+
+
+def _content(message: Message, max_pixels: int | None) -> Content:
+    if not message.images:
+        return message.text
+    return [
+        {"type": "text", "text": part.text}
+        if isinstance(part, TextPart)
+        else image_url_part(part.image.within(max_pixels))
+        for part in message.content
+    ]
+
+
+def _with_user_images(messages: Sequence[MessageDict]) -> Iterator[MessageDict]:
+    """The pictures of system messages and tools' results follow those, in a user message."""
+    for _, neighbours in itertools.groupby(messages, key=lambda message: message["role"]):
+        moved = []
+        for message in neighbours:
+            if message["role"] != "user" and (images := image_parts([message])):
+                moved += images
+                message = message | {"content": with_placeholders(message).text}
+            yield message
+        if moved:
+            yield {"role": "user", "content": moved}

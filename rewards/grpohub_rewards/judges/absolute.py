@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from pydantic import FiniteFloat
 
 import grpohub as gh
-from grpohub_rewards.judges.base import AS_DATA, BaseJudge, blank, delimited, filled, prompt_of
+from grpohub_rewards.judges.base import BaseJudge
+from grpohub_rewards.judges.prompts import (
+    AS_DATA,
+    Candidate,
+    ShownTask,
+    blank,
+    delimited,
+    delimited_reply,
+    joined,
+)
 from grpohub_rewards.judges.verdicts import Picture, Prompt, Rejected, VerdictProbs, check_verdicts
 
 YES_OR_NO = {"Yes": 1.0, "No": 0.0}
@@ -38,14 +47,14 @@ class Judge(BaseJudge):
         self._connect(list(self._scores), list(YES_OR_NO) if self.veto else ())
 
     def __call__(self, episode: gh.Episode) -> float | None:
-        task = episode.task
+        task = ShownTask.of(episode)
         lowest = min(self._scores.values())
         instruction = self._instruction(self.question, task, names := list(self._scores))
-        if (candidate := self._candidate(episode)) is None:
+        if (candidate := self._candidate(episode, task)) is None:
             return lowest
         try:
             if self.veto:
-                question = f"{filled(self.veto, task)} Answer Yes or No."
+                question = joined(*task.filled(self.veto), " Answer Yes or No.")
                 veto = self._ask_about(task, candidate, question, list(YES_OR_NO))
                 if veto is None or veto["Yes"] > 0.5:
                     return None if veto is None else lowest
@@ -55,14 +64,17 @@ class Judge(BaseJudge):
         return None if probs is None else sum(p * self._scores[v] for v, p in probs.items())
 
     def _ask_about(
-        self, task: gh.Task, candidate: str | Picture, instruction: str, verdicts: list[str]
+        self, task: ShownTask, candidate: Candidate, instruction: Prompt, verdicts: list[str]
     ) -> VerdictProbs | None:
         prompt = _prompt(task, candidate, instruction)
-        return self._ask(prompt, lambda: _prompt(task, blank(candidate), instruction), verdicts)
+        return self._ask(
+            task.task, prompt, lambda: _prompt(task, blank(candidate), instruction), verdicts
+        )
 
 
-def _prompt(task: gh.Task, candidate: str | Picture, instruction: str) -> Prompt:
+def _prompt(task: ShownTask, candidate: Candidate, instruction: Prompt) -> Prompt:
     if isinstance(candidate, Picture):
-        return candidate, instruction
-    shown = delimited("task", prompt_of(task)) + delimited("reply", candidate)
-    return (f"{AS_DATA}\n{shown}{instruction}",)
+        has_other_pictures = any(isinstance(part, Picture) for part in instruction)
+        return joined("The image to judge:" if has_other_pictures else "", candidate, *instruction)
+    shown = delimited("task", *task.prompt()) + delimited_reply(candidate)
+    return joined(f"{AS_DATA}\n", *shown, *instruction)

@@ -81,5 +81,7 @@ def _tokens(choice: Any) -> list[Token]:
 def _part(part: str | Picture) -> dict[str, Any]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
+    if part.media_type is None:
+        return {"type": "image", "image": part.data}
     data = base64.b64encode(part.data).decode()
     return {"type": "image_url", "image_url": {"url": f"data:{part.media_type};base64,{data}"}}

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import io
 import re
 import threading
 from collections.abc import Callable, Sequence
@@ -10,15 +9,16 @@ from typing import Any
 
 import torch
 import transformers
-from PIL import Image
 
 import grpohub as gh
+from grpohub_rewards.judges.pictures import pixels_of
 from grpohub_rewards.judges.verdicts import (
     JudgeFailed,
     OffTopic,
     Picture,
     Prompt,
     Rejected,
+    TextOnly,
     VerdictProbs,
     from_top_tokens,
 )
@@ -33,43 +33,71 @@ class LocalJudge:
     concurrency = 1
 
     def __init__(self, name: str, multimodal: bool, device: str) -> None:
+        """`multimodal` says that every prompt has pictures. Without it, some may."""
         self._name = name
         self._lock = threading.Lock()
         transformers.logging.disable_progress_bar()
-        auto = transformers.AutoModelForImageTextToText, transformers.AutoProcessor
-        if not multimodal:
-            auto = transformers.AutoModelForCausalLM, transformers.AutoTokenizer
         try:
+            config = type(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+            self._sees = multimodal or config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+            has_text_model = config in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+            self._needs_processor = multimodal or (self._sees and not has_text_model)
             torch_device = _device(device)
             has_bf16 = torch_device.type == "cuda" and torch.cuda.is_bf16_supported(
                 including_emulation=False
             )
             dtype = torch.bfloat16 if has_bf16 else torch.float32
-            self._model = auto[0].from_pretrained(name, dtype=dtype, trust_remote_code=False)
+            auto: Any = transformers.AutoModelForCausalLM
+            if self._sees:
+                auto = transformers.AutoModelForImageTextToText
+            self._model = auto.from_pretrained(name, dtype=dtype, trust_remote_code=False)
             self._model.to(torch_device).eval()
-            self._processor = auto[1].from_pretrained(name, trust_remote_code=False)
+            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
+                name, trust_remote_code=False
+            )
+            templated = self._processor if self._needs_processor else self._tokenizer
         except Exception as error:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            kind = "a model that takes images and text" if multimodal else "a causal language model"
+            kind = (
+                "a model that takes images and text"
+                if multimodal
+                else "a causal or vision-language model"
+            )
             raise gh.UsageError(
                 f"the judge {name!r} could not be loaded: {cause[:300]}\nIts `model` is {kind}, "
                 "on the Hugging Face hub or in a folder; for a server's model, set `url` too."
             ) from error
-        if not getattr(self._processor, "chat_template", None):
+        if not getattr(templated, "chat_template", None):
             raise gh.UsageError(
                 f"the judge {name!r} has no chat template; choose an instruct model."
             )
-        self._multimodal = multimodal
-        self._tokenizer = getattr(self._processor, "tokenizer", self._processor)
-        images = getattr(self._processor, "image_processor", None)
-        if images is not None and hasattr(images, "do_image_splitting"):
-            images.do_image_splitting = False  # tiles multiply the cost, and add nothing here
+        self._tokenizer = getattr(templated, "tokenizer", templated)
         added = [token for token in self._tokenizer.get_added_vocab() if len(token.strip()) > 1]
         self._control = re.compile("|".join(map(re.escape, added)) or r"(?!)")
         self._pictures: list[Picture] = []
         self._features: Any = None
         if encode := getattr(self._model.base_model, "get_image_features", None):
             self._model.base_model.get_image_features = functools.partial(self._encoded, encode)
+
+    @functools.cached_property
+    def _processor(self) -> Any:
+        """It may need packages that a judge of text can do without."""
+        processor = transformers.AutoProcessor.from_pretrained(self._name, trust_remote_code=False)
+        images = getattr(processor, "image_processor", None)
+        if images is not None and hasattr(images, "do_image_splitting"):
+            images.do_image_splitting = False  # tiles multiply the cost, and add nothing here
+        return processor
+
+    def _check_sees(self) -> None:
+        if not self._sees:
+            raise TextOnly(
+                f"the judge {self._name!r} reads only text. Give it a vision-language `model`."
+            )
+        try:
+            _ = self._processor
+        except Exception as error:
+            cause = " ".join(str(error).split())[:300]
+            raise TextOnly(f"the judge's processor could not be loaded: {cause}") from error
 
     def _encoded(self, encode: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Image features, cached across questions because encoding takes most of a call."""
@@ -91,7 +119,9 @@ class LocalJudge:
 
     def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
         with self._lock:
-            if (pictures := [p for p in prompt if isinstance(p, Picture)]) != self._pictures:
+            if pictures := [part for part in prompt if isinstance(part, Picture)]:
+                self._check_sees()
+            if pictures != self._pictures:
                 self._pictures = pictures
                 self._features = None
             try:
@@ -106,19 +136,20 @@ class LocalJudge:
 
     def _inputs(self, prompt: Prompt) -> Any:
         parts = [
-            {"type": "image", "image": Image.open(io.BytesIO(part.data)).convert("RGB")}
+            {"type": "image", "image": pixels_of(part)}
             if isinstance(part, Picture)
             else {"type": "text", "text": self._escape_controls(part)}
             for part in prompt
         ]
-        content = parts if self._multimodal else self._escape_controls("".join(map(str, prompt)))
-        inputs = self._processor.apply_chat_template(
+        in_parts = self._needs_processor or any(isinstance(part, Picture) for part in prompt)
+        content = parts if in_parts else self._escape_controls("".join(map(str, prompt)))
+        inputs = (self._processor if in_parts else self._tokenizer).apply_chat_template(
             [{"role": "user", "content": content}],
             add_generation_prompt=True,
             tokenize=True,
             return_dict=True,
             return_tensors="pt",
-            **({} if self._multimodal else {"enable_thinking": False}),
+            **self._thinking_off(in_parts),
         )
         context_length = getattr(
             self._model.config.get_text_config(), "max_position_embeddings", None
@@ -126,6 +157,11 @@ class LocalJudge:
         if context_length and inputs["input_ids"].shape[1] + MAX_BLANKS >= context_length:
             raise Rejected(f"the prompt does not fit the judge's {context_length} positions")
         return inputs.to(self._model.device)
+
+    def _thinking_off(self, in_parts: bool) -> dict[str, bool]:
+        """A processor warns of an option that its template does not know."""
+        is_unknown = in_parts and "enable_thinking" not in str(self._processor.chat_template)
+        return {} if is_unknown else {"enable_thinking": False}
 
     def _escape_controls(self, text: str) -> str:
         """A zero-width space keeps what looks like a control token from becoming one."""

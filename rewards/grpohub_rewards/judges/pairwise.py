@@ -9,12 +9,20 @@ from multiprocessing.pool import ThreadPool
 from pydantic import PositiveInt
 
 import grpohub as gh
-from grpohub_rewards.judges.base import AS_DATA, BaseJudge, blank, delimited, prompt_of
+from grpohub_rewards.judges.base import BaseJudge
+from grpohub_rewards.judges.prompts import (
+    AS_DATA,
+    Candidate,
+    Reply,
+    ShownTask,
+    blank,
+    delimited,
+    delimited_reply,
+    joined,
+)
 from grpohub_rewards.judges.verdicts import Picture, Prompt, Rejected, VerdictProbs
 
 VERDICTS = ("A", "B")
-
-Candidate = str | Picture
 
 
 @gh.group_reward
@@ -44,18 +52,18 @@ class PairwiseJudge(BaseJudge):
     def __call__(self, episodes: list[gh.Episode]) -> list[float | None]:
         if not episodes:
             return []
-        task = episodes[0].task
+        task = ShownTask.of(episodes[0])
         instruction = self._instruction(self.question, task, VERDICTS)
-        candidates = [self._candidate(episode) for episode in episodes]
+        candidates = [self._candidate(episode, task) for episode in episodes]
         # Candidates are sorted by content hash, so a group's order does not decide its pairs.
         present = sorted(
             (n for n, candidate in enumerate(candidates) if candidate is not None),
-            key=lambda n: hashlib.sha256(ascii(candidates[n]).encode()).digest(),
+            key=lambda n: _content_hash(candidates[n]),
         )
         pairs = [(present[a], present[b]) for a, b in _pairs(len(present), self.max_pairs)]
 
         def compare(pair: tuple[int, int]) -> float | None:
-            first, second = (candidates[n] or "" for n in pair)
+            first, second = (candidates[n] or Reply("") for n in pair)
             return self._first_wins(task, first, second, instruction)
 
         # Its threads are daemons, unlike an executor's, so a server that hangs holds no exit up.
@@ -71,7 +79,7 @@ class PairwiseJudge(BaseJudge):
         ]
 
     def _first_wins(
-        self, task: gh.Task, first: Candidate, second: Candidate, instruction: str
+        self, task: ShownTask, first: Candidate, second: Candidate, instruction: Prompt
     ) -> float | None:
         if first == second:
             return 0.5
@@ -83,7 +91,7 @@ class PairwiseJudge(BaseJudge):
         return (in_order["A"] + swapped["B"]) / 2 if in_order and swapped else None
 
     def _first_wins_unjudged(
-        self, task: gh.Task, first: Candidate, second: Candidate, instruction: str
+        self, task: ShownTask, first: Candidate, second: Candidate, instruction: Prompt
     ) -> float | None:
         """Of a rejected pair, the one loses that is rejected alone too, or else the longer."""
         ranks = []
@@ -94,17 +102,26 @@ class PairwiseJudge(BaseJudge):
                 is_rejected = False
             except Rejected:
                 is_rejected = True
-            ranks.append((is_rejected, len(candidate) if isinstance(candidate, str) else 0))
+            ranks.append((is_rejected, len(candidate.text) if isinstance(candidate, Reply) else 0))
         return 0.5 if ranks[0] == ranks[1] else float(ranks[0] < ranks[1])
 
     def _ask_about(
-        self, task: gh.Task, first: Candidate, second: Candidate, instruction: str
+        self, task: ShownTask, first: Candidate, second: Candidate, instruction: Prompt
     ) -> VerdictProbs | None:
         return self._ask(
+            task.task,
             _prompt(task, first, second, instruction),
             lambda: _prompt(task, blank(first), blank(second), instruction),
             VERDICTS,
         )
+
+
+def _content_hash(candidate: Candidate | None) -> bytes:
+    """It decides which pairs play, so a resumed run needs it to stay as it is."""
+    content: object = candidate
+    if isinstance(candidate, Reply) and not candidate.observations:
+        content = candidate.text
+    return hashlib.sha256(ascii(content).encode()).digest()
 
 
 def _pairs(count: int, pairs_left: int) -> Iterator[tuple[int, int]]:
@@ -128,9 +145,10 @@ def _win_rate(results: list[float] | None, present: int, size: int) -> float | N
     return (statistics.fmean(results) * (present - 1) + size - present) / (size - 1)
 
 
-def _prompt(task: gh.Task, first: Candidate, second: Candidate, instruction: str) -> Prompt:
-    if isinstance(first, str) and isinstance(second, str):
-        shown = delimited("task", prompt_of(task))
-        shown += delimited("reply_A", first) + delimited("reply_B", second)
-        return (f"{AS_DATA}\n{shown}{instruction}",)
-    return "Image A:", first, "Image B:", second, instruction
+def _prompt(task: ShownTask, first: Candidate, second: Candidate, instruction: Prompt) -> Prompt:
+    if isinstance(first, Reply) and isinstance(second, Reply):
+        shown = delimited("task", *task.prompt())
+        shown += delimited_reply(first, "_A") + delimited_reply(second, "_B")
+        return joined(f"{AS_DATA}\n", *shown, *instruction)
+    assert isinstance(first, Picture) and isinstance(second, Picture)
+    return "Image A:", first, "Image B:", second, *instruction

@@ -16,7 +16,8 @@ DECORATION = re.compile(r"[*_`#{}\"'()\[\]]")
 @dataclass(frozen=True)
 class Picture:
     data: bytes
-    media_type: str
+    media_type: str | None = None
+    """Only an attachment has one. It may be of a format that only the judge's server reads."""
 
 
 Prompt = tuple[str | Picture, ...]
@@ -32,6 +33,10 @@ class JudgeFailed(Exception):
 
 class NoVerdict(JudgeFailed):
     """The judge answered, but no verdict can be read from its answer."""
+
+
+class TextOnly(Exception):
+    """The prompt has a picture, and the judge's model cannot be shown one."""
 
 
 class Rejected(Exception):
