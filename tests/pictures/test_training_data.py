@@ -145,7 +145,7 @@ def digest_of(source):
             prompts = ([{"role": "user", "content": [image(each), TEXT]}] for each in sources)
             return [gh.Task(str(number), prompt) for number, prompt in enumerate(prompts)]
 
-    return tasks_record(Given(), "train", Split(Given(), "train")).digest
+    return tasks_record(Given(), "train", Split(Given(), "train"))
 
 
 def test_any_environments_digest_follows_the_pixels_of_a_pil_image():

@@ -13,7 +13,7 @@ from typing import Any
 from grpohub.api.env import Env, EnvConfig
 from grpohub.rollout.tasks import Split
 from grpohub.tools.check.findings import Finding, short
-from grpohub.types.image_digests import by_content
+from grpohub.types.image_digests import by_content, image_parts
 from grpohub.types.task import Task
 
 READ_SECONDS = 0.5
@@ -26,6 +26,9 @@ def first_tasks(split: Split) -> list[Task]:
     deadline = time.monotonic() + READ_SECONDS
     while len(tasks) < len(split) and (len(tasks) < MIN_TASKS or time.monotonic() < deadline):
         tasks.append(split[len(tasks)])
+        # Comparing tasks reads their pictures, so that time counts too.
+        for part in image_parts(tasks[-1].prompt):
+            by_content(part)
     return tasks
 
 
