@@ -2,12 +2,13 @@
 
 import contextlib
 import os
+import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from grpohub_dataset.media import IMAGE_BYTES, LONGEST_FILE_NAME, is_url
+from grpohub_dataset.media import IMAGE_BYTES, LONGEST_FILE_NAME
 
 
 @dataclass(frozen=True)
@@ -26,18 +27,23 @@ class DataFolder:
 
     def find(self, name: str) -> Path:
         """The file, or else a ValueError that says why it cannot be read."""
-        if is_url(name):
+        if "://" in name.removeprefix("file://"):
             raise ValueError(
                 f"the picture {name[:200]!r} is a URL, and none is fetched; download the pictures "
                 "and give their paths"
             )
-        file = self._absolute(name)
+        # macOS may write an accented letter in either form, and Linux tells the two apart.
+        spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
+        files = list(map(self._absolute, dict.fromkeys(spellings)))
+        # Unlike `Path.is_file`, this does not raise on a name that is too long.
+        found = next(filter(os.path.isfile, files), None)
+        file = found or files[0]
         if not self._holds(file):
             raise ValueError(
                 f"the picture {name[:200]!r} is outside the data's folder, {self._root}. To allow "
                 f"it, put a link to the pictures' folder there: ln -s {file.parent} {self._root}"
             )
-        if not os.path.isfile(file):  # noqa: PTH113  Path.is_file raises on a name that is too long.
+        if found is None:
             advice = "; download the whole dataset, and give its folder" if self.caches else ""
             raise ValueError(
                 f"the picture {name[:200]!r} is missing: no file {file!s:.400}{advice}"

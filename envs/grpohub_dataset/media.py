@@ -82,7 +82,8 @@ def embedded_kind(value: Any) -> Kind | None:
 
 def file_kind(text: str) -> Kind | None:
     """The kind of media that the text ends with a suffix of."""
-    found = len(text) < LONGEST_FILE_NAME and _FILE.search(text[-20:])
+    end = text[-20:]
+    found = "." in end and len(text) < LONGEST_FILE_NAME and _FILE.search(end)
     if not found:
         return None
     return "image" if found[1] else "unsupported"

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import json
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -60,11 +61,13 @@ class ImageReader:
             self._unseen = {name for name in self._unseen if not _has_field(name, row)}
             self._last_row = source._replace(values=dict.fromkeys(row))
         media = {name: kind for name in row if (kind := self._media_in(name, source))}
-        shown = self._shown_fields(source, columns, media)
         prompt = None
         if columns.prompt is not None:
             cell = messages.from_cell(columns.prompt.value_in(row))
             prompt = self._with_marks(cell, source.folder)
+        if not (media or columns.images):
+            return RowImages(prompt, {}, [])
+        shown = self._shown_fields(source, columns, media)
         if media:
             self._refuse_unused(source, media, shown, columns.prompt, prompt)
         marks = {field: self._marks(field, shown[field], source.folder) for field in shown}
@@ -149,6 +152,8 @@ class ImageReader:
 
     def _with_marks(self, prompt: Any, folder: DataFolder) -> Any:
         """The prompt with each content that has image parts as one text."""
+        if isinstance(prompt, str) and "image" not in prompt:
+            return prompt
         empty_parts = itertools.count()
 
         def mark(part: dict[str, Any]) -> str:
@@ -249,4 +254,4 @@ def _without_images(cell: Any) -> Any:
 
 
 def _as_setting(names: list[str]) -> str:
-    return names[0] if len(names) == 1 else f"'{json.dumps(names, ensure_ascii=False)}'"
+    return shlex.quote(names[0] if len(names) == 1 else json.dumps(names, ensure_ascii=False))

@@ -9,6 +9,7 @@ import zipfile
 from pathlib import Path
 
 import datasets
+import huggingface_hub.constants
 import numpy as np
 import pandas as pd
 import PIL.Image
@@ -21,6 +22,7 @@ from grpohub.api.env import forget_loads
 from grpohub.types.content import ImagePart
 from grpohub.types.message_parser import parse_observation
 from grpohub_dataset import limits
+from grpohub_dataset.hub import cache_folder
 from vision import picture, png
 
 A, B = png(picture(0)), png(picture(1))
@@ -255,6 +257,13 @@ def test_one_metadata_file_may_list_the_pictures_of_all_splits():
     assert [list(map(seen, each)) for each in found] == [["[A]What?"], ["[B]What?"]]
 
 
+def test_an_image_folder_whose_card_names_its_subsets():
+    write([ROW | {"file_name": "img/a.png"}], "data/metadata.jsonl")
+    card = "---\nconfigs:\n- config_name: one\n  data_files: ['metadata.jsonl', 'img/*']\n---\n"
+    Path("data/README.md").write_text(card)
+    assert list(map(seen, tasks(path="data", subset="one"))) == ["[A]What?"]
+
+
 def test_an_image_folder_in_an_archive():
     Path("set").mkdir()
     with zipfile.ZipFile("set/train.zip", "w") as archive:
@@ -334,6 +343,22 @@ def test_a_marker_is_refused_in_a_file_without_any_picture_unless_it_is_declared
 def test_a_column_that_no_row_has_is_refused():
     with pytest.raises(gh.UsageError, match=r"env\.images is 'foto', but no row has"):
         load([ROW], images="foto")
+
+
+def test_an_accent_in_a_path_may_be_written_as_macos_does():
+    Path("data/img/a.png").rename("data/caf\u00e9.png")
+    assert seen(load([ROW | {"image": "cafe\u0301.png"}])[0]) == "[A]What?"
+
+
+def test_a_dataset_from_the_hub_may_name_only_its_own_downloads(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(Path.cwd() / "cache"))
+    own = Path.cwd() / "cache/datasets--a--b/snapshots/c/train/a.png"
+    own.parent.mkdir(parents=True)
+    own.write_bytes(A)
+    folder = cache_folder("a/b", "c")
+    assert folder.find(str(own)) == folder.find("train/a.png") == own
+    with pytest.raises(ValueError, match="outside the data's folder"):
+        folder.find(str(Path.cwd() / "data/img/a.png"))
 
 
 def test_a_link_in_the_folder_allows_the_pictures_that_it_leads_to():
