@@ -1,8 +1,10 @@
 """GRPO and SFT on files with pictures, and the digests by which a resume knows those pictures."""
 
+import io
 import json
 from pathlib import Path
 
+import PIL.Image
 import PIL.ImageFile
 import pytest
 
@@ -150,6 +152,14 @@ def digest_of(source):
 
 def test_any_environments_digest_follows_the_pixels_of_a_pil_image():
     assert digest_of(picture(1)) == digest_of(picture(1)) != digest_of(picture(2))
+
+
+def test_a_damaged_pil_image_is_still_refused_after_its_digest_is_taken():
+    data = png(picture(1))
+    damaged = PIL.Image.open(io.BytesIO(data[:41] + bytes(20) + data[61:]))
+    digest_of(damaged)
+    with pytest.raises(ValueError, match="damaged"):
+        Image.of(damaged)
 
 
 @pytest.mark.parametrize("kind", [str, Path])
