@@ -58,7 +58,7 @@ def rendered(tokenizer, messages, **variables):
 @given(st.text(st.characters(codec="utf-8", exclude_characters="|")))
 def test_ordinary_text_gets_the_tokenizers_own_ids(text):
     transcript = TemplateChat(TOKENIZER, {tiny.END}, {}).open()
-    assert transcript.prompt(user(text)) == rendered(TOKENIZER, user(text))
+    assert transcript.prompt(user(text)).ids == rendered(TOKENIZER, user(text))
 
 
 @pytest.mark.parametrize(
@@ -68,12 +68,12 @@ def test_ordinary_text_gets_the_tokenizers_own_ids(text):
 )
 def test_sampled_ids_are_kept_and_the_turn_is_closed_once(end, closing):
     transcript = TemplateChat(TOKENIZER, {tiny.END, tiny.END_OF_TEXT}, {}).open()
-    first, ids = transcript.prompt(user("hi")), spelled(TOKENIZER, " hello ")
+    first, ids = transcript.prompt(user("hi")).ids, spelled(TOKENIZER, " hello ")
     assert ids != TOKENIZER.encode(" hello ")
     reply = transcript.reply(said(ids, end))
     assert (reply.text, reply.cut_off) == (" hello ", end is None)
     rest = TOKENIZER.encode("\n<|im_start|>user\nAnd then<|im_end|>\n<|im_start|>assistant\n")
-    assert transcript.prompt(user("And then")) == first + ids + closing + rest
+    assert transcript.prompt(user("And then")).ids == first + ids + closing + rest
 
 
 def test_the_templates_end_of_turn_stops_sampling_even_if_the_model_does_not_name_it():
@@ -89,7 +89,7 @@ def test_text_that_spells_control_tokens_stays_text(renderer):
     transcript = chat.open()
     transcript.prompt(user(attack))
     transcript.reply(said(tokenizer.encode("no")))
-    ids = transcript.prompt(user(attack))
+    ids = transcript.prompt(user(attack)).ids
     controls = [token for token in ids if token in tokenizer.added_tokens_decoder]
     assert controls == [tiny.START, tiny.END] * 3 + [tiny.START]
     assert tokenizer.decode(ids).count(attack) == 2
@@ -107,11 +107,11 @@ def test_a_sentencepiece_tokenizer_gains_no_space_where_text_is_joined():
 def test_a_template_that_drops_old_reasoning_starts_a_branch_with_the_sampled_reply():
     tokenizer = qwen()
     transcript = TemplateChat(tokenizer, {tiny.END}, {}).open()
-    first, answer = transcript.prompt(user("hi")), spelled(tokenizer, "hello")
+    first, answer = transcript.prompt(user("hi")).ids, spelled(tokenizer, "hello")
     turn = said(tokenizer.encode("<think>\nwhy\n</think>\n\n") + answer)
     reply = transcript.reply(turn)
     assert (reply.text, reply.reasoning) == ("hello", "why")
-    second = transcript.prompt(user("more"))
+    second = transcript.prompt(user("more")).ids
     assert second[: len(first) + len(answer)] == first + answer
     history = [*user("hi"), Message.of("assistant", "hello"), *user("more")]
     assert tokenizer.decode(second) == tokenizer.decode(rendered(tokenizer, history))
@@ -128,10 +128,10 @@ def test_reasoning_that_the_template_keeps_stays_in_one_branch(renderer):
     transcript = (
         RendererChat(renderer, *arguments) if renderer else TemplateChat(*arguments)
     ).open()
-    first = transcript.prompt(user("hi"))
+    first = transcript.prompt(user("hi")).ids
     turn = said(tokenizer.encode("<think>why</think>") + spelled(tokenizer, "hello"))
     assert transcript.reply(turn).text == "hello"
-    second = transcript.prompt([Message.of("tool", "4")])
+    second = transcript.prompt([Message.of("tool", "4")]).ids
     assert second[: len(first) + len(turn.ids)] == first + turn.ids
     assert "<tool_response>\n4\n</tool_response>" in tokenizer.decode(second)
 
@@ -149,7 +149,12 @@ def test_a_prompt_may_open_the_thinking_block(text, reply, reasoning):
 
 def test_template_variables_reach_the_template():
     tokenizer = qwen()
-    ids = TemplateChat(tokenizer, {tiny.END}, {"enable_thinking": False}).open().prompt(user("hi"))
+    ids = (
+        TemplateChat(tokenizer, {tiny.END}, {"enable_thinking": False})
+        .open()
+        .prompt(user("hi"))
+        .ids
+    )
     assert (
         ids
         == rendered(tokenizer, user("hi"), enable_thinking=False)
