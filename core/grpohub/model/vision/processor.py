@@ -54,10 +54,16 @@ class ImageProcessor:
         """The options of the image processor that differ from those in its files.
 
         SmolVLM's scales every picture up to fill its tiles, which would undo `vision.max_pixels`.
+        Qwen's has a limit on pixels of its own, through which an export keeps that setting.
         """
         saved = self._image_processor_config()
         tile = (saved.get("max_image_size") or {}).get("longest_edge")
-        edge = (saved.get("size") or {}).get("longest_edge")
+        size = saved.get("size") or {}
+        edge = size.get("longest_edge")
+        if self._max_pixels and edge and "merge_size" in saved:
+            # Despite their names, both of Qwen's sizes are counts of pixels.
+            pixels = max(size["shortest_edge"], min(edge, self._max_pixels))
+            return {"size": size | {"longest_edge": pixels}}
         if not (self._max_pixels and tile and edge):
             return {}
         tiles = max(1, math.isqrt(self._max_pixels) // tile)
