@@ -62,6 +62,13 @@ def test_content_that_is_a_list_of_parts_gets_the_system_prompt_as_a_part(own):
     assert render(tokenizer, in_parts([*own, USER])) == expected
 
 
+def test_a_system_message_that_starts_with_a_picture_keeps_it():
+    tokenizer = tiny.tokenizer("{% for p in messages[0].content %}{{ p.text or '@' }}{% endfor %}")
+    add_preamble(tokenizer, "Rhyme.", {}, reads_strings=True)
+    own = {"role": "system", "content": [{"type": "image"}, {"type": "text", "text": "See."}]}
+    assert render(tokenizer, [own, USER]) == "Rhyme.\n\n@See."
+
+
 @pytest.mark.parametrize("value", [False, 0.5, AWKWARD, ["a", {"b": {"c": True}}]])
 def test_a_template_variable_becomes_a_default_that_a_caller_can_replace(value):
     tokenizer = tiny.tokenizer({"default": "{{ mood }}", "tool_use": "{{ mood }}!"})

@@ -35,8 +35,8 @@ class ChatTemplate:
         """A text that shows where a message's content comes out in the rendering."""
         # Some multimodal models' templates read content only as a list of parts.
         # The probe renders a message, so the flag has to be off while it runs.
-        self._needs_content_parts = False
-        self._needs_content_parts = not self._shows({"role": "assistant", "content": self.mark})
+        self.needs_content_parts = False
+        self.needs_content_parts = not self._shows({"role": "assistant", "content": self.mark})
         controls = self.codec.controls
         self.thinking = find_thinking_format(str(tokenizer.chat_template), controls)
         # Some models name only end-of-text, though their template ends a turn with another token.
@@ -115,7 +115,7 @@ class ChatTemplate:
                 return message | {"content": as_template_parts(content)}
             # Most templates would drop a picture in another role, or write it out as a dict.
             content = content.replace(IMAGE_MARK, self._image_text)
-        if self._needs_content_parts:
+        if self.needs_content_parts:
             content = as_template_parts(content)
         return message | {"content": content}
 

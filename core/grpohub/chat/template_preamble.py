@@ -11,7 +11,8 @@ CHAT_SETTINGS_FILE = "grpohub.json"
 
 _END = "{# The chat settings that the model was trained with end here. #}\n"
 
-# The system prompt goes before the caller's own, in the caller's form of content, and only once.
+# The system prompt goes before the caller's own, and only once. It is a string if the template
+# reads one, as in training, because some write a list of parts differently.
 _PREAMBLE = jinja2.Environment(
     block_start_string="<%",
     block_end_string="%>",
@@ -32,7 +33,12 @@ _PREAMBLE = jinja2.Environment(
     {%- set own_system = messages[0]['content'] %}
     {%- set own_parts = own_system[1:] %}
     {%- if has_parts %}
-        {%- set own_system = own_system[0]['text'] %}
+        {%- if 'text' in own_system[0] %}
+            {%- set own_system = own_system[0]['text'] %}
+        {%- else %}
+            {%- set own_parts = own_system %}
+            {%- set own_system = '' %}
+        {%- endif %}
     {%- endif %}
     {%- if (own_system + '\\n\\n').startswith(trained_system + '\\n\\n') %}
         {%- set trained_system = own_system %}
@@ -41,7 +47,7 @@ _PREAMBLE = jinja2.Environment(
     {%- endif %}
     {%- set messages = messages[1:] %}
 {%- endif %}
-{%- if has_parts %}
+{%- if has_parts<< " and own_parts" if reads_strings else "" >> %}
     {%- set trained_system = [{'type': 'text', 'text': trained_system}] + (own_parts or []) %}
 {%- endif %}
 {%- set messages = [{'role': 'system', 'content': trained_system}] + messages %}
@@ -50,11 +56,17 @@ _PREAMBLE = jinja2.Environment(
 )
 
 
-def add_preamble(tokenizer: Any, system: str | None, variables: Mapping[str, Any]) -> None:
+def add_preamble(
+    tokenizer: Any, system: str | None, variables: Mapping[str, Any], reads_strings: bool = False
+) -> None:
     """Make the template add this system prompt, and give its variables these defaults."""
     literals = {name: _literal(value) for name, value in variables.items() if name.isidentifier()}
     if system or literals:
-        preamble = _PREAMBLE.render(system=_literal(system) if system else None, variables=literals)
+        preamble = _PREAMBLE.render(
+            system=_literal(system) if system else None,
+            variables=literals,
+            reads_strings=reads_strings,
+        )
         _change_templates(tokenizer, lambda template: preamble + _END + template)
 
 
