@@ -165,11 +165,13 @@ def save_model(name, folder, **overrides):
     return folder
 
 
-def load_policy(name, folder_of, rank=4, device="cpu", precision="float32"):
+def load_policy(name, folder_of, rank=4, device="cpu", precision="float32", max_pixels=None):
     """A policy whose adapter is not at its start, where half of the gradients would be zero."""
     source = Source(name, recurrent) if name == "no-cache" else Source(str(folder_of(name)))
     lora = Lora(rank, 2 * rank, "all-linear", seed=0) if rank else None
-    policy = TrainableModel(source, choose_placement(device, precision), lora)
+    policy = TrainableModel(
+        source, choose_placement(device, precision), lora, max_pixels=max_pixels
+    )
     if rank:
         nudge(policy, 0.05)
     return policy

@@ -121,8 +121,8 @@ def user(*parts, role="user"):
     return {"role": role, "content": content}
 
 
-def save_model(name, folder):
-    """Save one of `MODELS` as it would be published, and return the folder."""
+def save_model(name, folder, **shape):
+    """Save one of `MODELS` as it would be published. `shape` changes its language model."""
     family = _FAMILIES[name]
     tokenizer = _tokenizer(family)
     kind, text, others = multimodal.architecture(name, len(tokenizer))
@@ -132,7 +132,7 @@ def save_model(name, folder):
     others["vision_config"] |= {"initializer_range": 0.2}
     tokens = {"bos_token_id": tiny.END_OF_TEXT, "eos_token_id": tiny.END, "pad_token_id": tiny.END}
     text = multimodal.TEXT | tokens | text | family.get("text", {}) | {"vocab_size": len(tokenizer)}
-    config = transformers.AutoConfig.for_model(kind, text_config=text, **others)
+    config = transformers.AutoConfig.for_model(kind, text_config=text | shape, **others)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     if name == "gemma3":

@@ -88,7 +88,10 @@ class Served:
     def forget(self):
         """Reset the weights and the adapters, as a restart would."""
         first = str(Path(self.model).with_name("first"))
+        # Without a pause, the scheduler would count on encoded pictures that the reload drops.
+        self.post("/pause?mode=wait")
         self.post("/collective_rpc", method="reload_weights", kwargs={"weights_path": first})
+        self.post("/resume")
         self.post("/update_weight_version", new_version="default")
         for name in self.adapters():
             self.post("/v1/unload_lora_adapter", lora_name=name)
@@ -125,15 +128,15 @@ def server(served):
 
 @pytest.fixture(scope="module")
 def serve(tmp_path_factory):
-    """Start a bfloat16 server for a tiny model. Only the latest keeps running, to save memory."""
+    """Start a server for a tiny model. Only the latest keeps running, to save memory."""
     running = {}
 
-    def start(name, flags="", **shape):
+    def start(name, flags="", save=tiny.save_model, dtype="bfloat16", **shape):
         if (name, flags) not in running:
             stop()
             folder = tmp_path_factory.mktemp("served") / name
-            model = tiny.save_model(name, folder, **SHAPE | shape)
-            running[name, flags] = Served(model, f"--dtype bfloat16 {flags}")
+            model = save(name, folder, **SHAPE | shape)
+            running[name, flags] = Served(model, f"--dtype {dtype} {flags}")
             running[name, flags].start()
         running[name, flags].forget()
         return running[name, flags]

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import grpohub as gh
+import vision
 from grpohub.backends.vllm.build import server_requirements
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.gpus import check_devices, parallel_flags
@@ -126,6 +127,7 @@ def requirements_of(*envs, device="cpu", lora_rank=16, positions=131_072, revisi
         placement=Placement(torch.device(device), torch.float32),
         lora_rank=lora_rank,
         context_length=positions,
+        image_processor=None,
     )
     return server_requirements(model, [Settings.model_validate(env) for env in envs])
 
@@ -202,6 +204,20 @@ def test_a_hybrid_models_server_starts_again_once_with_the_sequences_that_fit(ll
     with pytest.raises(gh.UsageError, match=r"(?s)did not start.*Mamba cache blocks"):
         gh.train(Letters, model=llama, settings=settings, quiet=True)
     assert re.findall(r"--max-num-seqs (\d+)", Path("starts").read_text()) == ["32", "21"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
+@pytest.mark.parametrize(("fitting", "lengths"), [(9000, [24_584, 9000]), (8000, [24_584])])
+def test_a_server_gets_room_for_pictures_as_far_as_its_cache_allows(fitting, lengths):
+    model = vision.save_model("smolvlm", Path("model"), max_position_embeddings=2**17)
+    error = f"ValueError: To serve one request, the estimated maximum model length is {fitting}."
+    command = program(f"echo $@ >>starts; echo '{error}'; exit 1")
+    settings = {"sampling.backend": "vllm", "vllm.command": command, "device": "cpu"}
+    with pytest.raises(gh.UsageError, match="did not start"):
+        gh.train(Letters, model=model, settings=settings | {"vision.max_pixels": 256}, quiet=True)
+    starts = Path("starts").read_text()
+    assert re.findall(r"--max-model-len (\d+)", starts) == list(map(str, lengths))
+    assert '--enable-scale-out --mm-processor-kwargs {"size": {"longest_edge": 16}}' in starts
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")

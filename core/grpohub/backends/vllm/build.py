@@ -19,6 +19,8 @@ MAX_SEQUENCES = 512
 """The most sequences that a new server reserves memory for."""
 PROMPT_TOKENS = 8192
 """Without `rollout.max_context`, a server's context has this room for prompts and observations."""
+IMAGE_TOKENS = 16_384
+"""For a model that can see, also this room for pictures, which is that of Qwen3-VL's largest."""
 REPLY_TOKENS = 24_576
 """And at most this room for an episode's replies, unless a single reply may be longer."""
 
@@ -54,7 +56,10 @@ def server_requirements(
 ) -> ServerRequirements:
     sampling = env_settings[0].sampling
     lag = sampling.lag if sampling.overlap else 0
-    lengths = [_episode_tokens(settings, model.context_length) for settings in env_settings]
+    positions = model.context_length
+    image_room = IMAGE_TOKENS if model.image_processor else 0
+    lengths = [_episode_tokens(settings, positions, image_room) for settings in env_settings]
+    for_text = [_episode_tokens(settings, positions, 0) or 0 for settings in env_settings]
     episodes = sum(_episodes_at_once(settings, lag) for settings in env_settings)
     return ServerRequirements(
         model=model.source.base,
@@ -64,17 +69,19 @@ def server_requirements(
         adapters=2 + lag,
         context=max(settings.rollout.max_context or 0 for settings in env_settings),
         max_model_len=None if None in lengths else max(filter(None, lengths)),
+        min_model_len=max(for_text),
         max_num_seqs=min(episodes, MAX_SEQUENCES),
+        image_options=model.image_processor.overrides if model.image_processor else None,
     )
 
 
-def _episode_tokens(settings: Settings, positions: int | None) -> int | None:
+def _episode_tokens(settings: Settings, positions: int | None, image_room: int) -> int | None:
     """The context that an environment's episodes get, or None if only vLLM knows the model's."""
     if settings.rollout.max_context or positions is None:
         return settings.rollout.max_context
     max_tokens = settings.sampling.max_tokens
     replies = min(max_tokens * (settings.rollout.max_turns or 1), max(REPLY_TOKENS, max_tokens))
-    return min(PROMPT_TOKENS + replies, positions)
+    return min(PROMPT_TOKENS + image_room + replies, positions)
 
 
 def _episodes_at_once(settings: Settings, lag: int) -> int:

@@ -1,5 +1,6 @@
 """What a run needs of a server: the command that starts one, and checking one that runs."""
 
+import json
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -27,6 +28,13 @@ class ServerRequirements:
     """For a new server, which reserves memory for this many sequences at once."""
     revision: str | None = None
     """The commit of a model on the hub."""
+    min_model_len: int = 0
+    """`max_model_len` without its room for pictures, which yields if the KV cache is too small."""
+    image_options: Mapping[str, Any] | None = None
+    """For a model that can see, the options of its image processor that the run changes.
+
+    A running server is not checked for pictures until the first comes, since most runs have none.
+    """
 
     @property
     def variables(self) -> dict[str, str]:
@@ -46,6 +54,10 @@ class ServerRequirements:
             rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
             arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
             arguments += ["--max-loras", str(self.adapters)]
+        if self.image_options is not None:
+            arguments.append("--enable-scale-out")
+        if self.image_options:
+            arguments += ["--mm-processor-kwargs", json.dumps(self.image_options)]
         return arguments
 
     @property
@@ -53,6 +65,10 @@ class ServerRequirements:
         """The shell command that starts a suitable server."""
         variables = (f"{name}={value}" for name, value in self.variables.items())
         return shlex.join([*variables, "vllm", *self.arguments, "--host", "127.0.0.1"])
+
+    def with_command(self, problem: str) -> str:
+        """An error's text, followed by the command that starts a suitable server."""
+        return f"{problem.rstrip('.')}. This run needs a server started as:\n  {self.command}"
 
     def problems(self, info: Mapping[str, Any]) -> Iterator[str]:
         """Each requirement that a server fails, given its response to /server_info."""

@@ -11,6 +11,7 @@ from grpohub.backends.vllm.checksums import WeightLayout
 from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import MAX_DIFFERENCE_IN_16_BITS, MAX_DIFFERENCE_IN_FLOAT32
 from grpohub.backends.vllm.flags import ServerRequirements
+from grpohub.backends.vllm.images import ImageRequests
 from grpohub.backends.vllm.process import ServerProcess
 from grpohub.backends.vllm.server import Server
 from grpohub.config.schema import Vllm
@@ -30,9 +31,7 @@ _ARCHITECTURE_FIELDS = (
 
 def startup_error(requirements: ServerRequirements, cause: str) -> UsageError:
     """An error that gives the cause, and the command that starts a suitable server."""
-    return UsageError(
-        f"{cause.rstrip('.')}. This run needs a server started as:\n  {requirements.command}"
-    )
+    return UsageError(requirements.with_command(cause))
 
 
 async def wait_until_healthy(
@@ -96,14 +95,27 @@ async def handshake(
     in_float32 = dtype == precision == "float32"
     max_difference = MAX_DIFFERENCE_IN_FLOAT32 if in_float32 else MAX_DIFFERENCE_IN_16_BITS
     seeded = _supports_seeds(config)
-    server = Server(connection, card["id"], settings, layout, max_difference, seeded)
+    images = None
+    if processor := model.image_processor:
+        masks_wrongly = _is_on_cpu(config) and _has_bidirectional_images(model.model.config)
+        images = ImageRequests(connection, requirements, processor, model.tokenizer, masks_wrongly)
+    server = Server(connection, card["id"], settings, layout, max_difference, seeded, images)
     return server, card["max_model_len"]
 
 
 def _supports_seeds(config: Any) -> bool:
     """Whether requests may have a seed. vLLM's CPU build crashes on one in a chunked prefill."""
-    on_cpu = config["device_config"].get("device") == "cpu"
-    return not (on_cpu and config["scheduler_config"]["enable_chunked_prefill"])
+    return not (_is_on_cpu(config) and config["scheduler_config"]["enable_chunked_prefill"])
+
+
+def _is_on_cpu(config: Any) -> bool:
+    return config["device_config"].get("device") == "cpu"
+
+
+def _has_bidirectional_images(model_config: Any) -> bool:
+    """vLLM gives these models such a mask on a GPU. Its CPU attention ignores it silently."""
+    option = getattr(model_config.get_text_config(), "use_bidirectional_attention", None)
+    return model_config.model_type == "gemma3" or option == "vision"
 
 
 async def _server_info(connection: Connection) -> Any:

@@ -34,6 +34,7 @@ _DATA_PARALLEL_LORA_ADVICE = (
     "in sampling.url."
 )
 _SEQUENCES_THAT_FIT = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
+_TOKENS_THAT_FIT = re.compile(r"estimated maximum model length is (\d+)")
 # vLLM would take itself for one of the trainer's ranks, with a rank's single thread.
 _TORCHRUN_VARIABLES = (
     "TORCHELASTIC_",
@@ -152,17 +153,26 @@ class ServerProcess:
         return report
 
     def restart_smaller(self) -> bool:
-        """Start the server again if it has exited because its --max-num-seqs did not fit.
+        """Start the server again if it has exited because a size that may shrink did not fit.
 
         A hybrid model needs a cache block for each sequence, and only the server can count those.
         """
-        found = _SEQUENCES_THAT_FIT.search(self.exit_report() or "")
-        if found is None or not 0 < (sequences := int(found[1])) < self._requirements.max_num_seqs:
+        report = self.exit_report() or ""
+        asked = self._requirements
+        sequences = _number_in(report, _SEQUENCES_THAT_FIT)
+        tokens = _number_in(report, _TOKENS_THAT_FIT)
+        if 0 < sequences < asked.max_num_seqs:
+            room = f"{sequences} sequences at once"
+            smaller = replace(asked, max_num_seqs=sequences)
+        elif 0 < asked.min_model_len <= tokens < (asked.max_model_len or 0):
+            room = f"episodes of {tokens} tokens"
+            smaller = replace(asked, max_model_len=tokens)
+        else:
             return False
-        log.info("vLLM has room for %d sequences at once, so it starts again with that.", sequences)
+        log.info("vLLM has room for %s, so it starts again with that.", room)
         self.stop()
         self.log.unlink()
-        self._start(replace(self._requirements, max_num_seqs=sequences))
+        self._start(smaller)
         return True
 
     def stop(self) -> None:
@@ -172,3 +182,8 @@ class ServerProcess:
         self._guard.communicate()
         if not crashed:
             self.log.unlink(missing_ok=True)
+
+
+def _number_in(report: str, pattern: re.Pattern[str]) -> int:
+    found = pattern.search(report)
+    return int(found[1]) if found else 0

@@ -15,6 +15,7 @@ from grpohub.backends.vllm.checksum_verifier import ChecksumVerifier
 from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout
 from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
+from grpohub.backends.vllm.images import ImageRequests
 from grpohub.config.schema import Vllm
 from grpohub.errors import RunError
 from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request, Result
@@ -34,6 +35,7 @@ _NEUTRAL_SAMPLING = {
     "presence_penalty": 0.0,
     "frequency_penalty": 0.0,
     "watermarking": False,
+    "ignore_eos": True,
 }
 
 UpdateKind = Literal["adapter", "all", "served"]
@@ -70,6 +72,7 @@ class Server:
         layout: WeightLayout,
         max_difference: float,
         seeded: bool,
+        images: ImageRequests | None,
     ) -> None:
         self.layout = layout
         self._connection = connection
@@ -78,6 +81,7 @@ class Server:
         self._verifier = ChecksumVerifier(layout)
         self._max_difference = max_difference
         self._seeded = seeded
+        self._images = images
         self._update: WeightUpdate | None = None
         self._failures = 0
         self._failures_at_sync = 0
@@ -265,24 +269,37 @@ class Server:
         update = self._update
         self._in_flight[update] += 1
         try:
-            (choice,) = await self._post_completions(
-                update,
-                prompt=request.prompt.ids,
-                max_tokens=request.max_tokens,
-                temperature=request.temperature,
-                seed=request.seed if self._seeded else None,
-                stop_token_ids=sorted(request.stop_ids),
-                stop=list(request.stop_strings.texts) if request.stop_strings else [],
-                # A stop string may spell a special token.
-                skip_special_tokens=False,
-                logprobs=0,
-            )
+            choice, logprobs = await self._sample(update, request)
             if update.kind == "all":
                 await self._check_weight_version(update)
         finally:
             self._in_flight -= Counter([update])
             self._request_ended.set()
-        return self._completion(request, choice, update.version)
+        return self._completion(request, choice, logprobs, update.version)
+
+    async def _sample(
+        self, update: WeightUpdate, request: Request
+    ) -> tuple[dict[str, Any], list[float]]:
+        """The server's choice, and the log-probs of its tokens."""
+        prompt = request.prompt
+        sampling = {
+            "max_tokens": request.max_tokens,
+            "temperature": request.temperature,
+            "seed": request.seed if self._seeded else None,
+            "stop_token_ids": sorted(request.stop_ids),
+            "stop": list(request.stop_strings.texts) if request.stop_strings else [],
+            # A stop string may spell a special token.
+            "skip_special_tokens": False,
+            "logprobs": 0,
+        }
+        if not prompt.images:
+            (choice,) = await self._post_completions(update, prompt=prompt.ids, **sampling)
+            return choice, choice["logprobs"]["token_logprobs"]
+        assert self._images is not None
+        choice = await self._images.generate(
+            prompt, sampling_params=_NEUTRAL_SAMPLING | sampling, **self._weights_fields(update)
+        )
+        return choice, [token["logprob"] for token in choice["logprobs"]["content"]]
 
     async def _check_weight_version(self, update: WeightUpdate) -> None:
         """Raise if the full weights have changed, which a request cannot ask for by name."""
@@ -297,18 +314,22 @@ class Server:
     async def _post_completions(self, update: WeightUpdate, **body: Any) -> list[dict[str, Any]]:
         answer = await self._connection.post(
             "/v1/completions",
-            model=update.name if update.kind == "adapter" else self._model,
-            cache_salt=update.name,
-            ignore_eos=True,
             return_token_ids=True,
             return_tokens_as_token_ids=True,
+            **self._weights_fields(update),
             **_NEUTRAL_SAMPLING,
             **body,
         )
         return answer["choices"]
 
-    def _completion(self, request: Request, choice: dict[str, Any], version: int) -> Completion:
-        logprobs = choice["logprobs"]["token_logprobs"]
+    def _weights_fields(self, update: WeightUpdate) -> dict[str, str]:
+        """The fields of a request that select these weights, and only what is cached for them."""
+        model = update.name if update.kind == "adapter" else self._model
+        return {"model": model, "cache_salt": update.name}
+
+    def _completion(
+        self, request: Request, choice: dict[str, Any], logprobs: list[float], version: int
+    ) -> Completion:
         completion = request.completion(choice["token_ids"], logprobs, version)
         length = len(completion.ids)
         if choice["finish_reason"] not in ("stop", "length"):
