@@ -16,9 +16,10 @@ from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.memory.advice import advice_lines, advise
 from grpohub.memory.hardware import find_hardware
-from grpohub.memory.lengths import guess_lengths, token_counter, with_example
+from grpohub.memory.lengths import guess_lengths, with_example
 from grpohub.memory.planner import CHECKPOINTING, Planner, read_planner
 from grpohub.memory.refusal import why_refused
+from grpohub.memory.token_counter import TokenCounter
 from grpohub.model.loading import seeded
 from grpohub.rollout.environments import EnvTasks
 from grpohub.rollout.episode import Rollout
@@ -72,7 +73,7 @@ def _read_planner(
     ranks: int | None,
 ) -> Planner:
     hardware = replace(find_hardware(config.settings, None), ranks=ranks)
-    count = token_counter(source)
+    count = TokenCounter(source, config.settings.vision.max_pixels)
     guessed = {
         env: guess_lengths(env.spec.settings, env.order, first, count)
         for env, first in first_rollouts.items()

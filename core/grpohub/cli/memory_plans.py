@@ -13,6 +13,8 @@ from grpohub.memory.refusal import why_refused
 _LABELS = {
     "sampler_copy": "sampler's copy",
     "sampler_workspace": "sampler's workspace",
+    "tower_workspace": "tower's workspace",
+    "image_features": "cache of pictures",
     "kl_reference": "KL reference",
     "kv_cache": "KV cache",
     "vllm": "vLLM",

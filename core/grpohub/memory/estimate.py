@@ -29,9 +29,9 @@ ACTIVATION_MARGIN = 0.25
 PARTS = (
     *("frozen_weights", "trainable_weights", "gradients", "optimizer_state", "sampler_copy"),
     *("kl_reference", "teacher", "judge", "kv_cache", "sampler_workspace", "activations"),
-    *("logits", "vllm", "runtime"),
+    *("logits", "tower_workspace", "image_features", "vllm", "runtime"),
 )
-_SHORT_LIVED = ("sampler_workspace", "activations", "logits")
+_SHORT_LIVED = ("sampler_workspace", "activations", "logits", "tower_workspace")
 
 Parts = dict[str, float]
 """Bytes by the part's name."""
@@ -112,6 +112,12 @@ def estimate(
 
     resident = _resident_parts(models, weights, hardware)
     main_memory = _main_memory_parts(models, weights, settings, hardware)
+    encoding: Parts = {}
+    if model.tower and (images := lengths.images):
+        compute = hardware.compute_bytes
+        encoding["tower_workspace"] = model.tower.workspace(images, compute)
+        features = model.tower.features(images, settings, workload.turns, compute)
+        main_memory["image_features"] = features
     if not hardware.is_cuda:
         resident = _added(resident, main_memory)
         main_memory = {}
@@ -119,11 +125,13 @@ def estimate(
         "gradients": weights.trainable,
         "activations": _activations(model, sizes.saved, weights, settings, hardware, batch.tokens),
         "logits": _logits(model, weights, hardware, batch.tokens),
+        **encoding,
     }
     if hardware.ranks:
         # With vLLM, rank 0 keeps its unsharded model in main memory.
         whole_copies = 0 if hardware.is_cuda and settings.sampling.backend == "vllm" else 1
         resident["frozen_weights"] *= whole_copies + 1 / hardware.ranks
+        resident["frozen_weights"] += weights.towers * (1 - 1 / hardware.ranks)
         resident["trainable_weights"] *= whole_copies + 1 / hardware.ranks
         resident["optimizer_state"] /= hardware.ranks
         training["gradients"] /= hardware.ranks
@@ -137,6 +145,7 @@ def estimate(
         sampling = {
             "kv_cache": sampler.cache(free),
             "sampler_workspace": sampler.workspace() + weights.dequantized,
+            **encoding,
         }
         if sampler.cache_sizes_itself and not settings.sampling.overlap:
             cache_growth = max(0, min(sampler.wanted_cache, free))

@@ -3,35 +3,41 @@
 import json
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-
-import transformers
 
 from grpohub.api.env import Env
 from grpohub.config.run_config import EnvSpec
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
+from grpohub.memory.token_counter import TokenCounter
 from grpohub.rollout.episode import Rollout
 from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
 from grpohub.rollout.tasks import TaskOrder
 from grpohub.rollout.worker import RolloutEnv, run_tasks
+from grpohub.types.content import ImagePart, parse_content
 from grpohub.types.episode import Episode
+from grpohub.types.images import Image
 from grpohub.types.messages import Message, MessageDict
-from grpohub.types.model_source import Source
 from grpohub.types.text_limits import text_bytes
 from grpohub.types.trajectory import SeededTask
 
 SAMPLED_TASKS = 32
 SOLVED_TASKS = 2
-BYTES_PER_TOKEN = 3.5
-"""The length of a token in a model's folder that has no tokenizer."""
 TEMPLATE_TOKENS_PER_MESSAGE = 5
 TEMPLATE_TOKENS_PER_PROMPT = 24
 """Allows for a template's default system message and its generation prompt."""
 
-CountTokens = Callable[[str], int]
+
+@dataclass(frozen=True)
+class ImageLengths:
+    """The pictures among the tokens that `Lengths` counts."""
+
+    prompt: int
+    observation: int
+    pixel_shape: tuple[int, ...]
+    """The shape of the tower's input for the largest picture, or () if it is not known."""
 
 
 @dataclass(frozen=True)
@@ -42,79 +48,72 @@ class Lengths:
     observation: int
     ends_at_once: bool = False
     """Whether it sets no limit on turns, and its episodes were seen to end with the first reply."""
-
-
-def token_counter(source: Source) -> CountTokens | None:
-    """Counts with the model's tokenizer. None if there is no tokenizer."""
-    if source.factory is not None:
-        return None
-    has_tokenizer = source.adapter and (source.adapter / "tokenizer_config.json").exists()
-    location = str(source.adapter) if has_tokenizer else source.base
-    if Path(location).is_dir() and not any(Path(location).glob("t[oe]k*.json")):
-        return None
-    # A missing or unreadable tokenizer fails in many ways, and a plan can do without one.
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(location, trust_remote_code=False)
-    except Exception:
-        return None
-
-    def count(text: str) -> int:
-        return len(tokenizer.encode(text, add_special_tokens=False, verbose=False))
-
-    # Without its vocabulary file, a tokenizer loads but drops all text.
-    return count if count("hello") else None
+    images: ImageLengths | None = None
 
 
 def guess_lengths(
-    settings: Settings, order: TaskOrder, first: Rollout, count: CountTokens | None
+    settings: Settings, order: TaskOrder, first: Rollout, count: TokenCounter
 ) -> Lengths:
     """The lengths that are known without running an episode. `first` has only been reset."""
-    count = count or _count_by_bytes
-    prompts = (seeded.task.prompt for seeded in _first_tasks(order))
+    prompts = [seeded.task.prompt for seeded in _first_tasks(order)]
     longest = max(prompts, key=text_bytes)
     dicts = [{"role": "user", "content": longest}] if isinstance(longest, str) else longest
-    of_task = _tokens(map(Message.from_dict, dicts), count) + count(settings.chat.system or "")
+    of_task = _text_tokens(map(Message.from_dict, dicts), count)
+    of_task += count.text(settings.chat.system or "")
     # An environment's `reset` may add to the task's prompt, or replace it.
-    prompt = max(of_task, _tokens(first.messages, count))
+    prompt = max(of_task, _text_tokens(first.messages, count))
     if first.tools:
-        prompt += count(json.dumps(first.tools))
-    # An observation is taken to be as long as a reply.
-    observation = settings.sampling.max_tokens + TEMPLATE_TOKENS_PER_MESSAGE
-    return Lengths(prompt + TEMPLATE_TOKENS_PER_PROMPT, observation)
+        prompt += count.text(json.dumps(first.tools))
+    shown = _images(first.messages)
+    # Processing all 32 tasks' pictures would hold up the run's start.
+    most = max(map(_images_of_task, prompts), key=lambda images: sum(map(_pixels, images)))
+    in_prompt = max(count.images(shown), count.images(most))
+    # An observation is taken to be as long as a reply, with as many pictures as the first.
+    in_observation = count.images(shown)
+    return Lengths(
+        prompt=prompt + in_prompt + TEMPLATE_TOKENS_PER_PROMPT,
+        observation=settings.sampling.max_tokens + in_observation + TEMPLATE_TOKENS_PER_MESSAGE,
+        images=_image_lengths(in_prompt, in_observation, [*shown, *most], count),
+    )
 
 
-def with_example(
-    lengths: Lengths, example: Sequence[MessageDict], count: CountTokens | None
-) -> Lengths:
+def with_example(lengths: Lengths, example: Sequence[MessageDict], count: TokenCounter) -> Lengths:
     """The lengths for SFT, where a whole example counts as the prompt of a single turn."""
-    messages = map(Message.from_dict, example)
-    tokens = _tokens(messages, count or _count_by_bytes) + TEMPLATE_TOKENS_PER_PROMPT
-    return Lengths(max(lengths.prompt, tokens), observation=0, ends_at_once=True)
+    messages = list(map(Message.from_dict, example))
+    tokens = _tokens(messages, count) + TEMPLATE_TOKENS_PER_PROMPT
+    shown = _images(messages)
+    images = _image_lengths(count.images(shown), 0, shown, count) or lengths.images
+    return Lengths(max(lengths.prompt, tokens), observation=0, ends_at_once=True, images=images)
 
 
 def measure_lengths(
-    spec: EnvSpec, env: RolloutEnv, order: TaskOrder, count: CountTokens | None
+    spec: EnvSpec, env: RolloutEnv, order: TaskOrder, count: TokenCounter
 ) -> Lengths:
     """The longest prompt of the first tasks, and the mean observation of a few episodes."""
-    count = count or _count_by_bytes
     tasks = _first_tasks(order)
     started = [group.episodes[0] for group in run_tasks(env, ScriptedPolicy([]), tasks)]
     if all(episode.error for episode in started):
         raise UsageError(f"no episode of {spec.label} starts: {started[0].error}")
-    prompt = max(_tokens(map(Message.from_dict, each.messages), count) for each in started)
+    prompts = [list(map(Message.from_dict, episode.messages)) for episode in started]
+    prompt = max(_tokens(messages, count) for messages in prompts)
     if schemas := getattr(spec.env, "tool_schemas", None):
-        prompt += count(json.dumps(schemas))
+        prompt += count.text(json.dumps(schemas))
     episodes = _trial_episodes(env, tasks[:SOLVED_TASKS]) if env.config.max_turns > 1 else []
-    observations = [tokens for episode in episodes for tokens in _observations(episode, count)]
+    observations = [messages for episode in episodes for messages in _observations(episode)]
     # An environment with tools also ends at once on a reply that calls none.
     has_default_limit = env.config.max_turns == Env.max_turns and not schemas
     all_terminated = all(episode.stop == "terminated" for episode in episodes)
     # An observation that could not be seen is taken to be as long as a reply.
-    observation = statistics.mean(observations or [spec.settings.sampling.max_tokens])
+    sizes = [_tokens(messages, count) for messages in observations]
+    observation = statistics.mean(sizes or [spec.settings.sampling.max_tokens])
+    in_prompt = max(count.images(_images(messages)) for messages in prompts)
+    in_observation = statistics.mean([count.images(_images(each)) for each in observations] or [0])
+    shown = [image for messages in (*prompts, *observations) for image in _images(messages)]
     return Lengths(
         prompt=prompt + TEMPLATE_TOKENS_PER_PROMPT,
         observation=math.ceil(observation) + TEMPLATE_TOKENS_PER_MESSAGE,
         ends_at_once=has_default_limit and all_terminated and not observations,
+        images=_image_lengths(in_prompt, math.ceil(in_observation), shown, count),
     )
 
 
@@ -131,25 +130,53 @@ def _trial_episodes(env: RolloutEnv, tasks: Sequence[SeededTask]) -> list[Episod
     return [group.episodes[0] for group in groups]
 
 
-def _observations(episode: Episode, count: CountTokens) -> list[int]:
-    """The tokens of the messages that follow each reply, if any do."""
-    turns: list[int] = []
+def _observations(episode: Episode) -> list[list[Message]]:
+    """The messages that follow each reply, if any do."""
+    turns: list[list[Message]] = []
     for message in map(Message.from_dict, episode.messages):
         if message.role == "assistant":
-            turns.append(0)
+            turns.append([])
         elif turns:
-            turns[-1] += _tokens([message], count)
-    return [tokens for tokens in turns if tokens]
+            turns[-1].append(message)
+    return [messages for messages in turns if messages]
 
 
-def _tokens(messages: Iterable[Message], count: CountTokens) -> int:
-    return sum(count(_all_text(message)) + TEMPLATE_TOKENS_PER_MESSAGE for message in messages)
+def _tokens(messages: Sequence[Message], count: TokenCounter) -> int:
+    return _text_tokens(messages, count) + count.images(_images(messages))
+
+
+def _text_tokens(messages: Iterable[Message], count: TokenCounter) -> int:
+    return sum(count.text(_all_text(message)) + TEMPLATE_TOKENS_PER_MESSAGE for message in messages)
+
+
+def _images(messages: Iterable[Message]) -> list[Image]:
+    return [image for message in messages for image in message.images]
+
+
+def _images_of_task(prompt: object) -> list[Image]:
+    """A prompt need not be valid, since an environment may never show it as it is."""
+    messages = prompt if isinstance(prompt, list) else []
+    images: list[Image] = []
+    for message in messages:
+        with suppress(ValueError):
+            parts = parse_content(message.get("content")) if isinstance(message, dict) else []
+            images += [part.image for part in parts if isinstance(part, ImagePart)]
+    return images
+
+
+def _pixels(image: Image) -> int:
+    return image.width * image.height
+
+
+def _image_lengths(
+    prompt: int, observation: int, shown: Sequence[Image], count: TokenCounter
+) -> ImageLengths | None:
+    if not shown:
+        return None
+    largest = max(shown, key=lambda image: count.images([image]))
+    return ImageLengths(prompt, observation, count.pixel_shape(largest))
 
 
 def _all_text(message: Message) -> str:
     calls = [call.to_dict() for call in message.tool_calls]
     return message.thinking + message.text + (json.dumps(calls) if calls else "")
-
-
-def _count_by_bytes(text: str) -> int:
-    return math.ceil(len(text.encode(errors="replace")) / BYTES_PER_TOKEN)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from grpohub.memory.tower import Tower, read_tower
 from grpohub.model.forward_globals import forward_global
 from grpohub.model.layers import repeated_layers
 from grpohub.model.probe import LAYER_TYPES
@@ -31,6 +32,7 @@ class ModelShape:
     has_fused_experts: bool
     quantization: str | None
     """The method that the checkpoint is quantized with."""
+    tower: Tower | None
 
 
 def read_shape(model: Any) -> ModelShape:
@@ -49,6 +51,7 @@ def read_shape(model: Any) -> ModelShape:
         plain_head=all(getattr(config, name, None) in (None, 1) for name in _LOGIT_OPTIONS),
         has_fused_experts=any(p.ndim == 3 and "experts" in n for n, p in model.named_parameters()),
         quantization=stored_method(model.config),
+        tower=read_tower(model.config),
     )
 
 

@@ -64,6 +64,7 @@ class PlannedModel:
         whole = FLOAT32 * (self.shape.parameters + adapter)
         return WeightBytes(
             frozen=whole,
+            towers=whole if self.shape.tower else 0,
             trainable=whole,
             optimizer=2 * whole,
             inference_copy=whole,

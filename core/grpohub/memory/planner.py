@@ -10,10 +10,11 @@ from grpohub.config.schema import Settings
 from grpohub.errors import UsageError, within
 from grpohub.memory.estimate import Estimate, Exact, Models, estimate
 from grpohub.memory.hardware import GB, Hardware, find_hardware
-from grpohub.memory.lengths import Lengths, guess_lengths, measure_lengths, token_counter
+from grpohub.memory.lengths import Lengths, guess_lengths, measure_lengths
 from grpohub.memory.meta_model import build_meta_model
 from grpohub.memory.model_shape import ModelShape, read_shape
 from grpohub.memory.planned_model import PlannedModel
+from grpohub.memory.token_counter import TokenCounter
 from grpohub.model.quantization import BITSANDBYTES
 from grpohub.model.sources import TEACHER_SETTING, find_source, find_teachers, lora_settings
 from grpohub.rollout.environments import build_rollout_env, training_order
@@ -97,7 +98,7 @@ def make_planner(
             "tinker there are none; to plan a local run, give its base model and backend = local."
         )
     trained = config.trained
-    count = token_counter(source)
+    count = TokenCounter(source, config.settings.vision.max_pixels)
     guessed = []
     measured = []
     for spec in trained:
@@ -111,7 +112,7 @@ def make_planner(
     planner = read_planner(config, source, hardware, guessed, teacher_sources)
     envs = [(env[0], lengths) for env, lengths in zip(planner.envs, measured, strict=True)]
     notes = list(planner.notes)
-    if count is None:
+    if count.guesses:
         notes.append(
             "No tokenizer was found, so the prompts' tokens are estimated from their bytes."
         )

@@ -11,7 +11,7 @@ from grpohub.memory.meta_model import stands_for
 from grpohub.model.adapters import is_plain_lora
 from grpohub.model.layers import repeated_layers
 from grpohub.model.matmul import MIN_FLOAT16_ELEMENTS
-from grpohub.model.multimodal import is_within, towers
+from grpohub.model.multimodal import is_within, tower_parameters, towers
 from grpohub.model.precision import compute_dtypes
 from grpohub.model.trainable import TrainableModel
 
@@ -22,6 +22,8 @@ NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
 @dataclass(frozen=True)
 class WeightBytes:
     frozen: float
+    towers: float
+    """The part of `frozen` that FSDP leaves whole on every rank."""
     trainable: float
     """The gradients take as much."""
     optimizer: float
@@ -69,6 +71,7 @@ def weight_bytes(trained: TrainableModel, is_nf4: bool, uses_muon: bool) -> Weig
     packed = (linear - quantized - halved) | head_weights
     return WeightBytes(
         frozen=NF4_BYTES * elements(quantized) + unquantized_bytes,
+        towers=sum(parameter.nbytes for parameter in tower_parameters(model)),
         trainable=FLOAT32 * (rounded + in_float32),
         optimizer=FLOAT32 * states,
         inference_copy=compute * rounded + FLOAT32 * in_float32,
