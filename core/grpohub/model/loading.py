@@ -38,8 +38,7 @@ def load_base(
     """
     transformers.logging.disable_progress_bar()
     if source.factory is not None:
-        model, tokenizer = _build(source, source.factory, dtype, needs_template)
-        return model, Preprocessor(tokenizer)
+        return _build(source, source.factory, dtype, needs_template)
     config = load_config(source.base, source.revision)
     if source.quantization == "nf4":
         quantization.check_nf4_applies(source.base, config)
@@ -133,19 +132,20 @@ def _not_for_nf4(config: Any, auto_class: Any) -> list[str] | None:
 
 def _build(
     source: Source, factory: Callable[[], tuple[Any, Any]], dtype: torch.dtype, needs_template: bool
-) -> tuple[Any, Any]:
+) -> tuple[Any, Preprocessor]:
     with (
         blame(f"model {source.base!r} did not give a model and its tokenizer"),
         seeded(source.seed),
     ):
         model, tokenizer = factory()
-        _check_template(source.base, tokenizer, needs_template)
+        preprocessor = Preprocessor.of(tokenizer, getattr(model, "config", None))
+        _check_template(source.base, preprocessor.tokenizer, needs_template)
         if source.weights is not None:
             safetensors.torch.load_model(model, source.weights / "model.safetensors")
         # Buffers, such as rotary frequencies, keep their precision.
         for parameter in model.parameters():
             parameter.data = parameter.data.to(dtype)
-    return model, tokenizer
+    return model, preprocessor
 
 
 def _check_template(name: str, tokenizer: Any, needed: bool) -> None:

@@ -63,7 +63,7 @@ class ModelObject:
         return self._peft_model is not None
 
     def copy(self, name: str) -> tuple[Any, Any]:
-        """A copy on the CPU to train, and its tokenizer."""
+        """A copy on the CPU to train, and its tokenizer or processor."""
         on_cpu: dict[int, Any] = {id(b): b.to("cpu", copy=True) for b in self._base.buffers()}
         for parameter in self._base.parameters():
             data = parameter.detach().to("cpu", copy=True)
@@ -72,7 +72,7 @@ class ModelObject:
         # PEFT saves this as an adapter's base, and the weights under the old name may differ.
         model.name_or_path = name
         model.config.name_or_path = name
-        return model, copy.deepcopy(self._tokenizer)
+        return model, copy.deepcopy(self._preprocessor)
 
     def save_base(self, folder: Path) -> None:
         """Write the model without any adapter, as `from_pretrained` loads it."""

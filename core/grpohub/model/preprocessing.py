@@ -1,5 +1,7 @@
 """Loading and saving a model's tokenizer, and the processor of a multimodal one."""
 
+import json
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,14 @@ from typing import Any
 import transformers
 
 from grpohub.chat.template_preamble import CHAT_SETTINGS_FILE, remove_preamble
-from grpohub.model.multimodal import PROCESSOR_TEMPLATE, processor_template
+from grpohub.model.multimodal import (
+    IMAGE_PROCESSOR_CONFIG,
+    PROCESSOR_CONFIG,
+    PROCESSOR_TEMPLATE,
+    processor_template,
+    read_processor,
+)
+from grpohub.model.vision.processor import ImageProcessor
 
 _TEKKEN_TOKENS = {
     "bos_token": "<s>",
@@ -27,6 +36,31 @@ class Preprocessor:
             tokenizer.chat_template = processor_template(self.processor_files)
         self._loaded_template = getattr(tokenizer, "chat_template", None)
 
+    @classmethod
+    def of(cls, given: Any, config: Any) -> "Preprocessor":
+        """From a tokenizer or a whole processor that is in memory."""
+        if not isinstance(given, transformers.ProcessorMixin):
+            return cls(given)
+        tokenizer = given.tokenizer  # type: ignore[attr-defined]
+        tokenizer.chat_template = given.chat_template or tokenizer.chat_template
+        with tempfile.TemporaryDirectory() as folder:
+            given.save_pretrained(folder)
+            return cls(tokenizer, read_processor(config, folder, None))
+
+    def limit_pixels(self, config: Any, max_pixels: int | None) -> None:
+        """Put `vision.max_pixels` into the processor's files, if it has an option for that."""
+        files = self.processor_files
+        options = ImageProcessor(config, self.tokenizer, files, max_pixels).overrides
+        if not options:
+            return
+        if IMAGE_PROCESSOR_CONFIG in files:
+            saved = json.loads(files[IMAGE_PROCESSOR_CONFIG])
+            files[IMAGE_PROCESSOR_CONFIG] = _json_file(saved | options)
+        saved = json.loads(files.get(PROCESSOR_CONFIG, b"{}"))
+        if "image_processor" in saved:
+            saved["image_processor"] |= options
+            files[PROCESSOR_CONFIG] = _json_file(saved)
+
     def save(self, folder: Path) -> None:
         self.tokenizer.save_pretrained(folder)
         for name, content in self.processor_files.items():
@@ -34,6 +68,10 @@ class Preprocessor:
             if name == PROCESSOR_TEMPLATE and self.tokenizer.chat_template != self._loaded_template:
                 continue
             (folder / name).write_bytes(content)
+
+
+def _json_file(content: Any) -> bytes:
+    return json.dumps(content, indent=2).encode() + b"\n"
 
 
 def load_tokenizer(location: str, config: Any = None, revision: str | None = None) -> Any:

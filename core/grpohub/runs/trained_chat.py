@@ -41,6 +41,7 @@ class TrainedChat(pydantic.BaseModel):
     renderer: str | None = None
     template: str | None = None
     """Only for a model plugin, which builds its own tokenizer. Others save it with theirs."""
+    max_pixels: pydantic.PositiveInt | None = None
 
     @property
     def system(self) -> str | None:
@@ -74,12 +75,14 @@ def read_trained_chat(model: str | Path) -> TrainedChat | None:
     tables = saved.get("envs") or {"": {**saved, "name": saved.get("environment", "")}}
     with within(str(config)):
         chat = validate(schema.Chat, saved.get("chat", {}), "chat")
+        vision = validate(schema.Vision, saved.get("vision", {}), "vision")
         envs = {label: _trained_env(table) for label, table in tables.items()}
     return TrainedChat(
         envs={label or env.name: env for label, env in envs.items()},
         template_kwargs=chat.template_kwargs,
         renderer=chat.renderer,
         template=None if state.plugin_seed is None else chat.template,
+        max_pixels=vision.max_pixels,
     )
 
 
@@ -145,13 +148,30 @@ def _chat_settings(spec: EnvSpec, trained: TrainedChat) -> SettingsDict:
     variables = settings.chat.template_kwargs | trained.template_kwargs | given_variables
     chat["template_kwargs"] = variables
     stop = settings.sampling.stop if "stop" in spec.explicit.get("sampling", {}) else env.stop
+    max_pixels = _max_pixels(spec, trained)
 
     changed = [f"chat.{key}" for key in chat if chat[key] != getattr(settings.chat, key)]
     if stop != settings.sampling.stop:
         changed.append("sampling.stop")
+    if max_pixels != settings.vision.max_pixels:
+        changed.append("vision.max_pixels")
     if changed:
         log.info("%s: using the %s of the model's training.", spec.label, ", ".join(changed))
-    return {"chat": settings.chat.model_copy(update=chat), "sampling.stop": stop}
+    return {
+        "chat": settings.chat.model_copy(update=chat),
+        "sampling.stop": stop,
+        "vision.max_pixels": max_pixels,
+    }
+
+
+def _max_pixels(spec: EnvSpec, trained: TrainedChat) -> int | None:
+    """An environment's default holds only if the model is new to it and brings no limit."""
+    own = spec.settings.vision.max_pixels
+    if "max_pixels" in spec.explicit.get("vision", {}):
+        return own
+    names = {env.name for env in trained.envs.values()}
+    is_known = label_of(spec.settings.environment) in names
+    return trained.max_pixels if is_known else trained.max_pixels or own
 
 
 def _trained_env_for(spec: EnvSpec, trained: TrainedChat) -> TrainedEnv:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from grpohub.chat.template import ChatTemplate
 from grpohub.chat.template_preamble import CHAT_SETTINGS_FILE, add_preamble
 from grpohub.config.parsing import read_file
 from grpohub.errors import RunError, UsageError, describe, within
@@ -24,7 +25,7 @@ _CARD = jinja2.Template(
     """\
 ---
 library_name: transformers
-pipeline_tag: text-generation
+pipeline_tag: {{ "image-text-to-text" if can_see else "text-generation" }}
 {% if on_hub %}base_model: {{ base | tojson }}
 {% endif %}tags: [grpohub]
 ---
@@ -48,6 +49,8 @@ The chat template adds the system prompt of the training.
 The environments had different system prompts. Send yours from `{{ settings_file }}`.
 {% endif %}{% if chat.renderer %}
 It was trained with the renderer {{ chat.renderer | e }} in place of the chat template.
+{% endif %}{% if chat.max_pixels %}
+In training, pictures of more than {{ chat.max_pixels }} pixels were scaled down to that.
 {% endif %}{% if has_stop_strings %}
 Replies end at the `stop_strings` in `generation_config.json`. For these, transformers' `generate`
 needs the argument `tokenizer`, and a server needs them as a request's `stop`.
@@ -74,6 +77,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
 
     # This imports torch, which takes seconds.
     from grpohub.model.merging import load_merged, published_dtype
+    from grpohub.model.multimodal import towers
 
     if dtype == "auto" and source.factory is not None:
         raise UsageError(
@@ -87,6 +91,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     assert trained is not None
     model, preprocessor = load_merged(source, dtype)
     _apply_chat_settings(model, preprocessor.tokenizer, trained)
+    preprocessor.limit_pixels(model.config, trained.max_pixels)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
     card = _CARD.render(
         name=out.name,
@@ -100,6 +105,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
         scores=_scores(run, state.step),
         chat=trained,
+        can_see=bool(towers(model)),
         settings_file=CHAT_SETTINGS_FILE,
         has_stop_strings=bool(model.generation_config.stop_strings),
     )
@@ -138,4 +144,5 @@ def _apply_chat_settings(model: Any, tokenizer: Any, trained: TrainedChat) -> No
     if chat.end_of_turn_id not in end_ids and "eos_token" not in str(tokenizer.chat_template):
         tokenizer.eos_token = tokenizer.convert_ids_to_tokens(chat.end_of_turn_id)
         model.config.get_text_config().eos_token_id = chat.end_of_turn_id
-    add_preamble(tokenizer, trained.system, trained.template_kwargs)
+    reads_strings = isinstance(chat, ChatTemplate) and not chat.needs_content_parts
+    add_preamble(tokenizer, trained.system, trained.template_kwargs, reads_strings)

@@ -13,7 +13,7 @@ from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.backends.local.settings import max_rows, token_budget
 from grpohub.backends.protocol import Groups, Logprobs, ModelParts, PlainLogprobs
 from grpohub.backends.ranks import current_rank
-from grpohub.backends.teachers import check_teacher
+from grpohub.backends.teachers import check_teacher, check_teacher_sees
 from grpohub.chat.renderer import renderer_config
 from grpohub.config.schema import Sampling, Settings
 from grpohub.errors import UsageError, within
@@ -156,4 +156,9 @@ def _load_teacher(
     temperature = settings.sampling.temperature
     budget = token_budget(settings.learner, student.placement.is_cpu)
     runner = LogprobRunner(teacher.network, temperature, budget, settings.learner.prefix_tree)
-    return runner.logprobs
+
+    def logprobs(groups: Groups) -> Logprobs:
+        check_teacher_sees(name, teacher.images, groups)
+        return runner.logprobs(groups)
+
+    return logprobs
