@@ -41,7 +41,7 @@ class Preprocessor:
         """From a tokenizer or a whole processor that is in memory."""
         if not isinstance(given, transformers.ProcessorMixin):
             return cls(given)
-        tokenizer = given.tokenizer  # type: ignore[attr-defined]
+        tokenizer = given.tokenizer
         tokenizer.chat_template = given.chat_template or tokenizer.chat_template
         with tempfile.TemporaryDirectory() as folder:
             given.save_pretrained(folder)
