@@ -66,14 +66,18 @@ def seen(episode):
         (A, [A]),
         (png(A), [A]),
         (np.array(A), [A]),
-        (URI, [A]),
-        (BASE64, [A]),
         (image(A), [A]),
         ([A, B], [A, B]),
         (('It says "hi"', A), ['It says "hi"', A]),
         ([text("a"), image(A), text("b"), text("c"), image(png(B))], ["a", A, "b\nc", B]),
         ([{"type": "image_url", "image_url": {"url": URI, "detail": "low"}}], [A]),
         ([{"type": "image", "data": BASE64, "mimeType": "image/png"}], [A]),
+        ([{"type": "image", "source": {"type": "base64", "data": BASE64}}], [A]),
+        (
+            {"hits": [image(URI) | {"id": 1}]},
+            ['{"hits":[{"type":"image","image":', A, ',"id":1}]}'],
+        ),
+        ([image(np.array(A))], [A]),
         ([text("a"), text("b")], ["a\nb"]),
         ({"title": "x", "shots": [A, B]}, ['{"title":"x","shots":[', A, ",", B, "]}"]),
         ([image(A) | {"id": 1}], ['[{"type":"image","image":', A, ',"id":1}]']),
@@ -98,11 +102,25 @@ def test_a_picture_reaches_the_model_as_a_picture(result, expected):
         [{"type": "image", "image": "a.png", "title": "A"}],
         [{"type": "image", "path": "a.png"}],
         {"type": "text", "text": "a"},
+        {"hits": [image("nginx:latest"), {"type": "video", "video": {"id": 1}}]},
+        {"file": BASE64, "uri": URI},
     ],
 )
 def test_records_with_a_type_stay_json(result):
     (content,) = seen(play(result))
     assert json.loads(content) == result
+
+
+@pytest.mark.parametrize("result", [BASE64, URI, URI[:80]], ids=["base64", "URI", "cut URI"])
+def test_a_string_is_text_so_that_an_echo_cannot_void_an_episode(result):
+    assert seen(play(result)) == [result]
+    assert seen(play(result, "print(len(look()))")) == [str(len(result))]
+
+
+def test_a_binary_file_that_the_model_asks_for_is_not_taken_for_a_damaged_picture():
+    episode = play(b"\x7fELF\xff", solve=lambda self: "Done.")
+    assert "utf-8" in episode.error
+    assert "damaged" not in episode.error
 
 
 def test_the_limit_cuts_the_text_and_keeps_every_picture():
@@ -120,7 +138,7 @@ def test_a_file_is_read_only_if_the_tool_itself_makes_a_path_of_it():
     episode = gh.play(Echo, TASK, [Echo.write_call("echo", value=[image("a.png")])])
     assert "neither read as a path nor fetched" in episode.error
     assert [message["role"] for message in episode.messages] == ["user", "assistant"]
-    assert seen(play([image(Path("a.png"))])) == [A]
+    assert seen(play([image(Path("a.png")), {"type": "image", "path": Path("a.png")}])) == [A, A]
 
 
 @pytest.mark.parametrize("code", [None, "look()"])
@@ -141,6 +159,7 @@ def test_what_cannot_be_shown_is_not_the_models_failure(result, cause, code):
     assert episode.reward is None
     assert "task 'look': the result of the tool 'look'" in episode.error
     assert cause in episode.error
+    assert "contextlib" not in episode.error
 
 
 def test_an_async_tools_picture_is_taken_before_the_next_call_changes_it():

@@ -3,8 +3,7 @@
 import functools
 import inspect
 import reprlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from grpohub.api import python_tool
@@ -18,7 +17,7 @@ from grpohub.types.content import MAX_IMAGES, Content
 from grpohub.types.images import Image
 from grpohub.types.messages import MessageDict, Observation
 from grpohub.types.tool_calls import Call, call_id, read_calls, write_call
-from grpohub.types.tool_results import ToolResult, with_images
+from grpohub.types.tool_results import ToolResult, mark, with_images
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
 """The methods that environments inherit from these return at once."""
@@ -147,26 +146,28 @@ class ToolEnv(Env):
             returned = await self.__call(getattr(self, call.name), **arguments)
         except ToolError as error:
             return self.__error(error)
-        with self.__blaming(call.name):
-            result = ToolResult(returned)
+        result = self.__find_images(call.name, returned, mark)
         text = result.to_text()
         self.__images = await self.__decode(call.name, result)
         return with_images(text, self.__images, self.max_result_chars)
 
+    def __find_images(self, tool: str, returned: Any, name: Callable[[int], str]) -> ToolResult:
+        try:
+            return ToolResult(returned, name)
+        except ValueError as error:
+            raise self.__unusable(tool, error) from None
+
     async def __decode(self, tool: str, result: ToolResult) -> list[Image]:
-        with self.__blaming(tool):
+        try:
             if self.__is_async and result.sources:
                 return await current_call.get().run_blocking(result.decode)
             return result.decode()
-
-    @contextmanager
-    def __blaming(self, tool: str) -> Iterator[None]:
-        """A picture that cannot be shown is the set-up's fault, so the episode is not scored."""
-        try:
-            yield
         except ValueError as error:
-            where = f"task {self.task.id!r}: the result of the tool {tool!r}"
-            raise UsageError(f"{where}: {error}") from None
+            raise self.__unusable(tool, error) from None
+
+    def __unusable(self, tool: str, error: ValueError) -> UsageError:
+        """A picture that cannot be shown is the set-up's fault, so the episode is not scored."""
+        return UsageError(f"task {self.task.id!r}: the result of the tool {tool!r}: {error}")
 
     def __arguments(self, call: Call, offered: dict[str, Tool]) -> dict[str, Any]:
         if call.problem:
@@ -204,8 +205,8 @@ class ToolEnv(Env):
         try:
             arguments = python_tool.named_arguments(name, method, positional, named)
             returned = await self.__call(method, **self.__tools[name].check(arguments))
-            with self.__blaming(name):
-                result = ToolResult(returned, lambda n: python_tool.label(len(self.__images) + n))
+            shown = len(self.__images)
+            result = self.__find_images(name, returned, lambda n: python_tool.label(shown + n))
             data = result.to_json_data()
             images = await self.__decode(name, result)
             if len(self.__images) + len(images) > MAX_IMAGES:

@@ -1,6 +1,7 @@
-"""Finding the pictures in what a tool returns, wherever they are and in whichever form.
+"""Finding the pictures in what a tool returns, wherever they are.
 
-A result may echo the model's arguments, so no string in it is ever taken for a path or a URL.
+A result may echo the model's arguments. So a string is text, unless it is the data URI of an image
+part, and none is ever taken for a path or a URL.
 """
 
 import dataclasses
@@ -30,8 +31,8 @@ from grpohub.types.images import Image
 
 _MARK = uuid.uuid4().hex
 _MARKED = re.compile(f'"?{_MARK}([0-9]+);"?')
-_DATA_URI = re.compile(r"data:image/(?!svg)[\w.+-]+;base64,[A-Za-z0-9+/=\s]+")
-_BASE64_PNG_OR_JPEG = re.compile(r"(?:iVBORw0KGgo|/9j/)[A-Za-z0-9+/=\s]{64,}")
+_IMAGE_URI = re.compile(r"data:image/(?!svg)")
+_IMAGE_FILE = re.compile(rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP|GIF8|BM|II\*\0|MM\0\*", re.DOTALL)
 _OTHER_MEDIA_TYPES = ("audio", "audio_url", "input_audio", "video", "video_url", "input_video")
 _HINT_KEYS = {"type", "detail", "mimeType", "mime_type", "cache_control"}
 """The keys of a part that hold nothing for the model."""
@@ -42,11 +43,14 @@ _PRINTED_WHOLE = 1000
 class ToolResult:
     """A result whose pictures are found but not yet decoded. Raises `ValueError`."""
 
-    def __init__(self, result: Any, name: Callable[[int], str] = lambda n: f"{_MARK}{n};") -> None:
+    def __init__(self, result: Any, name: Callable[[int], str]) -> None:
         """`name` gives the string that takes the place of the picture with that index."""
         self.sources: list[Any] = []
         self._name = name
         self._value = self._named(result)
+        items = self._value if isinstance(self._value, list | tuple) else [self._value]
+        for item in items:
+            _check_is_no_link(item)
 
     def to_json_data(self) -> Any:
         return pydantic_core.to_jsonable_python(self._value, fallback=self._as_string)
@@ -67,24 +71,37 @@ class ToolResult:
             raise ValueError(f"it has {count:,} pictures, over the limit of {MAX_IMAGES}")
         return [Image.of(source) for source in self.sources]
 
-    def _named(self, value: Any) -> Any:
+    def _named(self, value: Any, is_in_part: bool = False) -> Any:
         """The value with a name in place of each picture. Without any, it is the same object."""
-        if isinstance(value, int | float | None):
+        if isinstance(value, str) and is_in_part and _IMAGE_URI.match(value):
+            return self._add(value)
+        if isinstance(value, str | int | float | None):
             return value
-        if (source := _image_source(value)) is not None:
-            self.sources.append(source)
-            return self._name(len(self.sources) - 1)
+        fields = _fields_of(value)
+        source = _image_source(value) if fields is None else _source_of_part(fields)
+        if source is not None:
+            return self._add(source)
         count = len(self.sources)
         named = value
         if isinstance(value, list | tuple):
             named = [self._named(item) for item in value]
-        elif (fields := _fields_of(value)) is not None:
-            named = {key: self._named(item) for key, item in fields.items()}
+        elif fields is not None:
+            is_in_part = is_in_part or _type_of(fields) in IMAGE_TYPES
+            named = {key: self._named(item, is_in_part) for key, item in fields.items()}
         return named if len(self.sources) > count else value
+
+    def _add(self, source: Any) -> str:
+        self.sources.append(source)
+        return self._name(len(self.sources) - 1)
 
     def _as_string(self, value: Any) -> Any:
         """For what JSON cannot hold, which may be a picture in a generator or the like."""
         return str(value) if (named := self._named(value)) is value else named
+
+
+def mark(index: int) -> str:
+    """A name for a picture that no text holds by chance, and that `with_images` finds."""
+    return f"{_MARK}{index};"
 
 
 def with_images(text: str, images: Sequence[Image], max_chars: int) -> Content:
@@ -96,7 +113,7 @@ def with_images(text: str, images: Sequence[Image], max_chars: int) -> Content:
             parts.append(ImagePart(images[int(piece)]))
             continue
         if piece and room > 0:
-            parts.append(TextPart(piece[: min(room, len(piece))]))
+            parts.append(TextPart(piece[:room]))
         room -= len(piece)
     if room < 0:
         parts.append(TextPart(f"[{-room:,} more characters cut]"))
@@ -105,47 +122,63 @@ def with_images(text: str, images: Sequence[Image], max_chars: int) -> Content:
 
 def _image_source(value: Any) -> Any:
     """What `Image.of` takes, or None if the value is no picture."""
-    if isinstance(value, str):
-        if _BASE64_PNG_OR_JPEG.fullmatch(value):
-            return f"data:;base64,{value}"
-        return value if _DATA_URI.fullmatch(value) else None
-    if isinstance(value, PIL.Image.Image):
-        return value
     if isinstance(value, bytes | bytearray):
-        return None if _is_utf8(value) else value
+        return value if _IMAGE_FILE.match(value) and not _is_utf8(value) else None
     if isinstance(value, np.ndarray):
         has_colours = value.dtype == np.uint8 and value.shape[2:] in ((3,), (4,))
         return PIL.Image.fromarray(value) if has_colours and value.size > _PRINTED_WHOLE else None
-    fields = _fields_of(value)
-    return None if fields is None else _source_of_part(fields)
+    return value if isinstance(value, PIL.Image.Image) else None
 
 
 def _source_of_part(fields: Mapping[Any, Any]) -> Any:
-    """A part has nothing but its picture. A record that says more is data, such as a search hit."""
-    kind = fields.get("type")
-    if not isinstance(kind, str) or kind not in (*IMAGE_TYPES, *_OTHER_MEDIA_TYPES):
-        return None
-    payload = _payload(fields)
-    if payload.keys() == {"data"} and fields.keys() & {"mimeType", "mime_type"}:
-        # This is how MCP writes a part.
-        source = f"data:;base64,{payload['data']}"
-    elif len(payload) == 1 and payload.keys() <= {kind, kind.removeprefix("input_"), "image_url"}:
-        (source,) = payload.values()
-    else:
-        return None
-    if kind in _OTHER_MEDIA_TYPES:
-        raise ValueError(f"a part is of the type {kind!r}, and audio and video are not supported")
-    if isinstance(source, Mapping):
-        source = source.get("url", source)
+    """The picture of a part that holds it, and does not only name it."""
+    source = _media_of(fields)
     is_data_uri = isinstance(source, str) and source.startswith("data:")
-    if is_data_uri or isinstance(source, os.PathLike | bytes):
-        return source
-    if (found := _image_source(source)) is None:
+    if not (is_data_uri or isinstance(source, bytes | os.PathLike)):
+        source = _image_source(source)
+    if source is not None:
+        _check_is_image(fields)
+    return source
+
+
+def _check_is_no_link(item: Any) -> None:
+    """In a list of parts, a path or a URL was meant to be shown. Deeper down, it is data."""
+    fields = _fields_of(item) or {}
+    if (source := _media_of(fields)) is not None:
+        _check_is_image(fields)
         raise ValueError(
             f"a picture is a PIL image, bytes or a pathlib.Path here, not {reprlib.repr(source)}. "
             "A string might come from the model, so it is neither read as a path nor fetched"
         )
-    return found
+
+
+def _check_is_image(part: Mapping[Any, Any]) -> None:
+    if (kind := part["type"]) not in IMAGE_TYPES:
+        raise ValueError(f"a part is of the type {kind!r}, and audio and video are not supported")
+
+
+def _media_of(fields: Mapping[Any, Any]) -> Any:
+    """A part has nothing but its media. A record that says more is data, such as a search hit."""
+    kind = _type_of(fields)
+    if kind not in (*IMAGE_TYPES, *_OTHER_MEDIA_TYPES):
+        return None
+    payload = _payload(fields)
+    if payload.keys() == {"data"} and fields.keys() & {"mimeType", "mime_type"}:
+        # This is how MCP writes a part.
+        return f"data:;base64,{payload['data']}"
+    if len(payload) != 1:
+        return None
+    ((key, source),) = payload.items()
+    if key == "source" and isinstance(source, Mapping) and _type_of(source) == "base64":
+        # This is how Anthropic writes one.
+        return f"data:;base64,{source.get('data')}"
+    if key in (kind, kind.removeprefix("input_"), "image_url") or isinstance(source, os.PathLike):
+        return source.get("url", source) if isinstance(source, Mapping) else source
+    return None
+
+
+def _type_of(fields: Mapping[Any, Any]) -> str:
+    return kind if isinstance(kind := fields.get("type"), str) else ""
 
 
 def _texts_of_parts(value: Any) -> list[str] | None:
@@ -165,8 +198,7 @@ def _texts_of_parts(value: Any) -> list[str] | None:
 
 def _text_of_part(item: Any) -> str | None:
     fields = _fields_of(item) or {}
-    kind = fields.get("type")
-    is_part = isinstance(kind, str) and kind in TEXT_TYPES and _payload(fields).keys() == {"text"}
+    is_part = _type_of(fields) in TEXT_TYPES and _payload(fields).keys() == {"text"}
     return fields["text"] if is_part and isinstance(fields["text"], str) else None
 
 
