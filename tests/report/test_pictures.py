@@ -64,6 +64,18 @@ def test_a_picture_that_is_no_whole_file_of_the_run_is_only_named(report, name):
     assert "1 pictures of conversations are missing or damaged" in page.text_content("body")
 
 
+def test_a_linked_folder_of_attachments_shows_only_the_files_that_a_run_wrote(report):
+    write_group([looking(user(picture(0), picture(1)))])
+    Path("run/attachments").rename("disk")
+    Path("run/attachments").symlink_to(Path("disk").resolve())
+    file = Path("run/episodes/step-000001.jsonl")
+    line = json.loads(file.read_text())
+    line["messages"][0]["content"][1]["path"] = "attachments/private.png"
+    file.write_text(json.dumps(line) + "\n")
+    picture(1, 40).save("disk/private.png")
+    assert report("run").locator("img").evaluate_all(WIDTHS) == [32]
+
+
 def test_one_episode_with_many_pictures_cannot_overfill_the_file(report, monkeypatch):
     monkeypatch.setattr(transcripts, "MAX_BYTES_WITH_PICTURES", 100_000)
     write_group([looking(user(*(picture(seed, 200, 200) for seed in range(40))))])
