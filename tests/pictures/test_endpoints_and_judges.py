@@ -1,6 +1,7 @@
 """Pictures on their way to `eval --url` and to judges."""
 
 import base64
+import html
 import io
 import json
 import threading
@@ -179,6 +180,34 @@ def test_a_judges_server_that_takes_no_pictures_leaves_the_episode_unscored(serv
     judge = gh.get_reward("judge", **server.options)
     assert judge(episode()) is None
     assert "must take pictures" in judge.last_failure
+
+
+@pytest.mark.parametrize("name", ["judge", "pairwise-judge"])
+def test_a_policy_cannot_escape_its_score_by_asking_for_many_pictures(server, name):
+    verdict = answer("Yes" if name == "judge" else "A")
+    server.answer = lambda messages: REFUSAL if len(images_in(*messages)) > 3 else verdict
+    modest = episode(0, 1)
+    *start, reply = modest.messages
+    greedy = gh.Episode(modest.task, [*start, *start[1:] * 4, reply])
+    judge = gh.get_reward(name, **server.options)
+    scores = [judge(greedy), judge(modest)] if name == "judge" else judge([greedy, modest])
+    assert scores == [0, 1]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "data:image/svg+xml,<svg/>",
+        [{"type": "image", "url": "https://example.com/a.png"}],
+        {"type": "image", "path": "a.png"},
+        {"type": "image", "id": 3},
+    ],
+)
+def test_data_that_only_names_a_picture_reaches_a_judge_as_text(server, value):
+    picture(0).save("a.png")
+    judge = gh.get_reward("judge", **server.options, question="{value}")
+    assert judge(gh.Episode(gh.Task("t", "?", data={"value": value}), [], reply="a")) == 1
+    assert html.escape(str(value), quote=False) in server.requests[0][0]["content"]
 
 
 def test_a_local_judge_of_text_refuses_a_picture_and_names_the_task(llama):

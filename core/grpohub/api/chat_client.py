@@ -182,9 +182,10 @@ class ChatClient:
         count = len(image_parts(list(messages)))
         if count and not self._accepts(chat_images.with_blank_images(short, messages), body):
             pictures = "picture" if count == 1 else f"{count} pictures"
-            raise RefusedImages(
+            raise self.Error(
                 f"it refuses the request's {pictures}, even when blank. Its model must take "
-                f"pictures, of this size and number: {self._quote(rejection)}"
+                f"pictures, of this size and number: {self._quote(rejection)}",
+                cause="images",
             )
 
     def _accepted_fields(
@@ -246,7 +247,3 @@ class ChatClient:
 
     def _quote(self, error: Exception) -> str:
         return self.redact(f"{type(error).__name__}: {error}")[:SHOWN_CHARACTERS]
-
-
-class RefusedImages(ChatClient.Error):
-    """The server takes a request only without its pictures."""

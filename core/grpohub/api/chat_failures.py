@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from grpohub.types.messages import MessageDict
 
-Cause = Literal["messages", "transient", "setup"]
+Cause = Literal["messages", "images", "transient", "setup"]
 """What is to blame: the text of the messages, a fault that may pass, or the user's settings."""
 
 RATE_LIMITED = 429

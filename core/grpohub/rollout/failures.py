@@ -113,7 +113,7 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
 
 def _is_setup_mistake(error: BaseException) -> bool:
     if isinstance(error, ChatClient.Error):
-        return error.cause == "setup"
+        return error.cause in ("setup", "images")
     if isinstance(error, Endpoint.Error) and error.context_exceeded:
         return False
     # An unbound local is what code raises when none of its branches matched the reply.

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
-from grpohub.api.chat_client import KEY_VARIABLE, ChatClient, RefusedImages
+from grpohub.api.chat_client import KEY_VARIABLE, ChatClient
 from grpohub.api.chat_images import image_url_part
 from grpohub.chat.families.thinking import THINK_TAGS, ThinkingFormat, thinking_format_in
 from grpohub.chat.replies import Reply, reply_from_text
@@ -99,12 +99,12 @@ class RemotePolicy(RolloutPolicy):
         messages = list(_request_messages(turn.messages, reasoning_field, self._max_pixels))
         try:
             return self._reply(self._complete(messages, body, optional), stop)
-        except RefusedImages as error:
-            raise RunError(
-                f"the endpoint failed on task {turn.rollout.task.id!r}: {error} To send smaller "
-                "pictures, set vision.max_pixels."
-            ) from None
         except ChatClient.Error as error:
+            if error.cause == "images":
+                raise RunError(
+                    f"the endpoint failed on task {turn.rollout.task.id!r}: {error} To send "
+                    "smaller pictures, set vision.max_pixels."
+                ) from None
             # Past the first turn the model's own replies are the cause, so the episode is scored.
             if error.cause == "messages" and turn.number:
                 return "max_context" if error.context_exceeded else "truncated"
@@ -120,7 +120,9 @@ class RemotePolicy(RolloutPolicy):
         if moved != messages and not self._takes_only_user_images:
             try:
                 return self._client.complete(messages, body, optional)
-            except RefusedImages:
+            except ChatClient.Error as error:
+                if error.cause != "images":
+                    raise
                 self._takes_only_user_images = True
         return self._client.complete(moved, body, optional)
 

@@ -43,7 +43,7 @@ class Endpoint:
             choice = self._complete((*prompt[:-1], f"{prompt[-1]}\n{request_for_form(label)}"))
             return from_reply(self._text(choice, verdicts), _tokens(choice), verdicts, prompt)
         except gh.ChatClient.Error as error:
-            if error.cause == "messages":
+            if error.cause in ("messages", "images"):
                 raise Rejected(str(error)) from None
             raise JudgeFailed(str(error)) from None
         except (AttributeError, TypeError) as error:
