@@ -15,7 +15,7 @@ from grpohub.errors import RunError, UsageError
 from grpohub.isolation.call_context import pause_timeout
 from grpohub.isolation.open_files import max_connections
 from grpohub.secrets.redaction import HIDDEN, MIN_LENGTH, redact, remember_secrets
-from grpohub.types.image_digests import image_parts
+from grpohub.types.image_parts import image_parts
 from grpohub.types.messages import MessageDict
 
 log = logging.getLogger(__name__)
@@ -179,7 +179,7 @@ class ChatClient:
         rejection: Exception,
     ) -> None:
         """A server that refuses pictures whatever they show says nothing about a reply."""
-        count = len(image_parts(list(messages)))
+        count = len(image_parts(messages))
         if count and not self._accepts(chat_images.with_blank_images(short, messages), body):
             pictures = "picture" if count == 1 else f"{count} pictures"
             raise self.Error(

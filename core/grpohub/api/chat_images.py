@@ -6,8 +6,7 @@ from typing import Any
 import PIL.Image
 
 from grpohub.types.content import source_of
-from grpohub.types.image_digests import image_parts
-from grpohub.types.image_placeholders import is_image_part
+from grpohub.types.image_parts import image_parts, map_image_parts
 from grpohub.types.images import Image
 from grpohub.types.messages import MessageDict
 
@@ -22,15 +21,10 @@ def with_data_uris(messages: Sequence[MessageDict]) -> list[MessageDict]:
     """The messages with each `image` part as OpenAI writes it. Raises `ValueError`."""
 
     def convert(part: Any) -> Any:
-        source = source_of(part) if is_image_part(part) and part["type"] == "image" else None
+        source = source_of(part) if part["type"] == "image" else None
         return part if source is None else image_url_part(Image.of(source))
 
-    return [
-        {**message, "content": list(map(convert, message["content"]))}
-        if image_parts([message])
-        else message
-        for message in messages
-    ]
+    return map_image_parts(convert, messages)
 
 
 def with_blank_images(
@@ -41,7 +35,7 @@ def with_blank_images(
     The first blank has the size of the largest picture. The others are small, so that they do not
     fill a context.
     """
-    sizes = [max(map(_size, image_parts(list(messages))), key=lambda size: size[0] * size[1])]
+    sizes = [max(map(_size, image_parts(messages)), key=lambda size: size[0] * size[1])]
 
     def blank() -> dict[str, Any]:
         size = sizes.pop() if sizes else SMALL_SIZE

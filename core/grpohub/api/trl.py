@@ -6,15 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from grpohub.api.parts import attribute_of, group_reward
-from grpohub.types.content import text_of
+from grpohub.types.content import source_of, text_of
 from grpohub.types.episode import Episode, assistant_indices, prompt_length
+from grpohub.types.image_parts import image_parts, map_image_parts
 from grpohub.types.images import Image
-from grpohub.types.messages import MessageDict
 
 NONE_IS_NOT_APPLICABLE = "__grpohub_none_is_not_applicable__"
 _TRL_LISTS = ("prompts", "completions", "completion_ids")
-
-_Decode = Callable[[bytes], Any]
 
 
 def from_trl(
@@ -33,7 +31,11 @@ def from_trl(
 
     def call(episodes: Sequence[Episode]) -> Any:
         # The episodes of a group share their pictures, so each is decoded once.
-        decode = functools.cache(lambda data: Image.of(data).decode())
+        pixels_of = functools.cache(Image.decode)
+
+        def decode(part: Any) -> dict[str, Any]:
+            return {"type": "image", "image": pixels_of(Image.of(source_of(part)))}
+
         rows = [_row(episode, conversational, decode) for episode in episodes]
         given = {name: [row.get(name) for row in rows] for name in rows[0]} | _TRAINER_KWARGS
         return function(**{name: v for name, v in given.items() if takes_all or name in names})
@@ -73,10 +75,12 @@ _TRAINER_KWARGS: dict[str, Any] = {
 }
 
 
-def _row(episode: Episode, conversational: bool | None, decode: _Decode) -> dict[str, Any]:
+def _row(
+    episode: Episode, conversational: bool | None, decode: Callable[[Any], Any]
+) -> dict[str, Any]:
     # TRL leaves the thinking block in the text, and its format rewards look for it there.
     task = episode.task
-    messages = [_with_pil_images(message, decode) for message in episode.messages]
+    messages = map_image_parts(decode, episode.messages)
     first = prompt_length(episode)
     text = episode.raw_reply or episode.reply
     for last in assistant_indices(messages)[-1:] if text != episode.reply else ():
@@ -94,21 +98,6 @@ def _row(episode: Episode, conversational: bool | None, decode: _Decode) -> dict
         )
         completion = text
     fixed = {"prompts": prompt, "completions": completion, "completion_ids": episode.completion_ids}
-    images = [part["image"] for m in messages[:first] for part in _image_parts(m)]
+    images = [part["image"] for part in image_parts(messages[:first])]
     columns = {"images": images, "image": images[0]} if images else {}
     return {"answer": task.answer, **columns, **task.data, **fixed}
-
-
-def _with_pil_images(message: MessageDict, decode: _Decode) -> MessageDict:
-    if not _image_parts(message):
-        return message
-    parts = [
-        {**part, "image": decode(part["image"])} if part["type"] == "image" else part
-        for part in message["content"]
-    ]
-    return {**message, "content": parts}
-
-
-def _image_parts(message: MessageDict) -> list[dict[str, Any]]:
-    content = message.get("content")
-    return [p for p in content if p.get("type") == "image"] if isinstance(content, list) else []

@@ -21,8 +21,8 @@ from grpohub.api.env import Env
 from grpohub.rollout.tasks import Split
 from grpohub.runs.inputs import TasksRecord
 from grpohub.types.content import source_of
-from grpohub.types.image_digests import image_parts, source_digest
-from grpohub.types.image_placeholders import is_image_part
+from grpohub.types.image_digests import source_digest
+from grpohub.types.image_parts import image_parts, map_image_parts
 from grpohub.types.task import Task
 
 SAMPLED_TASKS = 64
@@ -85,15 +85,9 @@ def _encoded(task: Task, on_image: Callable[[Any], None] = lambda source: None) 
         for part in parts:
             on_image(source_of(part))
         # A picture's path may differ between two starts, as that of a temporary file does.
-        prompt = list(map(_without_images, prompt))
+        prompt = map_image_parts(lambda part: None, prompt)
     fields = (task.id, prompt, task.answer, task.data)
     return "\n".join(_as_json(value, encoder) for value in fields).encode()
-
-
-def _without_images(message: Any) -> Any:
-    if not image_parts([message]):
-        return message
-    return message | {"content": [None if is_image_part(p) else p for p in message["content"]]}
 
 
 def _as_json(value: Any, encoder: json.JSONEncoder | None = None) -> str:

@@ -18,7 +18,7 @@ from grpohub.rollout.tasks import Split
 from grpohub.rollout.turn import RolloutPolicy, RolloutView, Turn
 from grpohub.rollout.worker import run_tasks
 from grpohub.types.episode import Stop
-from grpohub.types.image_placeholders import with_placeholders
+from grpohub.types.image_parts import with_placeholders
 from grpohub.types.messages import Message
 from grpohub.types.sampling import Result
 from grpohub.types.tool_calls import write_call

@@ -17,7 +17,7 @@ from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.evaluation.metrics import Evaluation
 from grpohub.registry.files import label_of
 from grpohub.types.episode import Episode, assistant_indices, prompt_length
-from grpohub.types.image_placeholders import with_placeholders
+from grpohub.types.image_parts import with_placeholders
 from grpohub.types.messages import MessageDict
 from grpohub.types.tool_calls import as_text
 

@@ -22,9 +22,10 @@ from grpohub.isolation.faults import Fault, reward_value
 from grpohub.isolation.image_thread import parse_off_loop
 from grpohub.rollout.agent_branches import CallTree
 from grpohub.rollout.episode import EpisodeConfig, Rollout
-from grpohub.rollout.observations import checked_solution, image_parts, with_files_read
+from grpohub.rollout.observations import checked_solution, with_files_read
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
+from grpohub.types.image_parts import image_parts
 from grpohub.types.messages import Message, MessageDict, to_dicts, with_system
 from grpohub.types.text_limits import MAX_TEXT_BYTES, text_bytes
 from grpohub.types.tool_calls import through_first_call

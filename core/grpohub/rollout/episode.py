@@ -21,12 +21,12 @@ from grpohub.rollout.global_random import EpisodeRandom, SeedDetector
 from grpohub.rollout.observations import (
     as_messages,
     checked_solution,
-    image_parts,
     snapshot,
     unpack,
 )
 from grpohub.rollout.turn import NoReply, RolloutPolicy, Turn
 from grpohub.types.episode import Attachment, Episode, Stop
+from grpohub.types.image_parts import image_parts
 from grpohub.types.messages import Message, prefill_of, to_dicts, with_system
 from grpohub.types.seeds import derive
 from grpohub.types.task_images import copy_task

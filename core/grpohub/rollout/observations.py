@@ -8,7 +8,7 @@ from typing import Any
 from grpohub.isolation.faults import Fault
 from grpohub.isolation.image_thread import parse_off_loop
 from grpohub.types.content import parse_content, to_content
-from grpohub.types.image_placeholders import is_image_part
+from grpohub.types.image_parts import image_parts, map_image_parts
 from grpohub.types.message_parser import parse_observation
 from grpohub.types.messages import Message
 
@@ -53,15 +53,6 @@ async def as_messages(observation: Any, task_id: str) -> list[Message]:
         raise Fault(f"task {task_id!r}: {error}") from None
 
 
-def image_parts(messages: Any) -> list[Any]:
-    """The parts that are pictures, in messages that have not been checked."""
-    if not isinstance(messages, list | tuple):
-        return []
-    contents = (message.get("content") for message in messages if isinstance(message, dict))
-    lists = (content for content in contents if isinstance(content, list | tuple))
-    return [part for content in lists for part in content if is_image_part(part)]
-
-
 def with_files_read(messages: Any, prompt: Any) -> Any:
     """The messages, in which each part that names a file as the prompt does has that file's bytes.
 
@@ -74,12 +65,7 @@ def with_files_read(messages: Any, prompt: Any) -> Any:
     def read(part: Any) -> Any:
         return to_content(parse_content([part]))[0] if part in files else part
 
-    return [
-        message | {"content": list(map(read, message["content"]))}
-        if image_parts([message])
-        else message
-        for message in messages
-    ]
+    return map_image_parts(read, messages)
 
 
 def _is_path(part: Any) -> bool:

@@ -16,8 +16,7 @@ from grpohub.errors import RunError, UsageError
 from grpohub.rollout.turn import NoReply, RolloutPolicy, Turn
 from grpohub.types.content import Content, TextPart
 from grpohub.types.episode import Stop
-from grpohub.types.image_digests import image_parts
-from grpohub.types.image_placeholders import with_placeholders
+from grpohub.types.image_parts import image_parts, with_placeholders
 from grpohub.types.messages import Message, MessageDict
 from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.types.tool_calls import write_call

@@ -6,9 +6,9 @@ from typing import Any
 
 import PIL.Image
 
-from grpohub.types.content import ImagePart, parse_content
+from grpohub.types.content import source_of
 from grpohub.types.episode import Attachment
-from grpohub.types.image_placeholders import is_image_part
+from grpohub.types.image_parts import map_image_parts
 from grpohub.types.images import FORMATS, Image
 from grpohub.types.messages import MessageDict
 
@@ -22,22 +22,12 @@ class ImageStore:
 
     def stored(self, messages: Sequence[MessageDict]) -> list[MessageDict]:
         return [
-            {
-                key: self._content(value) if key == "content" else self._extra(value)
-                for key, value in message.items()
-            }
-            for message in messages
+            {key: value if key == "content" else self._extra(value) for key, value in each.items()}
+            for each in map_image_parts(self._part, messages)
         ]
 
-    def _content(self, content: Any) -> Any:
-        return list(map(self._part, content)) if isinstance(content, list) else content
-
-    def _part(self, part: Any) -> Any:
-        if not is_image_part(part):
-            return part
-        (parsed,) = parse_content([part])
-        assert isinstance(parsed, ImagePart)
-        return self._reference(parsed.image)
+    def _part(self, part: Any) -> dict[str, str]:
+        return self._reference(Image.of(source_of(part)))
 
     def _extra(self, value: Any) -> Any:
         """An environment may keep a picture under a key of its own, which no model sees."""

@@ -7,16 +7,8 @@ import PIL.Image
 import xxhash
 
 from grpohub.types.content import source_of
-from grpohub.types.image_placeholders import is_image_part
+from grpohub.types.image_parts import is_image_part
 from grpohub.types.images import MAX_IMAGE_BYTES, load_pixels
-
-
-def image_parts(prompt: Any) -> list[Any]:
-    """The pictures' parts in a task's prompt, which need not have been checked."""
-    messages = prompt if isinstance(prompt, list) else []
-    contents = (message.get("content") for message in messages if isinstance(message, dict))
-    lists = (content for content in contents if isinstance(content, list | tuple))
-    return [part for parts in lists for part in parts if is_image_part(part)]
 
 
 def by_content(value: Any) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpohub.errors import UsageError
-from grpohub.types.image_placeholders import with_placeholders
+from grpohub.types.image_parts import with_placeholders
 from grpohub.types.tool_calls import as_text
 
 COLUMNS = ("env", "task", "reward", "advantage", "prompt", "completion")

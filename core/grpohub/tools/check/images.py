@@ -8,7 +8,7 @@ from grpohub.rollout.environments import training_order
 from grpohub.tools.check.findings import Finding, Verdict, short
 from grpohub.tools.check.scripted import JUNK, ScriptRunner, always
 from grpohub.types.content import parse_content
-from grpohub.types.image_digests import image_parts
+from grpohub.types.image_parts import image_parts
 from grpohub.types.task import Task
 from grpohub.types.trajectory import SeededTask
 

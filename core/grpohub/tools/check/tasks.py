@@ -13,7 +13,8 @@ from typing import Any
 from grpohub.api.env import Env, EnvConfig
 from grpohub.rollout.tasks import Split
 from grpohub.tools.check.findings import Finding, short
-from grpohub.types.image_digests import by_content, image_parts
+from grpohub.types.image_digests import by_content
+from grpohub.types.image_parts import image_parts
 from grpohub.types.task import Task
 
 READ_SECONDS = 0.5

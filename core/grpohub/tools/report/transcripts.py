@@ -8,7 +8,7 @@ from typing import Any
 from grpohub.secrets.redaction import redact_data, redact_message
 from grpohub.tools.report.attachments import read_picture, read_text, stored_file
 from grpohub.types.content import text_of
-from grpohub.types.image_placeholders import is_image_part, with_placeholders
+from grpohub.types.image_parts import is_image_part, with_placeholders
 from grpohub.types.messages import MessageDict
 from grpohub.types.tool_calls import as_text
 
