@@ -1,5 +1,7 @@
 """A server's observations as what the model sees: text, and the pictures that they hold."""
 
+import base64
+import io
 import json
 import re
 from collections.abc import Collection
@@ -68,8 +70,8 @@ def _mcp_text(part: Json, images: list[Any]) -> str:
 
 def _without_images(value: Any, images: list[Any]) -> Any:
     """The value with a label in place of each picture, which is added to `images`."""
-    if isinstance(value, str) and (encoded := _ENCODED_IMAGE.fullmatch(value)):
-        return _add(f"data:;base64,{encoded[1]}", images)
+    if isinstance(value, str) and (file := _image_file(value)):
+        return _add(file, images)
     if isinstance(value, dict):
         return {key: _without_images(item, images) for key, item in value.items()}
     if not isinstance(value, list):
@@ -77,6 +79,19 @@ def _without_images(value: Any, images: list[Any]) -> Any:
     if (screen := _screen(value)) is not None:
         return _add(screen, images)
     return [_without_images(item, images) for item in value]
+
+
+def _image_file(text: str) -> bytes | None:
+    """A server may echo the model's text, so what only starts as a picture does is text."""
+    if not (encoded := _ENCODED_IMAGE.fullmatch(text)):
+        return None
+    # Pillow raises errors of many kinds on what is no whole file.
+    try:
+        file = base64.b64decode(encoded[1])
+        PIL.Image.open(io.BytesIO(file)).verify()
+    except Exception:
+        return None
+    return file
 
 
 def _screen(rows: list[Any]) -> PIL.Image.Image | None:
