@@ -17,7 +17,7 @@ TEXT = {
     "max_position_embeddings": 8192,
     "initializer_range": 0.2,
 }
-_VISION = {
+VISION = {
     "hidden_size": 16,
     "intermediate_size": 32,
     "num_hidden_layers": 1,
@@ -50,7 +50,7 @@ TEKKEN_CONTROLS = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[TOOL_CALLS]", 
 def architecture(name, vocabulary):
     """The model type, the text config's own options, and the rest of the config."""
     if name == "mistral3":
-        vision = {"model_type": "pixtral", **_VISION, "head_dim": 8, "image_size": 16}
+        vision = {"model_type": "pixtral", **VISION, "head_dim": 8, "image_size": 16}
         text = {"model_type": "mistral", "sliding_window": None}
         return "mistral3", text, {"vision_config": vision, "tie_word_embeddings": False}
     if name == "qwen3-vl":
@@ -59,7 +59,7 @@ def architecture(name, vocabulary):
         return "qwen3_vl", text, {"vision_config": vision, "tie_word_embeddings": True}
     if name == "gemma3":
         text = {**_SLIDING, "query_pre_attn_scalar": 8}
-        vision = {**_VISION, "image_size": 16}
+        vision = {**VISION, "image_size": 16}
         return "gemma3", text, {"vision_config": vision, "mm_tokens_per_image": 4}
     if name == "gemma4":
         # As in the small Gemma 4 models, the last layers share keys and values with earlier ones.
@@ -73,7 +73,7 @@ def architecture(name, vocabulary):
             "hidden_size_per_layer_input": 8,
             "final_logit_softcapping": 30.0,
         }
-        vision = {**_VISION, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
+        vision = {**VISION, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}
         audio = {
             "hidden_size": 16,
             "num_hidden_layers": 1,
@@ -83,7 +83,7 @@ def architecture(name, vocabulary):
         }
         return "gemma4", text, {"vision_config": vision, "audio_config": audio}
     if name == "smolvlm":
-        others = {"vision_config": {**_VISION, "image_size": 16}, "scale_factor": 2}
+        others = {"vision_config": {**VISION, "image_size": 16}, "scale_factor": 2}
         return "idefics3", {"model_type": "llama"}, others | {"pad_token_id": 2}
     assert name == "qwen3.5", name
     text = {

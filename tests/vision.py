@@ -4,6 +4,7 @@ import io
 import json
 import re
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -97,6 +98,132 @@ _FAMILIES = {
     },
 }
 
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SQUARE = {"height": 16, "width": 16}
+_QWEN2_TEXT = {
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+}
+_QWEN2_VISION = {"depth": 1, "num_heads": 2, "patch_size": 4}
+_LLAVA = {
+    "template": "llava_next",
+    "placeholder": "<image>",
+    "options": {
+        "patch_size": 4,
+        "vision_feature_select_strategy": "default",
+        "num_additional_image_tokens": 1,
+    },
+    "vision": {"model_type": "clip_vision_model", "image_size": 16},
+}
+_CLIP = {"size": {"shortest_edge": 16}, "crop_size": _SQUARE}
+_GRIDS = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
+
+
+def _like(base, **changes):
+    return _FAMILIES[base] | {"base": base} | changes
+
+
+def _architecture(kind, text, vision=multimodal.VISION, **others):
+    return kind, text, {"vision_config": vision, **others}
+
+
+RELATIVES = {
+    "qwen2-vl": _like(
+        "qwen3-vl",
+        processor="Qwen2VLProcessor",
+        template="qwen2_5_vl",
+        architecture=_architecture("qwen2_vl", _QWEN2_TEXT, _QWEN2_VISION),
+        vision={"embed_dim": 16, "hidden_size": 32},
+    ),
+    "qwen2.5-vl": _like(
+        "qwen3-vl",
+        processor="Qwen2_5_VLProcessor",
+        template="qwen2_5_vl",
+        architecture=_architecture("qwen2_5_vl", _QWEN2_TEXT, _QWEN2_VISION),
+        vision={"hidden_size": 16, "out_hidden_size": 32, "window_size": 16},
+    ),
+    "qwen3-vl-moe": _like("qwen3-vl", model_type="qwen3_vl_moe", text=_EXPERTS),
+    "qwen3.5-moe": _like("qwen3.5", model_type="qwen3_5_moe", text=_EXPERTS),
+    # Gemma 3's processor takes these options from its tokenizer's file, and not from its own.
+    "gemma3-pan-and-scan": _like(
+        "gemma3", tokenizer={"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8}
+    ),
+    "gemma4-unified": _like(
+        "gemma4",
+        processor="Gemma4UnifiedProcessor",
+        architecture=_architecture(
+            "gemma4_unified",
+            {"sliding_window": 5, "global_head_dim": 16},
+            {"patch_size": 4, "mm_embed_dim": 16, "output_proj_dims": 16},
+        ),
+        vision={"pooling_kernel_size": 2},
+        image_processor=_FAMILIES["gemma4"]["image_processor"]
+        | {"image_processor_type": "Gemma4UnifiedImageProcessor"},
+        needs="torchvision",
+    ),
+    "smolvlm2": _like(
+        "smolvlm",
+        model_type="smolvlm",
+        processor="SmolVLMProcessor",
+        image_processor=_FAMILIES["smolvlm"]["image_processor"]
+        | {"image_processor_type": "SmolVLMImageProcessor"},
+    ),
+    "llava": _LLAVA
+    | {
+        "processor": "LlavaProcessor",
+        "architecture": _architecture("llava", {"model_type": "llama"}, vision_feature_layer=-1),
+        "image_processor": _CLIP | {"image_processor_type": "CLIPImageProcessor"},
+    },
+    "llava-next": _LLAVA
+    | {
+        "processor": "LlavaNextProcessor",
+        "architecture": _architecture(
+            "llava_next", {"model_type": "llama"}, vision_feature_layer=-1, **_GRIDS
+        ),
+        "image_processor": _CLIP | _GRIDS | {"image_processor_type": "LlavaNextImageProcessor"},
+    },
+    "internvl": {
+        "template": "smolvlm",
+        "processor": "InternVLProcessor",
+        "architecture": _architecture("internvl", {"model_type": "qwen2"}),
+        "vision": {"image_size": 16},
+        "options": {"image_seq_length": 4},
+        "placeholder": "<image>",
+        "tokens": ["<end_of_utterance>"],
+        "named": {
+            "start_image_token": "<img>",
+            "end_image_token": "</img>",
+            "context_image_token": "<image>",
+            "video_token": "<video>",
+        },
+        "image_processor": {"image_processor_type": "GotOcr2ImageProcessor", "size": _SQUARE},
+    },
+    "lfm2-vl": {
+        "template": "lfm2_2_5_vl",
+        "processor": "Lfm2VlProcessor",
+        "architecture": _architecture(
+            "lfm2_vl", {"model_type": "lfm2", "layer_types": ["conv", "full_attention"]}
+        ),
+        "vision": {"model_type": "siglip2_vision_model"},
+        "placeholder": "<image>",
+        "tokens": ["<|image_start|>", "<|image_end|>", "<|img_thumbnail|>"],
+        "image_processor": {
+            "image_processor_type": "Lfm2VlImageProcessor",
+            "encoder_patch_size": 4,
+            "tile_size": 32,
+            "min_image_tokens": 4,
+            "max_image_tokens": 16,
+        },
+        "needs": "torchvision",
+    },
+}
+"""Every other model that may be given pictures. Each works as one of `MODELS` does."""
+_FAMILIES |= RELATIVES
+# Its processor gives a picture tiles only if the conversation has no other.
+_FAMILIES["llava-onevision"] = RELATIVES["llava-next"] | {
+    "model_type": "llava_onevision",
+    "processor": "LlavaOnevisionProcessor",
+}
+
 
 def picture(seed, width=32, height=24):
     """Random pixels, as a PIL image."""
@@ -121,12 +248,21 @@ def user(*parts, role="user"):
     return {"role": role, "content": content}
 
 
+def architecture(name, vocabulary=0):
+    """The model type, the text config's own options, and the rest of the config."""
+    family = _FAMILIES[name]
+    base = family.get("base", name)
+    kind, text, others = family.get("architecture") or multimodal.architecture(base, vocabulary)
+    return family.get("model_type", kind), text, others
+
+
 def save_model(name, folder, **shape):
     """Save one of `MODELS` as it would be published. `shape` changes its language model."""
     family = _FAMILIES[name]
     tokenizer = _tokenizer(family)
-    kind, text, others = multimodal.architecture(name, len(tokenizer))
-    others = others | family.get("config", {}) | _token_ids(name, family, tokenizer)
+    kind, text, others = architecture(name, len(tokenizer))
+    base = family.get("base", name)
+    others = others | family.get("config", {}) | _token_ids(base, family, tokenizer)
     others["vision_config"] = others["vision_config"] | family.get("vision", {})
     # Wide enough that a picture visibly changes the logits.
     others["vision_config"] |= {"initializer_range": 0.2}
@@ -135,7 +271,7 @@ def save_model(name, folder, **shape):
     config = transformers.AutoConfig.for_model(kind, text_config=text | shape, **others)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
-    if name == "gemma3":
+    if kind == "gemma3":
         # transformers starts this projection at zero, which would hide every picture.
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.2)
     model.save_pretrained(folder)
@@ -156,6 +292,8 @@ def processor_of(name, folder):
     kind = processor_class(family["processor"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     parts = dict.fromkeys(kind.get_attributes())
+    if name == "smolvlm2":
+        parts["video_processor"] = SimpleNamespace(num_frames=1, fps=1)
     parts |= {"image_processor": AutoImageProcessor.from_pretrained(folder), "tokenizer": tokenizer}
     with mock.patch.object(kind, "check_argument_for_proper_class"):
         return kind(**parts, **family.get("options", {}), chat_template=tokenizer.chat_template)
@@ -175,6 +313,7 @@ def _tokenizer(family):
         pad_token="<|im_end|>",
         chat_template=template,
         extra_special_tokens=named,
+        **family.get("tokenizer", {}),
     )
 
 

@@ -3,12 +3,18 @@
 import pytest
 import torch
 import transformers
+from transformers.models.gemma3 import modeling_gemma3
+from transformers.models.smolvlm import processing_smolvlm
 
 import tiny
 import vision
 from grpohub.backends.local.sampling import prefill
 from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.chat.protocol import RefusedMessages
+from grpohub.errors import UsageError
 from grpohub.model.layers import recompute_layers
+from grpohub.model.vision import encoder
+from grpohub.model.vision.processor import MODEL_TYPES
 from grpohub.types.sampling import Completion, Request
 from grpohub.types.tokens import Sample
 from vision import picture, user
@@ -64,6 +70,64 @@ def test_logprobs_equal_those_of_transformers_on_the_processors_output(
         last = sample.branches[-1]
         expected = own_logprobs(model, processor, turns, "hello", last)
         assert logprobs[-len(last.trained) :] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def check_against_transformers(name, vision_folder_of):
+    folder = vision_folder_of(name)
+    policy = tiny.load_policy(name, vision_folder_of, rank=0)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder)
+    # The first picture comes again, twice in a row.
+    turns = [*TURNS[:2], user(*[picture(0, 40, 24)] * 2, "Again?")]
+    sample = scripted(policy, turns)
+
+    (found,) = trainer_logprobs(policy, [sample])
+
+    processor = vision.processor_of(name, folder)
+    expected = own_logprobs(model, processor, turns, "hello", sample.branches[-1])
+    assert found[-len(expected) :] == pytest.approx(expected.tolist(), abs=1e-4)
+    assert sampler_kl(policy, sampled(policy, LocalSampler(policy), [turns], 3)) < 1e-6
+
+
+@pytest.mark.parametrize("name", vision.RELATIVES)
+def test_a_related_model_agrees_with_transformers(name, vision_folder_of, monkeypatch):
+    if package := vision.RELATIVES[name].get("needs"):
+        pytest.importorskip(package)
+    # SmolVLM2's processor demands this package, and uses it only for video.
+    monkeypatch.setattr(processing_smolvlm, "num2words", str)
+
+    check_against_transformers(name, vision_folder_of)
+
+
+def test_a_picture_sees_all_of_itself_if_the_models_own_window_lets_it(
+    vision_folder_of, monkeypatch
+):
+    """Gemma 4's unified model makes its masks in this way, but needs torchvision."""
+    masks = transformers.masking_utils.create_masks_for_generate
+    monkeypatch.setattr(modeling_gemma3, "create_masks_for_vision_model", masks)
+
+    check_against_transformers("gemma3", vision_folder_of)
+
+
+def test_every_type_of_model_that_may_be_given_pictures_is_tested():
+    tested = {vision.architecture(name)[0] for name in (*vision.MODELS, *vision.RELATIVES)}
+
+    assert tested == set(MODEL_TYPES)
+
+
+def test_another_type_of_model_reads_text_and_refuses_a_picture(vision_folder_of):
+    policy = tiny.load_policy("llava-onevision", vision_folder_of)
+
+    assert trainer_logprobs(policy, [scripted(policy, TEXT_ONLY)])
+    with pytest.raises(RefusedMessages, match="type llava_onevision can be given only text"):
+        scripted(policy, TURNS)
+
+
+def test_features_under_a_name_that_is_not_known_are_not_dropped(vision_folder_of, monkeypatch):
+    monkeypatch.setattr(encoder, "DEEPSTACK_FEATURES", "an_earlier_name")
+    policy = tiny.load_policy("qwen3-vl", vision_folder_of)
+
+    with pytest.raises(UsageError, match="a picture as deepstack_visual_embeds"):
+        trainer_logprobs(policy, [scripted(policy, TURNS)])
 
 
 @every_family

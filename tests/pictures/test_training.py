@@ -14,6 +14,7 @@ from grpohub.model.chat_templates import read_template
 from grpohub.model.vision import encoder
 from grpohub.rollout.model_policies import build_chat
 from grpohub.types.message_parser import parse_observation
+from grpohub.types.sampling import Completion
 from grpohub.types.tool_calls import as_message, call_id, write_call
 from vision import picture, user
 from vision_episodes import Conversation
@@ -139,3 +140,23 @@ def test_a_template_that_would_drop_a_picture_is_refused(vision_folder_of):
 
     with pytest.raises(RefusedMessages, match="shows 0 of the conversation's 1 pictures"):
         conversation.prompt(user(picture(0), "?"))
+
+
+def test_a_template_that_would_swap_two_pictures_is_refused(vision_folder_of):
+    policy = tiny.load_policy("mistral3", vision_folder_of, rank=0)
+    # As Pixtral's does, it writes the system message into the last message of a user.
+    policy.tokenizer.chat_template = (
+        "{% macro show(content) %}{% if content is string %}{{ content }}{% else %}"
+        "{% for part in content %}{{ part.text or '[IMG]' }}{% endfor %}{% endif %}{% endmacro %}"
+        "{% for message in messages if message.role != 'system' %}"
+        "{% if loop.last and messages[0].role == 'system' %}{{ show(messages[0].content) }}"
+        "{% endif %}{{ show(message.content) }}<|im_end|>{% endfor %}"
+    )
+    conversation = Conversation(policy)
+    conversation.messages += parse_observation([user("Key:", picture(0), role="system")])
+    first = conversation.prompt(user("Look:", picture(1)))
+    conversation.add(Completion([50], [0.0], cut_off=True))
+
+    assert [span.image.decode() for span in first.images] == [picture(0), picture(1)]
+    with pytest.raises(RefusedMessages, match="moves a message with a picture"):
+        conversation.prompt(user("Sure?"))

@@ -1,5 +1,6 @@
 """A model's chat template, and what probing it shows: its end tokens, thinking and tools."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -86,7 +87,23 @@ class ChatTemplate:
                 f"the model's chat template shows {shown} of the conversation's {pictures} "
                 "pictures. Change the settings under `chat`, or the model."
             )
+        if pictures > 1:
+            self._check_image_order(messages, tools)
         return text
+
+    def _check_image_order(self, messages: list[MessageDict], tools: ToolSchemas) -> None:
+        """All markers look alike, so pictures would change places if their messages did."""
+        numbered = [
+            message | {"content": message["content"].replace(IMAGE_MARK, f"{self.mark}i{index}i")}
+            for index, message in enumerate(messages)
+        ]
+        text = self._apply([self._with_parts(message) for message in numbered], False, tools)
+        order = [int(index) for index in re.findall(rf"{self.mark}i(\d+)i", text)]
+        if order != sorted(order):
+            raise RefusedMessages(
+                "the model's chat template moves a message with a picture past another, as some "
+                "do with the system message. Give that picture in a user's message."
+            )
 
     @cached_property
     def _image_text(self) -> str:

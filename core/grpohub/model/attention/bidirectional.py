@@ -26,6 +26,8 @@ class Block(NamedTuple):
     path: Ints
     """The nodes from the root through its last token."""
     layer_types: frozenset[str]
+    ignores_window: bool
+    """Whether a sliding window hides only what is before the block."""
 
 
 class BidirectionalAttention:
@@ -34,6 +36,7 @@ class BidirectionalAttention:
     def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:
         self._layer_types = blocks[0].layer_types
         self._places = upload(np.concatenate([block.places for block in blocks]), device)
+        self._blocks = blocks
         self._sizes = [len(block.places) for block in blocks]
         self._paths = [upload(block.path, device) for block in blocks]
 
@@ -52,10 +55,10 @@ class BidirectionalAttention:
             return causal_output
         outputs = []
         queries = query.index_select(0, self._places).split(self._sizes)
-        for block_query, path in zip(queries, self._paths, strict=True):
+        for block, block_query, path in zip(self._blocks, queries, self._paths, strict=True):
             if spec.window is not None:
                 path = path[-(len(block_query) + spec.window - 1) :]
-            arguments = (spec, block_query, path, keys, values, sinks)
+            arguments = (spec, block.ignores_window, block_query, path, keys, values, sinks)
             if torch.is_grad_enabled():
                 # Each block would otherwise keep a copy of all the keys on its path.
                 output = checkpoint(
@@ -69,6 +72,7 @@ class BidirectionalAttention:
 
 def _attend(
     spec: AttentionSpec,
+    ignores_window: bool,
     query: Tensor,
     path: Tensor,
     keys: Tensor,
@@ -78,6 +82,8 @@ def _attend(
     depths = torch.arange(len(path), device=path.device)
     # A window limits only how far back a token sees.
     hidden = depths[-len(query) :, None] - depths >= (spec.window or len(path))
+    if ignores_window:
+        hidden[:, -len(query) :] = False
     mask = torch.zeros_like(hidden, dtype=query.dtype).masked_fill_(hidden, -torch.inf)
     q, k, v = heads_first(spec, query, keys.index_select(0, path), values.index_select(0, path))
     output = masked_attention(spec, q, k, v, mask, None if sinks is None else sinks[:, None, None])

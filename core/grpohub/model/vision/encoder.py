@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
 from grpohub.errors import UsageError
@@ -47,6 +48,8 @@ class EncodedImage:
     """What the picture adds to the position of every later token, which is 0 without M-RoPE."""
     bidirectional: frozenset[str]
     """The types of layer in which a placeholder also attends to the later ones of its run."""
+    ignores_window: bool
+    """Whether the placeholders of a run see each other however small the sliding window is."""
     token_types: tuple[str, ...]
     """The arguments that tell the model's own attention masks which tokens are placeholders."""
 
@@ -97,13 +100,16 @@ class ImageEncoder:
             rotary = all_positions[-3:, 0].cpu().numpy()
             positions = rotary[:, span] - span.start
             position_shift = int(rotary[0, span.stop]) - span.stop
+        masks = given.get("attention_mask")
+        first = span.start
         return EncodedImage(
             ids=ids[span],
             placeholders=places - span.start,
             features=torch.stack([layer.to(features[0].dtype) for layer in features]).cpu(),
             positions=positions,
             position_shift=position_shift,
-            bidirectional=_bidirectional_layers(given.get("attention_mask"), span),
+            bidirectional=_layers_that_attend(masks, first, first + 1),
+            ignores_window="sliding_attention" in _layers_that_attend(masks, span.stop - 1, first),
             token_types=tuple(name for name in _TOKEN_TYPES if name in inputs),
         )
 
@@ -129,33 +135,24 @@ def _language_model_arguments(model: Any, inputs: Any) -> dict[str, Any]:
 
 
 def _check_understood(given: dict[str, Any]) -> None:
-    """Refuse a model that shows its language model a picture in a way that would be lost."""
+    """A later release of transformers may pass on a picture in a way that would be lost here."""
     known = (*_FROM_TOKENS, *_FROM_PICTURES, *_TOKEN_TYPES, DEEPSTACK_FEATURES, DEEPSTACK_MASK)
     carriers = (name for name, value in given.items() if isinstance(value, Tensor | list | tuple))
     if unknown := [name for name in carriers if name not in known]:
-        raise _unsupported(f"passes them to its language model as {unknown[0]}")
-    if given.get("inputs_embeds") is None:
-        raise _unsupported("does not give them to its language model as embeddings")
+        raise UsageError(
+            f"transformers {transformers.__version__} gives this model's language model a picture "
+            f"as {unknown[0]}, which grpohub does not know. Install an earlier release."
+        )
 
 
-def _bidirectional_layers(masks: Any, span: slice) -> frozenset[str]:
+def _layers_that_attend(masks: Any, query: int, key: int) -> frozenset[str]:
+    """The types of layer that have a mask of their own, in which that query sees that key."""
     if not isinstance(masks, dict):
-        masks = dict.fromkeys(("full_attention", "sliding_attention"), masks)
-    layer_types = set()
-    for layer_type, mask in masks.items():
-        if not (isinstance(mask, Tensor) and mask.ndim == 4):
-            continue
-        first_row = mask[0, 0, span.start]
-        visible = first_row if first_row.dtype == torch.bool else first_row == 0
-        if visible[span.stop]:
-            raise _unsupported("lets them attend to the text after them")
-        if visible[span.start + 1]:
-            layer_types.add(layer_type)
-    return frozenset(layer_types)
-
-
-def _unsupported(reason: str) -> UsageError:
-    return UsageError(
-        f"this model cannot train on pictures, because it {reason}. Qwen3-VL, Qwen3.5, Gemma 3 and "
-        "4, Mistral 3 and SmolVLM can."
+        return frozenset()
+    entries = {name: mask[0, 0, query, key] for name, mask in masks.items() if mask is not None}
+    # A mask of floats is added to the scores.
+    return frozenset(
+        name
+        for name, entry in entries.items()
+        if (entry if entry.dtype == torch.bool else entry == 0)
     )

@@ -88,7 +88,8 @@ class ImageInputs:
             self._token_types = encoded.token_types
             for run in np.split(depths, np.flatnonzero(np.diff(depths) > 1) + 1):
                 path = chain.path[: run[-1] + 1]
-                self.blocks.append(Block(run + to_place, path, encoded.bidirectional))
+                block = Block(run + to_place, path, encoded.bidirectional, encoded.ignores_window)
+                self.blocks.append(block)
 
     def _with_features(self, module: Any, positional: Any, named: dict[str, Any]) -> Any:
         if not self._features:

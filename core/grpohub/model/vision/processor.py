@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
@@ -24,7 +25,18 @@ from grpohub.errors import blame
 from grpohub.model.multimodal import IMAGE_PROCESSOR_CONFIG, PROCESSOR_CONFIG
 from grpohub.types.images import Image
 
+MODEL_TYPES = (
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+    *("gemma3", "gemma4", "gemma4_unified", "mistral3", "idefics3", "smolvlm"),
+    *("llava", "llava_next", "internvl", "lfm2_vl"),
+)
+"""The models that are tested against transformers on conversations with several pictures.
+
+One picture alone cannot show that it means the same wherever it stands. In some other models its
+positions, its tiles or its attention depend on what else the conversation has.
+"""
 _MAX_KNOWN_SIZES = 4096
+_PILLOW_PACKAGES = {"PixtralProcessor": "pixtral", "Gemma4Processor": "gemma4"}
 
 
 class ImageProcessor:
@@ -96,7 +108,7 @@ class ImageProcessor:
                 RefusedMessages,
             ):
                 return processor(
-                    images=[[image.decode()]],
+                    images=[[np.array(image.decode()).transpose(2, 0, 1)]],
                     text=[processor.image_token + text_after],
                     add_special_tokens=False,
                     # It would take a picture that is 1 or 3 pixels high for one of another layout.
@@ -115,11 +127,15 @@ class ImageProcessor:
     @functools.cached_property
     def _processor(self) -> Any:
         """`AutoProcessor` would also load the part for video, which needs torchvision."""
+        if (model_type := self._config.model_type) not in MODEL_TYPES:
+            raise RefusedMessages(
+                f"a message has a picture, but a model of the type {model_type} can be given only "
+                f"text. These types can be given pictures: {', '.join(MODEL_TYPES)}."
+            )
         with blame("the model's image processor could not be loaded", RefusedMessages):
             saved = self._json(PROCESSOR_CONFIG)
-            kind = processor_class(
-                saved.get("processor_class") or PROCESSOR_MAPPING_NAMES[self._config.model_type]
-            )
+            name = saved.get("processor_class") or PROCESSOR_MAPPING_NAMES[model_type]
+            kind = processor_class(name)
             accepted = inspect.signature(kind.__init__).parameters
             arguments = {key: value for key, value in saved.items() if key in accepted}
             arguments |= dict.fromkeys(kind.get_attributes())
@@ -148,13 +164,16 @@ class ImageProcessor:
 
 def processor_class(name: str) -> Any:
     """transformers' class of this name, also where torchvision is not installed."""
-    if name != "PixtralProcessor" or is_torchvision_available():
+    if name not in _PILLOW_PACKAGES or is_torchvision_available():
         return getattr(transformers, name)
-    # Its module imports one function from the torchvision code, which the Pillow code has too.
-    package = "transformers.models.pixtral"
-    pillow_code = importlib.import_module(f"{package}.image_processing_pil_pixtral")
-    sys.modules[f"{package}.image_processing_pixtral"] = pillow_code
+    # Its module imports names from the torchvision code, which the Pillow code has too.
+    family = _PILLOW_PACKAGES[name]
+    package = f"transformers.models.{family}"
+    torchvision_code = f"{package}.image_processing_{family}"
+    sys.modules[torchvision_code] = importlib.import_module(
+        f"{package}.image_processing_pil_{family}"
+    )
     try:
-        return importlib.import_module(f"{package}.processing_pixtral").PixtralProcessor
+        return getattr(importlib.import_module(f"{package}.processing_{family}"), name)
     finally:
-        del sys.modules[f"{package}.image_processing_pixtral"]
+        del sys.modules[torchvision_code]
