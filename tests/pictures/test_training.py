@@ -1,5 +1,6 @@
 """Pictures through a whole run, and through each family's chat template."""
 
+import gc
 import re
 
 import pytest
@@ -17,7 +18,7 @@ from grpohub.types.message_parser import parse_observation
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_calls import as_message, call_id, write_call
 from vision import picture, user
-from vision_episodes import Conversation
+from vision_episodes import Conversation, scripted, trainer_logprobs
 
 TOOLS = [{"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}]
 
@@ -74,6 +75,22 @@ def test_a_group_of_8_with_3_turns_runs_the_tower_once_for_each_picture(
     assert metrics["tokens/trained"] > 2 * 8 * 3
     assert metrics["staleness/kl"] < 1e-6
     assert len(tower_passes) == 2 * 3
+
+
+def test_only_the_latest_pictures_are_kept_after_their_episodes(
+    vision_folder_of, tower_passes, monkeypatch
+):
+    policy = tiny.load_policy("qwen3-vl", vision_folder_of)
+    # Each picture has 2.4 KB of file and 3 KB of features.
+    monkeypatch.setattr(encoder, "RECENT_BYTES", 12_000)
+
+    def passes_for(seed):
+        tower_passes.clear()
+        trainer_logprobs(policy, [scripted(policy, [user(picture(seed), "?")])])
+        gc.collect()
+        return len(tower_passes)
+
+    assert [passes_for(seed) for seed in (70, 71, 70, 72, 73, 70)] == [1, 1, 0, 1, 1, 1]
 
 
 def test_a_model_that_reads_only_text_refuses_a_picture_and_names_the_task(llama):

@@ -71,9 +71,7 @@ class ImageEncoder:
             return encoded
         with self._lock:
             if (encoded := self._encoded.get(image)) is None:
-                # The trainer could not use tensors that the sampler made in inference mode.
-                with torch.inference_mode(False), torch.no_grad():
-                    encoded = self._run_tower(image, model, placement)
+                encoded = self._run_tower(image, model, placement)
                 self._encoded[image] = encoded
                 self._keep(image, len(image.data) + encoded.features.nbytes)
             return encoded
@@ -84,6 +82,7 @@ class ImageEncoder:
         while self._recent_bytes > RECENT_BYTES:
             self._recent_bytes -= self._recent.popitem(last=False)[1]
 
+    @torch.no_grad()
     def _run_tower(self, image: Image, model: Any, placement: Placement) -> EncodedImage:
         # The token after the picture shows where the positions go on.
         inputs = self._processor.process(image, text_after="a")
