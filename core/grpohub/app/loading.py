@@ -9,6 +9,7 @@ from grpohub.backends.distributed import Coordinator
 from grpohub.backends.protocol import ModelParts
 from grpohub.chat.token_history import TokenHistory
 from grpohub.config.run_config import RunConfig
+from grpohub.errors import within
 from grpohub.rollout.episode import reset_only
 from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.rollout.worker import RolloutWorker
@@ -38,7 +39,8 @@ def load_model(
     # A template that refuses a first prompt must do so before the run's folder is made.
     for rollout in first_rollouts.values():
         if rollout.stop is None:
-            TokenHistory(parts.policies.chat, rollout.tools).prompt(rollout.messages)
+            with within(f"task {rollout.task.id!r}"):
+                TokenHistory(parts.policies.chat, rollout.tools).prompt(rollout.messages)
     config = config.updated(parts.defaults).updated_per_env(
         lambda spec: {"rollout.max_context": parts.policies.max_context(spec.settings)}
     )
