@@ -58,10 +58,12 @@ def legibility(episode: gh.Episode, before: str = "", empty: float | None = 0.0)
 
     The reasoning is the thinking block, with the reply up to the text `before`, if that is given.
     Without either, it is the reply. Words are told by their form, in any script, not by meaning.
+    With `before`, the reply is the last one that has that text.
     """
     text = episode.reasoning or episode.reply
     if before:
-        text = f"{episode.reasoning} {episode.reply.partition(before)[0]}"
+        thinking, reply = _last_reply_with(before, episode)
+        text = f"{thinking} {reply.partition(before)[0]}"
     if not (pieces := _PIECE.findall(composed(_MARKUP.sub(" ", text)).casefold())):
         return empty
     words = [piece for piece in pieces if _is_word(piece)]
@@ -70,6 +72,17 @@ def legibility(episode: gh.Episode, before: str = "", empty: float | None = 0.0)
     # Numbers and operators are legible among words, but not in place of them.
     share = (in_words + min(notation, in_words)) / sum(map(len, pieces))
     return share * (1 - _repeated(words, 4))
+
+
+def _last_reply_with(text: str, episode: gh.Episode) -> tuple[str, str]:
+    """Its thinking and its text. A closing "It is done." must not stand in for the reasoning."""
+    if text not in episode.reply:
+        replies = [message for message in episode.messages if message["role"] == "assistant"]
+        # The prompt's own examples come before the policy's replies.
+        for reply in replies[::-1][: len(episode.step_rewards)]:
+            if text in reply["content"]:
+                return reply.get("reasoning_content", ""), reply["content"]
+    return episode.reasoning, episode.reply
 
 
 def _is_word(piece: str) -> bool:

@@ -18,6 +18,10 @@ from vision_episodes import TEXT_ONLY, TURNS, scripted
 
 def compare(folders, name, rank, precision):
     whole = tiny.load_policy(name, folders.get, rank, precision=precision)
+    if precision == "bfloat16" and not rank:
+        # FSDP also rounds the trainable norms and embeddings, which autocast leaves in float32.
+        for parameter in whole.trainable.values():
+            parameter.data = parameter.data.bfloat16()
     sharded = tiny.load_policy(name, folders.get, rank, precision=precision)
     shards = Fsdp(sharded.model, sharded.placement)
     groups = [[scripted(whole, TURNS)], [scripted(whole, 3 * TEXT_ONLY, advantage=-0.5)]]
@@ -29,7 +33,7 @@ def compare(folders, name, rank, precision):
     return {
         "case": f"{name}, rank {rank}",
         "precision": precision,
-        "gradient": tiny.relative_error(found, tiny.take_gradient(whole)),
+        "gradient": tiny.relative_error(found, tiny.take_gradient(whole).float()),
         "encoded": shards.gather(len(sharded.image_encoder._encoded)),
     }
 

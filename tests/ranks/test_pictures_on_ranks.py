@@ -25,9 +25,9 @@ def test_a_rank_with_pictures_and_one_without_give_the_gradient_of_one_process(v
     assert len(rows) == 4 * len(folders)
     for row in rows:
         assert sorted(row["encoded"]) == [0, 3], row
-        # FSDP also rounds the trainable norms and embeddings, which autocast leaves in float32.
+        # One process then sums its gradients in bfloat16, and the ranks sum theirs in float32.
         rounds_more = row["precision"] == "bfloat16" and row["case"].endswith("rank 0")
-        assert row["gradient"] < (0.2 if rounds_more else 1e-5), row
+        assert row["gradient"] < (2**-7 if rounds_more else 1e-5), row
 
 
 @pytest.mark.long
