@@ -62,8 +62,12 @@ class ColumnNames:
     prompt: str
     answer: str
     ignore: tuple[str, ...] = ()
-    version: int = 2
+    version: int = 3
     images: tuple[str, ...] | None = None
+
+    @property
+    def reads_images(self) -> bool:
+        return self.version > 2
 
     def resolve(self, names: Iterable[str]) -> Columns:
         names = list(names)
@@ -111,6 +115,8 @@ class ColumnNames:
         return folded(name) in map(folded, ignored)
 
     def _find_images(self, names: list[str], used: set[str]) -> list[Field]:
+        if not self.reads_images:
+            return []
         if self.images is None:
             found = [name for name in _among(self._shown(names), IMAGE_COLUMNS) if name not in used]
             return list(map(Field, sorted(found, key=lambda n: IMAGE_COLUMNS.index(folded(n)))))

@@ -52,7 +52,7 @@ def _with_marks(
     with located(first[0]):
         column = next(filter(None, (find_column(n, first[1]) for n in CONVERSATION_COLUMNS)), None)
         if column is not None:
-            wanted = ColumnNames(column, "answer")
+            wanted = ColumnNames(column, "answer", version=wanted.version)
             if not _asks_multiple_choice(wanted, first[1]):
                 return _whole_conversations(rows, wanted, ImageReader(wanted, store))
     tasks = RowParser(wanted, any_of=False).parse(name, rows, store)
@@ -103,9 +103,9 @@ def _whole_conversations(
             columns = _resolve(wanted, tuple(row))
             images = reader.take(source, columns)
             turns = _messages(images.prompt, columns, row)
-            turns = messages.as_conversation(reader.place(place, turns, images.unplaced, row))
-            conversation = {"messages": turns, "tools": _tools(wanted, row)}
-        yield place, conversation
+            tools = _tools(wanted, row)
+        turns = messages.as_conversation(reader.place(place, turns, images.unplaced, row))
+        yield place, {"messages": turns, "tools": tools}
     reader.finish()
 
 

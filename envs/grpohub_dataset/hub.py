@@ -95,7 +95,8 @@ def _undecoded_batches(table: Any, media: list[str], size: int) -> Iterator[dict
     has_others = len(media) < len(table.column_names)
     others = table.remove_columns(media).iter(size) if has_others else itertools.repeat({})
     for batch, rest in zip(stored, others, strict=has_others):
-        yield rest | batch.to_pydict()
+        # The columns keep their order, which a stored run's digest of its tasks depends on.
+        yield dict.fromkeys(table.column_names) | rest | batch.to_pydict()
 
 
 @contextmanager

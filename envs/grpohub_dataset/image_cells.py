@@ -63,12 +63,12 @@ def is_media(source: Any, folder: DataFolder) -> bool:
     if not isinstance(source, str):
         # A list at this depth is an array of pixels.
         return isinstance(source, bytes | list | StoredImage)
-    if source.startswith(("data:", "zip://", *BASE64_IMAGE)) or file_kind(source):
+    if source.startswith(("data:image/", "zip://", *BASE64_IMAGE)) or file_kind(source):
         return True
     return folder.has_image(source) or _is_base64_webp(source)
 
 
-def decode_text(text: str) -> bytes:
+def _decoded(text: str) -> bytes:
     """The bytes in a data URI or in bare base64."""
     try:
         return base64.b64decode(text.partition(";base64,")[2] or text)
@@ -98,7 +98,7 @@ class SourceReader:
         if not isinstance(source, str):
             raise ValueError(f"a picture is a PIL image, bytes or a path, not {source!r:.40}")
         if source.startswith(("data:", *BASE64_IMAGE)) or _is_base64_webp(source):
-            return self._store.add_bytes(decode_text(source))
+            return self._store.add_bytes(_decoded(source))
         try:
             if found := _IN_ARCHIVE.fullmatch(source):
                 return self._store.add_bytes(self._member(folder.find(found[2]), found[1]))

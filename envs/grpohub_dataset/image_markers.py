@@ -1,6 +1,7 @@
 """Giving a row's pictures their places: at its `<image>` markers, or else before its text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import grpohub as gh
@@ -11,40 +12,54 @@ from grpohub_dataset.image_store import EMPTY_MARK, has_marks
 from grpohub_dataset.media import NO_AUDIO_OR_VIDEO
 from grpohub_dataset.messages import Prompt
 from grpohub_dataset.templates import IMAGE_MARKER
+from grpohub_dataset.values import located
 
 _PLACE = re.compile(f"{IMAGE_MARKER}|{EMPTY_MARK}")
 _MARKER = re.compile(r"<(image|video|audio)>")
+_AT_EDGE = r"\A<{kind}>(?! [a-z])|[.?!]\s*<{kind}>\s*\Z"
+"""Datasets put a marker before or behind the question, and in no sentence."""
 
 
 class ImageMarkers:
     """Places the pictures of one table's rows. Call `finish` after the last.
 
-    A question about Docker, SVG or HTML may have `<image>` or `<video>` as plain text. So a marker
-    without media is a mistake only if it stands apart from the sentences, or if the table has
-    pictures or a column for such media.
+    A question about Docker, SVG or HTML may have `<image>` or `<video>` as plain text. So it takes
+    the whole table to tell whether a marker without media is a mistake.
     """
 
     def __init__(self, wanted: ColumnNames) -> None:
         self._wanted = wanted
+        self._rows = 0
         self._has_images = False
-        self._unfilled: dict[tuple[str, bool], str] = {}
-        """The first place of each kind of marker that has no media, by whether it has a column."""
+        self._has_column = False
+        self._unfilled: dict[str, str] = {}
+        """The first place of each kind of marker that has no media."""
+        self._at_edge = Counter[str]()
+        """How many rows have such a marker outside their sentences."""
 
     def place(
         self, place: str, prompt: Prompt, marks: Sequence[str], names: Iterable[str]
     ) -> Prompt:
         """The prompt with these marks in it. `names` are the row's columns."""
+        self._rows += 1
         whole = messages.prompt_text(prompt)
         if not (marks or EMPTY_MARK[0] in whole or _MARKER.search(whole)):
             return prompt
+        with located(place):
+            return self._with_marks(place, prompt, marks, names)
+
+    def _with_marks(
+        self, place: str, prompt: Prompt, marks: Sequence[str], names: Iterable[str]
+    ) -> Prompt:
         conversation = messages.as_conversation(prompt)
         replies = " ".join(m["content"] for m in conversation if m["role"] == "assistant")
         if has_marks(replies) or EMPTY_MARK in replies:
             raise ValueError("an assistant message cannot have a picture")
-        text = "\n".join(m["content"] for m in conversation if m["role"] != "assistant")
+        texts = [m["content"] for m in conversation if m["role"] != "assistant"]
+        text = "\n".join(texts)
         self._has_images |= bool(marks) or has_marks(text)
         for kind in sorted(set(_MARKER.findall(text)) - {"image" if marks else ""}):
-            self._note_unfilled(place, kind, text, names)
+            self._note_unfilled(place, kind, texts, names)
         if not marks and EMPTY_MARK not in text:
             return prompt
         if count := len(_PLACE.findall(text)):
@@ -59,26 +74,26 @@ class ImageMarkers:
 
     def finish(self, column_has_text: bool) -> None:
         """`column_has_text` says that `image` holds something else, such as a container's name."""
-        for (kind, has_column), place in self._unfilled.items():
-            if self._has_images or (has_column and not (kind == "image" and column_has_text)):
-                raise gh.UsageError(f"{place}: {_without_media(kind)}.")
+        for kind, place in self._unfilled.items():
+            problem = f"the prompt has <{kind}>, and {NO_AUDIO_OR_VIDEO}"
+            is_mistake = self._at_edge[kind] >= (1 if self._has_images else self._rows)
+            if kind == "image":
+                problem = f"the prompt has an <{kind}> marker, but the row has no picture for it"
+                is_mistake |= self._has_images or (self._has_column and not column_has_text)
+            # Leaving out `images` is no advice where it would hide the other rows' pictures.
+            if not (kind == "image" and self._has_images):
+                problem += f". If that is plain text: --set env.ignore={kind}s"
+            if is_mistake:
+                raise gh.UsageError(f"{place}: {problem}.")
 
-    def _note_unfilled(self, place: str, kind: str, text: str, names: Iterable[str]) -> None:
+    def _note_unfilled(self, place: str, kind: str, texts: list[str], names: Iterable[str]) -> None:
         wanted = self._wanted
         is_left_out = any(map(wanted.leaves_out, (kind, f"{kind}s"))) or wanted.images == ()
-        if is_left_out or wanted.version == 1 or f"</{kind}>" in text:
+        if is_left_out or any(f"</{kind}>" in text for text in texts):
             return
-        if re.search(rf"^<{kind}>|[.?!] ?<{kind}>$", text, re.MULTILINE):
-            raise ValueError(_without_media(kind))
-        has_column = any(folded(name).removesuffix("s") == kind for name in names)
-        self._unfilled.setdefault((kind, has_column), place)
-
-
-def _without_media(kind: str) -> str:
-    problem = f"the prompt has <{kind}>, and {NO_AUDIO_OR_VIDEO}"
-    if kind == "image":
-        problem = f"the prompt has an {IMAGE_MARKER} marker, but the row has no picture for it"
-    return f"{problem}. If that is plain text: --set env.ignore={kind}s"
+        self._unfilled.setdefault(kind, place)
+        self._at_edge[kind] += any(re.search(_AT_EDGE.format(kind=kind), text) for text in texts)
+        self._has_column |= any(folded(name) in ("image", "images") for name in names)
 
 
 def _at_markers(conversation: list[messages.Message], marks: Sequence[str], count: int) -> Prompt:

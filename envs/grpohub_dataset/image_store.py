@@ -41,6 +41,12 @@ class _Extent(NamedTuple):
     is_pickled: bool
 
 
+class _NamedBytes(bytes):
+    """An error about this picture gives its `name`, as one about a file gives the path."""
+
+    name: str
+
+
 class ImageStore:
     """Files stay where they are. Other pictures go into one temporary file, each only once."""
 
@@ -105,15 +111,15 @@ class ImageStore:
                 end = found.end()
         return [piece for piece in (*pieces, text[end:]) if piece]
 
-    def content(self, text: str) -> str | list[dict[str, Any]]:
-        """A message's content: the text if it has no marks, or else its parts."""
+    def content(self, text: str, place: str) -> str | list[dict[str, Any]]:
+        """The content of a message in the row at `place`: the text, or parts if it has marks."""
         pieces = self.split(text)
         if all(isinstance(piece, str) for piece in pieces):
             return text
         return [
             {"type": "text", "text": piece}
             if isinstance(piece, str)
-            else {"type": "image", "image": self.load(piece.digest)}
+            else {"type": "image", "image": _named(self.load(piece.digest), place)}
             for piece in pieces
         ]
 
@@ -140,6 +146,13 @@ class ImageStore:
 
 def has_marks(text: str) -> bool:
     return "\ufdd0" in text and bool(_MARK.search(text))
+
+
+def _named(image: Any, place: str) -> Any:
+    if isinstance(image, bytes):
+        image = _NamedBytes(image)
+        image.name = place
+    return image
 
 
 def _undecoded_file(image: Any) -> bytes:

@@ -70,6 +70,13 @@ def find_media(name: str, value: Any, skipped: Collection[int] = (), depth: int 
     return None
 
 
+def is_plain_text(name: str, cell: Any) -> bool:
+    """A quick test that clears most cells of a text dataset of being or naming media."""
+    if type(cell) is not str:
+        return type(cell) is int
+    return not (cell.startswith(_ENCODED) or _kind_of_name(name) or file_kind(cell))
+
+
 def embedded_kind(value: Any) -> Kind | None:
     """The kind of media that this value is itself, as opposed to naming a file of it."""
     if isinstance(value, str) and value.startswith(_ENCODED):

@@ -12,7 +12,6 @@ import PIL.Image
 
 from grpohub_dataset import limits
 from grpohub_dataset.hub import rows_of_dataset
-from grpohub_dataset.image_cells import decode_text
 from grpohub_dataset.image_paths import DataFolder, SourceRow
 from grpohub_dataset.image_store import ImageStore, StoredImage
 from grpohub_dataset.media import embedded_kind
@@ -139,10 +138,10 @@ def _plain_row(row: Any, number: int, images: ImageStore) -> dict[str, Any]:
 
 def _plain(value: Any, depth: int, images: ImageStore) -> Any:
     """The value in the types that a file would give, but with its pictures moved to `images`."""
-    if embedded_kind(value) == "image":
-        return _stored(value, images)
     if value is None or type(value) in (str, int, bool):
         return value
+    if isinstance(value, bytes | PIL.Image.Image) and embedded_kind(value) == "image":
+        return _stored(value, images)
     if depth > limits.MAX_DEPTH:
         raise ValueError(f"nests too deeply, over {limits.MAX_DEPTH} levels")
     if isinstance(value, Mapping):
@@ -159,11 +158,11 @@ def _plain(value: Any, depth: int, images: ImageStore) -> Any:
     return _plain(value.tolist(), depth + 1, images) if hasattr(value, "tolist") else value
 
 
-def _stored(image: str | bytes | PIL.Image.Image, images: ImageStore) -> StoredImage:
+def _stored(image: bytes | PIL.Image.Image, images: ImageStore) -> StoredImage:
     try:
         if isinstance(image, PIL.Image.Image):
             return images.add_pil(image)
-        return images.add_bytes(decode_text(image) if isinstance(image, str) else image)
+        return images.add_bytes(image)
     except (ValueError, OSError) as error:
         raise ValueError(f"has a picture that cannot be read: {error}") from None
 

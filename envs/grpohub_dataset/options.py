@@ -54,7 +54,7 @@ class Options(gh.EnvConfig):
     """The split to evaluate on. For `eval_path` it is `test`, or else `validation`."""
     commits: dict[str, str] | None = None
     """The commit of each hub dataset, by its name. A run saves the newest, and resumes with it."""
-    version: int = pydantic.Field(2, ge=1, le=2)
+    version: int = pydantic.Field(3, ge=1, le=3)
     """The rules by which rows become tasks. A run keeps those that it started with."""
 
     @property
@@ -133,6 +133,8 @@ class Options(gh.EnvConfig):
             raise ValueError("give path or rows, not both")
         if not sources and self.rows is None:
             raise ValueError("path must not be empty")
+        if self.images and not self.column_names.reads_images:
+            raise ValueError("images needs version 3")
         if self.subset and all(map(is_local_file, sources)):
             raise ValueError("subset is for hub datasets, not files")
         eval_source = self.eval_path or self.path

@@ -68,7 +68,8 @@ class RowSource:
             return itertools.chain.from_iterable(self._file(p, split) for p in _shards(name))
         path = Path(name)
         if path.is_dir():
-            if rows := None if self.subset else read_image_folder(path, split, self._file):
+            may_be_image_folder = self.wanted.reads_images and not self.subset
+            if may_be_image_folder and (rows := read_image_folder(path, split, self._file)):
                 return rows
             return _in(DataFolder(path), read_hub(name, self.subset, split, self.may_lack_subset))
         if _names_a_file(path):

@@ -22,11 +22,13 @@ from grpohub_dataset.media import (
     embedded_kind,
     file_kind,
     find_media,
+    is_plain_text,
     is_url,
     source_of,
     without_embedded,
 )
 from grpohub_dataset.messages import Prompt
+from grpohub_dataset.text_versions import refuse_media
 from grpohub_dataset.values import unpacked
 
 
@@ -50,21 +52,24 @@ class ImageReader:
         self._unseen = set(wanted.images or ())
         self._last_row: SourceRow | None = None
         self._markers = ImageMarkers(wanted)
-        self._with_text: dict[Field, tuple[str, Any]] = {}
-        """The place and value of the first cell of each column of pictures that is no picture."""
+        self._with_text: set[Field] = set()
+        self._unread: dict[Field, str] = {}
+        """The error for a column's first cell without a picture, in case it is one of pictures."""
 
     def take(self, source: SourceRow, columns: Columns) -> RowImages:
         """The row's values keep the paths of pictures, but lose the pictures themselves."""
         row = source.values
+        prompt = columns.prompt and messages.from_cell(columns.prompt.value_in(row))
+        if not self._wanted.reads_images:
+            refuse_media(row)
+            return RowImages(prompt, {}, [])
         if self._unseen:
             # Some rows may lack the column, but one that all of them lack is a mistake.
             self._unseen = {name for name in self._unseen if not _has_field(name, row)}
             self._last_row = source._replace(values=dict.fromkeys(row))
-        media = {name: kind for name in row if (kind := self._media_in(name, source))}
-        prompt = None
-        if columns.prompt is not None:
-            cell = messages.from_cell(columns.prompt.value_in(row))
-            prompt = self._with_marks(cell, source.folder)
+        names = (name for name, cell in row.items() if not is_plain_text(name, cell))
+        media = {name: kind for name in names if (kind := _media_in(name, source, columns))}
+        prompt = self._with_marks(prompt, source.folder)
         if not (media or columns.images):
             return RowImages(prompt, {}, [])
         shown = self._shown_fields(source, columns, media)
@@ -89,6 +94,8 @@ class ImageReader:
         self, place: str, prompt: Prompt, marks: Sequence[str], names: Iterable[str]
     ) -> Prompt:
         """The finished prompt with the marks that `take` left unplaced. `names` are the columns."""
+        if not self._wanted.reads_images:
+            return prompt
         return self._markers.place(place, prompt, marks, names)
 
     def finish(self) -> None:
@@ -97,25 +104,11 @@ class ImageReader:
                 f"{self._last_row.place}: env.images is {min(self._unseen)!r}, but no row has such "
                 f"a column or field, only {listed(self._last_row.values)}."
             )
-        for field, (place, value) in self._with_text.items():
-            if field in self._with_images:
-                raise gh.UsageError(
-                    f"{place}: other rows have a picture in {str(field)!r}, but {value!r:.80} is "
-                    f"none. Correct or empty the cell, or --set env.ignore={field.column}."
-                )
+        for field, error in self._unread.items():
+            # A column that lists a repository's files may name a logo among them.
+            if field in self._with_images or field not in self._with_text:
+                raise gh.UsageError(error)
         self._markers.finish(column_has_text=bool(self._with_text))
-
-    def _media_in(self, name: str, source: SourceRow) -> Kind | None:
-        cell = source.values[name]
-        kind = find_media(name, cell)
-        if kind or self._wanted.version == 1:
-            return kind
-        # Under any other name, it takes the file itself to show that a path is meant.
-        first = cell[0] if isinstance(cell, list) and cell else cell
-        if isinstance(first, str) and file_kind(first):
-            paths = (path for path in sources_in(first) if isinstance(path, str))
-            return "image" if any(map(source.folder.has_image, paths)) else None
-        return None
 
     def _shown_fields(
         self, source: SourceRow, columns: Columns, media: dict[str, Kind]
@@ -127,19 +120,34 @@ class ImageReader:
             sources = sources_in(_value(field, source.values))
             if not sources or media.get(field.column) == "unsupported":
                 continue
-            if is_named or field.column in media or any(_is_meant(s, source) for s in sources):
+            if is_named or field.column in media or self._can_read(field, sources, source, columns):
                 shown[field] = sources
                 self._with_images.add(field)
                 if not is_named:
                     break
-            else:
-                self._with_text.setdefault(field, (source.place, sources[0]))
         for field in columns.placeholders.values():
             if media.get(field.column) == "image" and not self._is_left_out(field.column):
                 sources = sources_in(_value(field, source.values))
                 if any(_is_meant(each, source) for each in sources):
                     shown[field] = sources
         return shown
+
+    def _can_read(self, field: Field, sources: list[Any], row: SourceRow, columns: Columns) -> bool:
+        """Whether the cell holds pictures. If not, the other rows decide if that is a mistake."""
+        is_meant = [_is_meant(each, row) for each in sources]
+        problem = (
+            f"other rows have a picture in {str(field)!r}, but {sources[0]!r:.80} is none. "
+            f"Correct or empty the cell, or --set env.ignore={field.column}"
+        )
+        if any(is_meant):
+            try:
+                return bool(self._marks(field, sources, row.folder))
+            except ValueError as error:
+                problem = str(error)
+        if not all(is_meant) or field in columns.placeholders.values():
+            self._with_text.add(field)
+        self._unread.setdefault(field, f"{row.place}: {problem}.")
+        return False
 
     def _marks(self, field: Field, sources: list[Any], folder: DataFolder) -> list[str]:
         try:
@@ -152,7 +160,7 @@ class ImageReader:
 
     def _with_marks(self, prompt: Any, folder: DataFolder) -> Any:
         """The prompt with each content that has image parts as one text."""
-        if isinstance(prompt, str) and "image" not in prompt:
+        if prompt is None or (isinstance(prompt, str) and "image" not in prompt):
             return prompt
         empty_parts = itertools.count()
 
@@ -175,8 +183,7 @@ class ImageReader:
         if messages.is_conversation(prompt):
             return [messages.with_content(turn, as_text) for turn in prompt]
         parts = unpacked(prompt)
-        is_content = parts is prompt or messages.is_content(parts)
-        text = as_text(parts) if is_content else parts
+        text = as_text(parts) if parts is prompt or _has_text_part(parts) else parts
         return prompt if text is parts else text
 
     def _refuse_unused(
@@ -218,6 +225,25 @@ class ImageReader:
             f"the model would not see the pictures in {listed(unused)}. Show them with --set "
             f"env.images={to_show}, or leave them out with {ignore}"
         )
+
+
+def _media_in(name: str, source: SourceRow, columns: Columns) -> Kind | None:
+    cell = source.values[name]
+    if kind := find_media(name, cell):
+        return kind
+    # Under any other name, it takes the file itself to show that a path is meant.
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    if not (isinstance(first, str) and file_kind(first)):
+        return None
+    if name in (columns.id, str(columns.prompt), str(columns.answer)):
+        return None
+    paths = (path for path in sources_in(first) if isinstance(path, str))
+    return "image" if any(map(source.folder.has_image, paths)) else None
+
+
+def _has_text_part(value: Any) -> bool:
+    """Other JSON has objects of the type "image" too, such as a page's layout."""
+    return messages.is_content(value) and any(messages.is_text_content([part]) for part in value)
 
 
 def _value(field: Field, row: dict[str, Any]) -> Any:

@@ -51,8 +51,7 @@ class RowParser:
         """The rows' pictures go into `store`, and their prompts have marks for them."""
         images = ImageReader(self._wanted, store)
         for row in self._parse_all(name, rows, images):
-            with located(row.place):
-                prompt = images.place(row.place, row.prompt, row.images, row.data)
+            prompt = images.place(row.place, row.prompt, row.images, row.data)
             yield row if prompt is row.prompt else row._replace(prompt=prompt, images=())
         images.finish()
 
@@ -121,7 +120,7 @@ class RowParser:
         if columns.prompt is None:
             return as_text(self._filled_template(columns, row, images), "prompt")
         self._unseen_placeholders.clear()
-        value = messages.from_cell(self._by_name(images.prompt))
+        value = self._by_name(images.prompt)
         if isinstance(value, dict):
             raise ValueError(
                 f"the prompt is an object with the fields {listed(value)}; name one with "

@@ -26,7 +26,8 @@ MAX_PROMPT_BYTES = 8_000_000
 class TaskTable:
     def __init__(self, name: str, rows: Iterable[ParsedRow], images: ImageStore) -> None:
         self._images = images
-        self._has_images = False
+        self._places: dict[int, str] = {}
+        """The place of each row that has pictures."""
         self._rows: list[bytes] = []
         digests = bytearray()
         contents = bytearray()
@@ -40,7 +41,8 @@ class TaskTable:
                 text = _text_within_limit(prompt)
             except ValueError as error:
                 raise gh.UsageError(f"{place}: {error}.") from None
-            self._has_images = self._has_images or has_marks(text)
+            if has_marks(text):
+                self._places[len(self._rows)] = place
             digest = _digest(text)
             digests += digest
             if task_id is None:
@@ -87,10 +89,13 @@ class TaskTable:
 
     def _task(self, index: int) -> gh.Task:
         task_id, prompt, answer, data = pickle.loads(self._rows[index])
-        if self._has_images:
+        if self._places:
+            place = self._places.get(index, "")
             # A row without a picture has messages too, so that rewards get one form for all.
-            conversation = as_conversation(prompt)
-            prompt = [{**m, "content": self._images.content(m["content"])} for m in conversation]
+            prompt = [
+                {**message, "content": self._images.content(message["content"], place)}
+                for message in as_conversation(prompt)
+            ]
         return gh.Task(task_id, prompt, answer, data)
 
 

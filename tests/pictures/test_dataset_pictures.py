@@ -279,11 +279,63 @@ def test_an_image_folder_in_an_archive():
         {"prompt": "Fix it.", "file_name": "rows.jsonl"},
         {"prompt": "Is <video> or <image> a tag?", "file_name": "src/main.py", "out": "plot.png"},
         {"prompt": "Which?", "image": 3, "images": []},
+        {"prompt": "Fix:\n<video>\n<source src=a.mp4>"},
+        {"prompt": "Which tag plays a song?\n<audio>\n<sound>"},
+        {"prompt": "<image> is an SVG element. What gives its source?"},
+        {"prompt": "usage: docker run\n<image> [command]", "image": "data:latest"},
+        {"prompt": "Embed it in a <video> tag.", "video": "dQw4w9WgXcQ"},
+        {"prompt": "Fix it.", "file_names": ["main.py", "icon.png"]},
+        {"prompt": '[{"type": "image", "src": "a"}, {"type": "button"}]'},
     ],
 )
 def test_a_text_dataset_stays_text(row):
     (task,) = load([row | {"answer": "1"}])
     assert {"prompt": task.prompt, **task.data} == row | {"answer": "1"}
+
+
+def test_a_few_rows_that_look_like_media_do_not_make_a_text_dataset_an_error():
+    rows = [
+        {"prompt": "Which tag embeds a film? <video>", "file_name": "logo.png"},
+        {"prompt": "<image>\nWhat does this element lack?", "file_name": "jingle.mp3"},
+        {"prompt": "Fix it.", "file_name": "main.py"},
+    ]
+    found = load([row | {"answer": "1"} for row in rows])
+    assert [(task.prompt, task.data["file_name"]) for task in found] == [
+        tuple(row.values()) for row in rows
+    ]
+
+
+def test_a_column_that_names_only_missing_pictures_is_refused_unless_a_template_shows_it():
+    rows = [ROW | {"file_name": name} for name in ("x.png", "y.png")]
+    with pytest.raises(gh.UsageError, match=r"line 1: the picture 'x\.png' is missing"):
+        load(rows)
+    assert load(rows, prompt="Type of {file_name}?")[0].prompt == "Type of x.png?"
+
+
+def test_an_id_or_an_answer_may_be_a_pictures_path():
+    (task,) = load([ROW | {"id": "img/a.png", "image": "img/a.png", "answer": "img/b.png"}])
+    assert (seen(task), task.id, task.answer) == ("[A]What?", "img/a.png", "img/b.png")
+
+
+def test_no_error_advises_to_hide_the_other_rows_pictures():
+    with pytest.raises(gh.UsageError, match=r"line 2: .* has no picture for it\.$"):
+        load([ROW | {"images": ["img/a.png"]}, ROW | {"prompt": "Is <image> red?"}])
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_earlier_version_takes_for_text_what_it_did_and_refuses_pictures(version):
+    data = {"answer": "R0lGODlh", "file_name": "img/a.png", "scan": "img/b.png", "audio": "a.wav"}
+    rows = [{"prompt": "<image>\nWhat?"} | data]
+    for (task,) in (load(rows, version=version), tasks(rows=rows, version=version)):
+        assert (task.prompt, task.data) == ("<image>\nWhat?", data)
+    for columns in ({"image": "img/a.png"}, {"extra": {"scan": uri(A)}}, {"videos": ["a.mp4"]}):
+        with pytest.raises(gh.UsageError, match=r"line 1: .* only from version 3"):
+            load([ROW | columns], version=version)
+
+
+def test_an_empty_column_of_pictures_keeps_its_place_in_the_digest_of_the_tasks():
+    rows = [{"image": None} | ROW]
+    assert tasks(rows=as_dataset(rows, datasets.Image())).fingerprint == load(rows).fingerprint
 
 
 @pytest.mark.parametrize(
@@ -297,7 +349,11 @@ def test_a_text_dataset_stays_text(row):
         (".csv", {"image": "data:image/png;base64,A"}, "not valid base64"),
         (".csv", {"prompt": "<image><image>", "image": "img/b.png"}, "2 <image> .* 1 picture"),
         (".csv", {"prompt": "Is <image> red?"}, "an <image> marker, but the row has no picture"),
-        (".csv", {"prompt": "Is <video> long?"}, "<video>, and audio and video are not supported"),
+        (
+            ".csv",
+            {"prompt": "<video>Is it long?"},
+            "<video>, and audio and video are not supported",
+        ),
         (".csv", {"prompt": "<audio><image>", "image": "img/a.png"}, "<audio>, and audio"),
         (".csv", {"image": "clip.mp4"}, "audio and video are not supported"),
         (".csv", {"Image URL": "https://example.com/1"}, "pictures in 'Image URL'"),
@@ -377,6 +433,13 @@ def test_a_damaged_picture_fails_only_its_own_episode():
     whole, damaged = gh.evaluate("dataset", solve=True, settings=settings).episodes
     assert (whole.reward, damaged.task.id) == (1, "b")
     assert "b.png" in damaged.error and "damaged" in damaged.error
+
+
+def test_a_damaged_picture_without_a_path_is_named_by_its_row():
+    path = write([ROW | {"image": data} for data in (A, B[:100])], "data/rows.parquet")
+    settings = {"env.path": path, "env.held_out": 1}
+    _, damaged = gh.evaluate("dataset", solve=True, settings=settings).episodes
+    assert "rows.parquet, row 2: the image file is damaged" in damaged.error
 
 
 def test_the_same_text_with_another_picture_is_another_task():

@@ -12,6 +12,7 @@ import grpohub as gh
 from grpohub.app.conversations import read_conversations
 from grpohub.app.task_digests import tasks_record
 from grpohub.rollout.tasks import Split
+from grpohub.training.sft import FileExamples
 from grpohub.types.images import Image
 from grpohub.types.messages import Message
 from letters import Letters
@@ -138,6 +139,34 @@ def test_a_damaged_picture_is_named_with_its_line_once_it_is_used(model, monkeyp
         assert len(read_conversations(Path(data))) == 3
     with pytest.raises(gh.UsageError, match=r"rows\.jsonl, line 2: .*b\.png.* damaged"):
         gh.sft(Letters, data=data, model=model, steps=1, settings=SETTINGS)
+
+
+def test_a_conversation_that_is_too_long_only_with_its_picture_is_refused_at_the_start(model):
+    Path("data/large.png").write_bytes(png(picture(2, 700, 700)))
+    data = write(*[asked("a.png") | {"answer": "Ho ho"}] * 5, asked("large.png"))
+    settings = SETTINGS | {"batch.prompts": 1, "rollout.max_context": 80}
+    with pytest.raises(gh.UsageError, match=r"line 6: .* lower vision\.max_pixels"):
+        gh.sft(Letters, data=data, model=model, steps=6, settings=settings, out="run")
+    assert not Path("run").exists()
+
+
+def test_checking_the_lengths_decodes_few_pictures(model, monkeypatch):
+    for seed in range(30):
+        Path(f"data/{seed}.png").write_bytes(png(picture(seed, 40 + seed, 50)))
+    data = write(*(asked(f"{seed}.png") for seed in range(30)))
+    opened = []
+    of = Image.of
+    monkeypatch.setattr(Image, "of", lambda source: opened.append(source) or of(source))
+    monkeypatch.setattr(FileExamples, "batch", lambda *_: pytest.fail("the first step"))
+    with pytest.raises(pytest.fail.Exception, match="the first step"):
+        gh.sft(Letters, data=data, model=model, steps=10, settings=SETTINGS)
+    assert len({source for source in opened if isinstance(source, str)}) <= 2
+
+
+def test_sft_data_of_version_2_stays_text():
+    turn = {"role": "user", "content": "<image>\nWhich?"}
+    data = write({"messages": json.dumps([turn, REPLY]), "file_name": "a.png"})
+    assert read_conversations(Path(data), version=2).longest() == [turn, REPLY]
 
 
 def digest_of(source):

@@ -22,7 +22,7 @@ WRONG = {"role": "assistant", "content": "Wrong"}
 SHAREGPT = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]
 
 
-def learned(row, name="talk.jsonl", chat=None, version=2):
+def learned(row, name="talk.jsonl", chat=None, version=3):
     """The whole text of each of the row's branches, and the part of it that gets loss."""
     if name.endswith(".parquet"):
         pl.DataFrame([row]).write_parquet(name)

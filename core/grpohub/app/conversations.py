@@ -16,7 +16,7 @@ def pinned_commits(path: Path, commits: dict[str, str] | None) -> dict[str, str]
 
 
 def read_conversations(
-    path: Path, version: int = 2, commits: dict[str, str] | None = None
+    path: Path, version: int = 3, commits: dict[str, str] | None = None
 ) -> Conversations:
     """The conversations of a file, a glob, a folder or a hub dataset."""
     dataset = _dataset(path, version=version, commits=commits)

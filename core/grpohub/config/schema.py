@@ -327,7 +327,7 @@ class Sft(Table):
     """Conversations for `grpohub sft`, in place of the environment's `solve`."""
     commits: dict[str, str] | None = None
     """The commit of a hub dataset, by its name. A run saves the newest, and resumes with it."""
-    version: Annotated[int, Field(ge=1, le=2)] = 2
+    version: Annotated[int, Field(ge=1, le=3)] = 3
     """The rules by which `sft.data` is read. A run keeps those that it started with."""
 
 

@@ -1,12 +1,15 @@
 """The conversations of `sft.data`, checked and turned into the tokens to learn."""
 
+import io
 import json
 import sys
+import warnings
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
+import PIL.Image
 import pydantic
 import pydantic_core
 import xxhash
@@ -16,7 +19,7 @@ from grpohub.chat.replies import reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
 from grpohub.types.content import parse_content, text_of
-from grpohub.types.images import Image
+from grpohub.types.images import FORMATS, MAX_IMAGE_PIXELS, Image
 from grpohub.types.message_parser import MessageSchema, ToolCallSchema, first_problem
 from grpohub.types.messages import Message, MessageDict, parts_of, with_system
 from grpohub.types.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
@@ -30,7 +33,7 @@ _BYTES_PER_IMAGE = 1000
 """About so much text has as many tokens as a picture, whose size is unknown until it is opened."""
 
 LazyImage = tuple[str, Callable[[], Any]]
-"""A picture's digest, and a function that gives its PIL image, bytes or path."""
+"""A picture's digest, and a function that gives its bytes or path."""
 
 
 class _ToolCall(ToolCallSchema):
@@ -123,13 +126,21 @@ class Conversations:
         digests = [digest for images in self._images.values() for digest, _ in images]
         return xxhash.xxh3_64_hexdigest(" ".join(digests).encode()) if digests else None
 
-    def estimated_size(self, index: int) -> int:
+    def pixels(self, index: int) -> list[int]:
+        """The pixels in each of a conversation's pictures, of which only the header is read."""
+        counts = [_pixels_in_header(load()) for _, load in self._images.get(index, ())]
+        if not all(0 < count <= MAX_IMAGE_PIXELS for count in counts):
+            # This raises the error that says what is wrong with the picture.
+            self._row(index, with_images=True)
+        return counts
+
+    def _estimated_size(self, index: int) -> int:
         """A size by which conversations with and without pictures can be compared."""
         return self.size(index) + _BYTES_PER_IMAGE * len(self._images.get(index, ()))
 
     def longest(self) -> list[MessageDict]:
         """The messages of the conversation that is likely to have the most tokens."""
-        index = max(range(len(self)), key=self.estimated_size)
+        index = max(range(len(self)), key=self._estimated_size)
         messages: list[MessageDict] = self._row(index, with_images=True)["messages"]
         return messages
 
@@ -191,6 +202,16 @@ class Conversations:
             f"{self._place(index)}: the conversation reaches {length}, "
             f"over rollout.max_context = {max_context}; shorten it{or_scale}."
         )
+
+
+def _pixels_in_header(source: str | bytes) -> int:
+    """0 if the header cannot be read."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    try:
+        with warnings.catch_warnings(action="ignore"), PIL.Image.open(file, "r", FORMATS) as opened:
+            return opened.width * opened.height
+    except Exception:  # Pillow raises errors of many kinds on a damaged file.
+        return 0
 
 
 def _as_json(place: str, row: Mapping[str, Any]) -> bytes:

@@ -1,13 +1,18 @@
 """A step of SFT, on episodes of the environment's `solve` or on conversations from a file."""
 
+import functools
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import PIL.Image
+
 from grpohub.api.parts import LossBatch
 from grpohub.backends.protocol import LossConfig, TrainingBackend
 from grpohub.chat.protocol import Chat
+from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import RunError
 from grpohub.rollout.conversations import Conversations
 from grpohub.rollout.scheduler import RolloutScheduler
@@ -15,6 +20,9 @@ from grpohub.rollout.tasks import Shuffle
 from grpohub.runs.folder import RunFolder
 from grpohub.training.loop import Step
 from grpohub.training.weight_sync import WeightSync
+from grpohub.types.content import ImagePart
+from grpohub.types.images import MAX_IMAGE_PIXELS, Image
+from grpohub.types.messages import Message
 from grpohub.types.tokens import Branch, Sample
 
 
@@ -92,18 +100,36 @@ class FileExamples:
     def check_lengths(self, count: int) -> None:
         """Refuse now what would not fit the context among the run's first `count` examples.
 
-        Only one example's pictures are decoded, which also shows whether the model can see.
+        Pictures are decoded only for an example that is near the limit, and for the first that has
+        any, which shows whether the model can see.
         """
         shared = len(json.dumps([self.system, list(self.tools)]))
         indices = [self.order[number] for number in range(min(count, len(self.conversations)))]
-        if with_images := list(filter(self.conversations.has_images, indices)):
-            self._branches(max(with_images, key=self.conversations.estimated_size))
+        if (first := next(filter(self.conversations.has_images, indices), None)) is not None:
+            self._branches(first)
+        tokens_of_square = functools.cache(self._tokens_of_square)
         for index in indices:
-            # A token has at least one byte, and half of the context is left for the template's.
-            if 2 * (self.conversations.size(index) + shared) > self.max_context:
-                self._branches(index, with_images=False)
+            sides = map(_side_of_larger_square, self.conversations.pixels(index))
+            room = self.max_context - sum(map(tokens_of_square, sides))
+            # A token has at least one byte, and half of the room is left for the template's.
+            if 2 * (self.conversations.size(index) + shared) > room:
+                text = self._branches(index, with_images=False)
+                if any(len(branch.input) > room for branch in text):
+                    self._branches(index)
+
+    def _tokens_of_square(self, side: int) -> int:
+        blank = Image.of(PIL.Image.new("RGB", (side, side)))
+        return len(TokenHistory(self.chat, ()).prompt([Message("user", (ImagePart(blank),))]))
 
     def _branches(self, index: int, with_images: bool = True) -> list[Branch]:
         return self.conversations.branches(
             index, self.chat, self.max_context, self.system, self.tools, with_images
         )
+
+
+def _side_of_larger_square(pixels: int) -> int:
+    """The side of a square that takes at least the tokens of a picture with so many pixels.
+
+    The sides are few, because the processor has to run once for each.
+    """
+    return min((math.isqrt(pixels) // 128 + 2) * 128, math.isqrt(MAX_IMAGE_PIXELS))

@@ -50,7 +50,7 @@ class Image:
         if isinstance(source, PIL.Image.Image):
             return _from_pixels(source)
         if isinstance(source, bytes | bytearray):
-            return _from_bytes(bytes(source))
+            return _from_named_bytes(bytes(source), getattr(source, "name", None))
         if isinstance(source, str) and source.startswith("data:"):
             return _from_bytes(_data_of_uri(source))
         if isinstance(source, str | os.PathLike):
@@ -107,6 +107,14 @@ def _from_file(path: str) -> Image:
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise ValueError(f"the picture {path[:300]!r}: {reason}") from None
+
+
+def _from_named_bytes(data: bytes, name: str | None) -> Image:
+    """A dataset names the bytes by their row, since they have no path."""
+    try:
+        return _from_bytes(data)
+    except ValueError as error:
+        raise ValueError(f"the picture in {name}: {error}" if name else str(error)) from None
 
 
 def _data_of_uri(uri: str) -> bytes:
