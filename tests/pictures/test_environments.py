@@ -127,10 +127,9 @@ def test_a_gym_adapter_may_give_parts():
 
 
 def test_saying_that_a_drawing_is_done_does_not_make_its_plan_legible():
-    env = gh.make("svg", revisions=1, reasoning=True)
     plans = ("zq#x 9$kk@ vvvvvv", "I will draw a red circle.")
 
-    garbled, plain = (gh.play(env, RED_CIRCLE, [plan + RIGHT, "It is done."]) for plan in plans)
+    garbled, plain = (revise(plan + RIGHT, "It is done.") for plan in plans)
 
     legibility = gh.get_reward("legibility", before="<svg")
     assert legibility(garbled) < 0.5 < legibility(plain)

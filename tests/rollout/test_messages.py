@@ -71,7 +71,7 @@ def test_the_arguments_that_an_agent_gives_as_a_dict_are_taken_as_their_json():
 
 def test_a_prompts_call_goes_to_an_endpoint_with_its_other_keys():
     result = {"role": "tool", "tool_call_id": 7, "content": "1"}
-    asked, _ = _request_messages(parse_observation([calling({"a": 1}), result]), None)
+    asked, _ = _request_messages(parse_observation([calling({"a": 1}), result]), None, None)
     function = {"name": "add", "arguments": '{"a": 1}'}
     assert asked["tool_calls"] == [
         {"id": "7", "type": "function", "function": function, "index": 0}
