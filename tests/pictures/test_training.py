@@ -2,6 +2,7 @@
 
 import gc
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,3 +178,16 @@ def test_a_template_that_would_swap_two_pictures_is_refused(vision_folder_of):
     assert [span.image.decode() for span in first.images] == [picture(0), picture(1)]
     with pytest.raises(RefusedMessages, match="moves a message with a picture"):
         conversation.prompt(user("Sure?"))
+
+
+def test_the_counting_recipe_pays_for_the_number_in_any_wording_and_holds_its_pictures_out():
+    name = f"{Path(__file__).parents[2]}/docs/recipes/counting.py:Counting"
+    env = gh.make(name)
+    train, held_out = (env.tasks(split) for split in ("train", "eval"))
+    replies = ["3", "There are three.", "2", "2 or 3", ""]
+
+    rewards = [gh.play(env, held_out[2], [reply]).reward for reply in replies]
+
+    assert rewards == [1, 1, 0, 0, 0]
+    pixels = {task.prompt[0]["content"][0]["image"].tobytes() for task in (*train, *held_out)}
+    assert len(pixels) == len(train) + len(held_out)
