@@ -39,7 +39,7 @@ def test_runs_that_follow_a_released_one_get_its_schedule_and_its_prompts():
         settings = resolve(with_defaults(arms.request(arm, 1), defaults)).settings
         return settings.optimizer.schedule, settings.optimizer.lr, settings.env["version"]
 
-    assert next_run("begun") == ("linear", 2e-4, 2)
+    assert next_run("begun") == ("linear", 2e-4, 3)
     shutil.copytree(FIXTURE / "run", "out/begun/seed-0")
     assert next_run("begun") == ("constant", 1e-4, 1)
     assert next_run("waiting") == ("constant", 1e-3, 1)
