@@ -26,7 +26,7 @@ import typer
 import arithmetic
 import random_models
 from measuring import MODEL, peak_bytes
-from workloads import VISION_MODEL, WORKLOADS
+from workloads import WORKLOADS
 
 BASELINE = "the baseline"
 BASELINE_FOLDERS = ("benchmarks", "core", "envs", "rewards")
@@ -78,14 +78,13 @@ def measure(
     if baseline:
         trainers[BASELINE] = None
     trainers |= {f"TRL, micro-batch {size}": size for size in micro_batches}
+    model = WORKLOADS[name].model or model
     pipes = {}
     taken = {label: list[Step]() for label in trainers}
     with tempfile.TemporaryDirectory() as scratch:
         if shape := WORKLOADS[name].shape:
             model = str(Path(scratch, shape))
             random_models.save(shape, Path(model))
-        elif WORKLOADS[name].image_side:
-            model = VISION_MODEL
         try:
             for label, size in trainers.items():
                 pipes[label], worker_end = context.Pipe()

@@ -6,7 +6,6 @@ from typing import Any
 
 import PIL.Image
 
-VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 LORA_RANK = 16
 LEARNING_RATE = 1e-5
 FILLER = "river stone cloud paper green horse window music garden table silver winter".split()  # noqa: SIM905
@@ -25,7 +24,9 @@ class Workload:
     trl_micro_batches: tuple[int, ...] = (4, 8)
     """The sizes at which TRL runs on a CPU."""
     image_side: int = 0
-    """If set, each prompt starts with a square picture of its own, and `VISION_MODEL` runs."""
+    """If set, each prompt starts with a square picture of its own."""
+    model: str | None = None
+    """A pretrained model that runs in place of the one that was asked for."""
 
     @property
     def episodes(self) -> int:
@@ -57,7 +58,13 @@ WORKLOADS = {
     "hybrid": Workload(
         prompts=1, prompt_tokens=1000, new_tokens=32, shape="hybrid-150M", trl_micro_batches=(1, 2)
     ),
-    "pictures": Workload(prompts=2, prompt_tokens=40, new_tokens=32, image_side=512),
+    "pictures": Workload(
+        prompts=2,
+        prompt_tokens=40,
+        new_tokens=32,
+        image_side=512,
+        model="HuggingFaceTB/SmolVLM-256M-Instruct",
+    ),
 }
 
 GPU_WORKLOADS = {
