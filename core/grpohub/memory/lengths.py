@@ -16,8 +16,9 @@ from grpohub.rollout.episode import Rollout
 from grpohub.rollout.policies import ScriptedPolicy, SolvePolicy
 from grpohub.rollout.tasks import TaskOrder
 from grpohub.rollout.worker import RolloutEnv, run_tasks
-from grpohub.types.content import ImagePart, parse_content
+from grpohub.types.content import source_of
 from grpohub.types.episode import Episode
+from grpohub.types.image_parts import image_parts
 from grpohub.types.images import Image
 from grpohub.types.messages import Message, MessageDict
 from grpohub.types.text_limits import text_bytes
@@ -67,9 +68,9 @@ def guess_lengths(
     shown = _images(first.messages)
     # Processing all 32 tasks' pictures would hold up the run's start.
     most = max(map(_images_of_task, prompts), key=lambda images: sum(map(_pixels, images)))
-    in_prompt = max(count.images(shown), count.images(most))
     # An observation is taken to be as long as a reply, with as many pictures as the first.
     in_observation = count.images(shown)
+    in_prompt = max(in_observation, count.images(most))
     return Lengths(
         prompt=prompt + in_prompt + TEMPLATE_TOKENS_PER_PROMPT,
         observation=settings.sampling.max_tokens + in_observation + TEMPLATE_TOKENS_PER_MESSAGE,
@@ -155,12 +156,10 @@ def _images(messages: Iterable[Message]) -> list[Image]:
 
 def _images_of_task(prompt: object) -> list[Image]:
     """A prompt need not be valid, since an environment may never show it as it is."""
-    messages = prompt if isinstance(prompt, list) else []
-    images: list[Image] = []
-    for message in messages:
+    images = []
+    for part in image_parts(prompt):
         with suppress(ValueError):
-            parts = parse_content(message.get("content")) if isinstance(message, dict) else []
-            images += [part.image for part in parts if isinstance(part, ImagePart)]
+            images.append(Image.of(source_of(part)))
     return images
 
 

@@ -84,10 +84,10 @@ class Network:
         if self.image_encoder is None:
             raise UsageError("a model that reads only text cannot score a picture.")
         encoded = self.image_encoder.encode(span.image, self.model, self.placement)
-        if len(encoded.ids) != span.end - span.start:
+        if encoded.tokens != span.end - span.start:
             raise UsageError(
                 f"a picture has {span.end - span.start} tokens in its episode, but this model's "
-                f"processor gives it {len(encoded.ids)}."
+                f"processor gives it {encoded.tokens}."
             )
         return encoded
 

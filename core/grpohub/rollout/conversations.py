@@ -1,15 +1,12 @@
 """The conversations of `sft.data`, checked and turned into the tokens to learn."""
 
-import io
 import json
 import sys
-import warnings
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self
 
-import PIL.Image
 import pydantic
 import pydantic_core
 import xxhash
@@ -19,7 +16,7 @@ from grpohub.chat.replies import reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import UsageError
 from grpohub.types.content import parse_content, text_of
-from grpohub.types.images import FORMATS, MAX_IMAGE_PIXELS, Image
+from grpohub.types.images import MAX_IMAGE_PIXELS, Image, open_header
 from grpohub.types.message_parser import MessageSchema, ToolCallSchema, first_problem
 from grpohub.types.messages import Message, MessageDict, parts_of, with_system
 from grpohub.types.text_limits import MAX_TEXT_BYTES, cannot_fit, over_limit
@@ -206,11 +203,10 @@ class Conversations:
 
 def _pixels_in_header(source: str | bytes) -> int:
     """0 if the header cannot be read."""
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
-        with warnings.catch_warnings(action="ignore"), PIL.Image.open(file, "r", FORMATS) as opened:
+        with open_header(source) as opened:
             return opened.width * opened.height
-    except Exception:  # Pillow raises errors of many kinds on a damaged file.
+    except ValueError:
         return 0
 
 

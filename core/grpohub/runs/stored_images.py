@@ -1,6 +1,5 @@
 """Pictures in an episode's line, where each is a reference to a file of the run."""
 
-import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ import PIL.Image
 from grpohub.types.content import source_of
 from grpohub.types.episode import Attachment
 from grpohub.types.image_parts import map_image_parts
-from grpohub.types.images import FORMATS, Image
+from grpohub.types.images import Image, open_header
 from grpohub.types.messages import MessageDict
 
 
@@ -52,6 +51,6 @@ class ImageStore:
 def _media_type(image: Image) -> str:
     if image.media_type is not None:
         return image.media_type
-    kind = PIL.Image.open(io.BytesIO(image.data), formats=FORMATS).format
+    kind = open_header(image.data).format
     # Pillow has this name for a JPEG with a second frame.
     return "image/jpeg" if kind == "MPO" else PIL.Image.MIME[str(kind)]

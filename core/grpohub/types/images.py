@@ -59,7 +59,7 @@ class Image:
 
     def decode(self) -> PIL.Image.Image:
         """The RGB pixels as a viewer shows them: upright, and on white where transparent."""
-        return as_shown(PIL.Image.open(io.BytesIO(self.data), formats=FORMATS))
+        return as_shown(open_header(self.data))
 
     def within(self, max_pixels: int | None) -> "Image":
         """This picture, scaled down in proportion if it has more pixels than that."""
@@ -133,7 +133,7 @@ def _from_bytes(data: bytes) -> Image:
     digest = xxhash.xxh3_128_hexdigest(data)
     if (known := _in_use.get(digest)) is not None:
         return known
-    opened = _open(data)
+    opened = open_header(data)
     _check_pixels(opened.size)
     # Pillow raises errors of many kinds on a damaged file.
     try:
@@ -151,11 +151,12 @@ def _from_bytes(data: bytes) -> Image:
     return _in_use.setdefault(digest, Image(digest, data, width, height, media_type))
 
 
-def _open(data: bytes) -> Any:
-    """Read only the file's header."""
+def open_header(source: bytes | str) -> Any:
+    """The PIL image in these bytes or at this path, not yet decoded. Raises `ValueError`."""
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
         with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
-            return PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+            return PIL.Image.open(file, formats=FORMATS)
     except PIL.Image.DecompressionBombError:
         raise ValueError(f"the picture is over the limit of {MAX_IMAGE_PIXELS:,} pixels") from None
     except Exception:

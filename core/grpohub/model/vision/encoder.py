@@ -37,7 +37,7 @@ _TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 class EncodedImage:
     """What the language model gets for the tokens of one `ImageSpan`."""
 
-    ids: list[int]
+    tokens: int
     placeholders: Ints
     """Which of those tokens get features."""
     features: Tensor
@@ -102,7 +102,7 @@ class ImageEncoder:
         masks = given.get("attention_mask")
         first = span.start
         return EncodedImage(
-            ids=ids[span],
+            tokens=span.stop - span.start,
             placeholders=places - span.start,
             features=torch.stack([layer.to(features[0].dtype) for layer in features]).cpu(),
             positions=positions,

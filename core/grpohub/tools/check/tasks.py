@@ -119,6 +119,5 @@ def check_stable(local: dict[str, list[Any]], remote: dict[str, list[Any]]) -> I
 
 def _content(task: Task, with_data: bool = False) -> Hashable:
     data = task.data if with_data or task.answer is None else None
-    return " ".join(str(by_content(task.prompt)).split()), *map(
-        str, by_content([task.answer, data])
-    )
+    prompt = " ".join(str(by_content(task.prompt)).split())
+    return prompt, str(by_content(task.answer)), str(by_content(data))
