@@ -25,6 +25,7 @@ from grpohub.endpoint.wire_api import (
 from grpohub.isolation.image_thread import parse_off_loop
 from grpohub.types.message_parser import MessageSchema, Schema, Text, first_problem
 from grpohub.types.messages import Message, ToolCallPart, parts_of
+from grpohub.types.reply_format import ReplyFormat
 from grpohub.types.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 from grpohub.types.tool_descriptions import can_describe
 
@@ -124,8 +125,11 @@ class ChatCompletionRequest(pydantic.BaseModel):
         return PolicyRequest(
             messages=with_tool_names(message.to_message() for message in self.messages),
             tools=[tool.to_dict() for tool in shown_tools],
-            required_tools=self._required_tools,
-            parallel_tool_calls=self.parallel_tool_calls is not False,
+            reply_format=ReplyFormat(
+                requires_call=bool(self._required_tools),
+                allowed_tools=tuple(self._required_tools) or None,
+                parallel_tool_calls=self.parallel_tool_calls is not False,
+            ),
             stop=self.stop,
             max_tokens=self.max_completion_tokens or self.max_tokens,
         )

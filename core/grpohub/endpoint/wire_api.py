@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from grpohub.types.messages import Message
+from grpohub.types.reply_format import ReplyFormat
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,7 @@ class PolicyRequest:
     messages: list[Message]
     tools: list[dict[str, Any]]
     """The tools that the model is shown, in OpenAI's form."""
-    required_tools: Sequence[str] = ()
-    """If it names any, the reply has to call one of them."""
-    parallel_tool_calls: bool = True
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     stop: Sequence[str] = ()
     max_tokens: int | None = None
 

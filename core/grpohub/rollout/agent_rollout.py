@@ -265,13 +265,13 @@ class AgentRollout(Rollout):
             tokens=call.tokens,
             stop=request.stop,
             max_tokens=request.max_tokens,
-            required_tools=request.required_tools,
+            reply_format=request.reply_format,
         )
         reply = await self._ask_policy(turn)
         text = reply.text
         for stop in request.stop:
             text = text.partition(stop)[0]
-        if not request.parallel_tool_calls:
+        if not request.reply_format.parallel_tool_calls:
             text = through_first_call(text)
         reply = replace(reply, text=text)
         message = turn.as_message(reply)

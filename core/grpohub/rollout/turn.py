@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from grpohub.api.env import Env
@@ -10,6 +10,7 @@ from grpohub.chat.replies import Reply, reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.types.episode import Stop
 from grpohub.types.messages import Message
+from grpohub.types.reply_format import ReplyFormat
 from grpohub.types.sampling import Result
 from grpohub.types.task import Task
 from grpohub.types.tool_calls import as_message
@@ -49,8 +50,14 @@ class Turn:
     """The tokens of the conversation so far. A policy that records tokens starts them if needed."""
     stop: Sequence[str] = ()
     max_tokens: int | None = None
-    required_tools: Sequence[str] = ()
-    """If it names any, the reply has to call one of them."""
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+
+    @property
+    def required_tools(self) -> Sequence[str]:
+        """If it names any, the reply has to call one of them."""
+        if not self.reply_format.requires_call:
+            return ()
+        return self.reply_format.allowed_tools or [tool["function"]["name"] for tool in self.tools]
 
     def reply_from_text(self, text: str) -> Reply:
         """The reply from text that no model sampled, which may or may not have the prefill."""
