@@ -14,9 +14,11 @@ class CallContext(NamedTuple):
     """Stops the call's clock, for time that is spent waiting for a worker."""
     has_timed_out: Callable[[], bool]
     """Tells, on any thread, whether the call is past its time limit."""
+    at_episode_end: Callable[[Callable[[], Any]], Any]
+    """Has a function called once the call's episode is closed. Outside an episode, it never is."""
 
 
-_WITHOUT_TRAINER = CallContext(asyncio.to_thread, nullcontext, lambda: False)
+_WITHOUT_TRAINER = CallContext(asyncio.to_thread, nullcontext, lambda: False, lambda _: None)
 current_call: ContextVar[CallContext] = ContextVar("current_call", default=_WITHOUT_TRAINER)
 
 

@@ -38,10 +38,12 @@ class Caller:
         timeout: float | None = None,
         plugin: PluginInfo | None = None,
         keep_thread: bool = False,
+        at_episode_end: Callable[[Callable[[], Any]], Any] = lambda _: None,
     ) -> None:
         self._timeout = timeout
         self._plugin = plugin
         self._keep_thread = keep_thread
+        self._at_episode_end = at_episode_end
         self._thread: PluginThread | None = None
         self._constructor: Callable[[], Any] | None = None
         self._built_on: PluginThread | None = None
@@ -61,7 +63,9 @@ class Caller:
         """The function's result, awaited if need be. An error or a time-out raises `Fault`."""
         await self._leave_stuck_thread()
         limit = CallLimit(self._timeout, self._plugin, self._cpu_seconds, restart_after_pause)
-        context = CallContext(self._run_blocking, limit.paused, limit.timeout.expired)
+        context = CallContext(
+            self._run_blocking, limit.paused, limit.timeout.expired, self._at_episode_end
+        )
         token = current_call.set(context)
         try:
             async with limit:

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -116,7 +116,13 @@ class Rollout:
         self._tokens: TokenHistory | None = None
         self._prefill: str | None = None
         self._seed_key = task.seed_key
-        self._caller = Caller(config.timeout, _plugin_info(config.label), keep_thread=True)
+        self._left_open = ExitStack()
+        self._caller = Caller(
+            config.timeout,
+            _plugin_info(config.label),
+            keep_thread=True,
+            at_episode_end=self._left_open.callback,
+        )
         self._info: dict[str, Any] = {}
         # A call that timed out may go on changing `task` and `_info`, so these take their place.
         self._original_task = task.task
@@ -193,6 +199,7 @@ class Rollout:
             self._config.faults.report("the environment's close", fault)
         finally:
             self._caller.release()
+            self._left_open.close()
 
     def trajectory(self) -> Trajectory:
         """The finished episode, not yet scored."""
