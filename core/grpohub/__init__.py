@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from grpohub.isolation.call_context import pause_timeout
     from grpohub.isolation.python_session import PythonSession
     from grpohub.isolation.sandbox.jail import Sandbox
+    from grpohub.isolation.sandbox.workspace import Workspace
     from grpohub.isolation.workers import isolated
     from grpohub.registry.hookspecs import hookimpl
     from grpohub.registry.parts import get_advantage, get_loss, get_reward, make
@@ -45,6 +46,7 @@ __all__ = [
     "ToolEnv",
     "ToolError",
     "UsageError",
+    "Workspace",
     "advantage",
     "check",
     "evaluate",
@@ -81,6 +83,7 @@ _HOMES = (
     "isolation.python_session",
     "isolation.workers",
     "isolation.sandbox.jail",
+    "isolation.sandbox.workspace",
     "api.lines",
     "api.trl",
     "registry.parts",

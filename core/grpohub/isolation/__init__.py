@@ -6,7 +6,7 @@ There are four ways, from the weakest to the strongest:
   limit cannot end the call, `watchdog.py` ends the run.
 - `workers.py` is `gh.isolated`, which calls a plugin in worker processes that can be killed.
 - `python_session.py` is `gh.PythonSession`, which runs a model's code in a restricted interpreter.
-- `sandbox/` is `gh.Sandbox`, which runs a model's code in a jail.
+- `sandbox/` is `gh.Sandbox` and `gh.Workspace`, which run a model's code and commands in a jail.
 
 Workers and the sandbox share the limit of `time_limit.py`.
 """

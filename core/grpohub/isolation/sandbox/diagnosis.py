@@ -18,6 +18,11 @@ def diagnose(bwrap: str, message: str) -> list[str]:
             f"{bwrap} is older than 0.8. Install a newer one with "
             "`conda install -c conda-forge bubblewrap`."
         ]
+    if re.search("mount(ing)? proc", message):
+        return [
+            "A workspace needs its own /proc, and this container covers parts of that folder. "
+            "Add `--security-opt systempaths=unconfined` to `docker run`."
+        ]
     causes = []
     if _read("sys/user/max_user_namespaces") == "0":
         causes.append(_switched_off("user.max_user_namespaces=15000"))

@@ -23,6 +23,8 @@ SYSTEM_PATHS = (
     "/etc/ld.so.cache",
 )
 """What the jail can read. All of /usr would include /usr/src, where images keep a project."""
+TOOL_FOLDERS = ("/usr/include", "/usr/libexec", "/usr/share")
+"""What programs such as git, perl and a compiler need besides."""
 COMMON_PACKAGES = ("mpmath", "networkx", "numpy", "scipy", "sortedcontainers", "sympy")
 """Libraries that solutions to programming problems import, and that hold no task's answers."""
 PACKAGE_FOLDER = "/packages"
@@ -62,6 +64,8 @@ def system_python() -> Python:
 
 def find_packages(python: Python, required: Sequence[str]) -> dict[str, list[Path]]:
     """The files of each required package, and of those common ones that are installed."""
+    if isinstance(required, str):
+        raise UsageError(f"the sandbox takes a list of packages, such as [{required!r}].")
     folders = _site_folders(f"python3.{python.minor_version}") + _site_folders("python3")
     # A compiled package works only in the version of Python that it was built for.
     if python.minor_version == sys.version_info.minor:
@@ -78,27 +82,29 @@ def find_packages(python: Python, required: Sequence[str]) -> dict[str, list[Pat
     return packages
 
 
-def mount_options(packages: Mapping[str, list[Path]]) -> list[str]:
-    """bubblewrap's options that show the system's files, and of all packages only these."""
+def mount_options(packages: Mapping[str, list[Path]], more: Sequence[str] = ()) -> list[str]:
+    """bubblewrap's options that show the system's files, `more`, and of all packages only these."""
     options = []
-    for path in SYSTEM_PATHS:
-        if Path(path).is_symlink():
-            options += ["--symlink", str(Path(path).readlink()), path]
-        else:
-            options += ["--ro-bind-try", path, path]
-    for folder in _folders_to_hide():
-        options += ["--tmpfs", str(folder), "--remount-ro", str(folder)]
+    # A link such as /bin is mounted too, since code could replace a link in a writable root.
+    shown = {Path(path): Path(path).resolve() for path in (*SYSTEM_PATHS, *more)}
+    for path in shown:
+        options += ["--ro-bind-try", str(path), str(path)]
+    for folder in _folders_to_hide([*LIBRARY_FOLDERS, *more]):
+        for path, source in shown.items():
+            if folder.is_relative_to(source):
+                hidden = str(path / folder.relative_to(source))
+                options += ["--tmpfs", hidden, "--remount-ro", hidden]
     for files in packages.values():
         for file in files:
             options += ["--ro-bind", str(file), f"{PACKAGE_FOLDER}/{file.name}"]
     return options
 
 
-def _folders_to_hide() -> list[Path]:
+def _folders_to_hide(visible: Sequence[str]) -> list[Path]:
     """The site folders among the system's libraries, whose packages' data may hold answers."""
     hidden: list[Path] = []
     for folder in sorted({*_site_folders("python*"), *_import_folders()}):
-        is_visible = _is_inside(folder.parent, LIBRARY_FOLDERS) and not _is_inside(folder, hidden)
+        is_visible = _is_inside(folder.parent, visible) and not _is_inside(folder, hidden)
         is_standard_library = folder.name == "lib-dynload" or (folder / "os.py").exists()
         if is_visible and not is_standard_library:
             hidden.append(folder)

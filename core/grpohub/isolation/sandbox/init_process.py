@@ -15,24 +15,35 @@ import sys
 KILLED = 128 + signal.SIGKILL
 
 
+def exit_code(status: int) -> int:
+    """The code that a shell reports for this status of `waitpid`."""
+    code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code
+
+
 def supervise(child: int, control: int, signals: int) -> None:
     while control not in select.select([control, signals], [], [])[0]:
         os.read(signals, 4096)
         # Orphans become children of this process, so the one that ended may be another.
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child:
-                code = os.waitstatus_to_exitcode(ended[1])
-                os._exit(code if code >= 0 else 128 - code)
+                os._exit(exit_code(ended[1]))
     os._exit(KILLED)
 
 
-def fork_supervised(control: int) -> None:
-    """Return in the child only."""
-    signals, wakeup = os.pipe2(os.O_NONBLOCK)
+def watch_children() -> tuple[int, int]:
+    """The ends of a pipe that can be read whenever a child has ended."""
+    signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(wakeup)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     # Process 1 gets only those signals from the jail that it has a handler for.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    return signals, wakeup
+
+
+def fork_supervised(control: int) -> None:
+    """Return in the child only."""
+    signals, wakeup = watch_children()
     if child := os.fork():
         supervise(child, control, signals)
     signal.set_wakeup_fd(-1)
@@ -57,16 +68,20 @@ def run_main() -> None:
         sys.exit(1)
 
 
-def start(control: int, limits: list[str]) -> None:
-    # Without the working directory on the path, one process cannot plant a module for another.
-    sys.path.remove("")
-    fork_supervised(control)
+def set_limits(limits: list[str]) -> None:
     for limit in limits:
         name, value = limit.split("=")
         kind = getattr(resource, name)
         inherited = resource.getrlimit(kind)[1]
         lowest = int(value) if inherited == resource.RLIM_INFINITY else min(int(value), inherited)
         resource.setrlimit(kind, (lowest, lowest))
+
+
+def start(control: int, limits: list[str]) -> None:
+    # Without the working directory on the path, one process cannot plant a module for another.
+    sys.path.remove("")
+    fork_supervised(control)
+    set_limits(limits)
     os.write(control, b"started")
     os.close(control)
     run_main()

@@ -31,6 +31,8 @@ DENIED = {
     "keyctl": (250, 219),
 }
 """Each system call's number, in the order of `ARCHITECTURES`."""
+PRLIMIT = (302, 261)
+"""Denied for process 1, which a lower limit would crash."""
 
 _LOAD = 0x20
 _JUMP_IF_EQUAL = 0x15
@@ -38,6 +40,7 @@ _JUMP_IF_AT_LEAST = 0x35
 _RETURN = 0x06
 _NUMBER_OFFSET = 0
 _ARCHITECTURE_OFFSET = 4
+_FIRST_ARGUMENT_OFFSET = 16
 _FIRST_X32_CALL = 0x40000000
 _ALLOW = 0x7FFF0000
 _FAIL = 0x00050000 | errno.EPERM
@@ -57,6 +60,12 @@ def seccomp_filter(machine: str) -> bytes:
     ]
     for numbers in DENIED.values():
         program += [_instruction(_JUMP_IF_EQUAL, numbers[column], skip_if_false=1), fail]
+    program += [
+        _instruction(_JUMP_IF_EQUAL, PRLIMIT[column], skip_if_false=3),
+        _instruction(_LOAD, _FIRST_ARGUMENT_OFFSET),
+        _instruction(_JUMP_IF_EQUAL, 1, skip_if_false=1),
+        fail,
+    ]
     return b"".join([*program, _instruction(_RETURN, _ALLOW)])
 
 
