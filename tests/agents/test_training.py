@@ -126,7 +126,7 @@ def test_512_agents_run_at_once_over_http(llama):
     assert (result.metrics[-1]["reward/unscored"], result.metrics[-1]["episodes/turns"]) == (0, 1)
 
 
-def test_the_runs_temperature_wins_and_a_required_call_is_started_for_the_model(llama, sampled):
+def test_the_runs_temperature_wins_and_an_unconstrained_required_call_is_started(llama, sampled):
     usage = []
 
     class Forced(Base):
@@ -144,7 +144,7 @@ def test_the_runs_temperature_wins_and_a_required_call_is_started_for_the_model(
                     usage.append((answer.usage.prompt_tokens, answer.usage.completion_tokens))
 
     one = {"eval.tasks": 1, "eval.temperature": 0.7}
-    gh.evaluate(Forced, model=llama, settings=SMALL | one)
+    gh.evaluate(Forced, model=llama, settings=SMALL | one | {"sampling.structured_output": False})
     requests = [request for request, _ in sampled]
     assert [(request.temperature, request.max_tokens) for request in requests] == [(0.7, 3)] * 2
     starts = [tiny.tokenizer().decode(r.prompt.ids).rpartition("assistant\n")[2] for r in requests]

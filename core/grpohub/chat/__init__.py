@@ -9,5 +9,6 @@ A message becomes tokens in three steps:
 
 `images.py` carries pictures through those steps.
 `template.py` and `tool_probes.py` learn a template's ways by rendering examples.
+`grammars/` holds a reply to a schema.
 `families/` has the little that must be written for a model family.
 """

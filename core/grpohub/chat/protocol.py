@@ -12,6 +12,9 @@ from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_descriptions import ToolSchemas
 
+OPENING_TOKENS = 16
+"""A prompt that opens or closes a thinking block does so within this many of its last tokens."""
+
 
 class RefusedMessages(UsageError):
     """The chat template or the renderer cannot take these messages."""

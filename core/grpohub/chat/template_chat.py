@@ -109,7 +109,7 @@ class _TemplateTranscript:
         thinking = self._thinking_format_of(written)
         opened = thinking.is_open_in(self._prompt_text)
         text, reasoning = thinking.split(written, opened)
-        if self._tools:
+        if self._tools and not thinking.is_harmony:
             text = self._template.tool_format.dialect(text, self._tools)
         self._record_reply(body, text, None if reasoning is None else thinking, opened)
         if reasoning is None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from grpohub.chat.families.thinking import THINK_TAGS
-from grpohub.chat.protocol import Chat, RefusedMessages
+from grpohub.chat.protocol import OPENING_TOKENS, Chat, RefusedMessages
 from grpohub.chat.replies import Reply
 from grpohub.types.messages import Message, prefill_of
 from grpohub.types.model_input import ModelInput
@@ -15,9 +15,6 @@ from grpohub.types.tokens import Branch, with_turn
 from grpohub.types.tool_calls import as_message, write_call
 from grpohub.types.tool_descriptions import ToolSchemas
 from grpohub.types.trajectory import ModelCall
-
-_OPENING_TOKENS = 8
-"""A prompt that opens a thinking block does so within this many of its last tokens."""
 
 
 class _PastTurn(NamedTuple):
@@ -70,7 +67,9 @@ class TokenHistory:
         self._turns.append(_PastTurn(*self._pending, completion, stop))
         if trained:
             ids = completion.ids
-            self.branches = with_turn(self.branches, self._prompt, ids, completion.logprobs)
+            self.branches = with_turn(
+                self.branches, self._prompt, ids, completion.logprobs, completion.masks
+            )
             start = len(self._prompt)
             branch = len(self.branches) - 1
             self.calls.append(ModelCall(branch, start, start + len(ids), completion.version))
@@ -122,7 +121,7 @@ class TokenHistory:
         if not any(tag in text for tag in tags) and not self._chat.end_text:
             # The last token is dropped, because it would end the turn.
             return self._transcript.tokenize_reply(Message.of("assistant", text))[:-1]
-        if thinking.is_open_in(self._chat.codec.decode(self._prompt.ids[-_OPENING_TOKENS:])):
+        if thinking.is_open_in(self._chat.codec.decode(self._prompt.ids[-OPENING_TOKENS:])):
             for tag in tags:
                 text = text.lstrip().removeprefix(tag).lstrip()
         return self._encode_with_thinking(text)

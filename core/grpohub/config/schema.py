@@ -148,6 +148,8 @@ class Sampling(Table):
     """The temperature of training rollouts. The trainer's log-probs use it too."""
     stop: Annotated[list[StopString], Field(max_length=MAX_STOP_STRINGS)] = []
     """Strings that end a reply. A closing tag stays in the reply, and others are cut off."""
+    structured_output: bool = True
+    """Whether replies are held to an agent's JSON schemas, strict tools and tool choice."""
     backend: Literal["local", "vllm"] = "local"
     """Where sampling runs: the trainer's own process, or vLLM. `url` alone chooses vLLM."""
     url: Url | list[Url] | None = None

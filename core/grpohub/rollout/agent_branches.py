@@ -1,5 +1,6 @@
 """An agent's calls as a tree, in which a call that continues another extends its tokens."""
 
+import json
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,7 +8,10 @@ from typing import Any
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
 from grpohub.rollout.turn import Turn
+from grpohub.types.content import TextPart
+from grpohub.types.json_schemas import JsonSchema
 from grpohub.types.messages import Message, ToolCallPart, prefill_of
+from grpohub.types.reply_format import ANY_JSON_OBJECT
 from grpohub.types.tokens import Branch
 from grpohub.types.trajectory import ModelCall
 
@@ -24,6 +28,8 @@ class AgentCall:
     """What identifies each message as the client sent it, apart from a prefill."""
     parent: "AgentCall | None"
     prefill: str | None
+    shown_schema: JsonSchema | None
+    """The last schema for replies that its conversation has shown to the model."""
     tokens: TokenHistory | None = None
     tokens_taken: bool = False
     """Whether a later call has gone on in the same `tokens`."""
@@ -49,7 +55,13 @@ class CallTree:
         """The answered calls, in the order in which the agent made them."""
         return sorted(self._answered, key=lambda call: call.number)
 
-    def start(self, role: str, messages: list[Message], tools: list[dict[str, Any]]) -> AgentCall:
+    def start(
+        self,
+        role: str,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        schema: JsonSchema | None = None,
+    ) -> AgentCall:
         """A new call, which has the tokens of the longest conversation that it continues."""
         keys = list(map(_key, messages))
         best_first = sorted(
@@ -66,7 +78,11 @@ class CallTree:
         prefill = prefill_of(new_messages)
         if prefill is not None:
             keys.pop()
-        call = AgentCall(role, tools, messages, keys, parent, prefill)
+        shown_schema = parent.shown_schema if parent else None
+        if new_messages and schema and schema not in (ANY_JSON_OBJECT, shown_schema):
+            messages = messages[: -len(new_messages)] + _with_schema(new_messages, schema)
+            shown_schema = schema
+        call = AgentCall(role, tools, messages, keys, parent, prefill, shown_schema)
         if parent is not None:
             call.depth = parent.depth + 1
             call.tokens = _take_tokens(parent, role)
@@ -102,6 +118,17 @@ class CallTree:
             branch = offsets[call.tokens] + call.model_call.branch
             model_calls.append(replace(call.model_call, branch=branch, role=call.role))
         return branches, model_calls
+
+
+def _with_schema(messages: list[Message], schema: JsonSchema) -> list[Message]:
+    """The messages with the schema behind the last that is not the assistant's own.
+
+    Only a new message may change, or the conversation would start a new branch.
+    """
+    place = max((n for n, m in enumerate(messages) if m.role != "assistant"), default=0)
+    text = f"\nAnswer in JSON with this schema: {json.dumps(schema, ensure_ascii=False)}"
+    with_schema = replace(messages[place], parts=(*messages[place].parts, TextPart(text)))
+    return [*messages[:place], with_schema, *messages[place + 1 :]]
 
 
 def _take_tokens(parent: AgentCall, role: str) -> TokenHistory | None:

@@ -252,7 +252,7 @@ class AgentRollout(Rollout):
 
     async def _take_turn(self, role: str, request: PolicyRequest, number: int) -> PolicyResponse:
         messages = with_system(self._config.system, request.messages)
-        call = self._tree.start(role, messages, request.tools)
+        call = self._tree.start(role, messages, request.tools, request.reply_format.json_schema)
         turn = Turn(
             rollout=self,
             number=number,

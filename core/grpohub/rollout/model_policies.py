@@ -80,7 +80,9 @@ class PolicyFactory:
 
     def model_policy(self, settings: Settings, temperature: float) -> ModelPolicy:
         limits = self._limits(settings)
-        return ModelPolicy(self.chat, *limits, self._batcher, temperature, settings.sampling.stop)
+        stop = settings.sampling.stop
+        is_structured = settings.sampling.structured_output
+        return ModelPolicy(self.chat, *limits, self._batcher, temperature, stop, is_structured)
 
     def demonstration_policy(self, settings: Settings) -> DemonstrationPolicy:
         return DemonstrationPolicy(self.chat, *self._limits(settings))

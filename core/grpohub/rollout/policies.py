@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+from grpohub.chat.grammars.compiler import compiler_of
 from grpohub.chat.protocol import Chat, RefusedMessages
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
@@ -13,6 +14,7 @@ from grpohub.errors import UsageError
 from grpohub.isolation.faults import Fault
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
+from grpohub.types.grammar import Grammar
 from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Completion, Request, Result, Sampler
 from grpohub.types.text_limits import cannot_fit, prompt_characters
@@ -105,16 +107,19 @@ class ModelPolicy(TokenPolicy):
         batcher: RequestBatcher,
         temperature: float,
         stop: Sequence[str] = (),
+        structured_output: bool = True,
     ) -> None:
         super().__init__(chat, max_tokens, max_context)
         self._batcher = batcher
         self._temperature = temperature
         self._stop = stop
+        self._structured_output = structured_output
 
     async def reply(self, turn: Turn) -> Reply | Stop:
         if self._overflows_context(turn):
             return "max_context"
-        tokens, prompt = self._prompt(turn, turn.required_tools)
+        # Without a grammar, a required call is at least started for the model.
+        tokens, prompt = self._prompt(turn, () if self._structured_output else turn.required_tools)
         room = min(
             self.max_tokens, turn.max_tokens or self.max_tokens, self.max_context - len(prompt)
         )
@@ -131,8 +136,23 @@ class ModelPolicy(TokenPolicy):
             final=turn.is_last,
             group=turn.rollout.task_number,
             stop_strings=self.chat.codec.stop_strings(stop + end_texts),
+            grammar=self._grammar(turn, prompt),
         )
         return tokens.add_completion(await self._batcher.sample(request), stop)
+
+    def _grammar(self, turn: Turn, prompt: ModelInput) -> Grammar | None:
+        reply_format = turn.reply_format
+        is_limited = reply_format.json_schema is not None or (
+            turn.tools and reply_format.limits_calls
+        )
+        if not (is_limited and self._structured_output):
+            return None
+        if turn.prefill:
+            raise RefusedMessages(
+                "a reply that continues an assistant message cannot be held to a schema, a strict "
+                "tool or a tool choice; leave one of them out."
+            )
+        return compiler_of(self.chat).compile(reply_format, turn.tools, prompt)
 
     def wait(self, future: Future[Result]) -> Result:
         return self._batcher.sampler.wait(future)

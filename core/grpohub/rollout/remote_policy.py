@@ -18,6 +18,7 @@ from grpohub.types.content import Content, TextPart
 from grpohub.types.episode import Stop
 from grpohub.types.image_parts import image_parts, with_placeholders
 from grpohub.types.messages import Message, MessageDict
+from grpohub.types.reply_format import ANY_JSON_OBJECT
 from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.types.tool_calls import write_call
 
@@ -87,12 +88,8 @@ class RemotePolicy(RolloutPolicy):
         for name in {"max_tokens", "max_completion_tokens"} & body.keys():
             body[name] = min(body[name], turn.max_tokens or body[name])
         optional = {"max_tokens": body["max_completion_tokens"]} if has_only_newer_name else {}
-        if turn.tools:
-            body["tools"] = turn.tools
-        if len(turn.required_tools) == 1:
-            body["tool_choice"] = {"type": "function", "function": {"name": turn.required_tools[0]}}
-        elif turn.required_tools:
-            body["tool_choice"] = "required"
+        formats = _format_fields(turn)
+        body |= {name: value for name, value in formats.items() if fields.get(name) is not False}
         sends_reasoning = fields.get("reasoning_content") is not False
         reasoning_field = self._reasoning_field if sends_reasoning else None
         messages = list(_request_messages(turn.messages, reasoning_field, self._max_pixels))
@@ -171,6 +168,32 @@ class RemotePolicy(RolloutPolicy):
             return reply_from_text(content)
         text, reasoning = thinking.split(content, opened)
         return Reply(text, reasoning or "", raw=THINK_TAGS.write(reasoning or "", text))
+
+
+def _format_fields(turn: Turn) -> dict[str, Any]:
+    """The tools and the structured output. Few servers know `allowed_tools`, so it is not sent."""
+    reply_format = turn.reply_format
+    fields: dict[str, Any] = {}
+    if reply_format.json_schema == ANY_JSON_OBJECT:
+        fields["response_format"] = {"type": "json_object"}
+    elif reply_format.json_schema is not None:
+        schema = {"name": "reply", "schema": reply_format.json_schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if not turn.tools:
+        return fields
+    functions = [tool["function"] for tool in turn.tools]
+    allowed = reply_format.allowed_tools
+    if len(turn.required_tools) == 1:
+        fields["tool_choice"] = {"type": "function", "function": {"name": turn.required_tools[0]}}
+    elif allowed == ():
+        fields["tool_choice"] = "none"
+    else:
+        functions = [f for f in functions if allowed is None or f["name"] in allowed]
+        if reply_format.requires_call:
+            fields["tool_choice"] = "required"
+    strict = reply_format.strict_tools
+    functions = [{**f, "strict": True} if f["name"] in strict else f for f in functions]
+    return fields | {"tools": [{"type": "function", "function": f} for f in functions]}
 
 
 def _advice(error: str, body: Mapping[str, Any]) -> str:

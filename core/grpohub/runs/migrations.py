@@ -18,7 +18,7 @@ from grpohub.runs.reading import read_metrics
 from grpohub.secrets.redaction import is_secret
 from grpohub.types.model_source import Source
 
-RUN_WIDE: SettingsDict = {"sft.version": 1}
+RUN_WIDE: SettingsDict = {"sft.version": 1, "sampling.structured_output": False}
 """The old values of the settings that a mix's environments share, by dotted key."""
 
 BY_ENVIRONMENT: dict[str, SettingsDict] = {

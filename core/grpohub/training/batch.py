@@ -1,5 +1,6 @@
 """From scored trajectories to training samples: advantages, masking and minibatches."""
 
+import bisect
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -79,23 +80,28 @@ class Advantages:
     def _gets_loss(self, trajectory: Trajectory) -> bool:
         episode = trajectory.episode
         is_overlong = episode.cut_off or episode.stop == "max_context"
-        return bool(trajectory.branches) and not (self._batch.mask_overlong and is_overlong)
+        has_choices = any(branch.trained for branch in trajectory.branches)
+        return has_choices and not (self._batch.mask_overlong and is_overlong)
 
 
 def _training_sample(
     trajectory: Trajectory, value: AdvantageValue, rank: int, env: EnvLossSettings
 ) -> Sample:
     weight = env.teacher.reward_weight
-    sample = Sample(
-        trajectory.branches, advantage=0.0, rank=rank, max_sampled_tokens=env.max_sampled_tokens
-    )
+    # A grammar may have forced every token of a branch.
+    branches = [branch for branch in trajectory.branches if branch.trained]
+    sample = Sample(branches, advantage=0.0, rank=rank, max_sampled_tokens=env.max_sampled_tokens)
     if not isinstance(value, list):
         return replace(sample, advantage=value * weight)
     # A sample has its tokens branch by branch, and an agent's turns may alternate between branches.
     turns = sorted(
         zip(trajectory.calls, value, strict=True), key=lambda turn: (turn[0].branch, turn[0].start)
     )
-    tokens = [advantage * weight for call, advantage in turns for _ in range(call.start, call.end)]
+    tokens = []
+    for call, advantage in turns:
+        trained = trajectory.branches[call.branch].trained
+        count = bisect.bisect_left(trained, call.end) - bisect.bisect_left(trained, call.start)
+        tokens += [advantage * weight] * count
     return replace(sample, token_advantages=tokens)
 
 

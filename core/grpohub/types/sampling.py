@@ -7,9 +7,12 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from grpohub.types.model_input import ModelInput
 from grpohub.types.stop_strings import StopStrings
+from grpohub.types.token_masks import TokenMask
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from grpohub.types.grammar import Grammar
 
 Result = TypeVar("Result")
 
@@ -33,6 +36,8 @@ class Request:
     group: int = 0
     """Requests of one group share a prefix. Consecutive groups have consecutive numbers."""
     stop_strings: StopStrings | None = None
+    grammar: "Grammar | None" = None
+    """What the reply has to follow. A sampler that cannot enforce it raises `UsageError`."""
 
     @property
     def last_ids_of_strings(self) -> frozenset[int]:
@@ -66,6 +71,8 @@ class Completion:
     """Whether the token limit ended it."""
     version: int | None = None
     """The version of the weights that sampled it."""
+    masks: Sequence[TokenMask] = ()
+    """Under a grammar, the tokens that each id was chosen from. Its log-prob is among those."""
 
 
 @dataclass(frozen=True)

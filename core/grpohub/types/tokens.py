@@ -1,10 +1,11 @@
 """An episode as token ids: what rollouts record and the trainer trains on."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from grpohub.types.model_input import ModelInput
+from grpohub.types.token_masks import TokenMask
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,11 @@ class Branch:
 
     input: ModelInput
     trained: list[int]
-    """The positions in `ids` that the model sampled. No other token gets loss."""
+    """The positions in `ids` that the model sampled and had a choice at. No other gets loss."""
     logprobs: list[float]
     """The sampler's log-probability at each of those positions."""
+    masks: Mapping[int, TokenMask] = field(default_factory=dict)
+    """The tokens that it could choose from, at those of the positions that a grammar limited."""
 
     @property
     def ids(self) -> list[int]:
@@ -51,12 +54,22 @@ class Sample:
 
 
 def with_turn(
-    branches: list[Branch], prompt: ModelInput, reply: list[int], logprobs: list[float]
+    branches: list[Branch],
+    prompt: ModelInput,
+    reply: list[int],
+    logprobs: list[float],
+    masks: Sequence[TokenMask] = (),
 ) -> list[Branch]:
     """Add a turn, to the last branch if the prompt continues it and as a new branch if not."""
     whole = prompt.extended(reply)
     trained = list(range(len(prompt), len(whole)))
+    choices = {len(prompt) + n: mask for n, mask in enumerate(masks) if not mask.is_forced}
+    if masks:
+        trained = list(choices)
+        logprobs = [logprobs[position - len(prompt)] for position in trained]
     if branches and prompt.starts_with(branches[-1].input):
         last = branches[-1]
-        return [*branches[:-1], Branch(whole, last.trained + trained, last.logprobs + logprobs)]
-    return [*branches, Branch(whole, trained, logprobs)]
+        choices = {**last.masks, **choices}
+        longer = Branch(whole, last.trained + trained, last.logprobs + logprobs, choices)
+        return [*branches[:-1], longer]
+    return [*branches, Branch(whole, trained, logprobs, choices)]

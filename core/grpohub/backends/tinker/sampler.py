@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from grpohub.backends.tinker.service import Service, as_future
-from grpohub.errors import RunError
+from grpohub.errors import RunError, UsageError
 from grpohub.types.sampling import Completion, Request, Result, Weights
 
 POLL_SECONDS = 0.5
@@ -35,6 +35,11 @@ class TinkerSampler:
         self._last_progress = time.monotonic()
 
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        if any(request.grammar for request in requests):
+            raise UsageError(
+                "the agent asks for a JSON schema, a strict tool or a tool choice, which the "
+                "Tinker API cannot enforce. To do without: --set sampling.structured_output=false"
+            )
         entries = [(request, Future[Completion]()) for request in requests]
         with self._lock:
             self._held += entries

@@ -47,6 +47,7 @@ class ServerRequirements:
         if self.revision:
             arguments += ["--revision", self.revision]
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
+        arguments += ["--structured-outputs-config.backend", "guidance"]
         if self.max_model_len is not None:
             arguments += ["--max-model-len", str(self.max_model_len)]
         arguments += ["--max-num-seqs", str(self.max_num_seqs)]
@@ -69,6 +70,15 @@ class ServerRequirements:
     def with_command(self, problem: str) -> str:
         """An error's text, followed by the command that starts a suitable server."""
         return f"{problem.rstrip('.')}. This run needs a server started as:\n  {self.command}"
+
+    def grammar_problem(self, info: Mapping[str, Any]) -> str | None:
+        """Why a server would not sample under the trainer's masks, which most runs do not need."""
+        config = info["vllm_config"]["structured_outputs_config"]
+        if config["backend"] != "guidance":
+            return f"its backend for that is {config['backend']}, not guidance"
+        if config["reasoning_parser"] and not config["enable_in_reasoning"]:
+            return "its --reasoning-parser would start the grammar late"
+        return None
 
     def problems(self, info: Mapping[str, Any]) -> Iterator[str]:
         """Each requirement that a server fails, given its response to /server_info."""

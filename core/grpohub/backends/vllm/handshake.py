@@ -99,7 +99,12 @@ async def handshake(
     if processor := model.image_processor:
         masks_wrongly = _is_on_cpu(config) and _has_bidirectional_images(model.model.config)
         images = ImageRequests(connection, requirements, processor, model.tokenizer, masks_wrongly)
-    server = Server(connection, card["id"], settings, layout, max_difference, seeded, images)
+    no_grammars = None
+    if problem := requirements.grammar_problem(info):
+        no_grammars = requirements.with_command(f"{where} cannot give structured output: {problem}")
+    server = Server(
+        connection, card["id"], settings, layout, max_difference, seeded, images, no_grammars
+    )
     return server, card["max_model_len"]
 
 

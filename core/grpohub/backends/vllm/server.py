@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +17,7 @@ from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
 from grpohub.backends.vllm.images import ImageRequests
 from grpohub.config.schema import Vllm
-from grpohub.errors import RunError
+from grpohub.errors import RunError, UsageError
 from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request, Result
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,9 @@ class Server:
         max_difference: float,
         seeded: bool,
         images: ImageRequests | None,
+        no_grammars: str | None,
     ) -> None:
+        """`no_grammars` is the error for a grammar, if the server cannot follow one."""
         self.layout = layout
         self._connection = connection
         self._model = model
@@ -82,6 +84,7 @@ class Server:
         self._max_difference = max_difference
         self._seeded = seeded
         self._images = images
+        self._no_grammars = no_grammars
         self._update: WeightUpdate | None = None
         self._failures = 0
         self._failures_at_sync = 0
@@ -119,7 +122,14 @@ class Server:
         return found
 
     async def complete(self, request: Request) -> Completion:
-        return await self._retrying("sample", lambda: self._complete(request))
+        if request.grammar and self._no_grammars:
+            raise UsageError(self._no_grammars)
+        completion = await self._retrying("sample", lambda: self._complete(request))
+        if request.grammar is None:
+            return completion
+        # A server does not return its masks, so they are computed again.
+        masks = await asyncio.to_thread(request.grammar.masks_of, completion.ids)
+        return replace(completion, masks=masks)
 
     async def unload_adapters(self, everything: bool = False) -> None:
         for old in list(self._adapters):
@@ -292,6 +302,8 @@ class Server:
             "skip_special_tokens": False,
             "logprobs": 0,
         }
+        if request.grammar:
+            sampling["structured_outputs"] = {"grammar": request.grammar.lark}
         if not prompt.images:
             (choice,) = await self._post_completions(update, prompt=prompt.ids, **sampling)
             return choice, choice["logprobs"]["token_logprobs"]

@@ -10,6 +10,7 @@ from typing import Any
 
 from grpohub.chat.families import harmony
 from grpohub.chat.families.markup_calls import Markup
+from grpohub.types.json_schemas import alternatives
 from grpohub.types.tool_calls import (
     CLOSE,
     JSON_STRING,
@@ -156,6 +157,8 @@ DIALECTS: tuple[Dialect, ...] = (
 def _quote_tokens_as_json(text: str) -> str:
     pieces = text.split(_QUOTE)
     pieces[1::2] = (json.dumps(string) for string in pieces[1::2])
+    # Strings may also be written as JSON, as those inside a constrained call's lists are.
+    pieces = re.split(f"({JSON_STRING})", "".join(pieces), flags=re.DOTALL)
     pieces[::2] = map(_with_quoted_keys, pieces[::2])
     return "".join(pieces)
 
@@ -191,9 +194,9 @@ def _markup(text: str, tools: ToolSchemas, markup: Markup, padding: str) -> str:
     pieces = []
     position = 0
     for call in markup.find_calls(text):
-        properties = schemas.get(call.name, {}).get("properties", {})
+        parameters = schemas.get(call.name, {})
         arguments = {
-            key: _typed(value.removeprefix(padding).removesuffix(padding), properties.get(key, {}))
+            key: _typed(value.removeprefix(padding).removesuffix(padding), key, parameters)
             for key, value in call.arguments.items()
         }
         pieces += [text[position : call.start], write_call(call.name, arguments)]
@@ -201,12 +204,16 @@ def _markup(text: str, tools: ToolSchemas, markup: Markup, padding: str) -> str:
     return "".join(pieces) + text[position:]
 
 
-def _typed(text: str, schema: Mapping[str, Any]) -> Any:
+def _typed(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
     """An argument's value. Markup has no quotes, so only the schema tells 7 from "7"."""
-    types = [option.get("type") for option in schema.get("anyOf", [schema])]
-    if "null" in types and text in ("null", "None"):
+    objects = alternatives(parameters, parameters)
+    schema = next((o["properties"][key] for o in objects if key in o.get("properties", {})), {})
+    members = list(alternatives(schema, parameters))
+    strings = [member for member in members if member.get("type") == "string"]
+    if any(member.get("type") == "null" for member in members) and text in ("null", "None"):
         return None
-    return text if "string" in types else _json(text)
+    is_text = strings == members or any(text in member.get("enum", [text]) for member in strings)
+    return text if is_text else _json(text)
 
 
 def _json(text: str) -> Any:

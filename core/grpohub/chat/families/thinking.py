@@ -18,6 +18,11 @@ class ThinkingFormat:
     separator: str = ""
     """What it writes between the block and the reply."""
 
+    @property
+    def is_harmony(self) -> bool:
+        """Whether thinking, text and calls are all messages, so that `split` reads calls too."""
+        return self.end == harmony.END
+
     def is_open_in(self, prompt: str) -> bool:
         return prompt.rstrip().endswith(self.start)
 
@@ -79,7 +84,7 @@ def thinking_format_in(text: str) -> tuple[ThinkingFormat, bool]:
     for thinking in formats:
         before, end, _ = text.partition(thinking.end)
         # Harmony's closing tag ends every message, and no template opens its thinking.
-        if end and thinking.start not in before and not isinstance(thinking, _Harmony):
+        if end and thinking.start not in before and not thinking.is_harmony:
             return thinking, True
     return THINK_TAGS, False
 

@@ -28,7 +28,7 @@ FIXED = {
 
 ALTERS_SCORE = (
     *("rewards.*", "weight", "eval.tasks", "eval.draws", "eval.temperature", "chat.*"),
-    "vision.*",
+    *("vision.*", "sampling.structured_output"),
     *("sampling.max_tokens", "sampling.stop", "rollout.max_turns", "rollout.max_context"),
 )
 """These may change, but the same weights may then get another held-out reward."""

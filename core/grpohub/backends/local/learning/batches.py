@@ -7,6 +7,7 @@ import numpy as np
 
 from grpohub.model.tree import Ints, PrefixTree
 from grpohub.types.model_input import ModelInput
+from grpohub.types.token_masks import TokenMask
 from grpohub.types.tokens import Sample
 
 # A branch that alone exceeds the budget sets the peak memory anyway, so a little more is
@@ -31,6 +32,8 @@ class TrainingSequence:
     """The positions of the sampled tokens."""
     targets: Ints
     """The ids of those tokens."""
+    masks: Sequence[TokenMask | None]
+    """What each of them was chosen from, where a grammar limited that."""
 
 
 MicroBatch = list[TrainingSequence]
@@ -46,7 +49,8 @@ def sequences_of(sample: Sample, episode: int) -> list[TrainingSequence]:
         trained = np.array(branch.trained, dtype=np.int64)
         # This runs no Python for each token, and converts none of a long prompt's ids.
         targets = np.fromiter(map(branch.ids.__getitem__, branch.trained), dtype=np.int64)
-        sequences.append(TrainingSequence(episode, offset, inputs, trained, targets))
+        masks = list(map(branch.masks.get, branch.trained))
+        sequences.append(TrainingSequence(episode, offset, inputs, trained, targets, masks))
         offset += len(trained)
     return sequences
 

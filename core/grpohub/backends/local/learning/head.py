@@ -1,12 +1,13 @@
 """The output head in chunks, so that the logits of only one chunk exist at a time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from grpohub.model import matmul
 from grpohub.model.network import Network
+from grpohub.model.token_masks import LogitMasks
 
 ROWS = {"cpu": 96}
 ROWS_ON_GPU = 1024
@@ -14,8 +15,26 @@ TILE = (512, 1024)
 """The shape [positions, vocabulary] of a tile of logits that stays in a CPU's cache."""
 
 
+class _Targets(NamedTuple):
+    """The sampled tokens, and what they were chosen from."""
+
+    ids: Tensor
+    masks: LogitMasks | None
+
+    def rows(self, rows: slice) -> "_Targets":
+        return _Targets(self.ids[rows], self.masks and self.masks.rows(rows))
+
+    def masked(self, logits: Tensor, first_id: int = 0) -> Tensor:
+        """The logits without the banned tokens. It changes them in place."""
+        return self.masks.apply(logits, first_id) if self.masks else logits
+
+
 def score(
-    network: Network, states: Tensor, targets: Tensor, temperature: float
+    network: Network,
+    states: Tensor,
+    targets: Tensor,
+    temperature: float,
+    masks: LogitMasks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The targets' log-probs and the entropies, from `states` [positions, hidden size]."""
     needs_grad = torch.is_grad_enabled()
@@ -23,7 +42,7 @@ def score(
         # Only the head trains, and `backward` must still run for it.
         states = states.detach().requires_grad_()
     keep_grad = needs_grad and not network.head_trains
-    return _Score.apply(states, targets, network, temperature, keep_grad)
+    return _Score.apply(states, _Targets(targets, masks), network, temperature, keep_grad)
 
 
 class _Score(torch.autograd.Function):
@@ -38,7 +57,7 @@ class _Score(torch.autograd.Function):
     def forward(
         ctx: Any,
         states: Tensor,
-        targets: Tensor,
+        targets: _Targets,
         network: Network,
         temperature: float,
         keep_grad: bool,
@@ -55,23 +74,22 @@ class _Score(torch.autograd.Function):
             chunks = _chunks(states)
         logprobs, entropies, state_grads = zip(
             *(
-                scores(network, states[rows], targets[rows], temperature, keep_grad)
+                scores(network, states[rows], targets.rows(rows), temperature, keep_grad)
                 for rows in chunks
             ),
             strict=True,
         )
         entropy = torch.cat(entropies)
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(
-            states, targets, entropy, torch.cat(state_grads) if keep_grad else None
-        )
+        ctx.save_for_backward(states, entropy, torch.cat(state_grads) if keep_grad else None)
+        ctx.targets = targets
         ctx.network = network
         ctx.temperature = temperature
         return torch.cat(logprobs), entropy
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> Any:
-        states, targets, entropy, state_grads = ctx.saved_tensors
+        states, entropy, state_grads = ctx.saved_tensors
         grad_logprobs = torch.zeros_like(entropy) if grad_logprobs is None else grad_logprobs
         if state_grads is not None and grad_entropy is None:
             return grad_logprobs[:, None] * state_grads, None, None, None, None
@@ -80,10 +98,11 @@ class _Score(torch.autograd.Function):
             chunk = states[rows].detach().requires_grad_()
             with torch.enable_grad():
                 logits = ctx.network.logits(chunk)
-            log_p, p = _distribution(logits, ctx.temperature)
+            targets = ctx.targets.rows(rows)
+            log_p, p = _distribution(logits, targets, ctx.temperature)
             # d entropy / d logits = -p (log p + entropy), and d log-prob / d logits = target - p.
             entropy_term = None if grad_entropy is None else log_p.add_(entropy[rows, None]).mul_(p)
-            grad_logits = _minus_target(p, targets[rows, None]).mul_(grad_logprobs[rows, None])
+            grad_logits = _minus_target(p, targets.ids[:, None]).mul_(grad_logprobs[rows, None])
             if entropy_term is not None and grad_entropy is not None:
                 grad_logits.addcmul_(entropy_term, grad_entropy[rows, None])
             logits.backward(grad_logits.div_(-ctx.temperature))
@@ -92,15 +111,15 @@ class _Score(torch.autograd.Function):
 
 
 def _by_whole_rows(
-    network: Network, states: Tensor, targets: Tensor, temperature: float, keep_grad: bool
+    network: Network, states: Tensor, targets: _Targets, temperature: float, keep_grad: bool
 ) -> tuple[Tensor, Tensor, Any]:
     """Log-probs, entropies and, if they are to be kept, the log-probs' gradients."""
     states = states.detach().requires_grad_(keep_grad)
-    target = targets[:, None]
+    target = targets.ids[:, None]
     state_grad = None
     with torch.set_grad_enabled(keep_grad):
         logits = network.logits(states)
-    log_p, p = _distribution(logits, temperature)
+    log_p, p = _distribution(logits, targets, temperature)
     logprobs = log_p.gather(1, target)[:, 0]
     entropy = -log_p.mul_(p).sum(-1)
     if keep_grad:
@@ -109,19 +128,19 @@ def _by_whole_rows(
 
 
 def _by_fused_kernel(
-    network: Network, states: Tensor, targets: Tensor, temperature: float, keep_grad: bool
+    network: Network, states: Tensor, targets: _Targets, temperature: float, keep_grad: bool
 ) -> tuple[Tensor, Tensor, Any]:
     """Like `_by_whole_rows`, for a head that is one matmul, with no float32 copy of the logits."""
     assert network.kernels.log_softmax is not None
     dtype = network.placement.dtype
     weight = network.model.get_output_embeddings().weight.to(dtype)
-    logits = states.to(dtype) @ weight.T
-    logprobs, entropy, grad_logits = network.kernels.log_softmax(logits, targets, temperature)
+    logits = targets.masked(states.to(dtype) @ weight.T)
+    logprobs, entropy, grad_logits = network.kernels.log_softmax(logits, targets.ids, temperature)
     return logprobs, entropy, (grad_logits @ weight).float() / temperature if keep_grad else None
 
 
 def _by_tiles(
-    network: Network, states: Tensor, targets: Tensor, temperature: float, keep_grad: bool
+    network: Network, states: Tensor, targets: _Targets, temperature: float, keep_grad: bool
 ) -> tuple[Tensor, Tensor, Any]:
     """Like `_by_whole_rows`, by an online softmax that reads the weight only once.
 
@@ -134,8 +153,8 @@ def _by_tiles(
     moment = torch.zeros_like(running_max)
     mean = torch.zeros_like(x)
     linear = matmul.onednn_linear if matmul.suits_onednn(x, weight) else torch.nn.functional.linear
-    for weight_tile in weight.split(TILE[1]):
-        logits = linear(x, weight_tile)
+    for number, weight_tile in enumerate(weight.split(TILE[1])):
+        logits = targets.masked(linear(x, weight_tile), number * TILE[1])
         new_max = torch.maximum(running_max, logits.amax(1, keepdim=True))
         shift = running_max - new_max
         running_max = new_max
@@ -146,7 +165,7 @@ def _by_tiles(
         running_sum = running_sum * decay + p.sum(1, keepdim=True)
         if keep_grad:
             mean = linear(p, weight_tile.T).addcmul_(mean, decay)
-    target_rows = weight[targets]
+    target_rows = weight[targets.ids]
     logprobs = (x * target_rows).sum(1, keepdim=True) - running_max - running_sum.log()
     return (
         logprobs[:, 0],
@@ -160,9 +179,11 @@ def _chunks(states: Tensor, size: int = 0) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(states), size)]
 
 
-def _distribution(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+def _distribution(logits: Tensor, targets: _Targets, temperature: float) -> tuple[Tensor, Tensor]:
     """log p, floored so that a banned token's p log p is 0, and p."""
-    scaled = logits.detach() if temperature == 1 else logits.detach() / temperature
+    # Masking works in place, and the model's backward pass may need its logits as they are.
+    is_plain = temperature == 1 and targets.masks is None
+    scaled = logits.detach() if is_plain else targets.masked(logits.detach() / temperature)
     log_p = scaled.log_softmax(-1).clamp_(min=-1e4)
     return log_p, log_p.exp()
 

@@ -1,5 +1,7 @@
 """The log-probs and entropies of a micro-batch's sampled tokens, with gradients."""
 
+import itertools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,6 +11,7 @@ from grpohub.backends.local.learning import head
 from grpohub.backends.local.learning.batches import MicroBatch
 from grpohub.model.device import upload
 from grpohub.model.network import Network
+from grpohub.model.token_masks import LogitMasks
 from grpohub.model.tree import Ints, PrefixTree, first_occurrences
 from grpohub.types.model_input import ModelInput
 
@@ -23,10 +26,18 @@ def token_logprobs(
     rows = np.concatenate([path[s.trained - 1] for s, path in zip(batch, paths, strict=True)])
     targets = np.concatenate([sequence.targets for sequence in batch])
     distinct, places = first_occurrences(rows << 32 | targets)
+    masks = list(itertools.chain.from_iterable(sequence.masks for sequence in batch))
+    logit_masks = None
+    if any(masks):
+        # One prompt may have been answered under several grammars.
+        _, mask_numbers = first_occurrences(np.fromiter(map(id, masks), dtype=np.int64))
+        distinct, places = first_occurrences(places << 32 | mask_numbers)
+        logit_masks = LogitMasks.of([masks[n] for n in distinct.tolist()], states.device)
     row_index, target_ids, order = (
         upload(array, states.device) for array in (rows[distinct], targets[distinct], places)
     )
-    scores = head.score(network, states.index_select(0, row_index), target_ids, temperature)
+    states = states.index_select(0, row_index)
+    scores = head.score(network, states, target_ids, temperature, logit_masks)
     logprobs, entropy = (score.index_select(0, order) for score in scores)
     return logprobs, entropy
 

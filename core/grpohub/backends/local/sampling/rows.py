@@ -20,6 +20,7 @@ class Row:
         self.input = request.prompt
         """Its prompt, and what it had sampled when it last left the running batch."""
         self.logprobs: list[float] = []
+        self.matcher = request.grammar.matcher() if request.grammar else None
         self.rewrites_history = False
         """Whether its prompt left a hybrid model's cached turn, as when thinking is dropped."""
 
@@ -35,7 +36,8 @@ class Row:
     def completion(self, version: int | None) -> Completion:
         ids = self.sampled_ids
         cut_off = not self.request.is_stopped(ids)
-        return Completion(ids, self.logprobs, cut_off, version)
+        masks = self.matcher.masks if self.matcher else ()
+        return Completion(ids, self.logprobs, cut_off, version, masks)
 
 
 def sample_tokens(

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from grpohub.backends.local.sampling import rows
 from grpohub.backends.local.sampling.rows import Row
+from grpohub.model.token_masks import LogitMasks
 from grpohub.model.tree import Ints
+from grpohub.types.grammar import Matcher, next_masks
 
 MIN_HEADROOM = 32
 HEADROOM_SHARE = 0.25
@@ -28,6 +30,8 @@ class RunningRows:
 
     def __init__(self, max_rows: int) -> None:
         self._rows: dict[int, Row] = {}
+        self._matchers: dict[int, Matcher] = {}
+        """Those of the rows that follow a grammar."""
         self._free_table_rows = list(reversed(range(max_rows)))
         self.table_rows = np.zeros(0, dtype=np.int64)
         """The table rows in use, in the order of admission."""
@@ -59,6 +63,8 @@ class RunningRows:
             self._logprobs = np.pad(self._logprobs, padding)
         table_row = self._free_table_rows.pop()
         self._rows[table_row] = row
+        if row.matcher:
+            self._matchers[table_row] = row.matcher
         self.table_rows = np.append(self.table_rows, table_row)
         self._watch_for(request.stop_ids)
         self._watch_for(request.last_ids_of_strings)
@@ -79,7 +85,16 @@ class RunningRows:
     def sample(self, table_rows: Ints, logits: Tensor) -> tuple[Ints, np.ndarray]:
         """The next token of each of these rows, and its log-prob."""
         uniforms = self._uniforms[self._counts[table_rows], table_rows]
-        return rows.sample_tokens(logits, self._temperatures[table_rows], uniforms)
+        matchers = list(map(self._matchers.get, table_rows.tolist())) if self._matchers else []
+        if any(matchers):
+            found = iter(next_masks([matcher for matcher in matchers if matcher]))
+            masks = [next(found) if matcher else None for matcher in matchers]
+            logits = LogitMasks.of(masks, logits.device).apply(logits)
+        tokens, logprobs = rows.sample_tokens(logits, self._temperatures[table_rows], uniforms)
+        for index, matcher in enumerate(matchers):
+            if matcher:
+                matcher.advance(int(tokens[index]))
+        return tokens, logprobs
 
     def append(self, table_rows: Ints, tokens: Ints, logprobs: np.ndarray) -> NDArray[np.bool_]:
         """Record a token for each of these rows, and return which of them it finished."""
@@ -97,6 +112,7 @@ class RunningRows:
     def remove(self, table_row: int) -> Row:
         """The row, with the tokens that it has sampled."""
         row = self._rows.pop(table_row)
+        self._matchers.pop(table_row, None)
         new = slice(len(row.logprobs), self._counts[table_row])
         row.input = row.input.extended(self._tokens[new, table_row].tolist())
         row.logprobs += self._logprobs[new, table_row].tolist()

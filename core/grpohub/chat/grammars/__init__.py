@@ -1,0 +1,5 @@
+"""Structured output: from a request's `ReplyFormat` to a grammar in the model's own format.
+
+`compiler.py` writes the whole reply, and `calls.py` its tool calls, in the syntax that
+`call_syntax.py` finds by probing. `lark.py` is the notation that llguidance reads.
+"""

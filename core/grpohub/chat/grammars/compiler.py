@@ -1,0 +1,174 @@
+"""The grammar of a whole reply: its thinking, then its answer or its calls, then its end."""
+
+import contextlib
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal
+
+import llguidance
+
+from grpohub.chat.families import harmony
+from grpohub.chat.grammars.call_syntax import CallSyntax, find_call_syntax
+from grpohub.chat.grammars.calls import ANY_OBJECT, call_rule
+from grpohub.chat.grammars.lark import (
+    NOTHING,
+    ControlTokens,
+    Lark,
+    Pattern,
+    Rule,
+    text_without,
+)
+from grpohub.chat.protocol import OPENING_TOKENS, Chat, RefusedMessages
+from grpohub.types.grammar import Grammar
+from grpohub.types.model_input import ModelInput
+from grpohub.types.reply_format import ReplyFormat
+from grpohub.types.tool_calls import OPEN
+from grpohub.types.tool_descriptions import ToolSchemas
+
+CACHED_GRAMMARS = 256
+MAX_CAUSE_CHARACTERS = 300
+
+_WHOLE_REPLY = "a reply cannot be held to the request's schemas"
+_Thinking = Literal["opened", "allowed", "off"]
+_Tools = Mapping[str, Any]
+"""The parameters of the tools that a reply may call, by name."""
+
+
+class GrammarCompiler:
+    """Compiles for one model. What it cannot hold a reply to raises `RefusedMessages`."""
+
+    def __init__(self, chat: Chat) -> None:
+        # This imports transformers, which a command without a model never loads.
+        from llguidance.hf import from_tokenizer
+
+        self._chat = chat
+        with _refusing("this model's tokenizer does not suit structured output"):
+            # vLLM builds its own in the same way, so both compute the same masks.
+            self._tokenizer = from_tokenizer(chat.codec.tokenizer)
+        added = chat.codec.tokenizer.added_tokens_decoder.items()
+        is_special = self._tokenizer.is_special_token
+        self._controls = ControlTokens({t.content: i for i, t in added if is_special(i)})
+        self._is_harmony = chat.thinking.is_harmony
+        self._cached = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
+
+    def compile(self, reply_format: ReplyFormat, tools: ToolSchemas, prompt: ModelInput) -> Grammar:
+        """The grammar of the reply to this prompt, which shows these tools."""
+        allowed = reply_format.allowed_tools
+        functions = (tool["function"] for tool in tools)
+        parameters = {
+            function["name"]: function.get("parameters") or {}
+            for function in functions
+            if allowed is None or function["name"] in allowed
+        }
+        # The cache needs a key that hashes, so the schemas go in as JSON.
+        schemas = json.dumps([reply_format.json_schema, parameters if tools else None])
+        choices = replace(reply_format, json_schema=None)
+        return self._cached(choices, schemas, self._thinking_after(prompt))
+
+    def _thinking_after(self, prompt: ModelInput) -> _Thinking:
+        codec = self._chat.codec
+        thinking = self._chat.thinking
+        ending = codec.decode(prompt.ids[-OPENING_TOKENS:])
+        if thinking.is_open_in(ending):
+            return "opened"
+        template = str(codec.tokenizer.chat_template)
+        can_think = thinking.end in template or thinking.end in codec.controls
+        return "allowed" if can_think and not ending.rstrip().endswith(thinking.end) else "off"
+
+    def _compile(self, choices: ReplyFormat, schemas: str, thinking: _Thinking) -> Grammar:
+        schema, tools = json.loads(schemas)
+        lark = Lark(self._controls)
+        answers = []
+        if not choices.requires_call:
+            answers.append(self._answer(lark, schema, has_tools=tools is not None))
+        if tools:
+            allows_text = schema is None and not choices.requires_call
+            answers.append(self._calls(lark, choices, tools, allows_text))
+        reply = lark.sequence(self._thinking(lark, thinking), lark.choice(answers))
+        with _refusing(_WHOLE_REPLY):
+            return Grammar(lark.source(reply), self._tokenizer)
+
+    def _thinking(self, lark: Lark, state: _Thinking) -> Rule:
+        """The thinking, with the little whitespace that a model may write around it."""
+        thinking = self._chat.thinking
+        space = NOTHING if self._is_harmony else lark.sequence(Pattern(r"/[ \n]{0,2}/"))
+        if state == "off":
+            return space
+        end = thinking.end + harmony.NEXT_MESSAGE if self._is_harmony else thinking.end
+        thought = text_without([thinking.end, self._chat.end_text])
+        if state == "opened":
+            return lark.sequence(thought, end, space)
+        return lark.sequence(space, lark.optional(thinking.start, thought, end, space))
+
+    def _answer(self, lark: Lark, schema: Any, has_tools: bool) -> Rule:
+        header = harmony.FINAL_HEADER if self._is_harmony else ""
+        if schema is not None:
+            with _refusing(_WHOLE_REPLY):
+                self._controls.check_absent_from(schema)
+            return lark.sequence(header, lark.json(schema), self._end(lark))
+        return lark.sequence(header, self._text(has_tools), self._end(lark))
+
+    def _text(self, has_tools: bool) -> Pattern:
+        """Text that would not be read as a call."""
+        if not has_tools:
+            return text_without([self._chat.end_text])
+        tag = self._syntax.opening_tag
+        text = text_without(
+            [self._chat.end_text, OPEN, tag, harmony.END if self._is_harmony else ""]
+        )
+        return text if tag else Pattern(text.expression + r" & ~/\s*\{(?s:.*)/")
+
+    def _calls(self, lark: Lark, choices: ReplyFormat, tools: _Tools, allows_text: bool) -> Rule:
+        syntax = self._syntax
+        call = lark.choice(
+            self._call(lark, name, parameters, name in choices.strict_tools)
+            for name, parameters in tools.items()
+        )
+        if not syntax.opening_tag:
+            return lark.sequence(call, syntax.end, self._end(lark))
+        before = self._text(has_tools=True) if allows_text and not self._is_harmony else NOTHING
+        more = NOTHING
+        if choices.parallel_tool_calls and syntax.between is not None:
+            more = lark.repeated(syntax.between, call)
+        return lark.sequence(before, syntax.start, call, more, syntax.end, self._end(lark))
+
+    def _call(self, lark: Lark, name: str, parameters: Any, is_strict: bool) -> Rule:
+        """A tool that is not strict takes any arguments, if its schema cannot be enforced."""
+        try:
+            with _refusing(f"a call cannot be held to the schema of the strict tool {name!r}"):
+                self._controls.check_absent_from(parameters)
+                alone = Lark(self._controls)
+                source = alone.source(call_rule(alone, self._syntax, name, parameters))
+                if problem := llguidance.LLMatcher.validate_grammar(source, self._tokenizer):
+                    raise ValueError(problem)
+        except RefusedMessages:
+            if is_strict:
+                raise
+            parameters = ANY_OBJECT
+        return call_rule(lark, self._syntax, name, parameters)
+
+    def _end(self, lark: Lark) -> str | Rule:
+        return self._chat.end_text or lark.any_token(self._chat.stop_ids)
+
+    @functools.cached_property
+    def _syntax(self) -> CallSyntax:
+        with _refusing("this model's tool calls cannot be constrained"):
+            return find_call_syntax(self._chat, self._controls)
+
+
+@functools.lru_cache(maxsize=2)
+def compiler_of(chat: Chat) -> GrammarCompiler:
+    """The compiler that all policies of a model share. Building one can take a second."""
+    return GrammarCompiler(chat)
+
+
+@contextlib.contextmanager
+def _refusing(problem: str) -> Iterator[None]:
+    try:
+        yield
+    # A schema comes from outside, so any of its keywords may have a value of the wrong type.
+    except (AttributeError, TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0][:MAX_CAUSE_CHARACTERS]
+        raise RefusedMessages(f"{problem}: {cause}") from None

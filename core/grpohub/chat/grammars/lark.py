@@ -1,0 +1,130 @@
+"""Writing a grammar in llguidance's dialect of Lark."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from grpohub.types.json_schemas import ANNOTATIONS, JsonSchema
+
+# Free whitespace would let a model fill its reply with it.
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "coerce_one_of": True,
+}
+
+
+class Pattern(NamedTuple):
+    """Ordinary text, which no control token matches."""
+
+    expression: str
+
+
+class Rule(NamedTuple):
+    expression: str
+
+
+Piece = str | Pattern | Rule
+"""A string is the chat format's own markup, whose control tokens are matched by their ids."""
+
+NOTHING = Rule("")
+
+
+def literal(text: str) -> Pattern:
+    return Pattern(json.dumps(text, ensure_ascii=False))
+
+
+def text_without(texts: Iterable[str]) -> Pattern:
+    """Any text that has none of these in it."""
+    banned = " | ".join(literal(text).expression for text in sorted(set(texts)) if text)
+    return Pattern(f"/(?s:.*)/ & ~(/(?s:.*)/ ({banned}) /(?s:.*)/)" if banned else "/(?s:.*)/")
+
+
+def _without_annotations(schema: JsonSchema) -> JsonSchema:
+    return {key: value for key, value in schema.items() if key not in ANNOTATIONS}
+
+
+class ControlTokens:
+    """The tokens that llguidance matches only by id, by their spellings."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        self.ids = ids
+        longest_first = sorted(ids, key=len, reverse=True)
+        spellings = "|".join(map(re.escape, longest_first))
+        self._units = re.compile(f"{spellings or '(?!)'}|.", re.DOTALL)
+
+    def split(self, markup: str) -> list[str]:
+        """The control tokens and single characters that the markup is made of."""
+        return self._units.findall(markup)
+
+    def check_absent_from(self, schema: JsonSchema) -> None:
+        """llguidance turns a spelling that a schema forces into the token, and then rejects it."""
+        binding = json.loads(json.dumps(schema), object_hook=_without_annotations)
+        units = self.split(json.dumps(binding, ensure_ascii=False))
+        if spelled := self.ids.keys() & units:
+            raise ValueError(f"it spells the model's control token {min(spelled)}")
+
+    def common_prefix(self, one: str, other: str) -> str:
+        pairs = zip(self.split(one), self.split(other), strict=False)
+        return "".join(unit for unit, _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
+
+
+class Lark:
+    """Collects the definitions of one grammar."""
+
+    def __init__(self, controls: ControlTokens) -> None:
+        self._controls = controls
+        self._names: dict[tuple[str, str], str] = {}
+
+    def sequence(self, *pieces: Piece) -> Rule:
+        """The pieces in order.
+
+        The lexer never backtracks, so free text would swallow the start of a tag behind it. Text
+        that is not parted by a rule or a control token therefore becomes one terminal.
+        """
+        split = [part for piece in pieces for part in self._split(piece)]
+        symbols = []
+        for is_text, run in itertools.groupby(split, lambda part: isinstance(part, Pattern)):
+            if is_text:
+                symbols.append(self._define("T", " ".join(f"({p.expression})" for p in run)))
+            else:
+                symbols += [part.expression for part in run if part != NOTHING]
+        return Rule(self._define("r", " ".join(symbols))) if symbols else NOTHING
+
+    def choice(self, rules: Iterable[Rule]) -> Rule:
+        return Rule(self._define("r", " | ".join(rule.expression for rule in rules)))
+
+    def optional(self, *pieces: Piece) -> Rule:
+        return Rule(f"{self.sequence(*pieces).expression}?")
+
+    def repeated(self, *pieces: Piece) -> Rule:
+        return Rule(f"{self.sequence(*pieces).expression}*")
+
+    def any_token(self, ids: Iterable[int]) -> Rule:
+        return Rule(f"<[{','.join(map(str, sorted(ids)))}]>")
+
+    def json(self, schema: JsonSchema) -> Rule:
+        source = json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
+        return Rule(self._define("r", f"%json {source}"))
+
+    def source(self, start: Rule) -> str:
+        definitions = (f"{name}: {expression}" for (_, expression), name in self._names.items())
+        return "\n".join([f"start: {start.expression}", *definitions]) + "\n"
+
+    def _split(self, piece: Piece) -> list[Pattern | Rule]:
+        if not isinstance(piece, str):
+            return [piece]
+        ids = self._controls.ids
+        parts: list[Pattern | Rule] = []
+        for are_controls, run in itertools.groupby(self._controls.split(piece), ids.__contains__):
+            if are_controls:
+                parts += [self.any_token([ids[spelling]]) for spelling in run]
+            else:
+                parts.append(literal("".join(run)))
+        return parts
+
+    def _define(self, prefix: str, expression: str) -> str:
+        return self._names.setdefault((prefix, expression), f"{prefix}{len(self._names)}")

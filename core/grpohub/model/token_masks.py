@@ -1,0 +1,44 @@
+"""Applying token masks to logits, in the same way when sampling and when training."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from grpohub.model.device import upload
+from grpohub.types.token_masks import TokenMask
+
+
+class LogitMasks(NamedTuple):
+    """A mask for each row of logits, on the device."""
+
+    table: Tensor
+    """[distinct masks, bytes]: their bits. Row 0 stands for no mask."""
+    index: Tensor
+    """[rows]: each row's place in the table."""
+
+    @staticmethod
+    def of(masks: Sequence[TokenMask | None], device: torch.device) -> "LogitMasks":
+        """At least one of the rows has a mask."""
+        places: dict[TokenMask | None, int] = {None: 0}
+        index = np.array([places.setdefault(mask, len(places)) for mask in masks])
+        bits = [mask.bits for mask in places if mask]
+        table = np.frombuffer(bytearray().join([bytes(len(bits[0])), *bits]), dtype=np.uint8)
+        return LogitMasks(upload(table.reshape(len(places), -1), device), upload(index, device))
+
+    def rows(self, rows: slice) -> "LogitMasks":
+        return LogitMasks(self.table, self.index[rows])
+
+    def apply(self, logits: Tensor, first_id: int = 0) -> Tensor:
+        """Set the logits of banned tokens to -inf, in place. `first_id` is a multiple of 8."""
+        width = logits.shape[1]
+        columns = -(-width // 8)
+        packed = self.table[:, first_id // 8 : first_id // 8 + columns]
+        # A model may have more logits than its tokenizer has tokens, and a mask bans those.
+        packed = torch.nn.functional.pad(packed, (0, columns - packed.shape[1]))
+        packed[0] = 255
+        bit_values = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+        is_banned = (packed[self.index, :, None] & bit_values) == 0
+        return logits.masked_fill_(is_banned.flatten(1)[:, :width], -torch.inf)

@@ -1,0 +1,235 @@
+"""Grammars for real chat templates allow only valid replies, and allow a model's own way."""
+
+import datetime
+import enum
+import functools
+import json
+import random
+from typing import Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+from grpohub.chat.grammars.compiler import GrammarCompiler
+from grpohub.chat.protocol import RefusedMessages
+from grpohub.chat.token_history import TokenHistory
+from grpohub.errors import RunError
+from grpohub.types.grammar import next_masks
+from grpohub.types.messages import Message
+from grpohub.types.reply_format import ANY_JSON_OBJECT, ReplyFormat
+from grpohub.types.sampling import Completion
+from grpohub.types.tool_calls import Call, as_message, read_calls, write_call
+from templates import chat_of
+
+FAMILIES = [
+    *("qwen2_5", "qwen3", "qwen3_5_think", "qwen3_5_nothink", "qwen3_coder", "glm4moe", "glm5"),
+    *("llama3_1", "mistral_medium_3_5", "mistral_v3", "gptoss", "gemma4_v10", "smollm2", "gemma"),
+    *("deepseekv4_1_flash", "nemotron_3_nano", "qwen3 by its renderer"),
+]
+
+
+class Size(enum.Enum):
+    SEVEN = "7"
+    LARGE = "large"
+
+
+class Place(pydantic.BaseModel, extra="forbid"):
+    name: str = pydantic.Field(max_length=4)
+    inside: "Place | None" = None
+
+
+class Booking(pydantic.BaseModel):
+    name: str
+    nights: int = pydantic.Field(ge=1, le=30)
+    code: str | None = pydantic.Field(None, pattern=r"^[A-Z]\d/$")
+    day: datetime.date | None = None
+    floor: Literal["none", 3] | None = None
+    place: Place | None = None
+    size: Size = Size.LARGE
+    tags: list[Literal["a,b:", "None"]] = pydantic.Field([], max_length=2)
+
+
+def tool(name, parameters):
+    function = {"name": name, "description": "A tool.", "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+BOOKING = Booking.model_json_schema()
+NO_ARGUMENTS = {"type": "object", "properties": {}}
+TOOLS = [tool("book", BOOKING), tool("book_again", NO_ARGUMENTS)]
+STRICT = frozenset({"book", "book_again"})
+
+
+@functools.cache
+def family(name):
+    template, _, renderer = name.partition(" by its ")
+    chat = chat_of(template, template if renderer else None)
+    return chat, GrammarCompiler(chat)
+
+
+def start(name, reply_format, tools=TOOLS):
+    chat, compiler = family(name)
+    tokens = TokenHistory(chat, tools)
+    prompt = tokens.prompt([Message.of("user", "Book it.")])
+    return tokens, compiler.compile(reply_format, tools, prompt)
+
+
+def random_replies(name, reply_format, tools=TOOLS, count=12):
+    """Random walks through the grammar, which prefer what closes a string or opens a tag."""
+    chat, _ = family(name)
+    codec = chat.codec
+    rng = random.Random(0)
+    phrases = ["<tool_call>", "</tool_call>", "\n</parameter>", "</arg_value>", '"', "}", "{"]
+    phrases += ["</think>", "[TOOL_CALLS]", *codec.controls]
+    phrases += ["</\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE} parameter>"]
+    spelled = [codec.encode(text, continues=True) for text in phrases]
+    spelled += [codec.encode(codec.escape(text), continues=True) for text in phrases]
+    call = as_message(write_call("book_again", {}), 0)
+    spelled += [start(name, reply_format)[0].tokenize_reply(call).ids] * 8
+    spelled += [codec.encode("<|channel|>commentary")] * 4
+    for _ in range(count):
+        tokens, grammar = start(name, reply_format, tools)
+        matcher = grammar.matcher()
+        ids = []
+        wanted = []
+        while not (ids and ids[-1] in chat.stop_ids):
+            (mask,) = next_masks([matcher])
+            bits = np.unpackbits(np.frombuffer(mask.bits, np.uint8), bitorder="little")
+            if not wanted and rng.random() < 0.7:
+                wanted = list(rng.choice(spelled))
+            if wanted and bits[wanted[0]]:
+                ids.append(wanted.pop(0))
+            else:
+                wanted = []
+                ids.append(int(rng.choice(bits.nonzero()[0])))
+            matcher.advance(ids[-1])
+        yield tokens.add_completion(Completion(ids, [0.0] * len(ids), cut_off=False)).text
+
+
+def check_calls(text):
+    calls = read_calls(text)
+    for call in calls:
+        assert call.problem is None, text
+        if call.name == "book":
+            jsonschema.validate(call.arguments, BOOKING, format_checker=jsonschema.FormatChecker())
+        else:
+            assert call == Call("book_again", {})
+    return [call.name for call in calls]
+
+
+def allows(name, reply_format, message, tools=TOOLS):
+    """Whether the grammar has a path for the message as the model's template writes it."""
+    tokens, grammar = start(name, reply_format, tools)
+    try:
+        grammar.masks_of(tokens.tokenize_reply(message).ids)
+    except RunError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_required_call_is_made_and_valid(name):
+    texts = random_replies(name, ReplyFormat(requires_call=True, strict_tools=STRICT), count=24)
+    called = list(map(check_calls, texts))
+    assert all(called)
+    assert {name for names in called for name in names} == STRICT
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_only_an_allowed_tool_is_called_and_only_once(name):
+    only = ReplyFormat(requires_call=True, allowed_tools=("book",), parallel_tool_calls=False)
+    assert all(check_calls(text) == ["book"] for text in random_replies(name, only))
+    assert not any(map(read_calls, random_replies(name, ReplyFormat(allowed_tools=()))))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_with_strict_tools_a_reply_is_text_or_has_valid_calls(name):
+    texts = random_replies(name, ReplyFormat(strict_tools=STRICT), count=40)
+    assert {bool(check_calls(text)) for text in texts} == {False, True}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_with_a_schema_a_reply_is_valid_json_or_has_valid_calls(name):
+    schema = Place.model_json_schema()
+    texts = list(random_replies(name, ReplyFormat(schema, strict_tools=STRICT), count=30))
+    answers = [text for text in texts if not check_calls(text)]
+    assert 0 < len(answers) < len(texts)
+    for text in answers:
+        jsonschema.validate(json.loads(text), schema)
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gptoss"])
+def test_what_the_template_writes_is_allowed(name):
+    chat, _ = family(name)
+    strict = ReplyFormat(strict_tools=STRICT)
+    call = write_call("book", {"name": "A <b>\n/c", "nights": 2, "size": "7"})
+    assert allows(name, strict, as_message(call, 0))
+    assert allows(name, strict, Message.of("assistant", "It is <b>done</b>."))
+    assert not allows(name, strict, as_message(call.replace("2", "31"), 0))
+    if not chat.one_call_a_turn:
+        assert allows(name, strict, as_message(call + write_call("book_again", {}), 0))
+
+
+def test_gpt_oss_may_call_as_it_was_trained_to():
+    tokens, grammar = start("gptoss", ReplyFormat(strict_tools=STRICT))
+    ids = family("gptoss")[0].codec.encode(
+        "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
+        "to=functions.book_again <|constrain|>json<|message|>{}<|call|>"
+    )
+    masks = grammar.masks_of(ids)
+    reply = tokens.add_completion(Completion(ids, [0.0] * len(ids), False, masks=masks))
+    assert (reply.reasoning, read_calls(reply.text)) == ("Hm.", [Call("book_again")])
+
+
+@pytest.mark.parametrize(
+    ("name", "can_think"),
+    [
+        *[(name, True) for name in ("qwen3", "qwen3_5_think", "glm4moe", "gptoss")],
+        *[(name, False) for name in ("qwen3_5_nothink", "smollm2")],
+    ],
+)
+def test_a_model_that_thinks_may_do_so_before_its_json(name, can_think):
+    any_object = ReplyFormat(ANY_JSON_OBJECT)
+    assert allows(name, any_object, Message.of("assistant", '{"a": 1}', "So: a."), []) == can_think
+    assert allows(name, any_object, Message.of("assistant", '{"a":1}'), [])
+    assert not allows(name, any_object, Message.of("assistant", "[1]"), [])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_nothink"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": {"type": "integer"}, "uniqueItems": True},
+        {"type": "string", "pattern": "(?=a)"},
+        {"$ref": "https://example.invalid/a.json"},
+        {"type": "string", "maxLength": "two"},
+        {"const": "<|im_end|>"},
+    ],
+)
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(name, schema):
+    tools = [tool("odd", {"type": "object", "properties": {"a": schema}, "required": ["a"]})]
+    with pytest.raises(RefusedMessages, match="the strict tool 'odd': "):
+        start(name, ReplyFormat(strict_tools=frozenset({"odd"})), tools)
+    with pytest.raises(RefusedMessages, match="cannot be held to the request's schemas: "):
+        start(name, ReplyFormat(schema), [])
+    call = as_message(write_call("odd", {"a": [1, 1], "b": "c"}), 0)
+    assert allows(name, ReplyFormat(requires_call=True), call, tools)
+
+
+def test_quotes_and_lark_syntax_in_names_are_text():
+    odd = {"a\\b/\N{SNOWMAN}": '" | /.*/ \N{GRINNING FACE}'}
+    properties = {key: {"const": text, "description": "<|im_end|>"} for key, text in odd.items()}
+    tools = [tool("say-1.x", {"properties": properties, "required": list(odd)})]
+    for name in ("qwen2_5", "qwen3_5_nothink"):
+        (text,) = random_replies(name, ReplyFormat(requires_call=True), tools, count=1)
+        assert read_calls(text)[0] == Call("say-1.x", odd)
+
+
+def test_a_long_text_has_few_distinct_masks():
+    tokens, grammar = start("qwen2_5", ReplyFormat(strict_tools=STRICT))
+    ids = tokens.tokenize_reply(Message.of("assistant", "Some words, and more. " * 500)).ids
+    masks = grammar.masks_of(ids) + grammar.masks_of(ids)
+    assert len(ids) > 5000
+    assert len(set(map(id, masks))) <= 3
