@@ -18,6 +18,7 @@ def grpohub_rewards() -> dict[str, str]:
         "noise": "grpohub_rewards.noise:noise",
         "numeric": "grpohub_rewards.numbers:numeric",
         "pairwise-judge": "grpohub_rewards.judges.pairwise:PairwiseJudge",
+        "ranking-judge": "grpohub_rewards.judges.ranking:RankingJudge",
         "regex": "grpohub_rewards.patterns:Regex",
         "repetition": "grpohub_rewards.style:repetition",
         "similarity": "grpohub_rewards.matching:similarity",

@@ -135,16 +135,27 @@ def episode(seed=0, later=None, reply="A cat.", **fields):
     return gh.Episode(task, [*messages, {"role": "assistant", "content": reply}], **fields)
 
 
-def test_a_judge_sees_the_pictures_in_their_places_and_caches_by_them(server):
-    judge = gh.get_reward("judge", **server.options)
+@pytest.mark.parametrize(
+    ("sees", "opens", "closes"),
+    [
+        (
+            "trajectory",
+            '<trajectory>\n<message role="assistant">\nHm.\n</message>\n<message role="user">\n',
+            "\n</message>\n</trajectory>",
+        ),
+        ("reply-and-pictures", "<observations>\nuser: ", "\n</observations>"),
+    ],
+)
+def test_a_judge_sees_the_pictures_in_their_places_and_caches_by_them(server, sees, opens, closes):
+    judge = gh.get_reward("judge", **server.options, sees=sees)
     for judged in (episode(0, 1), episode(0, 1), episode(2, 1), episode(0, 3)):
         assert judge(judged) == 1
     shown = [images_in(*messages) for messages in server.requests]
     assert shown == [[picture(a), picture(b)] for a, b in ((0, 1), (2, 1), (0, 3))]
     before, _, between, _, after = decoded(server.requests[0][0])
     assert before.endswith("<task>\nuser: Before &lt;")
-    assert between == "after?\n</task>\n<observations>\nuser: Now"
-    assert after.startswith("\n</observations>\n<reply>\nA cat.\n</reply>\n")
+    assert between == f"after?\n</task>\n{opens}Now"
+    assert after.startswith(f"{closes}\n<reply>\nA cat.\n</reply>\n")
 
 
 def test_a_judge_sees_a_picture_that_only_the_task_or_only_the_episode_has(server):
@@ -180,6 +191,36 @@ def test_a_judges_server_that_takes_no_pictures_leaves_the_episode_unscored(serv
     judge = gh.get_reward("judge", **server.options)
     assert judge(episode()) is None
     assert "must take pictures" in judge.last_failure
+    assert 'sees = "reply"' in judge.last_failure
+
+
+def test_a_judge_that_sees_only_the_reply_needs_to_take_no_pictures(server, llama, monkeypatch):
+    judge = gh.get_reward("judge", **server.options, sees="reply", question="{prompt}?")
+    assert judge(episode(0, 1)) == 1
+    assert server.requests[0][0]["content"].count("user: Before &lt;[picture]after?") == 2
+    local = gh.get_reward("judge", model=llama, verdicts={"a": 1, "b": 0}, sees="reply")
+    monkeypatch.setattr(type(local._backend), "_first_word", lambda self, inputs: [("a", 1.0)])
+    assert local(episode(0, 1)) == 1
+
+
+def test_a_ranking_judge_sees_the_tasks_picture_once_and_each_episodes_own(server):
+    server.answer = lambda messages: answer(
+        "A=90, B=10" if images_in(*messages)[-2] == picture(1) else "A=10, B=90"
+    )
+    judge = gh.get_reward("ranking-judge", **server.options)
+    assert judge([episode(0, 2), episode(0, 1)]) == [0.1, 0.9]
+    assert len(images_in(*server.requests[0])) == 3
+    drawn = [episode(attachments={"drawing": (png(picture(n)), "image/png")}) for n in (1, 2)]
+    judge = gh.get_reward("ranking-judge", **server.options, image="drawing", question="Good?")
+    assert judge(drawn) == [0.9, 0.1]
+
+
+def test_a_picture_that_the_environment_gave_only_one_episode_is_not_shown_as_the_task(server):
+    task = gh.Task("t", "Look.")
+    group = [gh.Episode(task, episode(n).messages) for n in (1, 2)]
+    gh.get_reward("pairwise-judge", **server.options)(group)
+    assert decoded(server.requests[0][0])[0].count("<task>\nLook.\n</task>") == 1
+    assert images_in(*server.requests[0]) in ([picture(1), picture(2)], [picture(2), picture(1)])
 
 
 @pytest.mark.parametrize("name", ["judge", "pairwise-judge"])

@@ -2,66 +2,18 @@
 
 import base64
 import io
-import json
-import math
 import re
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 import grpohub as gh
+from judging import completion
 from letters import Letters
 
 KEY = "sk-never-to-be-shown"
-
-
-def completion(text, *top_tokens):
-    """Each of `top_tokens` maps one position's top tokens to probabilities, chosen first."""
-
-    def entry(token, chances):
-        return {"token": token, "logprob": math.log(chances[token])}
-
-    tokens = [
-        entry(next(iter(c)), c) | {"top_logprobs": [entry(t, c) for t in c]} for c in top_tokens
-    ]
-    logprobs = {"content": tokens} if top_tokens else None
-    return 200, {"choices": [{"message": {"content": text}, "logprobs": logprobs}]}
-
-
-@pytest.fixture
-def server():
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            httpd.requests.append(body | {"key": self.headers["Authorization"]})
-            content = body["messages"][0]["content"]
-            status, reply = httpd.script.pop(0) if httpd.script else httpd.answer(content)
-            if status == "hang":
-                finished.wait()
-                return
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.send_header("Retry-After-Ms", "1")
-            self.end_headers()
-            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
-
-        def log_message(self, *arguments):
-            pass
-
-    httpd, finished = ThreadingHTTPServer(("127.0.0.1", 0), Handler), threading.Event()
-    httpd.requests, httpd.script, httpd.answer = [], [], lambda content: completion("Yes")
-    httpd.options = {"url": f"http://127.0.0.1:{httpd.server_port}/v1", "model": "m"}
-    httpd.judge = lambda name="judge", **options: gh.get_reward(name, **httpd.options, **options)
-    httpd.texts = lambda: [request["messages"][0]["content"] for request in httpd.requests]
-    threading.Thread(target=httpd.serve_forever, args=(0.01,), daemon=True).start()
-    yield httpd
-    finished.set()
-    httpd.shutdown()
-    httpd.server_close()
 
 
 def episode(reply="4", **attachments):
@@ -402,7 +354,7 @@ def test_pairs_that_need_no_judge_and_a_judge_that_fails(server):
     assert judge([episode("1"), episode("2"), episode("")]) == [None, None, 0]
 
 
-@pytest.mark.parametrize("name", ["judge", "pairwise-judge"])
+@pytest.mark.parametrize("name", ["judge", "pairwise-judge", "ranking-judge"])
 def test_a_text_judge_must_be_named_unless_an_older_run_folder_asks_for_the_default(
     name, monkeypatch
 ):

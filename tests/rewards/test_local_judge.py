@@ -7,6 +7,7 @@ import torch
 
 import grpohub as gh
 from grpohub_rewards.judges.local import LocalJudge
+from judging import called, worked
 
 TASK = gh.Task("1", "Hi")
 
@@ -34,3 +35,29 @@ def test_the_word_after_a_blank_is_read_in_the_context_of_the_whole_prompt(llama
     with warnings.catch_warnings(action="error"):
         (_, probability), *_ = judge._first_word(inputs)
     assert probability == pytest.approx(logits[0, -1].softmax(-1).max().item(), rel=1e-4)
+
+
+def test_a_groups_scores_are_the_mean_digits_of_one_answer(llama, monkeypatch):
+    monkeypatch.setattr("grpohub_rewards.judges.verdicts.MIN_MASS", 0)
+    judge = LocalJudge(str(llama), multimodal=False, device="cpu")
+    tokenizer = judge._tokenizer
+    monkeypatch.setattr("grpohub_rewards.judges.local.TOP_K", len(tokenizer))
+    request = 'Answer only "A=N, B=N", where each N is a digit from 0 (worst) to 9 (best).'
+    ids = judge._inputs((f"Hi\n{request}",))["input_ids"][0].tolist()
+    digits = tokenizer.convert_tokens_to_ids(list("0123456789"))
+    expected = {}
+    for name in "AB":
+        ids += tokenizer.encode(f"{name}=", add_special_tokens=False)
+        with torch.inference_mode():
+            probs = judge._model(torch.tensor([ids])).logits[0, -1, digits].softmax(-1)
+        expected[name] = (probs @ torch.arange(10.0)).item() / 9
+        ids += tokenizer.encode(f"{probs.argmax()}, ", add_special_tokens=False)
+    assert judge.score(("Hi",), "AB") == pytest.approx(expected, abs=1e-5)
+
+
+def test_tool_results_are_shortened_to_the_models_context(llama, monkeypatch):
+    monkeypatch.setattr(LocalJudge, "_first_word", lambda self, inputs: [("a", 1.0)])
+    judge = gh.get_reward("judge", model=str(llama), device="cpu", verdicts={"a": 1, "b": 0})
+    monkeypatch.setattr(judge._backend._model.config, "max_position_embeddings", 1500)
+    assert judge(worked(*called("cat", "q7" * 8000))) == 1
+    assert judge(worked(*called("cat", "ok", path="q7" * 8000))) == 0

@@ -29,6 +29,12 @@ BY_ENVIRONMENT: dict[str, SettingsDict] = {
 }
 """The old values of options, and of other `mix.PER_ENV_KEYS`, by environment and dotted key."""
 
+OF_JUDGES: SettingsDict = {"sees": "reply-and-pictures"}
+"""The old values of the bundled judges' options."""
+
+# A run saves every option, and these tell a bundled judge from a plugin's of the same name.
+_JUDGE_OPTIONS = {"question", "rubric", "image", "retries", "request_timeout", "max_characters"}
+
 _ONCE_TAKEN_FOR_SECRET = re.compile(r"(^|[._-])(keys?|token)$", re.IGNORECASE)
 
 
@@ -87,4 +93,12 @@ def _with_old_values(table: Any, name_key: str) -> Any:
         return table
     # A bundled environment that a plugin shadows is saved under its full name.
     name = str(table.get(name_key)).removeprefix("grpohub/")
-    return merge(nest(BY_ENVIRONMENT.get(name, {})), table)
+    values = merge(nest(BY_ENVIRONMENT.get(name, {})), table)
+    if isinstance(rewards := values.get("rewards"), dict):
+        values["rewards"] = {label: _with_old_options(each) for label, each in rewards.items()}
+    return values
+
+
+def _with_old_options(reward: Any) -> Any:
+    is_judge = isinstance(reward, dict) and reward.keys() >= _JUDGE_OPTIONS
+    return OF_JUDGES | reward if is_judge else reward

@@ -6,16 +6,8 @@ from pydantic import FiniteFloat
 
 import grpohub as gh
 from grpohub_rewards.judges.base import BaseJudge
-from grpohub_rewards.judges.prompts import (
-    AS_DATA,
-    Candidate,
-    ShownTask,
-    blank,
-    delimited,
-    delimited_reply,
-    joined,
-)
-from grpohub_rewards.judges.verdicts import Picture, Prompt, Rejected, VerdictProbs, check_verdicts
+from grpohub_rewards.judges.prompts import joined
+from grpohub_rewards.judges.verdicts import Rejected, check_verdicts
 
 YES_OR_NO = {"Yes": 1.0, "No": 0.0}
 ONE_TO_FIVE = {str(grade): (grade - 1) / 4 for grade in range(1, 6)}
@@ -24,7 +16,7 @@ ONE_TO_FIVE = {str(grade): (grade - 1) / 4 for grade in range(1, 6)}
 @gh.reward
 @dataclass(kw_only=True, eq=False)
 class Judge(BaseJudge):
-    """A model's verdict on the reply, or on the attached picture `image`.
+    """A model's verdict on the episode, or on the attached picture `image`.
 
     The score is the mean of the `verdicts`' scores, weighted by their probabilities. A Yes to the
     question `veto` gives the lowest score, whatever the verdict.
@@ -47,7 +39,7 @@ class Judge(BaseJudge):
         self._connect(list(self._scores), list(YES_OR_NO) if self.veto else ())
 
     def __call__(self, episode: gh.Episode) -> float | None:
-        task = ShownTask.of(episode)
+        task = self._task([episode])
         lowest = min(self._scores.values())
         instruction = self._instruction(self.question, task, names := list(self._scores))
         if (candidate := self._candidate(episode, task)) is None:
@@ -55,26 +47,10 @@ class Judge(BaseJudge):
         try:
             if self.veto:
                 question = joined(*task.filled(self.veto), " Answer Yes or No.")
-                veto = self._ask_about(task, candidate, question, list(YES_OR_NO))
+                veto = self._ask(task, {"": candidate}, question, list(YES_OR_NO))
                 if veto is None or veto["Yes"] > 0.5:
                     return None if veto is None else lowest
-            probs = self._ask_about(task, candidate, instruction, names)
+            probs = self._ask(task, {"": candidate}, instruction, names)
         except Rejected:
             return lowest
         return None if probs is None else sum(p * self._scores[v] for v, p in probs.items())
-
-    def _ask_about(
-        self, task: ShownTask, candidate: Candidate, instruction: Prompt, verdicts: list[str]
-    ) -> VerdictProbs | None:
-        prompt = _prompt(task, candidate, instruction)
-        return self._ask(
-            task.task, prompt, lambda: _prompt(task, blank(candidate), instruction), verdicts
-        )
-
-
-def _prompt(task: ShownTask, candidate: Candidate, instruction: Prompt) -> Prompt:
-    if isinstance(candidate, Picture):
-        has_other_pictures = any(isinstance(part, Picture) for part in instruction)
-        return joined("The image to judge:" if has_other_pictures else "", candidate, *instruction)
-    shown = delimited("task", *task.prompt()) + delimited_reply(candidate)
-    return joined(f"{AS_DATA}\n", *shown, *instruction)

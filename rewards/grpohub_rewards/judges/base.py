@@ -1,20 +1,24 @@
-"""What both judges share: their options, their prompts' parts, and the cache of verdicts."""
+"""What the judges share: their options, asking the back end, and the cache of verdicts."""
 
 import hashlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 import grpohub as gh
+from grpohub_rewards.judges.candidates import Candidate, Reply, blank, has_steps
 from grpohub_rewards.judges.endpoint import Endpoint
-from grpohub_rewards.judges.prompts import Candidate, Reply, ShownTask, joined
+from grpohub_rewards.judges.layout import prompt_of
+from grpohub_rewards.judges.prompts import ShownTask, joined
+from grpohub_rewards.judges.trajectories import trajectory_of
 from grpohub_rewards.judges.verdicts import (
     Backend,
+    CutOff,
     JudgeFailed,
     NoVerdict,
     OffTopic,
@@ -22,6 +26,7 @@ from grpohub_rewards.judges.verdicts import (
     Prompt,
     Rejected,
     TextOnly,
+    TooLong,
     VerdictProbs,
 )
 
@@ -38,6 +43,8 @@ class BaseJudge:
 
     question: str = ""
     rubric: str = ""
+    sees: Literal["trajectory", "reply", "reply-and-pictures"] = "trajectory"
+    """The last is what older run folders have."""
     image: str = ""
     model: str | None = None
     """Empty is the small default model, as older run folders have it."""
@@ -97,6 +104,13 @@ class BaseJudge:
                 local.check(names)
         self.concurrency = self._backend.concurrency
 
+    def _task(self, episodes: Sequence[gh.Episode]) -> ShownTask:
+        if self.image or self.sees == "reply-and-pictures":
+            return ShownTask.of(episodes[0])
+        if self.sees == "reply":
+            return ShownTask(episodes[0].task, has_pictures=False)
+        return ShownTask.shared_by(episodes)
+
     def _candidate(self, episode: gh.Episode, task: ShownTask) -> Candidate | None:
         """What there is to judge. None scores lowest, and costs no call."""
         if self.image:
@@ -112,49 +126,84 @@ class BaseJudge:
                 "A reply is longer than the judge's `max_characters`; it scores lowest."
             )
             return None
-        text = episode.reply.strip()
-        return Reply(text, task.observations(episode)) if text else None
+        reply = Reply(episode.reply.strip())
+        if self.sees == "trajectory":
+            reply = reply._replace(trajectory=trajectory_of(episode, task.messages()))
+        elif self.sees == "reply-and-pictures":
+            reply = reply._replace(observations=task.observations(episode))
+        return reply if reply.text or has_steps(reply) else None
+
+    def _rubric_and(self, question: str, task: ShownTask) -> Prompt:
+        rubric = (*task.filled(self.rubric), "\n") if self.rubric else ()
+        return joined(*rubric, *task.filled(question))
 
     def _instruction(self, question: str, task: ShownTask, verdicts: Sequence[str]) -> Prompt:
-        rubric = (*task.filled(self.rubric), "\n") if self.rubric else ()
         choices = f"{', '.join(verdicts[:-1])} or {verdicts[-1]}"
-        return joined(*rubric, *task.filled(question), f" Answer {choices}.")
+        return joined(*self._rubric_and(question, task), f" Answer {choices}.")
 
     def _ask(
         self,
-        task: gh.Task,
-        prompt: Prompt,
-        without_reply: Callable[[], Prompt],
+        task: ShownTask,
+        candidates: Mapping[str, Candidate],
+        instruction: Prompt,
         verdicts: Sequence[str],
     ) -> VerdictProbs | None:
         """The verdicts' probabilities, or None on failure.
 
-        Raises `Rejected` only if the reply is the cause, which `without_reply` tests.
+        Raises `Rejected` only if the candidates are the cause, which blank ones test.
         """
         try:
             try:
-                return self._ask_once(prompt, verdicts)
+                return self._ask_shortening(task, candidates, instruction, verdicts)
             except Rejected as rejection:
-                self._check_without_reply(without_reply(), verdicts, rejection)
+                # `max_characters` bounds a reply, so a context that it fills is set too short.
+                if isinstance(rejection, CutOff) and not any(map(has_steps, candidates.values())):
+                    raise NoVerdict(str(rejection)) from None
+                blanks = {name: blank(candidate) for name, candidate in candidates.items()}
+                self._check_without_reply(task, blanks, instruction, verdicts, rejection)
                 message = f"A reply scores lowest, as the judge cannot take it: {rejection}"
                 self._warn_once(message, type(rejection).__name__)
                 raise
-        except TextOnly as error:
-            raise gh.UsageError(f"task {task.id!r} has a picture, but {error}") from None
         except JudgeFailed as failure:
-            self.last_failure = f"the judge failed: {failure}"
-            kind = str(failure).partition(":")[0].partition("'")[0]
-            self._warn_once(f"The judge failed, which leaves episodes unscored: {failure}", kind)
+            self._note_failure(failure)
             return None
 
+    def _ask_shortening(
+        self,
+        task: ShownTask,
+        candidates: Mapping[str, Candidate],
+        instruction: Prompt,
+        verdicts: Sequence[str],
+    ) -> VerdictProbs:
+        """A server does not tell its context's size, so tool results are halved until they fit."""
+        room = self.max_characters
+        prompt = prompt_of(task, candidates, instruction, room)
+        while True:
+            try:
+                return self._ask_once(prompt, verdicts)
+            except TextOnly as error:
+                raise gh.UsageError(f"task {task.task.id!r} has a picture, but {error}") from None
+            except TooLong:
+                too_long = prompt
+                while prompt == too_long and room:
+                    room //= 2
+                    prompt = prompt_of(task, candidates, instruction, room)
+                if prompt == too_long:
+                    raise
+
     def _check_without_reply(
-        self, prompt: Prompt, verdicts: Sequence[str], rejection: Rejected
+        self,
+        task: ShownTask,
+        blanks: Mapping[str, Candidate],
+        instruction: Prompt,
+        verdicts: Sequence[str],
+        rejection: Rejected,
     ) -> None:
         """Raises `JudgeFailed` if the judge does the same when it is not shown the reply."""
         try:
-            self._ask_once(prompt, verdicts)
-        except OffTopic:
-            if isinstance(rejection, OffTopic):
+            self._ask_shortening(task, blanks, instruction, verdicts)
+        except (OffTopic, CutOff) as error:
+            if type(error) is type(rejection):
                 raise NoVerdict(str(rejection)) from None
         except Rejected as error:
             raise JudgeFailed(
@@ -165,6 +214,14 @@ class BaseJudge:
             # The judge took the prompt, which is all that was asked.
             pass
 
+    def _note_failure(self, failure: JudgeFailed) -> None:
+        self.last_failure = f"the judge failed: {failure}"
+        kind = str(failure).partition(":")[0].partition("'")[0]
+        self._warn_once(f"The judge failed, which leaves episodes unscored: {failure}", kind)
+
+    def _request(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
+        return self._backend.ask(prompt, verdicts)
+
     def _ask_once(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
         """Equal prompts share one call."""
         key = hashlib.sha256(ascii((prompt, verdicts)).encode()).digest()
@@ -174,7 +231,7 @@ class BaseJudge:
                 del self._cache[next(iter(self._cache))]
         if verdict is new_future:
             try:
-                new_future.set_result(self._backend.ask(prompt, verdicts))
+                new_future.set_result(self._request(prompt, verdicts))
             except BaseException as error:
                 with self._lock:
                     self._cache.pop(key, None)

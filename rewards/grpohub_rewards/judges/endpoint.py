@@ -3,18 +3,23 @@
 import base64
 import math
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import grpohub as gh
 from grpohub_rewards.judges.parsing import from_reply, request_for_form, verdict_label
+from grpohub_rewards.judges.scores import request_for_scores, scores_from_reply
 from grpohub_rewards.judges.verdicts import (
+    CutOff,
     JudgeFailed,
     NoVerdict,
     Picture,
     Prompt,
     Rejected,
+    Scores,
     Token,
+    TooLong,
     VerdictProbs,
 )
 
@@ -38,18 +43,17 @@ class Endpoint:
         self._slots = threading.Semaphore(concurrency)
 
     def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
-        label = verdict_label(prompt)
-        try:
-            choice = self._complete((*prompt[:-1], f"{prompt[-1]}\n{request_for_form(label)}"))
+        with _as_judges_errors():
+            choice = self._complete(prompt, request_for_form(verdict_label(prompt)))
             return from_reply(self._text(choice, verdicts), _tokens(choice), verdicts, prompt)
-        except gh.ChatClient.Error as error:
-            if error.cause in ("messages", "images"):
-                raise Rejected(str(error)) from None
-            raise JudgeFailed(str(error)) from None
-        except (AttributeError, TypeError) as error:
-            raise JudgeFailed(f"its response cannot be read: {error}") from None
 
-    def _complete(self, prompt: Prompt) -> Any:
+    def score(self, prompt: Prompt, names: Sequence[str]) -> Scores:
+        with _as_judges_errors():
+            choice = self._complete(prompt, request_for_scores(verdict_label(prompt), names))
+            return scores_from_reply(self._text(choice, ()), names, prompt)
+
+    def _complete(self, prompt: Prompt, form: str) -> Any:
+        prompt = (*prompt[:-1], f"{prompt[-1]}\n{form}")
         has_picture = any(isinstance(part, Picture) for part in prompt)
         content = list(map(_part, prompt)) if has_picture else "".join(map(str, prompt))
         messages = [{"role": "user", "content": content}]
@@ -64,11 +68,28 @@ class Endpoint:
             raise Rejected(f"it refused: {self._client.redact(refusal)[:80]!r}")
         text = self._client.redact(choice.message.content or "")
         if choice.finish_reason == "length" and text.strip() not in verdicts:
-            raise NoVerdict(
+            has_limit = self._fields.keys() & {"max_tokens", "max_completion_tokens"}
+            raise (NoVerdict if has_limit else CutOff)(
                 "its answer was cut off: raise max_completion_tokens in its option `request`, or "
                 "give its server a longer context."
             )
         return text
+
+
+@contextmanager
+def _as_judges_errors() -> Iterator[None]:
+    try:
+        yield
+    except gh.ChatClient.Error as error:
+        if error.context_exceeded:
+            raise TooLong(str(error)) from None
+        if error.cause == "messages":
+            raise Rejected(str(error)) from None
+        if error.cause == "images":
+            raise Rejected(f'{error} With `sees = "reply"` a judge gets none.') from None
+        raise JudgeFailed(str(error)) from None
+    except (AttributeError, TypeError) as error:
+        raise JudgeFailed(f"its response cannot be read: {error}") from None
 
 
 def _tokens(choice: Any) -> list[Token]:

@@ -4,7 +4,8 @@ import copy
 import functools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,18 +14,22 @@ import transformers
 import grpohub as gh
 from grpohub_rewards.judges.pictures import pixels_of
 from grpohub_rewards.judges.verdicts import (
+    DIGITS,
     JudgeFailed,
     OffTopic,
     Picture,
     Prompt,
     Rejected,
+    Scores,
     TextOnly,
+    TooLong,
     VerdictProbs,
     from_top_tokens,
 )
 
 TOP_K = 100
 MAX_BLANKS = 3
+TOKENS_FOR_A_SCORE = 6
 
 
 class LocalJudge:
@@ -91,7 +96,8 @@ class LocalJudge:
     def _check_sees(self) -> None:
         if not self._sees:
             raise TextOnly(
-                f"the judge {self._name!r} reads only text. Give it a vision-language `model`."
+                f"the judge {self._name!r} reads only text. Give it a vision-language `model`, or "
+                'show it no pictures with `sees = "reply"`.'
             )
         try:
             _ = self._processor
@@ -118,6 +124,32 @@ class LocalJudge:
         return self._tokenizer.convert_tokens_to_string(tokens[-1:]).strip() == verdict
 
     def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs:
+        with self._reading(prompt):
+            return _probs(self._first_word(self._inputs(prompt)), verdicts)
+
+    def score(self, prompt: Prompt, names: Sequence[str]) -> Scores:
+        """The answer is written for the judge, all but its digits. A score is a digit's mean."""
+        form = ", ".join(f"{name}=N" for name in names)
+        request = f'Answer only "{form}", where each N is a digit from 0 (worst) to 9 (best).'
+        prompt = (*prompt[:-1], f"{prompt[-1]}\n{request}")
+        scores = {}
+        with self._reading(prompt):
+            _, cache = self._next_tokens(self._inputs(prompt, TOKENS_FOR_A_SCORE * len(names)))
+            if not cache:
+                raise ValueError("a model without a cache cannot score a group")
+            written = ""
+            for name in names:
+                # Some models continue a cache only by one token at a time.
+                for token in self._tokenizer.encode(f"{written}{name}=", add_special_tokens=False):
+                    ids = torch.tensor([[token]], device=self._model.device)
+                    top, cache = self._next_tokens({"input_ids": ids, **cache})
+                probs = _probs(self._as_text(top), DIGITS)
+                scores[name] = sum(int(digit) * p for digit, p in probs.items()) / 9
+                written = f"{max(probs, key=probs.__getitem__)}, "
+        return scores
+
+    @contextmanager
+    def _reading(self, prompt: Prompt) -> Iterator[None]:
         with self._lock:
             if pictures := [part for part in prompt if isinstance(part, Picture)]:
                 self._check_sees()
@@ -125,16 +157,13 @@ class LocalJudge:
                 self._pictures = pictures
                 self._features = None
             try:
-                top_tokens = self._first_word(self._inputs(prompt))
+                yield
             except Rejected:
                 raise
             except Exception as error:
                 raise JudgeFailed(f"{type(error).__name__}: {error}") from error
-        if (probs := from_top_tokens(top_tokens, verdicts)) is None:
-            raise OffTopic(f"it would say {top_tokens[0][0]!r}, and none of {list(verdicts)}")
-        return probs
 
-    def _inputs(self, prompt: Prompt) -> Any:
+    def _inputs(self, prompt: Prompt, answer_tokens: int = MAX_BLANKS) -> Any:
         parts = [
             {"type": "image", "image": pixels_of(part)}
             if isinstance(part, Picture)
@@ -154,8 +183,8 @@ class LocalJudge:
         context_length = getattr(
             self._model.config.get_text_config(), "max_position_embeddings", None
         )
-        if context_length and inputs["input_ids"].shape[1] + MAX_BLANKS >= context_length:
-            raise Rejected(f"the prompt does not fit the judge's {context_length} positions")
+        if context_length and inputs["input_ids"].shape[1] + answer_tokens >= context_length:
+            raise TooLong(f"the prompt does not fit the judge's {context_length} positions")
         return inputs.to(self._model.device)
 
     def _thinking_off(self, in_parts: bool) -> dict[str, bool]:
@@ -167,18 +196,32 @@ class LocalJudge:
         """A zero-width space keeps what looks like a control token from becoming one."""
         return self._control.sub(lambda match: f"{match[0][0]}\u200b{match[0][1:]}", text)
 
-    @torch.inference_mode()
     def _first_word(self, inputs: Any) -> list[tuple[str, float]]:
         for _ in range(MAX_BLANKS + 1):
-            output = self._model(**inputs, use_cache=True, logits_to_keep=1)
-            top = output.logits[0, -1].float().softmax(-1).topk(TOP_K)
-            texts = self._tokenizer.batch_decode(top.indices[:, None].tolist())
-            # Models name their cache in several ways, but take it back under the name they gave it.
-            cache = {k: v for k, v in vars(output).items() if isinstance(v, transformers.Cache)}
-            if texts[0].strip() or not cache:
+            top, cache = self._next_tokens(inputs)
+            top_tokens = self._as_text(top)
+            if top_tokens[0][0].strip() or not cache:
                 break
             inputs = {"input_ids": top.indices[None, :1], **cache}
+        return top_tokens
+
+    @torch.inference_mode()
+    def _next_tokens(self, inputs: Any) -> tuple[Any, dict[str, Any]]:
+        """The likeliest next tokens, and the cache as the keyword that the model takes it by."""
+        output = self._model(**inputs, use_cache=True, logits_to_keep=1)
+        # Models name their cache in several ways, but take it back under the name they gave it.
+        cache = {k: v for k, v in vars(output).items() if isinstance(v, transformers.Cache)}
+        return output.logits[0, -1].float().softmax(-1).topk(TOP_K), cache
+
+    def _as_text(self, top: Any) -> list[tuple[str, float]]:
+        texts = self._tokenizer.batch_decode(top.indices[:, None].tolist())
         return list(zip(texts, top.values.tolist(), strict=True))
+
+
+def _probs(top_tokens: Sequence[tuple[str, float]], verdicts: Sequence[str]) -> VerdictProbs:
+    if (probs := from_top_tokens(top_tokens, verdicts)) is None:
+        raise OffTopic(f"it would say {top_tokens[0][0]!r}, and none of {list(verdicts)}")
+    return probs
 
 
 def _device(name: str) -> torch.device:

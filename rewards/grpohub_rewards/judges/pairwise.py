@@ -1,6 +1,5 @@
 """The judge that compares a group's episodes with each other."""
 
-import hashlib
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,17 +9,9 @@ from pydantic import PositiveInt
 
 import grpohub as gh
 from grpohub_rewards.judges.base import BaseJudge
-from grpohub_rewards.judges.prompts import (
-    AS_DATA,
-    Candidate,
-    Reply,
-    ShownTask,
-    blank,
-    delimited,
-    delimited_reply,
-    joined,
-)
-from grpohub_rewards.judges.verdicts import Picture, Prompt, Rejected, VerdictProbs
+from grpohub_rewards.judges.candidates import Candidate, Reply, blank, content_hash, own_length
+from grpohub_rewards.judges.prompts import ShownTask
+from grpohub_rewards.judges.verdicts import Prompt, Rejected, VerdictProbs
 
 VERDICTS = ("A", "B")
 
@@ -52,13 +43,13 @@ class PairwiseJudge(BaseJudge):
     def __call__(self, episodes: list[gh.Episode]) -> list[float | None]:
         if not episodes:
             return []
-        task = ShownTask.of(episodes[0])
+        task = self._task(episodes)
         instruction = self._instruction(self.question, task, VERDICTS)
         candidates = [self._candidate(episode, task) for episode in episodes]
         # Candidates are sorted by content hash, so a group's order does not decide its pairs.
         present = sorted(
             (n for n, candidate in enumerate(candidates) if candidate is not None),
-            key=lambda n: _content_hash(candidates[n]),
+            key=lambda n: content_hash(candidates[n]),
         )
         pairs = [(present[a], present[b]) for a, b in _pairs(len(present), self.max_pairs)]
 
@@ -102,26 +93,13 @@ class PairwiseJudge(BaseJudge):
                 is_rejected = False
             except Rejected:
                 is_rejected = True
-            ranks.append((is_rejected, len(candidate.text) if isinstance(candidate, Reply) else 0))
+            ranks.append((is_rejected, own_length(candidate)))
         return 0.5 if ranks[0] == ranks[1] else float(ranks[0] < ranks[1])
 
     def _ask_about(
         self, task: ShownTask, first: Candidate, second: Candidate, instruction: Prompt
     ) -> VerdictProbs | None:
-        return self._ask(
-            task.task,
-            _prompt(task, first, second, instruction),
-            lambda: _prompt(task, blank(first), blank(second), instruction),
-            VERDICTS,
-        )
-
-
-def _content_hash(candidate: Candidate | None) -> bytes:
-    """It decides which pairs play, so a resumed run needs it to stay as it is."""
-    content: object = candidate
-    if isinstance(candidate, Reply) and not candidate.observations:
-        content = candidate.text
-    return hashlib.sha256(ascii(content).encode()).digest()
+        return self._ask(task, {"A": first, "B": second}, instruction, VERDICTS)
 
 
 def _pairs(count: int, pairs_left: int) -> Iterator[tuple[int, int]]:
@@ -143,12 +121,3 @@ def _win_rate(results: list[float] | None, present: int, size: int) -> float | N
     if not results:
         return None
     return (statistics.fmean(results) * (present - 1) + size - present) / (size - 1)
-
-
-def _prompt(task: ShownTask, first: Candidate, second: Candidate, instruction: Prompt) -> Prompt:
-    if isinstance(first, Reply) and isinstance(second, Reply):
-        shown = delimited("task", *task.prompt())
-        shown += delimited_reply(first, "_A") + delimited_reply(second, "_B")
-        return joined(f"{AS_DATA}\n", *shown, *instruction)
-    assert isinstance(first, Picture) and isinstance(second, Picture)
-    return "Image A:", first, "Image B:", second, *instruction

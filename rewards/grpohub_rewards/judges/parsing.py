@@ -27,7 +27,7 @@ _JSON_KEYS = (
     "verdict|grade|score|rating|judge?ment",
     "answer|result|decision|winner|choice|(?:is)?correct",
 )
-_REPLY = re.compile(r"^<reply\w*>$(.*?)^</reply", re.MULTILINE | re.DOTALL)
+_JUDGED = re.compile(r"^<((?:reply|trajectory)\w*|shared_start)>$(.*?)^</\1>", re.M | re.DOTALL)
 _SENTENCE_START = r"(?:^|(?<=[.!?] ))[ \t]*"
 # "No doubt" and "No errors" are no No, and "1. The reply" opens a list.
 _AFTER_OPENING = (
@@ -64,7 +64,7 @@ def from_reply(
     known = {verdict.casefold(): verdict for verdict in verdicts}
     mention = None if "<think>" in answer else _find_verdict(answer, list(known), prompt)
     if mention is None:
-        if answer and not _named(_plain(answer), list(known)):
+        if answer and not _named(plain(answer), list(known)):
             raise OffTopic(f"its reply names none of the verdicts {list(verdicts)}: {text[:80]!r}")
         raise NoVerdict(f"its reply gives no clear verdict of {list(verdicts)}: {text[-80:]!r}")
     token = _token_of(mention, _answer_tokens(answer, tokens))
@@ -75,7 +75,7 @@ def from_reply(
 
 
 def _find_verdict(answer: str, words: list[str], prompt: Prompt) -> _Mention | None:
-    text = _plain(answer)
+    text = plain(answer)
     label = verdict_label(prompt).casefold()
     labelled = list(re.finditer(rf"{label}\s*:?\s*{_verdict(words)}{_NOTHING_MORE}", text))
     found = labelled[-1] if labelled else _in_another_form(answer, words, prompt)
@@ -88,7 +88,7 @@ def _find_verdict(answer: str, words: list[str], prompt: Prompt) -> _Mention | N
 
 def _in_another_form(answer: str, words: list[str], prompt: Prompt) -> re.Match[str] | None:
     """The verdict of a judge that left the label out, if its answer has only one reading."""
-    text = _plain(answer)
+    text = plain(answer)
     verdict = _verdict(words)
     if re.match(r"(?:```\w*\s*)?\{", answer):
         value = "|".join([*map(re.escape, words), *(k for k, w in _BOOLEANS.items() if w in words)])
@@ -106,16 +106,22 @@ def _in_another_form(answer: str, words: list[str], prompt: Prompt) -> re.Match[
     return None if closing is None or _may_be_quoted(closing[0], prompt) else closing
 
 
+def judged_text(prompt: Prompt) -> str:
+    """The replies and trajectories in the prompt."""
+    text = "".join(part for part in prompt if isinstance(part, str))
+    return "\n".join(found[2] for found in _JUDGED.finditer(text))
+
+
 def _may_be_quoted(statement: str, prompt: Prompt) -> bool:
-    """Whether a reply that is being judged has this statement of a verdict too."""
-    replies = _plain("\n".join(_REPLY.findall("".join(p for p in prompt if isinstance(p, str)))))
+    """Whether an episode that is being judged has this statement of a verdict too."""
+    replies = plain(judged_text(prompt))
     statement = statement.strip(" \t.!")
     if statement.isalnum():
         return statement in (line.strip(" \t.!") for line in replies.splitlines())
     return statement in replies
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     return DECORATION.sub("", text).casefold().strip()
 
 

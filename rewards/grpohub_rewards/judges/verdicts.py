@@ -26,6 +26,12 @@ Prompt = tuple[str | Picture, ...]
 VerdictProbs = dict[str, float]
 """Each verdict's probability."""
 
+Scores = dict[str, float]
+"""Each candidate's score from 0 to 1, by its name in the prompt."""
+
+DIGITS = tuple("0123456789")
+"""A local judge's scores, of which each is one token."""
+
 
 class JudgeFailed(Exception):
     """The judge gave no verdict. The message holds no secret."""
@@ -43,6 +49,14 @@ class Rejected(Exception):
     """The judge cannot take what the prompt holds: it is too long, or the judge refuses it."""
 
 
+class TooLong(Rejected):
+    """The prompt may be too long for the judge's context."""
+
+
+class CutOff(TooLong):
+    """The judge took the prompt, but its context ended before its answer did."""
+
+
 class OffTopic(Rejected):
     """The judge's answer mentions no verdict at all, as a refusal in plain words does."""
 
@@ -51,6 +65,8 @@ class Backend(Protocol):
     concurrency: int
 
     def ask(self, prompt: Prompt, verdicts: Sequence[str]) -> VerdictProbs: ...
+
+    def score(self, prompt: Prompt, names: Sequence[str]) -> Scores: ...
 
 
 @dataclass(frozen=True)
