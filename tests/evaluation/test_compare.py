@@ -237,15 +237,6 @@ def test_a_key_goes_to_one_server_at_most(
     assert list(endpoint.keys.values()) == [f"Bearer {key}" for key in keys]
 
 
-def test_a_ranking_judge_alone_is_refused(cli, quiz, endpoint):
-    judge = [
-        f"--set=rewards.pairwise-judge.{option}" for option in ("model=j", f"url={endpoint.url}")
-    ]
-    models = ["--model", "0", "--model", "1", "--url", endpoint.url]
-    result = cli("compare", quiz, *models, "--set=default_rewards=false", *judge)
-    assert (result.code, endpoint.requests) == (2, []) and "same mean" in result.err
-
-
 def test_a_local_model_is_compared_with_one_at_an_endpoint(cli, quiz, llama, endpoint):
     flags = ["--reward", "exact-match", "--set", "env.size=2", "--set", "sampling.max_tokens=2"]
     models = ["--model", llama, "--url", "local", "--model", "1,1", "--url", endpoint.url]

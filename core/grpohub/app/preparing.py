@@ -7,12 +7,14 @@ from pathlib import Path
 
 from grpohub.app.grpo_builder import GrpoBuilder
 from grpohub.app.inputs import read_inputs
+from grpohub.app.opponents import resume_opponent
 from grpohub.app.sft_builder import SftBuilder
 from grpohub.app.starting_model import find_starting_model
 from grpohub.app.tracking import Trackers
 from grpohub.backends.build import has_local_weights, resolve_backend
 from grpohub.config.derived import steps_for_epochs
 from grpohub.config.run_config import RunConfig
+from grpohub.evaluation.win_rates import Opponent
 from grpohub.model.sources import lora_settings
 from grpohub.rollout.environments import EnvTasks, build_rollout_env, load_tasks
 from grpohub.rollout.worker import RolloutEnv
@@ -41,6 +43,8 @@ class PreparedRun:
     inputs: Inputs
     changes: Changes
     """What differs from the checkpoint, if the run is resumed."""
+    opponent: Opponent | None
+    """What a resumed run's win rates go on being measured against."""
 
 
 def prepare(
@@ -62,6 +66,8 @@ def prepare(
     conversations = builder.conversations if isinstance(builder, SftBuilder) else None
     inputs = read_inputs(config, tasks, command == "train", conversations)
     changes = find_changes(resumption, config, inputs)
+    held_out = {env.label: env.eval_tasks for env in tasks}
+    opponent, changes = resume_opponent(resumption, config, held_out, changes)
 
     lora = lora_settings(config, source)
     config = config.updated({"lora": lora, "quantization": source.quantization})
@@ -75,7 +81,7 @@ def prepare(
         builder.teacher_sources = pinned_teachers(builder.teacher_sources, resumption.inputs)
     inputs = carried_over(resumption.inputs, inputs)
     return PreparedRun(
-        command, config, source, tasks, rollout_envs, builder, trackers, inputs, changes
+        command, config, source, tasks, rollout_envs, builder, trackers, inputs, changes, opponent
     )
 
 

@@ -9,7 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from grpohub.app.escapes import escape_controls, unstyle_library_logs
-from grpohub.evaluation.metrics import Metrics
+from grpohub.evaluation.metrics import OPPONENT_STEP, WIN_RATE, Metrics
 
 
 class Progress:
@@ -39,7 +39,8 @@ class PlainProgress(Progress):
             self.show_step(metrics["step"], self._status(metrics))
         if "eval/reward" in metrics:
             score = with_error(metrics["eval/reward"], metrics["eval/stderr"])
-            self.say(f"step {metrics['step']}/{self.steps}  held-out reward {score}")
+            rates = "".join(f"  {rate}" for rate in _win_rates(metrics))
+            self.say(f"step {metrics['step']}/{self.steps}  held-out reward {score}{rates}")
 
     def show_step(self, step: int, status: str) -> None:
         self.say(f"step {step}/{self.steps}  {status}")
@@ -66,6 +67,15 @@ class PlainProgress(Progress):
             tokens = metrics["tokens/trained"]
         speed = f"{seconds:.1f} s/step  {tokens / seconds:.0f} tokens/s"
         return f"{score}  {speed}  {timedelta(seconds=round(seconds_left))} left"
+
+
+def _win_rates(metrics: Metrics) -> Iterator[str]:
+    for key, rate in metrics.items():
+        prefix, is_win_rate, label = key.partition(f"eval/{WIN_RATE}")
+        if is_win_rate:
+            name = prefix.removeprefix("env/") + label
+            step = metrics.get(f"{prefix}eval/{OPPONENT_STEP}")
+            yield f"win rate {number(rate)} against step {step} ({name})"
 
 
 class _EscapingFormatter(logging.Formatter):

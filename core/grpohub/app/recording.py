@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from grpohub.app.methods import BuiltMethod
+from grpohub.app.opponents import has_win_rates
 from grpohub.app.preparing import PreparedRun
 from grpohub.backends.protocol import TrainingBackend
 from grpohub.config.run_config import RunConfig
@@ -63,6 +64,8 @@ def start_checkpoints(
     if resumption.checkpoint and resumption.state:
         state = with_base_weights(resumption.state, run.source)
         checkpointer.restore(resumption.checkpoint, state, run.changes.new)
+        if has_win_rates(run.config):
+            checkpointer.resume_win_rates(run.opponent.step if run.opponent else None)
     else:
         folder.set_inputs(StartInputs(inputs=inputs, base_weights=initial_state.base_weights))
     checkpointer.state.inputs = inputs

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from grpohub.app.loading import build_worker, load_model
+from grpohub.app.opponents import RunOpponent
 from grpohub.app.preparing import PreparedRun, prepare
 from grpohub.app.progress import Progress
 from grpohub.app.recording import describe_run, start_checkpoints
@@ -109,7 +110,7 @@ class Run:
             self._title(parts, coordinator), settings.steps, folder.path, checkpointer.state.step
         )
         _log_start(run, parts, checkpointer)
-        evaluate = _evaluation(run, worker, weight_sync, folder)
+        evaluate = _evaluation(run, worker, weight_sync, folder, checkpointer)
         schedule = Schedule(
             settings.steps, settings.eval.every, settings.checkpoint.every, settings.eval.patience
         )
@@ -141,11 +142,16 @@ def _log_start(run: PreparedRun, parts: ModelParts, checkpointer: Checkpointer) 
 
 
 def _evaluation(
-    run: PreparedRun, worker: RolloutWorker, weight_sync: WeightSync, folder: RunFolder
+    run: PreparedRun,
+    worker: RolloutWorker,
+    weight_sync: WeightSync,
+    folder: RunFolder,
+    checkpointer: Checkpointer,
 ) -> Callable[[int | None], Evaluation]:
     """A function that evaluates the newest weights, and saves the episodes if it gets a step."""
     tasks = {env.label: env.eval_tasks for env in run.tasks}
-    evaluator = Evaluator(worker, run.config, tasks)
+    opponent = RunOpponent(run.config, tasks, folder, checkpointer, run.opponent)
+    evaluator = Evaluator(worker, run.config, tasks, opponent.choose)
 
     def evaluate(step: int | None) -> Evaluation:
         save = None if step is None else functools.partial(folder.add_evaluation, step)

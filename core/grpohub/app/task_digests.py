@@ -54,6 +54,11 @@ def tasks_record(env: Env, name: str, split: Split) -> TasksRecord | None:
     return TasksRecord(count=count, digest=digest.hexdigest(), images=images.result())
 
 
+def task_digest(task: Task) -> str:
+    images = _ImageDigest()
+    return xxhash.xxh3_128_hexdigest(_encoded(task, images.add) + str(images.result()).encode())
+
+
 class _ImageDigest:
     """One digest of the first pictures that it is given, which take `MAX_HASHED_BYTES`."""
 

@@ -6,7 +6,7 @@ from grpohub.app.progress import number
 from grpohub.cli import terminal
 from grpohub.config.run_config import RunConfig
 from grpohub.evaluation.comparison import Comparison
-from grpohub.evaluation.differences import MIN_CHANGED_TASKS, Difference, TaskPair
+from grpohub.evaluation.differences import MIN_CHANGED_TASKS, Difference, TaskPair, WinRate
 
 SHOWN_TASKS = 5
 """How many of the largest gains are shown, and how many of the largest losses."""
@@ -27,6 +27,9 @@ def show(config: RunConfig, comparison: Comparison) -> None:
     overall = comparison.overall
     title = "The mix" if config.is_mix else config.label
     terminal.section(f"{title}, on {_tasks(overall.tasks)}{sampling}", _rows(overall))
+    for found in comparison.win_rates:
+        name = f"{found.env} {found.reward}" if config.is_mix else found.reward
+        terminal.section(f"{name}, on {_tasks(found.tasks)}{sampling}", _win_rate_rows(found))
     unscored_a = comparison.a.evaluation.unscored
     unscored_b = comparison.b.evaluation.unscored
     if unscored_a or unscored_b:
@@ -56,6 +59,12 @@ def _rows(difference: Difference) -> Iterator[tuple[str, str]]:
         yield "95% interval", f"{_signed(difference.low)} to {_signed(difference.high)}"
     if difference.left_out:
         yield "left out", f"{_tasks(difference.left_out)}, for lack of a score of A or B"
+
+
+def _win_rate_rows(found: WinRate) -> Iterator[tuple[str, str]]:
+    yield "win rate of B against A", number(found.rate)
+    if found.low is not None:
+        yield "95% interval", f"{number(found.low)} to {number(found.high)}"
 
 
 def conclusion(difference: Difference) -> str:

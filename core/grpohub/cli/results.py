@@ -14,7 +14,7 @@ from grpohub.app.result import Result, describe_best
 from grpohub.cli import terminal
 from grpohub.config.dicts import flatten
 from grpohub.config.run_config import EnvSpec, RunConfig
-from grpohub.evaluation.metrics import Evaluation
+from grpohub.evaluation.metrics import OPPONENT_STEP, WIN_RATE, Evaluation
 from grpohub.registry.files import label_of
 from grpohub.types.episode import Episode, assistant_indices, prompt_length
 from grpohub.types.image_parts import with_placeholders
@@ -139,11 +139,18 @@ def _shortened(text: str) -> str:
 
 def scores(spec: EnvSpec, evaluation: Evaluation) -> Iterator[tuple[str, str]]:
     yield "reward", with_error(evaluation.reward, evaluation.stderr)
+    metrics = dict(evaluation.metrics)
     for label, mean in evaluation.rewards.items():
-        yield f"  {label} (weight {spec.settings.rewards[label].weight:g})", number(mean)
+        name = f"  {label} (weight {spec.settings.rewards[label].weight:g})"
+        if WIN_RATE + label in metrics:
+            del metrics[WIN_RATE + label]
+            metrics.pop(OPPONENT_STEP, None)
+            step = evaluation.metrics.get(OPPONENT_STEP)
+            name += ", win rate" + ("" if step is None else f" against step {step:.0f}")
+        yield name, number(mean)
     if evaluation.draws > 1:
         yield f"best of {evaluation.draws}", number(evaluation.best_of_k)
-    yield from ((name, number(mean)) for name, mean in evaluation.metrics.items())
+    yield from ((name, number(mean)) for name, mean in metrics.items())
     if evaluation.unscored:
         yield "unscored episodes", str(evaluation.unscored)
 

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from grpohub.api.env import Env
+from grpohub.api.parts import attribute_of, mark_of
 from grpohub.api.validation import values_of
 from grpohub.config.dicts import SettingsDict
 from grpohub.config.mix import split_per_env
@@ -40,6 +41,15 @@ class EnvSpec:
     def key(self) -> str:
         """The setting that names this environment."""
         return self.prefix.removesuffix(".") or "environment"
+
+    @property
+    def relative_rewards(self) -> list[str]:
+        """The labels of the rewards whose values only rank the episodes of a group."""
+        return [
+            label
+            for label, reward in self.rewards.items()
+            if mark_of(reward) == "group_reward" and attribute_of(reward, "ranks_within_group")
+        ]
 
     @property
     def is_object(self) -> bool:

@@ -1,9 +1,7 @@
 """`grpohub compare`: two models on the same tasks, with the same seeds and settings."""
 
-import gc
 import logging
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,13 +10,26 @@ from typing import Any, NamedTuple
 from grpohub.api.chat_client import KEY_VARIABLE, same_server
 from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError
-from grpohub.evaluation.differences import Difference, TaskPair, pair_tasks, paired_difference
+from grpohub.evaluation.differences import (
+    Difference,
+    TaskPair,
+    WinRate,
+    pair_tasks,
+    paired_difference,
+    win_rate,
+)
 from grpohub.evaluation.evaluator import HeldOutTasks
 from grpohub.evaluation.metrics import Evaluation, as_json
 from grpohub.evaluation.models import Model, check_model, find_model
 from grpohub.evaluation.run_settings import warn_of_other_settings
 from grpohub.evaluation.saving import empty_folder, save_summary
-from grpohub.evaluation.standalone import evaluate_model, held_out_tasks, warn_of_equal_samples
+from grpohub.evaluation.standalone import (
+    evaluate_model,
+    free_memory,
+    held_out_tasks,
+    warn_of_equal_samples,
+)
+from grpohub.evaluation.win_rates import GroupsByEnv, Opponent
 from grpohub.rollout.environments import closing
 from grpohub.runs.folder import Groups
 from grpohub.runs.trained_chat import with_shared_prompts
@@ -44,6 +55,8 @@ class Comparison:
     """For a mix, each environment's own difference, by label."""
     changed: list[TaskPair]
     """The tasks whose reward differs, from B's largest gain to its largest loss."""
+    win_rates: list[WinRate]
+    """B's against A, under each relative reward."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -52,6 +65,7 @@ class Comparison:
             "a": {"model": self.a.model, **as_json(self.a.evaluation)},
             "b": {"model": self.b.model, **as_json(self.b.evaluation)},
             "changed": [asdict(pair) | {"difference": pair.difference} for pair in self.changed],
+            "win_rates": list(map(asdict, self.win_rates)),
         }
 
 
@@ -64,7 +78,6 @@ def run_comparison(
 ) -> Comparison:
     """Compare the second model with the first. `urls` has none, one for both, or one for each."""
     with closing(*config.envs), ExitStack() as stack:
-        _check_rewards(config)
         first, second = _find_models(config, names, urls, key_variables)
         local_names = [model.name for model in (first, second) if model.source]
         config = with_shared_prompts(config, local_names)
@@ -75,25 +88,20 @@ def run_comparison(
         for model in (first, second):
             check_model(model)
         _warn_of_confounders(config, first, second)
-        a = _score(config, tasks, first, "A", out)
+        opponents: list[Opponent] = []
+
+        def episodes_of_a(own: GroupsByEnv) -> Opponent:
+            opponents.append(Opponent(own))
+            return opponents[0]
+
+        a = _score(config, tasks, first, "A", out, episodes_of_a)
         if first.source is not None:
-            _free_memory()
-        b = _score(config, tasks, second, "B", out)
+            free_memory()
+        b = _score(config, tasks, second, "B", out, episodes_of_a)
         comparison = _compare(config, a, b)
         if folder is not None:
             save_summary(folder, comparison.as_json())
         return comparison
-
-
-def _check_rewards(config: RunConfig) -> None:
-    for spec in config.envs:
-        labels = [label for label, table in spec.settings.rewards.items() if table.weight]
-        if labels and all(getattr(spec.rewards[r], "ranks_within_group", False) for r in labels):
-            raise UsageError(
-                f"{spec.label} is scored only by {labels[0]!r}, which ranks a model's episodes "
-                "against each other and so has the same mean for every model. Choose another "
-                "reward with --reward, such as judge."
-            )
 
 
 def _find_models(
@@ -149,19 +157,18 @@ def _warn_of_confounders(config: RunConfig, a: Model, b: Model) -> None:
 
 
 def _score(
-    config: RunConfig, tasks: HeldOutTasks, model: Model, letter: str, out: Path | None
+    config: RunConfig,
+    tasks: HeldOutTasks,
+    model: Model,
+    letter: str,
+    out: Path | None,
+    choose_opponent: Callable[[GroupsByEnv], Opponent],
 ) -> ScoredModel:
     log.info("Evaluating %s: %s", letter, model.name)
     with nullcontext() if out is None else empty_folder(out / letter.lower()) as folder:
-        return ScoredModel(model.name, *evaluate_model(config, tasks, model, folder))
-
-
-def _free_memory() -> None:
-    """Free the last model, so that two that each fill the device can be compared."""
-    gc.collect()  # Reference cycles keep it alive.
-    if torch := sys.modules.get("torch"):
-        # A vLLM server is another process, which cannot use what torch keeps in its cache.
-        torch.cuda.empty_cache()
+        return ScoredModel(
+            model.name, *evaluate_model(config, tasks, model, folder, choose_opponent)
+        )
 
 
 def _compare(config: RunConfig, a: ScoredModel, b: ScoredModel) -> Comparison:
@@ -170,4 +177,9 @@ def _compare(config: RunConfig, a: ScoredModel, b: ScoredModel) -> Comparison:
     envs = {label: paired_difference(pairs, {label: 1.0}) for label in weights if config.is_mix}
     changed = [pair for pair in pairs if pair.difference]
     changed.sort(key=lambda pair: pair.difference or 0.0, reverse=True)
-    return Comparison(a, b, paired_difference(pairs, weights), envs, changed)
+    win_rates = [
+        win_rate(b.groups, spec.label, label)
+        for spec in config.envs
+        for label in spec.relative_rewards
+    ]
+    return Comparison(a, b, paired_difference(pairs, weights), envs, changed, win_rates)

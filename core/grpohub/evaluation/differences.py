@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from grpohub.evaluation.intervals import stratified_interval
+from grpohub.evaluation.intervals import interval, stratified_interval
 from grpohub.evaluation.metrics import mean_or_none
 from grpohub.runs.folder import Groups
 
@@ -58,6 +58,32 @@ class Difference:
     """On how many of them B's reward is higher, and lower."""
     left_out: int
     """How many more tasks have no score under one of the models."""
+
+
+@dataclass(frozen=True)
+class WinRate:
+    """How often B beats A under one relative reward. None where there are too few tasks."""
+
+    env: str
+    reward: str
+    rate: float | None
+    low: float | None
+    high: float | None
+    """The bounds of the 95% confidence interval."""
+    tasks: int
+
+
+def win_rate(groups_b: Groups, env: str, reward: str) -> WinRate:
+    """B's episodes must have been scored with A's as their opponent."""
+    by_task = (
+        mean_or_none(episode.rewards.get(reward) for episode in episodes)
+        for label, episodes in groups_b
+        if label == env
+    )
+    rates = [rate for rate in by_task if rate is not None]
+    bounds = interval(np.array(rates))
+    low, high = (None if math.isnan(bound) else min(max(bound, 0.0), 1.0) for bound in bounds)
+    return WinRate(env, reward, mean_or_none(rates), low, high, len(rates))
 
 
 def pair_tasks(groups_a: Groups, groups_b: Groups) -> list[TaskPair]:

@@ -11,6 +11,10 @@ from grpohub.types.trajectory import TrajectoryGroup
 
 Metrics = dict[str, Any]
 """One line of metrics.jsonl: a number for each key, or None where there is nothing to measure."""
+WIN_RATE = "win_rate/"
+"""What comes before a relative reward's label, in the name of its metric."""
+OPPONENT_STEP = "opponent_step"
+"""The metric that says which step of a run its win rates are measured against."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Evaluation:
     rewards: dict[str, float | None]
     """Each reward's mean before weighting, by label."""
     metrics: dict[str, float | None]
-    """The mean of each of the environment's metrics."""
+    """The mean of each of the environment's metrics, and the win rate of each relative reward."""
     tasks: int
     draws: int
     """Samples per task."""
@@ -61,7 +65,7 @@ def is_mostly_unscored(evaluation: Evaluation) -> bool:
 
 
 def is_constant(evaluations: Sequence[Evaluation]) -> bool:
-    """Whether all their tasks have one reward, as under a judge that only ranks a group."""
+    """Whether all their tasks have one reward, which then tells no weights from any others."""
     rewards = [evaluation.reward for evaluation in evaluations if evaluation.reward is not None]
     stderrs = [evaluation.stderr or 0.0 for evaluation in evaluations]
     if len(rewards) < len(evaluations):

@@ -26,8 +26,7 @@ They belong to the evaluation, so a model does not bring them along as it does i
 
 def warn_of_other_settings(run_config: RunConfig, model: Path) -> None:
     """If the model is a run's checkpoint, name the run's settings that defaults replace here."""
-    run = model.parent.parent
-    if not ((model / checkpoints.STATE).is_file() and (run / "run.json").is_file()):
+    if (run := checkpoints.run_of(model)) is None:
         return
     config = run / "config.toml"
     try:

@@ -64,6 +64,7 @@ def build_rollout_env(
             table=f"{spec.prefix}rewards.{label}",
             build=functools.partial(bind, spec.rewards[label], table.options, f"rewards.{label}"),
             per_group=mark_of(spec.rewards[label]) == "group_reward",
+            is_relative=label in spec.relative_rewards,
             none_is_not_applicable=bool(attribute_of(spec.rewards[label], NONE_IS_NOT_APPLICABLE)),
             sums_steps=table.name in ("env", "grpohub/env"),
             weight=table.weight,

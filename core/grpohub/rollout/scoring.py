@@ -18,10 +18,12 @@ from grpohub.isolation.workers import Workers
 from grpohub.rollout.failures import is_worth_a_retry, owner_of, timed_out_on_reply, unconfirmed
 from grpohub.rollout.stopwatch import Stopwatch
 from grpohub.types.episode import Episode
-from grpohub.types.trajectory import Owner, Trajectory
+from grpohub.types.trajectory import Owner, PairSpec, Trajectory
 
 RETRY_SECONDS = 1.0
 """The pause before a reward that could not reach a service is called once more."""
+TIE = 0.5
+"""What a tie counts towards a win rate."""
 
 
 class Outcome(NamedTuple):
@@ -42,6 +44,8 @@ class RewardConfig:
     build: Callable[[], Callable[..., Any]]
     """Returns the reward, bound to its options."""
     per_group: bool
+    is_relative: bool
+    """Whether its values only rank the episodes of a group."""
     none_is_not_applicable: bool
     sums_steps: bool
     """Whether it is the sum of the step rewards."""
@@ -80,11 +84,28 @@ class _RewardRunner:
             self._free.put_nowait(new_caller())
         self._free.put_nowait(first)
 
-    async def apply(self, group: list[Episode]) -> list[Outcome]:
+    async def apply(self, group: list[Episode], ranks: bool) -> list[Outcome]:
         """An outcome for each episode."""
+        if self._reward.is_relative and not ranks:
+            return [Outcome(0.0)] * len(group)
         calls = [group] if self._reward.per_group else [[episode] for episode in group]
         results = await asyncio.gather(*(self._apply_to(call) for call in calls if call))
         return [outcome for outcomes in results for outcome in outcomes]
+
+    async def compare(self, episode: Episode, opponent: Episode) -> Outcome:
+        """Whether the episode wins. Its scores are summed over both orders, so none is favoured."""
+        sums = [0.0, 0.0]
+        pair = episode, opponent
+        for order in ((0, 1), (1, 0)):
+            outcomes = await self._apply_to([pair[side] for side in order])
+            for side, outcome in zip(order, outcomes, strict=True):
+                if outcome.value is None:
+                    error = outcome.error or f"reward {self._reward.label!r}: it returned None"
+                    return outcome._replace(error=error)
+                sums[side] += outcome.value
+        if math.isclose(sums[0], sums[1]):
+            return Outcome(TIE)
+        return Outcome(float(sums[0] > sums[1]))
 
     async def _apply_to(self, episodes: list[Episode]) -> list[Outcome]:
         per_group = self._reward.per_group
@@ -153,20 +174,31 @@ class Scorer:
     def __init__(self, rewards: Sequence[RewardConfig], concurrency: int) -> None:
         self._rewards = rewards
         faults = FaultLog()
-        self._runners = [_RewardRunner(reward, concurrency, faults) for reward in rewards]
+        self._runners = {r.label: _RewardRunner(r, concurrency, faults) for r in rewards}
         self._step_weight = math.fsum(reward.weight for reward in rewards if reward.sums_steps)
         self.stopwatch = Stopwatch()
 
-    async def score(self, group: Sequence[Trajectory]) -> list[Trajectory]:
+    async def score(self, group: Sequence[Trajectory], ranks: bool = True) -> list[Trajectory]:
         """The same episodes, with `rewards` and `reward`. Failed episodes reach no reward."""
         complete = [index for index, t in enumerate(group) if t.episode.error is None]
         episodes = [group[index].episode for index in complete]
         with self.stopwatch.running():
-            columns = await asyncio.gather(*(runner.apply(episodes) for runner in self._runners))
+            runners = self._runners.values()
+            columns = await asyncio.gather(*(runner.apply(episodes, ranks) for runner in runners))
         scored = list(group)
         for row, index in enumerate(complete):
             scored[index] = self._total(group[index], [column[row] for column in columns])
         return scored
+
+    async def compare(self, pair: PairSpec) -> Outcome:
+        """1 if the pair's first episode wins, `TIE`, or 0. `on_failure` is no result of a pair."""
+        # They are shown as a group is before scoring. A stored episode has no task of its own.
+        task = pair.trajectory.episode.task
+        episode, opponent = (
+            replace(trajectory.episode, task=task, rewards={}, reward=None, error=None)
+            for trajectory in (pair.trajectory, pair.opponent)
+        )
+        return await self._runners[pair.reward_label].compare(episode, opponent)
 
     def forfeit(self, trajectory: Trajectory) -> Trajectory:
         """An episode that failed on its own reply earns nothing from any reward."""

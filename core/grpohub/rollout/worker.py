@@ -18,11 +18,12 @@ from grpohub.rollout.episode import EpisodeConfig, Rollout, run_episode
 from grpohub.rollout.forfeits import cap_forfeits
 from grpohub.rollout.lockstep import Lockstep
 from grpohub.rollout.policies import SolvePolicy
-from grpohub.rollout.scoring import Scorer
+from grpohub.rollout.scoring import Outcome, Scorer
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.types.trajectory import (
     GroupSpec,
     Owner,
+    PairSpec,
     PolicyName,
     SeededTask,
     Trajectory,
@@ -86,6 +87,24 @@ class RolloutWorker:
             groups[index] = group
         return groups
 
+    def compare_with_retry(self, pairs: Sequence[PairSpec]) -> list[Outcome]:
+        """Whether each pair's first episode wins, with a second try for those of an outage."""
+        outcomes = self._compare(pairs)
+        lost = [n for n, outcome in enumerate(outcomes) if outcome.owner is Owner.WORLD]
+        for index, outcome in zip(lost, self._compare([pairs[n] for n in lost]), strict=True):
+            outcomes[index] = outcome
+        return outcomes
+
+    def _compare(self, pairs: Sequence[PairSpec]) -> list[Outcome]:
+        async def compare_all() -> list[Outcome]:
+            return await asyncio.gather(*(self._envs[p.env_label].scorer.compare(p) for p in pairs))
+
+        future = submit(compare_all())
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
     def start(self, specs: Sequence[GroupSpec]) -> "RunningBatch":
         """Start the groups, and return at once."""
         groups = []
@@ -121,7 +140,7 @@ class _Group(NamedTuple):
     async def score(self, unscored: Sequence[Trajectory]) -> TrajectoryGroup:
         """Apply the rewards, and give the lowest score to episodes that failed on their reply."""
         scorer = self.env.scorer
-        trajectories = await scorer.score(unscored)
+        trajectories = await scorer.score(unscored, self.spec.ranks)
         forfeiting = {Owner.REPLY}
         if any(trajectory.failure is Owner.REPLY_OR_SETUP for trajectory in trajectories):
             one_got_through = any(t.episode.error is None for t in trajectories)
@@ -141,7 +160,7 @@ class _Group(NamedTuple):
                 solved = await run_episode(self.new_rollout(0), SolvePolicy(), _yield_to_loop)
         except UsageError:
             return False
-        (scored,) = await self.env.scorer.score([solved])
+        (scored,) = await self.env.scorer.score([solved], self.spec.ranks)
         return scored.episode.error is None
 
 

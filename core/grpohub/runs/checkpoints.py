@@ -53,6 +53,8 @@ class Training(pydantic.BaseModel):
     count only evaluations since then."""
     earlier_bests: list[Best] = []
     """The best evaluation before each such change, whose checkpoint is kept."""
+    opponent_step: int | None = None
+    """The step whose held-out episodes the win rates so far were measured against."""
     changes: int = 0
     """How many lines of `changes.jsonl` this state has taken in."""
 
@@ -92,6 +94,12 @@ class State(pydantic.BaseModel):
 
 def path_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:06d}"
+
+
+def run_of(folder: Path) -> Path | None:
+    """The run that this folder is a checkpoint of, if it is one."""
+    run = folder.parent.parent
+    return run if (folder / STATE).is_file() and (run / "run.json").is_file() else None
 
 
 def save(

@@ -22,7 +22,15 @@ from grpohub.errors import UsageError
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import CHANGES, Change
 from grpohub.runs.inputs import StartInputs
-from grpohub.runs.reading import EARLY_STOP, EVAL, FORMAT, EarlyStop, episode_files, read_metrics
+from grpohub.runs.reading import (
+    EARLY_STOP,
+    EVAL,
+    FORMAT,
+    OPPONENT,
+    EarlyStop,
+    episode_files,
+    read_metrics,
+)
 from grpohub.runs.stored_images import ImageStore
 from grpohub.secrets.redaction import redact_data
 from grpohub.types.episode import Attachment, Episode, prompt_length
@@ -32,6 +40,7 @@ NO_CHECKPOINT_YET = ".no-checkpoint-yet"
 """Tells a run that never saved from one whose checkpoints were removed. It is written at the
 start, because a disk that is too full for a checkpoint may have no room for it later."""
 _FOLDERS = ("episodes", "attachments", "checkpoints")
+_HELD_OUT = (EVAL, OPPONENT)
 _RECORDS = ("config.toml", "metrics.jsonl", CHANGES)
 _CONTENTS = (*_RECORDS, DIFFICULTY, EARLY_STOP, *_FOLDERS)
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
@@ -56,9 +65,8 @@ def check_free(path: Path) -> None:
     if (path / "run.json").exists():
         raise UsageError(f"{path} already holds a run; add --resume, or choose another --out.")
     taken = [name for name in _CONTENTS if (path / name).exists()]
-    # Many projects have a folder of this name, which a run can share.
-    if (path / EVAL).is_file() or episode_files(path, EVAL):
-        taken.append(EVAL)
+    # Many projects have folders of these names, which a run can share.
+    taken += [name for name in _HELD_OUT if (path / name).is_file() or episode_files(path, name)]
     if taken:
         raise UsageError(
             f"{path} already holds {taken[0]}, which a run writes; choose another --out."
@@ -183,7 +191,7 @@ class RunFolder:
                 file.unlink()
             if learned:
                 (self.path / NO_CHECKPOINT_YET).unlink(missing_ok=True)
-            for place in (*_FOLDERS, EVAL, "checkpoints/*"):
+            for place in (*_FOLDERS, *_HELD_OUT, "checkpoints/*"):
                 for path in list(self.path.glob(f"{place}/{disk.PARTIAL}")):
                     if path.is_dir():
                         shutil.rmtree(path)
@@ -192,7 +200,7 @@ class RunFolder:
 
     def _episode_files_past(self, next_line: int, learned: int) -> list[Path]:
         training = [file for step, file in episode_files(self.path).items() if step > learned]
-        held_out = episode_files(self.path, EVAL).items()
+        held_out = (item for name in _HELD_OUT for item in episode_files(self.path, name).items())
         return training + [file for step, file in held_out if step >= next_line]
 
     def add_metrics(self, metrics: Mapping[str, float | None]) -> None:
@@ -227,13 +235,19 @@ class RunFolder:
 
     def write_held_out(self, name: str, groups: Groups) -> None:
         """Write the episodes of an evaluation, which have no advantages, to this file."""
+        self._write(name, _lines(self._held_out_records(groups)), durable=False)
+
+    def add_opponent(self, step: int, groups: Groups, further_fields: Sequence[Row]) -> None:
+        """Write the episodes that win rates are measured against, each with its further fields."""
+        records = zip(self._held_out_records(groups), further_fields, strict=True)
+        rows = ({**record, **redact_data(further)} for record, further in records)
+        self._write(f"{OPPONENT}/step-{step:06d}.jsonl", _lines(rows))
+
+    def _held_out_records(self, groups: Groups) -> Iterator[Row]:
         images = ImageStore(self._save_attachment)
-        records = (
-            self._record(env, group, episode, images)
-            for group, (env, episodes) in enumerate(groups)
-            for episode in episodes
-        )
-        self._write(name, _lines(records), durable=False)
+        for group, (env, episodes) in enumerate(groups):
+            for episode in episodes:
+                yield self._record(env, group, episode, images)
 
     def _record(self, env: str, group: int, episode: Episode, images: ImageStore) -> Row:
         attachments = episode.attachments.items()

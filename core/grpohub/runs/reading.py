@@ -1,6 +1,7 @@
 """Reading a run folder, which may be in use."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,10 @@ from grpohub.errors import UsageError
 FORMAT = 1
 EVAL = "eval"
 """The folder of a run's held-out episodes."""
+OPPONENT = "opponent"
+"""The folder of the episodes that a run's win rates are measured against."""
 EARLY_STOP = "early-stop.json"
+_CONTENT_HASH = re.compile("[0-9a-f]{24}")
 
 Record = TypeVar("Record", bound=pydantic.BaseModel)
 
@@ -75,9 +79,22 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
 
 
 def episode_files(run: Path, folder: str = "episodes") -> dict[int, Path]:
-    """The files of training episodes, or of those in `EVAL`, by step and in order."""
+    """The files of training episodes, or of those in `EVAL` or `OPPONENT`, by step and in order."""
     files = (path for path in run.glob(f"{folder}/step-*.jsonl") if path.stem[5:].isdecimal())
     return dict(sorted((int(path.stem[5:]), path) for path in files))
+
+
+def stored_file(run: Path, name: Any) -> Path | None:
+    """The file of this name, if it is a plain one in the run's folder of attachments."""
+    folder = run / "attachments"
+    try:
+        path = (run / name).resolve()
+        # A link may lead to any folder, so only a name that a run gives counts there.
+        if folder.is_symlink() and not _CONTENT_HASH.fullmatch(path.stem):
+            return None
+        return path if path.parent == folder.resolve() and path.is_file() else None
+    except (OSError, RuntimeError, TypeError, ValueError):
+        return None
 
 
 def read_rows(path: Path, number_key: str) -> Iterator[dict[str, Any]]:

@@ -9,6 +9,7 @@ from grpohub.chat.template import ChatTemplate
 from grpohub.chat.template_preamble import CHAT_SETTINGS_FILE, add_preamble
 from grpohub.config.parsing import read_file
 from grpohub.errors import RunError, UsageError, describe, within
+from grpohub.evaluation.metrics import WIN_RATE
 from grpohub.model.chat_templates import read_template, set_template
 from grpohub.model.given_models import find_saved_base
 from grpohub.model.sources import from_folder
@@ -38,7 +39,9 @@ pipeline_tag: {{ "image-text-to-text" if can_see else "text-generation" }}
 | step | held-out reward |
 |---|---|
 {% for row in scores %}| {{ row.step }} | {{ "%.3f" % row["eval/reward"] }} |
-{% endfor %}{% endif %}
+{% endfor %}{% if has_win_rate %}
+A relative reward counts in it as a win rate against the run's earlier weights, where 0.5 is a tie.
+{% endif %}{% endif %}
 The weights are {{ dtype }}, with any adapter merged. 16 bits round small updates away, so evaluate
 again at the precision that you serve. The base model's licence and limits still apply.
 {% if quantization == "nf4" %}
@@ -93,6 +96,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     _apply_chat_settings(model, preprocessor.tokenizer, trained)
     preprocessor.limit_pixels(model.config, trained.max_pixels)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
+    scores = _scores(run, state.step)
     card = _CARD.render(
         name=out.name,
         # The card may be published, and a local path is private.
@@ -103,7 +107,8 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
         dtype=dtype,
         quantization=source.quantization,
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
-        scores=_scores(run, state.step),
+        scores=scores,
+        has_win_rate=any(WIN_RATE in key for row in scores for key in row),
         chat=trained,
         can_see=bool(towers(model)),
         settings_file=CHAT_SETTINGS_FILE,

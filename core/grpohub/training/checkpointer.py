@@ -23,6 +23,7 @@ from grpohub.runs.changes import Change, unsaved_settings
 from grpohub.runs.checkpoints import Best
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
+from grpohub.runs.resume.changeable import alters_episodes
 from grpohub.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
@@ -193,8 +194,17 @@ class Checkpointer:
         kl_weight = change.settings.get("kl.weight")
         if kl_weight is not None and not kl_weight.old:
             log.info("The KL reference is the weights of step %d.", self.state.step)
-        if change.alters_score and self.evaluations:
+        if alters_episodes(change):
+            training.opponent_step = None
+        if change.alters_score and (self.evaluations or training.best):
             self._restart_scores()
+
+    def resume_win_rates(self, opponent_step: int | None) -> None:
+        """Record the opponent that the run goes on with. Without one, these weights become it."""
+        training = self.state.training
+        training.opponent_step = opponent_step
+        if opponent_step is None and not self.evaluations:
+            training.scored_since = self.state.step
 
     def _restart_scores(self) -> None:
         training = self.state.training

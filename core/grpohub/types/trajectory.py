@@ -32,6 +32,8 @@ class GroupSpec:
     size: int
     policy: PolicyName = "train"
     """Which of the worker's policies replies. Each has its own sampling settings."""
+    ranks: bool = True
+    """Whether relative rewards rank the group. If not they give 0, for a `PairSpec` to add to."""
 
 
 class Owner(Enum):
@@ -108,6 +110,16 @@ class Trajectory:
     def versions(self) -> list[int]:
         """The version of the weights that sampled each reply."""
         return [call.version for call in self.calls if call.version is not None]
+
+
+@dataclass(frozen=True)
+class PairSpec:
+    """Two episodes of one task, for a relative reward to tell whether the first one wins."""
+
+    env_label: str
+    reward_label: str
+    trajectory: Trajectory
+    opponent: Trajectory
 
 
 @dataclass(frozen=True)

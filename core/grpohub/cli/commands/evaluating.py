@@ -106,7 +106,7 @@ def compare(
     _tell_of_folder(out)
     if comparison.overall.difference is None:
         episodes = (*comparison.a.evaluation.episodes, *comparison.b.evaluation.episodes)
-        cause = next(episode.error for episode in episodes if episode.error)
+        cause = next(episode.error for episode in episodes if episode.reward is None)
         where = " of one environment" if run_config.is_mix else ""
         raise RunError(f"no task{where} could be scored for both models. The first cause: {cause}")
 

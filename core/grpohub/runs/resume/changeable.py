@@ -7,7 +7,7 @@ from pathlib import Path
 from grpohub.config.dicts import SettingsDict, flatten
 from grpohub.config.mix import without_env_prefix
 from grpohub.errors import UsageError
-from grpohub.runs.changes import ChangedValue
+from grpohub.runs.changes import Change, ChangedValue
 from grpohub.runs.migrations import differs_only_in_secrecy
 from grpohub.secrets.redaction import redact_setting
 
@@ -26,11 +26,14 @@ FIXED = {
 }
 """The settings that cannot change, each with the reason."""
 
-ALTERS_SCORE = (
-    *("rewards.*", "weight", "eval.tasks", "eval.draws", "eval.temperature", "chat.*"),
-    *("vision.*", "sampling.structured_output"),
+ALTERS_EPISODES = (
+    *("eval.tasks", "eval.draws", "eval.temperature", "chat.*", "vision.*"),
+    "sampling.structured_output",
     *("sampling.max_tokens", "sampling.stop", "rollout.max_turns", "rollout.max_context"),
 )
+"""These may change, but the same weights may then have other held-out episodes."""
+
+ALTERS_SCORE = (*ALTERS_EPISODES, "rewards.*", "weight")
 """These may change, but the same weights may then get another held-out reward."""
 
 KEEPS_SCORE = (
@@ -112,6 +115,13 @@ def alters_score(keys: Iterable[str], old: SettingsDict, new: SettingsDict) -> b
         _matches(key, ALTERS_SCORE) and not is_safe(key) and not _is_only_logged(key, old, new)
         for key in keys
     )
+
+
+def alters_episodes(change: Change) -> bool:
+    """Whether the same weights may have other held-out episodes after it, whatever they score."""
+    scored_inputs = (key for key, changed in change.inputs.items() if changed.alters_score)
+    has_new_input = any(not _matches(key, ["rewards.*"]) for key in scored_inputs)
+    return has_new_input or any(_matches(key, ALTERS_EPISODES) for key in change.settings)
 
 
 def _is_only_logged(key: str, old: SettingsDict, new: SettingsDict) -> bool:

@@ -2,10 +2,8 @@
 
 import base64
 import io
-import re
 import warnings
 from pathlib import Path
-from typing import Any
 
 import PIL.Image
 
@@ -15,20 +13,6 @@ MAX_TEXT_CHARACTERS = 20_000
 PICTURE_SIDE = 512
 MAX_PNG_BYTES = 16_000
 """A drawing stays sharp as a small PNG. Past this size, a JPEG is many times as small."""
-_CONTENT_HASH = re.compile("[0-9a-f]{24}")
-
-
-def stored_file(run: Path, name: Any) -> Path | None:
-    """The file of this name, if it is a plain one in the run's folder of attachments."""
-    folder = run / "attachments"
-    try:
-        path = (run / name).resolve()
-        # A link may lead to any folder, so only a name that a run gives counts there.
-        if folder.is_symlink() and not _CONTENT_HASH.fullmatch(path.stem):
-            return None
-        return path if path.parent == folder.resolve() and path.is_file() else None
-    except (OSError, RuntimeError, TypeError, ValueError):
-        return None
 
 
 def read_text(path: Path) -> str | None:

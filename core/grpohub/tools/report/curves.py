@@ -20,6 +20,7 @@ SECTIONS: dict[str, list[tuple[str, Sequence[str]] | str]] = {
     "Reward": [
         ("Training reward", ["reward/mean"]),
         ("Held-out reward", ["eval/reward"]),
+        "*eval/win_rate/*",
         ("Reward standard deviation", ["reward/std"]),
         "rewards/*",
         "metrics/*",

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from grpohub.runs.reading import stored_file
 from grpohub.secrets.redaction import redact_data, redact_message
-from grpohub.tools.report.attachments import read_picture, read_text, stored_file
+from grpohub.tools.report.attachments import read_picture, read_text
 from grpohub.types.content import text_of
 from grpohub.types.image_parts import is_image_part, with_placeholders
 from grpohub.types.messages import MessageDict

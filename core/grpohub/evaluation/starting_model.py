@@ -1,0 +1,75 @@
+"""The opponent of `grpohub eval`: the model that the evaluated one was trained from."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from grpohub.config.run_config import RunConfig
+from grpohub.errors import UsageError, within
+from grpohub.evaluation.models import Model, check_model, find_model
+from grpohub.model.given_models import moved_with_run
+from grpohub.runs import checkpoints
+from grpohub.runs.inputs import read_start_inputs
+from grpohub.runs.migrations import read_settings
+from grpohub.runs.pinned_weights import pin_to
+from grpohub.runs.tinker_checkpoint import TinkerSource
+from grpohub.runs.trained_chat import as_trained
+
+
+class StartingModel(NamedTuple):
+    model: Model
+    config: RunConfig
+    """The evaluation's settings, with the chat settings that the model had in its run."""
+
+
+def find_opponent(config: RunConfig, model: Model | None) -> StartingModel | None:
+    """The starting model of the run that `model` is from.
+
+    None if no reward needs an opponent, or if there is none for rewards that are only logged.
+    """
+    weights = {
+        f"{spec.prefix}rewards.{label}": spec.settings.rewards[label].weight
+        for spec in config.envs
+        for label in spec.relative_rewards
+    }
+    if not weights:
+        return None
+    try:
+        return _starting_model(config, model)
+    except UsageError as error:
+        weighted = [key for key, weight in weights.items() if weight]
+        if not weighted:
+            return None
+        flags = " ".join(f"--set {key}.weight=0" for key in weighted)
+        raise UsageError(
+            f"{weighted[0]} only ranks episodes, so its score is a win rate against a run's "
+            f"starting model, but {error} Name both models with `grpohub compare ENV --model A "
+            f"--model B`, or leave it out of the reward with {flags}."
+        ) from error
+
+
+def _starting_model(config: RunConfig, model: Model | None) -> StartingModel:
+    if model is None:
+        raise UsageError("`solve` has none.")
+    run = None if model.source is None else checkpoints.run_of(Path(model.name))
+    if model.source is None or run is None:
+        raise UsageError(f"{model.name} is not a run or one of its checkpoints.")
+    if isinstance(model.source, TinkerSource) and config.settings.backend != "tinker":
+        path = shlex.quote(str(run / "config.toml"))
+        raise UsageError(f"that of {run} is on its Tinker server, which needs --config {path}.")
+    with within(f"that of {run} cannot be loaded"):
+        saved = read_settings(run / "config.toml")
+        start = find_model(config, moved_with_run(str(saved.get("model")), run), None)
+        assert start.source is not None
+        source = replace(
+            start.source, seed=model.source.seed, quantization=model.source.quantization
+        )
+        if (weights := read_start_inputs(run).base_weights) is not None:
+            source = pin_to(source, weights, f"{start.name} has other weights by now.")
+        start = start._replace(source=source)
+        check_model(start)
+    config = as_trained(config, model.name)
+    # A checkpoint's tokenizer has the run's template, which the starting model's lacks.
+    template = config.settings.chat.template or saved.get("chat", {}).get("template")
+    return StartingModel(start, config.updated({"chat.template": template}))
