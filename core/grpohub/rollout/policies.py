@@ -60,6 +60,10 @@ class TokenPolicy(RolloutPolicy):
         self.max_context = max_context
         self._warned: set[str] = set()
 
+    def count_tokens(self, turn: Turn) -> int:
+        tokens = turn.tokens or TokenHistory(self.chat, turn.tools)
+        return len(tokens.prompt(turn.messages, turn.required_tools))
+
     def _overflows_context(self, turn: Turn) -> bool:
         """Whether the messages and tools are so long that tokenising them would be wasted."""
         characters = prompt_characters(turn.messages, turn.tools, turn.tokens is not None)

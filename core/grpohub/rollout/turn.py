@@ -1,5 +1,6 @@
 """One call to a policy, and the policy that answers it."""
 
+import math
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from grpohub.types.messages import Message
 from grpohub.types.reply_format import ReplyFormat
 from grpohub.types.sampling import Result
 from grpohub.types.task import Task
+from grpohub.types.text_limits import USUAL_CHARS_PER_TOKEN, prompt_characters
 from grpohub.types.tool_calls import as_message
 
 
@@ -85,6 +87,11 @@ class RolloutPolicy:
     async def reply(self, turn: Turn) -> Reply | Stop:
         """The reply, or the limit that leaves no room for one."""
         raise NotImplementedError
+
+    def count_tokens(self, turn: Turn) -> int:
+        """The length of the turn's prompt. Without a tokenizer, it is an estimate."""
+        characters = prompt_characters(turn.messages, turn.tools, has_sampled=False)
+        return math.ceil(characters / USUAL_CHARS_PER_TOKEN)
 
     def wait(self, future: Future[Result]) -> Result:
         """Block until rollouts of this policy have a result. It may work on this thread."""

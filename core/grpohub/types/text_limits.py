@@ -10,8 +10,9 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_TEXT_BYTES = 8_000_000
 """The limit on one prompt, observation or SFT conversation, in UTF-8: about 2 million tokens."""
+USUAL_CHARS_PER_TOKEN = 4
 MAX_CHARS_PER_TOKEN = 32
-"""Real text averages about 4, so text with more than this for each token of a context overflows."""
+"""Text with more than this for each token of a context overflows."""
 _TEXT_FIELDS = ("reasoning_content", "tool_calls")
 
 
