@@ -34,7 +34,7 @@ _OUTAGE_ERRNOS = {
 _OUTAGE_STATUSES = {HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS}
 _SETUP_ERRORS = (UsageError, ImportError, NameError, NotImplementedError, Endpoint.Error)
 _SETUP_STATUSES = {HTTPStatus.UNAUTHORIZED, HTTPStatus.PAYMENT_REQUIRED, HTTPStatus.FORBIDDEN}
-_REFUSED_REQUEST_CODES = ("invalid_request", "unsupported_route")
+REFUSED_REQUEST_CODES = ("invalid_request", "unsupported_route")
 """The codes with which the policy's endpoint refuses a request that it cannot serve."""
 _PARSING_ERRORS = (
     ValueError,
@@ -119,7 +119,7 @@ def _is_setup_mistake(error: BaseException) -> bool:
     # An unbound local is what code raises when none of its branches matched the reply.
     if isinstance(error, _SETUP_ERRORS) and not isinstance(error, UnboundLocalError):
         return True
-    is_refused_request = getattr(error, "code", None) in _REFUSED_REQUEST_CODES
+    is_refused_request = getattr(error, "code", None) in REFUSED_REQUEST_CODES
     return is_refused_request or _http_status(error) in _SETUP_STATUSES
 
 
