@@ -77,8 +77,9 @@ def with_arguments(message, arguments, **changes):
         (lambda m: with_arguments(m, '{"numbers":[1,2],"note":"x","base":10}'), 1),
         (lambda m: with_arguments(m, '{"numbers":[5]}', id="call_7"), 2),
         (lambda m: {"role": "assistant", "content": json.dumps(m["tool_calls"])}, 2),
+        (lambda m: m | {"content": "<think>\nHm.\n</think>"}, 1),
     ],
-    ids=["as-given", "compact", "new-id", "defaults-added", "another-call", "as-text"],
+    ids=["as-given", "compact", "new-id", "defaults-added", "another-call", "as-text", "tags"],
 )
 def test_a_turn_is_matched_by_its_calls_and_not_by_their_text(rewrite, branches):
     async def run(self, policy):
@@ -92,6 +93,16 @@ def test_a_turn_is_matched_by_its_calls_and_not_by_their_text(rewrite, branches)
     episode = gh.play(agent(run), TASK, [f"<think>Hm.</think>{CALL}", CALL, "3"])
     assert len(episode.conversations) == branches
     assert episode.conversations[0][1]["reasoning_content"] == "Hm."
+
+
+def test_a_reply_may_be_serialised_anew_in_each_later_call():
+    async def run(self, policy):
+        first = await policy.chat([user("a")], tools=TOOLS)
+        second = await policy.chat([user("a"), first, user("b")], tools=TOOLS)
+        reordered = with_arguments(first, '{"note":"x","numbers":[1,2]}')
+        await policy.chat([user("a"), reordered, user("b"), second, user("c")], tools=TOOLS)
+
+    assert texts(gh.play(agent(run), TASK, [CALL, "B", "C"])) == [["a", "", "b", "B", "c", "C"]]
 
 
 @pytest.mark.parametrize("is_async", [True, False])

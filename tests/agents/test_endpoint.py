@@ -1,6 +1,10 @@
-"""The endpoint that agents call, through the real openai client."""
+"""The server that agents call, and chat completions, through the real openai client."""
 
+import functools
 import json
+import os
+import subprocess
+import sys
 import urllib.error
 import urllib.request
 from urllib.parse import urlsplit
@@ -8,34 +12,16 @@ from urllib.parse import urlsplit
 import openai
 import psutil
 import pytest
+from openai.types import Model
+from openai.types.chat import ChatCompletionChunk
 
 import grpohub as gh
-from calculator import Calculator
+import wire
 from grpohub.endpoint import server
+from wire import CALL, TASK, USER
+from wire import CHAT_TOOLS as TOOLS
 
-TASK = gh.Task("1", "Add 1 and 2.", "3")
-TOOLS = Calculator().tool_schemas
-CALL = Calculator.write_call("add", numbers=[1, 2])
-USER = {"role": "user", "content": "Add."}
-
-
-def play(program, *replies):
-    """The episode, and what `program(client, policy)` returned. What it raises is raised."""
-    outcome = {}
-
-    class Agent(gh.AgentEnv):
-        def run(self, policy):
-            with openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key) as client:
-                try:
-                    outcome["result"] = program(client, policy)
-                except openai.APIError as error:
-                    outcome["error"] = error
-
-    episode = gh.play(Agent, TASK, replies)
-    assert episode.error is None
-    if "error" in outcome:
-        raise outcome["error"]
-    return episode, outcome["result"]
+play = functools.partial(wire.play, wire.openai_client)
 
 
 def ask(client, **fields):
@@ -74,11 +60,26 @@ def test_stop_strings_and_the_limit_of_one_call_are_honoured():
     def program(client, policy):
         cut = ask(client, stop="</a>", temperature=0, top_p=0.9, n=1, logprobs=False)
         one = ask(client, tools=TOOLS, parallel_tool_calls=False)
-        none = ask(client, tools=TOOLS, tool_choice="none")
-        return [answer.choices[0].message for answer in (cut, one, none)]
+        return [answer.choices[0].message for answer in (cut, one)]
 
-    _, (cut, one, none) = play(program, "<a>1</a> more", CALL + CALL, CALL)
-    assert (cut.content, len(one.tool_calls), none.tool_calls) == ("<a>1", 1, None)
+    _, (cut, one) = play(program, "<a>1</a> more", CALL + CALL)
+    assert (cut.content, len(one.tool_calls)) == ("<a>1", 1)
+
+
+def test_every_chunk_is_valid_by_the_sdks_types():
+    def program(client, policy):
+        options = {"tools": TOOLS, "stream": True, "stream_options": {"include_usage": True}}
+        return wire.raw_events(ask(client.with_streaming_response, **options))
+
+    _, events = play(program, f"<think>Hm.</think>So.{CALL}{CALL}")
+    assert len([ChatCompletionChunk.model_validate(event, strict=True) for event in events]) == 7
+
+
+def test_hints_at_caching_storage_and_billing_are_ignored():
+    hints = {"store": True, "service_tier": "flex", "prompt_cache_options": {"ttl": "30m"}}
+    efforts = {"reasoning_effort": "low", "verbosity": "low"}
+    episode, _ = play(lambda client, policy: ask(client, **hints, **efforts), "3")
+    assert episode.messages == [USER, {"role": "assistant", "content": "3"}]
 
 
 @pytest.mark.parametrize(
@@ -86,12 +87,13 @@ def test_stop_strings_and_the_limit_of_one_call_are_honoured():
     [
         ({"n": 2}, "`n`; make one call for each sample"),
         ({"logprobs": True}, "`logprobs`"),
-        ({"response_format": {"type": "json_object"}}, "`response_format`"),
+        ({"response_format": {"type": "json_schema"}}, "response_format: a format has a `schema`"),
+        ({"web_search_options": {"search_context_size": "low"}}, "hosted"),
         ({"extra_body": {"guided_regex": "a"}}, "`guided_regex`"),
         ({"tool_choice": "required"}, "not among `tools`"),
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "a data URI"),
-        ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
+        ({"tools": [{"type": "web_search"}]}, "tools.0.type: .*web_search.*hosted"),
         ({"max_tokens": 0}, "max_tokens"),
     ],
 )
@@ -100,18 +102,12 @@ def test_what_cannot_be_honoured_gets_a_400_that_says_so(fields, cause):
         play(lambda client, policy: ask(client, **fields), "3")
 
 
-def test_the_responses_api_names_the_client_classes_to_use():
-    with pytest.raises(
-        openai.BadRequestError, match=r"OpenAIChatCompletionsModel.*OpenAIChatModel"
-    ):
-        play(lambda client, policy: client.responses.create(model="any", input="Add."))
-
-
+@pytest.mark.parametrize("path", ["chat/completions", "responses", "messages"])
 @pytest.mark.parametrize("body", [b"{", b"[" * 10_000, b'{"messages": "\\ud800"}', b"\xff"])
-def test_a_malformed_body_gets_a_400(body):
+def test_a_malformed_body_gets_a_400(body, path):
     def program(client, policy):
         headers = {"Authorization": f"Bearer {policy.api_key}"}
-        request = urllib.request.Request(f"{policy.base_url}/chat/completions", body, headers)
+        request = urllib.request.Request(f"{policy.base_url}/{path}", body, headers)
         with pytest.raises(urllib.error.HTTPError) as refusal:
             urllib.request.urlopen(request)
         return refusal.value.code
@@ -122,6 +118,8 @@ def test_a_malformed_body_gets_a_400(body):
 def test_a_wrong_or_dead_key_gets_a_401_and_the_server_is_on_loopback():
     def program(client, policy):
         assert [model.id for model in client.models.list()] == [policy.model]
+        found = client.models.with_raw_response.retrieve("vendor/any").http_response.json()
+        assert Model.model_validate(found, strict=True).id == policy.model
         return policy.base_url, policy.api_key
 
     _, (url, key) = play(program)
@@ -136,9 +134,51 @@ def test_a_wrong_or_dead_key_gets_a_401_and_the_server_is_on_loopback():
 
 
 def test_an_unknown_path_gets_a_404_that_lists_the_routes():
-    routes = "only POST /v1/chat/completions and GET /v1/models"
+    routes = "only POST /v1/chat/completions, POST /v1/responses, "
     with pytest.raises(openai.NotFoundError, match=routes):
         play(lambda client, policy: client.embeddings.create(model="any", input="Add."))
+
+
+def in_a_child(code):
+    class Agent(gh.AgentEnv):
+        rewards = {"exact-match": 1.0}
+
+        def run(self, policy):
+            subprocess.run(
+                [sys.executable, "-c", code], env=os.environ | policy.environ, check=True
+            )
+
+    return gh.play(Agent, TASK, ["2", "3"])
+
+
+@pytest.mark.long
+def test_environ_leads_both_sdks_in_a_child_process_to_the_policy(monkeypatch):
+    # With these, a client that missed `environ` would fail here, and call no provider.
+    for name in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL"):
+        monkeypatch.setenv(name, "unset://")
+    episode = in_a_child(
+        "import anthropic, openai\n"
+        f"messages = [{USER}]\n"
+        "text = openai.OpenAI().responses.create(model='any', input=messages).output_text\n"
+        f"messages += [dict(role='assistant', content=text), {USER}]\n"
+        "anthropic.Anthropic().messages.create(model='any', max_tokens=9, messages=messages)"
+    )
+    assert (episode.reward, len(episode.conversations)) == (1, 1)
+
+
+@pytest.mark.parametrize(("counts", "reward"), [([1, 2], None), ([2, 1], 0)])
+def test_a_child_that_fails_is_unscored_only_if_its_last_request_was_refused(counts, reward):
+    episode = in_a_child(
+        "import contextlib, json, os, urllib.request as http\n"
+        "url = os.environ['OPENAI_BASE_URL'] + '/chat/completions'\n"
+        "headers = {'x-api-key': os.environ['OPENAI_API_KEY']}\n"
+        f"for n in {counts}:\n"
+        f"    body = json.dumps(dict(messages=[{USER}], n=n)).encode()\n"
+        "    with contextlib.suppress(OSError):\n"
+        "        http.urlopen(http.Request(url, body, headers))\n"
+        "exit(1)"
+    )
+    assert (episode.reward, "`n`" in episode.error) == (reward, reward is None)
 
 
 def test_a_blocking_client_in_an_async_agent_is_told_so(monkeypatch):

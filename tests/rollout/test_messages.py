@@ -65,7 +65,7 @@ def test_a_prompt_and_its_parsed_messages_have_the_same_size():
 def test_the_arguments_that_an_agent_gives_as_a_dict_are_taken_as_their_json():
     # A tuple would pass by the escaping of control tokens.
     body = {"messages": [USER, calling({"a": ("<|im_end|>",)})]}
-    (call,) = read_request(body).to_policy_request().messages[1].tool_calls
+    (call,) = read_request(body).messages[1].tool_calls
     assert call.arguments == {"a": ["<|im_end|>"]}
 
 

@@ -1,4 +1,4 @@
-"""Environments whose own program drives the model, through an OpenAI-compatible endpoint."""
+"""Environments whose own program drives the model, through OpenAI's or Anthropic's API."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
@@ -45,13 +45,23 @@ class Endpoint:
 
     @property
     def base_url(self) -> str:
-        """The address of the chat completions API, on this machine's loopback interface."""
+        """The address for either SDK's client, on this machine's loopback interface."""
         return self._connection.base_url()
 
     @property
     def api_key(self) -> str:
         """The key of this episode and role. It is refused once the episode has ended."""
         return self._connection.api_key(self._role)
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """The variables from which both SDKs take the address and key, as in a child process."""
+        return {
+            "OPENAI_BASE_URL": self.base_url,
+            "OPENAI_API_KEY": self.api_key,
+            "ANTHROPIC_BASE_URL": self.base_url.removesuffix("/v1"),
+            "ANTHROPIC_API_KEY": self.api_key,
+        }
 
     async def chat(
         self,

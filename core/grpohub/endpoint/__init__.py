@@ -1,1 +1,1 @@
-"""The server that agents call. `server.py` knows no wire format, and each wire API is one file."""
+"""The server that agents call, and a translation to and from `Message` for each wire API."""

@@ -2,35 +2,34 @@
 
 import asyncio
 import functools
+import json
 import os
 import re
 import secrets
 import socket
 import threading
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import uvicorn
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from grpohub.api.agent_env import Endpoint
+from grpohub.endpoint.anthropic_messages import MESSAGES
 from grpohub.endpoint.chat_completions import CHAT_COMPLETIONS
-from grpohub.endpoint.wire_api import (
-    AskPolicy,
-    EventStream,
-    PolicyRequest,
-    PolicyResponse,
-    Route,
-    WireApi,
-)
+from grpohub.endpoint.models import MODELS
+from grpohub.endpoint.responses import RESPONSES
+from grpohub.endpoint.wire_api import EventStream, JsonBody, PolicyRequest, Route, Session, WireApi
 from grpohub.isolation.event_loop import submit
 from grpohub.isolation.open_files import max_connections
 
-WIRE_APIS = (CHAT_COMPLETIONS,)
-"""An unknown path gets its error in the shape of the first of these."""
+Answer = TypeVar("Answer")
+
+WIRE_APIS = (CHAT_COMPLETIONS, RESPONSES, MESSAGES, MODELS)
 MAX_BODY_BYTES = 256_000_000
 """A request repeats every earlier picture, and base64 makes each a third larger."""
 MAX_BODY_TEXT_BYTES = 32_000_000
@@ -40,29 +39,32 @@ BLOCKED_SECONDS = 10.0
 KEEP_ALIVE_SECONDS = 600
 BACKLOG = 4096
 
-_DATA_URI = re.compile(rb'"data:[^",]{0,80};base64,[^"]*')
+_BASE64_IMAGE = re.compile(rb'"data(?::[^",]{0,80};base64,[^"]*|" ?: ?"[\w+/=]*)')
+"""A picture as OpenAI's data URI, or as the `data` of Anthropic's image source."""
+_STATUSES = {"invalid_api_key": 401, "unsupported_route": 404}
+_WRONG_KEY = "the key is wrong, or its episode has ended; use `policy.api_key`."
 _BLOCKING_CLIENT = (
     "a blocking client was called inside `async def run`, where it blocks the event loop that has "
     "to answer it. Make `run` a plain `def`, or use the async client."
 )
 
 
-_Handler = Callable[[Request], Awaitable[Response]]
-
-
-class _Agent(NamedTuple):
+class Agent(NamedTuple):
     """The episode and role that a key belongs to."""
 
-    ask_policy: AskPolicy
-    runs_on_loop: bool
+    session: Session
     task_id: str
+    runs_on_loop: bool
+    """Whether the agent is a coroutine on the episodes' event loop."""
+    note_refusal: Callable[[Endpoint.Error], None]
+    """Tells the episode that a request was refused."""
 
 
 class AgentServer:
     """Serves on a thread of its own, and answers each request on the episodes' event loop."""
 
     def __init__(self) -> None:
-        self._agents: dict[str, _Agent] = {}
+        self._agents: dict[str, Agent] = {}
         self._blocked_seconds = BLOCKED_SECONDS
         # Each agent holds both ends of its connection, so the limit on open files has to rise.
         max_connections()
@@ -85,10 +87,9 @@ class AgentServer:
             target=asyncio.run, args=(serving,), name="grpohub-endpoint", daemon=True
         ).start()
 
-    def issue_key(self, ask_policy: AskPolicy, runs_on_loop: bool, task_id: str) -> str:
-        """`runs_on_loop` says that the agent is a coroutine on the episodes' event loop."""
+    def issue_key(self, agent: Agent) -> str:
         key = f"gh-{secrets.token_urlsafe(24)}"
-        self._agents[key] = _Agent(ask_policy, runs_on_loop, task_id)
+        self._agents[key] = agent
         return key
 
     def revoke(self, key: str) -> None:
@@ -99,41 +100,58 @@ class AgentServer:
         for api in WIRE_APIS:
             for route in api.routes:
                 serve = functools.partial(self._serve, api, route)
-                routes.append(routing.Route(route.path, serve, methods=[route.method]))
-            for path, advice in api.refused_paths.items():
-                routes.append(routing.Route(path, _refusal(api, 400, advice), methods=["POST"]))
-        served = [f"{route.method} {route.path}" for api in WIRE_APIS for route in api.routes]
-        not_found = _refusal(WIRE_APIS[0], 404, f"this endpoint has only {' and '.join(served)}.")
-        return [*routes, routing.Route("/{path:path}", not_found, methods=["GET", "POST"])]
+                # Anthropic's clients add /v1 themselves, also to a base URL that ends with it.
+                for path in (route.path, f"/v1{route.path}"):
+                    routes.append(routing.Route(path, serve, methods=[route.method]))
+        unknown = Route("POST", "/{path:path}", _refuse_path)
+        refuse = functools.partial(self._serve, CHAT_COMPLETIONS, unknown)
+        return [*routes, routing.Route(unknown.path, refuse, methods=["GET", "POST", "DELETE"])]
 
     async def _serve(self, api: WireApi, route: Route, request: Request) -> Response:
-        agent = self._agents.get(api.read_key(request.headers))
+        # Anthropic's clients also call paths that are not its API's alone, such as /v1/models.
+        if "anthropic-version" in request.headers:
+            api = MESSAGES
+        agent = self._agent_of(request)
         if agent is None:
-            reason = "the key is wrong, or its episode has ended; use `policy.api_key`."
-            return JSONResponse(api.error_body(reason, "invalid_api_key"), 401)
-        ask_policy = functools.partial(self._ask_while_connected, agent, request)
+            return _error_response(api, Endpoint.Error(_WRONG_KEY, "invalid_api_key"))
+        connected = functools.partial(self._call_while_connected, agent, request)
+        session = replace(
+            agent.session,
+            ask_policy=functools.partial(connected, agent.session.ask_policy),
+            count_tokens=functools.partial(connected, agent.session.count_tokens),
+        )
         try:
-            body = await route.handle(await _read_body(request), ask_policy)
+            body = await route.handle(await _read_body(request), session)
         except Endpoint.Error as error:
-            reason = str(error)
             task = f"task {agent.task_id!r}: "
-            if error.code == "invalid_request" and not reason.startswith(task):
-                reason = task + reason
-            return JSONResponse(api.error_body(reason, error.code), 400)
+            if error.code == "invalid_request" and not str(error).startswith(task):
+                error = Endpoint.Error(f"{task}{error}")
+            agent.note_refusal(error)
+            return _error_response(api, error)
         except ClientDisconnect:
             return Response(status_code=400)
         if isinstance(body, EventStream):
             return Response(body.text, media_type="text/event-stream")
-        return JSONResponse(body)
+        return _json_response(body)
 
-    async def _ask_while_connected(
-        self, agent: _Agent, connection: Request, request: PolicyRequest
-    ) -> PolicyResponse:
+    def _agent_of(self, request: Request) -> Agent | None:
+        """A client may send both headers, with a provider's key from its environment in one."""
+        bearer_token = request.headers.get("authorization", "").rpartition(" ")[2]
+        api_key = request.headers.get("x-api-key", "")
+        return self._agents.get(bearer_token) or self._agents.get(api_key)
+
+    async def _call_while_connected(
+        self,
+        agent: Agent,
+        connection: Request,
+        call: Callable[[PolicyRequest], Coroutine[Any, Any, Answer]],
+        request: PolicyRequest,
+    ) -> Answer:
         # OpenAI's and Anthropic's clients say in this header whether they are async.
         is_async_client = connection.headers.get("x-stainless-async", "").startswith("async")
         if agent.runs_on_loop and not is_async_client:
             await self._check_loop_runs()
-        answering = asyncio.wrap_future(submit(agent.ask_policy(request)))
+        answering = asyncio.wrap_future(submit(call(request)))
         disconnected = asyncio.ensure_future(connection.receive())
         either: list[asyncio.Future[Any]] = [answering, disconnected]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -180,7 +198,7 @@ async def _read_body(request: Request) -> bytes:
 
 def _check_size(body: bytearray) -> None:
     """Too much text may be the model's doing, as a full context is. Large files are not."""
-    image_bytes = sum(uri.end() - uri.start() for uri in _DATA_URI.finditer(body))
+    image_bytes = sum(image.end() - image.start() for image in _BASE64_IMAGE.finditer(body))
     if len(body) - image_bytes > MAX_BODY_TEXT_BYTES:
         reason = f"the request is over the limit of {MAX_BODY_TEXT_BYTES:,} bytes."
         raise Endpoint.Error(reason, "context_length_exceeded")
@@ -191,8 +209,17 @@ def _check_size(body: bytearray) -> None:
         )
 
 
-def _refusal(api: WireApi, status: int, message: str) -> _Handler:
-    async def refuse(request: Request) -> Response:
-        return JSONResponse(api.error_body(message, "unsupported_route"), status)
+async def _refuse_path(body: bytes, session: Session) -> JsonBody:
+    served = ", ".join(f"{route.method} {route.path}" for api in WIRE_APIS for route in api.routes)
+    raise Endpoint.Error(f"this endpoint has only {served}.", "unsupported_route")
 
-    return refuse
+
+def _error_response(api: WireApi, error: Endpoint.Error) -> Response:
+    # Anthropic's errors have no code, and litellm reads none, so they go by these words.
+    message = f"prompt is too long: {error}" if error.context_exceeded else str(error)
+    return _json_response(api.error_body(message, error.code), _STATUSES.get(error.code, 400))
+
+
+def _json_response(body: JsonBody, status: int = 200) -> Response:
+    # Starlette's own would raise on a tool's schema that has an infinite bound.
+    return Response(json.dumps(body), status, media_type="application/json")

@@ -2,16 +2,19 @@
 
 A wire API translates a request's body into a `PolicyRequest`, and the `PolicyResponse` into a body.
 To add one, define its `WireApi` in a file of its own, and add that to `WIRE_APIS` in `server.py`.
-Remove its paths from the other APIs' `refused_paths`.
-An agent's `base_url` ends in `/v1`, so a client that adds that itself needs the URL without it.
 """
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+import json
+import uuid
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
+from grpohub.endpoint.stored_responses import StoredResponses
 from grpohub.types.messages import Message
 from grpohub.types.reply_format import ReplyFormat
+
+JsonBody = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class PolicyRequest:
 
     messages: list[Message]
     tools: list[dict[str, Any]]
-    """The tools that the model is shown, in OpenAI's form."""
+    """The tools that the model is shown, in the form of chat completions."""
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     stop: Sequence[str] = ()
     max_tokens: int | None = None
@@ -30,12 +33,19 @@ class PolicyRequest:
 class PolicyResponse:
     message: Message
     cut_off: bool
+    stop_string: str | None
+    """The one of the request's stop strings that ended the reply."""
     prompt_tokens: int
     completion_tokens: int
 
 
-AskPolicy = Callable[[PolicyRequest], Coroutine[Any, Any, PolicyResponse]]
-JsonBody = dict[str, Any]
+@dataclass(frozen=True)
+class Session:
+    """What a key gives access to: the policy, as one role of one episode calls it."""
+
+    ask_policy: Callable[[PolicyRequest], Coroutine[Any, Any, PolicyResponse]]
+    count_tokens: Callable[[PolicyRequest], Coroutine[Any, Any, int]]
+    stored: StoredResponses = field(default_factory=StoredResponses)
 
 
 class EventStream(NamedTuple):
@@ -43,34 +53,33 @@ class EventStream(NamedTuple):
 
     text: str
 
+    @classmethod
+    def of_typed(cls, events: Iterable[JsonBody]) -> Self:
+        """The stream in which each event is named for its `type`."""
+        lines = (f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+        return cls("".join(lines))
+
 
 class Route(NamedTuple):
     method: str
     path: str
-    handle: Callable[[bytes, AskPolicy], Coroutine[Any, Any, JsonBody | EventStream]]
+    handle: Callable[[bytes, Session], Coroutine[Any, Any, JsonBody | EventStream]]
     """Answers a request's body. It refuses one by raising `Endpoint.Error`."""
 
 
-@dataclass(frozen=True)
-class WireApi:
+ErrorBody = Callable[[str, str], JsonBody]
+"""Writes an error's message and code in the shape that an API's clients read."""
+
+
+class WireApi(NamedTuple):
     routes: Sequence[Route]
-    read_key: Callable[[Mapping[str, str]], str]
-    """Finds the API key in a request's headers."""
-    error_body: Callable[[str, str], JsonBody]
-    """Writes an error's message and code in the shape that this API's clients read."""
-    refused_paths: Mapping[str, str] = field(default_factory=dict)
-    """Paths that its clients may post to and that are not served, with the advice for each."""
+    error_body: ErrorBody
 
 
-def with_tool_names(messages: Iterable[Message]) -> list[Message]:
-    """The messages with each tool result named for its tool, as chat templates need it."""
-    names: dict[str | None, str] = {}
-    named = []
-    for message in messages:
-        if message.role == "tool":
-            name = names.get(message.tool_call_id) or message.name or "unknown"
-            message = Message("tool", message.parts, message.tool_call_id or "", name)
-        else:
-            names |= {call.id: call.name for call in message.tool_calls}
-        named.append(message)
-    return named
+def openai_error_body(message: str, code: str) -> JsonBody:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return {"error": error}
+
+
+def new_id(prefix: str) -> str:
+    return f"{prefix}{uuid.uuid4().hex}"

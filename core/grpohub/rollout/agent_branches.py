@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from grpohub.chat.replies import Reply
+from grpohub.chat.replies import Reply, reply_from_text
 from grpohub.chat.token_history import TokenHistory
 from grpohub.rollout.turn import Turn
 from grpohub.types.content import TextPart
@@ -45,6 +45,13 @@ class AgentCall:
         assert self.message is not None
         return [*self.messages[: len(self.keys)], self.message]
 
+    @property
+    def continuation(self) -> Message:
+        """The reply as a client gets it, which is only what follows its prefill."""
+        assert self.message is not None
+        text = self.message.text.removeprefix(self.prefill or "")
+        return Message.of("assistant", text, self.message.thinking, self.message.tool_calls)
+
 
 class CallTree:
     def __init__(self) -> None:
@@ -60,9 +67,35 @@ class CallTree:
         role: str,
         messages: list[Message],
         tools: list[dict[str, Any]],
-        schema: JsonSchema | None = None,
+        schema: JsonSchema | None,
     ) -> AgentCall:
         """A new call, which has the tokens of the longest conversation that it continues."""
+        call = self._new_call(role, messages, tools, schema)
+        if call.parent is not None:
+            call.tokens = _take_tokens(call.parent, role)
+        return call
+
+    def preview(
+        self,
+        role: str,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        schema: JsonSchema | None,
+    ) -> AgentCall:
+        """The call that `start` would give, with a copy of the tokens, so that nothing changes."""
+        call = self._new_call(role, messages, tools, schema)
+        if call.parent is not None and call.parent.tokens is not None:
+            call.tokens = call.parent.tokens.rewound(call.parent.depth)
+        return call
+
+    def _new_call(
+        self,
+        role: str,
+        messages: list[Message],
+        tools: list[dict[str, Any]],
+        schema: JsonSchema | None,
+    ) -> AgentCall:
+        messages = self._with_prefills_joined(messages)
         keys = list(map(_key, messages))
         best_first = sorted(
             self._answered,
@@ -85,8 +118,23 @@ class CallTree:
         call = AgentCall(role, tools, messages, keys, parent, prefill, shown_schema)
         if parent is not None:
             call.depth = parent.depth + 1
-            call.tokens = _take_tokens(parent, role)
         return call
+
+    def _with_prefills_joined(self, messages: list[Message]) -> list[Message]:
+        """A client may send a prefill and the reply that continued it back as two messages."""
+        prefilled = [call for call in self._answered if call.prefill is not None]
+        if not prefilled:
+            return messages
+        joined: list[Message] = []
+        for message in messages:
+            prefill = prefill_of(joined)
+            for call in prefilled:
+                if call.prefill == prefill and _is_echo(call.continuation, message):
+                    joined[-1] = call.conversation[-1]
+                    break
+            else:
+                joined.append(message)
+        return joined
 
     def finish(self, call: AgentCall, turn: Turn, reply: Reply, message: Message) -> None:
         call.number = turn.number
@@ -158,14 +206,16 @@ def _is_echo(given: Message, sent: Message) -> bool:
     """Whether a client sends a reply back, which it may have serialised again or shortened."""
     if sent.role != "assistant":
         return False
-    same_text = sent.text.strip() == given.text.strip()
+    # Some clients put the thinking back in the text, between tags.
+    text = sent.text if sent.text == given.text else reply_from_text(sent.text).text
+    same_text = text.strip() == given.text.strip()
     given_calls = given.tool_calls
     sent_calls = sent.tool_calls
     if not (given_calls and sent_calls):
         return same_text and not given_calls and not sent_calls
     same_ids = [call.id for call in sent_calls] == [call.id for call in given_calls]
     same_calls = same_ids or _functions(sent_calls) == _functions(given_calls)
-    return same_calls and (same_text or not sent.text)
+    return same_calls and (same_text or not text)
 
 
 def _functions(calls: list[ToolCallPart]) -> list[tuple[str, dict[str, Any]]]:
@@ -173,5 +223,11 @@ def _functions(calls: list[ToolCallPart]) -> list[tuple[str, dict[str, Any]]]:
 
 
 def _key(message: Message) -> Hashable:
-    calls = tuple((call.name, call.arguments_json) for call in message.tool_calls)
-    return message.role, tuple(message.content), calls
+    if message.role != "assistant":
+        return message.role, tuple(message.content)
+    # A client may serialise a reply anew from one call to the next.
+    return (
+        message.role,
+        message.text.strip(),
+        json.dumps(_functions(message.tool_calls), sort_keys=True),
+    )

@@ -5,7 +5,7 @@ import functools
 import inspect
 import reprlib
 import threading
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -15,14 +15,16 @@ from grpohub.api.tool_env import may_block
 from grpohub.chat.protocol import RefusedMessages
 from grpohub.chat.replies import Reply
 from grpohub.endpoint.chat_completions import read_request
-from grpohub.endpoint.wire_api import PolicyRequest, PolicyResponse
+from grpohub.endpoint.wire_api import PolicyRequest, PolicyResponse, Session
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.faults import Fault, reward_value
 from grpohub.isolation.image_thread import parse_off_loop
-from grpohub.rollout.agent_branches import CallTree
+from grpohub.rollout.agent_branches import AgentCall, CallTree
 from grpohub.rollout.episode import EpisodeConfig, Rollout
+from grpohub.rollout.failures import REFUSED_REQUEST_CODES
 from grpohub.rollout.observations import checked_solution, with_files_read
+from grpohub.rollout.policies import TokenPolicy
 from grpohub.rollout.turn import RolloutPolicy, Turn
 from grpohub.types.episode import Stop
 from grpohub.types.image_parts import image_parts
@@ -35,7 +37,9 @@ if TYPE_CHECKING:
     from grpohub.endpoint.server import AgentServer
 
 _ENDED = "the episode has ended"
+_TOO_LONG = "the messages exceed the maximum context length, rollout.max_context"
 _starting = asyncio.Lock()
+_LONGEST_REFUSAL = 500
 MAX_ABANDONED_IN_A_ROW = 64
 """A client that never waits long enough for a reply would otherwise try for ever."""
 
@@ -64,6 +68,8 @@ class AgentRollout(Rollout):
         self._limit: asyncio.Future[Stop] = self._loop.create_future()
         """The limit that ends the episode, or the policy's failure."""
         self._last_call_overflowed = False
+        self._last_refusal: Endpoint.Error | None = None
+        """Why the endpoint could not serve a request, if no call has come since."""
         self._is_over = False
         self._keys: dict[str, str] = {}
         self._keys_lock = threading.Lock()
@@ -130,9 +136,7 @@ class AgentRollout(Rollout):
     def api_key(self, role: str) -> str:
         with self._keys_lock:
             if role not in self._keys and not self._is_over:
-                answer = functools.partial(self._answer, role)
-                runs_on_loop = not may_block(self.env, "run")
-                self._keys[role] = _server().issue_key(answer, runs_on_loop, self.task.id)
+                self._keys[role] = self._issue_key(role)
             return self._keys.get(role, "ended")
 
     def add_role(self, role: str) -> None:
@@ -149,11 +153,25 @@ class AgentRollout(Rollout):
             )
         return answer.message.to_dict()
 
+    def _issue_key(self, role: str) -> str:
+        from grpohub.endpoint.server import Agent
+
+        session = Session(
+            ask_policy=functools.partial(self._answer, role),
+            count_tokens=functools.partial(self._count_tokens, role),
+        )
+        runs_on_loop = not may_block(self.env, "run")
+        return _server().issue_key(Agent(session, self.task.id, runs_on_loop, self._note_refusal))
+
+    def _note_refusal(self, error: Endpoint.Error) -> None:
+        if error.code in REFUSED_REQUEST_CODES:
+            self._last_refusal = error
+
     def _read(self, body: Mapping[str, Any]) -> PolicyRequest:
         """The only files that it reads are those that the task's own prompt names."""
         try:
             messages = with_files_read(body["messages"], self._original_task.prompt)
-            return read_request({**body, "messages": messages}).to_policy_request()
+            return read_request({**body, "messages": messages})
         except (Endpoint.Error, ValueError) as error:
             raise Endpoint.Error(f"task {self.task.id!r}: {error}") from None
 
@@ -174,7 +192,15 @@ class AgentRollout(Rollout):
             return self.env.run(Endpoint(self))
 
         blocking = may_block(self.env, "run")
-        result = await self._caller.call(start, blocking=blocking, restart_after_pause=True)
+        try:
+            result = await self._caller.call(start, blocking=blocking, restart_after_pause=True)
+        except Fault as fault:
+            if self._last_refusal is None or fault.timed_out:
+                raise
+            # Not every client's error shows that it is a refusal, and a child process has none.
+            reason = str(self._last_refusal)[:_LONGEST_REFUSAL]
+            note = "" if reason in str(fault) else f"; its last request was refused: {reason}"
+            raise Fault(f"{fault}{note}") from self._last_refusal
         if not isinstance(result, str | None):
             raise Fault(f"it returned {reprlib.repr(result)}, not a string or None")
         return result
@@ -200,6 +226,7 @@ class AgentRollout(Rollout):
             # An agent that retries at once must not keep the event loop to itself.
             await asyncio.sleep(0.1)
             raise Endpoint.Error(_ENDED, "episode_ended")
+        self._last_refusal = None
         with self._pause_time_limit():
             number = await self._free_turn()
             task = asyncio.create_task(self._take_turn(role, request, number))
@@ -250,10 +277,47 @@ class AgentRollout(Rollout):
             self._limit.set_result(limit)
         return Endpoint.Error(f"the episode has reached its limit, {limit}", limit)
 
+    async def _count_tokens(self, role: str, request: PolicyRequest) -> int:
+        """The length of the prompt that this call would be sampled from. It costs no turn."""
+        messages = with_system(self._config.system, request.messages)
+        if text_bytes(messages) > MAX_TEXT_BYTES:
+            raise Endpoint.Error(_TOO_LONG, "context_length_exceeded")
+        call = self._tree.preview(role, messages, request.tools, request.reply_format.json_schema)
+        try:
+            return self._policy.count_tokens(self._turn_of(call, request, self._turns_started))
+        except RefusedMessages as error:
+            raise Endpoint.Error(str(error)) from None
+
     async def _take_turn(self, role: str, request: PolicyRequest, number: int) -> PolicyResponse:
         messages = with_system(self._config.system, request.messages)
         call = self._tree.start(role, messages, request.tools, request.reply_format.json_schema)
-        turn = Turn(
+        turn = self._turn_of(call, request, number)
+        reply = await self._ask_policy(turn)
+        stop_string = self._stop_string_of(reply, request.stop)
+        text = reply.text
+        for stop in request.stop:
+            text = text.partition(stop)[0]
+        if not request.reply_format.parallel_tool_calls:
+            text = through_first_call(text)
+        reply = replace(reply, text=text)
+        self._tree.finish(call, turn, reply, turn.as_message(reply))
+        return PolicyResponse(
+            message=call.continuation,
+            cut_off=reply.cut_off,
+            stop_string=stop_string,
+            prompt_tokens=call.model_call.start if call.model_call else 0,
+            completion_tokens=len(reply.ids),
+        )
+
+    def _stop_string_of(self, reply: Reply, stops: Sequence[str]) -> str | None:
+        written = reply.text
+        if stops and isinstance(self._policy, TokenPolicy):
+            # A sampled reply's text has already been cut before the string.
+            written = self._policy.chat.codec.decode(reply.ids)
+        return min((stop for stop in stops if stop in written), key=written.index, default=None)
+
+    def _turn_of(self, call: AgentCall, request: PolicyRequest, number: int) -> Turn:
+        return Turn(
             rollout=self,
             number=number,
             seed=self.turn_seed(number),
@@ -267,20 +331,6 @@ class AgentRollout(Rollout):
             max_tokens=request.max_tokens,
             reply_format=request.reply_format,
         )
-        reply = await self._ask_policy(turn)
-        text = reply.text
-        for stop in request.stop:
-            text = text.partition(stop)[0]
-        if not request.reply_format.parallel_tool_calls:
-            text = through_first_call(text)
-        reply = replace(reply, text=text)
-        message = turn.as_message(reply)
-        self._tree.finish(call, turn, reply, message)
-        # A client gets only what follows its prefill, as from other servers.
-        text = message.text.removeprefix(turn.prefill or "")
-        sent = Message.of("assistant", text, message.thinking, message.tool_calls)
-        prompt_tokens = call.model_call.start if call.model_call else 0
-        return PolicyResponse(sent, reply.cut_off, prompt_tokens, len(reply.ids))
 
     async def _ask_policy(self, turn: Turn) -> Reply:
         await self._before_turn()
@@ -298,8 +348,7 @@ class AgentRollout(Rollout):
         if isinstance(reply, Reply):
             return reply
         if reply == "max_context":
-            reason = "the messages exceed the maximum context length, rollout.max_context"
-            raise Endpoint.Error(reason, "context_length_exceeded")
+            raise Endpoint.Error(_TOO_LONG, "context_length_exceeded")
         # Two calls that both reach the limit must not wait for each other.
         self._in_flight -= {asyncio.current_task()}
         raise await self._refuse_at_limit(reply)

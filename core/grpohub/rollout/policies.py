@@ -62,7 +62,11 @@ class TokenPolicy(RolloutPolicy):
 
     def count_tokens(self, turn: Turn) -> int:
         tokens = turn.tokens or TokenHistory(self.chat, turn.tools)
-        return len(tokens.prompt(turn.messages, turn.required_tools))
+        return len(tokens.prompt(turn.messages, self._tools_to_start(turn)))
+
+    def _tools_to_start(self, turn: Turn) -> Sequence[str]:
+        """The prompt ends with the start of a call to one of these."""
+        return ()
 
     def _overflows_context(self, turn: Turn) -> bool:
         """Whether the messages and tools are so long that tokenising them would be wasted."""
@@ -72,13 +76,11 @@ class TokenPolicy(RolloutPolicy):
             self._warn_of_no_room(turn, characters, "characters")
         return overflows
 
-    def _prompt(
-        self, turn: Turn, required_tools: Sequence[str] = ()
-    ) -> tuple[TokenHistory, ModelInput]:
+    def _prompt(self, turn: Turn) -> tuple[TokenHistory, ModelInput]:
         if turn.tokens is None:
             turn.tokens = TokenHistory(self.chat, turn.tools)
         try:
-            prompt = turn.tokens.prompt(turn.messages, required_tools)
+            prompt = turn.tokens.prompt(turn.messages, self._tools_to_start(turn))
         except RefusedMessages as error:
             raise RefusedMessages(f"task {turn.rollout.task.id!r}: {error}") from error
         if len(prompt) >= self.max_context and not turn.number:
@@ -122,8 +124,7 @@ class ModelPolicy(TokenPolicy):
     async def reply(self, turn: Turn) -> Reply | Stop:
         if self._overflows_context(turn):
             return "max_context"
-        # Without a grammar, a required call is at least started for the model.
-        tokens, prompt = self._prompt(turn, () if self._structured_output else turn.required_tools)
+        tokens, prompt = self._prompt(turn)
         room = min(
             self.max_tokens, turn.max_tokens or self.max_tokens, self.max_context - len(prompt)
         )
@@ -143,6 +144,10 @@ class ModelPolicy(TokenPolicy):
             grammar=self._grammar(turn, prompt),
         )
         return tokens.add_completion(await self._batcher.sample(request), stop)
+
+    def _tools_to_start(self, turn: Turn) -> Sequence[str]:
+        # Without a grammar, a required call is at least started for the model.
+        return () if self._structured_output else turn.required_tools
 
     def _grammar(self, turn: Turn, prompt: ModelInput) -> Grammar | None:
         reply_format = turn.reply_format
