@@ -1,6 +1,10 @@
 """Agents written as each framework's own documentation has them. `make test-frameworks` runs it."""
 
+import asyncio
+
+import anthropic
 import openai
+import pydantic
 import pytest
 
 import grpohub as gh
@@ -20,22 +24,24 @@ def add(a: int, b: int) -> int:
 
 
 class Sums(gh.AgentEnv):
+    """The model learns to call `add`, and then to answer."""
+
     max_turns = 3
     rewards = {"noise": 1.0, "exact-match": 0.0}
-    defaults = {"eval.every": 0, "device": "cpu", "sampling.max_tokens": 80}
+    defaults = {"eval.every": 0, "device": "cpu", "sampling.max_tokens": 160}
+    call = gh.ToolEnv.write_call("add", a=1, b=2)
+    answer = "3"
 
     def tasks(self, split):
         return [gh.Task(split, f"Add 1 and 2 for {split}.", "3")]
 
     def solve(self, messages):
-        return "3" if messages[-1]["role"] == "tool" else gh.ToolEnv.write_call("add", a=1, b=2)
+        return self.answer if messages[-1]["role"] == "tool" else self.call
 
 
 class OpenAIClient(Sums):
     async def run(self, policy):
-        from pydantic import TypeAdapter
-
-        function = TypeAdapter(add)
+        function = pydantic.TypeAdapter(add)
         tool = {"name": "add", "description": "Add.", "parameters": function.json_schema()}
         messages = [{"role": "user", "content": self.task.prompt}]
         async with openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key) as client:
@@ -56,37 +62,173 @@ class OpenAIClient(Sums):
 
 class OpenAIAgents(Sums):
     async def run(self, policy):
-        from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool
+        from agents import Runner
 
-        client = openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key)
-        model = OpenAIChatCompletionsModel(policy.model, client)
-        agent = Agent("Adder", instructions="Add.", model=model, tools=[function_tool(add)])
-        # This one streams, and the others do not.
-        result = Runner.run_streamed(agent, self.task.prompt)
+        agent, config = self.agent_and_config(policy)
+        return (await Runner.run(agent, self.task.prompt, run_config=config)).final_output
+
+    def agent_and_config(self, policy, **options):
+        from agents import Agent, OpenAIProvider, RunConfig, function_tool
+
+        provider = OpenAIProvider(base_url=policy.base_url, api_key=policy.api_key, **options)
+        agent = Agent("Adder", instructions="Add.", tools=[function_tool(add)])
+        return agent, RunConfig(model_provider=provider)
+
+
+class OpenAIAgentsStreamed(OpenAIAgents):
+    provider_options = {}
+    run_options = {"auto_previous_response_id": True}
+
+    async def run(self, policy):
+        from agents import Runner
+
+        agent, config = self.agent_and_config(policy, **self.provider_options)
+        result = Runner.run_streamed(agent, self.task.prompt, run_config=config, **self.run_options)
         async for _ in result.stream_events():
             pass
         return result.final_output
 
 
-class LangGraph(Sums):
-    def run(self, policy):
-        from langchain.agents import create_agent
-        from langchain_openai import ChatOpenAI
+class OpenAIAgentsChat(OpenAIAgentsStreamed):
+    provider_options = {"use_responses": False}
+    run_options = {}
 
-        model = ChatOpenAI(model=policy.model, base_url=policy.base_url, api_key=policy.api_key)
-        state = create_agent(model, [add]).invoke({"messages": [("user", self.task.prompt)]})
-        return state["messages"][-1].content
+
+class Sum(pydantic.BaseModel):
+    value: int
 
 
 class PydanticAI(Sums):
+    answer = gh.ToolEnv.write_call("final_result", value=3)
+
     async def run(self, policy):
         from pydantic_ai import Agent
+
+        agent = Agent(self.model(policy), tools=[add], output_type=Sum)
+        return str((await agent.run(self.task.prompt)).output.value)
+
+    def model(self, policy):
+        from pydantic_ai.models import infer_model
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        provider = OpenAIProvider(base_url=policy.base_url, api_key=policy.api_key)
+        return infer_model(f"openai:{policy.model}", lambda name: provider)
+
+
+class PydanticAIChat(PydanticAI):
+    def model(self, policy):
         from pydantic_ai.models.openai import OpenAIChatModel
         from pydantic_ai.providers.openai import OpenAIProvider
 
         provider = OpenAIProvider(base_url=policy.base_url, api_key=policy.api_key)
-        agent = Agent(OpenAIChatModel(policy.model, provider=provider), tools=[add])
-        return (await agent.run(self.task.prompt)).output
+        return OpenAIChatModel(policy.model, provider=provider)
+
+
+class PydanticAIAnthropic(PydanticAI):
+    def model(self, policy):
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        provider = AnthropicProvider(base_url=policy.base_url, api_key=policy.api_key)
+        return AnthropicModel(policy.model, provider=provider)
+
+
+class AnthropicToolRunner(Sums):
+    def run(self, policy):
+        @anthropic.beta_tool
+        def add(a: int, b: int) -> str:
+            """Add two numbers."""
+            return str(a + b)
+
+        client = anthropic.Anthropic(base_url=policy.base_url, api_key=policy.api_key)
+        messages = [{"role": "user", "content": self.task.prompt}]
+        runner = client.beta.messages.tool_runner(
+            model=policy.model, max_tokens=1024, tools=[add], messages=messages
+        )
+        return runner.until_done().content[0].text
+
+
+class LangGraph(Sums):
+    options = {}
+
+    def run(self, policy):
+        from langchain.agents import create_agent
+
+        agent = create_agent(self.model(policy), [add])
+        return str(agent.invoke({"messages": [("user", self.task.prompt)]})["messages"][-1].text)
+
+    def model(self, policy):
+        from langchain_openai import ChatOpenAI
+
+        address = {"base_url": policy.base_url, "api_key": policy.api_key}
+        return ChatOpenAI(model=policy.model, **address, **self.options)
+
+
+class LangGraphResponses(LangGraph):
+    options = {"use_responses_api": True, "streaming": True}
+
+
+class LangGraphAnthropic(LangGraph):
+    def model(self, policy):
+        from langchain_anthropic import ChatAnthropic
+
+        return ChatAnthropic(model=policy.model, base_url=policy.base_url, api_key=policy.api_key)
+
+
+class LiteLLM(Sums):
+    provider = "openai"
+
+    def run(self, policy):
+        import litellm
+
+        tool = {"name": "add", "parameters": pydantic.TypeAdapter(add).json_schema()}
+        options = {
+            "model": f"{self.provider}/{policy.model}",
+            "api_base": policy.base_url,
+            "api_key": policy.api_key,
+            "tools": [{"type": "function", "function": tool}],
+        }
+        messages = [{"role": "user", "content": self.task.prompt}]
+        messages.append(litellm.completion(messages=messages, **options).choices[0].message)
+        result = {"role": "tool", "tool_call_id": messages[-1].tool_calls[0].id, "content": "3"}
+        answer = litellm.completion(messages=[*messages, result], **options)
+        return answer.choices[0].message.content
+
+
+class LiteLLMResponses(LiteLLM):
+    provider = "openai/responses"
+
+
+class LiteLLMAnthropic(LiteLLM):
+    provider = "anthropic"
+
+
+class MiniSweAgent(Sums):
+    """It writes the sum to a file in a workspace, and then submits."""
+
+    call = gh.ToolEnv.write_call("bash", command="expr 1 + 2 > sum")
+    answer = gh.ToolEnv.write_call("bash", command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
+
+    def run(self, policy):
+        from minisweagent.agents.default import DefaultAgent
+        from minisweagent.config import get_config_from_spec
+        from minisweagent.environments.local import LocalEnvironment
+        from minisweagent.models import get_model
+
+        class Jailed(LocalEnvironment):
+            def execute(self, action, cwd=""):
+                result = workspace.run(action["command"])
+                output = {"output": result.stdout + result.stderr, "returncode": result.exit_code}
+                self._check_finished(output)
+                return output | {"exception_info": "timed out" if result.timed_out else ""}
+
+        config = get_config_from_spec("mini.yaml")
+        config["model"]["model_kwargs"] |= {"api_base": policy.base_url, "api_key": policy.api_key}
+        # It demands a model that has a price, and the policy answers to any name.
+        model = get_model("openai/gpt-4o", config["model"])
+        with gh.Workspace() as workspace:
+            DefaultAgent(model, Jailed(), **config["agent"]).run(self.task.prompt)
+            return workspace.read("sum").decode().strip()
 
 
 class Smolagents(Sums):
@@ -103,31 +245,75 @@ class Smolagents(Sums):
         return gh.ToolEnv.write_call("add", a=1, b=2)
 
 
-@pytest.fixture(autouse=True)
-def no_uploads(monkeypatch):
-    monkeypatch.setenv("OPENAI_AGENTS_DISABLE_TRACING", "1")
-    monkeypatch.setenv("LANGSMITH_TRACING", "false")
-
-
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     shape = {"hidden_size": 64, "max_position_embeddings": 16_384, "initializer_range": 0.02}
     return tiny.save_model("llama", tmp_path_factory.mktemp("model"), **shape)
 
 
-@pytest.mark.parametrize("env", [OpenAIClient, OpenAIAgents, LangGraph, PydanticAI])
+@pytest.mark.parametrize(
+    "env", [OpenAIClient, OpenAIAgents, PydanticAI, AnthropicToolRunner, MiniSweAgent, LangGraph]
+)
 def test_a_sampled_tool_loop_is_one_branch_and_trains(env, model, trained_on, read_lines):
     warm_up = {"lora.rank": 0, "optimizer.lr": 0.01, "batch.prompts": 1}
     warm = gh.sft(env, model=model, steps=70, settings=warm_up, quiet=True).path
     trained_on.clear()
     batch = {"batch.prompts": 1, "batch.group_size": 4, "sampling.temperature": 0.3}
-    result = gh.train(env, model=warm, steps=1, settings=batch, quiet=True)
-    (metrics,) = result.metrics
-    assert (metrics["rewards/exact-match"], metrics["episodes/turns"]) == (1, 2)
-    assert metrics["staleness/kl"] < 1e-6
-    assert [len(sample.branches) for sample in trained_on] == [1] * 4
-    lines = read_lines(result.path / "episodes/step-000001.jsonl")
-    assert [len(line["conversations"]) for line in lines] == [1] * 4
+    result = gh.train(env, model=warm, steps=2, settings=batch, quiet=True)
+    assert [(m["rewards/exact-match"], m["episodes/turns"]) for m in result.metrics] == [(1, 2)] * 2
+    assert all(m["staleness/kl"] < 1e-6 and m["grad_norm"] > 0 for m in result.metrics)
+    print("KL", [m["staleness/kl"] for m in result.metrics])
+    assert [len(sample.branches) for sample in trained_on] == [1] * 8
+    for line in read_lines(result.path / "episodes/step-000002.jsonl"):
+        (branch,) = line["conversations"]
+        assert [message["role"] for message in branch[-3:]] == ["assistant", "tool", "assistant"]
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        *(OpenAIAgents, OpenAIAgentsStreamed, OpenAIAgentsChat, AnthropicToolRunner),
+        *(PydanticAI, PydanticAIChat, PydanticAIAnthropic),
+        *(LangGraph, LangGraphResponses, LangGraphAnthropic),
+        *(LiteLLM, LiteLLMResponses, LiteLLMAnthropic, MiniSweAgent),
+    ],
+)
+def test_a_tool_loop_with_thinking_and_text_is_one_branch(env):
+    replies = [f"<think>Hm.</think>So.{env.call}", f"<think>Ah.</think>{env.answer}"]
+    episode = gh.play(env, env().tasks("eval")[0], replies)
+    assert (episode.error, episode.reply) == (None, "3")
+    (branch,) = episode.conversations
+    assert [m["reasoning_content"] for m in branch if m["role"] == "assistant"] == ["Hm.", "Ah."]
+
+
+@pytest.mark.parametrize(
+    ("env", "error"),
+    [
+        (OpenAIAgents, "BadRequestError"),
+        (PydanticAI, "ModelContextWindowExceededError"),
+        (PydanticAIAnthropic, "ModelContextWindowExceededError"),
+        (LangGraph, "OpenAIContextOverflowError"),
+        (LangGraphResponses, "OpenAIContextOverflowError"),
+        (LangGraphAnthropic, "AnthropicContextOverflowError"),
+        (LiteLLM, "ContextWindowExceededError"),
+        (LiteLLMResponses, "ContextWindowExceededError"),
+        (LiteLLMAnthropic, "ContextWindowExceededError"),
+    ],
+)
+def test_a_framework_knows_a_full_context_for_what_it_is(env, error, model):
+    raised = []
+
+    class Catching(env):
+        def run(self, policy):
+            try:
+                result = super().run(policy)
+                if asyncio.iscoroutine(result):
+                    asyncio.run(result)
+            except Exception as caught:
+                raised.append(type(caught).__name__)
+
+    gh.evaluate(Catching, model=model, settings={"rollout.max_context": 20})
+    assert raised == [error]
 
 
 def test_smolagents_trains_with_several_branches(model, trained_on):
