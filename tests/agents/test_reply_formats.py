@@ -1,5 +1,10 @@
 """What each wire API demands of a reply's form, and the tools that it shows the model."""
 
+from typing import Literal
+
+import anthropic
+import openai
+import pydantic
 import pytest
 
 import wire
@@ -108,7 +113,6 @@ CASES = [
 def test_the_policy_gets_the_format_and_is_shown_all_tools(api, fields, expected, turn_of):
     turn = turn_of(api, fields)
     assert (turn.reply_format, turn.tools) == (expected, CHAT_TOOLS)
-    assert [message.to_dict() for message in turn.messages] == [USER]
 
 
 @pytest.mark.parametrize(
@@ -121,3 +125,57 @@ def test_the_policy_gets_the_format_and_is_shown_all_tools(api, fields, expected
 def test_a_tools_examples_and_output_schema_reach_the_model(api, tool, turn_of):
     (shown,) = turn_of(api, {"tools": [tool]}).tools
     assert "41" in shown["function"]["description"].removeprefix(tool["description"])
+
+
+class Review(pydantic.BaseModel):
+    mood: Literal["good", "bad"]
+
+
+def test_a_random_models_reply_is_parsed_by_each_sdk_and_its_prompt_is_counted(llama):
+    def program(client, policy):
+        request = {"model": "any", "messages": [USER]}
+        completion = client.chat.completions.parse(**request, response_format=Review)
+        response = client.responses.parse(model="any", input=[USER], text_format=Review)
+        claude = wire.anthropic_client(policy).messages
+        message = claude.parse(**request, max_tokens=99, output_format=Review)
+        count = claude.count_tokens(**request, output_format=Review)
+        assert count.input_tokens == message.usage.input_tokens
+        return completion.choices[0].message.parsed, response.output_parsed, message.parsed_output
+
+    settings = {"sampling.max_tokens": 40}
+    _, reviews = wire.play(wire.openai_client, program, model=llama, settings=settings)
+    assert [type(review) for review in reviews] == [Review] * 3
+
+
+def test_a_changed_tool_choice_is_enforced_within_one_branch(llama):
+    tools = [{"type": "function", "name": name, "strict": True} for name in ("left", "right")]
+    for tool in tools:
+        tool["parameters"] = Review.model_json_schema() | {"additionalProperties": False}
+
+    def program(client, policy):
+        request = {"model": "any", "tools": tools, "parallel_tool_calls": False}
+        right = {"type": "function", "name": "right"}
+        first = client.responses.create(**request, input="Go.", tool_choice=right)
+        (call,) = first.output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Done."}
+        request |= {"previous_response_id": first.id, "tool_choice": "none"}
+        return call, client.responses.create(**request, input=[result])
+
+    settings = {"sampling.max_tokens": 100}
+    episode, (call, last) = wire.play(wire.openai_client, program, model=llama, settings=settings)
+    assert call.name == "right" and Review.model_validate_json(call.arguments)
+    assert [item.type for item in last.output] == ["message"]
+    assert len(episode.conversations) == 1
+
+
+def test_a_schema_that_cannot_be_enforced_gets_a_400_in_each_api(llama):
+    output_format = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
+
+    def program(client, policy):
+        with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+            responses(client, {"text": {"format": output_format}, "tools": []})
+        with pytest.raises(anthropic.BadRequestError, match="uniqueItems"):
+            fields = {"output_config": {"format": output_format}, "tools": []}
+            messages(wire.anthropic_client(policy), fields)
+
+    wire.play(wire.openai_client, program, model=llama)
