@@ -84,6 +84,12 @@ class _RewardRunner:
             self._free.put_nowait(new_caller())
         self._free.put_nowait(first)
 
+    def for_pairs(self, concurrency: int) -> "_RewardRunner":
+        """The runner for win rates. A reward's method `for_pairs` may give a variant for those."""
+        if (build := getattr(self._function, "for_pairs", None)) is None:
+            return self
+        return _RewardRunner(replace(self._reward, build=build), concurrency, self._faults)
+
     async def apply(self, group: list[Episode], ranks: bool) -> list[Outcome]:
         """An outcome for each episode."""
         if self._reward.is_relative and not ranks:
@@ -175,6 +181,9 @@ class Scorer:
         self._rewards = rewards
         faults = FaultLog()
         self._runners = {r.label: _RewardRunner(r, concurrency, faults) for r in rewards}
+        self._pair_runners = {
+            r.label: self._runners[r.label].for_pairs(concurrency) for r in rewards if r.is_relative
+        }
         self._step_weight = math.fsum(reward.weight for reward in rewards if reward.sums_steps)
         self.stopwatch = Stopwatch()
 
@@ -198,7 +207,7 @@ class Scorer:
             replace(trajectory.episode, task=task, rewards={}, reward=None, error=None)
             for trajectory in (pair.trajectory, pair.opponent)
         )
-        return await self._runners[pair.reward_label].compare(episode, opponent)
+        return await self._pair_runners[pair.reward_label].compare(episode, opponent)
 
     def forfeit(self, trajectory: Trajectory) -> Trajectory:
         """An episode that failed on its own reply earns nothing from any reward."""

@@ -1,9 +1,11 @@
 """The judge that compares a group's episodes with each other."""
 
+import copy
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
+from typing import Self
 
 from pydantic import PositiveInt
 
@@ -21,13 +23,11 @@ VERDICTS = ("A", "B")
 class PairwiseJudge(BaseJudge):
     """Each episode's chance of winning against the others of its group, from 0 to 1.
 
-    Every pair is shown in both orders, which cancels position bias. A group's mean stays
-    near 0.5, so track another reward to see progress.
+    Every pair is shown in both orders, which cancels position bias.
     """
 
     max_pairs: PositiveInt = 28
 
-    # `grpohub compare` refuses to tell two models apart by such a reward alone.
     ranks_within_group = True
 
     def __post_init__(self) -> None:
@@ -39,6 +39,12 @@ class PairwiseJudge(BaseJudge):
         self._connect(VERDICTS)
         # One group at a time fills the back end, and none spends its time limit waiting.
         self.concurrency = 1
+
+    def for_pairs(self) -> Self:
+        """The judge for win rates. One pair cannot fill the back end, so it takes several."""
+        judge = copy.copy(self)
+        judge.concurrency = self._backend.concurrency
+        return judge
 
     def __call__(self, episodes: list[gh.Episode]) -> list[float | None]:
         if not episodes:

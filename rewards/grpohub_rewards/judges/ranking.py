@@ -1,11 +1,13 @@
 """The judge that scores a whole group in one request."""
 
+import copy
 import hashlib
 import itertools
 import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
+from typing import Self
 
 import grpohub as gh
 from grpohub_rewards.judges.base import BaseJudge
@@ -36,6 +38,7 @@ class RankingJudge(BaseJudge):
     """
 
     ranks_within_group = True
+    _shuffles = True
 
     def __post_init__(self) -> None:
         if not self.question:
@@ -44,6 +47,12 @@ class RankingJudge(BaseJudge):
             if self.image:
                 self.question = "The task: {prompt}\n" + self.question
         self._connect(DIGITS)
+
+    def for_pairs(self) -> Self:
+        """The judge for win rates, which ask in both orders. Shuffling would make those one."""
+        judge = copy.copy(self)
+        judge._shuffles = False
+        return judge
 
     def __call__(self, episodes: list[gh.Episode]) -> list[float | None]:
         if not episodes:
@@ -55,8 +64,9 @@ class RankingJudge(BaseJudge):
         if len(set(candidates)) == 1:
             scores.setdefault(candidates[0], 0.5)
         else:
-            shuffled = _shuffled(task.task, candidates)
-            scores.update(zip(shuffled, self._scores(task, shuffled, instruction), strict=True))
+            given = [candidate for candidate in candidates if candidate is not None]
+            shown = _shuffled(task.task, candidates) if self._shuffles else given
+            scores.update(zip(shown, self._scores(task, shown, instruction), strict=True))
         return [scores[candidate] for candidate in candidates]
 
     def _scores(
