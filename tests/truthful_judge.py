@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+NAMES = ("pairwise-judge", "ranking-judge")
 POSITION_BIAS = 5
 """The letters that a ranking adds to the reply which it is shown first."""
 
@@ -18,7 +19,7 @@ def letters_in(reply):
 def _answer(prompt):
     replies = re.findall(r"<reply_(\w+)>\n(.*?)\n</reply_", prompt, re.DOTALL)
     counts = {name: letters_in(html.unescape(text)) for name, text in replies}
-    if "A=N" not in prompt:
+    if "Answer A or B." in prompt:
         # A tie goes to the first, as a real judge's position bias would have it.
         return "A" if counts["A"] >= counts["B"] else "B"
     counts["A"] += POSITION_BIAS

@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import statistics
+import threading
 from pathlib import Path
 
 import pytest
@@ -84,6 +85,19 @@ def test_compare_gives_the_win_rate_with_its_interval_whatever_the_position_bias
     assert (swapped["win_rates"][0]["rate"], swapped["verdict"]) == (0.2, "worse")
     shown = " ".join(compare(a, b).out.split())
     assert "win rate of B against A 0.800 95% interval 0.550 to 1.000" in shown
+
+
+@pytest.mark.parametrize("name", truthful_judge.NAMES)
+def test_a_bundled_judge_gets_several_pairs_at_once_and_each_in_both_orders(
+    name, cli, quiz, endpoint
+):
+    models = ["--model=aa,bb,cc,dd,ee,ff,gg,hh", "--model=aaa,bbb,ccc,ddd,eee,fff,g,h-h"]
+    with truthful_judge.serving() as judge:
+        judge.on_request = threading.Barrier(8, timeout=20).wait
+        flags = [f"--set={key}={value}" for key, value in judge.settings(name).items()]
+        flags += ["--set=default_rewards=false", "--url", endpoint.url, "--json"]
+        found = json.loads(cli("compare", quiz, *models, *flags).out)
+    assert found["win_rates"][0]["rate"] == found["reward_b"] == 6.5 / 8
 
 
 def test_a_forfeit_loses_and_a_failure_of_the_world_counts_for_neither(episodes_of_b):

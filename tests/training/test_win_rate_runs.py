@@ -20,7 +20,6 @@ from truthful_judge import letters_in
 from vision import picture, png, user
 
 FILE = f"{letters.__file__}:Letters"
-JUDGES = ["pairwise-judge"]
 SMALL = {
     "rollout.max_turns": 1,
     "batch.prompts": 2,
@@ -81,7 +80,7 @@ def as_of_an_earlier_release(best):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", JUDGES)
+@pytest.mark.parametrize("name", truthful_judge.NAMES)
 @pytest.mark.parametrize("gets_better", [True, False], ids=["better", "worse"])
 def test_the_win_rate_follows_the_policy(gets_better, name, train, judge):
     settings = SMALL | {"batch.prompts": 4, "eval.tasks": 16, "eval.every": 4, "optimizer.lr": 0.03}
@@ -90,7 +89,6 @@ def test_the_win_rate_follows_the_policy(gets_better, name, train, judge):
     if not gets_better:
         settings["rewards.env.weight"] = -1
     result = train(FILE, settings, out="run", steps=12)
-    print(name, rates(result))
     assert rates(result) == [true_rate(held_out(step), held_out(0)) for step in (0, 4, 8, 12)]
     first, *_, last = rates(result)
     assert first == 0.5
