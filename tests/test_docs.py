@@ -34,6 +34,11 @@ def examples(*, with_model):
 
 
 def run(code):
+    # A block that begins with a file's name is a file that another example needs.
+    for page in PAGES:
+        text = page.read_text(encoding="utf-8")
+        for name, source in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", text, re.DOTALL):
+            Path(name).write_text(source, encoding="utf-8")
     Path("example.py").write_text(code, encoding="utf-8")
     runpy.run_path("example.py")
 

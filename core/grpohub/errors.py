@@ -13,6 +13,7 @@ _NOT_PLUGIN_CODE = (
     str(Path(__file__).parent),
     "<frozen",
     sysconfig.get_path("stdlib") + "/importlib",
+    sysconfig.get_path("stdlib") + "/concurrent",
 )
 
 

@@ -1,8 +1,7 @@
 """The tool `python`, in which a programmatic environment's tools are functions."""
 
-import inspect
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pydantic
@@ -46,12 +45,10 @@ def python_tool(tools: Mapping[str, Tool]) -> Tool:
     return Tool(_Arguments, {"type": "function", "function": function})
 
 
-def named_arguments(
-    name: str, method: Callable[..., Any], positional: Sequence[Any], named: dict[str, Any]
-) -> dict[str, Any]:
+def named_arguments(tool: Tool, positional: Sequence[Any], named: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call in Python, all by name, as a tool call in JSON has them."""
-    parameters = inspect.signature(method).parameters.values()
-    names = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    name = tool.schema["function"]["name"]
+    names = list(tool.schema["function"]["parameters"]["properties"])
     if len(positional) > len(names):
         raise ToolError(f"{name} takes at most {len(names)} arguments, but got {len(positional)}")
     given = dict(zip(names, positional, strict=False))
@@ -95,7 +92,9 @@ def _describe(tool: Tool) -> list[str]:
     ]
 
 
-def _type(schema: Mapping[str, Any]) -> str:
+def _type(schema: Any) -> str:
+    if not isinstance(schema, Mapping):  # A schema may be `true`, and a tuple's items are a list.
+        return "Any"
     if "enum" in schema or "const" in schema:
         return " | ".join(map(repr, schema.get("enum") or [schema["const"]]))
     if "anyOf" in schema:

@@ -1,17 +1,22 @@
 """Environments in which the model calls tools."""
 
+import asyncio
 import functools
 import inspect
 import reprlib
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from grpohub.api import python_tool
 from grpohub.api.agent_env import AgentEnv
 from grpohub.api.env import Env, EnvConfig
+from grpohub.api.mcp.entries import read_entries
+from grpohub.api.mcp.toolset import Answer, Toolset
 from grpohub.api.tool_schemas import Tool, tools_of
 from grpohub.errors import ToolError, UsageError, did_you_mean
-from grpohub.isolation.call_context import current_call
+from grpohub.isolation.call_context import current_call, pause_timeout
 from grpohub.isolation.python_session import MAX_HOST_CALLS, PythonSession
 from grpohub.types.content import MAX_IMAGES, Content
 from grpohub.types.images import Image
@@ -21,6 +26,7 @@ from grpohub.types.tool_results import ToolResult, mark, with_images
 
 _BASE_MODULES = ("gymnasium.core", Env.__module__, AgentEnv.__module__, __name__)
 """The methods that environments inherit from these return at once."""
+_START_SECONDS_BY_HAND = 300.0
 
 
 class ToolEnv(Env):
@@ -36,10 +42,14 @@ class ToolEnv(Env):
     max_result_chars = 8000
     programmatic = False
     """If True, the model gets the one tool `python`, in which the tools are functions."""
+    mcp_servers: Sequence[Mapping[str, Any]] | Mapping[str, Any] = ()
+    """Each is `{"command", "args", "env"}` or `{"url", "headers"}`. It is read after `reset`."""
     # Private names are mangled, because subclasses use the likes of `_answer` and `_count`.
     __final_reward: float | None
     """The step reward that was given to `end`, or None while the episode goes on."""
     __session: PythonSession | None
+    __toolset: Toolset | None = None
+    __is_in_episode = False
 
     def __init__(self, config: EnvConfig | None = None) -> None:
         super().__init__(config)
@@ -48,12 +58,22 @@ class ToolEnv(Env):
         taken = {*dir(ToolEnv), *vars(self), "task", "info"}
         if clash := taken.intersection(self.__tools):
             raise UsageError(f"a tool cannot be called {clash.pop()!r}, which ToolEnv uses itself.")
+        # A mistake is refused now, unless the servers are a property, which may need the task.
+        if not hasattr(type(self).mcp_servers, "__get__"):
+            read_entries(self.mcp_servers)
         self.__begin_episode()
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
         """The tools in OpenAI's form."""
-        return [tool.schema for tool in self.__offered_tools().values()]
+        is_only_asked = self.__toolset is None and not self.__is_in_episode
+        try:
+            if toolset := self._start_mcp_servers():
+                toolset.tools.result()
+            return [tool.schema for tool in self.__offered_tools().values()]
+        finally:
+            if is_only_asked:
+                ToolEnv.close(self)
 
     @staticmethod
     def write_call(name: str, /, **arguments: Any) -> str:
@@ -63,9 +83,16 @@ class ToolEnv(Env):
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Observation, dict[str, Any]]:
+        ToolEnv.close(self)
         start = super().reset(seed=seed, options=options)
         self.__begin_episode()
+        self.__is_in_episode = True
         return start
+
+    def close(self) -> None:
+        """Stop the MCP servers. A run does that itself, also if this is overridden."""
+        if stopped := self._stop_mcp_servers():
+            stopped.result()
 
     def end(self, reward: float = 0.0) -> None:
         """End the episode after this call, with a step reward. Later calls do not run."""
@@ -85,6 +112,20 @@ class ToolEnv(Env):
         except StopIteration as finished:
             return finished.value
 
+    def _start_mcp_servers(self, timeout: float = _START_SECONDS_BY_HAND) -> Toolset | None:
+        if self.__toolset is None and (entries := read_entries(self.mcp_servers)):
+            self.__toolset = Toolset(entries, self.__tools, self.programmatic, timeout)
+            self.__close_toolset = weakref.finalize(self, self.__toolset.close)
+            self.__close_toolset.atexit = False
+        return self.__toolset
+
+    def _stop_mcp_servers(self) -> Future[None] | None:
+        self.__is_in_episode = False
+        if self.__toolset is None:
+            return None
+        self.__toolset = None
+        return self.__close_toolset()
+
     def __begin_episode(self) -> None:
         self.info: dict[str, Any] = {}
         """Returned as each step's info, so that rewards find it in `episode.info`."""
@@ -98,11 +139,14 @@ class ToolEnv(Env):
         self.__images: list[Image] = []
         """The last call's pictures. While they are held, the rollout need not decode them again."""
 
+    def __all_tools(self) -> dict[str, Tool]:
+        return self.__tools | self.__toolset.tools.result() if self.__toolset else self.__tools
+
     def __offered_tools(self) -> dict[str, Tool]:
         """The tools that the model sees."""
         if self.programmatic:
-            return {python_tool.NAME: python_tool.python_tool(self.__tools)}
-        return self.__tools
+            return {python_tool.NAME: python_tool.python_tool(self.__all_tools())}
+        return self.__all_tools()
 
     async def __step(self, action: str) -> Any:
         self.__turn += 1
@@ -118,6 +162,10 @@ class ToolEnv(Env):
         return observation or "", reward or 0.0, ended, out_of_calls, dict(self.info)
 
     async def __answer(self, calls: list[Call]) -> list[MessageDict]:
+        if self.__toolset is None and not self.__is_in_episode and self.mcp_servers:
+            raise UsageError("the MCP servers run only between reset and close; call reset first.")
+        if toolset := self._start_mcp_servers():
+            await self.__wait(toolset.tools)
         offered = self.__offered_tools()
         results = []
         for index, call in enumerate(calls):
@@ -143,9 +191,11 @@ class ToolEnv(Env):
             return await self.__run_code(arguments["code"])
         self.__count_call()
         try:
-            returned = await self.__call(getattr(self, call.name), **arguments)
+            returned, is_error = await self.__call_tool(call.name, arguments)
         except ToolError as error:
             return self.__error(error)
+        if is_error:
+            self.__count("tool_errors")
         result = self.__find_images(call.name, returned, mark)
         text = result.to_text()
         self.__images = await self.__decode(call.name, result)
@@ -174,7 +224,7 @@ class ToolEnv(Env):
             raise ToolError(call.problem)
         if call.name in offered:
             return offered[call.name].check(call.arguments)
-        if call.name in self.__tools:
+        if call.name in self.__all_tools():
             raise ToolError(f"{call.name} is a function; call it in the code of the tool python")
         hint = did_you_mean(call.name[:80], offered)
         known = ", ".join(offered)
@@ -183,7 +233,7 @@ class ToolEnv(Env):
     async def __run_code(self, code: str) -> Content:
         if self.__session is None:
             self.__session = PythonSession(
-                functions={n: functools.partial(self.__function, n) for n in self.__tools},
+                functions={n: functools.partial(self.__function, n) for n in self.__all_tools()},
                 max_output_chars=self.max_result_chars,
                 max_host_calls=MAX_HOST_CALLS + int(min(self.max_calls, 10**9)),
             )
@@ -201,10 +251,10 @@ class ToolEnv(Env):
     async def __function(self, name: str, /, *positional: Any, **named: Any) -> Any:
         """A tool as the model's code calls it."""
         self.__count_call()
-        method = getattr(self, name)
+        tool = self.__all_tools()[name]
         try:
-            arguments = python_tool.named_arguments(name, method, positional, named)
-            returned = await self.__call(method, **self.__tools[name].check(arguments))
+            arguments = python_tool.named_arguments(tool, positional, named)
+            returned, is_error = await self.__call_tool(name, tool.check(arguments))
             shown = len(self.__images)
             result = self.__find_images(name, returned, lambda n: python_tool.label(shown + n))
             data = result.to_json_data()
@@ -212,10 +262,24 @@ class ToolEnv(Env):
             if len(self.__images) + len(images) > MAX_IMAGES:
                 raise ToolError(f"one run of code can show at most {MAX_IMAGES} pictures")
             self.__images += images
+            if is_error:
+                texts = (part if isinstance(part, str) else part["text"] for part in data)
+                raise ToolError("\n".join(texts).removeprefix("Error: "))
             return data
         except ToolError:
             self.__count("tool_errors")
             raise
+
+    async def __call_tool(self, name: str, arguments: dict[str, Any]) -> Answer:
+        if name in self.__tools:
+            return Answer(await self.__call(getattr(self, name), **arguments))
+        # A turn that is past its time limit may go on after the servers were stopped.
+        if self.__toolset is None or current_call.get().has_timed_out():
+            raise TimeoutError
+        return await self.__wait(self.__toolset.call(name, arguments))
+
+    async def __wait(self, future: Future[Any]) -> Any:
+        return await asyncio.wrap_future(future) if self.__is_async else future.result()
 
     async def __call(self, method: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
         """Call a tool or a hook. In an async step, a blocking one runs on the episode's thread."""
@@ -240,6 +304,18 @@ class ToolEnv(Env):
 
     def __count(self, metric: str) -> None:
         self.metrics[metric] = self.metrics.get(metric, 0) + 1
+
+
+async def start_servers(env: Env, timeout: float) -> None:
+    """Start an episode's MCP servers, if it has any. Each start has a time limit of its own."""
+    if isinstance(env, ToolEnv) and (toolset := env._start_mcp_servers(timeout)):
+        with pause_timeout():
+            await asyncio.wrap_future(toolset.tools)
+
+
+async def stop_servers(env: Env) -> None:
+    if isinstance(env, ToolEnv) and (stopped := env._stop_mcp_servers()):
+        await asyncio.shield(asyncio.wrap_future(stopped))
 
 
 def may_block(env: Env | type[Env], method: str) -> bool:

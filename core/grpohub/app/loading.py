@@ -24,6 +24,9 @@ def load_model(
         tasks: reset_only(env.config, tasks.order.task(0))
         for tasks, env in zip(run.tasks, run.rollout_envs, strict=True)
     }
+    for rollout in first_rollouts.values():
+        if rollout.server_mistake:
+            raise rollout.server_mistake
     if run.command == "train":
         stack.enter_context(advising_on_memory(config, run.source))
 

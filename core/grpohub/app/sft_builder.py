@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from grpohub.api.tool_env import ToolEnv
 from grpohub.app.conversations import pinned_commits, read_conversations
 from grpohub.app.methods import BuiltMethod, schedule_rollouts
 from grpohub.backends.protocol import LossConfig, ModelParts
@@ -13,6 +14,7 @@ from grpohub.config.run_config import RunConfig
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.rollout.environments import EnvTasks, build_rollout_env
+from grpohub.rollout.episode import reset_only
 from grpohub.rollout.model_policies import PolicyFactory
 from grpohub.rollout.policies import SolvePolicy
 from grpohub.rollout.tasks import Shuffle
@@ -28,6 +30,7 @@ from grpohub.training.sft import (
 from grpohub.training.weight_sync import WeightSync
 from grpohub.types.episode import Episode
 from grpohub.types.model_source import Source
+from grpohub.types.tool_descriptions import ToolSchemas
 
 
 class SftBuilder:
@@ -86,9 +89,18 @@ class SftBuilder:
                 chat=parts.policies.chat,
                 max_context=parts.policies.max_context(spec.settings) or sys.maxsize,
                 system=spec.settings.chat.system,
-                tools=getattr(spec.env, "tool_schemas", ()),
+                tools=_tools_for_a_file(self._envs[0]),
             )
             examples.check_lengths(settings.steps * settings.batch.prompts)
         loss = self.loss_config(settings)
         states: dict[str, dict[str, Any]] = {env.label: {} for env in self._envs}
         return BuiltMethod(Sft(examples, parts.backend, loss, weight_sync), tasks, states)
+
+
+def _tools_for_a_file(tasks: EnvTasks) -> ToolSchemas:
+    """The environment's tools. Its MCP servers may depend on a task, so the first one decides."""
+    env = tasks.spec.env
+    if not isinstance(env, ToolEnv):
+        return getattr(env, "tool_schemas", ())
+    first = reset_only(build_rollout_env(tasks.spec, scored=False).config, tasks.order.task(0))
+    return first.tools or env.tool_schemas

@@ -133,7 +133,7 @@ def _usable_tasks(env: Env) -> tuple[str, Split]:
 
 def _tools_sent(spec: EnvSpec, task: Task) -> ToolSchemas:
     """The tools that the model gets for this task, which an episode's `reset` may decide."""
-    if not hasattr(spec.env, "tool_schemas"):
+    if "tool_schemas" not in dir(spec.env):
         return []
     config = build_rollout_env(spec, scored=False).config
     rollout = reset_only(config, SeededTask(task, (spec.settings.seed, spec.label, "info")))

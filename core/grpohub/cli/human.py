@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import queue
+import re
 import sys
 import time
 from concurrent.futures import Future
@@ -142,11 +143,17 @@ def _parse_calls(text: str, tools: ToolSchemas) -> str | None:
     Nothing is run: values must be literals.
     """
     keys = {t["function"]["name"]: list(t["function"]["parameters"]["properties"]) for t in tools}
+    # The name of an MCP server's tool may have a dash, which Python would read as a minus.
+    aliases = {f"_tool_{n}": name for n, name in enumerate(keys) if not name.isidentifier()}
+    code = text.strip()
+    for alias, name in aliases.items():
+        code = re.sub(rf"^{re.escape(name)}(?=\()", alias, code, flags=re.MULTILINE)
     calls = []
     try:
-        for statement in ast.parse(text.strip()).body if tools else ():
+        for statement in ast.parse(code).body if tools else ():
             match statement:
-                case ast.Expr(ast.Call(ast.Name(name), args, keywords)):
+                case ast.Expr(ast.Call(ast.Name(typed), args, keywords)):
+                    name = aliases.get(typed, typed)
                     # A surplus positional value gets a key that the tool will refuse.
                     names = [*keys.get(name, ()), *(f"value {n + 1}" for n in range(len(args)))]
                     nodes = [*zip(names, args, strict=False), *((k.arg, k.value) for k in keywords)]

@@ -88,7 +88,7 @@ def with_example(lengths: Lengths, example: Sequence[MessageDict], count: TokenC
 
 
 def measure_lengths(
-    spec: EnvSpec, env: RolloutEnv, order: TaskOrder, count: TokenCounter
+    spec: EnvSpec, env: RolloutEnv, order: TaskOrder, first: Rollout, count: TokenCounter
 ) -> Lengths:
     """The longest prompt of the first tasks, and the mean observation of a few episodes."""
     tasks = _first_tasks(order)
@@ -97,12 +97,12 @@ def measure_lengths(
         raise UsageError(f"no episode of {spec.label} starts: {started[0].error}")
     prompts = [list(map(Message.from_dict, episode.messages)) for episode in started]
     prompt = max(_tokens(messages, count) for messages in prompts)
-    if schemas := getattr(spec.env, "tool_schemas", None):
-        prompt += count.text(json.dumps(schemas))
+    if first.tools:
+        prompt += count.text(json.dumps(first.tools))
     episodes = _trial_episodes(env, tasks[:SOLVED_TASKS]) if env.config.max_turns > 1 else []
     observations = [messages for episode in episodes for messages in _observations(episode)]
     # An environment with tools also ends at once on a reply that calls none.
-    has_default_limit = env.config.max_turns == Env.max_turns and not schemas
+    has_default_limit = env.config.max_turns == Env.max_turns and not first.tools
     all_terminated = all(episode.stop == "terminated" for episode in episodes)
     # An observation that could not be seen is taken to be as long as a reply.
     sizes = [_tokens(messages, count) for messages in observations]

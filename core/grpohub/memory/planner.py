@@ -106,7 +106,7 @@ def make_planner(
         order = training_order(spec)
         first = reset_only(env.config, order.task(0))
         guessed.append(guess_lengths(spec.settings, order, first, count))
-        measured.append(measure_lengths(spec, env, order, count))
+        measured.append(measure_lengths(spec, env, order, first, count))
     teacher_sources = find_teachers(config)[1].values()
     # A run decides without running episodes, so the plan decides from the same guessed lengths.
     planner = read_planner(config, source, hardware, guessed, teacher_sources)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpohub.api.env import Env
-from grpohub.api.tool_env import may_block
+from grpohub.api.tool_env import may_block, start_servers, stop_servers
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
-from grpohub.errors import describe
+from grpohub.errors import UsageError, describe
 from grpohub.isolation.call_limit import PluginInfo
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.event_loop import submit
@@ -111,6 +111,8 @@ class Rollout:
         self.step_rewards: list[float] = []
         self.final_observation: Any = None
         """The observation of the step that ended the episode, which no model sees."""
+        self.server_mistake: UsageError | None = None
+        """Why its MCP servers did not start, if the set-up is to blame."""
         self._config = config
         self._random = EpisodeRandom(config.seed_detector)
         self._tokens: TokenHistory | None = None
@@ -163,6 +165,7 @@ class Rollout:
             if (size := text_bytes(self.messages)) > MAX_TEXT_BYTES:
                 raise Fault(over_limit("the first observation", size))
             self._prefill = prefill_of(self.messages)
+            await self._caller.call(self._start_servers, blocking=False)
             self.tools = getattr(self.env, "tool_schemas", [])
 
     async def run_turns(
@@ -190,6 +193,7 @@ class Rollout:
             if not self._is_open:
                 return
             self._is_open = False
+            await stop_servers(self.env)
             if self._caller.is_blocked and may_block(self.env, "close"):
                 await self._caller.call_when_unblocked(self.env.close)
             else:
@@ -227,6 +231,13 @@ class Rollout:
         if self._tokens is None:
             return Trajectory(episode, failure=self._failure)
         return Trajectory(episode, self._tokens.branches, self._tokens.calls, self._failure)
+
+    async def _start_servers(self) -> None:
+        try:
+            await start_servers(self.env, self._config.timeout)
+        except UsageError as error:
+            self.server_mistake = error
+            raise
 
     def _has_reply(self) -> bool:
         return bool(self.replies)

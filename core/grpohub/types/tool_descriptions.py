@@ -85,7 +85,9 @@ def signature(function: Mapping[str, Any]) -> str:
     return f"{function['name']}({', '.join(arguments)})"
 
 
-def _type(schema: Mapping[str, Any]) -> str:
+def _type(schema: Any) -> str:
+    if not isinstance(schema, Mapping):  # A schema may be `true`, and a tuple's items are a list.
+        return "any"
     if "enum" in schema:
         return " | ".join(map(json.dumps, schema["enum"]))
     if "anyOf" in schema:

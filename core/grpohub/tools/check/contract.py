@@ -46,6 +46,9 @@ def check_episodes(episodes: Iterable[Episode]) -> Iterator[Finding]:
     elif str(episode.error).startswith("the environment's run"):
         name = "contract"
         fix = "Make the agent reach its services and the policy, and return a string or None."
+    elif "the server mcp_servers" in str(episode.error):
+        name = "contract"
+        fix = "Make the MCP server start, and answer every call, with its entry in mcp_servers."
     elif episode.stop == "error":
         name = "contract"
         fix = (
