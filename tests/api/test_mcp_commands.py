@@ -76,6 +76,7 @@ def test_the_example_of_the_docs_trains_on_its_server(model, monkeypatch, read_l
     assert "4" in [m["content"] for e in episodes for m in e["messages"] if m["role"] == "tool"]
 
 
+@pytest.mark.long
 def test_sft_and_eval_follow_solve_through_each_tasks_own_server(model, trained_on):
     gh.sft(PerTask, model=model, steps=1, settings=SMALL, quiet=True)
     (sample,) = trained_on

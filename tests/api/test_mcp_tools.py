@@ -110,6 +110,11 @@ def test_a_result_is_shown_once_and_whole(reply, seen):
     assert results(gh.play(env_on(plain()), TASK, [reply])) == [seen]
 
 
+def test_a_server_with_only_the_protocol_that_has_no_handshake_works():
+    assert results(gh.play(env_on(plain("modern")), TASK, [send(content=[text("hi")])])) == ["hi"]
+    assert not running()
+
+
 def test_code_calls_a_servers_tools_as_functions():
     code = """
 print(get_price("egg") + 1, buy("tea", 2), receipt()[-1]["total"])
@@ -222,7 +227,8 @@ def test_a_wrong_key_or_path_is_the_set_ups_failure(remote, change, status):
 
 
 @pytest.mark.parametrize(
-    ("status", "owner"), [(429, Owner.WORLD), (503, Owner.WORLD), (401, Owner.SETUP)]
+    ("status", "owner"),
+    [(400, Owner.WORLD), (429, Owner.WORLD), (503, Owner.WORLD), (401, Owner.SETUP)],
 )
 def test_an_http_error_is_not_shown_to_the_model_as_its_own(remote, status, owner):
     (trajectory,) = run(env_on(remote), call("buy", item=f"status {status}"), timeout=20)

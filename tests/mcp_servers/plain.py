@@ -37,6 +37,11 @@ def call(name, arguments):
 
 
 def answer(method, parameters):
+    if "modern" in FLAGS and method == "initialize":
+        versions = {"supported": ["2026-07-28"], "requested": parameters["protocolVersion"]}
+        return {"error": {"code": -32022, "message": "Unsupported", "data": versions}}
+    if "modern" in FLAGS and method == "server/discover":
+        return {"result": {"supportedVersions": ["2026-07-28"], "capabilities": {"tools": {}}}}
     if method == "initialize":
         about = {"capabilities": {"tools": {}}, "serverInfo": {"name": "plain", "version": "1"}}
         return {"result": {"protocolVersion": "2024-11-05", **about}}
@@ -49,7 +54,8 @@ def answer(method, parameters):
         return {"result": {"tools": [TOOLS[page]], "nextCursor": str(following)}}
     if method == "tools/call":
         return call(parameters["name"], parameters.get("arguments"))
-    return {"error": {"code": -32601, "message": "Method not found"}}
+    # So do servers on early versions of the SDK.
+    sys.exit(f"unknown method {method}")
 
 
 record("started", os.getpid())
@@ -71,6 +77,8 @@ for line in sys.stdin:
     request = json.loads(line)
     if "id" in request:
         body = answer(request["method"], request.get("params") or {})
+        if "modern" in FLAGS and "result" in body:
+            body["result"] |= {"resultType": "complete", "ttlMs": 0, "cacheScope": "public"}
         print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **body}), flush=True)
 if "stubborn" in FLAGS:
     time.sleep(600)

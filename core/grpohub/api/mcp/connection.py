@@ -20,6 +20,14 @@ from grpohub.errors import RunError, UsageError
 MAX_PAGES = 1000
 _BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 _KEY_STATUSES = (HTTPStatus.UNAUTHORIZED, HTTPStatus.PAYMENT_REQUIRED, HTTPStatus.FORBIDDEN)
+_CODES_WITHOUT_HANDSHAKE = (
+    types.UNSUPPORTED_PROTOCOL_VERSION,
+    types.METHOD_NOT_FOUND,
+    types.INVALID_REQUEST,
+    types.INVALID_PARAMS,
+    types.HEADER_MISMATCH,
+)
+"""What a server may answer to `initialize` if it has only the protocol of 2026 or later."""
 
 _have_started: set[int] = set()
 """Hashes of the entries that have worked, whose set-up is therefore right."""
@@ -103,19 +111,30 @@ class Connection:
     async def _hold(self) -> Exception | None:
         """The SDK's scopes must be entered and left in one task, and only this one does that."""
         _is_ours.set(True)
+        error = None
+        with self._scope:
+            # The handshake comes first, because old servers crash on the probe that replaced it.
+            error = await self._serve("legacy")
+            if isinstance(error, MCPError) and error.code in _CODES_WITHOUT_HANDSHAKE:
+                error = await self._serve("auto")
+        return error
+
+    async def _serve(self, mode: str) -> Exception:
+        """Keep a client open until it fails, or this is cancelled."""
+        await anyio.lowlevel.checkpoint()
+        # The model sees a result even if that does not fit the tool's output schema.
+        client = mcp.Client(
+            self._transport.open(), mode=mode, validate_tool_results=False, cache=None
+        )
         try:
-            with self._scope:
-                await anyio.lowlevel.checkpoint()
-                # The model sees a result even if that does not fit the tool's output schema.
-                transport = self._transport.open()
-                async with mcp.Client(transport, validate_tool_results=False, cache=None) as client:
-                    self.tools = await _all_tools(client)
-                    self.instructions = client.instructions
-                    self._client.set_result(client)
-                    await anyio.sleep_forever()
+            async with client:
+                self.tools = await _all_tools(client)
+                self.instructions = client.instructions
+                self._client.set_result(client)
+                await anyio.sleep_forever()
         except Exception as error:
             return _innermost(error)
-        return None
+        return ConnectionError("the connection was closed")
 
     async def _start_failure(self, seconds: float) -> Exception:
         error = await self.close()
@@ -155,7 +174,10 @@ async def _all_tools(client: mcp.Client) -> list[types.Tool]:
 def _is_refusal(error: MCPError, status: int) -> bool:
     """Whether this is the server's answer to the call, and not a failure to get one."""
     is_lost = isinstance(error, ConnectionClosedError) or error.code == types.PARSE_ERROR
-    return not is_lost and (status < 300 or status == HTTPStatus.BAD_REQUEST)
+    if status == HTTPStatus.BAD_REQUEST:
+        # A server that was restarted also gives this status, for the session that it has lost.
+        return error.code in (types.INVALID_PARAMS, types.MISSING_REQUIRED_CLIENT_CAPABILITY)
+    return not is_lost and status < 300
 
 
 def _is_busy(status: int) -> bool:

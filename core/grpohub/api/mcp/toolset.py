@@ -82,7 +82,7 @@ class Toolset:
         if not connection.tools:
             raise UsageError(f"{server} has no tools.")
         names = [_identifier(t.name) if self._for_code else t.name for t in connection.tools]
-        tools = {}
+        tools: dict[str, Tool] = {}
         for name, listed in zip(names, connection.tools, strict=True):
             if name in taken or name in self._routes:
                 other = "the environment" if name in taken else self._routes[name][0].entry
@@ -120,7 +120,9 @@ class Toolset:
 def _tool(name: str, description: str, listed: "types.Tool") -> Tool:
     # Chat templates expect `properties`, and an object for each, where a schema may have `true`.
     given = listed.input_schema.get("properties") or {}
-    properties = {key: {} if value is True else value for key, value in given.items()}
+    properties: dict[str, Any] = {
+        key: {} if value is True else value for key, value in given.items()
+    }
     parameters = {**listed.input_schema, "properties": properties}
     function = {"name": name, "description": description, "parameters": parameters}
     schema = redact_data({"type": "function", "function": function})

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import ssl
 import sys
 import tempfile
 from collections.abc import AsyncIterator
@@ -92,6 +93,12 @@ def start_slots(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
     return asyncio.Semaphore(loky.cpu_count())
 
 
+@functools.cache
+def _ssl_context() -> ssl.SSLContext:
+    """Loading the certificates takes about 20 ms, so episodes share them."""
+    return httpx2.create_ssl_context()
+
+
 class HttpTransport:
     def __init__(self, entry: HttpEntry) -> None:
         self._entry = entry
@@ -133,6 +140,7 @@ class HttpTransport:
         # A call is under the episode's time limit, and a stream may be silent for a whole turn.
         return httpx2.AsyncClient(
             headers=self._entry.headers,
+            verify=_ssl_context(),
             timeout=httpx2.Timeout(CONNECT_SECONDS, read=None),
             event_hooks={"response": [self._keep_status]},
         )
