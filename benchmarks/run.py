@@ -24,6 +24,7 @@ MODULES = {
     "plan": "memory_plan",
     "programmatic": "cases.programmatic",
     "search": "cases.search",
+    "structured": "cases.structured",
 }
 
 

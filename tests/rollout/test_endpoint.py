@@ -7,6 +7,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import openai
 import pytest
 
 import grpohub as gh
@@ -319,3 +320,48 @@ def test_a_prefill_is_refused_because_an_endpoint_would_take_it_for_a_finished_t
     with pytest.raises(gh.UsageError, match="cannot continue"):
         server.evaluate(Prefilled, says("4"))
     assert not server.requests
+
+
+def function(name, **fields):
+    parameters = {"type": "object", "properties": {}}
+    described = {"name": name, "description": "", "parameters": parameters, **fields}
+    return {"type": "function", "function": described}
+
+
+def only(*names, mode):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
+TOOLS = [function("a", strict=True), function("b"), function("c")]
+NAMED_SCHEMA = {"type": "json_schema", "json_schema": {"name": "reply", "schema": {"enum": [1]}}}
+
+
+@pytest.mark.parametrize(
+    ("asked", "sent"),
+    [
+        ({"response_format": NAMED_SCHEMA}, {}),
+        ({"response_format": {"type": "json_object"}}, {}),
+        ({"tools": TOOLS, "tool_choice": "none"}, {}),
+        ({"tools": TOOLS, "tool_choice": "required"}, {}),
+        ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "b"}}}, {}),
+        (
+            {"tools": TOOLS, "tool_choice": only("a", "b", mode="required")},
+            {"tools": TOOLS[:2], "tool_choice": "required"},
+        ),
+    ],
+)
+def test_an_agents_structured_output_is_asked_of_the_endpoint(server, asked, sent):
+    class Agent(gh.AgentEnv):
+        rewards = {"noise": 1.0}
+
+        def tasks(self, split):
+            return [gh.Task("0", "Well?")]
+
+        def run(self, policy):
+            client = openai.OpenAI(base_url=policy.base_url, api_key=policy.api_key)
+            messages = [{"role": "user", "content": "Well?"}]
+            client.chat.completions.create(model="any", messages=messages, **asked)
+
+    assert server.evaluate(Agent, says("1")).error is None
+    assert {name: server.requests[0][name] for name in asked} == asked | sent

@@ -54,6 +54,7 @@ class Served:
         log = Path(self.model).with_name("server.log")
         self.url = f"http://127.0.0.1:{port}"
         flags = f"--host 127.0.0.1 --port {port} --enforce-eager --max-model-len 512"
+        flags += " --structured-outputs-config.backend guidance"
         flags += f" --logprobs-mode processed_logprobs {self.flags}"
         variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
         variables |= {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", **ON_A_CPU}
@@ -179,6 +180,7 @@ def relay(server):
 
         relays.append(front := Relay(("127.0.0.1", 0), Handler))
         front.calls = []
+        front.ask = lambda route: json.loads(call(server.url + route)[2])
         front.url = f"http://127.0.0.1:{front.server_port}"
         threading.Thread(target=front.serve_forever, daemon=True).start()
         return front

@@ -77,7 +77,8 @@ def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_la
     shared = LaunchConfig(sys.executable, ["--seed", "3"], [], torch.device("cuda:1"), GB)
     assert " ".join(shared.command(REQUIREMENTS, 8)[1:]) == (
         "serve org/model --dtype bfloat16 --logprobs-mode processed_logprobs "
-        "--generation-config vllm --max-model-len 99 --max-num-seqs 7 --enable-lora "
+        "--generation-config vllm --max-model-len 99 --max-num-seqs 7 "
+        "--structured-outputs-config.backend guidance --enable-lora "
         "--max-lora-rank 32 --max-loras 3 "
         "--host 127.0.0.1 --port 8 --gpu-memory-utilization 0.3 --seed 3"
     )

@@ -47,8 +47,8 @@ def train(server, llama):
         "eval.tasks": 2,
     }
 
-    def run(out, steps, settings=()):
+    def run(out, steps, settings=(), env=Letters):
         given = {key: value for key, value in (small | dict(settings)).items() if value is not None}
-        return gh.train(Letters, model=llama, steps=steps, out=out, settings=given, quiet=True)
+        return gh.train(env, model=llama, steps=steps, out=out, settings=given, quiet=True)
 
     return run

@@ -9,6 +9,7 @@ import pytest
 
 import grpohub as gh
 from letters import Letters
+from reviews import Parser
 
 # The SDK announces with this warning what its next releases will break.
 pytestmark = [pytest.mark.own_venv, pytest.mark.filterwarnings("error::FutureWarning")]
@@ -143,3 +144,8 @@ def test_the_timeout_ends_a_run_whichever_request_stalls(route, action, train, s
     server.stalled_route = route
     with pytest.raises(gh.RunError, match=f"did not {action}.* within 3 seconds"):
         train("run", 1, KL | {"tinker.timeout": 3})
+
+
+def test_structured_output_is_refused_with_the_setting_that_does_without(train):
+    with pytest.raises(gh.UsageError, match=r"sampling\.structured_output=false"):
+        train("run", 1, env=Parser)

@@ -47,10 +47,10 @@ class ServerRequirements:
         if self.revision:
             arguments += ["--revision", self.revision]
         arguments += ["--logprobs-mode", "processed_logprobs", "--generation-config", "vllm"]
-        arguments += ["--structured-outputs-config.backend", "guidance"]
         if self.max_model_len is not None:
             arguments += ["--max-model-len", str(self.max_model_len)]
         arguments += ["--max-num-seqs", str(self.max_num_seqs)]
+        arguments += ["--structured-outputs-config.backend", "guidance"]
         if self.lora_rank:
             rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
             arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
