@@ -5,19 +5,27 @@ import enum
 import functools
 import json
 import random
+import types
 from typing import Literal
 
 import jsonschema
 import numpy as np
 import pydantic
 import pytest
+import tokenizers
+import transformers
 
+import tiny
+from grpohub.chat.codec import Codec
+from grpohub.chat.families.thinking import THINK_TAGS
 from grpohub.chat.grammars.compiler import GrammarCompiler
 from grpohub.chat.protocol import RefusedMessages
+from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
 from grpohub.errors import RunError
 from grpohub.types.grammar import next_masks
 from grpohub.types.messages import Message
+from grpohub.types.model_input import ModelInput
 from grpohub.types.reply_format import ANY_JSON_OBJECT, ReplyFormat
 from grpohub.types.sampling import Completion
 from grpohub.types.tool_calls import Call, as_message, read_calls, write_call
@@ -170,6 +178,51 @@ def test_what_the_template_writes_is_allowed(name):
     assert not allows(name, strict, as_message(call.replace("2", "31"), 0))
     if not chat.one_call_a_turn:
         assert allows(name, strict, as_message(call + write_call("book_again", {}), 0))
+
+
+@pytest.mark.parametrize("name", ["inkling", "muse_spark"])
+def test_a_header_before_the_text_is_allowed_and_calls_follow_it(name):
+    strict = ReplyFormat(strict_tools=STRICT)
+    assert allows(name, strict, Message.of("assistant", "Done."))
+    assert allows(name, strict, as_message("So:" + write_call("book_again", {}), 0))
+    assert all(map(check_calls, random_replies(name, ReplyFormat(requires_call=True), count=4)))
+
+
+def sentencepiece_tokenizer():
+    """It puts a space before every text, and falls back to bytes, as Llama 2's and Mistral's do."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁abo{}"]
+    vocabulary = {piece: n for n, piece in enumerate([*pieces, "▁{", "bo"])}
+    tokenizer = transformers.LlamaTokenizer(vocabulary, [("▁", "{"), ("b", "o")])
+    tokenizer.chat_template = tiny.CHATML.replace("<|im_end|>", "</s>")
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "tokenizer",
+    [sentencepiece_tokenizer, lambda: tiny.tokenizer(tiny.CHATML.replace("<|im_end|>", "[END]"))],
+    ids=["sentencepiece", "no-end-token"],
+)
+def test_other_kinds_of_tokenizer_and_of_turn_end(tokenizer):
+    chat = TemplateChat(tokenizer(), {2}, {})
+    call = as_message(write_call("book", {"name": "\N{SNOWMAN} a", "nights": 2}), 0)
+    answers = [Message.of("assistant", text) for text in ('{"a": 1}', "Done.")]
+    for message, schema in zip([call, *answers], [None, ANY_JSON_OBJECT, None], strict=True):
+        tokens = TokenHistory(chat, TOOLS)
+        prompt = tokens.prompt([Message.of("user", "Book it.")])
+        grammar = GrammarCompiler(chat).compile(
+            ReplyFormat(schema, False, None, STRICT), TOOLS, prompt
+        )
+        ids = tokens.tokenize_reply(message).ids
+        masks = grammar.masks_of(ids)
+        assert all(mask.bits[n // 8] >> n % 8 & 1 for mask, n in zip(masks, ids, strict=True))
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_is_refused():
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "</s>": 1}, unk_token="?"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    compiler = GrammarCompiler(types.SimpleNamespace(codec=Codec(tokenizer), thinking=THINK_TAGS))
+    with pytest.raises(RefusedMessages, match="tokenizer does not suit structured output: "):
+        compiler.compile(ReplyFormat(ANY_JSON_OBJECT), [], ModelInput([0]))
 
 
 def test_gpt_oss_may_call_as_it_was_trained_to():

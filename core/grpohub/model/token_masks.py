@@ -16,7 +16,7 @@ class LogitMasks(NamedTuple):
 
     table: Tensor
     """[distinct masks, bytes]: their bits. Row 0 stands for no mask."""
-    index: Tensor
+    places: Tensor
     """[rows]: each row's place in the table."""
 
     @staticmethod
@@ -29,7 +29,7 @@ class LogitMasks(NamedTuple):
         return LogitMasks(upload(table.reshape(len(places), -1), device), upload(index, device))
 
     def rows(self, rows: slice) -> "LogitMasks":
-        return LogitMasks(self.table, self.index[rows])
+        return LogitMasks(self.table, self.places[rows])
 
     def apply(self, logits: Tensor, first_id: int = 0) -> Tensor:
         """Set the logits of banned tokens to -inf, in place. `first_id` is a multiple of 8."""
@@ -40,5 +40,5 @@ class LogitMasks(NamedTuple):
         packed = torch.nn.functional.pad(packed, (0, columns - packed.shape[1]))
         packed[0] = 255
         bit_values = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        is_banned = (packed[self.index, :, None] & bit_values) == 0
+        is_banned = (packed[self.places, :, None] & bit_values) == 0
         return logits.masked_fill_(is_banned.flatten(1)[:, :width], -torch.inf)

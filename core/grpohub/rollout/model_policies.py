@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
+from grpohub.chat.grammars.compiler import GrammarCompiler
 from grpohub.chat.images import TEXT_MODEL, ImageTokenizer
 from grpohub.chat.protocol import Chat
 from grpohub.chat.renderer import RendererChat
@@ -55,6 +56,7 @@ class PolicyFactory:
         self.chat = build_chat(
             chat.renderer, model.tokenizer, model.end_ids, chat.template_kwargs, model.images
         )
+        self._grammars = GrammarCompiler(self.chat)
         self._positions = model.context_length
         # A context that is too long is refused before a server takes minutes to start.
         for settings in env_settings:
@@ -81,8 +83,8 @@ class PolicyFactory:
     def model_policy(self, settings: Settings, temperature: float) -> ModelPolicy:
         limits = self._limits(settings)
         stop = settings.sampling.stop
-        is_structured = settings.sampling.structured_output
-        return ModelPolicy(self.chat, *limits, self._batcher, temperature, stop, is_structured)
+        grammars = self._grammars if settings.sampling.structured_output else None
+        return ModelPolicy(self.chat, *limits, self._batcher, temperature, stop, grammars)
 
     def demonstration_policy(self, settings: Settings) -> DemonstrationPolicy:
         return DemonstrationPolicy(self.chat, *self._limits(settings))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-from grpohub.chat.grammars.compiler import compiler_of
+from grpohub.chat.grammars.compiler import GrammarCompiler
 from grpohub.chat.protocol import Chat, RefusedMessages
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
@@ -113,13 +113,14 @@ class ModelPolicy(TokenPolicy):
         batcher: RequestBatcher,
         temperature: float,
         stop: Sequence[str] = (),
-        structured_output: bool = True,
+        grammars: GrammarCompiler | None = None,
     ) -> None:
+        """Without `grammars`, replies are sampled freely whatever an agent asks for."""
         super().__init__(chat, max_tokens, max_context)
         self._batcher = batcher
         self._temperature = temperature
         self._stop = stop
-        self._structured_output = structured_output
+        self._grammars = grammars
 
     async def reply(self, turn: Turn) -> Reply | Stop:
         if self._overflows_context(turn):
@@ -147,21 +148,21 @@ class ModelPolicy(TokenPolicy):
 
     def _tools_to_start(self, turn: Turn) -> Sequence[str]:
         # Without a grammar, a required call is at least started for the model.
-        return () if self._structured_output else turn.required_tools
+        return () if self._grammars else turn.required_tools
 
     def _grammar(self, turn: Turn, prompt: ModelInput) -> Grammar | None:
         reply_format = turn.reply_format
         is_limited = reply_format.json_schema is not None or (
             turn.tools and reply_format.limits_calls
         )
-        if not (is_limited and self._structured_output):
+        if not (is_limited and self._grammars):
             return None
         if turn.prefill:
             raise RefusedMessages(
                 "a reply that continues an assistant message cannot be held to a schema, a strict "
                 "tool or a tool choice; leave one of them out."
             )
-        return compiler_of(self.chat).compile(reply_format, turn.tools, prompt)
+        return self._grammars.compile(reply_format, turn.tools, prompt)
 
     def wait(self, future: Future[Result]) -> Result:
         return self._batcher.sampler.wait(future)

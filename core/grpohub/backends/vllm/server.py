@@ -292,7 +292,7 @@ class Server:
     ) -> tuple[dict[str, Any], list[float]]:
         """The server's choice, and the log-probs of its tokens."""
         prompt = request.prompt
-        sampling = {
+        sampling: dict[str, Any] = {
             "max_tokens": request.max_tokens,
             "temperature": request.temperature,
             "seed": request.seed if self._seeded else None,

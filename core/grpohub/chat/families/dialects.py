@@ -206,8 +206,8 @@ def _markup(text: str, tools: ToolSchemas, markup: Markup, padding: str) -> str:
 
 def _typed(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
     """An argument's value. Markup has no quotes, so only the schema tells 7 from "7"."""
-    objects = alternatives(parameters, parameters)
-    schema = next((o["properties"][key] for o in objects if key in o.get("properties", {})), {})
+    properties = (member.get("properties", {}) for member in alternatives(parameters, parameters))
+    schema = next((schemas[key] for schemas in properties if key in schemas), None)
     members = list(alternatives(schema, parameters))
     strings = [member for member in members if member.get("type") == "string"]
     if any(member.get("type") == "null" for member in members) and text in ("null", "None"):

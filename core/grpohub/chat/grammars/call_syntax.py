@@ -10,6 +10,7 @@ from grpohub.chat.grammars.lark import ControlTokens
 from grpohub.chat.protocol import Chat, without_stop
 from grpohub.types.messages import Message, ToolCallPart
 from grpohub.types.tool_calls import call_id
+from grpohub.types.tool_descriptions import ToolSchemas
 
 _NAME = "probe_tool"
 _TEXT = "t3xt"
@@ -60,25 +61,39 @@ class CallSyntax:
     """What leads from one call to the next name. None if a reply cannot have two."""
     pairs: PairSyntax | None = None
     """None if the arguments are a JSON object."""
+    follows_text: bool = True
+    """Whether the calls stand where a reply's text does, behind its header and any text."""
 
     @property
     def opening_tag(self) -> str:
         """What tells a call from text. It is empty if a call is nothing but JSON."""
-        tag = re.match(r"<[^>]*>?|\[\w+\]", self.start)
-        return tag[0] if tag else ""
+        if self.start.startswith("{"):
+            return ""
+        tag = re.match(r"<[^>]*>|\[\w+\]", self.start)
+        return tag[0] if tag else self.start
 
 
 # gpt-oss samples its calls with the recipient behind the channel, unlike its template.
-_HARMONY = CallSyntax(harmony.CALL_HEADER, f" <|constrain|>json{harmony.BODY}", "")
+_HARMONY = CallSyntax(
+    harmony.CALL_HEADER, f" <|constrain|>json{harmony.BODY}", "", follows_text=False
+)
+
+
+def find_text_header(chat: Chat) -> str:
+    """The markup that a model writes before a reply's text. Most write none."""
+    return _written(chat, Message.of("assistant", _TEXT), []).partition(_TEXT)[0]
 
 
 def find_call_syntax(chat: Chat, controls: ControlTokens) -> CallSyntax:
     """Raises `ValueError` for a format that has more to it than fixed markup."""
     if chat.thinking.is_harmony:
         return _HARMONY
+    header = find_text_header(chat)
 
     def write(arguments: Mapping[str, Any], calls: int) -> str:
-        return _written(chat, arguments, calls)
+        call = ToolCallPart(call_id(0, 0), _NAME, dict(arguments))
+        message = Message.of("assistant", "", tool_calls=[call] * calls)
+        return _written(chat, message, [_TOOL]).removeprefix(header)
 
     def markup(calls: int) -> list[str]:
         return _between_marks(_JSON_ARGUMENTS.sub(_TEXT, write({"k3y_c": _TEXT}, calls)))
@@ -122,11 +137,10 @@ def _between_marks(written: str) -> list[str]:
     return _MARKS.split(written)
 
 
-def _written(chat: Chat, arguments: Mapping[str, Any], calls: int) -> str:
-    """The reply with these calls, without its thinking and without the end of the turn."""
-    transcript = chat.open([_TOOL])
+def _written(chat: Chat, reply: Message, tools: ToolSchemas) -> str:
+    """The reply as the model writes it, without its thinking and without the end of the turn."""
+    transcript = chat.open(tools)
     transcript.prompt([Message.of("user", "?")])
-    call = ToolCallPart(call_id(0, 0), _NAME, dict(arguments))
-    ids = transcript.tokenize_reply(Message.of("assistant", "", tool_calls=[call] * calls))
+    ids = transcript.tokenize_reply(reply)
     text = chat.codec.decode(without_stop(ids, chat.stop_ids)).removesuffix(chat.end_text)
     return text.rpartition(chat.thinking.end)[2].lstrip()

@@ -10,13 +10,14 @@ from typing import Any, Literal
 import llguidance
 
 from grpohub.chat.families import harmony
-from grpohub.chat.grammars.call_syntax import CallSyntax, find_call_syntax
+from grpohub.chat.grammars.call_syntax import CallSyntax, find_call_syntax, find_text_header
 from grpohub.chat.grammars.calls import ANY_OBJECT, call_rule
 from grpohub.chat.grammars.lark import (
     NOTHING,
     ControlTokens,
     Lark,
     Pattern,
+    Piece,
     Rule,
     text_without,
 )
@@ -40,16 +41,7 @@ class GrammarCompiler:
     """Compiles for one model. What it cannot hold a reply to raises `RefusedMessages`."""
 
     def __init__(self, chat: Chat) -> None:
-        # This imports transformers, which a command without a model never loads.
-        from llguidance.hf import from_tokenizer
-
         self._chat = chat
-        with _refusing("this model's tokenizer does not suit structured output"):
-            # vLLM builds its own in the same way, so both compute the same masks.
-            self._tokenizer = from_tokenizer(chat.codec.tokenizer)
-        added = chat.codec.tokenizer.added_tokens_decoder.items()
-        is_special = self._tokenizer.is_special_token
-        self._controls = ControlTokens({t.content: i for i, t in added if is_special(i)})
         self._is_harmony = chat.thinking.is_harmony
         self._cached = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
 
@@ -103,7 +95,7 @@ class GrammarCompiler:
         return lark.sequence(space, lark.optional(thinking.start, thought, end, space))
 
     def _answer(self, lark: Lark, schema: Any, has_tools: bool) -> Rule:
-        header = harmony.FINAL_HEADER if self._is_harmony else ""
+        header = self._header
         if schema is not None:
             with _refusing(_WHOLE_REPLY):
                 self._controls.check_absent_from(schema)
@@ -128,11 +120,13 @@ class GrammarCompiler:
         )
         if not syntax.opening_tag:
             return lark.sequence(call, syntax.end, self._end(lark))
-        before = self._text(has_tools=True) if allows_text and not self._is_harmony else NOTHING
+        before: list[Piece] = []
+        if syntax.follows_text:
+            before = [self._header, self._text(has_tools=True) if allows_text else NOTHING]
         more = NOTHING
         if choices.parallel_tool_calls and syntax.between is not None:
             more = lark.repeated(syntax.between, call)
-        return lark.sequence(before, syntax.start, call, more, syntax.end, self._end(lark))
+        return lark.sequence(*before, syntax.start, call, more, syntax.end, self._end(lark))
 
     def _call(self, lark: Lark, name: str, parameters: Any, is_strict: bool) -> Rule:
         """A tool that is not strict takes any arguments, if its schema cannot be enforced."""
@@ -153,15 +147,28 @@ class GrammarCompiler:
         return self._chat.end_text or lark.any_token(self._chat.stop_ids)
 
     @functools.cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        """It is built as vLLM builds its own, so that both compute the same masks."""
+        # This imports transformers, which a command without a model never loads.
+        from llguidance.hf import from_tokenizer
+
+        with _refusing("this model's tokenizer does not suit structured output"):
+            return from_tokenizer(self._chat.codec.tokenizer)
+
+    @functools.cached_property
+    def _controls(self) -> ControlTokens:
+        added = self._chat.codec.tokenizer.added_tokens_decoder.items()
+        is_special = self._tokenizer.is_special_token
+        return ControlTokens({token.content: index for index, token in added if is_special(index)})
+
+    @functools.cached_property
+    def _header(self) -> str:
+        return find_text_header(self._chat)
+
+    @functools.cached_property
     def _syntax(self) -> CallSyntax:
         with _refusing("this model's tool calls cannot be constrained"):
             return find_call_syntax(self._chat, self._controls)
-
-
-@functools.lru_cache(maxsize=2)
-def compiler_of(chat: Chat) -> GrammarCompiler:
-    """The compiler that all policies of a model share. Building one can take a second."""
-    return GrammarCompiler(chat)
 
 
 @contextlib.contextmanager
