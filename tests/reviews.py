@@ -35,7 +35,8 @@ class Parser(gh.AgentEnv):
                 )
                 message = answer.choices[0].message
                 self.parsed.append(message.parsed)
-                messages += [message, {"role": "user", "content": "And then"}]
+                messages += [{"role": "assistant", "content": message.content}]
+                messages += [{"role": "user", "content": "And then"}]
 
 
 def grammar_of(schema):

@@ -95,7 +95,7 @@ def random_replies(name, reply_format, tools=TOOLS, count=12):
     spelled = [codec.encode(text, continues=True) for text in phrases]
     spelled += [codec.encode(codec.escape(text), continues=True) for text in phrases]
     call = as_message(write_call("book_again", {}), 0)
-    spelled += [start(name, reply_format)[0].tokenize_reply(call).ids] * 8
+    spelled += [start(name, ReplyFormat())[0].tokenize_reply(call).ids] * 8
     spelled += [codec.encode("<|channel|>commentary")] * 4
     for _ in range(count):
         tokens, grammar = start(name, reply_format, tools)
@@ -259,6 +259,7 @@ def test_a_model_that_thinks_may_do_so_before_its_json(name, can_think):
         {"$ref": "https://example.invalid/a.json"},
         {"type": "string", "maxLength": "two"},
         {"const": "<|im_end|>"},
+        {"type": "string", "not": {"const": "a"}},
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(name, schema):
@@ -278,6 +279,45 @@ def test_quotes_and_lark_syntax_in_names_are_text():
     for name in ("qwen2_5", "qwen3_5_nothink"):
         (text,) = random_replies(name, ReplyFormat(requires_call=True), tools, count=1)
         assert read_calls(text)[0] == Call("say-1.x", odd)
+
+
+@pytest.mark.parametrize("schema", [ANY_JSON_OBJECT, BOOKING, Place.model_json_schema()])
+def test_a_model_may_escape_any_character_but_write_no_half_of_one(schema):
+    def takes(name):
+        nights = ', "nights": 2' if schema is BOOKING else ""
+        reply = Message.of("assistant", f'{{"name": "{name}"{nights}}}')
+        return allows("smollm2", ReplyFormat(schema), reply, [])
+
+    assert takes(r"\u00fc\ud83d\ude00\/\n")
+    assert not takes(r"\ud83d")
+
+
+STRING = {"type": "string", "minLength": 1, "maxLength": 2}
+BIT = {"enum": [0, 1]}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": BIT, "minItems": 2, "maxItems": 3},
+        {"type": "array", "items": BIT, "maxItems": 1},
+        {"type": "array", "maxItems": 0},
+        {"type": "array", "prefixItems": [BIT, STRING], "items": False, "minItems": 2},
+        {"type": "object", "additionalProperties": BIT},
+        {"type": "object", "properties": {"a": BIT}, "additionalProperties": STRING},
+        {"type": "object", "properties": {"a": BIT, "b": BIT, "c": BIT}, "required": ["b"]},
+        {"type": "object", "additionalProperties": BIT, "minProperties": 1, "maxProperties": 1},
+        {"type": "object", "properties": {"a": {"anyOf": [{"$ref": "#"}, BIT]}}},
+        {"type": "object", "properties": {"a": BIT}, "anyOf": [{"required": ["a"]}]},
+        {"type": ["string", "null"], "maxLength": 1},
+        {"type": "string", "enum": ["a", "bb"], "maxLength": 1},
+        {"maxLength": 1, "anyOf": [STRING, False]},
+        {"allOf": [{"$ref": "#/$defs/s"}, {"minLength": 2}], "$defs": {"s": STRING}},
+    ],
+)
+def test_every_reply_is_valid_under_its_schema(schema):
+    for text in random_replies("smollm2", ReplyFormat(schema), []):
+        jsonschema.validate(json.loads(text), schema)
 
 
 def test_a_long_text_has_few_distinct_masks():

@@ -1,20 +1,17 @@
 """The grammar of one tool call, from its name through its arguments."""
 
-import json
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import llguidance
 
 from grpohub.chat.grammars.call_syntax import CallSyntax, PairSyntax
-from grpohub.chat.grammars.lark import NOTHING, Lark, Pattern, Rule, literal, text_without
+from grpohub.chat.grammars.json_values import JsonValues, fixed_keys, in_order
+from grpohub.chat.grammars.lark import Lark, Pattern, Rule, literal, text_without
 from grpohub.types.json_schemas import ANNOTATIONS, JsonSchema, alternatives
 
 ANY_OBJECT: JsonSchema = {"type": "object", "additionalProperties": True}
 
-_OPENING_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties"}
-"""With these, an object may have other keys than its `properties`."""
 _JSON_TOKEN = re.compile(r'"[^"]*"|[:,] ?|.', re.DOTALL)
 _DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
 _DATE = rf"\d{{4}}-({_DAY})|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
@@ -31,9 +28,13 @@ _STRING_FORMATS = {
 
 def call_rule(lark: Lark, syntax: CallSyntax, name: str, parameters: JsonSchema) -> Rule:
     """Raises `ValueError` for parameters that the syntax cannot hold to."""
+    parameters = {"type": "object", **parameters}
+    if fixed_keys(parameters) is not None:
+        # A function that lists no arguments takes none.
+        parameters["additionalProperties"] = False
     if syntax.pairs is not None:
         return _call_with_pairs(lark, syntax, syntax.pairs, name, parameters)
-    arguments = lark.json(_closed(parameters))
+    arguments = JsonValues(lark, parameters).rule(parameters)
     if syntax.opening_tag:
         return lark.sequence(literal(name), syntax.after_name, arguments, syntax.after_arguments)
     # An answer in JSON starts as this call does, so the lexer must cut both at the same places.
@@ -42,33 +43,24 @@ def call_rule(lark: Lark, syntax: CallSyntax, name: str, parameters: JsonSchema)
     return lark.sequence(*tokens, arguments, syntax.after_arguments)
 
 
-def _closed(parameters: JsonSchema) -> JsonSchema:
-    """A function takes only the arguments that it lists, unless its schema says otherwise."""
-    if parameters.keys() & _OPENING_KEYWORDS:
-        return parameters
-    required = dict.fromkeys(parameters.get("required", ()), True)
-    properties = parameters.get("properties", {})
-    properties = {**properties, **required, **properties}
-    return {"additionalProperties": False, **parameters, "type": "object", "properties": properties}
-
-
 def _call_with_pairs(
     lark: Lark, syntax: CallSyntax, pairs: PairSyntax, name: str, parameters: JsonSchema
 ) -> Rule:
     def pair(key: Pattern, schema: Any) -> Rule:
         return lark.sequence(key, _value_rule(lark, syntax, pairs, schema, parameters))
 
-    schema, *others = map(_closed, alternatives(parameters, parameters))
+    schema, *others = alternatives(parameters, parameters)
+    properties = fixed_keys(schema)
     required = schema.get("required", ())
     if parameters == ANY_OBJECT:
         any_pair = pair(Pattern("/[a-zA-Z0-9_.-]+/"), {})
         arguments = [lark.sequence(any_pair, lark.repeated(pairs.between, any_pair))]
-    elif others or schema.get("additionalProperties") is not False:
+    elif others or properties is None:
         raise ValueError("this model's tool format needs the arguments to be a fixed set of keys")
     else:
-        keys = sorted(schema["properties"]) if pairs.sorts_keys else schema["properties"]
-        rules = {key: pair(literal(key), schema["properties"][key]) for key in keys}
-        arguments = _in_order(lark, rules, required, pairs.between)
+        keys = sorted(properties) if pairs.sorts_keys else properties
+        rules = {key: pair(literal(key), properties[key]) for key in keys}
+        arguments = in_order(lark, rules, required, pairs.between)
     calls = [
         lark.sequence(literal(name), syntax.after_name, rule, syntax.after_arguments)
         for rule in arguments
@@ -76,19 +68,6 @@ def _call_with_pairs(
     if not required:
         calls.append(lark.sequence(literal(name), pairs.after_bare_name))
     return lark.choice(calls)
-
-
-def _in_order(lark: Lark, pairs: Mapping[str, Rule], required: Any, between: str) -> list[Rule]:
-    """For each pair that can come first, that pair followed by the later ones."""
-    starts: list[Rule] = []
-    later = NOTHING
-    for key, pair in reversed(list(pairs.items())):
-        if key in required:
-            starts.clear()
-        starts.append(lark.sequence(pair, later))
-        then = lark.sequence(between, pair) if key in required else lark.optional(between, pair)
-        later = lark.sequence(then, later)
-    return starts
 
 
 def _value_rule(
@@ -106,14 +85,17 @@ def _value_rule(
             text = " & ".join(f"({p.expression})" for p in [plain, *_string_patterns(member)])
             rules.append(lark.sequence(before_text, lark.sequence(Pattern(text), after_text)))
     if others := [member for member in members if member.get("type") != "string"]:
-        value = lark.json(_standing_alone({"anyOf": others}, root))
+        value = JsonValues(lark, root).rule({"anyOf": others})
         rules.append(lark.sequence(before_json, value, after_json))
     return lark.choice(rules)
 
 
 def _string_patterns(schema: JsonSchema) -> list[Pattern]:
+    if combined := schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "const"}:
+        raise ValueError(f"this model's tool format cannot hold a string to `{min(combined)}`")
+    choices = []
     if "enum" in schema:
-        return [Pattern(" | ".join(literal(text).expression for text in schema["enum"]))]
+        choices.append(Pattern(" | ".join(literal(text).expression for text in schema["enum"])))
     regexes = []
     if schema.keys() & {"minLength", "maxLength"}:
         regexes.append(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
@@ -127,12 +109,4 @@ def _string_patterns(schema: JsonSchema) -> list[Pattern]:
         if name not in _STRING_FORMATS:
             raise ValueError(f"this model's tool format cannot hold a string to `{name}`")
         regexes.append(_STRING_FORMATS[name])
-    return [Pattern(f"/{llguidance.regex_to_lark(regex, 'dw')}/") for regex in regexes]
-
-
-def _standing_alone(schema: JsonSchema, root: JsonSchema) -> JsonSchema:
-    """A part of `root` as a schema of its own, whose references still point into `root`."""
-    if '"$ref"' not in json.dumps(schema):
-        return schema
-    source = json.dumps({**schema, "$defs": {"root": root}})
-    return json.loads(source.replace('"$ref": "#', '"$ref": "#/$defs/root'))
+    return choices + [Pattern(f"/{llguidance.regex_to_lark(regex, 'dw')}/") for regex in regexes]

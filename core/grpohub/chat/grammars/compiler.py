@@ -12,6 +12,7 @@ import llguidance
 from grpohub.chat.families import harmony
 from grpohub.chat.grammars.call_syntax import CallSyntax, find_call_syntax, find_text_header
 from grpohub.chat.grammars.calls import ANY_OBJECT, call_rule
+from grpohub.chat.grammars.json_values import JsonValues
 from grpohub.chat.grammars.lark import (
     NOTHING,
     ControlTokens,
@@ -99,7 +100,8 @@ class GrammarCompiler:
         if schema is not None:
             with _refusing(_WHOLE_REPLY):
                 self._controls.check_absent_from(schema)
-            return lark.sequence(header, lark.json(schema), self._end(lark))
+                value = JsonValues(lark, schema).rule(schema)
+            return lark.sequence(header, value, self._end(lark))
         return lark.sequence(header, self._text(has_tools), self._end(lark))
 
     def _text(self, has_tools: bool) -> Pattern:
@@ -176,6 +178,6 @@ def _refusing(problem: str) -> Iterator[None]:
     try:
         yield
     # A schema comes from outside, so any of its keywords may have a value of the wrong type.
-    except (AttributeError, TypeError, ValueError) as error:
+    except (AttributeError, RecursionError, TypeError, ValueError) as error:
         cause = str(error).partition("\n")[0][:MAX_CAUSE_CHARACTERS]
         raise RefusedMessages(f"{problem}: {cause}") from None

@@ -6,15 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from grpohub.types.json_schemas import ANNOTATIONS, JsonSchema
-
-# Free whitespace would let a model fill its reply with it.
-_JSON_OPTIONS = {
-    "whitespace_flexible": False,
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "coerce_one_of": True,
-}
+from grpohub.types.json_schemas import JsonSchema
 
 
 class Pattern(NamedTuple):
@@ -43,8 +35,8 @@ def text_without(texts: Iterable[str]) -> Pattern:
     return Pattern(f"/(?s:.*)/ & ~(/(?s:.*)/ ({banned}) /(?s:.*)/)" if banned else "/(?s:.*)/")
 
 
-def _without_annotations(schema: JsonSchema) -> JsonSchema:
-    return {key: value for key, value in schema.items() if key not in ANNOTATIONS}
+def _without_prose(schema: JsonSchema) -> JsonSchema:
+    return {key: value for key, value in schema.items() if key not in ("description", "examples")}
 
 
 class ControlTokens:
@@ -62,7 +54,7 @@ class ControlTokens:
 
     def check_absent_from(self, schema: JsonSchema) -> None:
         """llguidance turns a spelling that a schema forces into the token, and then rejects it."""
-        binding = json.loads(json.dumps(schema), object_hook=_without_annotations)
+        binding = json.loads(json.dumps(schema), object_hook=_without_prose)
         units = self.split(json.dumps(binding, ensure_ascii=False))
         if spelled := self.ids.keys() & units:
             raise ValueError(f"it spells the model's control token {min(spelled)}")
@@ -78,6 +70,7 @@ class Lark:
     def __init__(self, controls: ControlTokens) -> None:
         self._controls = controls
         self._names: dict[tuple[str, str], str] = {}
+        self._declared: dict[str, str] = {}
 
     def sequence(self, *pieces: Piece) -> Rule:
         """The pieces in order.
@@ -89,13 +82,16 @@ class Lark:
         symbols = []
         for is_text, run in itertools.groupby(split, lambda part: isinstance(part, Pattern)):
             if is_text:
-                symbols.append(self._define("T", " ".join(f"({p.expression})" for p in run)))
+                symbols.append(self._name("T", " ".join(f"({p.expression})" for p in run)))
             else:
                 symbols += [part.expression for part in run if part != NOTHING]
-        return Rule(self._define("r", " ".join(symbols))) if symbols else NOTHING
+        return Rule(self._name("r", " ".join(symbols))) if symbols else NOTHING
 
     def choice(self, rules: Iterable[Rule]) -> Rule:
-        return Rule(self._define("r", " | ".join(rule.expression for rule in rules)))
+        expression = " | ".join(rule.expression for rule in rules)
+        if not expression:
+            raise ValueError("a schema allows no value")
+        return Rule(self._name("r", expression))
 
     def optional(self, *pieces: Piece) -> Rule:
         return Rule(f"{self.sequence(*pieces).expression}?")
@@ -107,12 +103,21 @@ class Lark:
         return Rule(f"<[{','.join(map(str, sorted(ids)))}]>")
 
     def json(self, schema: JsonSchema) -> Rule:
-        source = json.dumps({**schema, "x-guidance": _JSON_OPTIONS})
-        return Rule(self._define("r", f"%json {source}"))
+        return Rule(self._name("r", f"%json {json.dumps(schema)}"))
+
+    def declare(self) -> Rule:
+        """A rule that can be used before `define` says what it is."""
+        name = f"d{len(self._declared)}"
+        self._declared[name] = ""
+        return Rule(name)
+
+    def define(self, declared: Rule, rule: Rule) -> None:
+        self._declared[declared.expression] = rule.expression
 
     def source(self, start: Rule) -> str:
-        definitions = (f"{name}: {expression}" for (_, expression), name in self._names.items())
-        return "\n".join([f"start: {start.expression}", *definitions]) + "\n"
+        named = {name: expression for (_, expression), name in self._names.items()}
+        definitions = {"start": start.expression} | self._declared | named
+        return "".join(f"{name}: {expression}\n" for name, expression in definitions.items())
 
     def _split(self, piece: Piece) -> list[Pattern | Rule]:
         if not isinstance(piece, str):
@@ -126,5 +131,5 @@ class Lark:
                 parts.append(literal("".join(run)))
         return parts
 
-    def _define(self, prefix: str, expression: str) -> str:
+    def _name(self, prefix: str, expression: str) -> str:
         return self._names.setdefault((prefix, expression), f"{prefix}{len(self._names)}")
