@@ -24,19 +24,24 @@ def add(a: int, b: int) -> int:
 
 
 class Sums(gh.AgentEnv):
-    """The model learns to call `add`, and then to answer."""
+    """The model learns to make a call, and then to answer.
+
+    Both tasks have one prompt but different calls, so that a group's episodes differ.
+    """
 
     max_turns = 3
     rewards = {"noise": 1.0, "exact-match": 0.0}
     defaults = {"eval.every": 0, "device": "cpu", "sampling.max_tokens": 160}
-    call = gh.ToolEnv.write_call("add", a=1, b=2)
+    calls = [gh.ToolEnv.write_call("add", a=a, b=3 - a) for a in (1, 2)]
     answer = "3"
 
     def tasks(self, split):
-        return [gh.Task(split, f"Add 1 and 2 for {split}.", "3")]
+        return [gh.Task(f"{split}{n}", f"Add 1 and 2 for {split}.", "3") for n in range(2)]
 
     def solve(self, messages):
-        return self.answer if messages[-1]["role"] == "tool" else self.call
+        if messages[-1]["role"] == "tool":
+            return self.answer
+        return self.calls[int(self.task.id[-1])]
 
 
 class OpenAIClient(Sums):
@@ -206,7 +211,7 @@ class LiteLLMAnthropic(LiteLLM):
 class MiniSweAgent(Sums):
     """It writes the sum to a file in a workspace, and then submits."""
 
-    call = gh.ToolEnv.write_call("bash", command="expr 1 + 2 > sum")
+    calls = [gh.ToolEnv.write_call("bash", command=f"expr 1 + 2 {to} sum") for to in (">", ">>")]
     answer = gh.ToolEnv.write_call("bash", command="echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT")
 
     def run(self, policy):
@@ -224,8 +229,7 @@ class MiniSweAgent(Sums):
 
         config = get_config_from_spec("mini.yaml")
         config["model"]["model_kwargs"] |= {"api_base": policy.base_url, "api_key": policy.api_key}
-        # It demands a model that has a price, and the policy answers to any name.
-        model = get_model("openai/gpt-4o", config["model"])
+        model = get_model(f"openai/{policy.model}", config["model"])
         with gh.Workspace() as workspace:
             DefaultAgent(model, Jailed(), **config["agent"]).run(self.task.prompt)
             return workspace.read("sum").decode().strip()
@@ -248,7 +252,9 @@ class Smolagents(Sums):
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     shape = {"hidden_size": 64, "max_position_embeddings": 16_384, "initializer_range": 0.02}
-    return tiny.save_model("llama", tmp_path_factory.mktemp("model"), **shape)
+    # With a window, it learns as quickly behind a long prompt as behind a short one.
+    window = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}
+    return tiny.save_model("qwen3", tmp_path_factory.mktemp("model"), **shape, **window)
 
 
 @pytest.mark.parametrize(
@@ -256,14 +262,15 @@ def model(tmp_path_factory):
 )
 def test_a_sampled_tool_loop_is_one_branch_and_trains(env, model, trained_on, read_lines):
     warm_up = {"lora.rank": 0, "optimizer.lr": 0.01, "batch.prompts": 1}
-    warm = gh.sft(env, model=model, steps=70, settings=warm_up, quiet=True).path
+    warm = gh.sft(env, model=model, steps=120, settings=warm_up, quiet=True).path
     trained_on.clear()
-    batch = {"batch.prompts": 1, "batch.group_size": 4, "sampling.temperature": 0.3}
+    batch = {"batch.prompts": 1, "batch.group_size": 8, "sampling.temperature": 0.4}
     result = gh.train(env, model=warm, steps=2, settings=batch, quiet=True)
+    print('KL', [(m['staleness/kl'], m['grad_norm'],m['rewards/exact-match'],m['episodes/turns']) for m in result.metrics])
     assert [(m["rewards/exact-match"], m["episodes/turns"]) for m in result.metrics] == [(1, 2)] * 2
     assert all(m["staleness/kl"] < 1e-6 and m["grad_norm"] > 0 for m in result.metrics)
-    print("KL", [m["staleness/kl"] for m in result.metrics])
-    assert [len(sample.branches) for sample in trained_on] == [1] * 8
+    assert len({tuple(sample.branches[0].ids) for sample in trained_on}) > 1
+    assert [len(sample.branches) for sample in trained_on] == [1] * 16
     for line in read_lines(result.path / "episodes/step-000002.jsonl"):
         (branch,) = line["conversations"]
         assert [message["role"] for message in branch[-3:]] == ["assistant", "tool", "assistant"]
@@ -279,7 +286,7 @@ def test_a_sampled_tool_loop_is_one_branch_and_trains(env, model, trained_on, re
     ],
 )
 def test_a_tool_loop_with_thinking_and_text_is_one_branch(env):
-    replies = [f"<think>Hm.</think>So.{env.call}", f"<think>Ah.</think>{env.answer}"]
+    replies = [f"<think>Hm.</think>So.{env.calls[0]}", f"<think>Ah.</think>{env.answer}"]
     episode = gh.play(env, env().tasks("eval")[0], replies)
     assert (episode.error, episode.reply) == (None, "3")
     (branch,) = episode.conversations
@@ -313,11 +320,11 @@ def test_a_framework_knows_a_full_context_for_what_it_is(env, error, model):
                 raised.append(type(caught).__name__)
 
     gh.evaluate(Catching, model=model, settings={"rollout.max_context": 20})
-    assert raised == [error]
+    assert raised == [error] * 2
 
 
 def test_smolagents_trains_with_several_branches(model, trained_on):
-    (solved,) = gh.evaluate(Smolagents, solve=True).episodes
+    solved, _ = gh.evaluate(Smolagents, solve=True).episodes
     assert (solved.reply, len(solved.conversations)) == ("3", 2)
     batch = {"batch.prompts": 1, "batch.group_size": 2, "sampling.max_tokens": 6}
     (metrics,) = gh.train(Smolagents, model=model, steps=1, settings=batch, quiet=True).metrics
