@@ -91,6 +91,7 @@ def test_hints_at_caching_storage_and_billing_are_ignored():
         ({"web_search_options": {"search_context_size": "low"}}, "hosted"),
         ({"extra_body": {"guided_regex": "a"}}, "`guided_regex`"),
         ({"tool_choice": "required"}, "not among `tools`"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.mode"),
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "a data URI"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type: .*web_search.*hosted"),

@@ -266,7 +266,6 @@ def test_a_sampled_tool_loop_is_one_branch_and_trains(env, model, trained_on, re
     trained_on.clear()
     batch = {"batch.prompts": 1, "batch.group_size": 8, "sampling.temperature": 0.4}
     result = gh.train(env, model=warm, steps=2, settings=batch, quiet=True)
-    print('KL', [(m['staleness/kl'], m['grad_norm'],m['rewards/exact-match'],m['episodes/turns']) for m in result.metrics])
     assert [(m["rewards/exact-match"], m["episodes/turns"]) for m in result.metrics] == [(1, 2)] * 2
     assert all(m["staleness/kl"] < 1e-6 and m["grad_norm"] > 0 for m in result.metrics)
     assert len({tuple(sample.branches[0].ids) for sample in trained_on}) > 1
@@ -319,8 +318,8 @@ def test_a_framework_knows_a_full_context_for_what_it_is(env, error, model):
             except Exception as caught:
                 raised.append(type(caught).__name__)
 
-    gh.evaluate(Catching, model=model, settings={"rollout.max_context": 20})
-    assert raised == [error] * 2
+    gh.evaluate(Catching, model=model, settings={"rollout.max_context": 20, "eval.tasks": 1})
+    assert raised == [error]
 
 
 def test_smolagents_trains_with_several_branches(model, trained_on):

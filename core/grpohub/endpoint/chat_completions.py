@@ -28,6 +28,7 @@ from grpohub.endpoint.wire_request import (
     StopStrings,
     ToolChoice,
     WireRequest,
+    as_allowed_tools,
     parsed,
     policy_request,
     read_body,
@@ -46,15 +47,6 @@ class _AllowedTools(Schema):
     tools: list[_Tool] | None = None
 
 
-def _as_allowed_tools(choice: Any) -> Any:
-    """Each form of `tool_choice` is a case of `allowed_tools`."""
-    if not isinstance(choice, dict):
-        return {"mode": choice or "auto"}
-    if choice.get("type") == "allowed_tools":
-        return choice.get("allowed_tools")
-    return {"mode": "required", "tools": [choice]}
-
-
 def _with_schema_unnested(output_format: Any) -> Any:
     if isinstance(output_format, dict) and isinstance(output_format.get("json_schema"), dict):
         return output_format["json_schema"] | output_format
@@ -68,7 +60,7 @@ class _StreamOptions(Schema):
 class _Request(WireRequest):
     messages: Annotated[list[OpenAIMessage], Field(min_length=1)]
     tools: list[_Tool] | None = None
-    tool_choice: Annotated[_AllowedTools | None, BeforeValidator(_as_allowed_tools)] = None
+    tool_choice: Annotated[_AllowedTools | None, BeforeValidator(as_allowed_tools)] = None
     parallel_tool_calls: bool | None = None
     response_format: Annotated[OutputFormat | None, BeforeValidator(_with_schema_unnested)] = None
     stop: StopStrings = []

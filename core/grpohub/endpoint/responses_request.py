@@ -14,6 +14,7 @@ from grpohub.endpoint.wire_request import (
     OutputFormat,
     ToolChoice,
     WireRequest,
+    as_allowed_tools,
     cannot_honour,
     log_once_that_it_is_replaced,
     policy_request,
@@ -90,15 +91,6 @@ class _AllowedTools(Schema):
     tools: list[Function] | None = None
 
 
-def _as_allowed_tools(choice: Any) -> Any:
-    """Each form of `tool_choice` is a case of `allowed_tools`."""
-    if not isinstance(choice, dict):
-        return {"mode": choice or "auto"}
-    if choice.get("type") == "allowed_tools":
-        return choice
-    return {"mode": "required", "tools": [choice]}
-
-
 class _TextOptions(Schema):
     format: OutputFormat | None = None
     verbosity: str | None = None
@@ -109,7 +101,7 @@ class ResponsesRequest(WireRequest):
     instructions: Text | None = None
     previous_response_id: str | None = None
     tools: list[Function] | None = None
-    tool_choice: Annotated[_AllowedTools | None, BeforeValidator(_as_allowed_tools)] = None
+    tool_choice: Annotated[_AllowedTools | None, BeforeValidator(as_allowed_tools)] = None
     parallel_tool_calls: bool | None = None
     text: _TextOptions | None = None
     max_output_tokens: pydantic.PositiveInt | None = None

@@ -126,6 +126,16 @@ class ToolChoice(NamedTuple):
     is_parallel: bool = True
 
 
+def as_allowed_tools(choice: Any) -> Any:
+    """Each form of OpenAI's `tool_choice` is a case of `allowed_tools`: a mode, and some tools."""
+    if not isinstance(choice, dict):
+        return {"mode": choice or "auto"}
+    if choice.get("type") == "allowed_tools":
+        # Only chat completions nest them.
+        return choice.get("allowed_tools") or choice
+    return {"mode": "required", "tools": [choice]}
+
+
 class OutputFormat(Schema):
     """The form that a reply's text must have."""
 
