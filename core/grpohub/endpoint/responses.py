@@ -114,13 +114,14 @@ def _usage(answer: PolicyResponse) -> JsonBody:
 
 
 def _events(response: JsonBody) -> Iterator[JsonBody]:
-    empty = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    empty: JsonBody = {"status": "in_progress", "output": []}
+    empty |= {"usage": None, "incomplete_details": None}
     yield {"type": "response.created", "response": response | empty}
     yield {"type": "response.in_progress", "response": response | empty}
     for index, item in enumerate(response["output"]):
         is_call = item["type"] == "function_call"
-        started = item | {"status": "in_progress"}
-        started |= {"arguments": ""} if is_call else {"content": []}
+        unfilled: JsonBody = {"arguments": ""} if is_call else {"content": []}
+        started = item | unfilled | {"status": "in_progress"}
         yield {"type": "response.output_item.added", "output_index": index, "item": started}
         for event in _argument_events(item) if is_call else _content_events(item):
             yield event | {"output_index": index, "item_id": item["id"]}

@@ -52,6 +52,25 @@ class AgentCall:
         text = self.message.text.removeprefix(self.prefill or "")
         return Message.of("assistant", text, self.message.thinking, self.message.tool_calls)
 
+    def take_tokens(self) -> None:
+        """The first call to continue another extends its branch. Any other gets a copy of it."""
+        parent = self.parent
+        if (
+            parent is None
+            or parent.tokens is None
+            or parent.tokens_taken
+            or parent.role != self.role
+        ):
+            self.copy_tokens()
+        else:
+            parent.tokens_taken = True
+            self.tokens = parent.tokens
+
+    def copy_tokens(self) -> None:
+        """Start from the parent's ids, and leave its branch as it is."""
+        if self.parent is not None and self.parent.tokens is not None:
+            self.tokens = self.parent.tokens.rewound(self.parent.depth)
+
 
 class CallTree:
     def __init__(self) -> None:
@@ -69,32 +88,7 @@ class CallTree:
         tools: list[dict[str, Any]],
         schema: JsonSchema | None,
     ) -> AgentCall:
-        """A new call, which has the tokens of the longest conversation that it continues."""
-        call = self._new_call(role, messages, tools, schema)
-        if call.parent is not None:
-            call.tokens = _take_tokens(call.parent, role)
-        return call
-
-    def preview(
-        self,
-        role: str,
-        messages: list[Message],
-        tools: list[dict[str, Any]],
-        schema: JsonSchema | None,
-    ) -> AgentCall:
-        """The call that `start` would give, with a copy of the tokens, so that nothing changes."""
-        call = self._new_call(role, messages, tools, schema)
-        if call.parent is not None and call.parent.tokens is not None:
-            call.tokens = call.parent.tokens.rewound(call.parent.depth)
-        return call
-
-    def _new_call(
-        self,
-        role: str,
-        messages: list[Message],
-        tools: list[dict[str, Any]],
-        schema: JsonSchema | None,
-    ) -> AgentCall:
+        """A new call without tokens, whose parent has the longest conversation that it continues."""
         messages = self._with_prefills_joined(messages)
         keys = list(map(_key, messages))
         best_first = sorted(
@@ -177,16 +171,6 @@ def _with_schema(messages: list[Message], schema: JsonSchema) -> list[Message]:
     text = f"\nAnswer in JSON with this schema: {json.dumps(schema, ensure_ascii=False)}"
     with_schema = replace(messages[place], parts=(*messages[place].parts, TextPart(text)))
     return [*messages[:place], with_schema, *messages[place + 1 :]]
-
-
-def _take_tokens(parent: AgentCall, role: str) -> TokenHistory | None:
-    """The first call to continue another extends its branch. Any other gets a copy of its ids."""
-    if parent.tokens is None:
-        return None
-    if parent.tokens_taken or parent.role != role:
-        return parent.tokens.rewound(parent.depth)
-    parent.tokens_taken = True
-    return parent.tokens
 
 
 def _continues(

@@ -277,20 +277,24 @@ class AgentRollout(Rollout):
             self._limit.set_result(limit)
         return Endpoint.Error(f"the episode has reached its limit, {limit}", limit)
 
+    def _new_call(self, role: str, request: PolicyRequest) -> AgentCall:
+        messages = with_system(self._config.system, request.messages)
+        return self._tree.start(role, messages, request.tools, request.reply_format.json_schema)
+
     async def _count_tokens(self, role: str, request: PolicyRequest) -> int:
         """The length of the prompt that this call would be sampled from. It costs no turn."""
-        messages = with_system(self._config.system, request.messages)
-        if text_bytes(messages) > MAX_TEXT_BYTES:
+        if text_bytes(request.messages) > MAX_TEXT_BYTES:
             raise Endpoint.Error(_TOO_LONG, "context_length_exceeded")
-        call = self._tree.preview(role, messages, request.tools, request.reply_format.json_schema)
+        call = self._new_call(role, request)
+        call.copy_tokens()
         try:
             return self._policy.count_tokens(self._turn_of(call, request, self._turns_started))
         except RefusedMessages as error:
             raise Endpoint.Error(str(error)) from None
 
     async def _take_turn(self, role: str, request: PolicyRequest, number: int) -> PolicyResponse:
-        messages = with_system(self._config.system, request.messages)
-        call = self._tree.start(role, messages, request.tools, request.reply_format.json_schema)
+        call = self._new_call(role, request)
+        call.take_tokens()
         turn = self._turn_of(call, request, number)
         reply = await self._ask_policy(turn)
         stop_string = self._stop_string_of(reply, request.stop)
