@@ -88,7 +88,7 @@ class CallTree:
         tools: list[dict[str, Any]],
         schema: JsonSchema | None,
     ) -> AgentCall:
-        """A new call without tokens, whose parent has the longest conversation that it continues."""
+        """A call without tokens, whose parent has the longest conversation that it continues."""
         messages = self._with_prefills_joined(messages)
         keys = list(map(_key, messages))
         best_first = sorted(
