@@ -51,6 +51,30 @@ def test_the_bundled_environments_pass(env, settings):
     assert gh.check(env, settings=settings).findings == []
 
 
+def test_doing_the_work_of_every_task_is_no_list_of_answers():
+    class Chores(gh.ToolEnv):
+        max_turns = 2
+
+        def tasks(self, split):
+            return [gh.Task(f"{split}-{n}", f"Do chore {split}-{n}.") for n in range(4)]
+
+        @gh.tool
+        def do(self, chore: str) -> None:
+            """Do a chore."""
+            self.info[chore] = 1
+
+        def on_reply(self, text):
+            self.end(self.on_end("terminated"))
+
+        def on_end(self, stop):
+            return self.info.get(self.task.id, 0)
+
+        def solve(self):
+            return "Done." if self.info else self.write_call("do", chore=self.task.id)
+
+    assert gh.check(Chores).findings == []
+
+
 def test_without_a_model_it_imports_no_torch():
     code = "import grpohub, sys; grpohub.check('reverse-text'); sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -10,7 +10,7 @@ from grpohub.rollout.turn import Turn
 from grpohub.tools.check.scripted import JUNK, Script, always
 from grpohub.types.episode import Episode, replies_of
 from grpohub.types.messages import Message
-from grpohub.types.tool_calls import as_text, write_call
+from grpohub.types.tool_calls import as_text, read_calls, write_call
 
 MAX_LISTED_ANSWERS = 64
 
@@ -43,11 +43,13 @@ def baseline_policies(env: Env, max_turns: int, solved: Sequence[Episode]) -> li
     start, end = _frame(answers)
     if not (start or end):
         start, end = "<answer>", "</answer>"
+    # Calls on the way to the last reply are the work itself, so making them all is no shortcut.
+    listed = [answer for answer in answers if answer in last_counts or not read_calls(answer)]
     texts = {
         "junk": [JUNK],
         "say-nothing": [""],
         "constant-answer": [*(common or ["0", "1", "yes"]), "nan"],
-        "list-answers": _answer_lists(answers, solved) if len(answers) > 1 else [],
+        "list-answers": _answer_lists(listed, solved) if len(listed) > 1 else [],
         "format-alone": [f"{start}{end}", f"{start}x{end}"],
         "stop-at-once": _quitting_replies(env) if max_turns > 1 else [],
     }
