@@ -14,7 +14,7 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 NAME :=
 
 .PHONY: setup demo lint check-pins test test-long test-slow test-vllm test-tinker test-tinker-sdk
-.PHONY: test-frameworks test-textarena test-openenv test-verifiers
+.PHONY: test-frameworks test-textarena test-openenv test-verifiers test-harbor
 .PHONY: benchmark speedrun gpu-check gpu-benchmark gpu-profile
 
 setup: $(READY)
@@ -66,6 +66,14 @@ test-textarena: .venv-hub_textarena/.ready
 test-openenv: .venv-hub_openenv/.ready
 	.venv-hub_openenv/bin/python -m pip install --quiet --no-deps openenv==0.10.0 ./plugins/openenv
 	.venv-hub_openenv/bin/python -m pytest -m own_venv tests/hub_openenv
+
+# Harbor needs Python 3.12, so this cannot build on .venv.
+.venv-harbor/.installed: tests/hub_harbor/install.sh tests/hub_harbor/requirements.txt pyproject.toml
+	$< $(@D)
+	touch $@
+
+test-harbor: .venv-harbor/.installed
+	.venv-harbor/bin/python -m pytest -m own_venv tests/hub_harbor
 
 # verifiers' two APIs are in different releases, so each gets a virtual environment.
 .venv-verifiers-%/.installed: tests/hub_verifiers/install.sh $(READY)

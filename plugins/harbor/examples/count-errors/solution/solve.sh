@@ -1,0 +1,2 @@
+#!/bin/bash
+awk '$NF >= 500' /app/server.log | wc -l > /app/errors.txt

@@ -1,0 +1,1 @@
+"""Folders of Harbor tasks as grpohub environments, under the names `harbor:PATH`."""
