@@ -143,7 +143,7 @@ def episode(seed=0, later=None, reply="A cat.", **fields):
             '<trajectory>\n<message role="assistant">\nHm.\n</message>\n<message role="user">\n',
             "\n</message>\n</trajectory>",
         ),
-        ("reply-and-pictures", "<observations>\nuser: ", "\n</observations>"),
+        ("reply", "<observations>\nuser: ", "\n</observations>"),
     ],
 )
 def test_a_judge_sees_the_pictures_in_their_places_and_caches_by_them(server, sees, opens, closes):
@@ -191,16 +191,6 @@ def test_a_judges_server_that_takes_no_pictures_leaves_the_episode_unscored(serv
     judge = gh.get_reward("judge", **server.options)
     assert judge(episode()) is None
     assert "must take pictures" in judge.last_failure
-    assert 'sees = "reply"' in judge.last_failure
-
-
-def test_a_judge_that_sees_only_the_reply_needs_to_take_no_pictures(server, llama, monkeypatch):
-    judge = gh.get_reward("judge", **server.options, sees="reply", question="{prompt}?")
-    assert judge(episode(0, 1)) == 1
-    assert server.requests[0][0]["content"].count("user: Before &lt;[picture]after?") == 2
-    local = gh.get_reward("judge", model=llama, verdicts={"a": 1, "b": 0}, sees="reply")
-    monkeypatch.setattr(type(local._backend), "_first_word", lambda self, inputs: [("a", 1.0)])
-    assert local(episode(0, 1)) == 1
 
 
 def test_a_ranking_judge_sees_the_tasks_picture_once_and_each_episodes_own(server):

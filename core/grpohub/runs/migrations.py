@@ -29,7 +29,7 @@ BY_ENVIRONMENT: dict[str, SettingsDict] = {
 }
 """The old values of options, and of other `mix.PER_ENV_KEYS`, by environment and dotted key."""
 
-OF_JUDGES: SettingsDict = {"sees": "reply-and-pictures"}
+OF_JUDGES: SettingsDict = {"sees": "reply"}
 """The old values of the bundled judges' options."""
 
 # A run saves every option, and these tell a bundled judge from a plugin's of the same name.

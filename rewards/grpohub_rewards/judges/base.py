@@ -43,8 +43,7 @@ class BaseJudge:
 
     question: str = ""
     rubric: str = ""
-    sees: Literal["trajectory", "reply", "reply-and-pictures"] = "trajectory"
-    """The last is what older run folders have."""
+    sees: Literal["trajectory", "reply"] = "trajectory"
     image: str = ""
     model: str | None = None
     """Empty is the small default model, as older run folders have it."""
@@ -105,10 +104,8 @@ class BaseJudge:
         self.concurrency = self._backend.concurrency
 
     def _task(self, episodes: Sequence[gh.Episode]) -> ShownTask:
-        if self.image or self.sees == "reply-and-pictures":
+        if self.image or self.sees == "reply":
             return ShownTask.of(episodes[0])
-        if self.sees == "reply":
-            return ShownTask(episodes[0].task, has_pictures=False)
         return ShownTask.shared_by(episodes)
 
     def _candidate(self, episode: gh.Episode, task: ShownTask) -> Candidate | None:
@@ -126,12 +123,12 @@ class BaseJudge:
                 "A reply is longer than the judge's `max_characters`; it scores lowest."
             )
             return None
-        reply = Reply(episode.reply.strip())
-        if self.sees == "trajectory":
-            reply = reply._replace(trajectory=trajectory_of(episode, task.messages()))
-        elif self.sees == "reply-and-pictures":
-            reply = reply._replace(observations=task.observations(episode))
-        return reply if reply.text or has_steps(reply) else None
+        text = episode.reply.strip()
+        if self.sees == "reply":
+            reply = Reply(text, observations=task.observations(episode))
+        else:
+            reply = Reply(text, trajectory=trajectory_of(episode, task.messages()))
+        return reply if text or has_steps(reply) else None
 
     def _rubric_and(self, question: str, task: ShownTask) -> Prompt:
         rubric = (*task.filled(self.rubric), "\n") if self.rubric else ()

@@ -83,10 +83,8 @@ def _as_judges_errors() -> Iterator[None]:
     except gh.ChatClient.Error as error:
         if error.context_exceeded:
             raise TooLong(str(error)) from None
-        if error.cause == "messages":
+        if error.cause in ("messages", "images"):
             raise Rejected(str(error)) from None
-        if error.cause == "images":
-            raise Rejected(f'{error} With `sees = "reply"` a judge gets none.') from None
         raise JudgeFailed(str(error)) from None
     except (AttributeError, TypeError) as error:
         raise JudgeFailed(f"its response cannot be read: {error}") from None

@@ -96,8 +96,7 @@ class LocalJudge:
     def _check_sees(self) -> None:
         if not self._sees:
             raise TextOnly(
-                f"the judge {self._name!r} reads only text. Give it a vision-language `model`, or "
-                'show it no pictures with `sees = "reply"`.'
+                f"the judge {self._name!r} reads only text. Give it a vision-language `model`."
             )
         try:
             _ = self._processor

@@ -12,8 +12,6 @@ from grpohub_rewards.judges.pictures import is_image_part, picture_in
 from grpohub_rewards.judges.trajectories import Message, opening_length, parts_of
 from grpohub_rewards.judges.verdicts import Picture, Prompt
 
-PICTURE_LEFT_OUT = {"type": "text", "text": "[picture]"}
-
 # What follows a backslash command, a brace, ^ or _ is an argument in LaTeX, and no field.
 _FIELD = re.compile(r"\\[a-zA-Z]+\{\w+\}|\{(\{\w+\})\}|(?<![}^_])\{([^\W\d]\w*)\}")
 
@@ -25,8 +23,6 @@ class ShownTask:
     task: gh.Task
     opening: Sequence[Message] = ()
     """The episode's messages before its first reply."""
-    has_pictures: bool = True
-    """Whether the prompt's pictures are shown, or only their places."""
 
     @classmethod
     def of(cls, episode: gh.Episode) -> "ShownTask":
@@ -54,10 +50,7 @@ class ShownTask:
         return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
     def _given(self) -> str | Sequence[Message]:
-        given = self.opening if any(map(_has_picture, self.opening)) else self.task.prompt
-        if self.has_pictures or isinstance(given, str):
-            return given
-        return list(map(_without_pictures, given))
+        return self.opening if any(map(_has_picture, self.opening)) else self.task.prompt
 
     def observations(self, episode: gh.Episode) -> Prompt:
         """The episode's further messages with pictures. Those that branches share come once."""
@@ -147,13 +140,6 @@ def _transcript(messages: Sequence[Message]) -> Prompt:
 def _has_picture(message: Message) -> bool:
     content = message.get("content")
     return isinstance(content, list) and any(map(is_image_part, content))
-
-
-def _without_pictures(message: Message) -> Message:
-    if not _has_picture(message):
-        return message
-    content = [PICTURE_LEFT_OUT if is_image_part(part) else part for part in message["content"]]
-    return {**message, "content": content}
 
 
 def _reply_indices(messages: Sequence[Message]) -> list[int]:
