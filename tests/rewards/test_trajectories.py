@@ -61,6 +61,45 @@ def test_a_judge_can_be_kept_to_the_reply(server):
     )
 
 
+class AddingAgent(gh.AgentEnv):
+    rewards = Adder.rewards
+    tasks = Adder.tasks
+
+    async def run(self, policy):
+        await policy.chat([said("user", self.task.prompt)], tools=Adder().tool_schemas)
+
+
+class AddsWithSchemas(gh.Env):
+    rewards = Adder.rewards
+    tasks = Adder.tasks
+    tool_schemas = Adder().tool_schemas
+
+
+NO_CALLS = "The assistant had tools, and called none."
+
+
+@pytest.mark.parametrize("env", [Adder, AddingAgent, AddsWithSchemas])
+def test_a_judge_is_told_of_tools_that_were_not_used(server, env):
+    task = Adder().tasks("eval")[0]
+    claimed = gh.play(env, task, ["Done."])
+    assert steps(shown(server, claimed)) == [("note", {}, NO_CALLS)]
+    assert "believe what the trajectory shows" in server.texts()[-1]
+    assert NO_CALLS not in shown(server, claimed, sees="reply")
+    tried = gh.play(env, task, [Adder.write_call("add", a=20, b=22), "Done."])
+    assert tried.metrics["tool_calls"] == 1
+    assert NO_CALLS not in shown(server, tried)
+    assert server.judge()(gh.play(env, task, [" "])) == 0
+
+
+def test_an_agent_without_tools_is_shown_as_its_reply(server):
+    class Talker(AddingAgent):
+        async def run(self, policy):
+            await policy.chat([said("user", self.task.prompt)])
+
+    episode = gh.play(Talker, Adder().tasks("eval")[0], ["42"])
+    assert shown(server, episode) == shown(server, episode, sees="reply")
+
+
 EXAMPLE = [said("user", "1 + 1?"), said("assistant", "2")]
 QUESTION = said("user", "2 + 2?")
 

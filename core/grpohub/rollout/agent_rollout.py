@@ -364,6 +364,9 @@ class AgentRollout(Rollout):
         reply = await self._solver.call(solve, blocking=may_block(self.env, "solve"))
         return checked_solution(reply)
 
+    def _replies_with_tools(self) -> list[Reply]:
+        return [call.reply for call in self._tree.calls if call.tools and call.reply]
+
     def _keep_results(self) -> None:
         super()._keep_results()
         self._info = dict(self.env.info)

@@ -31,6 +31,7 @@ from grpohub.types.messages import Message, prefill_of, to_dicts, with_system
 from grpohub.types.seeds import derive
 from grpohub.types.task_images import copy_task
 from grpohub.types.text_limits import MAX_TEXT_BYTES, over_limit, text_bytes
+from grpohub.types.tool_calls import read_calls
 from grpohub.types.trajectory import Owner, SeededTask, Trajectory
 
 
@@ -320,6 +321,13 @@ class Rollout:
                 self._metrics[str(name)] = finite(value, "it")
             except Fault as fault:
                 self._config.faults.report(f"the metric {name!r} is left out", fault)
+        if replies := self._replies_with_tools():
+            calls = sum(len(read_calls(reply.text)) for reply in replies)
+            self._metrics.setdefault("tool_calls", calls)
+
+    def _replies_with_tools(self) -> list[Reply]:
+        """The replies in which the model could call a tool."""
+        return self.replies if self.tools else []
 
     @asynccontextmanager
     async def _ending_on_fault(self, method: str) -> AsyncIterator[None]:

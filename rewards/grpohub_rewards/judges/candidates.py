@@ -24,7 +24,7 @@ def blank(candidate: Candidate) -> Candidate:
     """What stands in for a reply. The policy decides how many pictures it gets, not their size."""
     if isinstance(candidate, Picture):
         return blank_picture(candidate)
-    start, steps = candidate.trajectory
+    start, steps, _ = candidate.trajectory
     parts = [*candidate.observations, *(part for step in steps for part in step.parts)]
     pictures = [part for part in parts if isinstance(part, Picture)]
     observations = (blank_picture(max(pictures, key=area_of)),) if pictures else ()

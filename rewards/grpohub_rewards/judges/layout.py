@@ -58,13 +58,13 @@ def _pictures(candidates: Mapping[str, Candidate], instruction: Prompt) -> Itera
 
 
 def _trajectories(replies: Mapping[str, Reply]) -> dict[str, Sequence[Step]]:
-    """There are none if the task and the replies say it all, as after a single turn."""
+    """There are none if the task and the replies say it all: one turn, without tools."""
     trajectories = {name: reply.trajectory for name, reply in replies.items()}
     starts = [part for each in trajectories.values() for step in each.start for part in step.parts]
-    has_steps = any(each.steps for each in trajectories.values())
+    has_steps = any(each.steps or each.notes for each in trajectories.values())
     if not (has_steps or any(isinstance(part, Picture) for part in starts)):
         return {}
-    return {name: each.start + each.steps for name, each in trajectories.items()}
+    return {name: each.start + each.steps + each.notes for name, each in trajectories.items()}
 
 
 def _shared_start(trajectories: Sequence[Sequence[Step]]) -> list[Step]:

@@ -23,6 +23,7 @@ class Step(NamedTuple):
 
 
 REPEATED_TASK = Step("repeated", (("from", "task"),))
+NO_CALLS = Step("note", parts=("The assistant had tools, and called none.",))
 
 
 class Trajectory(NamedTuple):
@@ -30,16 +31,28 @@ class Trajectory(NamedTuple):
     """What came before the policy's first turn, beyond the task. It has no text of the policy's."""
     steps: tuple[Step, ...] = ()
     """All that followed. It is empty if the reply was all."""
+    notes: tuple[Step, ...] = ()
+    """What the steps cannot show. Without it, a bare claim of work would pass for an answer."""
 
 
 def trajectory_of(episode: gh.Episode, task: Sequence[Message]) -> Trajectory:
     """`task` has the messages that the judge is shown as the task, which are not shown again."""
     known = {step for step in _steps(task) if step.tag != "call"}
-    if len(episode.conversations) != 1:
-        return Trajectory(steps=tuple(_branches(episode, known)))
+    if len(episode.conversations) == 1:
+        trajectory = _only_branch(episode, known)
+    else:
+        trajectory = Trajectory(steps=tuple(_branches(episode, known)))
+    # Every episode with tools has this metric. It does not count calls of the tool `python`.
+    has_calls = any(step.tag == "call" for step in trajectory.steps)
+    if episode.metrics.get("tool_calls") == 0 and not has_calls:
+        return trajectory._replace(notes=(NO_CALLS,))
+    return trajectory
+
+
+def _only_branch(episode: gh.Episode, task: Collection[Step]) -> Trajectory:
     (messages,) = episode.conversations
     length = opening_length(episode)
-    start = [REPEATED_TASK if step in known else step for step in _steps(messages[:length])]
+    start = [REPEATED_TASK if step in task else step for step in _steps(messages[:length])]
     # A long system prompt is no result, and is never shortened.
     start = [step._replace(is_result=False) for step in start]
     if set(start) == {REPEATED_TASK}:
