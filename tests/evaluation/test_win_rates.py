@@ -100,6 +100,15 @@ def test_a_bundled_judge_gets_several_pairs_at_once_and_each_in_both_orders(
     assert found["win_rates"][0]["rate"] == found["reward_b"] == 6.5 / 8
 
 
+def test_a_position_bias_cancels_in_each_pair_also_for_an_isolated_judge(cli, quiz, endpoint):
+    models = ["--model=aa,bb,cc,dd,ee,ff,gg,hh", "--model=aaa,bbb,ccc,ddd,eee,fff,ggg,hhh"]
+    with truthful_judge.serving() as judge:
+        settings = judge.settings("ranking-judge") | {"rewards.truth.isolate": "true"}
+        flags = [f"--set={key}={value}" for key, value in settings.items()]
+        found = json.loads(cli("compare", quiz, *models, *flags, "--url", endpoint.url, "--json").out)
+    assert found["win_rates"][0]["rate"] == 1
+
+
 def test_a_forfeit_loses_and_a_failure_of_the_world_counts_for_neither(episodes_of_b):
     pairs = [
         ("1", "junk", 0),

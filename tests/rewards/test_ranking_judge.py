@@ -54,8 +54,13 @@ def test_a_position_bias_favours_no_episode_and_no_place_in_the_group(server, si
     scores = list(map(judge, groups))
     means = list(map(statistics.fmean, zip(*scores, strict=True)))
     assert means == pytest.approx([count / 10 + 0.4 / size for count in range(size)], abs=0.04)
-    fresh = server.judge("ranking-judge")
-    assert [fresh(group[::-1])[::-1] for group in groups[:8]] == scores[:8]
+
+
+def test_a_pair_that_is_swapped_is_shown_swapped(server):
+    server.answer = truthful
+    judge = server.judge("ranking-judge")
+    assert judge([passing(1), passing(2)]) == judge([passing(2), passing(1)])[::-1]
+    assert sorted(counts_in(prompt)["A"] for prompt in server.texts()) == [1, 2]
 
 
 def test_a_group_may_outnumber_the_alphabet(server):

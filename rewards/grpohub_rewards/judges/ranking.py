@@ -1,13 +1,11 @@
 """The judge that scores a whole group in one request."""
 
-import copy
-import hashlib
 import itertools
+import random
 import string
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
-from typing import Self
 
 import grpohub as gh
 from grpohub_rewards.judges.base import BaseJudge
@@ -38,7 +36,6 @@ class RankingJudge(BaseJudge):
     """
 
     ranks_within_group = True
-    _shuffles = True
 
     def __post_init__(self) -> None:
         if not self.question:
@@ -47,12 +44,6 @@ class RankingJudge(BaseJudge):
             if self.image:
                 self.question = "The task: {prompt}\n" + self.question
         self._connect(DIGITS)
-
-    def for_pairs(self) -> Self:
-        """The judge for win rates, which ask in both orders. Shuffling would make those one."""
-        judge = copy.copy(self)
-        judge._shuffles = False
-        return judge
 
     def __call__(self, episodes: list[gh.Episode]) -> list[float | None]:
         if not episodes:
@@ -64,8 +55,7 @@ class RankingJudge(BaseJudge):
         if len(set(candidates)) == 1:
             scores.setdefault(candidates[0], 0.5)
         else:
-            given = [candidate for candidate in candidates if candidate is not None]
-            shown = _shuffled(task.task, candidates) if self._shuffles else given
+            shown = _shuffled(task.task, candidates)
             scores.update(zip(shown, self._scores(task, shown, instruction), strict=True))
         return [scores[candidate] for candidate in candidates]
 
@@ -119,8 +109,12 @@ class RankingJudge(BaseJudge):
 def _shuffled(task: gh.Task, candidates: Sequence[Candidate | None]) -> list[Candidate]:
     """Each distinct candidate once, in an order that is seeded by the task and the whole group."""
     seed = ascii(task.id).encode() + b"".join(sorted(map(content_hash, candidates)))
-    distinct = {candidate for candidate in candidates if candidate is not None}
-    return sorted(distinct, key=lambda each: hashlib.sha256(seed + content_hash(each)).digest())
+    distinct = [candidate for candidate in dict.fromkeys(candidates) if candidate is not None]
+    # A win rate asks about a pair in both orders, which must stay two for a bias to cancel.
+    if len(candidates) > 2:
+        distinct.sort(key=content_hash)
+    random.Random(seed).shuffle(distinct)
+    return distinct
 
 
 def _names() -> Iterator[str]:
