@@ -168,17 +168,15 @@ def test_an_isolated_reward_and_a_worker_get_pairs_that_pickle(episodes_of_b, mo
 
 
 @pytest.mark.parametrize("policy", [["--solve"], ["--model=1"], ["--model=llama"]], ids=str)
-def test_eval_without_a_starting_model_says_what_to_do(policy, cli, quiz, endpoint, llama):
+def test_eval_without_a_starting_model_counts_a_tie(policy, cli, quiz, endpoint, llama):
     Path("llama").symlink_to(llama)
     flags = [*policy, *["--url", endpoint.url] * (policy == ["--model=1"]), "--set=env.size=1"]
     flags += ["--set=rewards.said.weight=0", "--set=rewards.length.weight=1", "--json"]
     with truthful_judge.serving() as judge:
-        flags += [f"--set={key}={value}" for key, value in judge.settings().items()]
-        refused = cli("eval", quiz, *flags, "--out=out")
-        assert (refused.code, endpoint.requests, Path("out").exists()) == (2, [], False)
-        assert "grpohub compare" in refused.err
-        advice = refused.err.split()[-1].removesuffix(".")
-        assert advice == "rewards.truth.weight=0"
-        flags = [flag for flag in flags if "truth.weight" not in flag]
-        found = json.loads(cli("eval", quiz, *flags, "--set", advice).out)
-    assert (found["rewards"]["truth"], found["unscored"]) == (None, 0)
+        judge.is_down = True
+        flags += [f"--set={key}={value}" for key, value in judge.settings(weight=4).items()]
+        done = cli("eval", quiz, *flags)
+    found = json.loads(done.out)
+    assert (found["rewards"]["truth"], found["reward"]) == (0.5, 2 + found["rewards"]["length"])
+    assert "win_rate/truth" not in found["metrics"]
+    assert "grpohub compare" in done.err

@@ -253,16 +253,16 @@ def test_eval_of_a_run_is_against_its_own_start_which_may_be_a_warm_up(start, ju
     assert found["metrics"]["win_rate/truth"] == rates(result)[-1] != 0.5
     assert found["reward"] == pytest.approx(result.after.reward)
     shutil.rmtree("sft")
-    refused = cli("eval", FILE, *flags, "--model=run")
-    assert (refused.code, "cannot be loaded" in refused.err) == (2, True)
+    done = cli("eval", FILE, *flags, "--model=run")
+    assert (done.code, "cannot be loaded" in done.err, "win rate" in done.out) == (0, True, False)
 
 
-def test_eval_refuses_a_starting_model_whose_weights_have_changed(start, llama, cli):
+def test_eval_has_no_win_rate_against_a_starting_model_whose_weights_have_changed(start, llama, cli):
     shutil.copytree(llama, "base")
     result = start({"lora.rank": 0}, model="base")
     shutil.copy(result.checkpoint / "model.safetensors", "base")
-    refused = cli("eval", "--config=run/config.toml", "--model=run")
-    assert (refused.code, "other weights" in refused.err) == (2, True)
+    done = cli("eval", "--config=run/config.toml", "--model=run")
+    assert (done.code, "other weights" in done.err, "win rate" in done.out) == (0, True, False)
 
 
 @pytest.mark.long

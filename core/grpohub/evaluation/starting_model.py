@@ -1,5 +1,6 @@
 """The opponent of `grpohub eval`: the model that the evaluated one was trained from."""
 
+import logging
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from grpohub.runs.pinned_weights import pin_to
 from grpohub.runs.tinker_checkpoint import TinkerSource
 from grpohub.runs.trained_chat import as_trained
 
+log = logging.getLogger(__name__)
+
 
 class StartingModel(NamedTuple):
     model: Model
@@ -24,29 +27,20 @@ class StartingModel(NamedTuple):
 
 
 def find_opponent(config: RunConfig, model: Model | None) -> StartingModel | None:
-    """The starting model of the run that `model` is from.
-
-    None if no reward needs an opponent, or if there is none for rewards that are only logged.
-    """
-    weights = {
-        f"{spec.prefix}rewards.{label}": spec.settings.rewards[label].weight
-        for spec in config.envs
-        for label in spec.relative_rewards
-    }
-    if not weights:
+    """The starting model of the run that `model` is from, if it has one and a reward needs it."""
+    labels = [label for spec in config.envs for label in spec.relative_rewards]
+    if not labels:
         return None
     try:
         return _starting_model(config, model)
     except UsageError as error:
-        weighted = [key for key, weight in weights.items() if weight]
-        if not weighted:
-            return None
-        flags = " ".join(f"--set {key}.weight=0" for key in weighted)
-        raise UsageError(
-            f"{weighted[0]} only ranks episodes, so its score is a win rate against a run's "
-            f"starting model, but {error} Name both models with `grpohub compare ENV --model A "
-            f"--model B`, or leave it out of the reward with {flags}."
-        ) from error
+        log.warning(
+            "%s counts as a tie, 0.5, and has no win rate. That needs a run's starting model, but "
+            "%s To name both models: grpohub compare ENV --model A --model B",
+            " and ".join(dict.fromkeys(labels)),
+            error,
+        )
+        return None
 
 
 def _starting_model(config: RunConfig, model: Model | None) -> StartingModel:

@@ -37,13 +37,12 @@ def with_win_rates(
     groups: Sequence[TrajectoryGroup],
     opponent: Opponent | None,
 ) -> list[TrajectoryGroup]:
-    """Score each episode against the opponent's episode of the same task and draw."""
+    """Score each episode against the opponent's of the same task and draw, or else as a tie."""
     trajectories = _trajectories(groups)
+    others = _trajectories(groups if opponent is None else opponent.groups[spec.label])
     for label in spec.relative_rewards:
-        outcomes = [Outcome(None, "it has no opponent")] * len(trajectories)
-        if opponent is not None:
-            sides = zip(trajectories, _trajectories(opponent.groups[spec.label]), strict=True)
-            outcomes = _outcomes(worker, [PairSpec(spec.label, label, *both) for both in sides])
+        sides = zip(trajectories, others, strict=True)
+        outcomes = _outcomes(worker, [PairSpec(spec.label, label, *both) for both in sides])
         weight = spec.settings.rewards[label].weight
         trajectories = [
             _with_outcome(trajectory, label, weight, outcome)
@@ -55,10 +54,12 @@ def with_win_rates(
 
 def labelled(evaluation: Evaluation, spec: EnvSpec, opponent: Opponent | None) -> Evaluation:
     """The evaluation with metrics that say which of its scores are win rates, and against what."""
+    if opponent is None:
+        return evaluation
     rates: dict[str, float | None] = {
         WIN_RATE + label: evaluation.rewards.get(label) for label in spec.relative_rewards
     }
-    if rates and opponent is not None and opponent.step is not None:
+    if rates and opponent.step is not None:
         rates[OPPONENT_STEP] = opponent.step
     return replace(evaluation, metrics=evaluation.metrics | rates)
 
