@@ -243,6 +243,30 @@ def test_results_shrink_to_an_unknown_context_and_actions_that_overfill_it_score
     assert judge(worked(*called("run", "ok"), start=[said("system", "s" * 3000)])) is None
 
 
+def counted(prompt_tokens, text="Yes"):
+    status, body = completion(text)
+    return status, body | {"usage": {"prompt_tokens": prompt_tokens}}
+
+
+def test_a_verdict_on_a_prompt_that_the_server_cut_does_not_count(server, caplog):
+    def like_ollama(text):
+        tokens = len(text) // 4
+        return counted(tokens, "No") if tokens <= 2048 else counted(1026, "Yes")
+
+    server.answer = like_ollama
+    assert server.judge()(worked(*called("test", "it failed " * 1500))) == 0
+    assert "<omitted" in server.texts()[-1] and not caplog.text
+    assert server.judge()(worked(reply="it passed " * 1500)) == 0
+    assert "cut the prompt to 1026 tokens" in caplog.text
+
+
+@pytest.mark.parametrize("counts", [[0], [1], [600, 4000]], ids=["none", "made up", "cached"])
+def test_a_low_count_of_tokens_need_not_mean_a_cut(server, counts):
+    server.script = list(map(counted, counts))
+    assert server.judge()(worked(reply="it passed " * 1500)) == 1
+    assert len({text[:30] for text in server.texts()}) == len(server.requests) == len(counts)
+
+
 def test_an_answer_that_the_users_own_limit_cuts_off_is_not_the_episodes_fault(server):
     server.answer = lambda text: CUT_OFF if "passed" in text else completion("Yes")
     judge = server.judge(request={"max_completion_tokens": 5})

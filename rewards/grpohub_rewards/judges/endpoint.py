@@ -2,7 +2,9 @@
 
 import base64
 import math
+import re
 import threading
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -29,6 +31,8 @@ DEFAULT_FIELDS = {"temperature": 0, "logprobs": True, "top_logprobs": 20}
 There is no token limit. A low one would cut reasoning off, and a server takes a high one out of
 the context that is left for the reply.
 """
+MIN_CUT_TOKENS = 500
+"""No server cuts a prompt as short as this, so one that reports fewer tokens does not count them."""
 
 
 class Endpoint:
@@ -53,7 +57,20 @@ class Endpoint:
             return scores_from_reply(self._text(choice, ()), names, prompt)
 
     def _complete(self, prompt: Prompt, form: str) -> Any:
+        """Ollama cuts a prompt that is too long, and only its count of tokens shows that."""
         prompt = (*prompt[:-1], f"{prompt[-1]}\n{form}")
+        choice = self._send(prompt)
+        if _has_too_few_tokens(choice, prompt):
+            # Some servers leave cached tokens out of the count, and no cache has a new first line.
+            uncached = self._send((f"{uuid.uuid4()}\n", *prompt))
+            if _has_too_few_tokens(uncached, prompt):
+                raise TooLong(
+                    f"its server cut the prompt to {uncached.usage.prompt_tokens} tokens. Give it "
+                    "a longer context, for Ollama with OLLAMA_CONTEXT_LENGTH."
+                )
+        return choice
+
+    def _send(self, prompt: Prompt) -> Any:
         has_picture = any(isinstance(part, Picture) for part in prompt)
         content = list(map(_part, prompt)) if has_picture else "".join(map(str, prompt))
         messages = [{"role": "user", "content": content}]
@@ -88,6 +105,13 @@ def _as_judges_errors() -> Iterator[None]:
         raise JudgeFailed(str(error)) from None
     except (AttributeError, TypeError) as error:
         raise JudgeFailed(f"its response cannot be read: {error}") from None
+
+
+def _has_too_few_tokens(choice: Any, prompt: Prompt) -> bool:
+    """Whatever the tokenizer, a prompt has at least as many tokens as words."""
+    tokens = getattr(choice.usage, "prompt_tokens", None) or 0
+    words = sum(len(re.findall(r"\w+", part)) for part in prompt if isinstance(part, str))
+    return MIN_CUT_TOKENS <= tokens < words
 
 
 def _tokens(choice: Any) -> list[Token]:
