@@ -105,7 +105,8 @@ def test_a_position_bias_cancels_in_each_pair_also_for_an_isolated_judge(cli, qu
     with truthful_judge.serving() as judge:
         settings = judge.settings("ranking-judge") | {"rewards.truth.isolate": "true"}
         flags = [f"--set={key}={value}" for key, value in settings.items()]
-        found = json.loads(cli("compare", quiz, *models, *flags, "--url", endpoint.url, "--json").out)
+        flags += ["--set=default_rewards=false", "--url", endpoint.url, "--json"]
+        found = json.loads(cli("compare", quiz, *models, *flags).out)
     assert found["win_rates"][0]["rate"] == 1
 
 

@@ -69,7 +69,7 @@ class AddingAgent(gh.AgentEnv):
         await policy.chat([said("user", self.task.prompt)], tools=Adder().tool_schemas)
 
 
-class AddsWithSchemas(gh.Env):
+class AddsWithSchemas(gh.SingleTurnEnv):
     rewards = Adder.rewards
     tasks = Adder.tasks
     tool_schemas = Adder().tool_schemas

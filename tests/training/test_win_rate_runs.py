@@ -257,7 +257,9 @@ def test_eval_of_a_run_is_against_its_own_start_which_may_be_a_warm_up(start, ju
     assert (done.code, "cannot be loaded" in done.err, "win rate" in done.out) == (0, True, False)
 
 
-def test_eval_has_no_win_rate_against_a_starting_model_whose_weights_have_changed(start, llama, cli):
+def test_eval_has_no_win_rate_against_a_starting_model_whose_weights_have_changed(
+    start, llama, cli
+):
     shutil.copytree(llama, "base")
     result = start({"lora.rank": 0}, model="base")
     shutil.copy(result.checkpoint / "model.safetensors", "base")

@@ -2,7 +2,6 @@
 
 import base64
 import math
-import re
 import threading
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -32,7 +31,7 @@ There is no token limit. A low one would cut reasoning off, and a server takes a
 the context that is left for the reply.
 """
 MIN_CUT_TOKENS = 500
-"""No server cuts a prompt as short as this, so one that reports fewer tokens does not count them."""
+"""No server cuts a prompt this short, so one that reports fewer tokens does not count them."""
 
 
 class Endpoint:
@@ -108,9 +107,9 @@ def _as_judges_errors() -> Iterator[None]:
 
 
 def _has_too_few_tokens(choice: Any, prompt: Prompt) -> bool:
-    """Whatever the tokenizer, a prompt has at least as many tokens as words."""
+    """Tokenizers split text at white space, so a prompt has at least as many tokens as words."""
     tokens = getattr(choice.usage, "prompt_tokens", None) or 0
-    words = sum(len(re.findall(r"\w+", part)) for part in prompt if isinstance(part, str))
+    words = sum(len(part.split()) for part in prompt if isinstance(part, str))
     return MIN_CUT_TOKENS <= tokens < words
 
 
