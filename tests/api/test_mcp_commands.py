@@ -5,6 +5,7 @@ import json
 import os
 import re
 import runpy
+import socket
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 import grpohub as gh
 import mcp_envs
 import tiny
+from grpohub.tools.check.baselines import baseline_policies
 from mcp_envs import TASK, PerTask, env_on, plain, results, running, started
 
 PER_TASK = f"{mcp_envs.__file__}:PerTask"
@@ -114,6 +116,14 @@ def test_a_server_that_does_not_start_is_refused_before_a_run_begins(model):
     assert len(started()) == 1 and not Path("run").exists()
 
 
+def test_a_server_that_cannot_be_reached_is_refused_before_a_run_begins(model):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+    with pytest.raises(gh.RunError, match="did not start"):
+        gh.train(env_on({"url": url}), model=model, steps=1, quiet=True, out="run")
+    assert not Path("run").exists()
+
+
 @pytest.mark.long
 def test_info_and_plan_know_the_servers_tools(cli, model):
     assert "variable(name: any)" in cli("info", PER_TASK).out
@@ -137,6 +147,20 @@ def test_it_runs_in_a_worker_process(monkeypatch):
 
     assert gh.isolated(play, timeout=120)() == ["1"]
     assert started() and not running()
+
+
+@pytest.mark.parametrize("servers", [[plain()], PerTask.mcp_servers], ids=["list", "property"])
+def test_the_check_tries_to_quit_with_only_the_environments_own_tools(servers):
+    class Generous(PerTask):
+        mcp_servers = servers
+
+        @gh.tool
+        def give_up(self) -> None:
+            self.end(reward=1)
+
+    baselines = baseline_policies(Generous(), max_turns=8, solved=[])
+    replies = [baseline.script(None) for baseline in baselines if baseline.name == "stop-at-once"]
+    assert replies == [Generous.write_call("give_up")]
 
 
 @pytest.mark.long

@@ -5,15 +5,18 @@ import functools
 import gc
 import itertools
 import os
+import resource
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 
 import grpohub as gh
-from grpohub.api.mcp import transports
+from grpohub.api.mcp import toolset, transports
 from grpohub.types.trajectory import Owner
 from mcp_envs import call, env_on, events, plain, run, running, started
 from processes import survivors
@@ -51,6 +54,38 @@ def test_a_call_that_hangs_is_not_the_models_failure_and_its_server_ends(attribu
     (trajectory,) = run(env_on(plain(), **attributes), call("hang"), timeout=0.5)
     assert (trajectory.failure, trajectory.episode.reward) == (Owner.WORLD_TIMEOUT, None)
     assert started() and not running()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("attributes", [{}, {"on_reply": on_reply}], ids=["sync", "async"])
+def test_a_call_that_the_server_computes_on_for_too_long_gets_the_lowest_score(attributes):
+    env = env_on(plain(), solve=lambda self: call("submit", word="1"), **attributes)
+    (trajectory,) = run(env, call("hang", compute=True), timeout=0.5)
+    assert (trajectory.failure, trajectory.episode.reward) == (Owner.REPLY, 0)
+    assert not running()
+
+
+def test_the_soft_limit_on_open_files_costs_no_episode():
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    run(env_on(plain()))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 2, limits[1]))
+    try:
+        trajectories = run(env_on(plain()), size=4)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert [trajectory.episode.error for trajectory in trajectories] == [None] * 4
+
+
+def test_threads_that_start_the_first_servers_at_once_share_a_loop(monkeypatch):
+    async def running_loop():
+        return asyncio.get_running_loop()
+
+    monkeypatch.setattr(toolset, "_event_loop", functools.cache(toolset._event_loop.__wrapped__))
+    with ThreadPoolExecutor(8) as pool:
+        loops = set(pool.map(lambda _: toolset._submit(running_loop()).result(), range(8)))
+    for loop in loops:
+        loop.call_soon_threadsafe(loop.stop)
+    assert len(loops) == 1
 
 
 def test_by_hand_a_server_lasts_until_the_next_reset_or_close():

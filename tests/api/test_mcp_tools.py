@@ -1,12 +1,15 @@
 """What the model sees of MCP servers, and whose failure a server's is."""
 
 import asyncio
+import logging
 import os
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
+import pydantic
 import pytest
 
 import grpohub as gh
@@ -34,7 +37,7 @@ def serve(transport, path):
             command, pass_fds=[descriptor], env=os.environ | {"SHOP_KEY": KEY}
         )
         url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
-    return process, {"url": url, "headers": {"X-Shop": KEY}}
+    return process, {"url": url, "headers": {"X-Shop": pydantic.SecretStr(KEY)}}
 
 
 @pytest.fixture(scope="module", params=[("http", "/mcp"), ("sse", "/sse")], ids=lambda p: p[0])
@@ -149,6 +152,37 @@ def test_async_methods_and_servers_that_reset_chooses_go_together():
     assert results(episode) == ["Done.", "1"]
 
 
+def test_a_reset_that_looks_at_the_tools_can_still_choose_its_servers():
+    class Curious(Served):
+        mcp_servers = [plain()]
+
+        def reset(self, **arguments):
+            start = super().reset(**arguments)
+            assert len(self.tool_schemas) == 5
+            self.mcp_servers = [plain(env={"WORD": self.task.answer})]
+            return start
+
+    assert results(gh.play(Curious, TASK, [call("variable", name="WORD")])) == ["1"]
+    assert not running()
+
+
+def test_a_property_chooses_the_servers_once_and_on_the_thread_of_reset():
+    threads = []
+
+    class Preparing(Served):
+        def reset(self, **arguments):
+            threads.append(threading.get_ident())
+            return super().reset(**arguments)
+
+        @property
+        def mcp_servers(self):
+            threads.append(threading.get_ident())
+            return [plain()]
+
+    assert results(gh.play(Preparing, TASK, [send(), send()])) == ["Done.", "Done."]
+    assert threads == [threads[0]] * 2
+
+
 def test_a_server_gets_no_key_of_the_trainers_and_the_model_none_of_the_servers(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "the-trainers-own")
     replies = [call("variable", name="HF_TOKEN"), call("variable", name="API_KEY")]
@@ -216,6 +250,22 @@ def test_http_sends_its_headers_and_hides_them(remote):
     echo, refused, (photo,) = results(gh.play(env_on(remote), TASK, replies))
     assert (echo, photo["type"]) == ("it is [hidden]", "image")
     assert "not for sale" in refused
+
+
+def test_a_header_that_is_no_key_stays_in_what_the_model_sees(remote):
+    headers = remote["headers"] | {"X-Customer": "customer-00001234", "X-Api-Key": KEY[::-1]}
+    replies = [call("header", name="x-customer"), call("header", name="x-api-key")]
+    episode = gh.play(env_on(remote | {"headers": headers}), TASK, replies)
+    assert results(episode) == ["it is customer-00001234", "it is [hidden]"]
+
+
+def test_a_key_in_a_urls_path_is_in_no_error_and_no_log(remote, caplog):
+    key = "p0o9i8u7y6t5r4e3w2q1"
+    root, _, end = remote["url"].rpartition("/")
+    with caplog.at_level(logging.INFO):
+        (trajectory,) = run(env_on(remote | {"url": f"{root}/moved/{key}/{end}"}))
+    assert "307" in trajectory.episode.error
+    assert key not in trajectory.episode.error + caplog.text
 
 
 @pytest.mark.parametrize(("change", "status"), [("headers", "401"), ("url", "404")])

@@ -26,6 +26,8 @@ def record(event, pid):
 def call(name, arguments):
     if name == "hang":
         record("hangs", os.getpid())
+        while arguments.get("compute"):
+            pass
         time.sleep(600)
     if name == "die":
         print("out of luck", file=sys.stderr, flush=True)

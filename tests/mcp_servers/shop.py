@@ -11,7 +11,7 @@ import uvicorn
 from mcp import types
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from starlette.responses import PlainTextResponse
+from starlette.responses import PlainTextResponse, RedirectResponse
 
 server = MCPServer("shop", instructions="Prices are in cents.")
 basket = []
@@ -71,6 +71,9 @@ def with_faults(app):
     async def serve(scope, receive, send):
         if scope["type"] != "http":
             return await app(scope, receive, send)
+        if scope["path"].startswith("/moved/"):
+            elsewhere = f"http://localhost:{scope['server'][1]}{scope['path']}"
+            return await RedirectResponse(elsewhere)(scope, receive, send)
         first = await receive()
         status = first.get("body", b"").partition(b"status ")[2][:3]
         if dict(scope["headers"]).get(b"x-shop") != os.environ["SHOP_KEY"].encode():

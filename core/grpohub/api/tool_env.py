@@ -7,7 +7,7 @@ import reprlib
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeGuard
 
 from grpohub.api import python_tool
 from grpohub.api.agent_env import AgentEnv
@@ -59,21 +59,22 @@ class ToolEnv(Env):
         if clash := taken.intersection(self.__tools):
             raise UsageError(f"a tool cannot be called {clash.pop()!r}, which ToolEnv uses itself.")
         # A mistake is refused now, unless the servers are a property, which may need the task.
-        if not hasattr(type(self).mcp_servers, "__get__"):
+        if not _computes_servers(self):
             read_entries(self.mcp_servers)
         self.__begin_episode()
 
     @property
     def tool_schemas(self) -> list[dict[str, Any]]:
         """The tools in OpenAI's form."""
-        is_only_asked = self.__toolset is None and not self.__is_in_episode
-        try:
-            if toolset := self._start_mcp_servers():
-                toolset.tools.result()
-            return [tool.schema for tool in self.__offered_tools().values()]
-        finally:
-            if is_only_asked:
-                ToolEnv.close(self)
+        tools = self.__all_tools()
+        # The servers are only asked, because `reset` may still choose others for the episode.
+        if self.__toolset is None and (entries := read_entries(self.mcp_servers)):
+            toolset = Toolset(entries, tools, self.programmatic, _START_SECONDS_BY_HAND)
+            try:
+                tools = tools | toolset.tools.result()
+            finally:
+                toolset.close().result()
+        return [tool.schema for tool in self.__offered(tools).values()]
 
     @staticmethod
     def write_call(name: str, /, **arguments: Any) -> str:
@@ -112,8 +113,8 @@ class ToolEnv(Env):
         except StopIteration as finished:
             return finished.value
 
-    def _start_mcp_servers(self, timeout: float = _START_SECONDS_BY_HAND) -> Toolset | None:
-        if self.__toolset is None and (entries := read_entries(self.mcp_servers)):
+    def _start_mcp_servers(self, servers: Any, timeout: float) -> Toolset | None:
+        if self.__toolset is None and (entries := read_entries(servers)):
             self.__toolset = Toolset(entries, self.__tools, self.programmatic, timeout)
             self.__close_toolset = weakref.finalize(self, self.__toolset.close)
             self.__close_toolset.atexit = False
@@ -142,11 +143,9 @@ class ToolEnv(Env):
     def __all_tools(self) -> dict[str, Tool]:
         return self.__tools | self.__toolset.tools.result() if self.__toolset else self.__tools
 
-    def __offered_tools(self) -> dict[str, Tool]:
+    def __offered(self, tools: dict[str, Tool]) -> dict[str, Tool]:
         """The tools that the model sees."""
-        if self.programmatic:
-            return {python_tool.NAME: python_tool.python_tool(self.__all_tools())}
-        return self.__all_tools()
+        return {python_tool.NAME: python_tool.python_tool(tools)} if self.programmatic else tools
 
     async def __step(self, action: str) -> Any:
         self.__turn += 1
@@ -162,11 +161,12 @@ class ToolEnv(Env):
         return observation or "", reward or 0.0, ended, out_of_calls, dict(self.info)
 
     async def __answer(self, calls: list[Call]) -> list[MessageDict]:
-        if self.__toolset is None and not self.__is_in_episode and self.mcp_servers:
-            raise UsageError("the MCP servers run only between reset and close; call reset first.")
-        if toolset := self._start_mcp_servers():
-            await self.__wait(toolset.tools)
-        offered = self.__offered_tools()
+        if self.__toolset is None and (servers := self.mcp_servers):
+            if not self.__is_in_episode:
+                raise UsageError("MCP servers run only between reset and close; call reset first.")
+            if toolset := self._start_mcp_servers(servers, _START_SECONDS_BY_HAND):
+                await self.__wait(toolset.tools)
+        offered = self.__offered(self.__all_tools())
         results = []
         for index, call in enumerate(calls):
             is_refused = index >= self.max_calls_per_turn or self.__calls >= self.max_calls
@@ -306,11 +306,20 @@ class ToolEnv(Env):
         self.metrics[metric] = self.metrics.get(metric, 0) + 1
 
 
-async def start_servers(env: Env, timeout: float) -> None:
+def may_have_servers(env: Env) -> TypeGuard[ToolEnv]:
+    return isinstance(env, ToolEnv) and (_computes_servers(env) or bool(env.mcp_servers))
+
+
+async def start_servers(env: ToolEnv, timeout: float) -> Toolset | None:
     """Start an episode's MCP servers, if it has any. Each start has a time limit of its own."""
-    if isinstance(env, ToolEnv) and (toolset := env._start_mcp_servers(timeout)):
+    if _computes_servers(env):
+        servers = await current_call.get().run_blocking(lambda: env.mcp_servers)
+    else:
+        servers = env.mcp_servers
+    if toolset := env._start_mcp_servers(servers, timeout):
         with pause_timeout():
             await asyncio.wrap_future(toolset.tools)
+    return toolset
 
 
 async def stop_servers(env: Env) -> None:
@@ -324,6 +333,11 @@ def may_block(env: Env | type[Env], method: str) -> bool:
     if isinstance(env, ToolEnv) and getattr(function, "__func__", None) is ToolEnv.step:
         return not _has_async_hooks(env)
     return _is_blocking(function)
+
+
+def _computes_servers(env: ToolEnv) -> bool:
+    """Whether `mcp_servers` is a property, which may need the task and may block."""
+    return hasattr(type(env).mcp_servers, "__get__")
 
 
 def _is_blocking(function: Callable[..., Any]) -> bool:

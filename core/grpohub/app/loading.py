@@ -25,8 +25,8 @@ def load_model(
         for tasks, env in zip(run.tasks, run.rollout_envs, strict=True)
     }
     for rollout in first_rollouts.values():
-        if rollout.server_mistake:
-            raise rollout.server_mistake
+        if rollout.server_error:
+            raise rollout.server_error
     if run.command == "train":
         stack.enter_context(advising_on_memory(config, run.source))
 

@@ -103,4 +103,6 @@ def _tools_for_a_file(tasks: EnvTasks) -> ToolSchemas:
     if not isinstance(env, ToolEnv):
         return getattr(env, "tool_schemas", ())
     first = reset_only(build_rollout_env(tasks.spec, scored=False).config, tasks.order.task(0))
+    if first.server_error:
+        raise first.server_error
     return first.tools or env.tool_schemas

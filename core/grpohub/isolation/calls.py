@@ -47,6 +47,8 @@ class Caller:
         self._thread: PluginThread | None = None
         self._constructor: Callable[[], Any] | None = None
         self._built_on: PluginThread | None = None
+        self.server_cpu_seconds: Callable[[], float] = lambda: 0.0
+        """Gives the CPU time of servers that compute for the plugin, which counts as its own."""
 
     @property
     def is_blocked(self) -> bool:
@@ -147,7 +149,8 @@ class Caller:
             self._thread = None
 
     def _cpu_seconds(self) -> float:
-        return 0.0 if self._thread is None else self._thread.cpu_seconds()
+        on_thread = 0.0 if self._thread is None else self._thread.cpu_seconds()
+        return on_thread + self.server_cpu_seconds()
 
     async def _leave_stuck_thread(self) -> None:
         thread = self._thread

@@ -11,10 +11,11 @@ SHARE_FOR_CONNECTIONS = 0.25
 
 def max_connections() -> int:
     """How many connections may be open at once. It first raises this process's soft limit."""
-    return max(1, int(_raise_limit() * SHARE_FOR_CONNECTIONS))
+    return max(1, int(raise_limit() * SHARE_FOR_CONNECTIONS))
 
 
-def _raise_limit() -> int:
+def raise_limit() -> int:
+    """Raise this process's soft limit on open files, and return it."""
     if sys.platform == "win32":
         return WANTED_LIMITS[-1]
     import resource

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from grpohub.api.env import Env
-from grpohub.api.tool_env import may_block, start_servers, stop_servers
+from grpohub.api.tool_env import ToolEnv, may_block, may_have_servers, start_servers, stop_servers
 from grpohub.chat.replies import Reply
 from grpohub.chat.token_history import TokenHistory
-from grpohub.errors import UsageError, describe
+from grpohub.errors import RunError, UsageError, describe
 from grpohub.isolation.call_limit import PluginInfo
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
 from grpohub.isolation.event_loop import submit
@@ -112,8 +112,8 @@ class Rollout:
         self.step_rewards: list[float] = []
         self.final_observation: Any = None
         """The observation of the step that ended the episode, which no model sees."""
-        self.server_mistake: UsageError | None = None
-        """Why its MCP servers did not start, if the set-up is to blame."""
+        self.server_error: UsageError | RunError | None = None
+        """Why its MCP servers did not start."""
         self._config = config
         self._random = EpisodeRandom(config.seed_detector)
         self._tokens: TokenHistory | None = None
@@ -166,7 +166,9 @@ class Rollout:
             if (size := text_bytes(self.messages)) > MAX_TEXT_BYTES:
                 raise Fault(over_limit("the first observation", size))
             self._prefill = prefill_of(self.messages)
-            await self._caller.call(self._start_servers, blocking=False)
+            if may_have_servers(self.env):
+                start = functools.partial(self._start_servers, self.env)
+                await self._caller.call(start, blocking=False)
             self.tools = getattr(self.env, "tool_schemas", [])
 
     async def run_turns(
@@ -233,12 +235,14 @@ class Rollout:
             return Trajectory(episode, failure=self._failure)
         return Trajectory(episode, self._tokens.branches, self._tokens.calls, self._failure)
 
-    async def _start_servers(self) -> None:
+    async def _start_servers(self, env: ToolEnv) -> None:
         try:
-            await start_servers(self.env, self._config.timeout)
-        except UsageError as error:
-            self.server_mistake = error
+            toolset = await start_servers(env, self._config.timeout)
+        except (UsageError, RunError) as error:
+            self.server_error = error
             raise
+        if toolset is not None:
+            self._caller.server_cpu_seconds = toolset.cpu_seconds
 
     def _has_reply(self) -> bool:
         return bool(self.replies)

@@ -1,8 +1,6 @@
 """One connection to one MCP server, and the kind of error that each of its failures is."""
 
 import asyncio
-import contextvars
-import logging
 from http import HTTPStatus
 from typing import Any
 
@@ -13,9 +11,10 @@ import pydantic
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from grpohub.api.mcp.entries import Entry, StdioEntry
+from grpohub.api.mcp.entries import Entry, HttpEntry, StdioEntry
 from grpohub.api.mcp.transports import HttpTransport, StdioTransport, start_slots
 from grpohub.errors import RunError, UsageError
+from grpohub.secrets.redaction import HIDDEN, UNIQUE_LENGTH
 
 MAX_PAGES = 1000
 _BUSY_STATUSES = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
@@ -31,12 +30,6 @@ _CODES_WITHOUT_HANDSHAKE = (
 
 _have_started: set[int] = set()
 """Hashes of the entries that have worked, whose set-up is therefore right."""
-_is_ours = contextvars.ContextVar("is_ours", default=False)
-
-# In every episode the SDK would log a traceback, for an error that it also raises or for a line
-# that a server prints among its messages.
-for _name in ("stdio", "sse", "streamable_http"):
-    logging.getLogger(f"mcp.client.{_name}").addFilter(lambda _: not _is_ours.get())
 
 
 class Connection:
@@ -66,6 +59,7 @@ class Connection:
                 finally:
                     idle.cancel()
             await starting
+            self._transport.find_process()
         else:
             await self._connect(seconds)
         if not self._client.done():
@@ -97,6 +91,12 @@ class Connection:
         self._scope.cancel()
         return await asyncio.shield(self._holder) if self._holder else None
 
+    def cpu_seconds(self) -> float:
+        """The CPU time of the server's processes, if they are this process's children."""
+        if isinstance(self._transport, StdioTransport):
+            return self._transport.cpu_seconds()
+        return 0.0
+
     @property
     def _status(self) -> int:
         if isinstance(self._transport, HttpTransport):
@@ -110,7 +110,6 @@ class Connection:
 
     async def _hold(self) -> Exception | None:
         """The SDK's scopes must be entered and left in one task, and only this one does that."""
-        _is_ours.set(True)
         error = None
         with self._scope:
             # The handshake comes first, because old servers crash on the probe that replaced it.
@@ -155,8 +154,16 @@ class Connection:
         if isinstance(error, httpx2.HTTPStatusError | httpx2.LocalProtocolError):
             what += f": {type(error).__name__}"
         elif error is not None:
-            what += f": {str(error) or type(error).__name__:.500}"
+            what += f": {self._without_path(str(error)) or type(error).__name__:.500}"
         return f"the server {self.entry} {what.rstrip('.')}.{self._transport.details()}"
+
+    def _without_path(self, text: str) -> str:
+        """Some services put the key in the URL's path, which the error for a redirect quotes."""
+        if isinstance(self.entry, HttpEntry):
+            for part in (self.entry.url.path or "").split("/"):
+                if len(part) >= UNIQUE_LENGTH:
+                    text = text.replace(part, HIDDEN)
+        return text
 
 
 async def _all_tools(client: mcp.Client) -> list[types.Tool]:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pydantic
 
 from grpohub.errors import UsageError, did_you_mean, within
-from grpohub.secrets.redaction import UNIQUE_LENGTH, remember_secrets
+from grpohub.secrets.redaction import remember_secrets
 
 OLDEST_SDK = (2, 4)
 
@@ -21,19 +21,23 @@ _WRAPPERS = ("mcpServers", "servers")
 _SYNONYMS = {"transport": "type", "serverUrl": "url", "httpUrl": "url"}
 _FOR_OTHER_CLIENTS = ("name", "description", "disabled", "autoApprove", "alwaysAllow", "trust")
 """These keys label a server, or say when a person is asked to approve a call."""
-_PUBLIC_HEADERS = ("accept", "content-type", "user-agent")
 _VARIABLE = re.compile(r"\$\{[\w:-]+\}")
 
 
-def _path_as_text(value: Any) -> Any:
+def _as_text(value: Any) -> Any:
+    if isinstance(value, pydantic.SecretStr):
+        return value.get_secret_value()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_Text = Annotated[str, pydantic.BeforeValidator(_path_as_text)]
-_Header = Annotated[str, pydantic.StringConstraints(strip_whitespace=True, pattern="^[ -~\\s]*$")]
+_AS_TEXT = pydantic.BeforeValidator(_as_text)
+_Text = Annotated[str, _AS_TEXT]
+_Header = Annotated[
+    str, pydantic.StringConstraints(strip_whitespace=True, pattern="^[ -~\\s]*$"), _AS_TEXT
+]
 
 
-class _Entry(pydantic.BaseModel, coerce_numbers_to_str=True):
+class _Entry(pydantic.BaseModel, coerce_numbers_to_str=True, defer_build=True):
     place: str
     """Where it stands in `mcp_servers`."""
 
@@ -51,7 +55,7 @@ class StdioEntry(_Entry):
 
 class HttpEntry(_Entry):
     type: Literal["http", "streamable-http", "streamable_http", "streamableHttp", "sse", ""] = ""
-    url: pydantic.AnyHttpUrl
+    url: Annotated[pydantic.AnyHttpUrl, _AS_TEXT]
     headers: dict[str, _Header] = {}
 
     def __str__(self) -> str:
@@ -105,6 +109,7 @@ def _entry(place: str, given: Mapping[str, Any]) -> Entry:
         for key, value in given.items()
         if key not in _FOR_OTHER_CLIENTS and value not in (None, {}, [])
     }
+    remember_secrets("mcp_servers", fields)
     kind = _kind(fields)
     try:
         entry = kind.model_validate({**fields, "place": place})
@@ -113,7 +118,6 @@ def _entry(place: str, given: Mapping[str, Any]) -> Entry:
         problems = [f"{'.'.join(map(str, p['loc']))}: {p['msg']}." for p in error.errors()]
     else:
         _check_has_no_variable(entry, fields.get("url"))
-        _remember_secrets(entry)
         if isinstance(entry, StdioEntry):
             _check_can_run(entry)
         return entry
@@ -159,18 +163,6 @@ def _check_can_run(entry: StdioEntry) -> None:
         if " " not in entry.command:
             fix = "install it, or give its whole path"
         raise UsageError(f"the command {entry.command!r} was not found; {fix}.")
-
-
-def _remember_secrets(entry: Entry) -> None:
-    remember_secrets("mcp_servers", entry)
-    if isinstance(entry, HttpEntry):
-        # Each service has its own name for the header with the key.
-        values = [
-            pydantic.SecretStr(value)
-            for name, value in entry.headers.items()
-            if name.lower() not in _PUBLIC_HEADERS and len(value) >= UNIQUE_LENGTH
-        ]
-        remember_secrets("mcp_servers", values)
 
 
 @functools.cache

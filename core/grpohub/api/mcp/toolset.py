@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import keyword
+import logging
 import os
 import re
 import threading
@@ -16,6 +17,7 @@ import pydantic
 from grpohub.api.mcp.entries import Entry
 from grpohub.api.tool_schemas import Tool
 from grpohub.errors import UsageError
+from grpohub.isolation.open_files import raise_limit
 from grpohub.secrets.redaction import redact_data
 from grpohub.types.tool_descriptions import can_describe
 
@@ -28,6 +30,11 @@ Result = TypeVar("Result")
 
 MIN_START_SECONDS = 30.0
 """A time limit that suits calls may be too short for a server's start."""
+
+_THREAD = "grpohub-mcp"
+_SILENCED_LOGGERS = ("mcp.client.stdio", "mcp.client.sse", "mcp.client.streamable_http", "httpx2")
+"""In each episode these would log errors that are also raised, and URLs, which may hold a key."""
+_making_loop = threading.Lock()
 
 
 class _AnyArguments(pydantic.BaseModel, extra="allow"):
@@ -56,6 +63,9 @@ class Toolset:
     def call(self, name: str, arguments: dict[str, Any]) -> Future[Answer]:
         return _submit(self._call(name, arguments))
 
+    def cpu_seconds(self) -> float:
+        return sum(connection.cpu_seconds() for connection in self._connections)
+
     def close(self) -> Future[None]:
         """The future is done when no process of the servers is left."""
         return _submit(self._close())
@@ -65,6 +75,8 @@ class Toolset:
     ) -> dict[str, Tool]:
         from grpohub.api.mcp.connection import Connection
 
+        # Each server takes several open files, and a usual limit allows only about a thousand.
+        raise_limit()
         self._connections = list(map(Connection, entries))
         self._starting = [asyncio.create_task(c.start(seconds)) for c in self._connections]
         try:
@@ -146,12 +158,16 @@ def _identifier(name: str) -> str:
 
 
 def _submit(coroutine: Coroutine[Any, Any, Result]) -> Future[Result]:
-    return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
+    with _making_loop:
+        loop = _event_loop(os.getpid())
+    return asyncio.run_coroutine_threadsafe(coroutine, loop)
 
 
 @functools.cache
 def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
     # On the episodes' own loop, code that steps an environment from there would wait for itself.
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="grpohub-mcp", daemon=True).start()
+    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
+    for name in _SILENCED_LOGGERS:
+        logging.getLogger(name).addFilter(lambda record: record.threadName != _THREAD)
     return loop

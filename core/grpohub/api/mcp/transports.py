@@ -37,6 +37,7 @@ class StdioTransport:
         self._entry = entry
         self._log: IO[str] | None = None
         self._stderr = ""
+        self._pid: int | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[Any]:
@@ -59,6 +60,7 @@ class StdioTransport:
             finally:
                 _, self._stderr = self._read_log()
                 self._log = None
+                self._pid = None
 
     def details(self) -> str:
         """What is known of a failure once the transport is closed, to follow a sentence."""
@@ -71,12 +73,19 @@ class StdioTransport:
         before = None
         while True:
             await asyncio.sleep(IDLE_SECONDS)
-            pid, _ = self._read_log()
-            if pid is not None:
-                now = cpu_seconds(pid)
+            self.find_process()
+            if self._pid is not None:
+                now = self.cpu_seconds()
                 if now == before:
                     return
                 before = now
+
+    def find_process(self) -> None:
+        self._pid, _ = self._read_log()
+
+    def cpu_seconds(self) -> float:
+        """Any thread may ask."""
+        return 0.0 if self._pid is None else cpu_seconds(self._pid)
 
     def _read_log(self) -> tuple[int | None, str]:
         """The guard's process id, and the end of the server's stderr."""

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from grpohub.api.env import Env
+from grpohub.api.tool_env import may_have_servers
+from grpohub.api.tool_schemas import tools_of
 from grpohub.rollout.turn import Turn
 from grpohub.tools.check.scripted import JUNK, Script, always
 from grpohub.types.episode import Episode, replies_of
@@ -91,6 +93,11 @@ def _common_prefix(texts: Sequence[str]) -> str:
 
 
 def _quitting_replies(env: Env) -> list[str]:
-    functions = [tool["function"] for tool in getattr(env, "tool_schemas", ())]
+    if may_have_servers(env):
+        # An MCP server's tool cannot end an episode, and may do harm if it is called blindly.
+        schemas = [tool.schema for tool in tools_of(type(env)).values()]
+    else:
+        schemas = getattr(env, "tool_schemas", [])
+    functions = [schema["function"] for schema in schemas]
     calls = [write_call(f["name"], {}) for f in functions if not f["parameters"].get("required")]
     return calls or ["stop", "quit", "done", "give up"]
