@@ -57,7 +57,7 @@ def llama(folder_of):
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     """Every test runs in an empty folder, with logging as it was and no secret known."""
-    monkeypatch.setattr(redaction, "_known", ())
+    monkeypatch.setattr(redaction, "_known", {})
     redaction._remember_variable.cache_clear()
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))

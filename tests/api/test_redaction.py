@@ -135,3 +135,18 @@ def test_no_handler_of_any_logger_gets_a_secret(name, caplog):
     assert "GET [hidden]" in caplog.text
     assert "KeyError: '[hidden]'" in caplog.text
     assert secret not in repr(vars(caplog.records[0]))
+
+
+def test_a_key_for_each_episode_does_not_make_every_text_slow():
+    searches = []
+
+    class Text(str):
+        def __contains__(self, part):
+            searches.append(part)
+            return super().__contains__(part)
+
+    for episode in range(5000):
+        remember_secrets("headers", {"Authorization": f"Bearer session-{episode:06}"})
+    text = Text("session-000007 sent Bearer session-004999, not session-005000")
+    assert redact_data(text) == "[hidden] sent [hidden], not session-005000"
+    assert len(searches) < 50

@@ -30,8 +30,11 @@ _QUOTED_IN_PROSE = re.compile(
     re.IGNORECASE,
 )
 
-_known: tuple[str, ...] = ()
-"""Every spelling of every secret, the longest first."""
+_FEW_SECRETS = 200
+"""Up to this many, it is quicker to search a text for each secret than to look up its parts."""
+
+_known: dict[str, set[str]] = {}
+"""Every spelling of every secret, by its last `MIN_LENGTH` characters."""
 
 
 def remember_secrets(key: str, value: Any) -> None:
@@ -83,16 +86,28 @@ def _map_strings(value: Any, hide: Callable[[str], str]) -> Any:
     return hide(value) if isinstance(value, str) else value
 
 
+def _known_in(text: str) -> list[str]:
+    """The secrets in a text, the longest first. A run may know one for each of its episodes."""
+    endings: Collection[str]
+    if len(_known) <= _FEW_SECRETS:
+        endings = list(_known)
+    else:
+        parts = (text[start : start + MIN_LENGTH] for start in range(len(text)))
+        endings = set(filter(_known.__contains__, parts))
+    found = [secret for ending in endings for secret in list(_known[ending]) if secret in text]
+    return sorted(found, key=len, reverse=True)
+
+
 def _without_known(text: str, kept: Collection[str] = ()) -> str:
-    for secret in _known:
-        if secret in text and secret not in kept:
+    for secret in _known_in(text):
+        if secret not in kept:
             text = _pattern(secret).sub(HIDDEN, text)
     return text
 
 
 def _without_known_except_words(text: str) -> str:
     """A word is hidden only where the text gives it as a secret, as in `password=WORD`."""
-    words = [secret for secret in _known if secret in text and _is_word(secret)]
+    words = list(filter(_is_word, _known_in(text)))
     if words:
         spans = (span for span in spans_of_secrets(text) if text[slice(*span)] in words)
         text = _without_spans(text, spans)
@@ -116,10 +131,10 @@ def _without_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 
 def _remember(secrets: Iterable[str]) -> None:
-    global _known
     spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
-    if new := {text for text in spellings if len(text) >= MIN_LENGTH}.difference(_known):
-        _known = tuple(sorted(new.union(_known), key=len, reverse=True))
+    for text in spellings:
+        if len(text) >= MIN_LENGTH:
+            _known.setdefault(text[-MIN_LENGTH:], set()).add(text)
 
 
 @functools.cache
@@ -153,7 +168,7 @@ def _quotes_secret(value: Any) -> bool:
         return any(map(_quotes_secret, value))
     if not isinstance(value, str):
         return False
-    return value in _known or any(text in value for text in _known if len(text) >= UNIQUE_LENGTH)
+    return any(secret == value or len(secret) >= UNIQUE_LENGTH for secret in _known_in(value))
 
 
 @functools.cache
