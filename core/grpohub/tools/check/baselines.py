@@ -95,7 +95,8 @@ def _common_prefix(texts: Sequence[str]) -> str:
 def _quitting_replies(env: Env) -> list[str]:
     if may_have_servers(env):
         # An MCP server's tool cannot end an episode, and may do harm if it is called blindly.
-        schemas = [tool.schema for tool in tools_of(type(env)).values()]
+        cls: type = type(env)
+        schemas = [tool.schema for tool in tools_of(cls).values()]
     else:
         schemas = getattr(env, "tool_schemas", [])
     functions = [schema["function"] for schema in schemas]
