@@ -68,6 +68,39 @@ class ChatTemplate:
         replies = ({"role": "assistant", "content": "!"}, call_message("probe", {}))
         return any(self._shows(self.thinking.in_fields(reply, self.mark)) for reply in replies)
 
+    def with_accepted_roles(self, new: list[MessageDict], is_start: bool) -> list[MessageDict]:
+        """The new messages in an order of roles that the template neither refuses nor drops."""
+        accepted: list[MessageDict] = []
+        for message in new:
+            previous = accepted[-1]["role"] if accepted else None
+            is_at_start = is_start and previous in (None, "system")
+            if message["role"] == "system" and not (is_at_start or self._shows_later_system):
+                message = message | {"role": "user"}
+            if message["role"] == previous and not self._shows_repeated(message["role"]):
+                content = f"{accepted[-1]['content']}\n\n{message['content']}"
+                message = accepted.pop() | {"content": content}
+            accepted.append(message)
+        return accepted
+
+    @cached_property
+    def _shows_later_system(self) -> bool:
+        # Qwen3-VL's template shows only the first system message, and DeepSeek's only the last.
+        turn = [{"role": "system", "content": self.mark}, _USER]
+        try:
+            text = self.render([*turn, {"role": "assistant", "content": "!"}, *turn])
+        except UsageError:
+            return False
+        return text.count(self.mark) == 2
+
+    @cached_property
+    def _shows_second_user(self) -> bool:
+        return self._shows({"role": "user", "content": self.mark})
+
+    def _shows_repeated(self, role: str) -> bool:
+        if role == "system":
+            return self._shows_later_system
+        return role != "user" or self._shows_second_user
+
     @property
     def stop_texts(self) -> list[str]:
         return [self.codec.decode([stop]) for stop in self.stop_ids]
@@ -149,10 +182,10 @@ class ChatTemplate:
                 "Change the messages, the settings under `chat`, or the model."
             ) from error
 
-    def _shows(self, reply: MessageDict) -> bool:
-        """Whether the mark in this assistant message comes out of the template."""
+    def _shows(self, message: MessageDict) -> bool:
+        """Whether the mark in this message, behind a user's, comes out of the template."""
         try:
-            return self.mark in self.render([_USER, reply], generate=False)
+            return self.mark in self.render([_USER, message], generate=False)
         except UsageError:
             return False
 

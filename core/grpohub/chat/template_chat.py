@@ -86,7 +86,8 @@ class _TemplateTranscript:
     def prompt(self, messages: Sequence[Message]) -> ModelInput:
         images = (image for message in messages for image in message.images)
         self._pictures += map(self._template.images.tokenize, images)
-        self._messages += self._for_template(list(map(with_image_marks, messages)))
+        new = self._for_template(list(map(with_image_marks, messages)))
+        self._messages += self._template.with_accepted_roles(new, is_start=not self._messages)
         text = self._render(self._messages)
         added = self._text_after_reply(text)
         if added is None:
