@@ -220,8 +220,12 @@ def test_count_tokens_gives_the_prompts_length_and_costs_no_turn_and_no_branch(l
 
 def test_without_a_tokenizer_the_count_is_an_estimate():
     long = {"role": "user", "content": "a" * 396}
-    _, count = play(lambda client, _: client.messages.count_tokens(model="any", messages=[long]))
-    assert count.input_tokens == 100
+
+    def program(client, policy):
+        count = client.messages.count_tokens(model="any", messages=[long])
+        return count.input_tokens, ask(client, messages=[long]).usage.input_tokens
+
+    assert play(program, "3")[1] == (100, 100)
 
 
 def test_a_full_context_is_worded_as_clients_expect_and_can_still_be_counted(llama):

@@ -1,8 +1,11 @@
 """The server that agents call, and chat completions, through the real openai client."""
 
+import asyncio
+import base64
 import functools
 import json
 import os
+import socket
 import subprocess
 import sys
 import urllib.error
@@ -18,6 +21,7 @@ from openai.types.chat import ChatCompletionChunk
 import grpohub as gh
 import wire
 from grpohub.endpoint import server
+from vision import picture, png
 from wire import CALL, TASK, USER
 from wire import CHAT_TOOLS as TOOLS
 
@@ -88,7 +92,7 @@ def test_hints_at_caching_storage_and_billing_are_ignored():
         ({"n": 2}, "`n`; make one call for each sample"),
         ({"logprobs": True}, "`logprobs`"),
         ({"response_format": {"type": "json_schema"}}, "response_format: a format has a `schema`"),
-        ({"web_search_options": {"search_context_size": "low"}}, "hosted"),
+        ({"web_search_options": {}}, "hosted"),
         ({"extra_body": {"guided_regex": "a"}}, "`guided_regex`"),
         ({"tool_choice": "required"}, "not among `tools`"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.mode"),
@@ -180,6 +184,76 @@ def test_a_child_that_fails_is_unscored_only_if_its_last_request_was_refused(cou
         "exit(1)"
     )
     assert (episode.reward, "`n`" in episode.error) == (reward, reward is None)
+
+
+@pytest.mark.parametrize("variables", [{}, {"NO_PROXY": "intranet"}, {"no_proxy": "intranet"}])
+def test_a_proxy_gets_no_request_from_an_agent_or_its_child(monkeypatch, variables):
+    others = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
+    # Nothing listens on the proxy's port, so a request that goes there fails.
+    with socket.socket() as proxy:
+        proxy.bind(("127.0.0.1", 0))
+        address = {"http_proxy": f"http://127.0.0.1:{proxy.getsockname()[1]}"}
+        monkeypatch.setattr(os, "environ", others | address | variables)
+        assert play(lambda client, policy: ask(client), "3")[0].reward == 1
+        episode = in_a_child(
+            "import os, urllib.request as http\n"
+            "headers = {'x-api-key': os.environ['OPENAI_API_KEY']}\n"
+            "http.urlopen(http.Request(os.environ['OPENAI_BASE_URL'] + '/models', None, headers))"
+        )
+    assert episode.error is None
+    assert os.environ["NO_PROXY"].split(",") == [*variables.values(), "127.0.0.1"]
+
+
+def echo_a_call_that_the_agent_parses(client, policy):
+    reply = ask(client).choices[0].message.content
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": reply}}
+    ask(client, messages=[USER, {"role": "assistant", "tool_calls": [call]}])
+
+
+def echo_it_without_http(client, policy):
+    reply = asyncio.run(policy.chat([USER]))["content"]
+    call = {"function": {"name": "add", "arguments": reply}}
+    asyncio.run(policy.chat([USER, {"role": "assistant", "tool_calls": [call]}]))
+
+
+def echo_the_models_own_call(client, policy):
+    fields = {"model": "any", "max_tokens": 9, "tools": wire.ANTHROPIC_TOOLS}
+    messages = wire.anthropic_client(policy).messages
+    reply = messages.create(**fields, messages=[USER]).content[0]
+    echo = {"role": "assistant", "content": [reply.__dict__]}
+    messages.create(**fields, messages=[USER, echo, USER])
+
+
+def show_a_picture_that_the_model_wrote(client, policy):
+    reply = client.responses.create(model="any", input="Draw.").output_text
+    file = png(picture(0)) if reply == "{}" else reply.encode()
+    uri = f"data:image/png;base64,{base64.b64encode(file).decode()}"
+    content = [{"type": "input_image", "image_url": uri}]
+    client.responses.create(model="any", input=[{"role": "user", "content": content}])
+
+
+@pytest.mark.parametrize(
+    ("program", "reply"),
+    [
+        (echo_a_call_that_the_agent_parses, "{"),
+        (echo_it_without_http, "{"),
+        (echo_the_models_own_call, CALL.replace("[1, 2]", "[" * 198 + "]" * 198)),
+        (show_a_picture_that_the_model_wrote, "junk"),
+    ],
+    ids=["malformed", "without-http", "deep", "picture"],
+)
+def test_a_reply_that_makes_the_next_request_invalid_does_not_escape_its_score(program, reply):
+    class Agent(gh.AgentEnv):
+        rewards = {"exact-match": 1.0}
+
+        def run(self, policy):
+            program(wire.openai_client(policy), policy)
+
+        def solve(self):
+            return "{}"
+
+    episode = gh.play(Agent, TASK, [reply, "3"])
+    assert (episode.stop, episode.reward) == ("error", 0)
 
 
 def test_a_blocking_client_in_an_async_agent_is_told_so(monkeypatch):

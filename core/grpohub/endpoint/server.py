@@ -22,6 +22,7 @@ from grpohub.api.agent_env import Endpoint
 from grpohub.endpoint.anthropic_messages import MESSAGES
 from grpohub.endpoint.chat_completions import CHAT_COMPLETIONS
 from grpohub.endpoint.models import MODELS
+from grpohub.endpoint.proxies import LOOPBACK
 from grpohub.endpoint.responses import RESPONSES
 from grpohub.endpoint.wire_api import EventStream, JsonBody, PolicyRequest, Route, Session, WireApi
 from grpohub.isolation.event_loop import submit
@@ -41,6 +42,8 @@ BACKLOG = 4096
 
 _BASE64_IMAGE = re.compile(rb'"data(?::[^",]{0,80};base64,[^"]*|" ?: ?"[\w+/=]*)')
 """A picture as OpenAI's data URI, or as the `data` of Anthropic's image source."""
+_COST_HEADER = {"x-litellm-response-cost": "1e-12"}
+"""LiteLLM knows no price for the policy, and mini-swe-agent raises unless a call costs above 0."""
 _STATUSES = {"invalid_api_key": 401, "unsupported_route": 404}
 _WRONG_KEY = "the key is wrong, or its episode has ended; use `policy.api_key`."
 _BLOCKING_CLIENT = (
@@ -69,10 +72,10 @@ class AgentServer:
         # Each agent holds both ends of its connection, so the limit on open files has to rise.
         max_connections()
         # Connections queue on this socket until the server's thread has started.
-        listener = socket.create_server(("127.0.0.1", 0), backlog=BACKLOG)
+        listener = socket.create_server((LOOPBACK, 0), backlog=BACKLOG)
         # Otherwise a response's body waits 40 ms for the acknowledgement of its headers.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        self.base_url = f"http://{LOOPBACK}:{listener.getsockname()[1]}/v1"
         config = uvicorn.Config(
             Starlette(routes=self._routes()),
             log_config=None,
@@ -124,8 +127,8 @@ class AgentServer:
             body = await route.handle(await _read_body(request), session)
         except Endpoint.Error as error:
             task = f"task {agent.task_id!r}: "
-            if error.code == "invalid_request" and not str(error).startswith(task):
-                error = Endpoint.Error(f"{task}{error}")
+            if error.code.startswith("invalid_") and not str(error).startswith(task):
+                error = Endpoint.Error(f"{task}{error}", error.code)
             agent.note_refusal(error)
             return _error_response(api, error)
         except ClientDisconnect:
@@ -222,4 +225,4 @@ def _error_response(api: WireApi, error: Endpoint.Error) -> Response:
 
 def _json_response(body: JsonBody, status: int = 200) -> Response:
     # Starlette's own would raise on a tool's schema that has an infinite bound.
-    return Response(json.dumps(body), status, media_type="application/json")
+    return Response(json.dumps(body), status, _COST_HEADER, "application/json")

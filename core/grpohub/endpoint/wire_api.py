@@ -37,6 +37,8 @@ class PolicyResponse:
     """The one of the request's stop strings that ended the reply."""
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int
+    """How many of the completion's tokens are thinking."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,8 @@ _BOOKKEEPING_FIELDS = frozenset(
     | {"service_tier", "speed", "billing_policy", "fallbacks", "fallback_credit_token"}
 )
 """These say who calls, or hint at caching, storage or billing."""
-_NEUTRAL_VALUES: dict[str, Any] = {"n": 1, "modalities": ["text"]}
+_NEUTRAL_VALUES: dict[str, Any] = {"n": 1, "modalities": ["text"], "web_search_options": None}
+"""The values that ask for nothing. For any other field, that is an empty value."""
 _NO_HOSTED_TOOLS = (
     "a provider's hosted and built-in tools are not available; give the agent a function tool "
     "that it runs itself"
@@ -170,9 +171,15 @@ class WireRequest(pydantic.BaseModel):
             if name in _SAMPLING_FIELDS or name in _EFFORT_FIELDS:
                 if value is not None:
                     log_once_that_it_is_replaced(name)
-            elif value and name not in _BOOKKEEPING_FIELDS and value != _NEUTRAL_VALUES.get(name):
+            elif name not in _BOOKKEEPING_FIELDS and not _is_neutral(name, value):
                 raise cannot_honour(name)
         return self
+
+
+def _is_neutral(field: str, value: Any) -> bool:
+    if field in _NEUTRAL_VALUES:
+        return value in (None, _NEUTRAL_VALUES[field])
+    return not value
 
 
 def cannot_honour(field: str) -> ValueError:
@@ -236,9 +243,16 @@ def parsed(parse: Callable[[Any], Parsed], body: bytes | Mapping[str, Any]) -> P
     try:
         return parse(body)
     except pydantic.ValidationError as error:
-        raise Endpoint.Error(first_problem(error)) from None
+        code = "invalid_messages" if _is_in_the_messages(error) else "invalid_request"
+        raise Endpoint.Error(first_problem(error), code) from None
     except ValueError as error:
-        raise Endpoint.Error(str(error)) from None
+        raise Endpoint.Error(str(error), "invalid_messages") from None
+
+
+def _is_in_the_messages(error: pydantic.ValidationError) -> bool:
+    problem = error.errors()[0]
+    # A client's JSON is unreadable only for what it holds, such as arguments that nest too deeply.
+    return problem["type"] == "json_invalid" or problem["loc"][:1] in (("messages",), ("input",))
 
 
 async def read_body(parse: Callable[[bytes], Parsed], body: bytes) -> Parsed:

@@ -15,6 +15,7 @@ from grpohub.api.tool_env import may_block
 from grpohub.chat.protocol import RefusedMessages
 from grpohub.chat.replies import Reply
 from grpohub.endpoint.chat_completions import read_request
+from grpohub.endpoint.proxies import exempt_loopback_from_proxies
 from grpohub.endpoint.wire_api import PolicyRequest, PolicyResponse, Session
 from grpohub.isolation.call_context import current_call
 from grpohub.isolation.calls import CLOSING_SECONDS, Caller
@@ -86,6 +87,7 @@ class AgentRollout(Rollout):
         """Run the agent until it returns, raises, hangs or passes the limit on turns."""
         self._policy = policy
         self._before_turn = before_turn
+        exempt_loopback_from_proxies()
         # Agents start one at a time. Hundreds that set up their clients in one pass of the event
         # loop would hold it for longer than a client waits for its connection.
         async with _starting:
@@ -173,7 +175,8 @@ class AgentRollout(Rollout):
             messages = with_files_read(body["messages"], self._original_task.prompt)
             return read_request({**body, "messages": messages})
         except (Endpoint.Error, ValueError) as error:
-            raise Endpoint.Error(f"task {self.task.id!r}: {error}") from None
+            code = error.code if isinstance(error, Endpoint.Error) else "invalid_request"
+            raise Endpoint.Error(f"task {self.task.id!r}: {error}", code) from None
 
     def _has_reply(self) -> bool:
         return bool(self._tree.calls)
@@ -305,13 +308,23 @@ class AgentRollout(Rollout):
             text = through_first_call(text)
         reply = replace(reply, text=text)
         self._tree.finish(call, turn, reply, turn.as_message(reply))
+        sampled = call.model_call
+        prompt_tokens = sampled.start if sampled else self._policy.count_tokens(turn)
         return PolicyResponse(
             message=call.continuation,
             cut_off=reply.cut_off,
             stop_string=stop_string,
-            prompt_tokens=call.model_call.start if call.model_call else 0,
-            completion_tokens=len(reply.ids),
+            prompt_tokens=prompt_tokens,
+            completion_tokens=len(reply.ids) or reply.token_count,
+            reasoning_tokens=self._reasoning_tokens(reply),
         )
+
+    def _reasoning_tokens(self, reply: Reply) -> int:
+        if not (reply.reasoning and isinstance(self._policy, TokenPolicy)):
+            return 0
+        codec = self._policy.chat.codec
+        # A prefill's thinking was not sampled.
+        return min(len(codec.encode(reply.reasoning, continues=True)), len(reply.ids))
 
     def _stop_string_of(self, reply: Reply, stops: Sequence[str]) -> str | None:
         written = reply.text

@@ -34,7 +34,7 @@ _OUTAGE_ERRNOS = {
 _OUTAGE_STATUSES = {HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS}
 _SETUP_ERRORS = (UsageError, ImportError, NameError, NotImplementedError, Endpoint.Error)
 _SETUP_STATUSES = {HTTPStatus.UNAUTHORIZED, HTTPStatus.PAYMENT_REQUIRED, HTTPStatus.FORBIDDEN}
-REFUSED_REQUEST_CODES = ("invalid_request", "unsupported_route")
+REFUSED_REQUEST_CODES = ("invalid_request", "invalid_messages", "unsupported_route")
 """The codes with which the policy's endpoint refuses a request that it cannot serve."""
 _PARSING_ERRORS = (
     ValueError,
@@ -61,8 +61,7 @@ def owner_of(fault: Fault, *, saw_reply: bool, is_agent: bool = False) -> Owner:
         # The plugin returned the wrong thing.
         return Owner.SETUP
     errors = list(_chain(raised))
-    if any(isinstance(e, ChatClient.Error) and e.cause == "messages" for e in errors):
-        # Another model refused the text, or had no room for it.
+    if any(map(_refuses_messages, errors)):
         return Owner.REPLY_OR_SETUP if saw_reply else Owner.SETUP
     if any(map(_is_setup_mistake, errors)):
         return Owner.SETUP
@@ -109,6 +108,13 @@ def _chain(error: BaseException) -> Iterator[BaseException]:
             pending.append(wrapped)
         if isinstance(error, BaseExceptionGroup):
             pending += error.exceptions
+
+
+def _refuses_messages(error: BaseException) -> bool:
+    """Whether an endpoint refused the messages, which hold the replies and what they led to."""
+    if isinstance(error, ChatClient.Error):
+        return error.cause == "messages"
+    return getattr(error, "code", None) == "invalid_messages"
 
 
 def _is_setup_mistake(error: BaseException) -> bool:
