@@ -79,6 +79,14 @@ def test_every_chunk_is_valid_by_the_sdks_types():
     assert len([ChatCompletionChunk.model_validate(event, strict=True) for event in events]) == 7
 
 
+def test_an_agents_own_history_keeps_its_names_reasoning_and_refusals():
+    named = USER | {"name": "Ada"}
+    history = [named, {"role": "assistant", "reasoning": "Hm.", "refusal": "No."}, USER]
+    episode, _ = play(lambda client, policy: ask(client, messages=history), "3")
+    refusal = {"role": "assistant", "content": "No.", "reasoning_content": "Hm."}
+    assert episode.messages[:2] == [named, refusal]
+
+
 def test_hints_at_caching_storage_and_billing_are_ignored():
     hints = {"store": True, "service_tier": "flex", "prompt_cache_options": {"ttl": "30m"}}
     efforts = {"reasoning_effort": "low", "verbosity": "low"}
@@ -99,6 +107,8 @@ def test_hints_at_caching_storage_and_billing_are_ignored():
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "a data URI"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type: .*web_search.*hosted"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "add"}}]}, "function_call"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "1"}}]}, "messages.0.audio"),
         ({"max_tokens": 0}, "max_tokens"),
     ],
 )

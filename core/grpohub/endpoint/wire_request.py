@@ -72,16 +72,23 @@ FunctionType = Annotated[Literal["function"], BeforeValidator(_runs_in_the_agent
 
 class OpenAIMessage(MessageSchema):
     role: Literal["system", "developer", "user", "assistant", "tool"]
+    reasoning: Text | None = None
+    """vLLM's and OpenRouter's name for `reasoning_content`."""
+    refusal: Text | None = None
+    # These are declared so that a message that has them is refused.
+    function_call: None = None
+    audio: None = None
 
     def to_message(self) -> Message:
         calls = [
             ToolCallPart(call.id or "", call.function.name, call.function.arguments)
             for call in self.tool_calls or ()
         ]
-        parts = parts_of(self.content or "", self.reasoning_content, calls)
+        thinking = self.reasoning_content or self.reasoning
+        parts = parts_of(self.content or self.refusal or "", thinking, calls)
         if self.role == "tool":
             return Message("tool", parts, self.tool_call_id, self.name)
-        return Message("system" if self.role == "developer" else self.role, parts)
+        return Message("system" if self.role == "developer" else self.role, parts, name=self.name)
 
 
 class Function(Schema):
