@@ -1,6 +1,7 @@
 """Agents written as each framework's own documentation has them. `make test-frameworks` runs it."""
 
-import asyncio
+import contextlib
+import inspect
 
 import anthropic
 import openai
@@ -309,14 +310,24 @@ def test_a_tool_loop_with_thinking_and_text_is_one_branch(env):
 def test_a_framework_knows_a_full_context_for_what_it_is(env, error, model):
     raised = []
 
+    @contextlib.contextmanager
+    def noting_the_error():
+        try:
+            yield
+        except Exception as caught:
+            raised.append(type(caught).__name__)
+
+    def blocking_run(self, policy):
+        with noting_the_error():
+            env.run(self, policy)
+
+    async def async_run(self, policy):
+        with noting_the_error():
+            await env.run(self, policy)
+
     class Catching(env):
-        def run(self, policy):
-            try:
-                result = super().run(policy)
-                if asyncio.iscoroutine(result):
-                    asyncio.run(result)
-            except Exception as caught:
-                raised.append(type(caught).__name__)
+        # openai-agents shares its connections, so all its tests must run on one event loop.
+        run = async_run if inspect.iscoroutinefunction(env.run) else blocking_run
 
     gh.evaluate(Catching, model=model, settings={"rollout.max_context": 20, "eval.tasks": 1})
     assert raised == [error]

@@ -42,8 +42,6 @@ BACKLOG = 4096
 
 _BASE64_IMAGE = re.compile(rb'"data(?::[^",]{0,80};base64,[^"]*|" ?: ?"[\w+/=]*)')
 """A picture as OpenAI's data URI, or as the `data` of Anthropic's image source."""
-_COST_HEADER = {"x-litellm-response-cost": "1e-12"}
-"""LiteLLM knows no price for the policy, and mini-swe-agent raises unless a call costs above 0."""
 _STATUSES = {"invalid_api_key": 401, "unsupported_route": 404}
 _WRONG_KEY = "the key is wrong, or its episode has ended; use `policy.api_key`."
 _BLOCKING_CLIENT = (
@@ -225,4 +223,4 @@ def _error_response(api: WireApi, error: Endpoint.Error) -> Response:
 
 def _json_response(body: JsonBody, status: int = 200) -> Response:
     # Starlette's own would raise on a tool's schema that has an infinite bound.
-    return Response(json.dumps(body), status, _COST_HEADER, "application/json")
+    return Response(json.dumps(body), status, media_type="application/json")
