@@ -19,9 +19,6 @@ def only_the_endpoint(monkeypatch, tmp_path):
     for name, value in NO_UPLOADS_OR_DOWNLOADS.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("MSWEA_GLOBAL_CONFIG_DIR", str(tmp_path))
-    # mini-swe-agent raises if it cannot price a call. With this LiteLLM it cannot for any model,
-    # because it uses `litellm.cost_calculator`, which `import litellm` no longer loads.
-    monkeypatch.setenv("MSWEA_COST_TRACKING", "ignore_errors")
     # Importing bitsandbytes asks the Hub for a kernel.
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     others = []

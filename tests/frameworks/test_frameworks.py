@@ -230,7 +230,8 @@ class MiniSweAgent(Sums):
 
         config = get_config_from_spec("mini.yaml")
         config["model"]["model_kwargs"] |= {"api_base": policy.base_url, "api_key": policy.api_key}
-        model = get_model(f"openai/{policy.model}", config["model"])
+        # It prices each call by the model's name, and the policy answers to any name.
+        model = get_model("openai/gpt-4o", config["model"])
         with gh.Workspace() as workspace:
             DefaultAgent(model, Jailed(), **config["agent"]).run(self.task.prompt)
             return workspace.read("sum").decode().strip()
