@@ -98,7 +98,8 @@ def test_a_flood_is_cut_at_the_limit_and_says_so(ws):
 @pytest.mark.parametrize("wait", ["timeout 60 sleep 60", "kill -STOP $$", "while :; do :; done"])
 def test_a_timeout_kills_the_command_and_spares_earlier_background_processes(ws, wait):
     ws.run("sleep 61 & earlier=$!")
-    result = ws.run(f"echo begun; trap '' TERM; sleep 62 & {wait}", timeout=0.3)
+    started = "sleep 62 & (sleep 62 &); setsid sleep 62 &"
+    result = ws.run(f"echo begun; trap '' TERM; {started} {wait}", timeout=0.3)
     assert (result.stdout, result.exit_code, result.timed_out) == ("begun\n", 137, True)
     sleeps = "grep -lax '6[02]' -z /proc/[0-9]*/cmdline"
     assert not ws.run(f"while [[ $({sleeps}) ]]; do sleep 0.01; done").timed_out
@@ -120,6 +121,11 @@ def test_a_command_longer_than_an_argument_may_be_runs(ws):
 def test_everyday_shell_features_work(ws):
     result = ws.run("diff <(whoami) <(echo user) && yes | head -1 && mkdir /app && python -c 1")
     assert (result.stdout, result.stderr, result.exit_code) == ("y\n", "", 0)
+
+
+def test_packages_are_found_after_a_command_replaces_pythonpath(ws):
+    ws.write("src/mine.py", "import os, sys; print(*map(os.path.realpath, sys.path))")
+    assert "/packages" in ws.run("PYTHONPATH=src python -m mine").stdout.split()
 
 
 def test_memory_processes_and_disk_are_limited():
@@ -177,7 +183,18 @@ def test_links_do_not_lead_out_of_the_jail(ws, tmp_path):
     assert (ws.read(secret), secret.read_text()) == (b"the jail's", "the host's")
 
 
-@pytest.mark.parametrize("path", ["fifo", "/dev/zero", "/tmp", "loop", "/proc/self/comm", "a\0"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "fifo",
+        "/dev/zero",
+        "/tmp",
+        "loop",
+        "/proc/self/comm",
+        "a\0",
+        pytest.param("a/" * 1500, id="deep"),
+    ],
+)
 def test_what_is_no_regular_file_is_an_error_for_the_model(ws, path):
     ws.run("mkfifo fifo; ln -s loop loop")
     with pytest.raises(gh.ToolError, match="cannot be read"):

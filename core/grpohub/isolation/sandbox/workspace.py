@@ -32,10 +32,10 @@ from grpohub.isolation.sandbox.files import Python, find_packages, system_python
 from grpohub.isolation.sandbox.messages import receive, send
 from grpohub.isolation.sandbox.results import MAX_OUTPUT, SandboxResult, result_of
 from grpohub.isolation.sandbox.workspace_files import (
-    OWN_FILES,
     OWN_FOLDER,
     VARIABLES,
     layout_options,
+    own_files,
     pack,
 )
 from grpohub.isolation.time_limit import TimeLimit
@@ -232,7 +232,10 @@ def _launch(
 ) -> tuple[subprocess.Popen[bytes], socket.socket]:
     control, jail_end = socket.socketpair()
     with jail_end, contextlib.ExitStack() as stack:
-        files = {path: stack.enter_context(read_only_file(OWN_FILES[path])) for path in OWN_FILES}
+        files = {
+            path: stack.enter_context(read_only_file(content))
+            for path, content in own_files(python).items()
+        }
         # Started as a script, it has no folder on its import path that commands can write to.
         program = f"{OWN_FOLDER}/grpohub/isolation/sandbox/workspace_process.py"
         process = bubblewrap.start(

@@ -16,7 +16,8 @@ USER_ID = 1000
 SHARED_MEMORY = 2**26
 """The size of /dev/shm, in bytes."""
 OWN_FOLDER = "/usr/workspace"
-"""It has the code of process 1, and the names `python` and `python3` for the chosen Python."""
+"""It has the code of process 1. It is also a virtual environment of the chosen Python, which thus
+finds the packages even after a command has replaced PYTHONPATH."""
 READ_ONLY_FOLDERS = ("/usr", "/etc", "/dev", PACKAGE_FOLDER)
 """Each is a mount, which commands can neither change nor rename."""
 DESCRIPTOR_LINKS = {"fd": "", "stdin": "/0", "stdout": "/1", "stderr": "/2"}
@@ -26,7 +27,7 @@ VARIABLES = ENVIRONMENT | {
     "HOME": HOME,
     "USER": "user",
 }
-OWN_FILES = {
+_FIXED_FILES = {
     "/etc/passwd": f"user:x:{USER_ID}:{USER_ID}:user:{HOME}:/bin/bash\n".encode(),
     "/etc/group": f"user:x:{USER_ID}:\n".encode(),
     "/etc/hosts": b"127.0.0.1 localhost sandbox\n::1 localhost\n",
@@ -39,10 +40,15 @@ OWN_FILES = {
 }
 
 
+def own_files(python: Python) -> dict[str, bytes]:
+    settings = f"home = {python.path.parent}\ninclude-system-site-packages = true\n"
+    return _FIXED_FILES | {f"{OWN_FOLDER}/pyvenv.cfg": settings.encode()}
+
+
 def layout_options(
-    python: Python, packages: Mapping[str, list[Path]], disk: int, own_files: Mapping[str, int]
+    python: Python, packages: Mapping[str, list[Path]], disk: int, descriptors: Mapping[str, int]
 ) -> list[str]:
-    """bubblewrap's options for a writable root. `own_files` has the descriptor of each file."""
+    """bubblewrap's options for a writable root. `descriptors` has one for each of `own_files`."""
     options = ["--uid", str(USER_ID), "--gid", str(USER_ID), "--size", str(disk), "--tmpfs", "/"]
     for folder in READ_ONLY_FOLDERS:
         options += ["--tmpfs", folder]
@@ -53,7 +59,8 @@ def layout_options(
         options += ["--symlink", f"/proc/self/fd{target}", f"/dev/{name}"]
     for name in ("python", "python3"):
         options += ["--symlink", str(python.path), f"{OWN_FOLDER}/bin/{name}"]
-    for path, descriptor in own_files.items():
+    options += ["--symlink", PACKAGE_FOLDER, f"{OWN_FOLDER}/lib/{python.path.name}/site-packages"]
+    for path, descriptor in descriptors.items():
         options += ["--file", str(descriptor), path]
     for folder in READ_ONLY_FOLDERS:
         options += ["--remount-ro", folder]

@@ -24,6 +24,8 @@ from grpohub.isolation.sandbox.messages import receive, send
 
 PR_SET_DUMPABLE = 4
 CANNOT_EXECUTE = 126
+MAX_PATH_PARTS = 256
+"""Making a file's folders is recursive."""
 
 
 class Output:
@@ -148,7 +150,7 @@ class Server:
             if self._wait():
                 was_killed = receive(self._control) == [b"kill"]
             if was_killed or any(output.is_flooded for output in outputs):
-                kill_session(self._shell)
+                kill_command(self._shell)
         return [b"%d" % self._exit_code, b"%d" % was_killed, *(each.take() for each in outputs)]
 
     def _become_shell(self, program: bytes, streams: dict[int, int]) -> None:
@@ -169,10 +171,10 @@ class Server:
             os._exit(CANNOT_EXECUTE)
 
 
-def kill_session(leader: int) -> None:
+def kill_command(shell: int) -> None:
     """Kill a shell and what it started, but not what earlier commands left running."""
     killed: set[int] = set()
-    while found := {pid for pid in _processes() if leader in (pid, _session(pid))} - killed:
+    while found := _with_descendants({shell, *killed}) - killed:
         for pid in found:
             with contextlib.suppress(ProcessLookupError):
                 # A whole group dies at once, so that its members cannot fork in between.
@@ -182,15 +184,16 @@ def kill_session(leader: int) -> None:
         killed |= found
 
 
-def _processes() -> list[int]:
-    return [int(path.name) for path in Path("/proc").iterdir() if path.name.isdigit()]
-
-
-def _session(pid: int) -> int | None:
-    try:
-        return os.getsid(pid)
-    except ProcessLookupError:
-        return None
+def _with_descendants(pids: set[int]) -> set[int]:
+    """An orphan is found by its session, and a process in a new session by its parent."""
+    origins = {}
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            _, parent, _, session, *_ = (path / "stat").read_bytes().rpartition(b")")[2].split()
+            origins[int(path.name)] = {int(parent), int(session)}
+    while more := {pid for pid in origins if origins[pid] & pids} - pids:
+        pids = pids | more
+    return pids
 
 
 def read(folder: Path, path: bytes, limit: bytes) -> bytes:
@@ -203,6 +206,8 @@ def read(folder: Path, path: bytes, limit: bytes) -> bytes:
 
 def write(folder: Path, path: bytes, data: bytes) -> bytes:
     target = folder / os.fsdecode(path)
+    if len(target.parts) > MAX_PATH_PARTS:
+        raise OSError(errno.ENAMETOOLONG, f"The path has over {MAX_PATH_PARTS} parts")
     target.parent.mkdir(parents=True, exist_ok=True)
     with open(_open_file(target, os.O_WRONLY | os.O_CREAT), "wb") as file:
         file.truncate()
