@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -134,7 +135,34 @@ def test_the_images_own_path_and_start_up_files_serve_the_tests_as_they_were(tmp
 def test_a_policy_that_breaks_its_workspace_cannot_escape_its_score(command):
     first = "rmdir /logs/verifier"
     episode = play(EXAMPLES / "count-errors", [first, command], options={"disk": 2**22})
-    assert (episode.reward, episode.metrics["no_verdict"], episode.error) == (0, 1, None)
+    assert episode.reward == 0
+    assert "unfit for the tests" in episode.error
+
+
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("code", ["head -c 9M /dev/zero > /f", "mkdir /logs/verifier/reward.json"])
+def test_code_that_breaks_the_tests_as_they_run_it_cannot_escape_its_score(tmp_path, runtime, code):
+    folder = variant(tmp_path, checking("sh /app/code.sh; false"))
+    env = gh.make(f"harbor:{folder}", runtime=runtime, options={"disk": 2**22})
+    # The turns run out, so that the failure is in `on_end`.
+    call = env.write_call("bash", command=f"echo '{code}' > code.sh")
+    episode = gh.play(env, env.tasks("eval")[0], [call])
+    assert episode.reward == 0
+    assert "could not be run" in episode.error
+
+
+def test_an_outage_during_the_tests_is_not_blamed_on_the_policy(monkeypatch):
+    async def lose_connection(*arguments, **named):
+        raise ConnectionResetError
+
+    monkeypatch.setattr("containers.Container.upload_dir", lose_connection)
+    episode = play(EXAMPLES / "count-errors", [ANSWER], "containers:Container")
+    assert episode.reward is None
+    assert "AddTestsDirError" in episode.error
+
+
+def test_the_tests_read_a_file_whatever_its_mode_as_root_would():
+    assert play(EXAMPLES / "count-errors", [f"{ANSWER}; chmod 0 errors.txt /app"]).reward == 1
 
 
 def test_the_tests_and_the_solution_are_nowhere_in_the_policys_files():
@@ -149,7 +177,7 @@ def test_the_shell_keeps_its_state_and_survives_a_slow_or_noisy_command(runtime)
         'cd /tmp; export WORD="it\'s"; sleep 60 &',
         "echo begun; sleep 60",
         "echo first; head -c 20M /dev/zero | tr '\\0' x; sleep 60",
-        "cat; echo $PWD $WORD >&2; exit 3",
+        "cat; echo $PWD $WORD >&2; echo last; exit 3",
         "seq 9000",
         ANSWER,
     ]
@@ -157,7 +185,7 @@ def test_the_shell_keeps_its_state_and_survives_a_slow_or_noisy_command(runtime)
     _, slow, noisy, state, long, _ = results(episode)
     assert slow == "begun\n[exit code 137: killed. A command may take 1 s and print 8 MiB]"
     assert noisy.startswith("first\nxxx") and "characters cut" in noisy and "137" in noisy
-    assert state == "/tmp it's\n[exit code 3]"
+    assert state == "/tmp it's\nlast\n[exit code 3]"
     assert long.startswith("1\n2\n") and long.endswith("9000\n[exit code 0]")
     assert episode.reward == 1
 
@@ -205,18 +233,21 @@ def test_a_solution_may_have_several_files_and_variables(tmp_path):
 
 def test_a_dockerfile_is_built_as_docker_builds_it(tmp_path):
     dockerfile = """\ufeff# A comment.
-ARG BASE=ubuntu:22.04
+ARG BASE=ubuntu:22.04 ONLY_IN_BUILD=yes
 FROM --platform=linux/amd64 ${BASE} AS only
-ARG ONLY_IN_BUILD=yes
-ENV A="one two" B=$ONLY_IN_BUILD
+ARG ONLY_IN_BUILD
+ENV A="one two" B=$ONLY_IN_BUILD$BASE
 ENV C three four
 WORKDIR /srv
 WORKDIR site
 COPY data ./folder
 COPY ["data/a b.txt", "renamed"]
+COPY data/sub/c dot/.
 COPY data/*.txt data/sub /srv/site/many/
 RUN ["sh", "-c", "echo $ONLY_IN_BUILD > argument"]
-RUN cd / && export LOST=1 \\
+RUN cd /var/log && export LOST=1 \\
+
+  # A comment.
   && head -c 9 /dev/urandom | base64 > /random
 USER root
 CMD ["bash"]
@@ -228,7 +259,7 @@ CMD ["bash"]
     shown, random = results(play(folder, [show, "cat /random"]))
     assert shown.splitlines()[:-1] == [
         "/srv/site|one two|yes|three four|five||yes",
-        *("./argument", "./folder/a b.txt", "./folder/sub/c"),
+        *("./argument", "./dot/c", "./folder/a b.txt", "./folder/sub/c"),
         *("./many/a b.txt", "./many/c", "./renamed"),
     ]
     assert results(play(folder, ["cat /random"])) == [random]
@@ -249,6 +280,8 @@ def docker(*lines):
         (docker("RUN absent-program"), "absent-program: not found"),
         (docker("RUN echo x > /etc/motd"), "Read-only"),
         (docker("COPY Dockerfile /usr/local/bin/"), "writes in /usr"),
+        (docker("COPY root /") | {"environment/root/etc/motd": ""}, "Read-only"),
+        (docker("RUN touch locked && chmod 0 locked"), "locked: .*Permission denied"),
         (docker("COPY ../tests /app"), "not in the Dockerfile's folder"),
         (docker("COPY --from=other /a /b"), "the flag --from=other"),
         (docker("FROM debian"), "second stage"),
@@ -259,12 +292,15 @@ def docker(*lines):
         ({"environment/.dockerignore": "answers"}, ".dockerignore"),
         ({"environment/docker-compose.yaml": ""}, "docker-compose.yaml"),
         ({"tests/test.sh": "curl -LsSf https://example.com/uv | sh"}, "tests/test.sh runs 'curl"),
-        ({"tests/test.sh": "#!/bin/bash\r\n"}, "Windows line ends"),
+        ({"tests/setup.sh": "pip install pytest"}, "tests/setup.sh runs 'pip"),
+        ({"tests/test.sh": "#!/bin/bash\r\n"}, "line ends"),
+        ({"tests/test.sh": "#!/bin/bash\rtrue"}, "line ends"),
         ({"task.toml": "environment.gpus = 1"}, "1 GPU"),
         ({"task.toml": "agent.user = 'agent'"}, "the user 'agent'"),
         ({"task.toml": "environment.skills_dir = '/skills'"}, "skills"),
         ({"task.toml": "environment.env.KEY = '${HOME}'"}, "your variable HOME"),
-        ({"task.toml": "verifier = ["}, "Invalid value"),
+        ({"task.toml": "verifier = ["}, "task.toml .*Invalid value"),
+        ({"task.toml": "\ufeff"}, "task.toml .*byte order mark"),
         ({"task.toml": None}, "task.toml"),
         ({"tests/test.sh": None}, "does not contain tests/test.sh"),
     ],
@@ -273,6 +309,31 @@ def test_a_task_that_cannot_be_honoured_is_refused_at_the_start(tmp_path, files,
     folder = variant(tmp_path, files, "odd").parent
     with pytest.raises(gh.UsageError, match=f"odd: .*{cause}"):
         gh.make(f"harbor:{folder}", runtime="workspace").tasks("train")
+
+
+def test_an_archive_that_docker_would_unpack_is_refused_whatever_its_name(tmp_path):
+    folder = variant(tmp_path, docker("ADD data* /app/"))
+    with tarfile.open(folder / "environment/data.bin", "w:xz") as archive:
+        archive.add(folder / "task.toml", "inside")
+    with pytest.raises(gh.UsageError, match="unpacks an archive"):
+        gh.make(f"harbor:{folder}", runtime="workspace").tasks("train")
+
+
+@pytest.mark.parametrize("entry", ["- A=${MY_KEY:-none}", "- MY_KEY", "MY_KEY:", '["MY_KEY", A]'])
+def test_a_compose_file_gets_only_the_variables_that_are_allowed(tmp_path, monkeypatch, entry):
+    monkeypatch.setenv("MY_KEY", "secret")
+    compose = "services:\n  main:\n    command: env HOME=/a sh -c 'echo $$HOME'\n    environment:"
+    folder = variant(tmp_path, {"environment/docker-compose.yaml": f"{compose}\n      {entry}\n"})
+    runtime = "containers:Container"
+    with pytest.raises(gh.UsageError, match="your variable MY_KEY"):
+        gh.make(f"harbor:{folder}", runtime=runtime).tasks("train")
+    assert gh.make(f"harbor:{folder}", runtime=runtime, host_variables=["MY_KEY"]).tasks("train")
+
+
+def test_the_prompt_has_no_byte_order_mark_and_no_canary(tmp_path):
+    folder = variant(tmp_path, {"instruction.md": "\ufeff<!-- canary 123 -->\r\n\r\nCount."})
+    (task,) = gh.make(f"harbor:{folder}", runtime="workspace").tasks("train")
+    assert task.prompt == "Count."
 
 
 def test_refused_tasks_can_be_left_out_or_allowed(tmp_path):

@@ -5,6 +5,7 @@ import json
 import posixpath
 import re
 import shlex
+import tarfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +19,6 @@ import grpohub as gh
 WITHOUT_EFFECT = {"COMMENT", "CMD", "EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL"}
 ROOT_USERS = (None, 0, "0", "0:0", "root", "root:root")
 SYSTEM_FOLDERS = ("bin", "dev", "etc", "lib", "lib64", "packages", "proc", "usr")
-ARCHIVES = (".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst")
 
 _HEREDOC = re.compile(r"""(?:^|\s)\d*<<-?["']?[A-Za-z_]""")
 _MODIFIER = re.compile(r"\$\{\w+[^\w}]")
@@ -62,16 +62,20 @@ class Recipe:
     folder: str = "/"
     steps: list[Run | MakeFolder | Copy] = field(default_factory=list)
     arguments: dict[str, str] = field(default_factory=dict)
+    global_arguments: dict[str, str] = field(default_factory=dict)
+    """Those before FROM, which later lines see only if they declare them again."""
 
 
 def read_dockerfile(path: Path, variables: Mapping[str, str]) -> Recipe:
     """The recipe of an image whose base has these variables."""
-    if path.with_name(".dockerignore").exists():
+    if any(path.parent.glob("*.dockerignore")):
         raise gh.UsageError(
             f"{path.parent.name} has a .dockerignore, which a workspace cannot apply"
         )
     recipe = Recipe(path.parent.resolve(), dict(variables))
     text = path.read_text(encoding="utf-8-sig", errors="replace")
+    # Docker skips a blank line inside an instruction, and this parser skips only a comment.
+    text = re.sub(r"(?m)^[ \t]*$", "#", text)
     for line in DockerfileParser(fileobj=io.BytesIO(text.encode())).structure:
         if line["instruction"] in WITHOUT_EFFECT:
             continue
@@ -103,10 +107,15 @@ def _apply(recipe: Recipe, instruction: str, value: str) -> None:
     match instruction:
         case "FROM" if recipe.base is None:
             recipe.base = _words(recipe, value)[0]
+            recipe.global_arguments = recipe.arguments
+            recipe.arguments = {}
         case "FROM":
             raise ValueError("starts a second stage, which only Docker builds")
+        case "ARG" if "=" in value:
+            recipe.arguments |= _pairs(recipe, value)
         case "ARG":
-            recipe.arguments |= _pairs(recipe, value) if "=" in value else {}
+            known = recipe.global_arguments
+            recipe.arguments |= {name: known[name] for name in value.split() if name in known}
         case "ENV":
             recipe.variables |= _pairs(recipe, value)
         case "WORKDIR":
@@ -157,8 +166,8 @@ def _copies(recipe: Recipe, words: list[str], unpacks: bool) -> list[Copy]:
     *patterns, target = words
     sources = []
     for pattern in patterns:
-        if unpacks and ("://" in pattern or pattern.endswith(ARCHIVES)):
-            raise ValueError("fetches or unpacks its source, which only Docker does")
+        if unpacks and "://" in pattern:
+            raise ValueError("fetches its source, and a workspace has no network")
         relative = posixpath.normpath(f"/{pattern}").lstrip("/")
         found = sorted(recipe.context.glob(relative)) if relative else [recipe.context]
         if not found or not all(path.resolve().is_relative_to(recipe.context) for path in found):
@@ -166,6 +175,13 @@ def _copies(recipe: Recipe, words: list[str], unpacks: bool) -> list[Copy]:
         sources += found
     if not sources:
         raise ValueError("needs a source and a destination")
-    is_folder = len(sources) > 1 or target.endswith("/") or target == "."
+    if unpacks and any(map(_is_archive, filter(Path.is_file, sources))):
+        raise ValueError("unpacks an archive, which only Docker does")
+    is_folder = len(sources) > 1 or posixpath.basename(target) in ("", ".", "..")
     absolute = _path(recipe, target).rstrip("/") + ("/" if is_folder else "")
     return [Copy(source, absolute or "/") for source in sources]
+
+
+def _is_archive(path: Path) -> bool:
+    # Docker goes by the content, and also knows zstd.
+    return tarfile.is_tarfile(path) or path.suffix in (".zst", ".tzst")

@@ -14,7 +14,9 @@ from grpohub_harbor.dockerfile import Copy, MakeFolder, Recipe, Run
 from grpohub_harbor.transfer import CommandError, execute, pack, put, require
 
 MAX_CACHED_BYTES = 2**31
-FIRST_FOLDERS = "mkdir -p /root /logs/agent /logs/verifier /logs/artifacts"
+FIRST_FOLDERS = (
+    "mkdir -p /{mnt,opt,root,run,srv} /var/{lib,log,tmp} /logs/{agent,artifacts,verifier}"
+)
 
 _OFFICIAL = re.compile(
     r"(?:docker\.io/)?(?:library/)?(ubuntu|debian|python)(?::([\w.-]+))?(?:@.*)?"

@@ -6,15 +6,18 @@ import logging
 import os
 import re
 import shlex
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from harbor.environments.factory import EnvironmentFactory
+from harbor.models.task.config import EnvironmentConfig as TaskEnvironment
 from harbor.models.task.config import NetworkMode
-from harbor.models.task.task import Task
+from harbor.models.task.task import Task, strip_canary
 from harbor.models.task.verifier_mode import resolve_verifier_environment_definition
 from harbor.models.trial.config import EnvironmentConfig
 from harbor.models.trial.paths import TrialPaths
+from harbor.utils.env import get_required_host_vars
 
 import grpohub as gh
 from grpohub_harbor.dockerfile import first_download
@@ -24,6 +27,15 @@ from grpohub_harbor.workspace import check_user
 log = logging.getLogger(__name__)
 
 MAX_LISTED = 5
+
+_COMPOSE_VARIABLE = re.compile(
+    r"""
+    \$\$\{? | \$\{?(\w+)
+    | (?:^|[,\[{]) [ \t"'-]* (\w+) [ \t"':]* (?=[,\]}\#]|$)
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+"""Compose takes from the host each `$NAME` but not `$$NAME`, and each name without a value."""
 
 
 class TaskSet:
@@ -85,6 +97,10 @@ class TaskSet:
                 _check_for_workspace(task, self.runtime)
         except gh.RunError:
             raise
+        except tomllib.TOMLDecodeError as error:
+            return f"its task.toml is not TOML in UTF-8 without a byte order mark: {error}"
+        except UnicodeDecodeError as error:
+            return f"its task.toml or instruction.md is not in UTF-8: {error}"
         except (gh.UsageError, OSError, ValueError, RuntimeError) as error:
             return " ".join(str(error).split())
         return task
@@ -113,7 +129,8 @@ def _as_task(name: str, task: Task) -> gh.Task:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     metadata = task.config.model_dump(mode="json")["metadata"]
     data = {"metadata": metadata, "digest": digest.hexdigest()}
-    return gh.Task(name, task.instruction.removeprefix("\ufeff"), data=data)
+    # A byte order mark hides the canary lines from Harbor.
+    return gh.Task(name, strip_canary(task.instruction.removeprefix("\ufeff")), data=data)
 
 
 def _check_features(task: Task) -> None:
@@ -130,18 +147,21 @@ def _check_features(task: Task) -> None:
             raise gh.UsageError(f"it has {feature}, which this plugin does not support")
     if not task.instruction.strip():
         raise gh.UsageError("its instruction.md is empty")
-    if task.paths.test_path.is_file() and b"\r\n" in task.paths.test_path.read_bytes():
-        raise gh.UsageError("its tests/test.sh has Windows line ends, which bash cannot run")
+    for script in sorted(task.paths.tests_dir.glob("*.sh")):
+        if re.search(rb"\r\n|\A[^\n]*[\r\0]", script.read_bytes()):
+            raise gh.UsageError(
+                f"its tests/{script.name} is not UTF-8 with Unix line ends, which bash needs"
+            )
 
 
 def _check_variables(task: Task, allowed: list[str]) -> None:
     """A task from a stranger could otherwise show the trainer's keys to the policy."""
     config = task.config
     tables = [config.environment, config.verifier, config.verifier.environment]
-    for value in (value for table in tables if table for value in table.env.values()):
-        if not (template := re.fullmatch(r"\$\{([^}:]+)(:-.*)?\}", value, re.DOTALL)):
-            continue
-        name, default = template.groups()
+    wanted = [each for table in tables if table for each in get_required_host_vars(table.env)]
+    for folder, settings in _definitions(task):
+        wanted += [(name, "") for name in _compose_variables(folder) if name not in settings.env]
+    for name, default in wanted:
         if name in os.environ and name not in allowed:
             raise gh.UsageError(
                 f"it reads your variable {name}. To allow that, add "
@@ -149,6 +169,20 @@ def _check_variables(task: Task, allowed: list[str]) -> None:
             )
         if name not in os.environ and default is None:
             raise gh.UsageError(f"it reads the variable {name}, which is not set")
+
+
+def _compose_variables(folder: Path) -> list[str]:
+    path = folder / "docker-compose.yaml"
+    text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+    return ["".join(groups) for groups in _COMPOSE_VARIABLE.findall(text) if any(groups)]
+
+
+def _definitions(task: Task) -> list[tuple[Path, TaskEnvironment]]:
+    """The folder and settings of the policy's environment, and of the tests' own if any."""
+    definitions = [(task.paths.environment_dir, task.config.environment)]
+    if separate := resolve_verifier_environment_definition(task.config, task.paths):
+        definitions.append((separate.directory, separate.config))
+    return definitions
 
 
 def _check_for_workspace(task: Task, runtime: EnvironmentConfig) -> None:
@@ -164,16 +198,13 @@ def _check_for_workspace(task: Task, runtime: EnvironmentConfig) -> None:
     for table in (config.environment, config.agent, config.verifier):
         if table.network_mode == NetworkMode.ALLOWLIST:
             raise gh.UsageError(f"it needs {table.allowed_hosts}, and a workspace has no network")
-    definitions = [(task.paths.environment_dir, config.environment)]
-    if separate := resolve_verifier_environment_definition(config, task.paths):
-        definitions.append((separate.directory, separate.config))
     environments = [
         EnvironmentFactory.create_environment_from_config(
             runtime, folder, task.short_name, "check", TrialPaths(Path(os.devnull)), settings
         )
-        for folder, settings in definitions
+        for folder, settings in _definitions(task)
     ]
-    for script in filter(Path.is_file, (task.paths.test_path, task.paths.solve_path)):
+    for script in filter(Path.is_file, [*task.paths.tests_dir.glob("*.sh"), task.paths.solve_path]):
         if line := first_download(script.read_text(encoding="utf-8", errors="replace")):
             raise gh.UsageError(
                 f"its {script.relative_to(task.task_dir)} runs {line!r:.100}, and a workspace has "

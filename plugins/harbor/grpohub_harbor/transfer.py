@@ -59,13 +59,13 @@ def unpack(workspace: gh.Workspace, archive: bytes, target: str) -> None:
 
 
 def pack(workspace: gh.Workspace, folder: str) -> bytes:
-    """What can be read of a folder, as a tar archive. For /, that leaves out the system's files."""
+    """A folder as a tar archive. For /, that leaves out the system's files."""
     path = unused_path()
     # The system's folders are mounts, and so are on another device than /.
     own = "find . -xdev -mindepth 1 -maxdepth 1 -printf '%D %p\\0' | grep -z ^$(stat -c %d .)' '"
     names = f"{own} | cut -zd ' ' -f 2-"
     # tar exits with 1 if a background process changes a file meanwhile.
-    tar = f"tar -cf {path} --format=posix --ignore-failed-read --exclude=.{path} --null -T -"
+    tar = f"tar -cf {path} --format=posix --exclude=.{path} --null -T -"
     try:
         require(workspace, f"cd {shlex.quote(folder)} && {{ {names} | {tar} || (($? == 1)); }}")
         return workspace.read(path)

@@ -14,10 +14,16 @@ from typing import Any, NamedTuple
 
 from harbor.agents.nop import NopAgent
 from harbor.agents.options import AgentOptions
-from harbor.environments.base import BaseEnvironment
+from harbor.environments.base import BaseEnvironment, SandboxBuildFailedError
 from harbor.models.task.task import Task
 from harbor.models.trial.config import AgentConfig, EnvironmentConfig, TaskConfig, TrialConfig
+from harbor.trial.errors import VerifierTimeoutError
 from harbor.trial.trial import Trial
+from harbor.verifier.verifier import (
+    RewardFileEmptyError,
+    RewardFileNotFoundError,
+    VerifierOutputParseError,
+)
 
 import grpohub as gh
 from grpohub_harbor.guard import Guard
@@ -28,12 +34,12 @@ from grpohub_harbor.workspace import WorkspaceEnvironment
 AGENT_SECONDS = 10**7
 """The task's own limit would count the time in which the trainer samples and learns."""
 MAX_TEST_OUTPUT = 4000
-NO_VERDICT = {
-    "RewardFileEmptyError",
-    "RewardFileNotFoundError",
-    "VerifierOutputParseError",
-    "VerifierTimeoutError",
-}
+NO_VERDICT = (
+    RewardFileEmptyError,
+    RewardFileNotFoundError,
+    VerifierOutputParseError,
+    VerifierTimeoutError,
+)
 """How Harbor reports tests that hang or crash, as they do on work that is wrong."""
 
 
@@ -82,17 +88,22 @@ class Session:
         )
         self._folder = self._config.trials_dir / self._config.trial_name
         self._running: asyncio.Task[Any] | None = None
+        self._errors: list[BaseException] = []
 
     async def start(self) -> None:
         self._trial = await Trial.create(self._config)
         # Its failures are raised here, and the rest of its log would repeat for every episode.
         self._trial.logger.propagate = False
+        # Harbor would keep only an error's text, and its causes show whose failure it is.
+        self._trial._record_exception = self._errors.append
         self._environment = self._trial.agent_environment
         self._running = asyncio.create_task(self._trial.run())
         has_turn = self._trial.agent.has_turn
         await asyncio.wait([has_turn, self._running], return_when=asyncio.FIRST_COMPLETED)
         if not has_turn.done():
-            raise self._failure(self._running.result().exception_info)
+            self._running.result()
+            cause = self._errors[0]
+            raise self._failure(gh.RunError, "its environment did not start", cause) from cause
         self._guard = Guard(self._environment, self._folder / "guarded.tar")
         try:
             await self._guard.remember()
@@ -104,26 +115,25 @@ class Session:
         self.shell = await open_shell(self._environment)
 
     async def verify(self) -> Verdict:
+        """Run the tests. Raises `ValueError` if they cannot be run, as on a disk that is full.
+
+        grpohub counts that against the reply, unless one of its causes is an outage or no other
+        episode of the task gets through.
+        """
         assert self._running is not None
         try:
             await self._take_back_from_policy()
         except (CommandError, gh.ToolError) as error:
-            problem = f"the policy left the environment unfit for the tests: {error}"
-            if isinstance(self._environment, WorkspaceEnvironment):
-                return Verdict(None, problem)
-            # A container that has stopped looks the same. grpohub counts a `ValueError` against
-            # the reply only if other episodes of the task get through.
-            raise ValueError(problem) from None
+            raise self._failure(ValueError, "it was left unfit for the tests", error) from error
         self._trial.agent.is_done.set()
         own_limits = self._trial.verifier_timeout_sec + self._trial.environment_build_timeout_sec
         result = await asyncio.wait_for(self._running, own_limits + TRANSFER_SECONDS)
         output = _end_of(self._trial.paths.test_stdout_path)
         if result.verifier_result is not None:
             return Verdict(result.verifier_result.rewards, output)
-        failure = result.exception_info
-        if failure.exception_type in NO_VERDICT or self._is_caused_by_files(failure):
-            return Verdict(None, f"{output}\n{failure.exception_type}".strip())
-        raise self._failure(failure)
+        if isinstance(cause := self._errors[0], NO_VERDICT):
+            return Verdict(None, f"{output}\n{type(cause).__name__}".strip())
+        raise self._failure(ValueError, "its tests could not be run", cause) from cause
 
     async def close(self) -> None:
         try:
@@ -148,16 +158,10 @@ class Session:
                 await self._guard.kill_processes()
         await self._guard.restore()
 
-    def _is_caused_by_files(self, failure: Any) -> bool:
-        """Whether a copy failed in a workspace that still ran, as on a disk that is full."""
-        causes = (CommandError.__name__, "FileError")
-        is_workspace = isinstance(self._environment, WorkspaceEnvironment)
-        return is_workspace and any(f"{name}: " in failure.exception_traceback for name in causes)
-
-    def _failure(self, failure: Any) -> Exception:
-        message = f"task {self._task.name!r}: {failure.exception_type}: {failure.exception_message}"
-        is_setup = failure.exception_type in ("UsageError", "SandboxBuildFailedError")
-        return gh.UsageError(message) if is_setup else gh.RunError(message)
+    def _failure(self, kind: type[Exception], summary: str, cause: BaseException) -> Exception:
+        if isinstance(cause, gh.UsageError | SandboxBuildFailedError):
+            kind = gh.UsageError
+        return kind(f"task {self._task.name!r}: {summary}: {type(cause).__name__}: {cause}")
 
 
 def _end_of(path: Path) -> str:

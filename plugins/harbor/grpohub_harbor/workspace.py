@@ -12,7 +12,7 @@ from harbor.environments.options import EnvironmentOptions
 from harbor.environments.tar_transfer import extract_dir_from_bytes
 
 import grpohub as gh
-from grpohub_harbor.dockerfile import ROOT_USERS, Recipe, Run, read_dockerfile
+from grpohub_harbor.dockerfile import ROOT_USERS, Recipe, read_dockerfile
 from grpohub_harbor.images import ImageCache, build, check_base, this_machine
 from grpohub_harbor.transfer import CommandError, execute, pack, put, require, unpack
 
@@ -20,6 +20,10 @@ Result = TypeVar("Result")
 
 DEFAULT_MEMORY_MB = 2048
 UNLIMITED_SECONDS = 86_400
+UNLOCK_FILES = (
+    r"find / -xdev ! -type l \( ! -readable -o -type d ! -executable \) -exec chmod u+rX {} \;"
+)
+"""In a container the tests are root, which reads a file whatever its mode."""
 
 _images = ImageCache()
 
@@ -65,9 +69,8 @@ class WorkspaceEnvironment(BaseEnvironment):
         self._folder = self.task_env_config.workdir or self._recipe.folder
 
     def check_build(self) -> None:
-        """Build the image, if it has commands that may fail."""
-        if any(isinstance(step, Run) for step in self._recipe.steps):
-            self._image()
+        """Raises `UsageError` if the image cannot be built."""
+        self._image()
 
     async def start(self, force_build: bool) -> None:
         await asyncio.to_thread(lambda: self._start_from(self._image()))
@@ -84,6 +87,7 @@ class WorkspaceEnvironment(BaseEnvironment):
         The old one is not trusted: whatever archive it gives is unpacked only inside the new one.
         """
         await self._call(gh.Workspace.run, "kill -KILL -1")
+        await self._call(require, UNLOCK_FILES)
         archive = await self._call(pack, "/")
         await self.stop(delete=True)
         await asyncio.to_thread(self._start_from, archive)
@@ -99,7 +103,8 @@ class WorkspaceEnvironment(BaseEnvironment):
 
     async def run_in_shell(self, command: str, timeout: float) -> Any:
         """Run a command in the workspace's own shell, whose state lasts."""
-        return await self._call(gh.Workspace.run, command, timeout)
+        # Errors appear among the output where they happened, as in a terminal.
+        return await self._call(gh.Workspace.run, f"eval -- {shlex.quote(command)} 2>&1", timeout)
 
     async def exec(
         self,
