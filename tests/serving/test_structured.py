@@ -24,7 +24,7 @@ from reviews import Parser, Review
 
 pytestmark = pytest.mark.vllm
 
-SMALL = {"batch.prompts": 2, "batch.group_size": 4, "sampling.max_tokens": 60}
+SMALL = {"batch.prompts": 2, "batch.group_size": 4, "sampling.max_tokens": 100}
 SCHEMA = Review.model_json_schema()
 TOOLS = [{"type": "function", "function": {"name": "rate", "parameters": SCHEMA}}]
 
@@ -44,7 +44,7 @@ def test_the_server_samples_calls_under_the_trainers_masks(requires_call, end, s
     prompt = ModelInput([5, 6, 7])
     choices = ReplyFormat(None, requires_call, None, frozenset({"rate"}), parallel_tool_calls=False)
     grammar = GrammarCompiler(chat).compile(choices, TOOLS, prompt)
-    requests = [Request(prompt, 110, 1.0, n, chat.stop_ids, grammar=grammar) for n in range(8)]
+    requests = [Request(prompt, 150, 1.0, n, chat.stop_ids, grammar=grammar) for n in range(8)]
     settings = Settings.model_validate({"sampling": {"url": server.url}})
     with closing(start_vllm_sampler(policy, [settings], frozen_logprobs(policy))) as sampler:
         completions = [future.result() for future in sampler.submit(requests)]

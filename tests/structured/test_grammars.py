@@ -3,7 +3,9 @@
 import datetime
 import enum
 import functools
+import ipaddress
 import json
+import pathlib
 import random
 import types
 from typing import Literal
@@ -17,13 +19,14 @@ import transformers
 
 import tiny
 from grpohub.chat.codec import Codec
+from grpohub.chat.families import dialects
 from grpohub.chat.families.thinking import THINK_TAGS
+from grpohub.chat.grammars import lark
 from grpohub.chat.grammars.compiler import GrammarCompiler
 from grpohub.chat.protocol import RefusedMessages
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
-from grpohub.errors import RunError
-from grpohub.types.grammar import next_masks
+from grpohub.types.json_schemas import alternatives
 from grpohub.types.messages import Message
 from grpohub.types.model_input import ModelInput
 from grpohub.types.reply_format import ANY_JSON_OBJECT, ReplyFormat
@@ -73,7 +76,8 @@ STRICT = frozenset({"book", "book_again"})
 @functools.cache
 def family(name):
     template, _, renderer = name.partition(" by its ")
-    chat = chat_of(template, template if renderer else None)
+    extra = ["<|python_tag|>"] if template == "llama3_1" else []
+    chat = chat_of(template, template if renderer else None, extra)
     return chat, GrammarCompiler(chat)
 
 
@@ -84,11 +88,10 @@ def start(name, reply_format, tools=TOOLS):
     return tokens, compiler.compile(reply_format, tools, prompt)
 
 
-def random_replies(name, reply_format, tools=TOOLS, count=12):
-    """Random walks through the grammar, which prefer what closes a string or opens a tag."""
-    chat, _ = family(name)
-    codec = chat.codec
-    rng = random.Random(0)
+@functools.cache
+def tempting_ids(name):
+    """What closes a string or opens a tag, as control tokens and spelled out."""
+    codec = family(name)[0].codec
     phrases = ["<tool_call>", "</tool_call>", "\n</parameter>", "</arg_value>", '"', "}", "{"]
     phrases += ["</think>", "[TOOL_CALLS]", *codec.controls]
     phrases += ["</\N{FULLWIDTH VERTICAL LINE}DSML\N{FULLWIDTH VERTICAL LINE} parameter>"]
@@ -96,24 +99,40 @@ def random_replies(name, reply_format, tools=TOOLS, count=12):
     spelled += [codec.encode(codec.escape(text), continues=True) for text in phrases]
     call = as_message(write_call("book_again", {}), 0)
     spelled += [start(name, ReplyFormat())[0].tokenize_reply(call).ids] * 8
-    spelled += [codec.encode("<|channel|>commentary")] * 4
+    return spelled + [codec.encode("<|channel|>commentary")] * 4
+
+
+def random_walk(grammar, name, rng):
+    stop_ids = family(name)[0].stop_ids
+    # Asking the parser directly saves the hop to another thread that a batch of masks takes.
+    parser = grammar.matcher().state
+    ids = []
+    wanted = []
+    while not (ids and ids[-1] in stop_ids):
+        allowed = parser.compute_logit_bias()
+        if not wanted and rng.random() < 0.7:
+            wanted = list(rng.choice(tempting_ids(name)))
+        if wanted and allowed[wanted[0]]:
+            ids.append(wanted.pop(0))
+        else:
+            wanted = []
+            ids.append(int(rng.choice(np.frombuffer(allowed, np.uint8).nonzero()[0])))
+        assert parser.consume_token(ids[-1]), parser.get_error()
+    return ids
+
+
+def random_replies(name, reply_format, tools=TOOLS, count=12):
+    rng = random.Random(0)
     for _ in range(count):
         tokens, grammar = start(name, reply_format, tools)
-        matcher = grammar.matcher()
-        ids = []
-        wanted = []
-        while not (ids and ids[-1] in chat.stop_ids):
-            (mask,) = next_masks([matcher])
-            bits = np.unpackbits(np.frombuffer(mask.bits, np.uint8), bitorder="little")
-            if not wanted and rng.random() < 0.7:
-                wanted = list(rng.choice(spelled))
-            if wanted and bits[wanted[0]]:
-                ids.append(wanted.pop(0))
-            else:
-                wanted = []
-                ids.append(int(rng.choice(bits.nonzero()[0])))
-            matcher.advance(ids[-1])
+        ids = random_walk(grammar, name, rng)
         yield tokens.add_completion(Completion(ids, [0.0] * len(ids), cut_off=False)).text
+
+
+def validate(value, schema):
+    """Unlike `jsonschema.validate`, this spends no time on checking the schema."""
+    formats = jsonschema.FormatChecker()
+    jsonschema.Draft202012Validator(schema, format_checker=formats).validate(value)
 
 
 def check_calls(text):
@@ -121,7 +140,7 @@ def check_calls(text):
     for call in calls:
         assert call.problem is None, text
         if call.name == "book":
-            jsonschema.validate(call.arguments, BOOKING, format_checker=jsonschema.FormatChecker())
+            validate(call.arguments, BOOKING)
         else:
             assert call == Call("book_again", {})
     return [call.name for call in calls]
@@ -130,11 +149,7 @@ def check_calls(text):
 def allows(name, reply_format, message, tools=TOOLS):
     """Whether the grammar has a path for the message as the model's template writes it."""
     tokens, grammar = start(name, reply_format, tools)
-    try:
-        grammar.masks_of(tokens.tokenize_reply(message).ids)
-    except RunError:
-        return False
-    return True
+    return not grammar.follow(tokens.tokenize_reply(message).ids).error
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -165,10 +180,10 @@ def test_with_a_schema_a_reply_is_valid_json_or_has_valid_calls(name):
     answers = [text for text in texts if not check_calls(text)]
     assert 0 < len(answers) < len(texts)
     for text in answers:
-        jsonschema.validate(json.loads(text), schema)
+        validate(json.loads(text), schema)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gptoss"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_what_the_template_writes_is_allowed(name):
     chat, _ = family(name)
     strict = ReplyFormat(strict_tools=STRICT)
@@ -178,6 +193,71 @@ def test_what_the_template_writes_is_allowed(name):
     assert not allows(name, strict, as_message(call.replace("2", "31"), 0))
     if not chat.one_call_a_turn:
         assert allows(name, strict, as_message(call + write_call("book_again", {}), 0))
+
+
+def with_argument(schema, **others):
+    return {"type": "object", "properties": {"a": schema}, "required": ["a"], **others}
+
+
+def of_type(annotation):
+    return pydantic.create_model("Arguments", a=(annotation, ...)).model_json_schema()
+
+
+TEXT = {"type": "string"}
+WRITTEN_BY_CLIENTS = [
+    (of_type(str), "a\n\n\x7f"),
+    (of_type(pydantic.constr(max_length=500)), "abc"),
+    (of_type(bool), True),
+    (of_type(int | None), None),
+    (of_type(list[str]), ["\N{SNOWMAN}", 'a"b']),
+    (of_type(list[Place]), [{"name": "b"}]),
+    (of_type(dict[str, list[int]]), {"a b": [1]}),
+    (of_type(pathlib.Path), "/a"),
+    (of_type(pydantic.HttpUrl), "https://example.invalid/a?b=%20"),
+    (of_type(datetime.timedelta), "P1DT2H"),
+    (of_type(ipaddress.IPv6Address), "fe80::1"),
+    (with_argument({"allOf": [{"$ref": "#/$defs/E%5B"}]}, **{"$defs": {"E[": TEXT}}), "x"),
+    (with_argument({"$ref": "#/$defs/b/anyOf/0"}, **{"$defs": {"b": {"anyOf": [TEXT]}}}), "x"),
+    (with_argument({"type": "object", "propertyNames": TEXT}), {"x": 1}),
+    (with_argument({"anyOf": [{"not": {}}, TEXT]}), "x"),
+    (with_argument(TEXT | {"readOnly": True}, **{"x-order": 1}), "x"),
+    ({"$ref": "#/$defs/a", "properties": {}, "$defs": {"a": with_argument(TEXT)}}, "x"),
+]
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "qwen3_5_nothink", "glm4moe", "gemma4_v10", "deepseekv4_1_flash"]
+)
+def test_schemas_of_pydantic_and_zod_allow_a_familys_own_spelling_which_is_read_back(name):
+    for schema, value in WRITTEN_BY_CLIENTS:
+        tokens, grammar = start(name, ReplyFormat(strict_tools=STRICT), [tool("book", schema)])
+        completion = tokens.tokenize_reply(as_message(write_call("book", {"a": value}), 0))
+        assert not grammar.follow(completion.ids).error, schema
+        assert read_calls(tokens.add_completion(completion).text) == [Call("book", {"a": value})]
+
+
+@pytest.mark.parametrize("name", ["ipv4", "ipv6", "date", "uuid"])
+def test_a_string_without_quotes_has_its_format(name):
+    schema = with_argument({"type": "string", "format": name})
+    for text in random_replies("glm5", ReplyFormat(requires_call=True), [tool("odd", schema)]):
+        validate(read_calls(text)[0].arguments, schema)
+
+
+def test_json_may_be_indented_but_not_without_end():
+    def takes(text):
+        return allows("smollm2", ReplyFormat(ANY_JSON_OBJECT), Message.of("assistant", text), [])
+
+    assert takes(json.dumps({"a": [1, {"b": []}], "c": 2}, indent=2))
+    assert not takes('{\n\n"a": 1}')
+    assert not takes(json.dumps({"a": 1}, indent=20))
+
+
+def test_llama_may_start_a_call_with_its_python_tag():
+    tokens, grammar = start("llama3_1", ReplyFormat(strict_tools=STRICT))
+    tag = family("llama3_1")[0].codec.encode("<|python_tag|>")
+    ids = tag + tokens.tokenize_reply(as_message(write_call("book_again", {}), 0)).ids
+    assert len(tag) == 1
+    assert not grammar.follow(ids).error
 
 
 @pytest.mark.parametrize("name", ["inkling", "muse_spark"])
@@ -213,7 +293,7 @@ def test_other_kinds_of_tokenizer_and_of_turn_end(tokenizer):
             ReplyFormat(schema, False, None, STRICT), TOOLS, prompt
         )
         ids = tokens.tokenize_reply(message).ids
-        masks = grammar.masks_of(ids)
+        masks = grammar.follow(ids).masks
         assert all(mask.bits[n // 8] >> n % 8 & 1 for mask, n in zip(masks, ids, strict=True))
 
 
@@ -231,8 +311,8 @@ def test_gpt_oss_may_call_as_it_was_trained_to():
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
         "to=functions.book_again <|constrain|>json<|message|>{}<|call|>"
     )
-    masks = grammar.masks_of(ids)
-    reply = tokens.add_completion(Completion(ids, [0.0] * len(ids), False, masks=masks))
+    assert not grammar.follow(ids).error
+    reply = tokens.add_completion(Completion(ids, [0.0] * len(ids), False))
     assert (reply.reasoning, read_calls(reply.text)) == ("Hm.", [Call("book_again")])
 
 
@@ -258,6 +338,8 @@ def test_a_model_that_thinks_may_do_so_before_its_json(name, can_think):
         {"type": "string", "pattern": "(?=a)"},
         {"$ref": "https://example.invalid/a.json"},
         {"type": "string", "maxLength": "two"},
+        {"type": "array", "minItems": 3, "maxItems": 1},
+        {"oneOf": 5},
         {"const": "<|im_end|>"},
         {"type": "string", "not": {"const": "a"}},
     ],
@@ -270,6 +352,27 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(name, 
         start(name, ReplyFormat(schema), [])
     call = as_message(write_call("odd", {"a": [1, 1], "b": "c"}), 0)
     assert allows(name, ReplyFormat(requires_call=True), call, tools)
+
+
+def test_a_union_that_contains_itself_many_times_is_read_once():
+    union = {"anyOf": [{"$ref": "#/$defs/union"}] * 30 + [TEXT]}
+    assert alternatives(union, {"$defs": {"union": union}}) == [TEXT]
+
+
+@pytest.mark.parametrize("schema", [{"oneOf": 5}, {"$ref": 5}, {"type": "string", "enum": 5}])
+def test_a_malformed_schema_does_not_break_the_reading_of_a_free_reply(schema):
+    call = "<tool_call><function=odd><parameter=a>b</parameter></function></tool_call>"
+    text = dialects.tagged_xml(call, [tool("odd", with_argument(schema))])
+    assert read_calls(text) == [Call("odd", {"a": "b"})]
+
+
+def test_a_huge_schema_is_refused_and_compiled_only_once(monkeypatch):
+    monkeypatch.setattr(lark, "MAX_GRAMMAR_CHARACTERS", 5000)
+    huge = ReplyFormat({"type": "object", "properties": {str(n): TEXT for n in range(100)}})
+    for _ in range(2):
+        with pytest.raises(RefusedMessages, match="more than 5,000 characters"):
+            start("smollm2", huge, [])
+        monkeypatch.setattr(lark, "MAX_GRAMMAR_CHARACTERS", 10**6)
 
 
 def test_quotes_and_lark_syntax_in_names_are_text():
@@ -317,12 +420,12 @@ BIT = {"enum": [0, 1]}
 )
 def test_every_reply_is_valid_under_its_schema(schema):
     for text in random_replies("smollm2", ReplyFormat(schema), []):
-        jsonschema.validate(json.loads(text), schema)
+        validate(json.loads(text), schema)
 
 
 def test_a_long_text_has_few_distinct_masks():
     tokens, grammar = start("qwen2_5", ReplyFormat(strict_tools=STRICT))
     ids = tokens.tokenize_reply(Message.of("assistant", "Some words, and more. " * 500)).ids
-    masks = grammar.masks_of(ids) + grammar.masks_of(ids)
+    masks = grammar.follow(ids).masks + grammar.follow(ids).masks
     assert len(ids) > 5000
     assert len(set(map(id, masks))) <= 3

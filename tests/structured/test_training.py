@@ -1,9 +1,12 @@
 """Sampling under a grammar, and training under the same masks."""
 
+import functools
 import json
 from dataclasses import replace
 
+import llguidance
 import numpy as np
+import openai
 import pytest
 import torch
 
@@ -21,7 +24,7 @@ from reviews import Parser, Review, grammar_of
 SMALL = {
     "batch.prompts": 2,
     "batch.group_size": 4,
-    "sampling.max_tokens": 96,
+    "sampling.max_tokens": 128,
     "sampling.temperature": 0.8,
     "eval.every": 0,
     "device": "cpu",
@@ -36,7 +39,7 @@ def allowed(mask, width):
 def sample(policy, schemas, **options):
     """One prompt under each schema, where None leaves the reply free."""
     requests = [
-        Request(ModelInput([5, 6, 7]), 60, 0.8, seed, frozenset({tiny.END}), grammar=grammar)
+        Request(ModelInput([5, 6, 7]), 100, 0.8, seed, frozenset({tiny.END}), grammar=grammar)
         for seed, grammar in enumerate(schema and grammar_of(schema) for schema in schemas)
     ]
     return requests, LocalSampler(policy, **options).sample(requests)
@@ -64,7 +67,7 @@ def test_free_and_constrained_rows_share_a_batch_and_survive_preemption(name, fo
     for request, completion in zip(requests, completions, strict=True):
         if request.grammar:
             Review.model_validate_json(tiny.tokenizer().decode(completion.ids[:-1]))
-            assert completion.masks == request.grammar.masks_of(completion.ids)
+            assert completion.masks == request.grammar.follow(completion.ids).masks
         assert completion.ids == LocalSampler(policy).sample([request])[0].ids
 
 
@@ -129,6 +132,41 @@ def test_credit_for_a_turn_goes_to_its_own_choices(llama, trained_on, tmp_path):
         (branch,) = each.branches
         ends = [n for n, token in enumerate(branch.ids) if token == tiny.END]
         assert each.token_advantages == [1.0 if n <= ends[1] else 2.0 for n in branch.trained]
+
+
+class Asker(gh.AgentEnv):
+    """It sends each of `schemas` in a conversation of its own, and keeps the refusals."""
+
+    rewards = {"noise": 1.0}
+    schemas = ()
+    refusals = []
+
+    def tasks(self, split):
+        return [gh.Task(f"{split}{n}", f"{split} hello {n}") for n in range(4)]
+
+    async def run(self, policy):
+        async with openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key) as client:
+            for n, schema in enumerate(self.schemas):
+                shape = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
+                messages = [{"role": "user", "content": f"{n} {self.task.prompt}"}]
+                try:
+                    await client.chat.completions.create(
+                        model="any", messages=messages, response_format=shape
+                    )
+                except openai.BadRequestError as error:
+                    self.refusals.append(error.message)
+
+
+def test_a_grammar_that_llguidance_gives_up_on_costs_only_its_request(llama, monkeypatch):
+    limits = functools.partial(llguidance.LLParserLimits, max_items_in_row=20)
+    monkeypatch.setattr(llguidance, "LLParserLimits", limits)
+    wide = {"type": "object", "properties": {f"{n}": {} for n in range(25)}}
+    monkeypatch.setattr(Asker, "schemas", [wide, {"type": "boolean"}])
+    monkeypatch.setattr(Asker, "refusals", [])
+    result = gh.train(Asker, model=llama, steps=1, settings=SMALL, quiet=True)
+    assert result.metrics[-1]["grad_norm"] > 0
+    assert len(Asker.refusals) == 8
+    assert all("too complex to enforce: " in refusal for refusal in Asker.refusals)
 
 
 def test_a_schema_is_shown_once_where_it_is_first_asked_for():

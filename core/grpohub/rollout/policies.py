@@ -144,7 +144,12 @@ class ModelPolicy(TokenPolicy):
             stop_strings=self.chat.codec.stop_strings(stop + end_texts),
             grammar=self._grammar(turn, prompt),
         )
-        return tokens.add_completion(await self._batcher.sample(request), stop)
+        completion = await self._batcher.sample(request)
+        if completion.grammar_error:
+            raise RefusedMessages(
+                f"the request's schemas are too complex to enforce: {completion.grammar_error}"
+            )
+        return tokens.add_completion(completion, stop)
 
     def _tools_to_start(self, turn: Turn) -> Sequence[str]:
         # Without a grammar, a required call is at least started for the model.

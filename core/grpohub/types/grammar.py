@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import llguidance
 
-from grpohub.errors import RunError
 from grpohub.types.token_masks import TokenMask
 
 MAX_THREADS = 8
@@ -27,13 +26,13 @@ class Grammar:
     def matcher(self) -> "Matcher":
         return Matcher(self._start.deep_copy(), self.mask_bytes)
 
-    def masks_of(self, ids: Sequence[int]) -> list[TokenMask]:
-        """The mask that each of these ids was sampled under."""
+    def follow(self, ids: Sequence[int]) -> "Matcher":
+        """The matcher behind these ids, which has the mask that each was sampled under."""
         matcher = self.matcher()
         for token in ids:
             next_masks([matcher])
             matcher.advance(token)
-        return matcher.masks
+        return matcher
 
 
 class Matcher:
@@ -45,10 +44,13 @@ class Matcher:
         self.masks: list[TokenMask] = []
         """The mask at each position so far."""
 
+    @property
+    def error(self) -> str:
+        """Why llguidance gave up, as at a limit on its work. Its masks then end the reply."""
+        return self.state.get_error().partition("\n")[0]
+
     def advance(self, token: int) -> None:
-        if not self.state.consume_token(token):
-            cause = self.state.get_error().partition("\n")[0]
-            raise RunError(f"a reply cannot follow the schema of its request: {cause}")
+        self.state.consume_token(token)
 
 
 def next_masks(matchers: Sequence[Matcher]) -> list[TokenMask]:

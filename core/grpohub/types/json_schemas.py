@@ -1,49 +1,96 @@
-"""Telling the strings that a JSON schema allows from its other values."""
+"""Reading a JSON schema as a union of simple ones. A malformed schema raises no error here."""
 
-from collections.abc import Iterator, Mapping
+import json
+import urllib.parse
+from collections.abc import Mapping
 from typing import Any
 
 JsonSchema = Mapping[str, Any]
 
-ANNOTATIONS = frozenset(
-    {"title", "description", "default", "examples", "deprecated", "discriminator"}
-    | {"$schema", "$comment", "$defs", "definitions"}
+MAX_MEMBERS = 5000
+"""References and unions are taken apart until this many schemas have been seen."""
+
+_UNIONS = ("$ref", "anyOf", "oneOf", "allOf")
+_CONSTRAINTS = frozenset(
+    {*_UNIONS, "$dynamicRef", "$recursiveRef", "type", "enum", "const", "not", "if", "then", "else"}
+    | {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
+    | {"minLength", "maxLength", "pattern", "format"}
+    | {"items", "prefixItems", "additionalItems", "unevaluatedItems", "minItems", "maxItems"}
+    | {"uniqueItems", "contains", "minContains", "maxContains"}
+    | {"properties", "required", "additionalProperties", "unevaluatedProperties"}
+    | {"patternProperties", "propertyNames", "minProperties", "maxProperties"}
+    | {"dependencies", "dependentRequired", "dependentSchemas"}
 )
-"""The keywords that limit no value."""
-MAX_DEPTH = 8
-"""References and unions are followed this deep, which also ends a cycle of them."""
+"""The standard takes every other keyword for a remark."""
+_WITHOUT_EFFECT = (
+    ("properties", {}),
+    ("required", []),
+    ("uniqueItems", False),
+    ("propertyNames", {"type": "string"}),
+)
 
 
-def alternatives(schema: Any, root: JsonSchema, depth: int = MAX_DEPTH) -> Iterator[JsonSchema]:
+def constraints(schema: JsonSchema) -> dict[str, Any]:
+    """The schema with only those of its own keywords that limit a value."""
+    known = (item for item in schema.items() if item[0] in _CONSTRAINTS)
+    return dict(item for item in known if item not in _WITHOUT_EFFECT)
+
+
+def alternatives(schema: Any, root: JsonSchema) -> list[JsonSchema]:
     """The schema as a union, in which each member allows only strings or says its other type.
 
     A member that has no type allows any value, or has keywords that this does not take apart.
     """
-    if not isinstance(schema, Mapping):
-        yield from [] if schema is False else [{}]
-        return
-    keyword = next((key for key in ("$ref", "anyOf", "oneOf") if key in schema), None)
-    if keyword and depth:
-        others = {key: value for key, value in schema.items() if key != keyword}
-        members = [_resolved(schema[keyword], root)] if keyword == "$ref" else schema[keyword]
-        members = [{} if member is True else member for member in members if member is not False]
-        if not all(_can_merge(others, member) for member in members):
-            yield schema
-            return
-        for member in members:
-            yield from alternatives(others | member, root, depth - 1)
-    elif schema.keys() - ANNOTATIONS - {"type"} in ({"enum"}, {"const"}):
-        values = [schema["const"]] if "const" in schema else schema["enum"]
+    members: list[JsonSchema] = []
+    pending = [schema]
+    seen = set()
+    while pending:
+        given = pending.pop()
+        if given is False:
+            continue
+        member = constraints(given) if isinstance(given, Mapping) else {}
+        # A union may contain itself, or reach one member in very many ways.
+        key = json.dumps(member)
+        if key in seen or member == {"not": {}}:
+            continue
+        seen.add(key)
+        parts = _parts(member, root) if len(seen) < MAX_MEMBERS else None
+        if parts is None:
+            members += _by_type(member)
+        else:
+            pending += reversed(parts)
+    return members
+
+
+def _parts(schema: JsonSchema, root: JsonSchema) -> list[JsonSchema] | None:
+    """What a reference or a union stands for. None if it is neither, or has to stay whole."""
+    keyword = next((key for key in _UNIONS if key in schema), None)
+    if keyword is None:
+        return None
+    parts = [_resolved(schema[keyword], root)] if keyword == "$ref" else schema[keyword]
+    if not isinstance(parts, list) or (keyword == "allOf" and len(parts) != 1):
+        return None
+    others = {key: value for key, value in schema.items() if key != keyword}
+    parts = [{} if part is True else part for part in parts if part is not False]
+    if not all(_can_merge(others, part) for part in parts):
+        return None
+    return [others | part for part in parts]
+
+
+def _by_type(schema: JsonSchema) -> list[JsonSchema]:
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(values, list) and len(schema.keys() - {"type"}) == 1:
+        members: list[JsonSchema] = []
         if texts := [value for value in values if isinstance(value, str)]:
-            yield {"type": "string", "enum": texts}
+            members.append({"type": "string", "enum": texts})
         if None in values:
-            yield {"type": "null"}
+            members.append({"type": "null"})
         if rest := [value for value in values if not isinstance(value, str | None)]:
-            yield {"enum": rest}
-    elif isinstance(schema.get("type"), list):
-        yield from ({**schema, "type": name} for name in schema["type"])
-    else:
-        yield schema
+            members.append({"enum": rest})
+        return members
+    if isinstance(schema.get("type"), list):
+        return [{**schema, "type": name} for name in schema["type"]]
+    return [schema]
 
 
 def _can_merge(schema: JsonSchema, other: Any) -> bool:
@@ -52,14 +99,16 @@ def _can_merge(schema: JsonSchema, other: Any) -> bool:
         return False
     has_same_type = "type" not in schema or other.get("type", schema["type"]) == schema["type"]
     is_about_keys = bool(schema.keys() & {"properties", "additionalProperties"})
-    shared = (schema.keys() & other.keys()) - ANNOTATIONS - {"type"}
+    shared = (schema.keys() & other.keys()) - {"type"}
     return has_same_type and not is_about_keys and not shared
 
 
-def _resolved(reference: str, root: JsonSchema) -> Any:
-    """What a pointer such as `#/$defs/Place` points to. Any other reference stays as it is."""
-    start, *path = reference.split("/")
+def _resolved(reference: Any, root: JsonSchema) -> Any:
+    """What a pointer such as `#/$defs/Place` points to. It is None for any other reference."""
+    start, *path = urllib.parse.unquote(str(reference)).split("/")
     target: Any = root if start == "#" else None
     for key in path:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
         target = target.get(key) if isinstance(target, Mapping) else None
-    return {"$ref": reference} if target is None else target
+    return target

@@ -73,6 +73,8 @@ class Completion:
     """The version of the weights that sampled it."""
     masks: Sequence[TokenMask] = ()
     """Under a grammar, the tokens that each id was chosen from. Its log-prob is among those."""
+    grammar_error: str = ""
+    """Why the grammar could not be followed to the end, which makes the reply worthless."""
 
 
 @dataclass(frozen=True)

@@ -128,8 +128,8 @@ class Server:
         if request.grammar is None:
             return completion
         # A server does not return its masks, so they are computed again.
-        masks = await asyncio.to_thread(request.grammar.masks_of, completion.ids)
-        return replace(completion, masks=masks)
+        matcher = await asyncio.to_thread(request.grammar.follow, completion.ids)
+        return replace(completion, masks=matcher.masks, grammar_error=matcher.error)
 
     async def unload_adapters(self, everything: bool = False) -> None:
         for old in list(self._adapters):

@@ -27,9 +27,11 @@ Dialect = Callable[[str, ToolSchemas], str]
 CALL_ENDS = ("<|call|>", "<|tool_response>", "<|observation|>", "<|eom_id|>")
 """The tokens with which gpt-oss, Gemma 4, GLM and Llama end a turn that calls a tool."""
 
+PYTHON_TAG = "<|python_tag|>"
+"""The token with which Llama may start a call."""
+
 _XML = Markup(r"<function=([^>\n]+)>", r"<parameter=([^>\n]+)>", "</parameter>", "</function>")
 _KEYED = Markup(r"([\w.-]++)", r"<arg_key>([^<]*)</arg_key>\s*+<arg_value>", "</arg_value>", "")
-_PYTHON_TAG = "<|python_tag|>"
 _BARE_NAME = re.compile(r'"(?:name|function)"\s*+:\s*+"([^"]*)"')
 _BARE_ARGUMENTS = re.compile(r'"(?:parameters|arguments)"\s*+:')
 _MARKER = "[TOOL_CALLS]"
@@ -69,14 +71,14 @@ def tagged_keys(text: str, tools: ToolSchemas) -> str:
 
 def bare_json(text: str, tools: ToolSchemas) -> str:
     """Llama 3: the whole reply is {"name": NAME, "parameters": {...}}."""
-    body = text.strip().removeprefix(_PYTHON_TAG).strip()
+    body = text.strip().removeprefix(PYTHON_TAG).strip()
     if not body.startswith("{"):
         return text
     value = _json(body)
     call = call_from_json(value)
     names = {tool["function"]["name"] for tool in tools}
     has_arguments = bool(_BARE_ARGUMENTS.search(body))
-    if text.lstrip().startswith(_PYTHON_TAG):
+    if text.lstrip().startswith(PYTHON_TAG):
         is_call = True
     elif not call.problem:
         is_call = has_arguments or call.name in names
@@ -157,7 +159,7 @@ DIALECTS: tuple[Dialect, ...] = (
 def _quote_tokens_as_json(text: str) -> str:
     pieces = text.split(_QUOTE)
     pieces[1::2] = (json.dumps(string) for string in pieces[1::2])
-    # Strings may also be written as JSON, as those inside a constrained call's lists are.
+    # Strings may also be written as JSON, as those inside a constrained call's tuples are.
     pieces = re.split(f"({JSON_STRING})", "".join(pieces), flags=re.DOTALL)
     pieces[::2] = map(_with_quoted_keys, pieces[::2])
     return "".join(pieces)
@@ -207,13 +209,16 @@ def _markup(text: str, tools: ToolSchemas, markup: Markup, padding: str) -> str:
 def _typed(text: str, key: str, parameters: Mapping[str, Any]) -> Any:
     """An argument's value. Markup has no quotes, so only the schema tells 7 from "7"."""
     properties = (member.get("properties", {}) for member in alternatives(parameters, parameters))
-    schema = next((schemas[key] for schemas in properties if key in schemas), None)
-    members = list(alternatives(schema, parameters))
-    strings = [member for member in members if member.get("type") == "string"]
-    if any(member.get("type") == "null" for member in members) and text in ("null", "None"):
+    listing = (schemas for schemas in properties if isinstance(schemas, Mapping) and key in schemas)
+    members = alternatives(next(listing, {}).get(key), parameters)
+    types = [member.get("type") for member in members]
+    if "null" in types and text in ("null", "None"):
         return None
-    is_text = strings == members or any(text in member.get("enum", [text]) for member in strings)
-    return text if is_text else _json(text)
+    choices = [member.get("enum") for member in members if member.get("type") == "string"]
+    is_a_choice = any(not isinstance(texts, list) or text in texts for texts in choices)
+    if is_a_choice or len(choices) == len(members):
+        return text
+    return text == "True" if "boolean" in types and text in ("True", "False") else _json(text)
 
 
 def _json(text: str) -> Any:

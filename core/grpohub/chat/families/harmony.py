@@ -9,7 +9,6 @@ CHANNEL = "<|channel|>"
 BODY = "<|message|>"
 END = "<|end|>"
 NEXT_MESSAGE = "<|start|>assistant"
-CALL_HEADER = f"{CHANNEL}commentary to=functions."
 
 # The recipient may stand before or after the channel, and a content type may follow it at once.
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")

@@ -47,6 +47,10 @@ class PairSyntax:
     after_bare_name: str
     """What ends a call that has no arguments."""
     sorts_keys: bool
+    nests: bool
+    """Whether the keys and strings within a list or an object are not written as JSON either."""
+    constants: str
+    """A call that shows how true, false and null are spelled."""
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,14 @@ class CallSyntax:
         return tag[0] if tag else self.start
 
 
-# gpt-oss samples its calls with the recipient behind the channel, unlike its template.
-_HARMONY = CallSyntax(
-    harmony.CALL_HEADER, f" <|constrain|>json{harmony.BODY}", "", follows_text=False
-)
+# gpt-oss mostly samples the recipient behind the channel, and its template writes it in front.
+_HARMONY = [
+    CallSyntax(start, after_name + harmony.BODY, "", follows_text=False)
+    for start, after_name in [
+        (f"{harmony.CHANNEL}commentary to=functions.", " <|constrain|>json"),
+        (" to=functions.", f"{harmony.CHANNEL}commentary json"),
+    ]
+]
 
 
 def find_text_header(chat: Chat) -> str:
@@ -84,10 +92,12 @@ def find_text_header(chat: Chat) -> str:
     return _written(chat, Message.of("assistant", _TEXT), []).partition(_TEXT)[0]
 
 
-def find_call_syntax(chat: Chat, controls: ControlTokens) -> CallSyntax:
+def find_call_syntaxes(chat: Chat, controls: ControlTokens) -> list[CallSyntax]:
     """Raises `ValueError` for a format that has more to it than fixed markup."""
-    if chat.thinking.is_harmony:
-        return _HARMONY
+    return _HARMONY if chat.thinking.is_harmony else [_probed_syntax(chat, controls)]
+
+
+def _probed_syntax(chat: Chat, controls: ControlTokens) -> CallSyntax:
     header = find_text_header(chat)
 
     def write(arguments: Mapping[str, Any], calls: int) -> str:
@@ -127,6 +137,8 @@ def _find_pair_syntax(write: _Write, controls: ControlTokens, last: str, end: st
         between=between,
         after_bare_name=_between_marks(write({}, 1))[1].removesuffix(end),
         sorts_keys=written.index("k3y_a") < written.index("k3y_c"),
+        nests=_TEXT + after_text in write({"k3y_c": [_TEXT]}, 1),
+        constants=write({"k3y_c": True, "k3y_b": False, "k3y_a": None}, 1),
     )
 
 

@@ -3,27 +3,16 @@
 import re
 from typing import Any
 
-import llguidance
-
 from grpohub.chat.grammars.call_syntax import CallSyntax, PairSyntax
 from grpohub.chat.grammars.json_values import JsonValues, fixed_keys, in_order
-from grpohub.chat.grammars.lark import Lark, Pattern, Rule, literal, text_without
-from grpohub.types.json_schemas import ANNOTATIONS, JsonSchema, alternatives
+from grpohub.chat.grammars.lark import Lark, Pattern, Rule, literal
+from grpohub.chat.grammars.strings import BARE_KEY, bare_string
+from grpohub.types.json_schemas import JsonSchema, alternatives
 
 ANY_OBJECT: JsonSchema = {"type": "object", "additionalProperties": True}
 
 _JSON_TOKEN = re.compile(r'"[^"]*"|[:,] ?|.', re.DOTALL)
-_DAY = r"(0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
-_DATE = rf"\d{{4}}-({_DAY})|\d\d(0[48]|[2468][048]|[13579][26])-02-29"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d{1,9})?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_STRING_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[\w+-]+(\.[\w+-]+)*@[a-zA-Z0-9]+([.-][a-zA-Z0-9]+)*\.[a-zA-Z]{2,}",
-}
-"""llguidance knows formats only for strings that are written as JSON."""
+_PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 
 
 def call_rule(lark: Lark, syntax: CallSyntax, name: str, parameters: JsonSchema) -> Rule:
@@ -46,19 +35,22 @@ def call_rule(lark: Lark, syntax: CallSyntax, name: str, parameters: JsonSchema)
 def _call_with_pairs(
     lark: Lark, syntax: CallSyntax, pairs: PairSyntax, name: str, parameters: JsonSchema
 ) -> Rule:
-    def pair(key: Pattern, schema: Any) -> Rule:
-        return lark.sequence(key, _value_rule(lark, syntax, pairs, schema, parameters))
+    values = JsonValues(lark, parameters, quote=pairs.around_text[1] if pairs.nests else "")
 
-    schema, *others = alternatives(parameters, parameters)
-    properties = fixed_keys(schema)
-    required = schema.get("required", ())
-    if parameters == ANY_OBJECT:
-        any_pair = pair(Pattern("/[a-zA-Z0-9_.-]+/"), {})
+    def pair(key: Pattern, schema: Any) -> Rule:
+        value = _value_rule(lark, syntax, pairs, alternatives(schema, parameters), values)
+        return lark.sequence(key, value)
+
+    members = alternatives(parameters, parameters)
+    properties = fixed_keys(members[0]) if len(members) == 1 else None
+    required = () if properties is None else members[0].get("required", ())
+    if members == [ANY_OBJECT]:
+        any_pair = pair(BARE_KEY, {})
         arguments = [lark.sequence(any_pair, lark.repeated(pairs.between, any_pair))]
-    elif others or properties is None:
+    elif properties is None:
         raise ValueError("this model's tool format needs the arguments to be a fixed set of keys")
     else:
-        keys = sorted(properties) if pairs.sorts_keys else properties
+        keys = sorted(properties, key=str.lower) if pairs.sorts_keys else properties
         rules = {key: pair(literal(key), properties[key]) for key in keys}
         arguments = in_order(lark, rules, required, pairs.between)
     calls = [
@@ -71,42 +63,24 @@ def _call_with_pairs(
 
 
 def _value_rule(
-    lark: Lark, syntax: CallSyntax, pairs: PairSyntax, schema: Any, root: JsonSchema
+    lark: Lark, syntax: CallSyntax, pairs: PairSyntax, members: list[JsonSchema], values: JsonValues
 ) -> Rule:
     """What follows a key: a string as it is, or any other value as JSON."""
     before_text, after_text = pairs.around_text
     before_json, after_json = pairs.around_json
     closing_tag = after_text.strip().partition(">")
-    plain = text_without([closing_tag[0] + closing_tag[1], syntax.opening_tag])
-    members = list(alternatives(schema, root))
-    rules = []
-    for member in members:
-        if member.get("type") == "string" or member.keys() <= ANNOTATIONS:
-            text = " & ".join(f"({p.expression})" for p in [plain, *_string_patterns(member)])
-            rules.append(lark.sequence(before_text, lark.sequence(Pattern(text), after_text)))
+    banned = [closing_tag[0] + closing_tag[1], syntax.opening_tag]
+    rules = [
+        lark.sequence(before_text, lark.sequence(bare_string(member, banned), after_text))
+        for member in members
+        if member.get("type") == "string" or not member
+    ]
     if others := [member for member in members if member.get("type") != "string"]:
-        value = JsonValues(lark, root).rule({"anyOf": others})
+        # Some templates print a value as Python does, and their models have learned that.
+        words = (
+            word for member in others for word in _PYTHON_WORDS.get(member.get("type", ""), ())
+        )
+        spellings = [lark.sequence(literal(word)) for word in words if word in pairs.constants]
+        value = lark.choice([values.rule({"anyOf": others}), *spellings])
         rules.append(lark.sequence(before_json, value, after_json))
     return lark.choice(rules)
-
-
-def _string_patterns(schema: JsonSchema) -> list[Pattern]:
-    if combined := schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "not", "if", "const"}:
-        raise ValueError(f"this model's tool format cannot hold a string to `{min(combined)}`")
-    choices = []
-    if "enum" in schema:
-        choices.append(Pattern(" | ".join(literal(text).expression for text in schema["enum"])))
-    regexes = []
-    if schema.keys() & {"minLength", "maxLength"}:
-        regexes.append(f"(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})")
-    if pattern := schema.get("pattern"):
-        # A schema's pattern may match anywhere, and a terminal matches the whole text.
-        before = "" if pattern.startswith("^") else "(?s:.*)"
-        is_anchored = pattern.endswith("$") and not pattern.endswith(r"\$")
-        body = (pattern[:-1] if is_anchored else pattern).removeprefix("^")
-        regexes.append(f"{before}({body}){'' if is_anchored else '(?s:.*)'}")
-    if name := schema.get("format"):
-        if name not in _STRING_FORMATS:
-            raise ValueError(f"this model's tool format cannot hold a string to `{name}`")
-        regexes.append(_STRING_FORMATS[name])
-    return choices + [Pattern(f"/{llguidance.regex_to_lark(regex, 'dw')}/") for regex in regexes]

@@ -8,6 +8,15 @@ from typing import NamedTuple
 
 from grpohub.types.json_schemas import JsonSchema
 
+MAX_GRAMMAR_CHARACTERS = 2_000_000
+"""This bounds the time for which one request's schemas can hold up the event loop."""
+_CHARACTERS_AROUND_A_RULE = len("r12345: \n")
+
+# This is the complement of nothing. Behind a banned text, only an ending that takes any bytes, and
+# not just UTF-8, lets llguidance see at once that the match has failed. Otherwise it panics, or
+# runs out of fuel.
+_ANY_BYTES = "(~/[a&&b]/)"
+
 
 class Pattern(NamedTuple):
     """Ordinary text, which no control token matches."""
@@ -32,7 +41,19 @@ def literal(text: str) -> Pattern:
 def text_without(texts: Iterable[str]) -> Pattern:
     """Any text that has none of these in it."""
     banned = " | ".join(literal(text).expression for text in sorted(set(texts)) if text)
-    return Pattern(f"/(?s:.*)/ & ~(/(?s:.*)/ ({banned}) /(?s:.*)/)" if banned else "/(?s:.*)/")
+    return Pattern(f"/(?s:.*)/ & ~(/(?s:.*)/ ({banned}) {_ANY_BYTES})" if banned else "/(?s:.*)/")
+
+
+def check_bounds(least: int, most: int | None) -> None:
+    bounds = [least] if most is None else [least, most]
+    if any(type(bound) is not int for bound in bounds) or not 0 <= least <= bounds[-1]:
+        raise ValueError(f"no length is at least {least!r} and at most {most!r}")
+
+
+def repetition(least: int, most: int | None) -> str:
+    """The suffix that repeats what stands before it."""
+    check_bounds(least, most)
+    return f"{{{least},{'' if most is None else most}}}"
 
 
 def _without_prose(schema: JsonSchema) -> JsonSchema:
@@ -71,6 +92,7 @@ class Lark:
         self._controls = controls
         self._names: dict[tuple[str, str], str] = {}
         self._declared: dict[str, str] = {}
+        self._characters = 0
 
     def sequence(self, *pieces: Piece) -> Rule:
         """The pieces in order.
@@ -132,4 +154,7 @@ class Lark:
         return parts
 
     def _name(self, prefix: str, expression: str) -> str:
+        self._characters += len(expression) + _CHARACTERS_AROUND_A_RULE
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(f"its grammar has more than {MAX_GRAMMAR_CHARACTERS:,} characters")
         return self._names.setdefault((prefix, expression), f"{prefix}{len(self._names)}")

@@ -36,8 +36,9 @@ class Row:
     def completion(self, version: int | None) -> Completion:
         ids = self.sampled_ids
         cut_off = not self.request.is_stopped(ids)
-        masks = self.matcher.masks if self.matcher else ()
-        return Completion(ids, self.logprobs, cut_off, version, masks)
+        if matcher := self.matcher:
+            return Completion(ids, self.logprobs, cut_off, version, matcher.masks, matcher.error)
+        return Completion(ids, self.logprobs, cut_off, version)
 
 
 def sample_tokens(
