@@ -11,9 +11,11 @@ import vision
 from grpohub.backends.local.build import frozen_logprobs
 from grpohub.backends.vllm.build import start_vllm_sampler
 from grpohub.backends.vllm.images import GENERATE, RENDER
+from grpohub.chat.grammars.compiler import GrammarCompiler
 from grpohub.config.schema import Settings
+from grpohub.types.reply_format import ReplyFormat
 from grpohub.types.sampling import Completion, Request
-from grpohub.types.tokens import Branch, Sample
+from grpohub.types.tokens import Branch, Sample, with_turn
 from letters import Letters
 from looking import Looking
 from vision_episodes import (
@@ -75,6 +77,23 @@ def test_training_steps_with_pictures_sample_from_the_trainers_policy(weights, t
     metrics = train(Looking, settings=settings).metrics
     assert all(row["tokens/trained"] for row in metrics)
     assert max(row["staleness/kl"] for row in metrics) < 1e-6
+
+
+def test_a_reply_to_a_picture_follows_its_grammar(server):
+    policy = load_policy(server, ONE_TILE)
+    conversation = Conversation(policy)
+    prompt = conversation.prompt(TURNS[0])
+    grammar = GrammarCompiler(conversation.chat).compile(
+        ReplyFormat({"type": "object"}), [], prompt
+    )
+    request = Request(prompt, 12, 1.0, 0, conversation.chat.stop_ids, grammar=grammar)
+    with connect(policy, server.url) as sampler:
+        done = sampler.submit([request])[0].result()
+    assert prompt.images
+    assert not done.grammar_error
+    branches = with_turn([], prompt, done.ids, done.logprobs, done.masks)
+    (logprobs,) = frozen_logprobs(policy)([[Sample(branches, 1)]], None)[0]
+    assert list(logprobs) == pytest.approx(branches[0].logprobs, abs=1e-4)
 
 
 def test_a_sampled_placeholder_before_a_picture_stays_a_plain_token(server, relay):

@@ -20,7 +20,7 @@ from grpohub.types.sampling import Request
 from grpohub.types.tokens import Sample, with_turn
 from grpohub.types.tool_calls import read_calls
 from letters import Letters
-from reviews import Parser, Review
+from reviews import Parser, Review, grammar_of
 
 pytestmark = pytest.mark.vllm
 
@@ -55,6 +55,15 @@ def test_the_server_samples_calls_under_the_trainers_masks(requires_call, end, s
         if requires_call:
             (call,) = read_calls(policy.tokenizer.decode(completion.ids[:-1]))
             Review.model_validate(call.arguments)
+
+
+def test_a_grammar_that_llguidance_gives_up_on_ends_its_reply_with_the_cause(server):
+    policy = tiny.load_policy(server.model, Path)
+    grammar = grammar_of({"type": "object", "properties": {f"{n}": {} for n in range(2100)}})
+    request = Request(ModelInput([5, 6, 7]), 20, 1.0, 0, frozenset({tiny.END}), grammar=grammar)
+    settings = Settings.model_validate({"sampling": {"url": server.url}})
+    with closing(start_vllm_sampler(policy, [settings], frozen_logprobs(policy))) as sampler:
+        assert "max is 2000" in sampler.submit([request])[0].result().grammar_error
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,13 @@ FAMILIES = [
     *("llama3_1", "mistral_medium_3_5", "mistral_v3", "gptoss", "gemma4_v10", "smollm2", "gemma"),
     *("deepseekv4_1_flash", "nemotron_3_nano", "qwen3 by its renderer"),
 ]
+EXTRA_TOKENS = {
+    "llama3_1": ["<|python_tag|>"],
+    "glm5": ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+    "gemma": ["<b>", "<tool_call>"],
+    "gemma4_v10": ["<b>"],
+}
+"""Gemma has tokens for HTML's tags. Some models have one for a call that their template lacks."""
 
 
 class Size(enum.Enum):
@@ -76,8 +83,7 @@ STRICT = frozenset({"book", "book_again"})
 @functools.cache
 def family(name):
     template, _, renderer = name.partition(" by its ")
-    extra = ["<|python_tag|>"] if template == "llama3_1" else []
-    chat = chat_of(template, template if renderer else None, extra)
+    chat = chat_of(template, template if renderer else None, EXTRA_TOKENS.get(template, ()))
     return chat, GrammarCompiler(chat)
 
 
@@ -205,11 +211,11 @@ def of_type(annotation):
 
 TEXT = {"type": "string"}
 WRITTEN_BY_CLIENTS = [
-    (of_type(str), "a\n\n\x7f"),
+    (of_type(str), "<b>a\n<b><b>\n\x7f"),
     (of_type(pydantic.constr(max_length=500)), "abc"),
     (of_type(bool), True),
     (of_type(int | None), None),
-    (of_type(list[str]), ["\N{SNOWMAN}", 'a"b']),
+    (of_type(list[str]), ["\N{SNOWMAN}<b>", 'a"b']),
     (of_type(list[Place]), [{"name": "b"}]),
     (of_type(dict[str, list[int]]), {"a b": [1]}),
     (of_type(pathlib.Path), "/a"),
@@ -226,7 +232,7 @@ WRITTEN_BY_CLIENTS = [
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "qwen3_5_nothink", "glm4moe", "gemma4_v10", "deepseekv4_1_flash"]
+    "name", ["gemma", "qwen3_5_nothink", "glm4moe", "gemma4_v10", "deepseekv4_1_flash"]
 )
 def test_schemas_of_pydantic_and_zod_allow_a_familys_own_spelling_which_is_read_back(name):
     for schema, value in WRITTEN_BY_CLIENTS:

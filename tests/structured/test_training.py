@@ -15,6 +15,7 @@ import tiny
 from grpohub.backends.local.learning import head
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.rollout.agent_branches import CallTree
+from grpohub.runs.migrations import migrated
 from grpohub.types.messages import Message
 from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Request
@@ -167,6 +168,17 @@ def test_a_grammar_that_llguidance_gives_up_on_costs_only_its_request(llama, mon
     assert result.metrics[-1]["grad_norm"] > 0
     assert len(Asker.refusals) == 8
     assert all("too complex to enforce: " in refusal for refusal in Asker.refusals)
+
+
+def test_the_kl_reference_and_a_teacher_score_under_the_masks(llama):
+    settings = SMALL | {"kl.weight": 0.1, "teacher.model": str(llama)}
+    metrics = gh.train(Parser, model=llama, steps=1, settings=settings, quiet=True).metrics[-1]
+    assert abs(metrics["loss/kl"]) < 1e-6
+    assert abs(metrics["teacher/kl"]) < 1e-6
+
+
+def test_a_stored_run_goes_on_sampling_freely():
+    assert migrated({"environment": "any"})["sampling"] == {"structured_output": False}
 
 
 def test_a_schema_is_shown_once_where_it_is_first_asked_for():

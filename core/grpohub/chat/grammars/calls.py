@@ -71,7 +71,7 @@ def _value_rule(
     closing_tag = after_text.strip().partition(">")
     banned = [closing_tag[0] + closing_tag[1], syntax.opening_tag]
     rules = [
-        lark.sequence(before_text, lark.sequence(bare_string(member, banned), after_text))
+        lark.sequence(before_text, lark.sequence(*bare_string(lark, member, banned), after_text))
         for member in members
         if member.get("type") == "string" or not member
     ]

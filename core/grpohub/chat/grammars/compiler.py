@@ -107,10 +107,10 @@ class GrammarCompiler:
         if state == "off":
             return space
         end = thinking.end + harmony.NEXT_MESSAGE if self._is_harmony else thinking.end
-        thought = text_without([thinking.end, self._chat.end_text])
+        thought = lark.with_tags(text_without([thinking.end, self._chat.end_text]))
         if state == "opened":
-            return lark.sequence(thought, end, space)
-        return lark.sequence(space, lark.optional(thinking.start, thought, end, space))
+            return lark.sequence(*thought, end, space)
+        return lark.sequence(space, lark.optional(thinking.start, *thought, end, space))
 
     def _answer(self, lark: Lark, schema: Any, has_tools: bool) -> Rule:
         header = self._header
@@ -118,7 +118,7 @@ class GrammarCompiler:
             self._controls.check_absent_from(schema)
             value = JsonValues(lark, schema).rule(schema)
             return lark.sequence(header, value, self._end(lark))
-        return lark.sequence(header, self._text(has_tools), self._end(lark))
+        return lark.sequence(header, *lark.with_tags(self._text(has_tools)), self._end(lark))
 
     def _text(self, has_tools: bool) -> Pattern:
         """Text that would not be read as a call."""
@@ -138,7 +138,8 @@ class GrammarCompiler:
             return lark.sequence(tag, call, syntax.end, self._end(lark))
         before: list[Piece] = []
         if syntax.follows_text:
-            before = [self._header, self._text(has_tools=True) if allows_text else NOTHING]
+            text = lark.with_tags(self._text(has_tools=True)) if allows_text else []
+            before = [self._header, *text]
         more = NOTHING
         if choices.parallel_tool_calls and syntax.between is not None:
             more = lark.repeated(syntax.between, call)
@@ -177,7 +178,8 @@ class GrammarCompiler:
     def _controls(self) -> ControlTokens:
         added = self._chat.codec.tokenizer.added_tokens_decoder.items()
         is_special = self._tokenizer.is_special_token
-        return ControlTokens({token.content: index for index, token in added if is_special(index)})
+        ids = {token.content: index for index, token in added if is_special(index)}
+        return ControlTokens(ids, markup={*self._chat.codec.controls, OPEN})
 
     @functools.cached_property
     def _header(self) -> str:

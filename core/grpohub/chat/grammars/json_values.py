@@ -93,10 +93,10 @@ class JsonValues:
         if not schema:
             return self.rule(_ANY_TYPE)
         if kind == "string" and self._quote:
-            return self._lark.sequence(self._quote, bare_string(schema, [self._quote]), self._quote)
+            text = bare_string(self._lark, schema, [self._quote])
+            return self._lark.sequence(self._quote, *text, self._quote)
         if kind == "string" and keywords <= {"minLength", "maxLength"}:
-            count = repetition(schema.get("minLength", 0), schema.get("maxLength"))
-            return self._lark.sequence(Pattern(f'/"({_CHARACTER}){count}"/'))
+            return self._string(schema.get("minLength", 0), schema.get("maxLength"))
         items = schema.get("items", True)
         is_tuple = isinstance(items, list)
         if kind == "array" and keywords <= {"items", "minItems", "maxItems"} and not is_tuple:
@@ -105,6 +105,15 @@ class JsonValues:
         if kind == "object" and (rule := self._object(schema, keywords)):
             return rule
         return self._lark.json(self._standing_alone(schema) | {"x-guidance": _OPTIONS})
+
+    def _string(self, least: int, most: int | None) -> Rule:
+        lark = self._lark
+        plain = lark.sequence(Pattern(f'/"({_CHARACTER}){repetition(least, most)}"/'))
+        first = lark.up_to_tag(Pattern(f'/"({_CHARACTER})*/'))
+        if first is None or (least, most) != (0, None):
+            return plain
+        rest = lark.with_tags(Pattern(f"/({_CHARACTER})*/"))
+        return lark.choice([plain, lark.sequence(first, *rest, literal('"'))])
 
     def _object(self, schema: JsonSchema, keywords: set[str]) -> Rule | None:
         lark = self._lark

@@ -3,7 +3,7 @@
 import itertools
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from grpohub.types.json_schemas import JsonSchema
@@ -63,8 +63,10 @@ def _without_prose(schema: JsonSchema) -> JsonSchema:
 class ControlTokens:
     """The tokens that llguidance matches only by id, by their spellings."""
 
-    def __init__(self, ids: Mapping[str, int]) -> None:
+    def __init__(self, ids: Mapping[str, int], markup: Collection[str]) -> None:
         self.ids = ids
+        self.in_text = [index for spelling, index in ids.items() if spelling not in markup]
+        """Those that only look like a chat format's markup, as Gemma's `<b>` and `<div>` do."""
         longest_first = sorted(ids, key=len, reverse=True)
         spellings = "|".join(map(re.escape, longest_first))
         self._units = re.compile(f"{spellings or '(?!)'}|.", re.DOTALL)
@@ -123,6 +125,16 @@ class Lark:
 
     def any_token(self, ids: Iterable[int]) -> Rule:
         return Rule(f"<[{','.join(map(str, sorted(ids)))}]>")
+
+    def up_to_tag(self, text: Pattern) -> Rule | None:
+        """The text and then a token such as `<b>`. It is None if the model has no such token."""
+        ids = self._controls.in_text
+        return self.sequence(text, self.any_token(ids)) if ids else None
+
+    def with_tags(self, text: Pattern) -> list[Piece]:
+        """Free text, which may have tokens such as `<b>` in it."""
+        part = self.up_to_tag(text)
+        return [self.repeated(part), text] if part else [text]
 
     def json(self, schema: JsonSchema) -> Rule:
         return Rule(self._name("r", f"%json {json.dumps(schema)}"))

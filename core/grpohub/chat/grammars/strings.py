@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import llguidance
 
-from grpohub.chat.grammars.lark import Pattern, literal, repetition, text_without
+from grpohub.chat.grammars.lark import Lark, Pattern, Piece, literal, repetition, text_without
 from grpohub.types.json_schemas import JsonSchema
 
 BARE_KEY = Pattern(r'/[^\s{}\[\],:"<>]([^\n{}\[\],:"<>]*[^\s{}\[\],:"<>])?/')
@@ -39,7 +39,7 @@ def without_unknown_format(schema: JsonSchema) -> JsonSchema:
     return {key: value for key, value in schema.items() if key != "format" or value in _FORMATS}
 
 
-def bare_string(schema: JsonSchema, banned: Iterable[str]) -> Pattern:
+def bare_string(lark: Lark, schema: JsonSchema, banned: Iterable[str]) -> list[Piece]:
     """The schema's strings that contain none of the banned texts."""
     if combined := schema.keys() & {"$ref", "allOf", "anyOf", "oneOf", "not", "if"}:
         raise ValueError(f"this model's tool format cannot hold a string to `{min(combined)}`")
@@ -60,4 +60,6 @@ def bare_string(schema: JsonSchema, banned: Iterable[str]) -> Pattern:
     if schema.get("format") in _FORMATS:
         regexes.append(_FORMATS[schema["format"]])
     patterns += [Pattern(f"/{llguidance.regex_to_lark(regex, 'dw')}/") for regex in regexes]
-    return Pattern(" & ".join(f"({pattern.expression})" for pattern in patterns))
+    if len(patterns) == 1:
+        return lark.with_tags(patterns[0])
+    return [Pattern(" & ".join(f"({pattern.expression})" for pattern in patterns))]
