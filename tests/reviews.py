@@ -21,6 +21,7 @@ class Review(pydantic.BaseModel, extra="forbid"):
 
 class Parser(gh.AgentEnv):
     rewards = {"noise": 1.0}
+    turns = 2
     parsed = []
 
     def tasks(self, split):
@@ -29,9 +30,9 @@ class Parser(gh.AgentEnv):
     async def run(self, policy):
         messages = [{"role": "user", "content": self.task.prompt}]
         async with openai.AsyncOpenAI(base_url=policy.base_url, api_key=policy.api_key) as client:
-            for shape in (Review, Review):
+            for _ in range(self.turns):
                 answer = await client.chat.completions.parse(
-                    model="any", messages=messages, response_format=shape
+                    model="any", messages=messages, response_format=Review
                 )
                 message = answer.choices[0].message
                 self.parsed.append(message.parsed)

@@ -22,7 +22,7 @@ _CONSTRAINTS = frozenset(
     | {"dependencies", "dependentRequired", "dependentSchemas"}
 )
 """The standard takes every other keyword for a remark."""
-_WITHOUT_EFFECT = (
+_WITHOUT_EFFECT: tuple[tuple[str, Any], ...] = (
     ("properties", {}),
     ("required", []),
     ("uniqueItems", False),

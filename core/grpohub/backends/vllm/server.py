@@ -22,6 +22,8 @@ from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request, Resul
 
 log = logging.getLogger(__name__)
 
+GRAMMAR_TRIES = 2
+"""The second try tells a grammar that always fails from a fault that has passed."""
 MAX_BACKOFF_SECONDS = 30
 RESUMING_SECONDS = 5
 LOGPROB_FLOOR = -9999.0
@@ -122,10 +124,12 @@ class Server:
         return found
 
     async def complete(self, request: Request) -> Completion:
-        if request.grammar and self._no_grammars:
-            raise UsageError(self._no_grammars)
-        completion = await self._retrying("sample", lambda: self._complete(request))
         if request.grammar is None:
+            return await self._retrying("sample", lambda: self._complete(request))
+        if self._no_grammars:
+            raise UsageError(self._no_grammars)
+        completion = await self._retrying("sample", lambda: self._complete_in_grammar(request))
+        if completion.grammar_error:
             return completion
         # A server does not return its masks, so they are computed again.
         matcher = await asyncio.to_thread(request.grammar.follow, completion.ids)
@@ -268,6 +272,18 @@ class Server:
         return RunError(
             f"vLLM at {self.name} lacks version {update.version} of the weights: {cause}."
         )
+
+    async def _complete_in_grammar(self, request: Request) -> Completion:
+        """vLLM does not say that llguidance gave up, so only a request without it can show that."""
+        for _ in range(GRAMMAR_TRIES):
+            try:
+                return await self._complete(request)
+            except ServerError as failure:
+                if failure.status not in (400, 500):
+                    raise
+                cause = f"vLLM samples this prompt only without them ({failure}); see its log"
+            await self._complete(replace(request, grammar=None, max_tokens=1))
+        return Completion([], [], cut_off=True, grammar_error=cause)
 
     async def _complete(self, request: Request) -> Completion:
         # A new adapter loads beside the old one, so only other changes make requests wait.
