@@ -14,11 +14,13 @@ import grpohub as gh
 import tiny
 from grpohub.backends.local.learning import head
 from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.model.token_masks import WIDE_ROW, LogitMasks
 from grpohub.rollout.agent_branches import CallTree
 from grpohub.runs.migrations import migrated
 from grpohub.types.messages import Message
 from grpohub.types.model_input import ModelInput
 from grpohub.types.sampling import Request
+from grpohub.types.token_masks import TokenMask
 from grpohub.types.tokens import Sample, with_turn
 from reviews import Parser, Review, grammar_of
 
@@ -189,3 +191,17 @@ def test_a_schema_is_shown_once_where_it_is_first_asked_for():
     assert shown[0] == messages[0]
     assert shown[1].text == 'Well?\n\nAnswer in JSON with this schema: {"enum": ["yes"]}'
     assert tree.start("", messages, [], {"type": "object"}).messages == messages
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("width", [61, 70, WIDE_ROW + 3])
+def test_masks_ban_exactly_their_zero_bits_at_any_width(width, device):
+    rng = np.random.default_rng(0)
+    first, second = (TokenMask.of(rng.bytes(max(8, width // 8))) for _ in range(2))
+    masks = [first, None, second, first]
+    logits = torch.randn(4, width)
+    found = LogitMasks.of(masks, torch.device(device)).apply(logits.clone().to(device))
+    for row, mask in zip(logits, masks, strict=True):
+        if mask:
+            row[~allowed(mask, width)] = -torch.inf
+    assert torch.equal(found.cpu(), logits)

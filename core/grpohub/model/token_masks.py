@@ -10,6 +10,12 @@ from torch import Tensor
 from grpohub.model.device import upload
 from grpohub.types.token_masks import TokenMask
 
+WIDE_ROW = 16_384
+"""From this many logits on, a CPU masks rows one by one, so that their biases stay in its cache."""
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_BIASES = np.where(_BITS, 0, -np.inf).astype(np.float32)
+"""[256, 8]: what each byte of a mask adds to the logits of its tokens."""
+
 
 class LogitMasks(NamedTuple):
     """A mask for each row of logits, on the device."""
@@ -39,6 +45,15 @@ class LogitMasks(NamedTuple):
         # A model may have more logits than its tokenizer has tokens, and a mask bans those.
         packed = torch.nn.functional.pad(packed, (0, columns - packed.shape[1]))
         packed[0] = 255
-        bit_values = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-        is_banned = (packed[self.places, :, None] & bit_values) == 0
-        return logits.masked_fill_(is_banned.flatten(1)[:, :width], -torch.inf)
+        # Looking up whole bytes is ten times as fast on a CPU as testing each bit.
+        biases = upload(_BIASES, logits.device).to(logits.dtype)
+
+        def bias_of(masks: Tensor) -> Tensor:
+            return torch.nn.functional.embedding(masks.int(), biases).flatten(1)[:, :width]
+
+        if not (logits.is_cpu and width >= WIDE_ROW and len(packed) <= len(logits)):
+            return logits.add_(bias_of(packed.index_select(0, self.places)))
+        distinct = bias_of(packed).unbind()
+        for row, place in zip(logits, self.places.tolist(), strict=True):
+            row.add_(distinct[place])
+        return logits
