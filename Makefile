@@ -63,6 +63,11 @@ test-textarena: .venv-hub_textarena/.ready
 	.venv-hub_textarena/bin/python -m pip install --quiet --no-deps ./plugins/textarena
 	.venv-hub_textarena/bin/python -m pytest -m own_venv tests/hub_textarena
 
+# OpenEnv's server needs an older mcp than constraints.txt has.
+.venv-hub_openenv/.ready: tests/hub_openenv/requirements.txt $(READY)
+	grep -v '^mcp' constraints.txt | tests/extend_venv.sh $(@D) --constraint /dev/stdin --requirement $<
+	touch $@
+
 test-openenv: .venv-hub_openenv/.ready
 	.venv-hub_openenv/bin/python -m pip install --quiet --no-deps openenv==0.10.0 ./plugins/openenv
 	.venv-hub_openenv/bin/python -m pytest -m own_venv tests/hub_openenv
