@@ -56,6 +56,7 @@ def _on_off_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+OnOffAuto = Annotated[bool | Literal["auto"], WrapValidator(_on_off_auto)]
 Seconds = Annotated[float, Field(gt=0)]
 Url = Annotated[str, AfterValidator(_is_url)]
 
@@ -123,6 +124,13 @@ class Rollout(Table):
     """Maximum episodes running at once."""
     lockstep: bool = True
     """Whether each turn waits for all environments, which makes a CPU run bitwise reproducible."""
+    workers: NonNegativeInt = 0
+    """Ray actors that run and score episodes. With 0 they run in the trainer's process."""
+
+
+class Ray(Table):
+    address: Annotated[str, Field(min_length=1)] | None = None
+    """A running Ray cluster for `rollout.workers`. Without it, the run starts a local one."""
 
 
 class Chat(Table):
@@ -303,10 +311,10 @@ class LearnerSettings(Table):
     """Tokens per trainer micro-batch, which sets peak memory. 1,280 on a CPU, 8,192 on a GPU."""
     prefix_tree: bool = True
     """Whether shared prefixes are computed once. Padded batches give the same gradient, slower."""
-    activation_checkpointing: Annotated[bool | Literal["auto"], WrapValidator(_on_off_auto)] = (
-        "auto"
-    )
+    activation_checkpointing: OnOffAuto = "auto"
     """Gradient checkpointing: much less memory, a third more time. `auto` uses it where needed."""
+    fsdp: OnOffAuto = "auto"
+    """Whether ranks shard the model. `auto` does if all weights train or it fits no one device."""
 
 
 class Eval(Table):
@@ -370,6 +378,7 @@ class Settings(Table):
     batch: Batch = Batch()
     difficulty: Difficulty = Difficulty()
     rollout: Rollout = Rollout()
+    ray: Ray = Ray()
     chat: Chat = Chat()
     vision: Vision = Vision()
     sampling: Sampling = Sampling()

@@ -57,8 +57,10 @@ class AgentRollout(Rollout):
 
     env: AgentEnv
 
-    def __init__(self, config: EpisodeConfig, task: SeededTask, member: int) -> None:
-        super().__init__(config, task, member)
+    def __init__(
+        self, config: EpisodeConfig, task: SeededTask, member: int, group_number: int = 0
+    ) -> None:
+        super().__init__(config, task, member, group_number)
         self._loop = asyncio.get_running_loop()
         self._tree = CallTree()
         self._turns_started = 0

@@ -100,10 +100,13 @@ class Rollout:
 
     env: Env
 
-    def __init__(self, config: EpisodeConfig, task: SeededTask, member: int) -> None:
+    def __init__(
+        self, config: EpisodeConfig, task: SeededTask, member: int, group_number: int = 0
+    ) -> None:
         """`member` is the episode's index in its group."""
         self.task = task.task
         self.task_number = task.number
+        self.group_number = group_number
         self.member = member
         self.messages: list[Message] = []
         self.replies: list[Reply] = []

@@ -140,7 +140,7 @@ class ModelPolicy(TokenPolicy):
             seed=turn.seed,
             stop_ids=self.chat.stop_ids,
             final=turn.is_last,
-            group=turn.rollout.task_number,
+            group=turn.rollout.group_number,
             stop_strings=self.chat.codec.stop_strings(stop + end_texts),
             grammar=self._grammar(turn, prompt),
         )

@@ -23,6 +23,8 @@ class RolloutView(Protocol):
 
     task: Task
     task_number: int
+    group_number: int
+    """Its group's place among those that the run has started."""
     member: int
     """The episode's index in its group."""
     messages: list[Message]

@@ -3,11 +3,13 @@
 import asyncio
 import concurrent.futures
 import functools
+import itertools
 import time
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import NamedTuple
 
 from grpohub.errors import UsageError
@@ -54,6 +56,7 @@ class RolloutWorker:
         """Under each name, `policies` has a policy for each environment's label."""
         self._envs = {env.config.label: env for env in envs}
         self._policies = policies
+        self._numbers = itertools.count()
         # All batches share an environment's limit on running episodes.
         self._slots = {
             label: asyncio.Semaphore(env.concurrency) for label, env in self._envs.items()
@@ -109,6 +112,8 @@ class RolloutWorker:
         """Start the groups, and return at once."""
         groups = []
         for spec in specs:
+            if spec.number is None:
+                spec = replace(spec, number=next(self._numbers))
             policy = self._policies[spec.policy][spec.env_label]
             groups.append(
                 _Group(spec, self._envs[spec.env_label], policy, self._slots[spec.env_label])
@@ -135,7 +140,7 @@ class _Group(NamedTuple):
 
     def new_rollout(self, member: int) -> Rollout:
         kind = AgentRollout if self.env.config.is_agent else Rollout
-        return kind(self.env.config, self.spec.task, member)
+        return kind(self.env.config, self.spec.task, member, self.spec.number or 0)
 
     async def score(self, unscored: Sequence[Trajectory]) -> TrajectoryGroup:
         """Apply the rewards, and give the lowest score to episodes that failed on their reply."""

@@ -34,6 +34,8 @@ class GroupSpec:
     """Which of the worker's policies replies. Each has its own sampling settings."""
     ranks: bool = True
     """Whether relative rewards rank the group. If not they give 0, for a `PairSpec` to add to."""
+    number: int | None = None
+    """Its place among the groups that the run has started. The first worker to get it sets this."""
 
 
 class Owner(Enum):

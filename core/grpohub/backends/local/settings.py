@@ -20,6 +20,12 @@ def token_budget(learner: LearnerSettings, on_cpu: bool) -> int:
     return learner.token_budget or (TOKEN_BUDGET_ON_CPU if on_cpu else TOKEN_BUDGET_ON_GPU)
 
 
+def uses_fsdp(settings: Settings) -> bool:
+    """Whether ranks shard the model. The memory plan may have turned `auto` into True before."""
+    asked = settings.learner.fsdp
+    return not settings.lora.rank if asked == "auto" else asked
+
+
 def check_settings(settings: Settings, source: Source, trains: bool) -> None:
     """Refuse what cannot work with 4-bit weights."""
     if settings.backend != "local" or source.quantization != "nf4":

@@ -38,6 +38,14 @@ _PLACE_IN_GRAMMAR = re.compile(r"^at \d+\(\d+\): ")
 _Thinking = Literal["opened", "allowed", "off"]
 
 
+def grammar_tokenizer(tokenizer: Any) -> llguidance.LLTokenizer:
+    """It is built as vLLM builds its own, so that both compute the same masks."""
+    # This imports transformers, which a command without a model never loads.
+    from llguidance.hf import from_tokenizer
+
+    return from_tokenizer(tokenizer)
+
+
 class GrammarCompiler:
     """Compiles for one model. What it cannot hold a reply to raises `RefusedMessages`."""
 
@@ -167,12 +175,8 @@ class GrammarCompiler:
 
     @functools.cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
-        """It is built as vLLM builds its own, so that both compute the same masks."""
-        # This imports transformers, which a command without a model never loads.
-        from llguidance.hf import from_tokenizer
-
         with _refusing("this model's tokenizer does not suit structured output"):
-            return from_tokenizer(self._chat.codec.tokenizer)
+            return grammar_tokenizer(self._chat.codec.tokenizer)
 
     @functools.cached_property
     def _controls(self) -> ControlTokens:

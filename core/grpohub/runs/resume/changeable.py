@@ -45,7 +45,7 @@ KEEPS_SCORE = (
 
 SAFE_TO_CHANGE = (
     *("steps", "epochs", "eval.every", "eval.patience", "checkpoint.*", "trackers.*"),
-    *("sampling.max_kl", "vllm.*"),
+    *("sampling.max_kl", "vllm.*", "rollout.workers", "ray.*"),
     *("rollout.timeout", "rewards.*.timeout", "rewards.*.isolate"),
     # These change only how numbers are rounded.
     *("device", "learner.*", "sampling.max_rows", "sampling.cache_gb", "rollout.concurrency"),
