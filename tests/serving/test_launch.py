@@ -1,5 +1,6 @@
 """The vLLM tests that need no running server."""
 
+import asyncio
 import re
 import subprocess
 import sys
@@ -10,12 +11,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from starlette.responses import PlainTextResponse
 
 import grpohub as gh
 import vision
 from grpohub.backends.vllm.build import server_requirements
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.gpus import check_devices, parallel_flags
+from grpohub.backends.vllm.middleware.grpohub_auth import RequireKey
 from grpohub.backends.vllm.process import LaunchConfig
 from grpohub.backends.vllm.server_log import first_error
 from grpohub.backends.vllm.settings import find_program
@@ -80,7 +83,8 @@ def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_la
         "--generation-config vllm --max-model-len 99 --max-num-seqs 7 "
         "--structured-outputs-config.backend guidance --enable-lora "
         "--max-lora-rank 32 --max-loras 3 "
-        "--host 127.0.0.1 --port 8 --gpu-memory-utilization 0.3 --seed 3"
+        "--host 127.0.0.1 --port 8 --middleware grpohub_auth.RequireKey "
+        "--gpu-memory-utilization 0.3 --seed 3"
     )
     dedicated = LaunchConfig(sys.executable, [], [1, 2], torch.device("cuda"), GB)
     assert dedicated.command(REQUIREMENTS, 8)[-2:] == ["--tensor-parallel-size", "2"]
@@ -198,6 +202,32 @@ def test_a_server_that_cannot_start_shows_its_log_or_is_stopped_at_the_limit(lla
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
+def test_a_server_that_answers_without_its_key_is_refused(llama):
+    Path("health").touch()
+    serve = f"exec {sys.executable} -m http.server --bind 127.0.0.1 $2"
+    command = program(f'while [ "$1" != --port ]; do shift; done; {serve}')
+    settings = {"sampling.backend": "vllm", "vllm.command": command, "device": "cpu"}
+    with pytest.raises(gh.UsageError, match="answers without its key"):
+        gh.train(Letters, model=llama, settings=settings, quiet=True)
+
+
+@pytest.mark.parametrize(
+    ("key", "header", "status"),
+    [("k", "Bearer k", 200), ("k", "Bearer x", 401), ("k", "", 401), ("", "Bearer ", 401)],
+)
+def test_the_middleware_passes_only_requests_with_the_key(key, header, status, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", key)
+    sent = []
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "headers": [(b"authorization", header.encode())]}
+    asyncio.run(RequireKey(PlainTextResponse("hello"))(scope, None, send))
+    assert (sent[0]["status"], sent[1]["body"] == b"hello") == (status, status == 200)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="vLLM does not run there")
 def test_a_hybrid_models_server_starts_again_once_with_the_sequences_that_fit(llama):
     error = "ValueError: max_num_seqs (32) exceeds available Mamba cache blocks (21). Each decode"
     command = program(f"echo $@ >>starts; echo '{error}'; exit 1")
@@ -241,7 +271,7 @@ def test_a_server_and_its_workers_end_when_the_trainer_is_killed():
     ("flag", "message"),
     [
         ("sampling.url=localhost:8000", "must look like http://127.0.0.1:8000"),
-        ("vllm.args=--api-key=hush", "set VLLM_API_KEY"),
+        ("vllm.args=--api-key=hush", "gives its server a key"),
         ("vllm.args=--port 9", "--port is grpohub's to choose"),
         ("vllm.command=absent", "there is no program 'absent'"),
         ("vllm.devices=[99]", "names GPU 99"),

@@ -12,6 +12,7 @@ import pytest
 
 import grpohub as gh
 import letters
+import own_servers
 import tiny
 import torchrun
 from letters import Letters
@@ -301,7 +302,16 @@ def test_reverse_text_learns_on_a_server_that_the_run_starts_and_stops(real, own
     # A random model can learn only which letters are common, which is worth about 0.07.
     tiny_one = {"optimizer.lr": 0.02, "steps": 30, "model": served.model}
     settings |= {"optimizer.lr": 8e-4, "steps": 12, "batch.prompts": 2} if real else tiny_one
-    result = gh.train("reverse-text", settings=settings)
+    keys = []
+
+    def knock(metrics):
+        if metrics["step"] == 1:
+            keys.extend(map(own_servers.check_guarded, own_servers.under(psutil.Process())))
+
+    result = gh.train("reverse-text", settings=settings, callbacks=[knock])
+    (key,) = keys
+    files = (path for path in result.path.rglob("*") if path.is_file())
+    assert not [path for path in files if key.encode() in path.read_bytes()]
     assert rise(result) > (0.05 if real else 0.025)
     assert max(row["staleness/kl"] for row in result.metrics[1:]) < 1e-4
     new = (p.info for p in psutil.process_iter(["pid", "cmdline"]) if p.pid not in before)

@@ -213,8 +213,10 @@ class Vllm(Table):
         for name in (flag.partition("=")[0].replace("_", "-") for flag in flags):
             if name in ("--host", "--port", "--uds"):
                 raise ValueError(f"{name} is grpohub's to choose; or start a server yourself")
-            if name in ("--api-key", "--hf-token"):
-                raise ValueError(f"{name} would be saved; set VLLM_API_KEY or HF_TOKEN instead")
+            if name == "--api-key":
+                raise ValueError(f"{name} would be saved, and the run gives its server a key")
+            if name == "--hf-token":
+                raise ValueError(f"{name} would be saved; set HF_TOKEN instead")
         return flags
 
 

@@ -2,11 +2,14 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
 from grpohub.backends.protocol import PlainLogprobs
+from grpohub.backends.vllm.connection import Address
 from grpohub.backends.vllm.flags import ServerRequirements
+from grpohub.backends.vllm.own_servers import own_servers
 from grpohub.backends.vllm.process import LaunchConfig
 from grpohub.backends.vllm.sampler import VllmSampler
 from grpohub.backends.vllm.settings import find_program
@@ -32,7 +35,12 @@ def start_vllm_sampler(
     sampling = env_settings[0].sampling
     vllm = env_settings[0].vllm
     requirements = server_requirements(model, env_settings)
-    servers = sampling.urls or _launch_config(model, vllm, requirements.dtype)
+    servers: AbstractContextManager[Sequence[Address]]
+    if sampling.urls:
+        servers = nullcontext([Address(url) for url in sampling.urls])
+    else:
+        launch = _launch_config(model, vllm, requirements.dtype)
+        servers = own_servers(launch, requirements, vllm.timeout)
     sampler = VllmSampler(model, trainer_logprobs, requirements, servers, vllm)
     is_capped = all(settings.rollout.max_context for settings in env_settings)
     if not is_capped and sampler.max_context < (model.context_length or 0):

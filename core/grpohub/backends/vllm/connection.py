@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
@@ -18,15 +20,26 @@ class ServerError(Exception):
         self.status = status
 
 
+@dataclass(frozen=True)
+class Address:
+    """Where a server is."""
+
+    url: str
+    key: str | None = field(default=None, repr=False)
+    """The key of a server that the run has started. Others get VLLM_API_KEY."""
+    exit_report: Callable[[], str | None] | None = None
+    """For a server that this process has started, it says why the server has exited, if it has."""
+
+
 class Connection:
     """An HTTP session with one server. It must be created and used on one event loop."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, key: str | None = None) -> None:
         address = yarl.URL(url)
         self._url = address.with_path(address.path.rstrip("/").removesuffix("/v1"))
         self.name = str(self._url.with_user(None)).rstrip("/")
         """The URL without its credentials, for logs and errors."""
-        key = None if address.user else os.environ.get("VLLM_API_KEY")
+        key = None if address.user else key or os.environ.get("VLLM_API_KEY")
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else {},
             # The server drops a connection that has been idle for 5 seconds.

@@ -15,7 +15,6 @@ GRACE_SECONDS = 15
 
 
 def _guard(command: list[str]) -> int:
-    server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     should_stop = threading.Event()
 
     def set_after(wait: Callable[[], object]) -> None:
@@ -24,6 +23,8 @@ def _guard(command: list[str]) -> int:
 
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: should_stop.set())
+    # A rank ignores those signals. Without the handlers above, the server would inherit that.
+    server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     for wait in (lambda: os.read(0, 1), server.wait):
         threading.Thread(target=set_after, args=(wait,), daemon=True).start()
     should_stop.wait()

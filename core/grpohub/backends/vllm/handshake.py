@@ -12,7 +12,6 @@ from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import MAX_DIFFERENCE_IN_16_BITS, MAX_DIFFERENCE_IN_FLOAT32
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.images import ImageRequests
-from grpohub.backends.vllm.process import ServerProcess
 from grpohub.backends.vllm.server import Server
 from grpohub.config.schema import Vllm
 from grpohub.errors import UsageError
@@ -32,22 +31,6 @@ _ARCHITECTURE_FIELDS = (
 def startup_error(requirements: ServerRequirements, cause: str) -> UsageError:
     """An error that gives the cause, and the command that starts a suitable server."""
     return UsageError(requirements.with_command(cause))
-
-
-async def wait_until_healthy(
-    connection: Connection, process: ServerProcess, settings: Vllm
-) -> None:
-    try:
-        async with asyncio.timeout(settings.timeout):
-            while (exit_report := process.exit_report()) is None or process.restart_smaller():
-                try:
-                    await connection.get("/health")
-                    return
-                except ServerError:
-                    await asyncio.sleep(0.5)
-    except TimeoutError:
-        exit_report = f"It was not up within vllm.timeout = {settings.timeout:g} s."
-    raise UsageError(f"vLLM did not start. {exit_report}")
 
 
 async def handshake(

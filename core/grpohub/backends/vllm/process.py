@@ -1,8 +1,9 @@
-"""Starting and stopping a vLLM server that belongs to the run and listens on loopback."""
+"""Starting and stopping a vLLM server that belongs to the run, and answers only to the run."""
 
 import logging
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
@@ -16,6 +17,7 @@ import torch
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.gpus import gpus_per_replica, parallel_flags
 from grpohub.backends.vllm.server_log import first_error, last_lines
+from grpohub.secrets.redaction import remember_secrets
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +26,8 @@ SHARE_OF_GPU = 0.3
 SHARE_BESIDE_WEIGHTS = 0.1
 """The least share of that GPU that the server gets for its KV cache and activations."""
 MAX_SHARE_OF_GPU = 0.9
+_MIDDLEWARE_FOLDER = Path(__file__).with_name("middleware")
+_MIDDLEWARE = "grpohub_auth.RequireKey"
 _MEMORY_ADVICE = (
     "Lower rollout.max_context, give the server GPUs of its own with vllm.devices, or change "
     "--gpu-memory-utilization in vllm.args."
@@ -78,7 +82,7 @@ class LaunchConfig:
         return not self.gpus or any(gpu in taken for gpu in self.gpus)
 
     def command(self, requirements: ServerRequirements, port: int) -> list[str]:
-        run_flags = ["--host", "127.0.0.1", "--port", str(port)]
+        run_flags = ["--host", "127.0.0.1", "--port", str(port), "--middleware", _MIDDLEWARE]
         run_flags += parallel_flags(self.gpus, self.arguments)
         if self.shares_a_gpu:
             gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory
@@ -106,6 +110,8 @@ class LaunchConfig:
         # vLLM runs tools of its virtual environment, such as ninja, which may not be activated.
         folders = [str(Path(self.program).parent), os.environ.get("PATH", os.defpath)]
         variables["PATH"] = os.pathsep.join(folders)
+        folders = [str(_MIDDLEWARE_FOLDER), os.environ.get("PYTHONPATH", "")]
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
         return variables | requirements.variables
 
 
@@ -116,6 +122,9 @@ class ServerProcess:
         with socket.create_server(("127.0.0.1", 0)) as free:
             self._port = free.getsockname()[1]
         self.url = f"http://127.0.0.1:{self._port}"
+        self.key = secrets.token_hex(32)
+        """Other users can read a command line, so the server gets this in its environment."""
+        remember_secrets("api_key", self.key)
         self._launch = launch
         if launch.gpus and launch.shares_a_gpu:
             log.warning("vllm.devices names a GPU of the trainer, so the server has to share it.")
@@ -124,7 +133,7 @@ class ServerProcess:
     def _start(self, requirements: ServerRequirements) -> None:
         self._requirements = requirements
         command = self._launch.command(requirements, self._port)
-        variables = self._launch.variables(requirements)
+        variables = self._launch.variables(requirements) | {"VLLM_API_KEY": self.key}
         with tempfile.NamedTemporaryFile(prefix="vllm-", suffix=".log", delete=False) as output:
             self.log = Path(output.name)
             # It gets a new session, so that Ctrl-C reaches only the trainer.

@@ -14,11 +14,10 @@ from typing import Any
 from grpohub.backends.protocol import PlainLogprobs
 from grpohub.backends.vllm.adapter_probe import check_adapter_is_applied
 from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout, expected_checksums
-from grpohub.backends.vllm.connection import Connection
+from grpohub.backends.vllm.connection import Address, Connection
 from grpohub.backends.vllm.fingerprint import Fingerprint, Fingerprints
 from grpohub.backends.vllm.flags import ServerRequirements
-from grpohub.backends.vllm.handshake import handshake, startup_error, wait_until_healthy
-from grpohub.backends.vllm.process import LaunchConfig, ServerProcess
+from grpohub.backends.vllm.handshake import handshake, startup_error
 from grpohub.backends.vllm.server import Server, UpdateKind, WeightUpdate
 from grpohub.config.schema import Vllm
 from grpohub.errors import RunError, UsageError, describe
@@ -32,7 +31,7 @@ CLOSING_SECONDS = 5
 class VllmSampler:
     """A `Sampler` over HTTP. Weights reach the servers through `vllm.folder`, or a temporary one.
 
-    `servers` has the addresses of running servers, or says how to start one.
+    `servers` gives the addresses of servers, which run until the sampler leaves that context.
     """
 
     def __init__(
@@ -40,7 +39,7 @@ class VllmSampler:
         model: TrainableModel,
         trainer_logprobs: PlainLogprobs,
         requirements: ServerRequirements,
-        servers: Sequence[str] | LaunchConfig,
+        servers: contextlib.AbstractContextManager[Sequence[Address]],
         settings: Vllm,
     ) -> None:
         self._model = model
@@ -52,7 +51,6 @@ class VllmSampler:
         self._probe_numbers = itertools.count()
         self._slots: dict[Server, asyncio.Semaphore] = {}
         """Each completion in flight holds a connection, which counts as an open file."""
-        self._process = None
         self.version: int | None = None
         self.max_context = 0
         """The most tokens that every server takes."""
@@ -62,13 +60,10 @@ class VllmSampler:
         with contextlib.ExitStack() as stack:
             self._folder = _new_folder(settings.folder)
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            if isinstance(servers, LaunchConfig):
-                self._process = ServerProcess(servers, requirements)
-                stack.callback(self._process.stop)
-                servers = [self._process.url]
+            self._addresses = stack.enter_context(servers)
             self._thread.start()
             stack.callback(self._disconnect)
-            self._schedule(self._connect(servers, requirements, settings)).result()
+            self._schedule(self._connect(requirements, settings)).result()
             try:
                 if model.lora_rank:
                     check_adapter_is_applied(model, self._try_adapter, self._fingerprints.compute)
@@ -151,18 +146,14 @@ class VllmSampler:
             raise CancelledError
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    async def _connect(
-        self, urls: Sequence[str], requirements: ServerRequirements, settings: Vllm
-    ) -> None:
-        self._connections = [Connection(url) for url in urls]
-        if self._process is not None:
-            await wait_until_healthy(self._connections[0], self._process, settings)
+    async def _connect(self, requirements: ServerRequirements, settings: Vllm) -> None:
+        self._connections = [Connection(address.url, address.key) for address in self._addresses]
         handshakes = await _gather(
             handshake(connection, requirements, self._model, settings)
             for connection in self._connections
         )
         self._servers = [server for server, _ in handshakes]
-        connections = max(1, max_connections() // len(urls))
+        connections = max(1, max_connections() // len(self._servers))
         self._slots = {server: asyncio.Semaphore(connections) for server in self._servers}
         self.max_context = min(context for _, context in handshakes)
 
@@ -174,8 +165,9 @@ class VllmSampler:
         try:
             return await work
         except RunError as error:
-            if self._process is not None and (exit_report := self._process.exit_report()):
-                raise RunError(f"{error}\n{exit_report}") from error
+            for address in self._addresses:
+                if address.exit_report and (exit_report := address.exit_report()):
+                    raise RunError(f"{error}\n{exit_report}") from error
             raise
 
     def _disconnect(self) -> None:

@@ -1,0 +1,39 @@
+"""Looking at the vLLM servers that a test's run has started."""
+
+import http.client
+from contextlib import closing, suppress
+from pathlib import Path
+
+import psutil
+
+ROUTES = ["GET /health", "GET /v1/models", "GET /server_info", "POST /resume", "GET /metrics"]
+
+
+def under(parent):
+    """The guard process of each server."""
+    guards = []
+    for process in parent.children(recursive=True):
+        with suppress(psutil.Error):
+            if any(part.endswith("vllm/guard.py") for part in process.cmdline()):
+                guards.append(process)
+    return guards
+
+
+def flag(guard, name):
+    command = guard.cmdline()
+    return command[command.index(name) + 1]
+
+
+def check_guarded(guard):
+    """Assert that the server's routes need its key, which it does not show, and return that."""
+    key = guard.environ()["VLLM_API_KEY"]
+    for route in ROUTES:
+        for given, status in ((key, 200), ("wrong", 401)):
+            server = http.client.HTTPConnection(flag(guard, "--host"), int(flag(guard, "--port")))
+            with closing(server):
+                server.request(*route.split(), headers={"Authorization": f"Bearer {given}"})
+                assert server.getresponse().status == status, route
+    for process in (guard, *guard.children(recursive=True)):
+        assert key not in " ".join(process.cmdline())
+    assert key not in Path(f"/proc/{guard.pid}/fd/1").read_text()
+    return key
