@@ -16,6 +16,7 @@ import transformers
 
 import grpohub as gh
 import tiny
+from deferred_models import assert_defers_exactly
 from grpohub.backends.build import resolve_backend
 from grpohub.backends.local.build import build_backend
 from grpohub.backends.local.sampling.local import LocalSampler
@@ -232,6 +233,7 @@ def save_mxfp4_gpt_oss(folder):
 def test_the_gradient_passes_through_mxfp4_experts():
     encoded = save_mxfp4_gpt_oss("oss")
     assert_same_gradient(nudged_policy(Source("oss")), encoded)
+    assert assert_defers_exactly(Source("oss")) > 0.9
 
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
@@ -264,6 +266,7 @@ def test_the_gradient_passes_through_fp8_weights(llama):
     safetensors.torch.save_file(tensors, "fp8/model.safetensors", {"format": "pt"})
     set_quantization_config("fp8", quant_method="fp8", weight_block_size=[16, 16])
     assert_same_gradient(nudged_policy(Source("fp8")), encoded)
+    assert assert_defers_exactly(Source("fp8")) > 0.9
 
 
 @pytest.mark.parametrize(

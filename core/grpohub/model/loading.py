@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import safetensors.torch
@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from grpohub.errors import UsageError, blame
-from grpohub.model import multimodal, quantization
+from grpohub.model import deferred, multimodal, quantization
+from grpohub.model.deferred_loading import deferring
 from grpohub.model.preprocessing import Preprocessor, load_tokenizer
 from grpohub.types.model_source import Source
 
@@ -31,10 +32,12 @@ def load_base(
     *,
     trains: bool = False,
     dequantized: bool = False,
+    defers: bool = False,
 ) -> tuple[Any, Preprocessor]:
     """The model without its adapter, and its tokenizer.
 
     If it `trains`, gradients must pass through it. If `dequantized`, it has only plain layers.
+    If it `defers`, the matrices of plain layers are not read yet. A plugin's are in memory anyway.
     """
     transformers.logging.disable_progress_bar()
     if source.factory is not None:
@@ -44,10 +47,14 @@ def load_base(
         quantization.check_nf4_applies(source.base, config)
     quantization.prepare_stored_quantization(source.base, config, trains)
     preprocessor = load_preprocessor(source, config, needs_template)
-    model = _load_weights(source, config, dtype)
+    loads_quantized = source.quantization == "nf4" or quantization.loads_quantized(config)
+    with deferring() if defers and not loads_quantized else nullcontext():
+        model = _load_weights(source, config, dtype)
     quantization.set_compute_dtype(model, dtype)
     if dequantized and quantization.is_quantized(model):
         quantization.dequantize(source.base, model, dtype)
+        if not defers:
+            deferred.load(model.parameters())
     if not quantization.is_quantized(model):
         # transformers leaves this in a multimodal model's text config after it dequantises.
         vars(model.config.get_text_config()).pop("quantization_config", None)
@@ -78,7 +85,7 @@ def cast_weights(model: Any, dtype: torch.dtype) -> None:
     kept = getattr(model, "_keep_in_fp32_modules_strict", None) or ()
     for name, parameter in model.named_parameters():
         if parameter.is_floating_point() and not any(re.search(part, name) for part in kept):
-            parameter.data = parameter.data.to(dtype)
+            deferred.cast(parameter, dtype)
     sub_configs = (getattr(model.config, name, None) for name in model.config.sub_configs)
     for config in (model.config, *filter(None, sub_configs)):
         config.dtype = dtype

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from grpohub.errors import UsageError
+from grpohub.model import deferred
 from grpohub.model.adapter_folders import load_adapter, merge_adapter, merge_error
 from grpohub.model.loading import cast_weights, load_base, load_config
 from grpohub.model.preprocessing import Preprocessor
@@ -19,13 +20,15 @@ MAX_MERGE_ERROR = 0.1
 
 
 def load_merged(source: Source, dtype_name: str) -> tuple[Any, Preprocessor]:
-    """Merge in float32, and round once at the end.
+    """Merge in float32, and round once at the end. The matrices are deferred.
 
     An adapter that was trained on quantised weights is merged into their dequantised values.
     The original weights would give other logits.
     """
     dtype = getattr(torch, dtype_name)
-    model, preprocessor = load_base(source, torch.float32, needs_template=False, dequantized=True)
+    model, preprocessor = load_base(
+        source, torch.float32, needs_template=False, dequantized=True, defers=True
+    )
     if not type(model).__module__.startswith("transformers.models."):
         raise UsageError(
             f"{type(model).__name__} is a plugin's own architecture, which transformers and vLLM "
@@ -60,5 +63,5 @@ def _check_range(model: Any, dtype: torch.dtype) -> None:
         return
     limit = torch.finfo(dtype).max
     for name, parameter in model.named_parameters():
-        if (parameter.detach().abs() > limit).any():
+        if (deferred.values(parameter).abs() > limit).any():
             raise UsageError(f"the weight {name} is too large for float16; use --dtype bfloat16.")

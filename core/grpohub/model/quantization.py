@@ -1,6 +1,7 @@
 """Quantised weights: NF4 for QLoRA, and checkpoints that were published quantised."""
 
 import copy
+import functools
 import inspect
 import logging
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from transformers.quantizers import AutoHfQuantizer
 from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
 from grpohub.errors import UsageError, blame
+from grpohub.model import deferred
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +67,12 @@ def prepare_stored_quantization(name: str, config: Any, trains: bool) -> None:
         raise UsageError(f"{refusal} here ({error}). {_ADVICE}") from error
     if not is_trainable:
         raise UsageError(f"{refusal}: its layers have no backward pass. {_ADVICE}")
+
+
+def loads_quantized(config: Any) -> bool:
+    """Whether the model gets quantised layers, after `prepare_stored_quantization`."""
+    stored = stored_quantization(config)
+    return bool(stored and not stored.get("dequantize"))
 
 
 def require_bitsandbytes(subject: str) -> None:
@@ -135,9 +143,21 @@ def copy_repacked_weights(model: Any) -> None:
 
 
 def dequantize(name: str, model: Any, dtype: torch.dtype) -> None:
-    """Replace each quantised layer by a plain one with the weights that it computed with."""
-    layers = four_bit_layers(model)
-    transposed = [n for n, layer in layers.items() if getattr(layer, "source_cls", None) is Conv1D]
+    """Replace each quantised layer by a plain one with the weights that it computed with.
+
+    Those of 4-bit layers are deferred, since they take eight times as much memory in float32.
+    """
+    if layers := four_bit_layers(model):
+        for layer_name, layer in layers.items():
+            model.set_submodule(layer_name, _plain_layer(layer, dtype))
+        model.hf_quantizer.remove_quantization_config(model)
+    else:
+        _dequantize_whole(name, model, dtype)
+    model.is_loaded_in_4bit = False
+    model.is_loaded_in_8bit = False
+
+
+def _dequantize_whole(name: str, model: Any, dtype: torch.dtype) -> None:
     verbosity = transformers.logging.get_verbosity()
     # transformers warns about the dtype, whichever one is given.
     transformers.logging.set_verbosity_error()
@@ -146,12 +166,24 @@ def dequantize(name: str, model: Any, dtype: torch.dtype) -> None:
             model.dequantize(dtype)
     finally:
         transformers.logging.set_verbosity(verbosity)
-    # transformers turns GPT-2's layers into `Linear`, and would save their weights transposed.
-    for layer_name in transposed:
-        linear = model.get_submodule(layer_name)
-        conv = Conv1D(linear.out_features, linear.in_features)
-        conv.weight = torch.nn.Parameter(linear.weight.detach().T.contiguous())
-        conv.bias = linear.bias
-        model.set_submodule(layer_name, conv)
-    model.is_loaded_in_4bit = False
-    model.is_loaded_in_8bit = False
+
+
+def _plain_layer(layer: Any, dtype: torch.dtype) -> Any:
+    # transformers would turn GPT-2's layers into `Linear`, and save their weights transposed.
+    is_transposed = getattr(layer, "source_cls", None) is Conv1D
+    sizes = layer.in_features, layer.out_features
+    with torch.device("meta"):
+        plain = Conv1D(*sizes[::-1]) if is_transposed else torch.nn.Linear(*sizes)
+    reader = functools.partial(_dequantized_rows, layer.weight, is_transposed, dtype)
+    plain.weight = deferred.deferred(plain.weight.to(dtype), reader)
+    plain.bias = layer.bias
+    return plain
+
+
+def _dequantized_rows(
+    weight: Any, is_transposed: bool, dtype: torch.dtype, rows: slice
+) -> torch.Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    whole = dequantize_4bit(weight.data, weight.quant_state).to(dtype)
+    return (whole.T if is_transposed else whole)[rows].contiguous()

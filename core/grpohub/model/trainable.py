@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import peft
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from grpohub.chat.images import TEXT_MODEL, ImageTokenizer
 from grpohub.errors import UsageError, blame
-from grpohub.model import kernel_catalog, matmul
+from grpohub.model import deferred, kernel_catalog, matmul, saving
 from grpohub.model.adapter_folders import load_adapter, merge_adapter
 from grpohub.model.adapters import fuse_adapters
 from grpohub.model.device import Placement
@@ -50,7 +49,7 @@ class TrainableModel:
 
     With `lora` it trains an adapter: the source's own, or else a new one. Without, it trains all
     weights, unless it is `frozen`. If not `placed`, it stays on the CPU, with no `network`, until
-    `place` is called.
+    `place` is called. If it `defers`, the base's matrices are not read until then either.
     """
 
     def __init__(
@@ -62,12 +61,13 @@ class TrainableModel:
         frozen: bool = False,
         needs_template: bool = True,
         placed: bool = True,
+        defers: bool = False,
         max_pixels: int | None = None,
     ) -> None:
         all_weights = lora is None and not frozen
         dtype = torch.float32 if all_weights else placement.dtype
         model, self._preprocessor = load_base(
-            source, dtype, needs_template, trains=not frozen, dequantized=all_weights
+            source, dtype, needs_template, trains=not frozen, dequantized=all_weights, defers=defers
         )
         self.tokenizer = self._preprocessor.tokenizer
         self.source = source
@@ -112,6 +112,7 @@ class TrainableModel:
 
     def place(self) -> None:
         with memory_for("loading"):
+            deferred.load(self.model.parameters())
             self.model.to(self.placement.device)
             self.probe()
 
@@ -179,31 +180,26 @@ class TrainableModel:
 
     def save_weights(self, folder: Path, weights: Weights, untied: bool = False) -> None:
         """Write these weights. With `untied`, a tied tensor is written under both its names."""
-        with self.substituted(weights.tensors):
-            if self._adapter is not None:
-                self._adapter.save_pretrained(folder, save_embedding_layers=self._saves_embeddings)
-                (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
-            elif self.source.factory is not None:
-                # The tensors keep the model's own names, which `save_pretrained` might convert.
-                self.model.config.save_pretrained(folder)
-                file = str(folder / "model.safetensors")
-                # The sampler may have joined frozen weights, and safetensors takes no part of one.
-                parts = {
-                    name: p.detach().clone()
-                    for name, p in self.model.named_parameters()
-                    if p.nbytes < p.untyped_storage().nbytes()
-                }
-                with self.substituted(parts):
-                    safetensors.torch.save_model(self.model, file, {"format": "pt"})
-            else:
-                state = self.model.state_dict()
-                deduplicated = dict(self.model.named_parameters())
-                state |= {
-                    name: t.clone()
-                    for name, t in state.items()
-                    if untied and name not in deduplicated
-                }
-                self.model.save_pretrained(folder, state_dict=state)
+        if self._adapter is not None:
+            self._save_adapter(folder, weights)
+            return
+        tensors = saving.model_tensors(self.model, weights.tensors)
+        if self.source.factory is None:
+            saving.save_pretrained(self.model, folder, tensors, untied)
+        else:
+            saving.save_plugin_model(self.model, folder, tensors)
+
+    def _save_adapter(self, folder: Path, weights: Weights) -> None:
+        given = {name: tensor.cpu() for name, tensor in weights.tensors.items()}
+        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
+        state = {
+            key: given.get(names.get(id(tensor), ""), tensor).detach()
+            for key, tensor in self._adapter.state_dict(keep_vars=True).items()
+        }
+        self._adapter.save_pretrained(
+            folder, state_dict=state, save_embedding_layers=self._saves_embeddings
+        )
+        (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty model card
 
     @contextmanager
     def substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:

@@ -81,6 +81,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     # This imports torch, which takes seconds.
     from grpohub.model.merging import load_merged, published_dtype
     from grpohub.model.multimodal import towers
+    from grpohub.model.saving import model_tensors, save_pretrained
 
     if dtype == "auto" and source.factory is not None:
         raise UsageError(
@@ -118,7 +119,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
     settings = trained.model_dump_json(indent=2, exclude={"template"})
     try:
         with disk.writing_folder(out) as draft:
-            model.save_pretrained(draft)
+            save_pretrained(model, draft, model_tensors(model, {}))
             preprocessor.save(draft)
             (draft / CHAT_SETTINGS_FILE).write_text(settings + "\n", encoding="utf-8")
             (draft / "README.md").write_text(card + "\n", encoding="utf-8")
