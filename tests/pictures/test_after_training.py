@@ -36,7 +36,7 @@ def train(model, settings=(), **arguments):
 
 def trained_policy(run):
     settings = Settings.model_validate({"device": "cpu", "vision": {"max_pixels": MAX_PIXELS}})
-    return build_backend(settings, from_folder(run.checkpoint, Scope()), None)[1]
+    return build_backend(settings, from_folder(run.checkpoint, Scope()))[1]
 
 
 def episodes(model, settings=()):

@@ -191,7 +191,7 @@ def test_updates_equal_those_of_the_local_backend(server, connect, tmp_path):
     remote.save(tmp_path, tmp_path / "unused", [])
     source = Source(server.model, adapter=download(server, tmp_path, tmp_path / "adapter"))
     settings = Settings(device="cpu", optimizer={"clip": 0, **optimizer})
-    local, _ = build_backend(settings, source, None)
+    local, _ = build_backend(settings, source)
 
     def branch(length, trained):
         return Branch(ModelInput(list(range(length, 2 * length))), trained, [-6.0] * len(trained))

@@ -18,7 +18,7 @@ import grpohub as gh
 import tiny
 from deferred_models import assert_defers_exactly
 from grpohub.backends.build import resolve_backend
-from grpohub.backends.local.build import build_backend
+from grpohub.backends.local.learning.placing import place_on_ranks
 from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.config.schema import Settings
 from grpohub.model.device import choose_placement
@@ -173,7 +173,7 @@ def test_a_checkpoint_in_bitsandbytes_4_bits_trains_an_adapter_and_exports(train
     everything = TrainableModel(Source("packed"), choose_placement("cpu"))
     assert tiny.relative_error(gradient(everything.model), gradient(rounded_to_nf4(llama))) < 1e-4
     with pytest.raises(gh.UsageError, match="FSDP cannot shard the quantised weights"):
-        build_backend(Settings(device="cpu"), Source("packed"), object())
+        place_on_ranks(nudged_policy(Source("packed")), fsdp=True)
 
 
 def test_what_qlora_cannot_do_is_refused_before_the_run_starts(train, install, llama, monkeypatch):
@@ -184,7 +184,8 @@ def test_what_qlora_cannot_do_is_refused_before_the_run_starts(train, install, l
     torchrun = {"TORCHELASTIC_RUN_ID": "run", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     refusal = pytest.raises(gh.UsageError, match="FSDP cannot shard the 4-bit weights")
     with mock.patch.dict(os.environ, torchrun), refusal:
-        resolve_backend(Settings(), Source(llama, quantization="nf4"), trains=True)
+        sharded = Settings().updated({"learner.fsdp": True})
+        resolve_backend(sharded, Source(llama, quantization="nf4"), trains=True)
     install("tiny-models", "[grpohub.models]\nplugin = tiny:recurrent\n")
     with pytest.raises(gh.UsageError, match="cannot quantise the model plugin"):
         train(model="plugin", settings=NF4)

@@ -175,8 +175,8 @@ def _run(
     from grpohub.app.progress import PlainProgress, Progress, showing_log
     from grpohub.app.result import describe_best
     from grpohub.app.run import Run
-    from grpohub.backends.distributed import serve_rank_zero
     from grpohub.backends.ranks import is_worker_rank
+    from grpohub.backends.worker_ranks import serve_rank_zero
 
     if is_worker_rank():
         return serve_rank_zero()

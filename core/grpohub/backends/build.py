@@ -10,7 +10,7 @@ To add one:
 - If its settings depend on the model, save them in app/preparing.py and evaluation/standalone.py.
 - Add its name and its table to config/schema.py and docs/settings.md, and say in
   runs/resume/changeable.py which of its settings a resume may change.
-- For a sampler in the trainer's process, have local/build.py place the model under torchrun too.
+- For a sampler in the trainer's process, have local/build.py start one on each rank too.
 - For weights on a server, give checkpoints a record like runs/tinker_checkpoint.py. Its importers
   are the places that treat such a checkpoint differently. Also refuse model objects for it, in
   model/given_models.py.
@@ -19,7 +19,7 @@ A `build.py` imports torch, which takes seconds, so it is imported only when it 
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
@@ -99,9 +99,9 @@ def _start_sampler(
     stack: ExitStack,
     model: "TrainableModel",
     trainer_logprobs: PlainLogprobs,
+    start_local: Callable[[], Sampler],
 ) -> Sampler:
     """The sampler for weights on this machine."""
-    from grpohub.backends.local.build import start_local_sampler
     from grpohub.model.cpu_threads import yielding_to_other_processes
 
     sampling = env_settings[0].sampling
@@ -111,7 +111,7 @@ def _start_sampler(
 
         sampler = start_vllm_sampler(model, env_settings, trainer_logprobs)
     else:
-        sampler = start_local_sampler(model, sampling)
+        sampler = start_local()
     stack.callback(sampler.close)
     if model.placement.is_cpu:
         stack.enter_context(yielding_to_other_processes())

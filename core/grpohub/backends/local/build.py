@@ -1,35 +1,32 @@
-"""Loading the model on this machine, and building its training backend, sampler and teachers."""
+"""Loading the model on this machine, and building its training backend and its sampler."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
 from torch import Tensor
 
-from grpohub.backends.distributed import Coordinator
-from grpohub.backends.local.learning.fsdp_backend import FsdpBackend
+from grpohub.backends.distributed import Coordinator, OnRanks
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.learning.placing import own_placement
+from grpohub.backends.local.learning.ranks_backend import RanksBackend, RankTrainer
 from grpohub.backends.local.learning.torch_backend import TorchBackend
 from grpohub.backends.local.sampling.local import LocalSampler
-from grpohub.backends.local.settings import max_rows, token_budget
+from grpohub.backends.local.sampling.ranks_sampler import RankSampler, RanksSampler
+from grpohub.backends.local.settings import max_rows, token_budget, uses_fsdp
+from grpohub.backends.local.teachers import load_teacher
 from grpohub.backends.protocol import Groups, Logprobs, ModelParts, PlainLogprobs
-from grpohub.backends.ranks import current_rank
-from grpohub.backends.teachers import check_teacher, check_teacher_sees
+from grpohub.chat.codec import Codec
 from grpohub.chat.renderer import renderer_config
 from grpohub.config.schema import Sampling, Settings
-from grpohub.errors import UsageError, within
 from grpohub.model.chat_templates import read_template, set_template
-from grpohub.model.device import choose_placement
-from grpohub.model.quantization import is_quantized
-from grpohub.model.sources import TEACHER_SETTING
 from grpohub.model.trainable import Lora, TrainableModel
 from grpohub.rollout.model_policies import PolicyFactory
-from grpohub.runs.tinker_checkpoint import require_local_weights
 from grpohub.types.model_source import Source
 from grpohub.types.sampling import Sampler
 from grpohub.types.seeds import derive
 
-StartSampler = Callable[[TrainableModel, PlainLogprobs], Sampler]
-"""Starts the sampler that the settings choose, which need not be the local one."""
+StartSampler = Callable[[TrainableModel, PlainLogprobs, Callable[[], Sampler]], Sampler]
+"""Starts the sampler that the settings choose. It gets a function that starts the local one."""
 
 
 def build_for_training(
@@ -39,12 +36,21 @@ def build_for_training(
     coordinator: Coordinator | None,
     start_sampler: StartSampler,
 ) -> ModelParts:
-    backend, model = build_backend(settings, source, coordinator)
-    start = functools.partial(start_sampler, model, backend.plain_logprobs)
+    backend: TorchBackend | RanksBackend
+    start_local: Callable[[], Sampler]
+    sampling = settings.sampling
+    if coordinator is None:
+        backend, model = build_backend(settings, source)
+        start_local = functools.partial(start_local_sampler, model, sampling)
+    else:
+        backend = _build_on_ranks(settings, source, coordinator)
+        model = backend.trainers.local.sampled_model
+        start_local = functools.partial(_start_on_ranks, coordinator, backend.trainers, sampling)
+    start = functools.partial(start_sampler, model, backend.plain_logprobs, start_local)
     return ModelParts(
         backend=backend,
         policies=PolicyFactory(model, env_settings, start),
-        load_teacher=functools.partial(_load_teacher, model, settings),
+        load_teacher=functools.partial(load_teacher, model, settings, coordinator),
         hardware=model.placement.describe(),
         defaults={
             "sampling.max_rows": max_rows(settings.sampling, model.placement.is_cpu),
@@ -61,7 +67,9 @@ def build_for_evaluation(
 ) -> PolicyFactory:
     model = _model_loader(settings, source, frozen=True)()
     model.place()
-    return PolicyFactory(model, env_settings, lambda: start_sampler(model, frozen_logprobs(model)))
+    start_local = functools.partial(start_local_sampler, model, settings.sampling)
+    start = functools.partial(start_sampler, model, frozen_logprobs(model), start_local)
+    return PolicyFactory(model, env_settings, start)
 
 
 def start_local_sampler(model: TrainableModel, sampling: Sampling) -> LocalSampler:
@@ -70,23 +78,33 @@ def start_local_sampler(model: TrainableModel, sampling: Sampling) -> LocalSampl
     return LocalSampler(model, rows, cache_bytes, sampling.overlap)
 
 
-def build_backend(
-    settings: Settings, source: Source, coordinator: Coordinator | None
-) -> tuple[TorchBackend | FsdpBackend, TrainableModel]:
-    """The training backend, and the unsharded model that it keeps up to date."""
+def build_backend(settings: Settings, source: Source) -> tuple[TorchBackend, TrainableModel]:
+    """The training backend of a single process, and its model."""
+    model = _model_loader(settings, source, frozen=False)()
+    model.place()
+    return TorchBackend(model, settings.optimizer, settings.learner), model
+
+
+def _build_on_ranks(settings: Settings, source: Source, coordinator: Coordinator) -> RanksBackend:
+    fsdp = uses_fsdp(settings)
     load_model = _model_loader(settings, source, frozen=False)
-    model = load_model()
-    if coordinator is not None and is_quantized(model.model):
-        raise UsageError(
-            f"FSDP cannot shard the quantised weights of model {source.base!r}; run one process "
-            "without torchrun, or choose the model's 16-bit checkpoint."
-        )
-    # With FSDP and vLLM nothing runs the unsharded model, so it stays in main memory.
-    if coordinator is None or settings.sampling.backend == "local":
-        model.place()
-    if coordinator is None:
-        return TorchBackend(model, settings.optimizer, settings.learner), model
-    return FsdpBackend(coordinator, load_model, settings.optimizer, settings.learner, model), model
+    samples_locally = settings.sampling.backend == "local"
+    trainers = coordinator.build(
+        RankTrainer, load_model, settings.optimizer, settings.learner, fsdp, samples_locally
+    )
+    return RanksBackend(coordinator, trainers, fsdp)
+
+
+def _start_on_ranks(
+    coordinator: Coordinator, trainers: OnRanks[RankTrainer], sampling: Sampling
+) -> RanksSampler:
+    return RanksSampler(coordinator, coordinator.build(_start_rank_sampler, trainers, sampling))
+
+
+def _start_rank_sampler(trainer: RankTrainer, sampling: Sampling) -> RankSampler:
+    model = trainer.sampled_model
+    sampler = start_local_sampler(model, sampling)
+    return RankSampler(sampler, Codec(model.tokenizer), trainer.weights_of)
 
 
 def frozen_logprobs(model: TrainableModel) -> PlainLogprobs:
@@ -120,8 +138,7 @@ def _model_loader(settings: Settings, source: Source, frozen: bool) -> Callable[
         lora = Lora(settings.lora.rank, alpha, settings.lora.targets, derive(settings.seed, "lora"))
 
     def load() -> TrainableModel:
-        rank = current_rank()
-        placement = choose_placement(rank.own_device(device) if rank else device, precision)
+        placement = own_placement(device, precision)
         model = TrainableModel(
             source,
             placement,
@@ -136,29 +153,3 @@ def _model_loader(settings: Settings, source: Source, frozen: bool) -> Callable[
         return model
 
     return load
-
-
-def _load_teacher(
-    student: TrainableModel, settings: Settings, name: str, source: Source, max_context: int
-) -> Callable[[Groups], Logprobs]:
-    """The last three parameters are those of a `TeacherLoader`."""
-    with within(TEACHER_SETTING):
-        require_local_weights(source, "backend = local", "--set backend=tinker.")
-        teacher = TrainableModel(
-            source,
-            student.placement,
-            frozen=True,
-            needs_template=False,
-            max_pixels=settings.vision.max_pixels,
-        )
-    check_teacher(name, teacher, student, max_context)
-    # At the student's temperature, a student that equals its teacher has nothing to learn.
-    temperature = settings.sampling.temperature
-    budget = token_budget(settings.learner, student.placement.is_cpu)
-    runner = LogprobRunner(teacher.network, temperature, budget, settings.learner.prefix_tree)
-
-    def logprobs(groups: Groups) -> Logprobs:
-        check_teacher_sees(name, teacher.images, groups)
-        return runner.logprobs(groups)
-
-    return logprobs

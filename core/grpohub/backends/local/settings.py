@@ -45,8 +45,8 @@ def check_settings(settings: Settings, source: Source, trains: bool) -> None:
             "with quantization = nf4, vLLM would sample from the unquantised weights, which are "
             "another policy; use sampling.backend = local, or --set quantization=none."
         )
-    if trains and current_rank() is not None:
+    if trains and current_rank() is not None and uses_fsdp(settings):
         raise UsageError(
-            "FSDP cannot shard the 4-bit weights of quantization = nf4; run one process without "
-            "torchrun, or --set quantization=none."
+            "FSDP cannot shard the 4-bit weights of quantization = nf4; --set learner.fsdp=false, "
+            "or --set quantization=none."
         )

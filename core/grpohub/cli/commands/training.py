@@ -101,8 +101,8 @@ def study(
 ) -> None:
     """Compare settings over several seeds, and give a table, a verdict and a report."""
     from grpohub.app.arguments import command_request
-    from grpohub.backends.distributed import serve_several_runs
     from grpohub.backends.ranks import is_worker_rank
+    from grpohub.backends.worker_ranks import serve_several_runs
     from grpohub.cli import outcomes, results
     from grpohub.tools.study.running import run_study
 
@@ -128,8 +128,8 @@ def _run(
     resume: bool,
 ) -> None:
     from grpohub.app.run import Run
-    from grpohub.backends.distributed import serve_rank_zero
     from grpohub.backends.ranks import is_worker_rank
+    from grpohub.backends.worker_ranks import serve_rank_zero
     from grpohub.cli import results
     from grpohub.config.dicts import merge
 

@@ -62,6 +62,7 @@ class GradientAccumulator:
             if staleness is not None:
                 computed = replace(self._objective.as_seen(batch), mask=layout.computed)
                 staleness.add(computed, layout.column([sample.rank for sample in layout.samples]))
+        self.runner.shards.average_gradients()
         totals: dict[str, float] = defaultdict(float)
         local_means = {name: float(mean) for name, mean in means.items()}
         for rank_means in self.runner.shards.gather(local_means):

@@ -68,10 +68,10 @@ class LogprobRunner:
 
         With gradients on, run `backward` before taking the next.
         """
-        max_passes = max(self.shards.gather(len(batches)))
+        max_passes = max(self.shards.gather(len(batches))) if self.shards.is_sharded else 0
         for batch in batches:
             yield batch, *self._pass(batch, self._tree)
-        # Every pass needs every rank's part of the weights.
+        # Under FSDP, every pass needs every rank's part of the weights.
         for _ in range(max_passes - len(batches)):
             logprobs, _ = self._pass(_FILLER, tree=False)
             if torch.is_grad_enabled():

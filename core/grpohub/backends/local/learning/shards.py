@@ -1,5 +1,6 @@
 """How the trainer's weights and work are spread: over one process, or over ranks with FSDP2."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -16,7 +17,7 @@ Value = TypeVar("Value")
 
 
 class Shards:
-    """The layout of one process that holds all weights. `Fsdp` overrides it for several ranks."""
+    """The layout of one process that holds all weights. Subclasses are for several ranks."""
 
     count = 1
     number = 0
@@ -29,6 +30,9 @@ class Shards:
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, in order."""
         return [value]
+
+    def average_gradients(self) -> None:
+        """Call after an update's last backward pass. FSDP has done it by then."""
 
     def norms(self, tensors: list[Tensor]) -> Tensor:
         return torch.stack([torch.linalg.vector_norm(tensor) for tensor in tensors])
@@ -59,6 +63,26 @@ class Shards:
             parameter.data = original
 
 
+class Ranks(Shards):
+    """A layout over torchrun's ranks. Its methods are collectives, so all make the same calls."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.count = dist.get_world_size()
+        self.number = dist.get_rank()
+        self._group = _process_group("nccl" if placement.device.type == "cuda" else "gloo")
+
+    def gather(self, value: Value) -> list[Value]:
+        values: list[Any] = [None] * self.count
+        dist.all_gather_object(values, value)
+        return values
+
+
+@functools.cache
+def _process_group(backend: str) -> Any:
+    """A study's runs and a run's teachers share it, because each takes memory on the GPU."""
+    return dist.new_group(backend=backend)
+
+
 class _Root(nn.Module):
     """Holds the weights outside the layers for a whole pass, whose head runs in many chunks."""
 
@@ -70,22 +94,17 @@ class _Root(nn.Module):
         return run()
 
 
-class Fsdp(Shards):
-    """Shards the model in place, moving it to the device one layer at a time.
-
-    Its methods are collectives, so all ranks must make the same calls.
-    """
+class Fsdp(Ranks):
+    """Shards the model in place, moving it to the device one layer at a time."""
 
     is_sharded = True
 
     def __init__(self, model: nn.Module, placement: Placement) -> None:
         from torch.distributed import fsdp, tensor
 
-        self.count = dist.get_world_size()
-        self.number = dist.get_rank()
+        super().__init__(placement)
         self._tensors = tensor
         kind = placement.device.type
-        self._group = dist.new_group(backend="nccl" if kind == "cuda" else "gloo")
         # Autocast would keep a 16-bit copy of every layer until the backward pass.
         precision = fsdp.MixedPrecisionPolicy(
             placement.dtype, torch.float32, cast_forward_inputs=False
@@ -106,11 +125,6 @@ class Fsdp(Shards):
         if not torch.is_grad_enabled():
             self._root.reshard()
         return result
-
-    def gather(self, value: Value) -> list[Value]:
-        values: list[Any] = [None] * self.count
-        dist.all_gather_object(values, value)
-        return values
 
     def norms(self, tensors: list[Tensor]) -> Tensor:
         squares = super().norms(list(map(self.local, tensors))).double().square()

@@ -1,4 +1,4 @@
-"""The training backend on one device. Under FSDP2, each rank runs one on its shard."""
+"""The training backend on one device. Under torchrun, each rank runs one."""
 
 import functools
 from collections.abc import Iterator, Mapping, Sequence
@@ -175,7 +175,7 @@ class TorchBackend:
             shard.copy_(self._shards.local(self._shards.like(self._parameters[name], value)))
 
     def _read_lagged(self, saved: Any, version: int) -> Weights:
-        names = self._parameters if self._shards.number == 0 else ()
+        names = self._parameters
         tensors = {name: saved.get_tensor(f"lag-{version}/{name}").clone() for name in names}
         return Weights(version, tensors)
 

@@ -1,0 +1,105 @@
+"""Messages between rank 0 and each other rank, beside the collectives that all ranks join."""
+
+import atexit
+import functools
+import os
+import pickle
+import queue
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+from grpohub.errors import UsageError
+
+COLLECTIVE_TIMEOUT = timedelta(days=30)
+"""Ranks wait through all rollouts. One that dies is noticed by its closed connection."""
+CLOSING_SECONDS = 5
+
+
+class Link:
+    """A connection to one other rank. Threads of its own send and receive, so nothing blocks.
+
+    `receive` gets each message in order, and None once the other rank has ended.
+    """
+
+    def __init__(self, peer: int, group: Any, receive: Callable[[Any], None]) -> None:
+        self._peer = peer
+        self._group = group
+        self._receive = receive
+        self._outbox = queue.SimpleQueue[Any]()
+        self._threads = [
+            threading.Thread(target=target, name="grpohub-link", daemon=True)
+            for target in (self._send_all, self._receive_all)
+        ]
+
+    def start(self) -> None:
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self._close)
+
+    def send(self, message: Any) -> None:
+        self._outbox.put(message)
+
+    def _close(self) -> None:
+        # A thread that is still inside gloo when Python ends would abort the process.
+        self.send(None)
+        for thread in self._threads:
+            thread.join(CLOSING_SECONDS)
+
+    def _send_all(self) -> None:
+        import torch
+        import torch.distributed as dist
+
+        messages: list[Any] = []
+        # The other thread reports a lost connection.
+        with suppress(RuntimeError):
+            while None not in messages:
+                messages = [self._outbox.get()]
+                while not self._outbox.empty():
+                    messages.append(self._outbox.get())
+                payload = torch.frombuffer(bytearray(pickle.dumps(messages)), dtype=torch.uint8)
+                dist.send(torch.tensor(len(payload)), self._peer, self._group)
+                dist.send(payload, self._peer, self._group)
+
+    def _receive_all(self) -> None:
+        try:
+            while (messages := self._next_messages()) is not None:
+                for message in messages:
+                    if message is None:
+                        return
+                    self._receive(message)
+        finally:
+            self.send(None)
+            self._receive(None)
+
+    def _next_messages(self) -> list[Any] | None:
+        import torch
+        import torch.distributed as dist
+
+        size = torch.tensor(0)
+        try:
+            dist.recv(size, self._peer, self._group)
+            payload = torch.empty(int(size), dtype=torch.uint8)
+            dist.recv(payload, self._peer, self._group)
+        except RuntimeError:
+            return None
+        return pickle.loads(payload.numpy().data)
+
+
+@functools.cache
+def join_ranks() -> Any:
+    """Start torch.distributed, and return the process group that carries the links."""
+    import torch.distributed as dist
+
+    if dist.is_initialized():
+        raise UsageError("grpohub starts torch.distributed itself; do not call init_process_group.")
+    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
+        # These ports have no authentication, so on one machine they are not open to others.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT)
+    atexit.register(dist.destroy_process_group)
+    return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)

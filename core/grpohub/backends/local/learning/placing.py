@@ -1,0 +1,37 @@
+"""Putting a model on this rank's device, whole or as a shard."""
+
+import torch
+
+from grpohub.backends.local.learning.replicas import Replicas
+from grpohub.backends.local.learning.shards import Fsdp, Shards
+from grpohub.backends.ranks import current_rank
+from grpohub.errors import UsageError
+from grpohub.model.device import Placement, choose_placement
+from grpohub.model.memory import memory_for
+from grpohub.model.quantization import is_quantized
+from grpohub.model.trainable import TrainableModel
+
+
+def own_placement(device: str, precision: str) -> Placement:
+    """Under torchrun, this rank's GPU, which also becomes torch's current one."""
+    rank = current_rank()
+    placement = choose_placement(rank.own_device(device) if rank else device, precision)
+    if rank and placement.device.type == "cuda":
+        torch.cuda.set_device(placement.device)
+    return placement
+
+
+def place_on_ranks(model: TrainableModel, fsdp: bool) -> Shards:
+    """Move this rank's replica or shard to its device. All ranks must call it."""
+    if not fsdp:
+        model.place()
+        return Replicas(model.model, model.placement)
+    if is_quantized(model.model):
+        raise UsageError(
+            f"FSDP cannot shard the quantised weights of model {model.source.base!r}; --set "
+            "learner.fsdp=false, or choose the model's 16-bit checkpoint."
+        )
+    with memory_for("loading"), torch.no_grad():
+        shards = Fsdp(model.model, model.placement)
+        shards.run(model.probe)
+    return shards

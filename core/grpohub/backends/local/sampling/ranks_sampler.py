@@ -1,0 +1,82 @@
+"""The local sampler on several ranks, each of which decodes its share of the groups."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from grpohub.backends.distributed import Coordinator, OnRanks
+from grpohub.backends.local.sampling.local import LocalSampler
+from grpohub.chat.codec import Codec
+from grpohub.rollout.packed_requests import PackedRequest, RequestUnpacker, pack
+from grpohub.types.sampling import Completion, Request, Result, Weights
+
+
+class RankSampler:
+    """One rank's sampler. It gets its weights from its own rank's trainer, by their version."""
+
+    def __init__(
+        self, sampler: LocalSampler, codec: Codec, weights_of: Callable[[int], Weights]
+    ) -> None:
+        self.sampler = sampler
+        self.wait = sampler.wait
+        self.close = sampler.close
+        self._unpacker = RequestUnpacker(codec)
+        self._weights_of = weights_of
+
+    def submit(self, requests: Sequence[PackedRequest]) -> list[Future[Completion]]:
+        return self.sampler.submit(list(map(self._unpacker.unpack, requests)))
+
+    def sync_weights(self, version: int) -> int | None:
+        self.sampler.sync_weights(self._weights_of(version))
+        return self.sampler.version
+
+    def release_memory(self) -> None:
+        self.sampler.release_memory()
+
+
+class RanksSampler:
+    """A `Sampler` on rank 0. A group stays on one rank, which has its prompt and its history."""
+
+    max_context = None
+
+    def __init__(self, coordinator: Coordinator, samplers: OnRanks[RankSampler]) -> None:
+        self._coordinator = coordinator
+        self._samplers = samplers
+        self._local = samplers.local.sampler
+        self.version = self._local.version
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        shares = defaultdict(list)
+        for index, request in enumerate(requests):
+            shares[request.group % self._coordinator.ranks].append(index)
+        futures: dict[int, Future[Completion]] = {}
+        # This rank starts last, because decoding would slow the sending of the others' shares.
+        for rank, indices in sorted(shares.items(), reverse=True):
+            started = self._submit_to(rank, [requests[index] for index in indices])
+            futures.update(zip(indices, started, strict=True))
+        return [futures[index] for index in range(len(requests))]
+
+    def wait(self, future: Future[Result]) -> Result:
+        return self._local.wait(future)
+
+    def sync_weights(self, weights: Weights) -> None:
+        found = self._coordinator.gather(RankSampler.sync_weights, self._samplers, weights.version)
+        self.version = next((other for other in found if other != weights.version), weights.version)
+
+    def release_memory(self) -> None:
+        self._coordinator.call(RankSampler.release_memory, self._samplers)
+
+    def describe(self, max_tokens: int) -> list[str]:
+        ranks = f"Each of the {self._coordinator.ranks} ranks samples its share of the groups."
+        return [ranks, *self._local.describe(max_tokens)]
+
+    def close(self) -> None:
+        self._local.close()
+
+    def _submit_to(self, rank: int, requests: Sequence[Request]) -> list[Future[Completion]]:
+        if rank == 0:
+            return self._local.submit(requests)
+        packed = list(map(pack, requests))
+        return self._coordinator.submit(
+            rank, len(packed), RankSampler.submit, self._samplers, packed
+        )
