@@ -23,6 +23,7 @@ MODULES = {
     "overlap": "cases.overlap",
     "plan": "memory_plan",
     "programmatic": "cases.programmatic",
+    "ranks": "cases.ranks",
     "search": "cases.search",
     "structured": "cases.structured",
 }

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -14,16 +15,17 @@ from grpohub.algorithm.objective import Objective
 from grpohub.backends.local.learning.batches import shares, units_of
 from grpohub.backends.local.learning.gradients import GradientAccumulator
 from grpohub.backends.local.learning.logprob_runner import LogprobRunner
+from grpohub.backends.local.learning.replicas import Replicas
 from grpohub.backends.local.learning.shards import Fsdp
 from grpohub.backends.ranks import current_rank
 from grpohub.model.layers import recompute_layers
 from grpohub.types.tokens import Sample
 
 
-def compare(folders, name, rank, device, recompute):
+def compare(folders, name, rank, device, layout, recompute):
     whole = tiny.load_policy(name, folders.get, rank, device)
     sharded = tiny.load_policy(name, folders.get, rank, device)
-    shards = Fsdp(sharded.model, sharded.placement)
+    shards = layout(sharded.model, sharded.placement)
     parameters = list(sharded.trainable.values())
     if recompute:
         recompute_layers(sharded.model)
@@ -53,7 +55,7 @@ def compare(folders, name, rank, device, recompute):
         tree = not sharded.network.no_tree
         rank_shares = shares(units_of(given, budget, tree), budget, shards.count, tree)
         yield {
-            "case": f"{name}, rank {rank}, {case}",
+            "case": f"{name}, rank {rank}, {layout.__name__}, {case}",
             "gradient": tiny.relative_error(found, gradient),
             "norm": abs(float(norm / gradient.norm()) - 1),
             "loss": abs(metrics["loss"] / expected["loss"] - 1),
@@ -61,6 +63,13 @@ def compare(folders, name, rank, device, recompute):
             "episodes": [sum(map(len, share)) for share in rank_shares],
             "held": sum(shards.local(p).numel() for p in parameters) / len(gradient),
         }
+
+
+def check_that_other_weights_are_refused(folders, device):
+    model = tiny.load_policy("llama", folders.get, 4, device)
+    model.model.model.norm.weight.data += dist.get_rank()
+    with pytest.raises(gh.UsageError, match="rank 1 has loaded other weights than rank 0"):
+        Replicas(model.model, model.placement)
 
 
 def _flat(groups):
@@ -77,8 +86,11 @@ if __name__ == "__main__":
         row
         for name in [*folders, "no-cache"]
         for rank in (4, 0)
-        for row in compare(folders, name, rank, device, recompute=name == "gemma2")
+        for layout in (Fsdp, Replicas)
+        for row in compare(folders, name, rank, device, layout, recompute=name == "gemma2")
     ]
+    if dist.get_world_size() > 1:
+        check_that_other_weights_are_refused(folders, device)
     if not dist.get_rank():
         Path("gradients.json").write_text(json.dumps(rows))
     dist.destroy_process_group()

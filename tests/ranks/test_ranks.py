@@ -22,6 +22,7 @@ FILE = f"{letters.__file__}:Letters"
 RANKS = {"cpu": 2, "cuda": min(2, torch.cuda.device_count())}
 # Adam's default would turn the rounding of a gradient near 0 into a whole step.
 STEADY = ["optimizer.eps=1e-4", "eval.every=2", "checkpoint.best=false", "precision=float32"]
+LAGGING_QLORA = ["quantization=nf4", "sampling.lag=1", "sampling.max_kl=9", "kl.weight=0.1"]
 EVERYTHING = [
     *("lora.rank=0", "optimizer.lr=0.003", "kl.weight=0.1", "kl.refresh=3", "sampling.lag=1"),
     *("algorithm.minibatches=2", "algorithm.correction=tis", "optimizer.clip=0.05"),
@@ -49,20 +50,32 @@ def assert_alike(run, other, step, tolerance=1e-3):
         assert (found[key] - tensor).norm() <= tolerance * tensor.norm(), key
 
 
+def group(prompt, replies, length=1):
+    start = random.Random(prompt).sample(range(10**6), prompt)
+    return [
+        Sample([Branch(ModelInput([*start, *[n] * length, 0]), [prompt], [0.0])], 1.0)
+        for n in range(replies)
+    ]
+
+
 def test_shares_are_balanced_by_distinct_tokens_and_keep_groups_whole():
-    rng = random.Random(0)
-
-    def group(prompt, replies):
-        start = [rng.randrange(10**6) for _ in range(prompt)]
-        return [
-            Sample([Branch(ModelInput([*start, n, 0]), [prompt], [0.0])], 1.0)
-            for n in range(replies)
-        ]
-
     groups = [group(30, 8), group(92, 8), group(28, 2), group(30, 2)]  # 38, 100, 30 and 32 tokens
     units = units_of(groups, 200, tree=True)
     assert shares(units, 200, 2, tree=True) == [[units[1]], [units[0], units[3], units[2]]]
     assert [sum(map(len, share)) for share in shares(units[1:2], 200, 2, tree=False)] == [4, 4]
+
+
+def test_a_group_is_split_between_ranks_only_if_they_then_end_sooner():
+    def episodes(groups, ranks):
+        found = shares(units_of(groups, 9999, tree=True), 9999, ranks, tree=True)
+        return [sorted(unit[0].episode for part in share for unit in part) for share in found]
+
+    three = episodes([group(prompt, 8, length=50) for prompt in (10, 11, 12)], ranks=2)
+    assert [len(share) for share in three] == [12, 12]
+    assert sorted(three[0] + three[1]) == list(range(24))
+    assert [len(share) for share in episodes([group(10, 8, length=50)], ranks=4)] == [2] * 4
+    long_prompts = episodes([group(prompt, 8) for prompt in (1000, 1001, 1002)], ranks=2)
+    assert sorted(map(len, long_prompts)) == [8, 16]
 
 
 @pytest.mark.long
@@ -73,22 +86,18 @@ def test_ranks_give_the_gradient_of_one_process(device, folder_of):
     ranks = RANKS[device]
     torchrun.finish(torchrun.start(script, json.dumps(folders), device, ranks=ranks))
     rows = json.loads(Path("gradients.json").read_text())
-    assert len(rows) == 40
+    assert len(rows) == 80
     for row in rows:
         worst = max(row["gradient"], row["norm"], row["logprobs"], row["loss"] / 10)
         assert worst < tiny.tolerance(row["case"], device), row
-        assert row["held"] == pytest.approx(1 / ranks, abs=0.01)
+        assert row["held"] == pytest.approx(1 / ranks if "Fsdp" in row["case"] else 1, abs=0.01)
     if ranks == 2:
-        assert [row["episodes"] for row in rows[:4] if "split" not in row["case"]] == [
-            [12, 6],
-            [1, 1],
-            [1, 0],
-        ]
+        assert [row["episodes"] for row in rows[2:4]] == [[1, 1], [1, 0]]
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("device", tiny.DEVICES)
-@pytest.mark.parametrize("sets", [[], EVERYTHING], ids=["lora", "everything"])
+@pytest.mark.parametrize("sets", [LAGGING_QLORA, EVERYTHING], ids=["qlora", "everything"])
 def test_a_run_moves_between_several_ranks_and_one(sets, device, cli, llama, read_lines):
     def on_ranks(*arguments):
         return torchrun.finish(torchrun.start("-m", "grpohub", *arguments, ranks=RANKS[device]))
@@ -127,7 +136,8 @@ def test_a_script_trains_with_muon_on_two_machines_and_each_gets_the_result(llam
 
 @pytest.mark.long
 @pytest.mark.parametrize("victim", ["torchrun", "rank 1"])
-def test_a_signal_saves_the_run_and_a_dead_rank_ends_it(victim, llama, cli):
+def test_a_signal_or_a_dead_rank_ends_the_run_and_it_resumes(victim, llama, cli):
+    # A rank that dies during an optimizer step leaves nothing that could be saved.
     sets = ["checkpoint.every=" + ("0" if victim == "torchrun" else "1"), "eval.every=0"]
     process = torchrun.start("-m", "grpohub", *command(llama, 10_000, "run", sets))
     while not Path("run/episodes/step-000003.jsonl").exists():

@@ -43,11 +43,14 @@ class Link:
     def send(self, message: Any) -> None:
         self._outbox.put(message)
 
+    def wait_until_closed(self, seconds: float) -> None:
+        for thread in self._threads:
+            thread.join(seconds / len(self._threads))
+
     def _close(self) -> None:
         # A thread that is still inside gloo when Python ends would abort the process.
         self.send(None)
-        for thread in self._threads:
-            thread.join(CLOSING_SECONDS)
+        self.wait_until_closed(CLOSING_SECONDS)
 
     def _send_all(self) -> None:
         import torch

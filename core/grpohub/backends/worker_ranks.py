@@ -1,5 +1,6 @@
 """The other ranks' side of torchrun: they run what rank 0 sends until it ends the run."""
 
+import atexit
 import functools
 import logging
 import pickle
@@ -15,6 +16,8 @@ from grpohub.backends.links import Link, join_ranks
 from grpohub.backends.rank_messages import Answer, Cancel, EndOfRun, NextRun, Reference, Work
 from grpohub.errors import RunError, UsageError, describe
 
+STOPPING_SECONDS = 60
+"""How long rank 0 may take from the end of a run that failed to the end of its process."""
 _STOPPED = "rank 0 has stopped the run; its output says why."
 
 
@@ -23,6 +26,8 @@ def serve_rank_zero() -> Any:
     with _quiet_and_ignoring_signals():
         result = _worker_rank().serve_run()
     if result is None:
+        # When this rank ends, torchrun kills rank 0, which may not have printed its error yet.
+        atexit.register(_worker_rank().link.wait_until_closed, STOPPING_SECONDS)
         raise RunError(_STOPPED)
     return result
 
@@ -38,8 +43,8 @@ class _WorkerRank:
         self._submitted: dict[int, Future[Any]] = {}
         self._inbox = deque([Future[Any]()])
         """The main thread's messages, and last a future for the one that comes next."""
-        self._link = Link(0, join_ranks(), self._receive)
-        self._link.start()
+        self.link = Link(0, join_ranks(), self._receive)
+        self.link.start()
 
     def serve_run(self) -> Any:
         with ExitStack() as stack:
@@ -64,14 +69,14 @@ class _WorkerRank:
         except Exception as error:
             if is_lost_connection(error):
                 raise RunError("another rank has ended; see its output.") from error
-            self._link.send(Answer(number, error=_as_sent(error)))
+            self.link.send(Answer(number, error=_as_sent(error)))
             # The other ranks may wait for this one in a collective, so it has to end.
             raise
         if work.kind == "build":
             self._objects[number] = value
             if hasattr(value, "close"):
                 stack.callback(value.close)
-        self._link.send(Answer(number, value if work.kind == "call" else None))
+        self.link.send(Answer(number, value if work.kind == "call" else None))
 
     def _run(self, work: Work) -> Any:
         function, arguments = pickle.loads(work.pickled)
@@ -94,7 +99,7 @@ class _WorkerRank:
             futures = self._run(work)
         except Exception as error:
             for number in work.numbers:
-                self._link.send(Answer(number, error=_as_sent(error)))
+                self.link.send(Answer(number, error=_as_sent(error)))
             return
         for number, future in zip(work.numbers, futures, strict=True):
             self._submitted[number] = future
@@ -105,9 +110,9 @@ class _WorkerRank:
         if future.cancelled():
             return
         if error := future.exception():
-            self._link.send(Answer(number, error=_as_sent(error)))
+            self.link.send(Answer(number, error=_as_sent(error)))
         else:
-            self._link.send(Answer(number, future.result()))
+            self.link.send(Answer(number, future.result()))
 
 
 @functools.cache

@@ -16,6 +16,8 @@ OVERSIZE_ALLOWANCE = 1.25
 PACKING_SHARE_ON_CPU = 0.3
 PACKING_SHARE_ON_GPU = 0.5
 """The share of the budget that different groups fill together. More would only cost memory."""
+WORTHWHILE_SHARE = 0.97
+"""A group is split between ranks if the fullest then has at most this share of its tokens."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,7 +110,7 @@ def shares(
 ) -> list[list[list[Unit]]]:
     """Each rank's groups: the largest go first, each to the rank with the fewest tokens so far.
 
-    Only a group that would not fit one micro-batch anyway is split.
+    A group is split if it would not fit one micro-batch anyway, or if the ranks then end sooner.
     """
     parts = [part for group in groups for part in _parts(group, budget)]
     if not tree:
@@ -120,7 +122,38 @@ def shares(
         rank = loads.index(min(loads))
         loads[rank] += size
         parts_by_rank[rank].append(part)
+    for _ in range(2 * ranks):
+        if not _even_out(parts_by_rank, loads):
+            break
     return parts_by_rank
+
+
+def _even_out(parts_by_rank: list[list[list[Unit]]], loads: list[int]) -> bool:
+    """Move some units from the fullest rank to the emptiest, if that is worth their prompt."""
+    fullest = loads.index(max(loads))
+    emptiest = loads.index(min(loads))
+    part = max(parts_by_rank[fullest], key=len, default=[])
+    if len(part) < 2 or loads[emptiest] > WORTHWHILE_SHARE * loads[fullest]:
+        return False
+    heads = _running_sizes(part)
+    tails = _running_sizes(part[::-1])[::-1]
+    loads_after = {
+        cut: (loads[fullest] - heads[-1] + heads[cut - 1], loads[emptiest] + tails[cut])
+        for cut in range(1, len(part))
+    }
+    cut = min(loads_after, key=lambda cut: max(loads_after[cut]))
+    if max(loads_after[cut]) > WORTHWHILE_SHARE * loads[fullest]:
+        return False
+    loads[fullest], loads[emptiest] = loads_after[cut]
+    parts_by_rank[emptiest].append(part[cut:])
+    del part[cut:]
+    return True
+
+
+def _running_sizes(units: Sequence[Unit]) -> list[int]:
+    """The distinct tokens of the first unit, of the first two, and so on."""
+    tree = PrefixTree()
+    return [_grow(tree, unit) for unit in units]
 
 
 def _parts(group: Sequence[Unit], budget: int) -> Iterator[list[Unit]]:

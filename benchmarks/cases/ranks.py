@@ -1,0 +1,77 @@
+"""The time of a step on one rank and on several, with one thread each, and their gradients."""
+
+import json
+import os
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import safetensors.torch
+import torch
+import typer
+
+import grpohub as gh
+import workloads
+from measuring import MODEL, print_table
+
+
+class Stories(gh.Env):
+    """A reward that is random, but the same for the same reply."""
+
+    rewards = {"random": gh.Reward(lambda episode: random.Random(episode.reply).random())}
+
+    def tasks(self, split: str) -> Sequence[gh.Task]:
+        prompts = (f"{workloads.words(10, str(n))}. Tell a story with these." for n in range(999))
+        return [gh.Task(str(n), prompt) for n, prompt in enumerate(prompts)]
+
+
+def train(ranks: int, out: Path, steps: int, flags: Sequence[str]) -> list[dict[str, Any]]:
+    """Each step's metrics. One rank is a plain process, without torchrun."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    command = [sys.executable, *(torchrun if ranks > 1 else []), "-m", "grpohub", "train"]
+    command += [f"{__file__}:Stories", f"--steps={steps}", f"--out={out}", *flags]
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
+    subprocess.run(command, env=environment, stdout=sys.stderr, check=True)
+    return list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines()))
+
+
+def first_gradient(run: Path) -> torch.Tensor:
+    """After one step, AdamW's first moment is the gradient times a constant."""
+    files = (run / "checkpoints" / "step-000001").glob("*.safetensors")
+    state = {key: t for file in files for key, t in safetensors.torch.load_file(file).items()}
+    return torch.cat([state[key].flatten() for key in sorted(state) if key.endswith("/exp_avg")])
+
+
+def main(
+    ranks: Annotated[int, typer.Option()] = 2,
+    prompts: Annotated[int, typer.Option(help="Groups of 8 in a step.")] = 8,
+    steps: Annotated[int, typer.Option(help="Timed steps.")] = 3,
+    model: Annotated[str, typer.Option()] = MODEL,
+) -> None:
+    """Print the median times of a step, without the first, and how far the gradients differ."""
+    settings = {"batch.prompts": prompts, "sampling.max_tokens": 32, "eval.every": 0}
+    settings |= {"checkpoint.every": 1, "checkpoint.keep": steps + 1, "optimizer.clip": 0}
+    flags = [f"--model={model}", f"--set=optimizer.lr={workloads.LEARNING_RATE}"]
+    flags += [f"--set={key}={value}" for key, value in settings.items()]
+    results = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        for count in (1, ranks):
+            out = Path(scratch, str(count))
+            timed = train(count, out, steps + 1, flags)[1:]
+            keys = ("step", "rollout", "learn")
+            times = {key: statistics.median(row[f"time/{key}"] for row in timed) for key in keys}
+            results[count] = times, first_gradient(out)
+    alone, expected = results[1]
+    rows = []
+    for count, (times, gradient) in results.items():
+        row = {"ranks": str(count)} | {f"{key}, s": f"{s:.1f}" for key, s in times.items()}
+        row["speed-up"] = f"{alone['step'] / times['step']:.2f}x"
+        row["gradient's error"] = f"{(gradient - expected).norm() / expected.norm():.0e}"
+        rows.append(row)
+    print_table(rows)
