@@ -1,11 +1,18 @@
-"""Looking at the vLLM servers that a test's run has started."""
+"""The tests' vLLM, and looking at the servers that a run has started with it."""
 
 import http.client
+import os
 from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 
+PROGRAM = os.environ.get("VLLM", str(Path(__file__).parents[1] / ".venv-vllm/bin/vllm"))
+ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+# It is installed uncompiled, and each of its processes would compile thousands of modules again.
+ON_A_CPU["PYTHONDONTWRITEBYTECODE"] = ""
+# Even an eager server compiles a few small functions, for most of a minute.
+ON_A_CPU["TORCHDYNAMO_DISABLE"] = "1"
 ROUTES = ["GET /health", "GET /v1/models", "GET /server_info", "POST /resume", "GET /metrics"]
 
 

@@ -19,13 +19,8 @@ import tiny
 import torchrun
 from grpohub.tools.export import export
 from letters import Letters
+from own_servers import ON_A_CPU, PROGRAM
 
-PROGRAM = os.environ.get("VLLM", str(Path(__file__).parents[2] / ".venv-vllm/bin/vllm"))
-ON_A_CPU = {"VLLM_CPU_KVCACHE_SPACE": "1", "GLOO_SOCKET_IFNAME": "lo"}
-# It is installed uncompiled, and each of its processes would compile thousands of modules again.
-ON_A_CPU["PYTHONDONTWRITEBYTECODE"] = ""
-# Even an eager server compiles a few small functions, for most of a minute.
-ON_A_CPU["TORCHDYNAMO_DISABLE"] = "1"
 # vLLM's CPU attention takes no smaller heads.
 SHAPE = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
 LORA = "--enable-lora --max-loras 3"

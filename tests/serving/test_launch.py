@@ -1,7 +1,10 @@
 """The vLLM tests that need no running server."""
 
 import asyncio
+import os
 import re
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -14,6 +17,7 @@ import torch
 from starlette.responses import PlainTextResponse
 
 import grpohub as gh
+import torchrun
 import vision
 from grpohub.backends.vllm.build import server_requirements
 from grpohub.backends.vllm.flags import ServerRequirements
@@ -21,7 +25,7 @@ from grpohub.backends.vllm.gpus import check_devices, parallel_flags
 from grpohub.backends.vllm.middleware.grpohub_auth import RequireKey
 from grpohub.backends.vllm.process import LaunchConfig
 from grpohub.backends.vllm.server_log import first_error
-from grpohub.backends.vllm.settings import find_program
+from grpohub.backends.vllm.settings import check_settings, find_program
 from grpohub.config.schema import Settings, Vllm
 from grpohub.model.device import Placement
 from grpohub.types.model_source import Source
@@ -93,8 +97,6 @@ def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_la
         "6,7",
     ]
     assert "RANK" not in dedicated.variables(REQUIREMENTS)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert dedicated.command(REQUIREMENTS, 8)[-2:] == ["--gpu-memory-utilization", "0.3"]
 
 
 @pytest.mark.parametrize(
@@ -119,11 +121,12 @@ def test_the_gpus_that_the_users_flags_leave_are_put_to_use(arguments, flags):
         ([0, 1, 2], "-dp 2", "--data-parallel-size 2, which does not fit the 3 GPUs"),
         ([0, 1], "-tp 1 -dp 1", "does not fit the 2 GPUs"),
         ([0], "-tp", "takes a positive integer"),
+        ([0, 2], "", "names GPU 0, but a rank trains on it"),
     ],
 )
 def test_gpus_that_cannot_work_are_refused(gpus, arguments, message):
     with pytest.raises(gh.UsageError, match=message):
-        check_devices(gpus, arguments.split(), present=3)
+        check_devices(gpus, arguments.split(), present=3, ranks=1)
 
 
 def requirements_of(*envs, device="cpu", lora_rank=16, positions=131_072, revision=None):
@@ -265,6 +268,60 @@ def test_a_server_and_its_workers_end_when_the_trainer_is_killed():
     trainer.wait()
     alive = psutil.wait_procs(processes, 10)[1]
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "devices", "message"),
+    [(4, [2], "vllm.folder, which is not set"), (2, [1, 2], "names GPU 1, but a rank trains")],
+)
+def test_mistakes_under_torchrun_show_before_a_model_loads(
+    ranks, devices, message, three_gpus, monkeypatch
+):
+    place = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": 2}
+    for name, value in (place | {"TORCHELASTIC_RUN_ID": ""}).items():
+        monkeypatch.setenv(name, str(value))
+    vllm = {"command": sys.executable, "devices": devices}
+    settings = Settings(device="cuda", sampling={"backend": "vllm"}, vllm=vllm)
+    with pytest.raises(gh.UsageError, match=message):
+        check_settings(settings, Source("org/model"))
+
+
+TWO_RUNS = """
+import os, sys
+import grpohub as gh
+from letters import Letters
+
+os.chdir(f"machine{os.environ['RANK']}")
+for folder in (os.path.abspath("../shared"), "/proc/self/cwd/unshared"):
+    settings = {"sampling.backend": "vllm", "vllm.command": "./vllm", "vllm.folder": folder}
+    try:
+        gh.train(Letters, model=sys.argv[1], settings=settings | {"device": "cpu"}, quiet=True)
+    except (gh.UsageError, gh.RunError) as error:
+        print("error:", error)
+"""
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc")
+def test_rank_0_hears_why_another_machines_server_cannot_start(llama):
+    note = "echo $$ >>pids; cat /proc/$$/environ >variables; cat /proc/$$/status >status"
+    for machine, body in enumerate(["exec sleep 99", "echo ValueError: No such card.; exit 1"]):
+        Path(f"machine{machine}").mkdir()
+        Path(program(f"{note}; {body}")).rename(f"machine{machine}/vllm")
+    Path("runs.py").write_text(TWO_RUNS)
+    layout = {"ranks": 1, "machines": 2, "port": torchrun.free_port()}
+    machines = [torchrun.start("runs.py", llama, machine=n, **layout) for n in range(2)]
+    output, _ = map(torchrun.finish, machines)
+    assert re.search(
+        rf"did not start.* is on {socket.gethostname()}.*\nValueError: No such", output
+    )
+    assert re.search("on rank 1, .* does not see what rank 0 writes in /proc/self/cwd", output)
+    assert not any(map(psutil.pid_exists, map(int, Path("machine0/pids").read_text().split())))
+    inherited = re.findall(r"(?:^|\0)(\w+)=", Path("machine1/variables").read_text())
+    ours = re.compile(r"VLLM_|(GLOO|NCCL)_SOCKET_IFNAME|PYTHONPATH|LC_CTYPE")
+    assert not [name for name in inherited if name not in os.environ and not ours.match(name)]
+    ignored = int(re.search(r"SigIgn:\s*(\w+)", Path("machine1/status").read_text())[1], 16)
+    assert not ignored & 1 << signal.SIGTERM - 1
 
 
 @pytest.mark.parametrize(

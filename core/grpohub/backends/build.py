@@ -75,7 +75,7 @@ def build_for_training(
         return tinker.build_for_training(settings, env_settings, source, loss, stack)
     from grpohub.backends.local import build as local
 
-    start_sampler = functools.partial(_start_sampler, env_settings, stack)
+    start_sampler = functools.partial(_start_sampler, env_settings, coordinator, stack)
     return local.build_for_training(settings, env_settings, source, coordinator, start_sampler)
 
 
@@ -90,12 +90,13 @@ def build_for_evaluation(
         return tinker.Session(settings, source, stack).for_evaluation(env_settings)
     from grpohub.backends.local import build as local
 
-    start_sampler = functools.partial(_start_sampler, env_settings, stack)
+    start_sampler = functools.partial(_start_sampler, env_settings, None, stack)
     return local.build_for_evaluation(settings, env_settings, source, start_sampler)
 
 
 def _start_sampler(
     env_settings: Sequence[Settings],
+    coordinator: Coordinator | None,
     stack: ExitStack,
     model: "TrainableModel",
     trainer_logprobs: PlainLogprobs,
@@ -109,7 +110,7 @@ def _start_sampler(
     if sampling.backend == "vllm":
         from grpohub.backends.vllm.build import start_vllm_sampler
 
-        sampler = start_vllm_sampler(model, env_settings, trainer_logprobs)
+        sampler = start_vllm_sampler(model, env_settings, trainer_logprobs, coordinator)
     else:
         sampler = start_local()
     stack.callback(sampler.close)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+from grpohub.backends.distributed import Coordinator
 from grpohub.backends.protocol import PlainLogprobs
 from grpohub.backends.vllm.connection import Address
 from grpohub.backends.vllm.flags import ServerRequirements
@@ -29,9 +30,12 @@ REPLY_TOKENS = 24_576
 
 
 def start_vllm_sampler(
-    model: TrainableModel, env_settings: Sequence[Settings], trainer_logprobs: PlainLogprobs
+    model: TrainableModel,
+    env_settings: Sequence[Settings],
+    trainer_logprobs: PlainLogprobs,
+    coordinator: Coordinator | None = None,
 ) -> VllmSampler:
-    """Connect to the servers of `sampling.url`, or else start one that suits the run."""
+    """Connect to the servers of `sampling.url`, or else start servers that suit the run."""
     sampling = env_settings[0].sampling
     vllm = env_settings[0].vllm
     requirements = server_requirements(model, env_settings)
@@ -40,7 +44,7 @@ def start_vllm_sampler(
         servers = nullcontext([Address(url) for url in sampling.urls])
     else:
         launch = _launch_config(model, vllm, requirements.dtype)
-        servers = own_servers(launch, requirements, vllm.timeout)
+        servers = own_servers(launch, requirements, vllm, coordinator)
     sampler = VllmSampler(model, trainer_logprobs, requirements, servers, vllm)
     is_capped = all(settings.rollout.max_context for settings in env_settings)
     if not is_capped and sampler.max_context < (model.context_length or 0):

@@ -28,7 +28,7 @@ class Address:
     key: str | None = field(default=None, repr=False)
     """The key of a server that the run has started. Others get VLLM_API_KEY."""
     exit_report: Callable[[], str | None] | None = None
-    """For a server that this process has started, it says why the server has exited, if it has."""
+    """For a server that the run has started, it says why the server has exited, if it has."""
 
 
 class Connection:

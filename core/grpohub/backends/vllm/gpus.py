@@ -11,8 +11,11 @@ DATA = "--data-parallel-size"
 _SHORT_FLAGS = {"-tp": TENSOR, "-pp": PIPELINE, "-dp": DATA}
 
 
-def check_devices(gpus: Sequence[int], arguments: Sequence[str], present: int) -> None:
-    """Refuse GPUs that a machine with `present` of them lacks, or that `arguments` do not fit."""
+def check_devices(gpus: Sequence[int], arguments: Sequence[str], present: int, ranks: int) -> None:
+    """Refuse GPUs that the machine lacks, that its ranks use, or that `arguments` do not fit.
+
+    The machine has `present` GPUs, and torchrun's ranks are on the first `ranks` of them.
+    """
     if len(set(gpus)) < len(gpus):
         raise UsageError(f"vllm.devices = {list(gpus)} names a GPU twice; name each once.")
     parallel_flags(gpus, arguments)
@@ -21,6 +24,12 @@ def check_devices(gpus: Sequence[int], arguments: Sequence[str], present: int) -
             f"vllm.devices names GPU {max(gpus)}, but there are {present}. They are numbered from "
             "0, within CUDA_VISIBLE_DEVICES. Without vllm.devices, the server shares the "
             "trainer's device."
+        )
+    if gpus and min(gpus) < ranks:
+        raise UsageError(
+            f"vllm.devices names GPU {min(gpus)}, but a rank trains on it: with --nproc-per-node "
+            f"{ranks}, the ranks take each machine's GPUs below {ranks}. Start fewer ranks, or "
+            f"name GPUs from {ranks} on."
         )
 
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+import yarl
 
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.gpus import gpus_per_replica, parallel_flags
 from grpohub.backends.vllm.server_log import first_error, last_lines
-from grpohub.secrets.redaction import remember_secrets
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +50,16 @@ _TORCHRUN_VARIABLES = (
     "RANK",
     "WORLD_SIZE",
     "OMP_NUM_THREADS",
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
 )
+# The ports between a server's own processes have no authentication, so they stay on loopback.
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_DEFAULT_VARIABLES = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "VLLM_NO_USAGE_STATS": "1",
+}
 
 
 def share_of_gpu(weight_bytes: float, gpu_bytes: float) -> float:
@@ -71,18 +80,18 @@ class LaunchConfig:
     device: torch.device
     weight_bytes: int
     """The size of the model on the server."""
+    host: str = "127.0.0.1"
+    """The address that it listens on."""
 
     @property
     def shares_a_gpu(self) -> bool:
-        """Whether a rank of the trainer is on one of the server's GPUs."""
+        """Whether the trainer is on one of the server's GPUs."""
         if self.device.type != "cuda":
             return False
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        taken = range(ranks) if ranks > 1 else [self.device.index or 0]
-        return not self.gpus or any(gpu in taken for gpu in self.gpus)
+        return not self.gpus or (self.device.index or 0) in self.gpus
 
     def command(self, requirements: ServerRequirements, port: int) -> list[str]:
-        run_flags = ["--host", "127.0.0.1", "--port", str(port), "--middleware", _MIDDLEWARE]
+        run_flags = ["--host", self.host, "--port", str(port), "--middleware", _MIDDLEWARE]
         run_flags += parallel_flags(self.gpus, self.arguments)
         if self.shares_a_gpu:
             gpu_bytes = torch.cuda.get_device_properties(self.device).total_memory
@@ -98,7 +107,7 @@ class LaunchConfig:
             for k, v in os.environ.items()
             if not (under_torchrun and k.startswith(_TORCHRUN_VARIABLES))
         }
-        variables = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"} | inherited
+        variables = _DEFAULT_VARIABLES | inherited
         gpus = self.gpus
         if not gpus and self.device.type == "cuda":
             gpus = [self.device.index or 0]
@@ -119,12 +128,12 @@ class ServerProcess:
     """A running `vllm serve`, under a guard process that ends it when the trainer ends."""
 
     def __init__(self, launch: LaunchConfig, requirements: ServerRequirements) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
+        family = socket.AF_INET6 if ":" in launch.host else socket.AF_INET
+        with socket.create_server((launch.host, 0), family=family) as free:
             self._port = free.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self._port}"
+        self.url = str(yarl.URL.build(scheme="http", host=launch.host, port=self._port))
         self.key = secrets.token_hex(32)
         """Other users can read a command line, so the server gets this in its environment."""
-        remember_secrets("api_key", self.key)
         self._launch = launch
         if launch.gpus and launch.shares_a_gpu:
             log.warning("vllm.devices names a GPU of the trainer, so the server has to share it.")
@@ -179,12 +188,12 @@ class ServerProcess:
         else:
             return False
         log.info("vLLM has room for %s, so it starts again with that.", room)
-        self.stop()
+        self.close()
         self.log.unlink()
         self._start(smaller)
         return True
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Stop the server. Its log is kept only if it had crashed."""
         crashed = self._guard.poll() is not None
         self._guard.terminate()
