@@ -149,7 +149,8 @@ def test_its_weights_change_at_a_weight_sync_and_only_then(name, rank, folder_of
     assert sampler.sample(asked) == [before]
     sampler.sync_weights(policy.weights())
     (after,) = sampler.sample(asked)
-    assert (before.version, after.version, after.logprobs != before.logprobs) == (0, 1, True)
+    assert (before.versions, after.versions) == ([0] * len(before.ids), [1] * len(after.ids))
+    assert after.logprobs != before.logprobs
     assert after.logprobs == pytest.approx(plain(policy, asked[0], after), abs=1e-3)
 
 

@@ -16,6 +16,7 @@ from grpohub.config.schema import Settings
 from grpohub.types.reply_format import ReplyFormat
 from grpohub.types.sampling import Completion, Request
 from grpohub.types.tokens import Branch, Sample, with_turn
+from in_flight import Versions, letters_then_digits, request, sync_beside, thawing
 from letters import Letters
 from looking import Looking
 from vision_episodes import (
@@ -45,8 +46,9 @@ def load_policy(server, max_pixels=None):
     return tiny.load_policy(server.model, Path, max_pixels=max_pixels)
 
 
-def connect(policy, url):
-    settings = Settings.model_validate({"sampling": {"url": url}, "vllm": {"retries": 0}})
+def connect(policy, url, retries=0):
+    vllm = {"retries": retries, "timeout": 60}
+    settings = Settings.model_validate({"sampling": {"url": url}, "vllm": vllm})
     return closing(start_vllm_sampler(policy, [settings], frozen_logprobs(policy)))
 
 
@@ -94,6 +96,37 @@ def test_a_reply_to_a_picture_follows_its_grammar(server):
     branches = with_turn([], prompt, done.ids, done.logprobs, done.masks)
     (logprobs,) = frozen_logprobs(policy)([[Sample(branches, 1)]], None)[0]
     assert list(logprobs) == pytest.approx(branches[0].logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "all-weights"])
+def test_long_replies_go_on_under_the_new_weights_of_a_sync(rank, server, relay):
+    policy = tiny.load_policy(server.model, Path, rank, max_pixels=ONE_TILE)
+    versions = Versions(policy)
+    asked = [request(400), request(400, prompt=Conversation(policy).prompt(TURNS[0]))]
+    if not rank:
+        asked.append(request(400, grammar=letters_then_digits(policy)))
+    with connect(policy, relay(thawing(server)).url) as sampler:
+        completions = sync_beside(asked, versions, sampler, server)
+    for one, completion in zip(asked, completions, strict=True):
+        assert set(completion.versions) == {0, 1}
+        versions.check(one, completion)
+
+
+def test_tokens_that_the_server_sampled_after_a_failed_reload_are_not_used(server, relay):
+    failures = []
+
+    def fail_after_loading(route, body):
+        if route == "/collective_rpc" and policy.version and not failures:
+            failures.append(server.post(route, **body))
+            return 500, "text/plain", b""
+        return None
+
+    policy = tiny.load_policy(server.model, Path, rank=0, max_pixels=ONE_TILE)
+    versions = Versions(policy)
+    with connect(policy, relay(fail_after_loading).url, retries=2) as sampler:
+        (completion,) = sync_beside([request(400)], versions, sampler, server)
+    assert failures
+    versions.check(request(400), completion)
 
 
 def test_a_sampled_placeholder_before_a_picture_stays_a_plain_token(server, relay):

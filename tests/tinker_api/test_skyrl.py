@@ -150,7 +150,7 @@ def test_logprobs_equal_those_of_transformers_and_a_rewarded_reply_becomes_likel
     policies.sampler.sync_weights(backend.weights())
     (new,) = sample(policies.sampler, [3])
     ((trainer_logprobs,),) = backend.logprobs([[as_sample(new, 0.0)]], 1.0)
-    assert new.version == 1
+    assert set(new.versions) == {1}
     assert new.logprobs == pytest.approx(trainer_logprobs, abs=1e-4)
     assert new.logprobs != pytest.approx(logprobs_of(model, new.ids), abs=1e-2)
 

@@ -2,6 +2,7 @@ import asyncio
 import statistics
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import grpohub as gh
 import tiny
 from grpohub.backends.local.learning.gradients import GradientAccumulator
 from grpohub.backends.local.sampling.engine import Engine
+from grpohub.backends.local.sampling.local import LocalSampler
 from letters import Letters
 
 OVERLAP = {"sampling.overlap": True, "sampling.max_kl": 9, "eval.every": 0}
@@ -48,6 +50,47 @@ def test_the_lag_is_a_bound_and_each_reply_names_its_weights(lag, minibatches, t
         assert row["staleness/lag"] == (row["step"] - 1) * minibatches - oldest <= (lag or 1)
         assert max(row["time/learner_wait"], row["time/sampler_wait"]) < row["time/step"]
     assert max(row["staleness/lag"] for row in result.metrics) > 0
+
+
+def test_a_step_ends_beside_a_long_reply_whose_line_has_each_tokens_version(
+    train, monkeypatch, read_lines
+):
+    """The second batch's replies get a few tokens, and no more until the first update is synced."""
+    step, submit, backward = LocalSampler._step, LocalSampler.submit, GradientAccumulator.backward
+    long_replies_began = threading.Event()
+
+    class OneTurn(Letters):
+        max_turns = 1
+
+    def longer_after_the_first_batch(self, requests):
+        lengths = [2 if request.group < 2 else 20 for request in requests]
+        pairs = zip(requests, lengths, strict=True)
+        return submit(self, [replace(r, max_tokens=n, stop_ids=frozenset()) for r, n in pairs])
+
+    def halting_step(self):
+        lengths = {row.request.max_tokens for row in self._in_engine}
+        if self.version == 0 and lengths == {20} and long_replies_began.is_set():
+            return time.sleep(0.001)
+        step(self)
+        if 20 in lengths:
+            long_replies_began.set()
+
+    def later_backward(self, *arguments):
+        assert long_replies_began.wait(PATIENCE)
+        return backward(self, *arguments)
+
+    monkeypatch.setattr(LocalSampler, "submit", longer_after_the_first_batch)
+    monkeypatch.setattr(LocalSampler, "_step", halting_step)
+    monkeypatch.setattr(GradientAccumulator, "backward", later_backward)
+    settings = {**OVERLAP, "batch.prompts": 2, "lora.rank": 0, "sampling.max_tokens": 20}
+    result = train(OneTurn, steps=2, settings=settings)
+    first, second = (read_lines(file) for file in sorted(result.path.glob("episodes/*")))
+    assert all(line["versions"] == [0] and "version_tokens" not in line for line in first)
+    mixed = [line for line in second if "version_tokens" in line]
+    assert mixed and [row["staleness/lag"] for row in result.metrics] == [0, 1]
+    for line in mixed:
+        (((old, before), (new, after)),) = line["version_tokens"]
+        assert (line["versions"], old, new, before + after) == ([0], 0, 1, 20)
 
 
 def test_the_next_batch_is_rolled_out_during_an_update(train, monkeypatch, read_lines):

@@ -49,7 +49,7 @@ def test_a_short_request_that_arrives_late_equals_one_sampled_alone(name, folder
     assert [sampler.wait(long_future).ids, late_ids] == expected
 
 
-def test_a_weight_sync_lets_running_requests_finish_under_the_old_weights(folder_of):
+def test_without_overlap_a_weight_sync_lets_requests_finish_under_the_old_weights(folder_of):
     policy = tiny.load_policy("llama", folder_of)
     sampler = LocalSampler(policy)
     request = Request(ModelInput([5, 6, 7]), 10, 1.0, 0, frozenset())
@@ -58,8 +58,8 @@ def test_a_weight_sync_lets_running_requests_finish_under_the_old_weights(folder
     tiny.nudge(policy, 0.5)
     policy.version = 1
     sampler.sync_weights(policy.weights())
-    assert (running.result(0).ids, running.result(0).version) == (expected.ids, 0)
-    assert sampler.sample([request])[0].version == 1
+    assert (running.result(0).ids, running.result(0).versions) == (expected.ids, [0] * 10)
+    assert sampler.sample([request])[0].versions == [1] * 10
 
 
 def test_the_environments_of_a_mix_share_each_batch_in_training_and_evaluation(train, submitted):

@@ -72,7 +72,7 @@ class TokenHistory:
             )
             start = len(self._prompt)
             branch = len(self.branches) - 1
-            self.calls.append(ModelCall(branch, start, start + len(ids), completion.version))
+            self.calls.append(ModelCall(branch, start, start + len(ids), completion.versions))
         if not self._prefill:
             return self._transcript.reply(completion, stop)
         prefill_text = self._chat.codec.decode(self._prefill)

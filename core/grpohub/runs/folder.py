@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -215,15 +216,15 @@ class RunFolder:
         step: int,
         groups: Groups,
         advantages: Sequence[Sequence[Mapping[str, float | list[float]]]],
-        versions: Sequence[Sequence[Sequence[int]]] = (),
+        versions: Sequence[Sequence[Sequence[Sequence[int]]]] = (),
     ) -> None:
-        """Write a step's training episodes. Their advantages are by role."""
+        """Write a step's training episodes. Advantages are by role, and versions by token."""
         images = ImageStore(self._save_attachment)
         self.episodes = [
             {
                 **self._record(env, group, episode, images),
                 **_advantage_fields(episode, advantages[group][member]),
-                "versions": versions[group][member] if versions else [],
+                **_version_fields(versions[group][member] if versions else []),
             }
             for group, (env, episodes) in enumerate(groups)
             for member, episode in enumerate(episodes)
@@ -294,6 +295,15 @@ class RunFolder:
         self.check_owned()
         with disk.writing(self.path):
             yield
+
+
+def _version_fields(replies: Sequence[Sequence[int]]) -> Row:
+    """Each reply's first version, and if any reply has several, how many tokens each sampled."""
+    counts = [[[v, len(list(run))] for v, run in groupby(versions)] for versions in replies]
+    fields = {"versions": [versions[0] for versions in replies]}
+    if any(len(of_reply) > 1 for of_reply in counts):
+        return {**fields, "version_tokens": counts}
+    return fields
 
 
 def _advantage_fields(episode: Episode, by_role: Mapping[str, float | list[float]]) -> Row:

@@ -45,12 +45,12 @@ class HealthChecks:
         )
 
     def check_lag(self, batch: Sequence[TrainingGroup], version: int) -> int:
-        """The policy lag: by how many optimizer steps the oldest reply is behind this version."""
-        versions = [v for g in batch for trajectory in g.trajectories for v in trajectory.versions]
-        lag = version - min(versions, default=version)
+        """The policy lag: by how many optimizer steps the oldest token is behind this version."""
+        replies = [v for g in batch for trajectory in g.trajectories for v in trajectory.versions]
+        lag = version - min(map(min, replies), default=version)
         if lag > self._sampling.lag:
             raise RunError(
-                f"the sampler has stale weights: it gave replies that are {lag} optimizer steps "
+                f"the sampler has stale weights: it gave tokens that are {lag} optimizer steps "
                 f"old, over sampling.lag = {self._sampling.lag}."
             )
         return lag

@@ -51,13 +51,13 @@ class Request:
         return self.stop_strings is not None and self.stop_strings.reached(ids)
 
     def completion(
-        self, ids: list[int], logprobs: list[float], version: int | None
+        self, ids: list[int], logprobs: list[float], versions: list[int]
     ) -> "Completion":
         """The completion for what a server sampled, which may go on past a stop string."""
         if self.stop_strings and (end := self.stop_strings.first_end(ids)):
-            return Completion(ids[:end], logprobs[:end], cut_off=False, version=version)
+            return Completion(ids[:end], logprobs[:end], cut_off=False, versions=versions[:end])
         is_stopped = bool(ids) and ids[-1] in self.stop_ids
-        return Completion(ids, logprobs, cut_off=not is_stopped, version=version)
+        return Completion(ids, logprobs, cut_off=not is_stopped, versions=versions)
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,8 @@ class Completion:
     """Each id's log-prob at the request's temperature, or at 1 for a greedy request."""
     cut_off: bool
     """Whether the token limit ended it."""
-    version: int | None = None
-    """The version of the weights that sampled it."""
+    versions: Sequence[int] = ()
+    """The version of the weights that sampled each id. It is empty for a demonstration."""
     masks: Sequence[TokenMask] = ()
     """Under a grammar, the tokens that each id was chosen from. Its log-prob is among those."""
     grammar_error: str = ""
@@ -106,10 +106,14 @@ class Sampler(Protocol):
         """The result of a future that depends on this sampler, which may work on this thread."""
 
     def sync_weights(self, weights: Weights) -> None:
-        """Sample from these weights from now on. No completion mixes two versions."""
+        """Sample from these weights from now on.
+
+        A reply in flight may go on under them, with nothing that was cached under the old ones.
+        So each log-prob is that of a plain forward pass with its own token's version.
+        """
 
     def release_memory(self) -> None:
-        """Free what it can build again, such as the KV cache, so that the trainer has room."""
+        """Free what it can build again, such as the KV cache, once no reply is in flight."""
 
     def describe(self, max_tokens: int) -> list[str]:
         """Lines for the start of the log, given the length of the longest reply."""

@@ -1,6 +1,7 @@
 """What goes into a rollout worker and what comes out. All of it is plain data that pickles."""
 
 import pickle
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Any, Literal
@@ -63,8 +64,8 @@ class ModelCall:
     branch: int
     start: int
     end: int
-    version: int | None
-    """The version of the weights that sampled it. None for a demonstration."""
+    versions: Sequence[int]
+    """The version of the weights that sampled each token. It is empty for a demonstration."""
     role: str = ""
 
 
@@ -109,9 +110,9 @@ class Trajectory:
         return Trajectory(episode, branches, calls, self.failure)
 
     @property
-    def versions(self) -> list[int]:
-        """The version of the weights that sampled each reply."""
-        return [call.version for call in self.calls if call.version is not None]
+    def versions(self) -> list[Sequence[int]]:
+        """For each reply, the version of the weights that sampled each of its tokens."""
+        return [call.versions for call in self.calls if call.versions]
 
 
 @dataclass(frozen=True)

@@ -92,6 +92,7 @@ class TinkerSampler:
             self._last_progress = time.monotonic()
         for request, future in held:
             if not future.cancelled():
+                assert self.version is not None
                 response = self._send(request)
                 self._in_flight[response] = future
                 response.add_done_callback(functools.partial(self._finish, request, self.version))
@@ -108,7 +109,7 @@ class TinkerSampler:
         prompt = sdk.ModelInput.from_ints(request.prompt.ids)
         return as_future(self._client.sample(prompt, 1, params))
 
-    def _finish(self, request: Request, version: int | None, response: Future[Any]) -> None:
+    def _finish(self, request: Request, version: int, response: Future[Any]) -> None:
         with self._lock:
             self._last_progress = time.monotonic()
             future = self._in_flight.pop(response)
@@ -129,7 +130,7 @@ def _set_finished(finished: Future[None], response: Future[Any]) -> None:
     finished.set_result(None)
 
 
-def _completion(request: Request, sequence: Any, version: int | None) -> Completion:
+def _completion(request: Request, sequence: Any, version: int) -> Completion:
     ids = list(sequence.tokens)
     logprobs = list(sequence.logprobs or ())
     if not 0 < len(ids) <= request.max_tokens or len(logprobs) != len(ids):
@@ -138,4 +139,4 @@ def _completion(request: Request, sequence: Any, version: int | None) -> Complet
             f"{request.max_tokens} tokens"
         )
     # The API takes stop tokens or stop strings but not both, so the strings are found only here.
-    return request.completion(ids, logprobs, version)
+    return request.completion(ids, logprobs, [version] * len(ids))

@@ -3,19 +3,18 @@
 import asyncio
 import contextlib
 import logging
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
-
 from grpohub.backends.vllm.checksum_verifier import ChecksumVerifier
 from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout
+from grpohub.backends.vllm.completions import Choice, Completions, PartialReply
 from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
 from grpohub.backends.vllm.images import ImageRequests
+from grpohub.backends.vllm.in_flight import InFlight, SentRequest, all_ended
 from grpohub.config.schema import Vllm
 from grpohub.errors import RunError, UsageError
 from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request, Result
@@ -28,17 +27,8 @@ MAX_BACKOFF_SECONDS = 30
 RESUMING_SECONDS = 5
 LOGPROB_FLOOR = -9999.0
 """What vLLM reports for a log-prob that is not finite."""
-# A server's defaults, or its model's, would make it sample from a policy other than the trainer's.
-_NEUTRAL_SAMPLING = {
-    "top_p": 1.0,
-    "top_k": 0,
-    "min_p": 0.0,
-    "repetition_penalty": 1.0,
-    "presence_penalty": 0.0,
-    "frequency_penalty": 0.0,
-    "watermarking": False,
-    "ignore_eos": True,
-}
+LOADING = "loading"
+"""The server's label of its weights during a reload, and after one that failed."""
 
 UpdateKind = Literal["adapter", "all", "served"]
 """What is sent: an adapter, all weights, or nothing, because the server's own model is used."""
@@ -84,16 +74,19 @@ class Server:
         self._settings = settings
         self._verifier = ChecksumVerifier(layout)
         self._max_difference = max_difference
-        self._seeded = seeded
-        self._images = images
+        self._completions = Completions(connection, seeded, images)
         self._no_grammars = no_grammars
         self._update: WeightUpdate | None = None
         self._failures = 0
         self._failures_at_sync = 0
         """While this lags `_failures`, the server may have restarted, so weights are resent."""
         self._sync_lock = asyncio.Lock()
-        self._request_ended = asyncio.Event()
-        self._in_flight = Counter[WeightUpdate]()
+        """No request is sent while a weight sync holds this."""
+        self._in_flight = InFlight(connection)
+        self._gives_labels = False
+        self._has_warned_of_waiting = False
+        self._versions: dict[str, int] = {}
+        """The version for each label that this run has given the server's weights."""
         self._adapters: list[WeightUpdate] = []
 
     @property
@@ -107,8 +100,11 @@ class Server:
 
     async def sync_weights(self, update: WeightUpdate) -> None:
         async def attempt() -> None:
+            # A new adapter loads beside the old one, so requests go on meanwhile.
+            await self._load_adapter(update)
             async with self._sync_lock:
-                await self._load_weights(update)
+                await self._switch_to(update)
+            await self.unload_adapters()
 
         await self._retrying(f"take version {update.version} of the weights", attempt)
 
@@ -125,7 +121,8 @@ class Server:
 
     async def complete(self, request: Request) -> Completion:
         if request.grammar is None:
-            return await self._retrying("sample", lambda: self._complete(request))
+            reply = PartialReply(request)
+            return await self._retrying("sample", lambda: self._complete(reply))
         if self._no_grammars:
             raise UsageError(self._no_grammars)
         completion = await self._retrying("sample", lambda: self._complete_in_grammar(request))
@@ -136,8 +133,9 @@ class Server:
         return replace(completion, masks=matcher.masks, grammar_error=matcher.error)
 
     async def unload_adapters(self, everything: bool = False) -> None:
+        in_use = {sent.weights for sent in self._in_flight.requests}
         for old in list(self._adapters):
-            if everything or (old is not self._update and not self._in_flight[old]):
+            if everything or (old is not self._update and old.name not in in_use):
                 self._adapters.remove(old)
                 # The call fails if a restart has already unloaded the adapter.
                 with contextlib.suppress(ServerError):
@@ -171,30 +169,45 @@ class Server:
             pass
         raise RunError(f"vLLM at {name} did not {task} within vllm.timeout = {seconds:g} s.")
 
-    async def _load_weights(self, update: WeightUpdate) -> None:
+    async def _switch_to(self, update: WeightUpdate) -> None:
         failures = self._failures
-        if update.kind == "adapter":
-            await self._load_adapter(update)
-        elif update.kind == "all":
+        to_abort = [r for r in self._in_flight.requests if not (r.has_labels or r.has_grammar)]
+        await self._in_flight.abort(to_abort)
+        if update.kind == "all":
+            await self._finish_unlabelled_requests()
             await self._reload_all_weights(update)
-            await self._check_checksums(update)
-            await self._connection.post("/update_weight_version", new_version=update.name)
-        await self._check_fingerprint(update)
+        # These checks would queue behind the replies that are left, and so wait for them.
+        may_have_restarted = failures != self._failures_at_sync
+        if may_have_restarted or not self._in_flight.requests:
+            await self._check_fingerprint(update)
+            self._gives_labels = update.kind == "all" and await self._completions.gives_labels(
+                update.ids, self._weights_fields(update)
+            )
         self._update = update
         self._failures_at_sync = failures
-        await self.unload_adapters()
+
+    async def _finish_unlabelled_requests(self) -> None:
+        left = [sent for sent in self._in_flight.requests if not sent.has_labels]
+        if left and not self._has_warned_of_waiting:
+            self._has_warned_of_waiting = True
+            log.warning(
+                "Weight syncs wait for replies with structured output, because vLLM at %s does not "
+                "say which weights sampled each token. Start it with --enable-scale-out.",
+                self.name,
+            )
+        await all_ended(left)
 
     async def _reload_all_weights(self, update: WeightUpdate) -> None:
         post = self._connection.post
-        # Requests in flight finish first, so that no completion mixes two versions.
-        while self._in_flight.total():
-            self._request_ended.clear()
-            await self._request_ended.wait()
         rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(update.folder)}}
         try:
-            # A pause clears the KV cache, whose memory the reload needs on a full GPU.
-            await self._connection.post_query("/pause", mode="wait")
+            # This preempts the running requests, so the new weights compute their KV cache again.
+            await self._connection.post_query("/pause", mode="keep", clear_cache="true")
+            await post("/update_weight_version", new_version=LOADING)
             await self._call_with_folder(update, post("/collective_rpc", **rpc))
+            await self._check_checksums(update)
+            self._versions[update.name] = update.version
+            await post("/update_weight_version", new_version=update.name)
             await post("/resume")
         except BaseException:
             # The server may outlive the run, and it answers no request while it is paused.
@@ -219,6 +232,8 @@ class Server:
             )
 
     async def _load_adapter(self, update: WeightUpdate) -> None:
+        if update.kind != "adapter":
+            return
         if update not in self._adapters:
             self._adapters.append(update)
         body = {"lora_name": update.name, "lora_path": str(update.folder), "load_inplace": False}
@@ -241,18 +256,7 @@ class Server:
             raise self._stale_error(update, f"{cause}. {advice}")
 
     async def _fingerprint(self, update: WeightUpdate) -> Fingerprint:
-        """The server's log-probs of the fixed text, from one-token completions.
-
-        With LoRA, asking for `prompt_logprobs` instead can crash a busy server.
-        """
-        ids = update.ids
-        body = {"max_tokens": 1, "temperature": 1.0, "logprobs": 0}
-        prompts = [ids[:end] for end in range(1, len(ids))]
-        choices = await self._post_completions(
-            update, prompt=prompts, logprob_token_ids=list(set(ids)), **body
-        )
-        rows = {choice["index"]: choice["logprobs"]["top_logprobs"][0] for choice in choices}
-        return np.array([rows[n][f"token_id:{token}"] for n, token in enumerate(ids[1:])])
+        return await self._completions.fingerprint(update.ids, self._weights_fields(update))
 
     async def _adapter_path(self, update: WeightUpdate) -> str | None:
         """Where the server has read the adapter from, or None if it does not have it."""
@@ -277,97 +281,68 @@ class Server:
         """vLLM does not say that llguidance gave up, so only a request without it can show that."""
         for _ in range(GRAMMAR_TRIES):
             try:
-                return await self._complete(request)
+                return await self._complete(PartialReply(request))
             except ServerError as failure:
                 if failure.status not in (400, 500):
                     raise
                 cause = f"vLLM samples this prompt only without them ({failure}); see its log"
-            await self._complete(replace(request, grammar=None, max_tokens=1))
+            await self._complete(PartialReply(replace(request, grammar=None, max_tokens=1)))
         return Completion([], [], cut_off=True, grammar_error=cause)
 
-    async def _complete(self, request: Request) -> Completion:
-        # A new adapter loads beside the old one, so only other changes make requests wait.
-        assert self._update is not None
-        if self._update.kind == "all" or self._failures != self._failures_at_sync:
-            async with self._sync_lock:
-                if self._failures != self._failures_at_sync:
-                    await self._load_weights(self._update)
-        update = self._update
-        self._in_flight[update] += 1
-        try:
-            choice, logprobs = await self._sample(update, request)
+    async def _complete(self, reply: PartialReply) -> Completion:
+        """Sample the rest of the reply. After a failure, it still has the parts that came whole."""
+        max_tokens = reply.request.max_tokens
+        while True:
+            choice, versions = await self._sample(reply.rest())
+            reply.add(choice, versions)
+            completion = reply.completion()
+            length = len(completion.ids)
+            is_whole = not completion.cut_off or length == max_tokens
+            ended_early = not is_whole and choice.finish_reason != "abort"
+            if ended_early or not length == len(completion.logprobs) == len(completion.versions):
+                raise RunError(
+                    f"vLLM at {self.name} cut a reply at {length} of {max_tokens} tokens; "
+                    "start it with --generation-config vllm."
+                )
+            if not all(p is not None and p > LOGPROB_FLOOR for p in completion.logprobs):
+                raise RunError(NON_FINITE_LOGITS)
+            if is_whole:
+                return completion
+
+    async def _sample(self, request: Request) -> tuple[Choice, list[int]]:
+        """One answer of the server, and the version that sampled each of its tokens."""
+        async with self._sync_lock:
+            update = self._update
+            assert update is not None
+            if self._failures != self._failures_at_sync:
+                await self._load_adapter(update)
+                await self._switch_to(update)
+        sent = SentRequest(update.name, self._gives_labels, request.grammar is not None)
+        fields = self._weights_fields(update) | {"request_id": sent.id}
+        with self._in_flight.holding(sent):
+            choice = await self._completions.sample(request, fields, sent.has_labels)
+            reason = choice.finish_reason
+            if reason not in ("stop", "length") and not (reason == "abort" and sent.is_aborted):
+                raise ServerError(f"it ended a reply with {reason!r}")
+            if sent.has_labels:
+                return choice, [self._version_of(label, update) for label in choice.labels]
+            version = update.version
+            # A request cannot ask for the full weights by name, so they may have changed.
             if update.kind == "all":
-                await self._check_weight_version(update)
-        finally:
-            self._in_flight -= Counter([update])
-            self._request_ended.set()
-        return self._completion(request, choice, logprobs, update.version)
+                label = (await self._connection.get("/weight_info"))["weight_version"]
+                version = self._version_of(label, update)
+            return choice, [version] * len(choice.ids)
 
-    async def _sample(
-        self, update: WeightUpdate, request: Request
-    ) -> tuple[dict[str, Any], list[float]]:
-        """The server's choice, and the log-probs of its tokens."""
-        prompt = request.prompt
-        sampling: dict[str, Any] = {
-            "max_tokens": request.max_tokens,
-            "temperature": request.temperature,
-            "seed": request.seed if self._seeded else None,
-            "stop_token_ids": sorted(request.stop_ids),
-            "stop": list(request.stop_strings.texts) if request.stop_strings else [],
-            # A stop string may spell a special token.
-            "skip_special_tokens": False,
-            "logprobs": 0,
-        }
-        if request.grammar:
-            sampling["structured_outputs"] = {"grammar": request.grammar.lark}
-        if not prompt.images:
-            (choice,) = await self._post_completions(update, prompt=prompt.ids, **sampling)
-            return choice, choice["logprobs"]["token_logprobs"]
-        assert self._images is not None
-        choice = await self._images.generate(
-            prompt, sampling_params=_NEUTRAL_SAMPLING | sampling, **self._weights_fields(update)
-        )
-        return choice, [token["logprob"] for token in choice["logprobs"]["content"]]
-
-    async def _check_weight_version(self, update: WeightUpdate) -> None:
-        """Raise if the full weights have changed, which a request cannot ask for by name."""
-        label = (await self._connection.get("/weight_info"))["weight_version"]
-        if label.startswith("grpohub-") and label != update.name:
+    def _version_of(self, label: str, update: WeightUpdate) -> int:
+        if label in self._versions:
+            return self._versions[label]
+        if label.startswith("grpohub-"):
             raise self._stale_error(
                 update, "another run has given it weights; use a server for each"
             )
-        if label != update.name:
-            raise ServerError("it has been restarted")
-
-    async def _post_completions(self, update: WeightUpdate, **body: Any) -> list[dict[str, Any]]:
-        answer = await self._connection.post(
-            "/v1/completions",
-            return_token_ids=True,
-            return_tokens_as_token_ids=True,
-            **self._weights_fields(update),
-            **_NEUTRAL_SAMPLING,
-            **body,
-        )
-        return answer["choices"]
+        raise ServerError("a reload has failed" if label == LOADING else "it has been restarted")
 
     def _weights_fields(self, update: WeightUpdate) -> dict[str, str]:
         """The fields of a request that select these weights, and only what is cached for them."""
         model = update.name if update.kind == "adapter" else self._model
         return {"model": model, "cache_salt": update.name}
-
-    def _completion(
-        self, request: Request, choice: dict[str, Any], logprobs: list[float], version: int
-    ) -> Completion:
-        completion = request.completion(choice["token_ids"], logprobs, version)
-        length = len(completion.ids)
-        if choice["finish_reason"] not in ("stop", "length"):
-            raise ServerError(f"it ended a reply with {choice['finish_reason']!r}")
-        ended_early = completion.cut_off and length != request.max_tokens
-        if ended_early or length != len(completion.logprobs):
-            raise RunError(
-                f"vLLM at {self.name} cut a reply at {length} of {request.max_tokens} tokens; "
-                "start it with --generation-config vllm."
-            )
-        if not all(value is not None and value > LOGPROB_FLOOR for value in completion.logprobs):
-            raise RunError(NON_FINITE_LOGITS)
-        return completion

@@ -75,6 +75,18 @@ class Engine:
         self._waiting += (row for row, first in zip(ordered, goes_first, strict=True) if not first)
         self._may_admit = True
 
+    def suspend(self) -> list[Row]:
+        """Clear the engine, and return its rows with their tokens so far, the oldest first."""
+        rows = [*self._running.remove_all(), *self._waiting]
+        self.clear()
+        return rows
+
+    def resume(self, rows: list[Row]) -> None:
+        """Queue suspended rows in their order, so that no later batch overtakes an earlier one."""
+        self._make_room(max(row.max_length for row in rows))
+        self._waiting += rows
+        self._may_admit = True
+
     def step(self) -> list[Row]:
         """Admit the rows that fit, decode one token for each row, and return those that ended."""
         if self._waiting and self._may_admit:

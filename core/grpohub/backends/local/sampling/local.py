@@ -28,9 +28,11 @@ POLL_SECONDS = 0.1
 
 
 class _Command(NamedTuple):
-    """Work that needs an idle engine. It runs after the requests that were submitted before it."""
+    """Work that needs an empty engine. Requests that are submitted after it wait for it."""
 
     run: Callable[[], None]
+    interrupts: bool
+    """Whether earlier requests are suspended for it. If not, they finish first."""
     done: Future[None]
 
 
@@ -38,8 +40,9 @@ class LocalSampler:
     """Samples from its own copy of the trainable weights, with continuous batching.
 
     With `overlap`, a background thread runs the engine while the trainer works, on a CUDA stream
-    of its own. Otherwise the thread that calls `wait` runs it: on a CPU, a second thread would
-    bring a second OpenMP pool, which slows every operation of both.
+    of its own, and replies in flight go on across a weight sync. Otherwise the thread that calls
+    `wait` runs it: on a CPU, a second thread would bring a second OpenMP pool, which slows every
+    operation of both.
     """
 
     max_context = None
@@ -111,10 +114,10 @@ class LocalSampler:
 
         # The copy must come after the trainer's last update, and before its next.
         finish_stream(self._device)
-        self._when_idle(load)
+        self._run_on_engine_thread(load, interrupts=self._thread is not None)
 
     def release_memory(self) -> None:
-        self._when_idle(self._free_caches)
+        self._run_on_engine_thread(self._free_caches, interrupts=False)
 
     def close(self) -> None:
         self._closed.cancel()
@@ -126,14 +129,13 @@ class LocalSampler:
         for future in self._in_engine.values():
             future.cancel()
 
-    def _when_idle(self, run: Callable[[], None]) -> None:
-        command = _Command(run, Future())
+    def _run_on_engine_thread(self, run: Callable[[], None], interrupts: bool) -> None:
+        command = _Command(run, interrupts, Future())
         self._inbox.put(command)
         self.wait(command.done)
 
     def _free_caches(self) -> None:
         self._snapshot.release()
-        self.engine.clear()
         if self._device.type == "cuda":
             # A small tensor of the trainer's would otherwise pin a large block of the cache's.
             torch.cuda.empty_cache()
@@ -148,7 +150,7 @@ class LocalSampler:
             try:
                 self._read_inbox()
                 if self._command is not None:
-                    self._run_command_if_idle(self._command)
+                    self._run_command_if_ready(self._command)
                 if self._in_engine:
                     self._step()
             except Exception as error:
@@ -175,26 +177,40 @@ class LocalSampler:
                 self._snapshot.prepare()
                 self.engine.add(rows)
 
-    def _run_command_if_idle(self, command: _Command) -> None:
-        if not all(future.cancelled() for future in self._in_engine.values()):
+    def _run_command_if_ready(self, command: _Command) -> None:
+        wanted = {row: future for row, future in self._in_engine.items() if not future.cancelled()}
+        if wanted and not command.interrupts:
             return
-        # Every command clears the engine, and with it the rows that nobody waits for.
-        self._in_engine.clear()
+        self._in_engine = wanted
         self._command = None
         try:
+            rows = [row for row in self.engine.suspend() if row in wanted]
+            self._record_version(rows)
             command.run()
         except Exception as error:
+            # The weights may be half loaded, so no reply can go on.
+            self._fail_requests(error)
             command.done.set_exception(error)
-        else:
-            command.done.set_result(None)
+            return
+        command.done.set_result(None)
+        if rows:
+            with torch.inference_mode(), memory_for("sampling"):
+                self._snapshot.prepare()
+                self.engine.resume(rows)
+
+    def _record_version(self, rows: list[Row]) -> None:
+        assert self.version is not None
+        for row in rows:
+            row.record_version(self.version)
 
     def _step(self) -> None:
         with torch.inference_mode(), memory_for("sampling"):
             finished = self.engine.step()
+        self._record_version(finished)
         for row in finished:
             # Another thread may cancel the future at any moment.
             with suppress(InvalidStateError):
-                self._in_engine.pop(row).set_result(row.completion(self.version))
+                self._in_engine.pop(row).set_result(row.completion())
 
     def _fail_requests(self, error: Exception | None) -> None:
         """End every request in the engine with this error, or cancel it."""

@@ -20,6 +20,7 @@ class Row:
         self.input = request.prompt
         """Its prompt, and what it had sampled when it last left the running batch."""
         self.logprobs: list[float] = []
+        self._versions: list[int] = []
         self.matcher = request.grammar.matcher() if request.grammar else None
         self.rewrites_history = False
         """Whether its prompt left a hybrid model's cached turn, as when thinking is dropped."""
@@ -33,12 +34,17 @@ class Row:
     def sampled_ids(self) -> list[int]:
         return self.input.ids[len(self.request.prompt) :]
 
-    def completion(self, version: int | None) -> Completion:
+    def record_version(self, version: int) -> None:
+        """Note that these weights sampled the tokens that have come since the last call."""
+        self._versions += [version] * (len(self.logprobs) - len(self._versions))
+
+    def completion(self) -> Completion:
         ids = self.sampled_ids
+        versions = self._versions
         cut_off = not self.request.is_stopped(ids)
         if matcher := self.matcher:
-            return Completion(ids, self.logprobs, cut_off, version, matcher.masks, matcher.error)
-        return Completion(ids, self.logprobs, cut_off, version)
+            return Completion(ids, self.logprobs, cut_off, versions, matcher.masks, matcher.error)
+        return Completion(ids, self.logprobs, cut_off, versions)
 
 
 def sample_tokens(

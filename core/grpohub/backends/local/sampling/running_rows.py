@@ -120,6 +120,10 @@ class RunningRows:
         self._free_table_rows.append(table_row)
         return row
 
+    def remove_all(self) -> list[Row]:
+        """The rows in the order of their admission."""
+        return [self.remove(table_row) for table_row in self.table_rows.tolist()]
+
     def _watch_for(self, ids: frozenset[int]) -> None:
         if ids and ids not in self._known_stops:
             self._known_stops.add(ids)

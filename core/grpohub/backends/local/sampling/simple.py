@@ -45,6 +45,15 @@ class SimpleEngine:
             )
         self._waiting += rows
 
+    def suspend(self) -> list[Row]:
+        """Clear the engine, and return its rows with their tokens so far, the oldest first."""
+        rows = [*self._running.remove_all(), *self._waiting]
+        self.clear()
+        return rows
+
+    def resume(self, rows: list[Row]) -> None:
+        self._waiting += rows
+
     def step(self) -> list[Row]:
         """Decode one token for each row of the batch, and return those that ended."""
         if not self._running:
