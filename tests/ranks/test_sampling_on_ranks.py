@@ -1,15 +1,37 @@
 """Under torchrun, every rank samples its share of the groups from the model that it trains."""
 
+import itertools
 import json
 import runpy
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
 import torchrun
+from grpohub.backends.local.sampling.ranks_sampler import rank_of
+from grpohub.types.model_input import ModelInput
+from grpohub.types.sampling import Request
 
 SCRIPT = Path(__file__).with_name("sampling.py")
+
+
+@pytest.mark.parametrize(
+    ("prompts", "ranks", "ranks_of_a_group"),
+    [(16, 8, 1), (4, 8, 2), (1, 4, 4), (9, 8, 3), (7, 2, 1)],
+)
+def test_a_group_is_split_only_if_ranks_would_idle(prompts, ranks, ranks_of_a_group):
+    def rank(group, member):
+        request = Request(ModelInput([0]), 1, 1.0, 0, frozenset(), group=group, member=member)
+        return rank_of(request, prompts, ranks)
+
+    groups = [[rank(group, member) for member in range(12)] for group in range(5, 5 + prompts)]
+    assert {len(set(group)) for group in groups} == {ranks_of_a_group}
+    fullest = max(Counter(itertools.chain(*groups)).values())
+    assert 0.8 * fullest <= 12 * prompts / ranks
+    # An evaluation has one episode for each task.
+    assert {rank(group, 0) for group in range(ranks)} == set(range(ranks))
 
 
 @pytest.mark.long

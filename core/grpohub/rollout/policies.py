@@ -141,6 +141,7 @@ class ModelPolicy(TokenPolicy):
             stop_ids=self.chat.stop_ids,
             final=turn.is_last,
             group=turn.rollout.group_number,
+            member=turn.rollout.member,
             stop_strings=self.chat.codec.stop_strings(stop + end_texts),
             grammar=self._grammar(turn, prompt),
         )

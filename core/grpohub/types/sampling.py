@@ -35,6 +35,8 @@ class Request:
     """Whether no turn can follow this one, so that its tokens need not stay cached."""
     group: int = 0
     """Requests of one group share a prefix. Consecutive groups have consecutive numbers."""
+    member: int = 0
+    """The episode's index in its group."""
     stop_strings: StopStrings | None = None
     grammar: "Grammar | None" = None
     """What the reply has to follow. A sampler that cannot enforce it raises `UsageError`."""

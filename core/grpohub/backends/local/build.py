@@ -45,7 +45,7 @@ def build_for_training(
     else:
         backend = _build_on_ranks(settings, source, coordinator)
         model = backend.trainers.local.sampled_model
-        start_local = functools.partial(_start_on_ranks, coordinator, backend.trainers, sampling)
+        start_local = functools.partial(_start_on_ranks, coordinator, backend.trainers, settings)
     start = functools.partial(start_sampler, model, backend.plain_logprobs, start_local)
     return ModelParts(
         backend=backend,
@@ -96,9 +96,10 @@ def _build_on_ranks(settings: Settings, source: Source, coordinator: Coordinator
 
 
 def _start_on_ranks(
-    coordinator: Coordinator, trainers: OnRanks[RankTrainer], sampling: Sampling
+    coordinator: Coordinator, trainers: OnRanks[RankTrainer], settings: Settings
 ) -> RanksSampler:
-    return RanksSampler(coordinator, coordinator.build(_start_rank_sampler, trainers, sampling))
+    samplers = coordinator.build(_start_rank_sampler, trainers, settings.sampling)
+    return RanksSampler(coordinator, samplers, settings.batch.prompts)
 
 
 def _start_rank_sampler(trainer: RankTrainer, sampling: Sampling) -> RankSampler:

@@ -1,5 +1,7 @@
 """The local sampler on several ranks, each of which decodes its share of the groups."""
 
+import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -9,6 +11,25 @@ from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.chat.codec import Codec
 from grpohub.rollout.packed_requests import PackedRequest, RequestUnpacker, pack
 from grpohub.types.sampling import Completion, Request, Result, Weights
+
+MIN_BUSY_SHARE = 0.8
+"""Groups are split between ranks if whole ones would use less of the ranks' time than this."""
+
+
+def rank_of(request: Request, prompts: int, ranks: int) -> int:
+    """The rank that samples all turns of this request's episode, in a run with this batch size."""
+    part = request.member % _parts_of_a_group(prompts, ranks)
+    return (request.group + part * prompts) % ranks
+
+
+@functools.cache
+def _parts_of_a_group(prompts: int, ranks: int) -> int:
+    """As few as possible, because each part computes and caches the group's prompt."""
+
+    def busy_share(parts: int) -> float:
+        return parts * prompts / (math.ceil(parts * prompts / ranks) * ranks)
+
+    return next(parts for parts in range(1, ranks + 1) if busy_share(parts) >= MIN_BUSY_SHARE)
 
 
 class RankSampler:
@@ -35,11 +56,15 @@ class RankSampler:
 
 
 class RanksSampler:
-    """A `Sampler` on rank 0. A group stays on one rank, which has its prompt and its history."""
+    """A `Sampler` on rank 0. An episode stays on one rank, whose cache has its history."""
 
     max_context = None
 
-    def __init__(self, coordinator: Coordinator, samplers: OnRanks[RankSampler]) -> None:
+    def __init__(
+        self, coordinator: Coordinator, samplers: OnRanks[RankSampler], prompts: int
+    ) -> None:
+        """`prompts` is the number of groups in a batch."""
+        self._prompts = prompts
         self._coordinator = coordinator
         self._samplers = samplers
         self._local = samplers.local.sampler
@@ -48,7 +73,7 @@ class RanksSampler:
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
         shares = defaultdict(list)
         for index, request in enumerate(requests):
-            shares[request.group % self._coordinator.ranks].append(index)
+            shares[rank_of(request, self._prompts, self._coordinator.ranks)].append(index)
         futures: dict[int, Future[Completion]] = {}
         # This rank starts last, because decoding would slow the sending of the others' shares.
         for rank, indices in sorted(shares.items(), reverse=True):
