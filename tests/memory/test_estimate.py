@@ -351,17 +351,61 @@ def test_a_vision_tower_is_held_but_gets_no_adapter(tmp_path):
     assert found.trainable == 4 * 16 * sum(m.in_features + m.out_features for m in layers)
 
 
-@pytest.mark.parametrize(("backend", "bytes_per_weight"), [("vllm", 16 / 8), ("local", 16 / 8 + 4)])
-def test_eight_ranks_share_the_training_state_and_rank_0_also_holds_the_samplers_model(
-    sources, backend, bytes_per_weight
-):
-    policy = PlannedModel(sources["llama"])
-    settings = Settings(lora={"rank": 0}, sampling={"backend": backend})
-    hardware = Hardware("cuda", "bfloat16", GB, ranks=8)
-    phases = estimate(Models(policy), settings, hardware, Lengths(8, 0), exact="weights").phases
-    parts = phases.get("training") or phases["peak"]
+def on_eight_ranks(source, device="cuda", is_sft=False, **changes):
+    """All weights train in bfloat16, with the model as its own teacher, on two machines."""
+    policy = PlannedModel(source)
+    settings = Settings().updated({"lora.rank": 0, "kl.weight": 0.1, **changes})
+    hardware = Hardware(device, "bfloat16", GB, ranks=8, machines=2)
+    models = Models(policy, teachers=(policy.shape,))
+    found = estimate(models, settings, hardware, Lengths(8, 0), "weights", is_sft)
+    return found, policy.shape.parameters
+
+
+@pytest.mark.parametrize(("fsdp", "share"), [(True, 1 / 8), (False, 1)])
+def test_a_rank_holds_its_share_of_the_training_state_and_of_the_teacher(sources, fsdp, share):
+    found, weights = on_eight_ranks(sources["llama"], **{"learner.fsdp": fsdp})
+    parts = found.phases["training"]
     state = parts["trainable_weights"] + parts["gradients"] + parts["optimizer_state"]
-    assert state == pytest.approx(bytes_per_weight * policy.shape.parameters)
+    assert (state, parts["teacher"]) == pytest.approx((16 * share * weights, 2 * share * weights))
+    assert parts.get("sampler_model", 0) == (2 * weights if fsdp else 0)
+    assert bool(parts["gathered_layers"]) == fsdp
+    # Four ranks share a machine, and only replicas pass through its main memory whole.
+    assert (found.main_memory["loading"] == 4 * 4 * weights) == (not fsdp)
+    alone = PlannedModel(sources["llama"]).weights(found.settings, Hardware("cuda", "bfloat16", GB))
+    assert found.main_memory["kl_reference"] == pytest.approx(4 * share * alone.inference_copy)
+
+
+def test_a_sharded_model_is_held_whole_only_while_the_local_sampler_runs(sources):
+    def phases_with_copy(**options):
+        phases = on_eight_ranks(sources["llama"], **options)[0].phases
+        return [name for name, parts in phases.items() if parts.get("sampler_model")]
+
+    assert phases_with_copy() == ["sampling", "training"]
+    assert phases_with_copy(is_sft=True) == ["sampling"]
+    assert phases_with_copy(is_sft=True, **{"eval.every": 0}) == []
+    assert phases_with_copy(**{"sampling.backend": "vllm"}) == []
+
+
+def test_cpu_ranks_share_their_machines_memory_with_the_ray_workers(sources):
+    found, weights = on_eight_ranks(sources["llama"], "cpu", **{"learner.fsdp": False})
+    assert found.parts["trainable_weights"] == 4 * 4 * weights
+    assert found.host == found.total
+    one, three = (
+        on_eight_ranks(sources["llama"], "cpu", **{"rollout.workers": count})[0] for count in (1, 3)
+    )
+    assert three.host - one.host == pytest.approx(2 * found.parts["runtime"] / 4, rel=0.2)
+
+
+def test_a_sharded_model_saves_no_rounded_copies_of_its_weights(sources):
+    policy = PlannedModel(sources["llama"])
+    settings = Settings(lora={"rank": 0})
+    whole, sharded = (
+        policy.traced_sizes(settings, Hardware("cuda", "bfloat16", GB, ranks=ranks), SHORT_BATCH)
+        for ranks in (None, 2)
+    )
+    copies = policy.weights(settings, Hardware("cuda", "bfloat16", GB)).autocast_copies
+    assert sharded.why_untraced is None
+    assert total(whole.saved) - total(sharded.saved) >= copies > 0
 
 
 def activations_on_cuda(

@@ -181,6 +181,7 @@ def test_an_moe_model_is_refused_on_24_gb_before_it_loads(on_card, name, billion
     least = float(re.search(r"alone take ([\d.]+) GB", " ".join(refusal.split()))[1])
     assert least == pytest.approx(2e9 * billions / GB, rel=0.02)
     assert "No change of these settings makes it fit" in refusal
+    assert "grpohub plan --gpus N" in refusal
 
 
 def test_a_refusal_names_settings_with_which_the_run_starts(on_card):
@@ -217,6 +218,46 @@ def test_a_run_is_refused_only_if_the_card_cannot_hold_vllms_copy_of_the_weights
     assert on_card({"model_type": "llama"}, 40, *vllm)[1] is None
     assert on_card({"model_type": "llama"}, 20)[1] is None
     assert "alone take" in " ".join(on_card({"model_type": "llama"}, 20, *vllm)[1].split())
+
+
+@pytest.fixture
+def on_ranks(cli, monkeypatch):
+    """Starts a run as rank 0 of eight cards. Gives its `learner.fsdp`, or its refusal."""
+
+    def load(settings, *arguments):
+        raise LoadsWeights(settings.learner.fsdp)
+
+    monkeypatch.setattr("grpohub.memory.planner.PlannedModel", functools.cache(PlannedModel))
+    monkeypatch.setattr("grpohub.backends.local.build.build_for_training", load)
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps({"model_type": "llama"}))
+
+    def run(gb, *sets, command="train"):
+        cards = Hardware("cuda", "bfloat16", gb * GB, ranks=8)
+        monkeypatch.setattr("grpohub.app.start_plan.find_hardware", lambda *_: cards)
+        flags = [f"--set={each}" for each in sets]
+        try:
+            return " ".join(cli(command, "reverse-text", "--model=model", *flags).err.split())
+        except LoadsWeights as started:
+            return started.args[0]
+
+    return run
+
+
+def test_auto_shards_if_all_weights_train_or_if_that_helps_a_model_that_is_too_large(on_ranks):
+    # The model takes 12.6 GB in bfloat16.
+    on_server = "sampling.url=http://127.0.0.1:9"
+    assert on_ranks(80, "lora.rank=0") is True
+    assert on_ranks(24, on_server) is False
+    assert on_ranks(12, on_server) is True
+    assert on_ranks(12, "eval.every=0", command="sft") is True
+    assert on_ranks(5, "quantization=nf4") is False
+    assert on_ranks(24, "learner.fsdp=true") is True
+    # The local sampler would need the whole model beside the shard.
+    assert on_ranks(14) is False
+    assert "grpohub plan --gpus N" in on_ranks(12)
+    assert "learner.fsdp=true" in on_ranks(12, on_server, "learner.fsdp=false")
+    assert "vllm.devices" in on_ranks(24, "lora.rank=0")
 
 
 def test_auto_recomputes_layers_only_when_memory_is_short_and_learns_the_same(

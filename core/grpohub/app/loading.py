@@ -33,9 +33,8 @@ def load_model(
     # This imports transformers, which takes seconds.
     from grpohub.app.start_plan import plan_memory
 
-    ranks = coordinator.ranks if coordinator else None
     # The run's own settings keep `auto`, so that a resume decides anew for the device that it has.
-    settings = plan_memory(config, run.source, run.builder, first_rollouts, ranks)
+    settings = plan_memory(config, run.source, run.builder, first_rollouts)
     env_settings = [spec.settings for spec in config.envs]
     loss = run.builder.loss_config(settings)
     parts = build_for_training(settings, env_settings, run.source, loss, coordinator, stack)

@@ -27,16 +27,17 @@ def advising_on_memory(config: RunConfig, source: Source) -> Iterator[None]:
 
 
 def _advice(config: RunConfig, source: Source) -> list[str]:
-    from grpohub.memory.advice import advice_lines, advise
+    from grpohub.memory.advice import advice_lines, advise, layout_advice
     from grpohub.memory.hardware import GB
     from grpohub.memory.planner import make_planner
 
     planner = make_planner(config, source=source)
     estimate = planner.estimate()
     lines = [
-        f"`grpohub plan` estimates {estimate.total / GB:.2f} GB for this run on one device, of "
+        f"`grpohub plan` estimates {estimate.total / GB:.2f} GB for this run, of the device's "
         f"{estimate.capacity / GB:.2f} GB."
     ]
     if estimate.fits:
         lines.append("So other processes may hold memory, or episodes be longer than it assumes.")
-    return lines + advice_lines(advise(planner), with_combination=not estimate.fits)
+    lines += advice_lines(advise(planner), with_combination=not estimate.fits)
+    return [*lines, layout_advice(planner)]

@@ -1,10 +1,9 @@
-"""Planning a run's memory before its weights load: activation checkpointing, and refusal."""
+"""Planning a run's memory before its weights load: sharding, checkpointing, and refusal."""
 
 import logging
 import random
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 
 import numpy as np
 
@@ -14,10 +13,10 @@ from grpohub.backends.build import has_local_weights
 from grpohub.config.run_config import RunConfig
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
-from grpohub.memory.advice import advice_lines, advise
+from grpohub.memory.advice import advice_lines, advise, layout_advice
 from grpohub.memory.hardware import find_hardware
 from grpohub.memory.lengths import guess_lengths, with_example
-from grpohub.memory.planner import CHECKPOINTING, Planner, read_planner
+from grpohub.memory.planner import Planner, read_planner
 from grpohub.memory.refusal import why_refused
 from grpohub.memory.token_counter import TokenCounter
 from grpohub.model.loading import seeded
@@ -36,11 +35,11 @@ def plan_memory(
     source: Source,
     builder: GrpoBuilder | SftBuilder,
     first_rollouts: Mapping[EnvTasks, Rollout],
-    ranks: int | None,
 ) -> Settings:
-    """Returns the settings with activation checkpointing decided, or refuses the run.
+    """Returns the settings with sharding and activation checkpointing decided, or refuses the run.
 
-    Where no plan can be made, the settings are returned unchanged, and `auto` then means off.
+    Where no plan can be made, the settings are returned unchanged. `auto` then means no
+    checkpointing, and sharding only if all weights train.
     """
     settings = config.settings
     # Only a plugin's own code can build its model, and that code may load weights or keep state.
@@ -48,9 +47,9 @@ def plan_memory(
         return settings
     try:
         with _keeping_random_state():
-            planner = _read_planner(config, source, builder, first_rollouts, ranks)
+            planner = _read_planner(config, source, builder, first_rollouts)
             reason = why_refused(planner)
-        advice = advice_lines(advise(planner)) if reason else []
+        advice = [*advice_lines(advise(planner)), layout_advice(planner)] if reason else []
     except UsageError:
         # The run reports a wrong model, device or setting in its own words, when it gets there.
         log.debug("No memory plan could be made.", exc_info=True)
@@ -60,9 +59,9 @@ def plan_memory(
         return settings
     if reason:
         raise UsageError("\n".join([f"this run cannot fit in memory: {reason}.", *advice]))
-    if planner.why_checkpointing:
-        log.info("%s", planner.why_checkpointing)
-    return settings.updated({CHECKPOINTING: planner.checkpointing})
+    for line in planner.reasons:
+        log.info("%s", line)
+    return settings.updated(planner.decisions)
 
 
 def _read_planner(
@@ -70,9 +69,8 @@ def _read_planner(
     source: Source,
     builder: GrpoBuilder | SftBuilder,
     first_rollouts: Mapping[EnvTasks, Rollout],
-    ranks: int | None,
 ) -> Planner:
-    hardware = replace(find_hardware(config.settings, None), ranks=ranks)
+    hardware = find_hardware(config.settings, None)
     count = TokenCounter(source, config.settings.vision.max_pixels)
     guessed = {
         env: guess_lengths(env.spec.settings, env.order, first, count)
@@ -88,7 +86,7 @@ def _read_planner(
         examples = {env: episode.messages for env, episode in builder.first_solved.items()}
     lengths = [with_example(guessed[env], example, count) for env, example in examples.items()]
     sft_config = config.updated(_SFT_SETTINGS)
-    return read_planner(sft_config, source, hardware, lengths, teacher_sources=())
+    return read_planner(sft_config, source, hardware, lengths, teacher_sources=(), is_sft=True)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from grpohub.config.schema import Lora
 from grpohub.errors import UsageError
 from grpohub.memory.estimate import Estimate
 from grpohub.memory.hardware import GB
-from grpohub.memory.planner import CHECKPOINTING, Changes, Planner
+from grpohub.memory.planner import CHECKPOINTING, FSDP, Changes, Planner
 
 SMALLEST_SAVING = 0.01
 """A change that saves a smaller share of the total is not worth naming."""
@@ -67,11 +67,22 @@ def advice_lines(advice: Advice, with_combination: bool = True) -> list[str]:
     total = f"{advice.result.total / GB:.2f} GB"
     if advice.result.fits:
         return [*lines, f"It fits, in {total}, with: {as_flags(advice.together)}"]
-    return [
-        *lines,
-        f"No change of these settings makes it fit; at best it needs {total}. Choose a smaller "
-        "model or a larger device, or shard the model over several GPUs with torchrun.",
-    ]
+    return [*lines, f"No change of these settings makes it fit; at best it needs {total}."]
+
+
+def layout_advice(planner: Planner) -> str:
+    """Where to turn if the settings alone do not help."""
+    plan = "`grpohub plan --gpus N` chooses a layout for N cards, and gives its command."
+    if (
+        planner.sharded
+        and planner.hardware.is_cuda
+        and planner.settings.sampling.backend == "local"
+    ):
+        return (
+            "The local sampler needs a whole copy of a sharded model on each rank. Give vLLM cards "
+            f"of its own instead, with sampling.backend = vllm and vllm.devices. {plan}"
+        )
+    return plan
 
 
 def _fewest_changes(planner: Planner, candidates: Changes) -> Changes:
@@ -83,13 +94,13 @@ def _fewest_changes(planner: Planner, candidates: Changes) -> Changes:
             break
         # A change that saves nothing yet is kept, because it may once another phase is the peak.
         trial = _try(planner, chosen | {setting: value})
-        if trial and _shortfall(trial) <= _shortfall(best):
+        if trial and trial.shortfall <= best.shortfall:
             chosen[setting] = value
             best = trial
     for setting in reversed(list(chosen)):
         others = {key: value for key, value in chosen.items() if key != setting}
         trial = _try(planner, others)
-        if trial and _shortfall(trial) <= _shortfall(best):
+        if trial and trial.shortfall <= best.shortfall:
             chosen = others
     return chosen
 
@@ -100,11 +111,6 @@ def _try(planner: Planner, changes: Changes) -> Estimate | None:
         return planner.estimate(changes)
     except UsageError:
         return None
-
-
-def _shortfall(estimate: Estimate) -> float:
-    on_device = max(0, estimate.total - estimate.capacity)
-    return on_device + max(0, estimate.vllm_need - estimate.vllm_room)
 
 
 def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any, str]]:
@@ -125,6 +131,8 @@ def _candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str, Any,
         yield "lora.rank", default_rank, "The adapter is smaller."
     if settings.quantization == "none":
         yield "quantization", "nf4", "The frozen linear weights are rounded to 4 bits (QLoRA)."
+    if planner.is_sft and planner.sharded and settings.eval.every:
+        yield "eval.every", 0, "Nothing is evaluated, so no rank needs a whole model."
     if settings.kl.weight:
         yield "kl.weight", 0, "There is no KL penalty."
     if settings.sampling.max_tokens > 1:
@@ -141,6 +149,10 @@ def _speed_candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str
     sampling = settings.sampling
     if planner.models.policy.shape.layers and not planner.checkpointing:
         yield CHECKPOINTING, True, "The trainer takes a third more time."
+    if planner.sharded:
+        yield FSDP, False, "Each rank holds one whole model, for its trainer and its sampler."
+    elif planner.hardware.rank_count > 1:
+        yield FSDP, True, "The ranks shard the model, and gather each layer for each pass."
     batch = current.workload.micro_batch
     if batch.tokens > batch.episode:
         # Under one episode, a lower budget makes no micro-batch smaller.
@@ -155,8 +167,8 @@ def _speed_candidates(planner: Planner, current: Estimate) -> Iterator[tuple[str
         if sampling.overlap:
             yield "sampling.overlap", False, "The sampler and the trainer take turns."
     elif not sampling.urls:
-        if planner.hardware.is_cuda and not settings.vllm.devices and not current.vllm_fits:
-            share = math.ceil(100 * current.vllm_need / current.capacity) / 100
+        if current.server and not current.vllm_fits:
+            share = math.ceil(100 * current.server.need / current.capacity) / 100
             if share < 1:
                 flags = [*settings.vllm.args, f"--gpu-memory-utilization={share}"]
                 yield "vllm.args", flags, "vLLM takes more of the GPU."

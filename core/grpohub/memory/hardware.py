@@ -1,14 +1,16 @@
-"""The device that a plan is for, and how much memory it has."""
+"""The devices that a plan is for, and how much memory each has."""
 
 import importlib.util
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 import torch
 
+from grpohub.backends.local.settings import uses_fsdp
+from grpohub.backends.ranks import current_rank
 from grpohub.config.schema import Settings
 from grpohub.errors import UsageError
 from grpohub.model.device import choose_placement
@@ -29,9 +31,21 @@ class Hardware:
     swap: float = 0
     """The bytes beyond `capacity` that the system can page out."""
     ranks: int | None = None
-    """The number of ranks that shard the model, or None without torchrun."""
+    """The number of ranks on all machines, or None without torchrun."""
+    machines: int = 1
     has_gpu_extra: bool = True
     """Whether flash-linear-attention is installed, which fuses the delta rule."""
+
+    @property
+    def rank_count(self) -> int:
+        return self.ranks or 1
+
+    @property
+    def ranks_per_machine(self) -> int:
+        return self.rank_count // self.machines
+
+    def shards_model(self, settings: Settings) -> bool:
+        return self.ranks is not None and uses_fsdp(settings)
 
     @property
     def is_cuda(self) -> bool:
@@ -56,7 +70,18 @@ class Hardware:
 
 
 def find_hardware(settings: Settings, gpu_gb: float | None) -> Hardware:
-    """A CUDA card with `gpu_gb` of memory, or else the device that a run here would use."""
+    """A CUDA card with `gpu_gb` of memory, or else the device that a run here would use.
+
+    Under torchrun it has the ranks that were started.
+    """
+    hardware = _find_device(settings, gpu_gb)
+    if (rank := current_rank()) is None:
+        return hardware
+    machines = math.ceil(rank.count / int(os.environ["LOCAL_WORLD_SIZE"]))
+    return replace(hardware, ranks=rank.count, machines=machines)
+
+
+def _find_device(settings: Settings, gpu_gb: float | None) -> Hardware:
     # A plan that is made without a GPU is for another machine, which is taken to have the extra.
     has_gpu_extra = not torch.cuda.is_available() or importlib.util.find_spec("fla") is not None
     if gpu_gb is None:

@@ -1,9 +1,10 @@
 """The policy's weights, activations and cache under any settings, without loading it."""
 
+import copy
 import functools
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -42,6 +43,7 @@ class PlannedModel:
         self._base = build_meta_model(source)
         self.shape = read_shape(self._base)
         self._trainable = functools.cache(self._make_trainable)
+        self._gathered = functools.cache(_as_gathered)
         self._weight_bytes = functools.cache(weight_bytes)
         self._sizes = functools.cache(self._trace)
         self._cached: Cached | None = None
@@ -77,7 +79,11 @@ class PlannedModel:
 
     def traced_sizes(self, settings: Settings, hardware: Hardware, batch: MicroBatch) -> PassSizes:
         trained = self.trainable(settings, hardware)
-        return self._sizes(trained, hardware, batch, self._is_nf4(settings))
+        # An adapter is too small for its dtype to matter.
+        if hardware.shards_model(settings) and not settings.lora.rank:
+            trained = self._gathered(trained)
+        one_device = replace(hardware, ranks=None, machines=1)
+        return self._sizes(trained, one_device, batch, self._is_nf4(settings))
 
     def upper_bounds(self, batch: MicroBatch) -> PassSizes:
         """Generous sizes that take no trace."""
@@ -111,6 +117,17 @@ class PlannedModel:
         trained = as_trainable(self._base, self.source, dtype, lora)
         drop_repeated_layers(trained.model)
         return trained
+
+
+def _as_gathered(trained: TrainableModel) -> TrainableModel:
+    """The model as FSDP2 runs it: in the compute dtype, so that autocast copies no weight."""
+    if trained.placement.dtype == torch.float32:
+        return trained
+    gathered = copy.copy(trained)
+    gathered.model = copy.deepcopy(trained.model)
+    for parameter in gathered.trainable.values():
+        parameter.data = parameter.data.to(trained.placement.dtype)
+    return gathered
 
 
 def _lora(settings: Settings) -> Lora | None:

@@ -1,6 +1,6 @@
 """Reading all that a run's estimate needs, once, so that other settings can be tried cheaply."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -26,6 +26,7 @@ from grpohub.types.model_source import Source
 Changes = Mapping[str, Any]
 """New values by dotted key, as `--set` gives them."""
 CHECKPOINTING = "learner.activation_checkpointing"
+FSDP = "learner.fsdp"
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,26 @@ class Planner:
     hardware: Hardware
     envs: Sequence[tuple[Settings, Lengths]]
     """The settings and lengths of each environment that is trained on."""
+    guessed: Sequence[Lengths]
+    """The lengths that a run decides from, since it runs no episode first."""
     notes: Sequence[str]
     """What the estimate had to assume or leave out."""
+    is_sft: bool = False
+    sharded: bool = False
+    """Whether the ranks shard the model, with `auto` decided."""
     checkpointing: bool = False
     """Whether the trainer recomputes its layers, with `auto` decided."""
-    why_checkpointing: str | None = None
-    """The reason, if activation checkpointing was `auto` and has been turned on."""
+    reasons: Sequence[str] = ()
+    """Why each of those two was turned on, if it was `auto`."""
+
+    @property
+    def settings(self) -> Settings:
+        """The run-wide settings, as they were asked for."""
+        return self.envs[0][0]
+
+    @property
+    def decisions(self) -> Changes:
+        return {FSDP: self.sharded, CHECKPOINTING: self.checkpointing}
 
     @property
     def is_plugin(self) -> bool:
@@ -50,20 +65,66 @@ class Planner:
 
         Raises `UsageError` for settings that a run would refuse.
         """
-        return max(self._estimates(changes or {}), key=lambda each: (not each.fits, each.total))
+        return max(self.estimates(changes or {}), key=lambda each: (not each.fits, each.total))
 
-    def with_checkpointing_decided(self) -> "Planner":
+    def estimates(self, changes: Changes, exact: Exact = "all") -> Iterator[Estimate]:
+        """The estimate for each environment."""
+        precision = changes.get("precision", self.hardware.precision)
+        hardware = replace(self.hardware, precision=precision)
+        for asked, lengths in self.envs:
+            settings = asked.updated({**self.decisions, **changes})
+            if self.stays_quantized(settings) and hardware.shards_model(settings):
+                if changes.get(FSDP, asked.learner.fsdp) != "auto":
+                    raise UsageError(
+                        f"FSDP2 cannot shard quantised weights; leave {FSDP} at auto, so that each "
+                        "rank holds the whole model."
+                    )
+                settings = settings.updated({FSDP: False})
+            source = replace(self.models.policy.source, quantization=settings.quantization)
+            check_settings(settings, source, trains=True)
+            yield estimate(self.models, settings, hardware, lengths, exact, self.is_sft)
+
+    def decided(self) -> "Planner":
+        """This planner with the two decisions that a run makes at its start."""
+        envs = [(env[0], lengths) for env, lengths in zip(self.envs, self.guessed, strict=True)]
+        at_start = replace(self, envs=envs, sharded=False, checkpointing=False, reasons=())
+        decided = at_start._with_sharding_decided()._with_checkpointing_decided()
+        return replace(decided, envs=self.envs)
+
+    def _with_sharding_decided(self) -> "Planner":
+        """`auto` means on if all weights train, or if the run does not fit and sharding helps."""
+        settings = self.settings
+        ranks = self.hardware.ranks
+        if ranks is None:
+            return self
+        if settings.learner.fsdp != "auto":
+            return replace(self, sharded=settings.learner.fsdp)
+        reason = f"FSDP2 shards the model over the ranks, because {{}}. See {FSDP}."
+        if not settings.lora.rank:
+            return replace(self, sharded=True, reasons=[reason.format("all weights train")])
+        if ranks == 1 or self.is_plugin or self.stays_quantized(settings):
+            return self
+        # Activation checkpointing costs less time than sharding, so it is tried first.
+        may_recompute = settings.learner.activation_checkpointing is not False
+        recomputing = {CHECKPOINTING: may_recompute and bool(self.models.policy.shape.layers)}
+        if not (whole := self._too_large(recomputing, lambda each: each.total)):
+            return self
+        shard = self.estimate({**recomputing, FSDP: True})
+        if shard.total >= whole.total or shard.least > max(whole.least, whole.capacity):
+            return self
+        need = f"{whole.total / GB:.2f} GB of {whole.capacity / GB:.2f} GB"
+        cause = f"with a whole model on each the run could need {need}"
+        return replace(self, sharded=True, reasons=[reason.format(cause)])
+
+    def _with_checkpointing_decided(self) -> "Planner":
         """`auto` means on if the run might not fit without activation checkpointing."""
-        asked = self.envs[0][0].learner.activation_checkpointing
+        asked = self.settings.learner.activation_checkpointing
         if asked != "auto":
             return replace(self, checkpointing=asked)
         if self.is_plugin or not self.models.policy.shape.layers:
             return self
-        # A small run fits even by upper bounds, and then starts without waiting for a trace.
-        for exact in get_args(Exact):
-            without = max(self._estimates({}, exact), key=lambda each: each.cautious_total)
-            if without.cautious_total <= without.capacity:
-                return self
+        if not (without := self._too_large({}, lambda each: each.cautious_total)):
+            return self
         workload = without.workload
         turns = f" (rollout.max_turns = {workload.turns})" if workload.turns > 1 else ""
         reason = (
@@ -72,16 +133,21 @@ class Planner:
             f"{without.capacity / GB:.2f} GB. If yours are shorter, --set {CHECKPOINTING}=false "
             "is faster."
         )
-        return replace(self, checkpointing=True, why_checkpointing=reason)
+        return replace(self, checkpointing=True, reasons=[*self.reasons, reason])
 
-    def _estimates(self, changes: Changes, exact: Exact = "all") -> Iterator[Estimate]:
-        precision = changes.get("precision", self.hardware.precision)
-        hardware = replace(self.hardware, precision=precision)
-        for asked, lengths in self.envs:
-            settings = asked.updated({CHECKPOINTING: self.checkpointing, **changes})
-            source = replace(self.models.policy.source, quantization=settings.quantization)
-            check_settings(settings, source, trains=True)
-            yield estimate(self.models, settings, hardware, lengths, exact)
+    def _too_large(self, changes: Changes, size: Callable[[Estimate], float]) -> Estimate | None:
+        """The largest estimate, if its size exceeds the device's memory."""
+        # A small run fits even by upper bounds, and then starts without waiting for a trace.
+        for exact in get_args(Exact):
+            largest = max(self.estimates(changes, exact), key=size)
+            if size(largest) <= largest.capacity:
+                return None
+        return largest
+
+    def stays_quantized(self, settings: Settings) -> bool:
+        """Weights that train are dequantised as they load."""
+        is_quantized = settings.quantization != "none" or self.models.policy.shape.stays_quantized
+        return is_quantized and bool(settings.lora.rank)
 
 
 def make_planner(
@@ -108,7 +174,6 @@ def make_planner(
         guessed.append(guess_lengths(spec.settings, order, first, count))
         measured.append(measure_lengths(spec, env, order, first, count))
     teacher_sources = find_teachers(config)[1].values()
-    # A run decides without running episodes, so the plan decides from the same guessed lengths.
     planner = read_planner(config, source, hardware, guessed, teacher_sources)
     envs = [(env[0], lengths) for env, lengths in zip(planner.envs, measured, strict=True)]
     notes = list(planner.notes)
@@ -125,8 +190,9 @@ def read_planner(
     hardware: Hardware,
     lengths: Sequence[Lengths],
     teacher_sources: Iterable[Source],
+    is_sft: bool = False,
 ) -> Planner:
-    """Reads the models' configs, and decides on activation checkpointing.
+    """Reads the models' configs, and decides on sharding and on activation checkpointing.
 
     `lengths` are those of the environments that are trained on.
     """
@@ -138,8 +204,8 @@ def read_planner(
     judges, judge_notes = _local_judges(config.envs)
     envs = [(spec.settings, each) for spec, each in zip(config.trained, lengths, strict=True)]
     notes = [*_model_notes(policy.shape, config.settings), *judge_notes]
-    planner = Planner(Models(policy, teachers, judges), hardware, envs, notes)
-    return planner.with_checkpointing_decided()
+    models = Models(policy, teachers, judges)
+    return Planner(models, hardware, envs, lengths, notes, is_sft).decided()
 
 
 def _shape_of(source: Source) -> ModelShape:

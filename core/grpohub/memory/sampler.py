@@ -2,26 +2,47 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from grpohub.backends.local.sampling import cache_budget
 from grpohub.backends.local.settings import max_rows
+from grpohub.backends.vllm.gpus import gpus_per_replica
 from grpohub.backends.vllm.process import share_of_gpu
 from grpohub.config.schema import Settings
 from grpohub.memory.hardware import FLOAT32, GB, Hardware
 from grpohub.memory.model_shape import ModelShape
 from grpohub.memory.tracing import Cached
+from grpohub.memory.weights import WeightBytes
 from grpohub.memory.workload import Workload
 
 COPIES_OF_LOGITS = 4
 PREFILL_VALUES_PER_FEATURE = 20
 """A prefill holds 4 tensors of the hidden size, and 4 of the MLP's, which is about 4 times that."""
+SHARE_OF_OWN_GPU = 0.9
+"""What vLLM takes of a GPU without --gpu-memory-utilization."""
+
+
+@dataclass(frozen=True)
+class ServerMemory:
+    """A vLLM server on each of its GPUs."""
+
+    need: float
+    """The least that it starts with: its weights, its workspace and one episode's KV cache."""
+    room: float
+    episodes: int
+    """The whole episodes that one replica's KV cache has room for."""
+    wanted_episodes: int
+    """Those that one replica is given at once."""
+    processes: int
 
 
 @dataclass(frozen=True)
 class SamplerMemory:
+    """One rank's local sampler, or one replica of a vLLM server."""
+
     model: ModelShape
     cached: Cached
     hardware: Hardware
@@ -32,8 +53,8 @@ class SamplerMemory:
     def rows(self) -> int:
         """The most sequences that decode at once."""
         settings = self.settings
-        evaluated = settings.eval.tasks * settings.eval.draws if settings.eval.every else 0
-        episodes = max(self.workload.episodes * self._batches, evaluated)
+        tasks = math.ceil(settings.eval.tasks / self._samplers) if settings.eval.every else 0
+        episodes = max(self._episodes, tasks * settings.eval.draws)
         limit = max_rows(settings.sampling, self.hardware.is_cpu)
         return min(limit, settings.rollout.concurrency, episodes)
 
@@ -49,7 +70,7 @@ class SamplerMemory:
         workload = self.workload
         is_multi_turn = workload.turns > 1
         # The history of an episode that waits for its next turn stays in the cache.
-        sequences = max(self.rows, workload.episodes * self._batches if is_multi_turn else 0)
+        sequences = max(self.rows, self._episodes if is_multi_turn else 0)
         if not self.model.has_tree:
             return self.rows * self.sequence_bytes
         prompts = math.ceil(sequences / self.settings.batch.group_size)
@@ -86,6 +107,14 @@ class SamplerMemory:
             budget = 0
         return max(self.sequence_bytes, min(self.wanted_cache, budget))
 
+    def copies(self, weights: WeightBytes) -> dict[str, float]:
+        """The local sampler's own weights. It shares the frozen ones, unless those are sharded."""
+        packed = weights.packed if self.hardware.packs_weights else 0
+        if not self.hardware.shards_model(self.settings):
+            return {"sampler_copy": weights.inference_copy + weights.untied_head + packed}
+        adapter = weights.inference_copy if self.settings.lora.rank else 0
+        return {"sampler_model": self._weights, "sampler_copy": adapter + packed}
+
     def workspace(self) -> float:
         """The logits of one decode step, and the activations of one prefill."""
         model = self.model
@@ -95,22 +124,54 @@ class SamplerMemory:
         features = PREFILL_VALUES_PER_FEATURE * model.hidden_size
         return logits + tokens * features * self.hardware.compute_bytes
 
-    def vllm_need(self) -> float:
-        """The least that a server starts with: the weights, its workspace and one sequence."""
-        weights = self.model.parameters * self.hardware.compute_bytes
-        return weights + self.workspace() + self.sequence_bytes
+    def vllm_on_cpu(self) -> float:
+        return self._weights + self.workspace() + self.sequence_bytes + self.wanted_cache
+
+    def vllm_on_gpus(self, runtime: float) -> ServerMemory:
+        """The run's own server, on the GPUs of `vllm.devices` or else on rank 0's."""
+        vllm = self.settings.vllm
+        capacity = self.hardware.capacity
+        gpus = gpus_per_replica(vllm.devices, vllm.args)
+        fixed = self._weights / gpus + self.workspace() + runtime
+        episode = self.sequence_bytes / min(gpus, self.model.kv_heads)
+        share = SHARE_OF_OWN_GPU if vllm.devices else share_of_gpu(self._weights, capacity)
+        room = (_given_share(vllm.args) or share) * capacity
+        # There is one API server, an engine for each replica, and a worker for each GPU of several.
+        processes = 1 + self._replicas + (len(vllm.devices) if gpus > 1 else 0)
+        episodes = max(0, int((room - fixed) / max(1, episode)))
+        return ServerMemory(fixed + episode, room, episodes, self.rows, processes)
 
     @property
-    def _batches(self) -> int:
-        """The number of steps whose rollouts run at once."""
-        sampling = self.settings.sampling
-        return max(1, sampling.lag // self.settings.algorithm.updates) if sampling.overlap else 1
+    def _weights(self) -> int:
+        return self.model.parameters * self.hardware.compute_bytes
+
+    @property
+    def _replicas(self) -> int:
+        """The copies of the model in one machine's vLLM server."""
+        vllm = self.settings.vllm
+        return max(1, len(vllm.devices) // gpus_per_replica(vllm.devices, vllm.args))
+
+    @property
+    def _samplers(self) -> int:
+        """The number of samplers that share the run's groups."""
+        if self.settings.sampling.backend == "local":
+            return self.hardware.rank_count
+        return self._replicas * self.hardware.machines if self.settings.vllm.devices else 1
+
+    @property
+    def _episodes(self) -> int:
+        """The training episodes that this sampler runs at once, which with overlap span steps."""
+        settings = self.settings
+        sampling = settings.sampling
+        batches = max(1, sampling.lag // settings.algorithm.updates) if sampling.overlap else 1
+        groups = math.ceil(batches * settings.batch.prompts / self._samplers)
+        return groups * settings.batch.group_size
 
 
-def vllm_share(settings: Settings, model: ModelShape, hardware: Hardware) -> float:
-    """The share of the trainer's GPU that the run's own server takes."""
-    words = [word for flag in settings.vllm.args for word in flag.split("=")]
-    share = share_of_gpu(model.parameters * hardware.compute_bytes, hardware.capacity)
+def _given_share(arguments: Sequence[str]) -> float | None:
+    """The last --gpu-memory-utilization among the user's flags for the server."""
+    words = [word for flag in arguments for word in flag.split("=")]
+    share = None
     for flag, value in itertools.pairwise(words):
         is_number = value.replace(".", "", 1).isdigit()
         if flag.replace("_", "-") == "--gpu-memory-utilization" and is_number:

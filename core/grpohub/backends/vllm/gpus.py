@@ -38,7 +38,7 @@ def parallel_flags(gpus: Sequence[int], arguments: Sequence[str]) -> list[str]:
 
     What those leave goes to tensor parallelism, or to data parallelism if they fix the former.
     """
-    given = _given_sizes(arguments)
+    given = given_sizes(arguments)
     flags = []
     if gpus:
         used = math.prod(given.values())
@@ -60,11 +60,12 @@ def parallel_flags(gpus: Sequence[int], arguments: Sequence[str]) -> list[str]:
 
 def gpus_per_replica(gpus: Sequence[int], arguments: Sequence[str]) -> int:
     """The number of GPUs that hold one copy of the model between them."""
-    sizes = _given_sizes([*arguments, *parallel_flags(gpus, arguments)])
+    sizes = given_sizes([*arguments, *parallel_flags(gpus, arguments)])
     return sizes.get(TENSOR, 1) * sizes.get(PIPELINE, 1)
 
 
-def _given_sizes(arguments: Sequence[str]) -> dict[str, int]:
+def given_sizes(arguments: Sequence[str]) -> dict[str, int]:
+    """The parallel sizes among these arguments, by their long flags."""
     sizes = {}
     for argument, following in zip(arguments, [*arguments[1:], ""], strict=False):
         flag, equals, attached = argument.partition("=")
