@@ -369,8 +369,8 @@ def test_a_rank_holds_its_share_of_the_training_state_and_of_the_teacher(sources
     assert (state, parts["teacher"]) == pytest.approx((16 * share * weights, 2 * share * weights))
     assert parts.get("sampler_model", 0) == (2 * weights if fsdp else 0)
     assert bool(parts["gathered_layers"]) == fsdp
-    # Four ranks share a machine, and only replicas pass through its main memory whole.
-    assert (found.main_memory["loading"] == 4 * 4 * weights) == (not fsdp)
+    # Four ranks share a machine's main memory, and none reads a whole model into it.
+    assert 0 < found.main_memory["loading"] < 4 * 4 * weights / 2
     alone = PlannedModel(sources["llama"]).weights(found.settings, Hardware("cuda", "bfloat16", GB))
     assert found.main_memory["kl_reference"] == pytest.approx(4 * share * alone.inference_copy)
 

@@ -94,11 +94,12 @@ def test_a_model_that_fits_one_card_is_replicated_and_needs_no_setting(plan):
     assert "--set" not in found["command"]
     assert "--nnodes 2" in found["command"]
     assert found["parts"]["frozen_weights"] * GB == 2 * 8_190_735_360  # the published count
-    assert found["host_gb"] > 8 * found["parts"]["frozen_weights"]
+    assert found["main_memory"]["loading"] < 8 * found["parts"]["frozen_weights"] / 2
     assert "assumes cards of 80 GB" in found["notes"]
     assert "--set batch.prompts=16" in found["notes"]
     assert "batch.prompts" not in plan("8b", "--gpus 8 --nodes 2", "batch.prompts=16")["notes"]
     alone = plan("8b", "--gpu-gb 80")
+    assert alone["host_gb"] > alone["parts"]["frozen_weights"]
     assert alone["command"].startswith("grpohub train reverse-text --model ")
     assert alone["command"] == plan("8b", "--gpus 1")["command"]
 
@@ -113,6 +114,13 @@ def test_all_weights_are_sharded_beside_vllm_unless_one_card_holds_them(plan):
     assert found["host_gb"] < 4 * 4 * 8_190_735_360 / GB / 2
     small = plan("14-heads", "--gpus 8", ALL_WEIGHTS)
     assert (small["fsdp"], small["ranks"], small["settings"].learner.fsdp) == (False, 8, False)
+
+
+def test_a_layout_that_only_just_fits_is_a_last_resort(plan):
+    sets = (ALL_WEIGHTS, "learner.activation_checkpointing=true")
+    barely = plan("8b", "--gpus 8", *sets)["total_gb"] + 0.1
+    assert plan("8b", f"--gpus 8 --gpu-gb {barely}", *sets)["ranks"] == 5
+    assert plan("8b", f"--gpus 5 --gpu-gb {barely}", *sets)["fits"]
 
 
 def test_a_replica_gets_more_cards_if_one_has_no_room_for_a_useful_kv_cache(plan):
@@ -145,6 +153,7 @@ def test_nf4_is_advised_where_no_layout_fits_without_it(plan):
     assert found["fits_with"] == {"quantization": "nf4"}
     quantized = plan("8b", "--gpus 4 --gpu-gb 10", "learner.token_budget=64", "quantization=nf4")
     assert (quantized["fits"], quantized["fsdp"], quantized["ranks"]) == (True, False, 4)
+    assert quantized["host_gb"] > 4 * quantized["parts"]["frozen_weights"]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A run's peak memory, part by part."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -160,11 +161,11 @@ def estimate(
     cache_growth = 0.0
     # A sharded model is copied for SFT's evaluations alone, and the copy is freed after each.
     copies_to_evaluate = is_sft and trainer.is_sharded
-    if settings.sampling.urls or (copies_to_evaluate and not settings.eval.every):
-        # The servers are somebody else's, or nothing samples.
+    is_local = settings.sampling.backend == "local"
+    if is_local and copies_to_evaluate and not settings.eval.every:
         pass
-    elif settings.sampling.backend == "local":
-        copies = sampler.copies(weights)
+    elif is_local:
+        copies = sampler.copies(weights, packs=hardware.packs_weights and not copies_to_evaluate)
         if not copies_to_evaluate:
             resident = _added(resident, copies)
             copies = {}
@@ -174,6 +175,9 @@ def estimate(
         sampling["sampler_workspace"] = workspace
         if sampler.cache_sizes_itself and not settings.sampling.overlap:
             cache_growth = max(0, min(sampler.wanted_cache, free))
+    elif settings.sampling.urls:
+        # The servers are somebody else's, and take no memory here.
+        pass
     elif not hardware.is_cuda:
         resident["vllm"] = RUNTIME_ON_CPU + sampler.vllm_on_cpu()
     else:
@@ -224,8 +228,9 @@ def _main_memory_parts(models: Models, trainer: TrainerMemory) -> Parts:
     version = trainer.share * trainer.weights.inference_copy
     lagged_copies = sampling.lag + 1 if sampling.lag and not sampling.overlap else 0
     on_cpu = [judge for judge, device in models.judges if not is_cuda or device == "cpu"]
-    # The workers of a running cluster may be on any machine.
-    workers = 0 if settings.ray.address else settings.rollout.workers
+    # A running Ray cluster is taken to be on the ranks' machines.
+    machines = trainer.hardware.machines if settings.ray.address else 1
+    workers = math.ceil(settings.rollout.workers / machines)
     parts = {
         "sampler_copy": lagged_copies * version,
         "kl_reference": version if settings.kl.weight else 0,

@@ -16,6 +16,8 @@ from grpohub.memory.planner import FSDP, Changes, Planner
 
 USEFUL_EPISODES = 32
 """A vLLM replica whose KV cache holds fewer whole episodes than this decodes inefficiently."""
+USABLE_SHARE = 0.97
+"""A card has a little less memory than its label says, so a fuller layout is a last resort."""
 MAX_SUGGESTED_MACHINES = 64
 SHARED_FOLDER = "runs/vllm-weights"
 
@@ -43,6 +45,10 @@ class Layout:
         return None if self.estimate.fits else advise(self.planner)
 
     @property
+    def has_margin(self) -> bool:
+        return self.estimate.total <= USABLE_SHARE * self.estimate.capacity
+
+    @property
     def cache_room(self) -> float:
         """The share of a useful KV cache that a vLLM replica has room for, at most 1."""
         if (server := self.estimate.server) is None:
@@ -63,11 +69,11 @@ class LayoutSearch:
         """The simplest layout that fits, or else the one to give advice for."""
         layouts = []
         for layout in self._layouts(machines):
-            if layout.estimate.fits and layout.cache_room == 1:
+            if layout.estimate.fits and layout.has_margin and layout.cache_room == 1:
                 return layout
             layouts.append(layout)
         if fitting := [layout for layout in layouts if layout.estimate.fits]:
-            return max(fitting, key=lambda layout: layout.cache_room)
+            return max(fitting, key=lambda layout: (layout.has_margin, layout.cache_room))
         closest = min(layouts, key=lambda layout: layout.estimate.shortfall)
         # The simplest may fit with a change that the closest cannot take, such as NF4.
         helped = (each for each in (closest, layouts[0]) if each.advice and each.advice.result.fits)
@@ -169,7 +175,7 @@ class LayoutSearch:
         if not vllm.devices:
             counts = sorted(range(1, self.gpus), key=lambda count: abs(2 * count - self.gpus))
             return [list(range(self.gpus - count, self.gpus)) for count in counts]
-        check_devices(vllm.devices, vllm.args, self.gpus)
+        check_devices(vllm.devices, vllm.args, self.gpus, ranks=0)
         if min(vllm.devices) == 0:
             raise UsageError(
                 "vllm.devices names GPU 0, but the ranks take the first cards of each machine. "

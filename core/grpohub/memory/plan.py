@@ -129,7 +129,7 @@ def _on_learning(layout: Layout) -> Iterator[str]:
 
 
 def _on_cards(layout: Layout, gpus: int | None) -> Iterator[str]:
-    """What keeps cards idle, and what several machines need."""
+    """What wastes the cards' time, and what several machines need."""
     settings = layout.estimate.settings
     hardware = layout.planner.hardware
     ranks = hardware.rank_count
@@ -138,8 +138,8 @@ def _on_cards(layout: Layout, gpus: int | None) -> Iterator[str]:
         split = f", in {minibatches} minibatches," if minibatches > 1 else ""
         yield (
             f"batch.prompts = {settings.batch.prompts}{split} is fewer groups than the {ranks} "
-            "ranks, and a group stays on one rank, so the others idle. Use --set "
-            f"batch.prompts={ranks * minibatches}, or a multiple of that."
+            "ranks. So groups are split, and several ranks compute each prompt. Use --set "
+            f"batch.prompts={ranks * minibatches} or more."
         )
     episodes = layout.estimate.workload.episodes
     if ranks > 1 and episodes > settings.rollout.concurrency:

@@ -1,6 +1,6 @@
 """Reading all that a run's estimate needs, once, so that other settings can be tried cheaply."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -92,7 +92,7 @@ class Planner:
         return replace(decided, envs=self.envs)
 
     def _with_sharding_decided(self) -> "Planner":
-        """`auto` means on if all weights train, or if the run does not fit and sharding helps."""
+        """`auto` means on if all weights train, or if the run might not fit and sharding helps."""
         settings = self.settings
         ranks = self.hardware.ranks
         if ranks is None:
@@ -107,12 +107,12 @@ class Planner:
         # Activation checkpointing costs less time than sharding, so it is tried first.
         may_recompute = settings.learner.activation_checkpointing is not False
         recomputing = {CHECKPOINTING: may_recompute and bool(self.models.policy.shape.layers)}
-        if not (whole := self._too_large(recomputing, lambda each: each.total)):
+        if not (whole := self._too_large(recomputing)):
             return self
         shard = self.estimate({**recomputing, FSDP: True})
         if shard.total >= whole.total or shard.least > max(whole.least, whole.capacity):
             return self
-        need = f"{whole.total / GB:.2f} GB of {whole.capacity / GB:.2f} GB"
+        need = f"{whole.cautious_total / GB:.2f} GB of {whole.capacity / GB:.2f} GB"
         cause = f"with a whole model on each the run could need {need}"
         return replace(self, sharded=True, reasons=[reason.format(cause)])
 
@@ -123,7 +123,7 @@ class Planner:
             return replace(self, checkpointing=asked)
         if self.is_plugin or not self.models.policy.shape.layers:
             return self
-        if not (without := self._too_large({}, lambda each: each.cautious_total)):
+        if not (without := self._too_large({})):
             return self
         workload = without.workload
         turns = f" (rollout.max_turns = {workload.turns})" if workload.turns > 1 else ""
@@ -135,12 +135,12 @@ class Planner:
         )
         return replace(self, checkpointing=True, reasons=[*self.reasons, reason])
 
-    def _too_large(self, changes: Changes, size: Callable[[Estimate], float]) -> Estimate | None:
-        """The largest estimate, if its size exceeds the device's memory."""
+    def _too_large(self, changes: Changes) -> Estimate | None:
+        """The largest estimate, if the run might not fit by it."""
         # A small run fits even by upper bounds, and then starts without waiting for a trace.
         for exact in get_args(Exact):
-            largest = max(self.estimates(changes, exact), key=size)
-            if size(largest) <= largest.capacity:
+            largest = max(self.estimates(changes, exact), key=lambda each: each.cautious_total)
+            if largest.cautious_total <= largest.capacity:
                 return None
         return largest
 

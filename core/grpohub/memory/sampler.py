@@ -30,7 +30,7 @@ class ServerMemory:
     """A vLLM server on each of its GPUs."""
 
     need: float
-    """The least that it starts with: its weights, its workspace and one episode's KV cache."""
+    """The least that it starts with: its weights, its workspace and the cache of a full context."""
     room: float
     episodes: int
     """The whole episodes that one replica's KV cache has room for."""
@@ -61,8 +61,7 @@ class SamplerMemory:
     @property
     def sequence_bytes(self) -> int:
         """The cache of one whole episode, which is the least that the sampler works with."""
-        tokens = self.workload.episode * self.cached.per_token * self.hardware.compute_bytes
-        return tokens + self.cached.per_sequence * FLOAT32
+        return self._cache_of(self.workload.episode)
 
     @property
     def wanted_cache(self) -> float:
@@ -107,9 +106,9 @@ class SamplerMemory:
             budget = 0
         return max(self.sequence_bytes, min(self.wanted_cache, budget))
 
-    def copies(self, weights: WeightBytes) -> dict[str, float]:
+    def copies(self, weights: WeightBytes, packs: bool) -> dict[str, float]:
         """The local sampler's own weights. It shares the frozen ones, unless those are sharded."""
-        packed = weights.packed if self.hardware.packs_weights else 0
+        packed = weights.packed if packs else 0
         if not self.hardware.shards_model(self.settings):
             return {"sampler_copy": weights.inference_copy + weights.untied_head + packed}
         adapter = weights.inference_copy if self.settings.lora.rank else 0
@@ -129,17 +128,28 @@ class SamplerMemory:
 
     def vllm_on_gpus(self, runtime: float) -> ServerMemory:
         """The run's own server, on the GPUs of `vllm.devices` or else on rank 0's."""
+        # This imports the HTTP client, which most runs do not need.
+        from grpohub.backends.vllm.build import episode_tokens
+
         vllm = self.settings.vllm
         capacity = self.hardware.capacity
         gpus = gpus_per_replica(vllm.devices, vllm.args)
         fixed = self._weights / gpus + self.workspace() + runtime
-        episode = self.sequence_bytes / min(gpus, self.model.kv_heads)
+        # A KV head is never split, so further GPUs repeat it.
+        cache_parts = min(gpus, self.model.kv_heads)
+        episode = self.sequence_bytes / cache_parts
+        context = episode_tokens(self.settings, self.model.context_length, image_room=0)
+        longest = max(episode, self._cache_of(context or 0) / cache_parts)
         share = SHARE_OF_OWN_GPU if vllm.devices else share_of_gpu(self._weights, capacity)
         room = (_given_share(vllm.args) or share) * capacity
         # There is one API server, an engine for each replica, and a worker for each GPU of several.
         processes = 1 + self._replicas + (len(vllm.devices) if gpus > 1 else 0)
         episodes = max(0, int((room - fixed) / max(1, episode)))
-        return ServerMemory(fixed + episode, room, episodes, self.rows, processes)
+        return ServerMemory(fixed + longest, room, episodes, self.rows, processes)
+
+    def _cache_of(self, tokens: int) -> int:
+        keys_and_values = tokens * self.cached.per_token * self.hardware.compute_bytes
+        return keys_and_values + self.cached.per_sequence * FLOAT32
 
     @property
     def _weights(self) -> int:
@@ -156,7 +166,8 @@ class SamplerMemory:
         """The number of samplers that share the run's groups."""
         if self.settings.sampling.backend == "local":
             return self.hardware.rank_count
-        return self._replicas * self.hardware.machines if self.settings.vllm.devices else 1
+        # Weights reach the servers of other machines only through that folder.
+        return self._replicas * (self.hardware.machines if self.settings.vllm.folder else 1)
 
     @property
     def _episodes(self) -> int:

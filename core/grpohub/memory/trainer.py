@@ -58,12 +58,18 @@ class TrainerMemory:
         }
 
     def loading(self) -> float:
-        """What passes through main memory at once: a whole model, or a part of a sharded one."""
-        if self.is_sharded:
-            parts = (max(each.in_largest_layer, each.outside_layers) for each in self._models)
-            return FLOAT32 * max(parts)
-        teachers = (each.parameters * self.hardware.compute_bytes for each in self.teachers)
-        return max([self.weights.frozen + self.weights.trainable, *teachers])
+        """What passes through main memory at once, on its way to the device.
+
+        A rank reads one tensor at a time. Quantised weights and a single process's are read whole.
+        """
+        compute = self.hardware.compute_bytes
+        is_alone = self.hardware.ranks is None
+        sizes: list[float] = []
+        if is_alone or self.settings.quantization != "none" or self.model.stays_quantized:
+            sizes.append(self.weights.frozen + self.weights.trainable)
+        sizes += [compute * t.parameters for t in self.teachers if is_alone or t.stays_quantized]
+        sizes += [FLOAT32 * max(m.in_largest_layer, m.outside_layers) for m in self._models]
+        return max(sizes)
 
     @property
     def _models(self) -> list[ModelShape]:

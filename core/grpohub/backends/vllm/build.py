@@ -70,8 +70,8 @@ def server_requirements(
     lag = sampling.lag if sampling.overlap else 0
     positions = model.context_length
     image_room = IMAGE_TOKENS if model.image_processor else 0
-    lengths = [_episode_tokens(settings, positions, image_room) for settings in env_settings]
-    for_text = [_episode_tokens(settings, positions, 0) or 0 for settings in env_settings]
+    lengths = [episode_tokens(settings, positions, image_room) for settings in env_settings]
+    for_text = [episode_tokens(settings, positions, 0) or 0 for settings in env_settings]
     episodes = sum(_episodes_at_once(settings, lag) for settings in env_settings)
     return ServerRequirements(
         model=model.source.base,
@@ -87,7 +87,7 @@ def server_requirements(
     )
 
 
-def _episode_tokens(settings: Settings, positions: int | None, image_room: int) -> int | None:
+def episode_tokens(settings: Settings, positions: int | None, image_room: int) -> int | None:
     """The context that an environment's episodes get, or None if only vLLM knows the model's."""
     if settings.rollout.max_context or positions is None:
         return settings.rollout.max_context
