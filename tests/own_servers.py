@@ -31,6 +31,10 @@ def flag(guard, name):
     return command[command.index(name) + 1]
 
 
+def log_of(guard):
+    return Path(f"/proc/{guard.pid}/fd/1").read_text()
+
+
 def check_guarded(guard):
     """Assert that the server's routes need its key, which it does not show, and return that."""
     key = guard.environ()["VLLM_API_KEY"]
@@ -42,5 +46,5 @@ def check_guarded(guard):
                 assert server.getresponse().status == status, route
     for process in (guard, *guard.children(recursive=True)):
         assert key not in " ".join(process.cmdline())
-    assert key not in Path(f"/proc/{guard.pid}/fd/1").read_text()
+    assert key not in log_of(guard)
     return key
