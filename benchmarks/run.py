@@ -25,6 +25,7 @@ MODULES = {
     "programmatic": "cases.programmatic",
     "ranks": "cases.ranks",
     "search": "cases.search",
+    "shards": "cases.shards",
     "structured": "cases.structured",
 }
 

@@ -26,6 +26,7 @@ from grpohub.model.multimodal import freeze_towers, is_within, towers
 from grpohub.model.precision import compute_dtypes, copy_to_host
 from grpohub.model.preprocessing import named_end_ids
 from grpohub.model.probe import probe
+from grpohub.model.tensor_files import rounded
 from grpohub.model.vision.encoder import ImageEncoder
 from grpohub.model.vision.processor import ImageProcessor
 from grpohub.types.model_source import Source
@@ -167,6 +168,11 @@ class TrainableModel:
     def weights(self) -> Weights:
         """The current version. Its tensors change with the next update."""
         return Weights(self.version, {name: p.detach() for name, p in self.trainable.items()})
+
+    def in_compute_dtypes(self, weights: Weights) -> Weights:
+        """The weights in the dtypes that the forward pass uses. Each is rounded at its lookup."""
+        dtypes = compute_dtypes(self.model, self.placement.dtype)
+        return Weights(weights.version, rounded(weights.tensors, dtypes))
 
     def copy_for_inference(self, weights: Weights) -> Weights:
         """A copy on the CPU that no update changes, in the dtypes that the forward pass uses."""

@@ -6,16 +6,21 @@ find out.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from grpohub.model.tensor_files import as_bytes
+
 VOCABULARY_MULTIPLE = 64
 """vLLM pads the embeddings and the output head with zeros, to a multiple of this many rows."""
 HASHING_THREADS = 8
+HASHING_BYTES = 2**31
+"""No further tensor is looked up while the ones that wait to be hashed take more than this."""
 SAMPLED_ENTRIES = 1024
 VARIED_VALUES = 16
 
@@ -62,29 +67,34 @@ def expected_checksums(
     tensors: Mapping[str, Tensor], vocabulary: int, layout: WeightLayout
 ) -> dict[str, ExpectedChecksums]:
     """The checksums of the trainer's tensors on a server with this layout, by `common_name`."""
-    parameters = dict(_fused({common_name(name): tensor for name, tensor in tensors.items()}))
+    names = {common_name(name): name for name in tensors}
+    checksums = {}
+    waiting: deque[tuple[Future[ExpectedChecksums], int]] = deque()
     with ThreadPoolExecutor(HASHING_THREADS) as pool:
-        checksums = pool.map(
-            lambda parts: _checksums(parts, vocabulary, layout), parameters.values()
-        )
-        return dict(zip(parameters, checksums, strict=True))
+        for fused, layers in _fused(names):
+            while sum(size for _, size in waiting) > HASHING_BYTES:
+                waiting.popleft()[0].result()
+            # A lookup may gather the tensor from all ranks, which only this thread can do.
+            parts = [tensors[names[layer]].detach().to(layout.dtype).cpu() for layer in layers]
+            checksums[fused] = pool.submit(_checksums, parts, vocabulary, layout)
+            waiting.append((checksums[fused], sum(part.nbytes for part in parts)))
+    return {name: future.result() for name, future in checksums.items()}
 
 
-def _fused(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, list[Tensor]]]:
+def _fused(names: Collection[str]) -> Iterator[tuple[str, list[str]]]:
     """Each of vLLM's parameters, with the tensors whose rows it holds one after another."""
-    unfused = dict(tensors)
-    for name in tensors:
+    unfused = set(names)
+    for name in names:
         for fused, layers in _FUSED_LAYERS.items():
             block, found, kind = name.rpartition(f".{layers[0]}.")
             parts = [f"{block}.{layer}.{kind}" for layer in layers]
-            if found and all(part in unfused for part in parts):
-                yield f"{block}.{fused}.{kind}", [unfused.pop(part) for part in parts]
-    for name, tensor in unfused.items():
-        yield name, [tensor]
+            if found and unfused.issuperset(parts):
+                unfused -= set(parts)
+                yield f"{block}.{fused}.{kind}", parts
+    yield from ((name, [name]) for name in names if name in unfused)
 
 
 def _checksums(parts: Sequence[Tensor], vocabulary: int, layout: WeightLayout) -> ExpectedChecksums:
-    parts = [part.detach().to(layout.dtype).cpu() for part in parts]
     dimensions = parts[0].ndim
     if dimensions == 2 and len(parts) == 1 and len(parts[0]) == vocabulary:
         padding = -vocabulary % VOCABULARY_MULTIPLE
@@ -103,5 +113,5 @@ def _checksums(parts: Sequence[Tensor], vocabulary: int, layout: WeightLayout) -
 def _sha256(parts: Sequence[Tensor]) -> str:
     checksum = hashlib.sha256()
     for part in parts:
-        checksum.update(part.contiguous().view(-1).view(torch.uint8).numpy().data)
+        checksum.update(as_bytes(part))
     return checksum.hexdigest()

@@ -82,7 +82,7 @@ class VllmSampler:
         fingerprint = self._fingerprints.compute(weights)
         if kind == "all" and model.placement.precision != "float32":
             # The server would round them as it loads, so the files need only be half as large.
-            weights = model.copy_for_inference(weights)
+            weights = model.in_compute_dtypes(weights)
         if weights.tensors:
             self._write(folder, weights)
         checksums = self._checksums(weights) if kind == "all" else {}
