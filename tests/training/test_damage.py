@@ -7,10 +7,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 
 import grpohub as gh
 import letters
+from grpohub.backends.local.learning import torch_backend
 from grpohub.runs import checkpoints, checksums
 
 FILE = f"{letters.__file__}:Letters"
@@ -129,17 +129,17 @@ def test_a_checkpoint_of_a_newer_format_is_not_taken_for_a_damaged_one(run, cli)
 def test_the_advice_after_a_failed_last_save_finishes_the_run(
     every, original, cli, llama, monkeypatch
 ):
-    save_file = safetensors.torch.save_file
+    write_tensors = torch_backend.write_tensors
 
-    def fills_up(tensors, path, *others, **options):
+    def fills_up(path, tensors):
         if "step-000003" in str(path):
             raise OSError(errno.ENOSPC, "No space left on device")
-        return save_file(tensors, path, *others, **options)
+        return write_tensors(path, tensors)
 
     settings = {**SMALL, "checkpoint.every": every, "device": "cpu"}
     flags = [f"--set={key}={value}" for key, value in settings.items()]
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors.torch, "save_file", fills_up)
+        patch.setattr(torch_backend, "write_tensors", fills_up)
         failed = cli("train", FILE, f"--model={llama}", "--out=it's a run", *flags)
     assert (failed.code, "No space left" in failed.err) == (1, True)
     program, *arguments = shlex.split(failed.err.split("To resume: ")[1].splitlines()[0])
@@ -167,22 +167,22 @@ def test_a_run_stops_when_another_takes_the_name_of_its_deleted_folder(train, ca
 def test_no_checkpoint_lands_in_the_folder_of_another_run(
     is_stopping, original, train, monkeypatch, caplog
 ):
-    save_file = safetensors.torch.save_file
+    write_tensors = torch_backend.write_tensors
 
     def replace_run():
         shutil.rmtree("run")
         shutil.copytree(original, "run")
 
-    def replace_and_save(tensors, path, *others, **options):
+    def replace_and_save(path, tensors):
         replace_run()
         Path(path).parent.mkdir()  # transformers makes the folder that it saves to
-        save_file(tensors, path, *others, **options)
+        write_tensors(path, tensors)
 
     def replace_and_stop(metrics):
         replace_run()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(safetensors.torch, "save_file", replace_and_save)
+    monkeypatch.setattr(torch_backend, "write_tensors", replace_and_save)
     with pytest.raises(KeyboardInterrupt if is_stopping else gh.RunError):
         train(FILE, SMALL, steps=1, out="run", callbacks=[replace_and_stop] * is_stopping)
     assert files("run") == files(original)

@@ -9,11 +9,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import safetensors.torch
 import torch
 
 import grpohub as gh
 import letters
+from grpohub.backends.local.learning import torch_backend
 from grpohub.backends.local.learning.optimizer import Optimizer
 from grpohub.evaluation.evaluator import Evaluator
 from grpohub.runs.folder import locked
@@ -178,16 +178,16 @@ def test_the_best_checkpoint_outlives_newer_ones_and_none_holds_a_pickle(train, 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(train, monkeypatch):
     settings = {"eval.every": 0, "checkpoint": {"every": 1, "keep": 1}}
     train(out="whole", settings=settings)
-    save_file = safetensors.torch.save_file
+    write_tensors = torch_backend.write_tensors
 
-    def fills_up(tensors, path, *others, **options):
+    def fills_up(path, tensors):
         if "step-000002" not in str(path):
-            return save_file(tensors, path, *others, **options)
+            return write_tensors(path, tensors)
         Path(path).write_bytes(b"half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(safetensors.torch, "save_file", fills_up)
+        patch.setattr(torch_backend, "write_tensors", fills_up)
         with pytest.raises(gh.RunError, match="No space left"):
             train(out="run", settings=settings)
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000001"]

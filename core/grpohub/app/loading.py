@@ -37,7 +37,15 @@ def load_model(
     settings = plan_memory(config, run.source, run.builder, first_rollouts)
     env_settings = [spec.settings for spec in config.envs]
     loss = run.builder.loss_config(settings)
-    parts = build_for_training(settings, env_settings, run.source, loss, coordinator, stack)
+    parts = build_for_training(
+        settings,
+        env_settings,
+        run.source,
+        loss,
+        coordinator,
+        stack,
+        samples_rollouts=run.command == "train",
+    )
     # A template that refuses a first prompt must do so before the run's folder is made.
     for rollout in first_rollouts.values():
         if rollout.stop is None:

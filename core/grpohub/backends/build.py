@@ -67,8 +67,12 @@ def build_for_training(
     loss: LossConfig,
     coordinator: Coordinator | None,
     stack: ExitStack,
+    samples_rollouts: bool = True,
 ) -> ModelParts:
-    """`settings` come from `resolve_backend`. The parts last until `stack` closes."""
+    """`settings` come from `resolve_backend`. The parts last until `stack` closes.
+
+    Without `samples_rollouts`, as in SFT, only evaluations use the sampler.
+    """
     if settings.backend == "tinker":
         from grpohub.backends.tinker import build as tinker
 
@@ -76,7 +80,9 @@ def build_for_training(
     from grpohub.backends.local import build as local
 
     start_sampler = functools.partial(_start_sampler, env_settings, coordinator, stack)
-    return local.build_for_training(settings, env_settings, source, coordinator, start_sampler)
+    return local.build_for_training(
+        settings, env_settings, source, coordinator, start_sampler, samples_rollouts
+    )
 
 
 def build_for_evaluation(

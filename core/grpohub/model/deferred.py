@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 Reader = Callable[[slice], Tensor]
-"""Gives these rows of a parameter, as a new tensor on the CPU."""
+"""Gives these rows of a parameter, as a new tensor."""
 
 ALL_ROWS = slice(None)
 _READER = "_grpohub_reader"
@@ -39,11 +39,11 @@ def values(parameter: Tensor) -> Tensor:
     return parameter.detach() if reader is None else reader(ALL_ROWS).to(parameter.dtype)
 
 
-def load(parameters: Iterable[Tensor]) -> None:
-    """Read those of the parameters that are deferred into memory."""
+def load(parameters: Iterable[Tensor], device: torch.device | str = "cpu") -> None:
+    """Read those of the parameters that are deferred onto the device, one at a time."""
     for parameter in parameters:
         if reader_of(parameter):
-            parameter.data = values(parameter)
+            parameter.data = values(parameter).to(device)
             set_reader(parameter, None)
 
 
@@ -71,4 +71,5 @@ def copy_of(parameter: Tensor) -> nn.Parameter:
 
 
 def _placeholder(shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
+    value = math.nan if dtype.is_floating_point else 0
+    return torch.full((), value, dtype=dtype, device="cpu").expand(shape)

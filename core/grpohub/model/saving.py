@@ -20,10 +20,7 @@ MAX_FILE_BYTES = 50 * 10**9
 
 
 def model_tensors(model: Any, parameters: Mapping[str, Tensor]) -> LazyTensors:
-    """The model's state dict, with the values of `parameters` in place of its own.
-
-    A parameter that the model has only a shard of must be among them.
-    """
+    """The model's state dict, with the values of `parameters` in place of its own."""
     state = model.state_dict(keep_vars=True)
     first_names = {id(parameter): name for name, parameter in model.named_parameters()}
     # A tied parameter has several names, and is given under the first.

@@ -30,7 +30,8 @@ class Snapshot:
     kernel, whose CUDA graphs hold the addresses of the weights. There, projections are fused.
     """
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, packs: bool = True) -> None:
+        """Without `packs`, a CPU keeps its plain matmuls, and so needs no copies for them."""
         self.version: int | None = None
         model = _copy_for_inference(network.model, network.placement.dtype)
         self.network = replace(network, model=model)
@@ -44,7 +45,7 @@ class Snapshot:
         groups = [] if can_merge else projection_groups(self.network.language_model)
         if groups and try_patch(self.network, FUSED_PROJECTIONS, lambda: fuse_projections(groups)):
             self.fast_paths.append(FUSED_PROJECTIONS)
-        layers = _linear_layers(self.network.language_model) if can_merge else ()
+        layers = _linear_layers(self.network.language_model) if can_merge and packs else ()
         self._layers = [layer for layer in layers if not _use_float16_weight(layer)]
         self._replaced: dict[Any, Callable[..., Tensor]] = {}
 

@@ -1,12 +1,13 @@
-"""Tensors that exist only one at a time, and writing them to a safetensors file."""
+"""Tensors that exist only one at a time, and reading and writing safetensors files of them."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
+import safetensors
 import torch
 from torch import Tensor
-from transformers.modeling_utils import str_to_torch_dtype
+from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
 _DTYPE_NAMES = {dtype: name for name, dtype in str_to_torch_dtype.items()}
 
@@ -45,15 +46,29 @@ def rounded(tensors: Mapping[str, Tensor], dtypes: Mapping[str, torch.dtype]) ->
     return LazyTensors(like, tensors.__getitem__)
 
 
-def joined(parts: Mapping[str, Mapping[str, Tensor]]) -> LazyTensors:
-    """The tensors of several mappings, each with the key of its mapping and a slash in front."""
-    like = {f"{p}/{name}": t for p, part in parts.items() for name, t in shapes_of(part).items()}
+def merged(*parts: Mapping[str, Tensor]) -> LazyTensors:
+    """Like `|` of dicts, without a lookup."""
+    part_of = {name: part for part in parts for name in part}
+    like = {name: shape for part in parts for name, shape in shapes_of(part).items()}
+    return LazyTensors(like, lambda name: part_of[name][name])
 
-    def fetch(key: str) -> Tensor:
-        prefix, _, name = key.partition("/")
-        return parts[prefix][name]
 
-    return LazyTensors(like, fetch)
+def prefixed(prefix: str, tensors: Mapping[str, Tensor]) -> LazyTensors:
+    like = {prefix + name: shape for name, shape in shapes_of(tensors).items()}
+    return LazyTensors(like, lambda name: tensors[name.removeprefix(prefix)])
+
+
+def map_tensors(file: Path) -> LazyTensors:
+    """A safetensors file's tensors, as views of it. Only the pages that are used get read.
+
+    The file is mapped anew for each, because a mapping's pages count as the process's memory.
+    """
+
+    def fetch(name: str) -> Tensor:
+        with safetensors.safe_open(file, "pt") as opened:
+            return opened.get_tensor(name)
+
+    return LazyTensors(load_state_dict(file, map_location="meta"), fetch)
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:

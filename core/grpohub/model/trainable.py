@@ -1,9 +1,11 @@
 """A loaded model with its adapter: which weights train, and how they are saved."""
 
+import copy
+import functools
 import logging
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,11 +24,11 @@ from grpohub.model.device import Placement
 from grpohub.model.kernels.probes import with_kernels
 from grpohub.model.loading import load_base, seeded
 from grpohub.model.memory import memory_for
-from grpohub.model.multimodal import freeze_towers, is_within, towers
-from grpohub.model.precision import compute_dtypes, copy_to_host
+from grpohub.model.multimodal import freeze_towers, is_within, tower_parameters, towers
+from grpohub.model.precision import compute_dtypes
 from grpohub.model.preprocessing import named_end_ids
 from grpohub.model.probe import probe
-from grpohub.model.tensor_files import rounded
+from grpohub.model.tensor_files import LazyTensors, merged, rounded
 from grpohub.model.vision.encoder import ImageEncoder
 from grpohub.model.vision.processor import ImageProcessor
 from grpohub.types.model_source import Source
@@ -74,6 +76,8 @@ class TrainableModel:
         self.source = source
         self.placement = placement
         self.version = 0
+        self.gather: Callable[[str], Tensor] | None = None
+        """If the model is sharded, what gives rank 0 the whole parameter of a name."""
         self._adapter: Any = None
         self._saves_embeddings = False
         if source.adapter is not None:
@@ -113,9 +117,25 @@ class TrainableModel:
 
     def place(self) -> None:
         with memory_for("loading"):
-            deferred.load(self.model.parameters())
+            deferred.load(self.model.parameters(), self.placement.device)
             self.model.to(self.placement.device)
             self.probe()
+
+    def frozen_copy(self, read: Callable[[str], Tensor]) -> "TrainableModel":
+        """A copy for inference that takes no memory until it is placed. It shares the towers.
+
+        `read` then gives it each parameter by name. Those that train here get the compute dtype.
+        """
+        # `deepcopy` takes what its memo holds for an object in place of copying it.
+        memo: dict[int, Any] = {id(p): p for p in tower_parameters(self.model)}
+        for name, parameter in self.model.named_parameters():
+            dtype = self.placement.dtype if parameter.requires_grad else parameter.dtype
+            like = torch.empty(parameter.shape, dtype=dtype, device="meta")
+            reader = functools.partial(_read_rows, read, name)
+            memo.setdefault(id(parameter), deferred.deferred(like, reader))
+        frozen = copy.copy(self)
+        frozen.model = copy.deepcopy(self.model, memo)
+        return frozen
 
     def probe(self) -> None:
         network = probe(self.model, self.placement, len(self.tokenizer))
@@ -167,17 +187,17 @@ class TrainableModel:
 
     def weights(self) -> Weights:
         """The current version. Its tensors change with the next update."""
-        return Weights(self.version, {name: p.detach() for name, p in self.trainable.items()})
+        return Weights(self.version, self._whole(self.trainable))
+
+    def _whole(self, parameters: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        if self.gather is not None:
+            return LazyTensors(parameters, self.gather)
+        return {name: parameter.detach() for name, parameter in parameters.items()}
 
     def in_compute_dtypes(self, weights: Weights) -> Weights:
         """The weights in the dtypes that the forward pass uses. Each is rounded at its lookup."""
         dtypes = compute_dtypes(self.model, self.placement.dtype)
         return Weights(weights.version, rounded(weights.tensors, dtypes))
-
-    def copy_for_inference(self, weights: Weights) -> Weights:
-        """A copy on the CPU that no update changes, in the dtypes that the forward pass uses."""
-        dtypes = compute_dtypes(self.model, self.placement.dtype)
-        return Weights(weights.version, copy_to_host(weights.tensors, dtypes))
 
     def save(self, folder: Path) -> None:
         """Write what PEFT or transformers loads with `from_pretrained`."""
@@ -186,22 +206,26 @@ class TrainableModel:
 
     def save_weights(self, folder: Path, weights: Weights, untied: bool = False) -> None:
         """Write these weights. With `untied`, a tied tensor is written under both its names."""
+        parameters = merged(self._whole(dict(self.model.named_parameters())), weights.tensors)
         if self._adapter is not None:
-            self._save_adapter(folder, weights)
+            self._save_adapter(folder, parameters)
             return
-        tensors = saving.model_tensors(self.model, weights.tensors)
+        tensors = saving.model_tensors(self.model, parameters)
         if self.source.factory is None:
             saving.save_pretrained(self.model, folder, tensors, untied)
         else:
             saving.save_plugin_model(self.model, folder, tensors)
 
-    def _save_adapter(self, folder: Path, weights: Weights) -> None:
-        given = {name: tensor.cpu() for name, tensor in weights.tensors.items()}
-        names = {id(parameter): name for name, parameter in self.model.named_parameters()}
-        state = {
-            key: given.get(names.get(id(tensor), ""), tensor).detach()
-            for key, tensor in self._adapter.state_dict(keep_vars=True).items()
-        }
+    def _save_adapter(self, folder: Path, parameters: Mapping[str, Tensor]) -> None:
+        saved = set(self.trainable.values())
+        if self._saves_embeddings:
+            ends = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+            saved |= {parameter for end in filter(None, ends) for parameter in end.parameters()}
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
+        state = self._adapter.state_dict(keep_vars=True)
+        for key, tensor in state.items():
+            if tensor in saved:
+                state[key] = parameters[names[tensor]].cpu()
         self._adapter.save_pretrained(
             folder, state_dict=state, save_embedding_layers=self._saves_embeddings
         )
@@ -219,6 +243,11 @@ class TrainableModel:
         finally:
             for name, tensor in originals.items():
                 parameters[name].data = tensor
+
+
+def _read_rows(read: Callable[[str], Tensor], name: str, rows: slice) -> Tensor:
+    # With a single rank, gathering gives the shard itself.
+    return read(name)[rows].clone()
 
 
 def _with_new_adapter(model: Any, lora: Lora) -> Any:

@@ -76,7 +76,7 @@ class Method(Protocol):
     """GRPO or SFT."""
 
     def train_step(self, step: Step, folder: RunFolder) -> None:
-        """Train on one batch, commit the step, and sync the weights to the sampler."""
+        """Train on one batch and commit the step. A method that samples then syncs the weights."""
 
 
 @dataclass

@@ -52,7 +52,6 @@ class Sft:
         metrics |= self.backend.optim_step(step.progress)
         self.weight_sync.record_version()
         step.commit(metrics)
-        self.weight_sync.sync()
 
 
 def negative_log_likelihood(batch: LossBatch) -> Any:

@@ -39,7 +39,8 @@ class WeightSync:
         yield
         # What is left in the KV cache would change how the next step rounds.
         self.release_sampler_memory()
-        self.sync()
+        if self.history:
+            self.sync()
 
     def release_sampler_memory(self) -> None:
         """Give the sampler's memory to the trainer, unless both work at once."""
@@ -54,7 +55,8 @@ class WeightSync:
             self.history.extend(history)
         self.record_version()
         # The sampler holds the checkpoint as version 0, so an equal version proves nothing.
-        self._sampler.sync_weights(self._training_weights())
+        if self._sampler.version is not None:
+            self._sampler.sync_weights(self._training_weights())
 
     def _training_weights(self) -> Weights:
         return self.history[0] if self.history else self._backend.weights()

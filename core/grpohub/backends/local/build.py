@@ -15,6 +15,7 @@ from grpohub.backends.local.sampling.ranks_sampler import RankSampler, RanksSamp
 from grpohub.backends.local.settings import max_rows, token_budget, uses_fsdp
 from grpohub.backends.local.teachers import load_teacher
 from grpohub.backends.protocol import Groups, Logprobs, ModelParts, PlainLogprobs
+from grpohub.backends.ranks import current_rank
 from grpohub.chat.codec import Codec
 from grpohub.chat.renderer import renderer_config
 from grpohub.config.schema import Sampling, Settings
@@ -35,6 +36,7 @@ def build_for_training(
     source: Source,
     coordinator: Coordinator | None,
     start_sampler: StartSampler,
+    samples_rollouts: bool,
 ) -> ModelParts:
     backend: TorchBackend | RanksBackend
     start_local: Callable[[], Sampler]
@@ -44,8 +46,11 @@ def build_for_training(
         start_local = functools.partial(start_local_sampler, model, sampling)
     else:
         backend = _build_on_ranks(settings, source, coordinator)
-        model = backend.trainers.local.sampled_model
-        start_local = functools.partial(_start_on_ranks, coordinator, backend.trainers, settings)
+        model = backend.trainers.local.model
+        on_demand = uses_fsdp(settings) and not samples_rollouts
+        start_local = functools.partial(
+            _start_on_ranks, coordinator, backend.trainers, settings, on_demand
+        )
     start = functools.partial(start_sampler, model, backend.plain_logprobs, start_local)
     return ModelParts(
         backend=backend,
@@ -72,10 +77,12 @@ def build_for_evaluation(
     return PolicyFactory(model, env_settings, start)
 
 
-def start_local_sampler(model: TrainableModel, sampling: Sampling) -> LocalSampler:
+def start_local_sampler(
+    model: TrainableModel, sampling: Sampling, packs: bool = True
+) -> LocalSampler:
     cache_bytes = None if sampling.cache_gb is None else int(sampling.cache_gb * 2**30)
     rows = max_rows(sampling, model.placement.is_cpu)
-    return LocalSampler(model, rows, cache_bytes, sampling.overlap)
+    return LocalSampler(model, rows, cache_bytes, sampling.overlap, packs)
 
 
 def build_backend(settings: Settings, source: Source) -> tuple[TorchBackend, TrainableModel]:
@@ -88,24 +95,25 @@ def build_backend(settings: Settings, source: Source) -> tuple[TorchBackend, Tra
 def _build_on_ranks(settings: Settings, source: Source, coordinator: Coordinator) -> RanksBackend:
     fsdp = uses_fsdp(settings)
     load_model = _model_loader(settings, source, frozen=False)
-    samples_locally = settings.sampling.backend == "local"
     trainers = coordinator.build(
-        RankTrainer, load_model, settings.optimizer, settings.learner, fsdp, samples_locally
+        RankTrainer, load_model, settings.optimizer, settings.learner, fsdp
     )
     return RanksBackend(coordinator, trainers, fsdp)
 
 
 def _start_on_ranks(
-    coordinator: Coordinator, trainers: OnRanks[RankTrainer], settings: Settings
+    coordinator: Coordinator, trainers: OnRanks[RankTrainer], settings: Settings, on_demand: bool
 ) -> RanksSampler:
-    samplers = coordinator.build(_start_rank_sampler, trainers, settings.sampling)
+    samplers = coordinator.build(_start_rank_sampler, trainers, settings.sampling, on_demand)
     return RanksSampler(coordinator, samplers, settings.batch.prompts)
 
 
-def _start_rank_sampler(trainer: RankTrainer, sampling: Sampling) -> RankSampler:
-    model = trainer.sampled_model
-    sampler = start_local_sampler(model, sampling)
-    return RankSampler(sampler, Codec(model.tokenizer), trainer.weights_of)
+def _start_rank_sampler(trainer: RankTrainer, sampling: Sampling, on_demand: bool) -> RankSampler:
+    def start() -> LocalSampler:
+        # An evaluation now and then is not worth a further copy of the weights on every rank.
+        return start_local_sampler(trainer.model_for_sampler(), sampling, packs=not on_demand)
+
+    return RankSampler(start, Codec(trainer.model.tokenizer), trainer.weights_of, on_demand)
 
 
 def frozen_logprobs(model: TrainableModel) -> PlainLogprobs:
@@ -147,6 +155,7 @@ def _model_loader(settings: Settings, source: Source, frozen: bool) -> Callable[
             frozen=frozen,
             needs_template=needs_template,
             placed=False,
+            defers=current_rank() is not None,
             max_pixels=max_pixels,
         )
         if template is not None:

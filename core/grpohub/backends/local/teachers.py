@@ -38,6 +38,7 @@ class _Teacher:
             frozen=True,
             needs_template=False,
             placed=fsdp is None,
+            defers=fsdp is not None,
             max_pixels=max_pixels,
         )
         shards = None

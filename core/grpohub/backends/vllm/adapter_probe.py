@@ -82,7 +82,9 @@ def _with_random_layers(weights: Weights, layers: Mapping[str, Any]) -> Weights:
         std = math.sqrt(UPDATE_STD / abs(growth))
         for name, parameter in layer.named_parameters(prefix=layer_name):
             if name in tensors and name.startswith(f"{layer_name}.lora_"):
-                tensors[name] = (std * torch.randn(parameter.shape, generator=rng)).to(parameter)
+                tensors[name] = (std * torch.randn(parameter.shape, generator=rng)).to(
+                    tensors[name]
+                )
     # No real version is negative, so the trainer cannot take these for its current weights.
     return Weights(-1, tensors)
 

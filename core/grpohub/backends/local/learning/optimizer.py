@@ -102,7 +102,10 @@ class Optimizer:
             for key, value in optimizer.state.get(parameter, {}).items()
         }
 
+    def state(self, parameter: Tensor, field: str) -> Tensor:
+        return self._optimizer_of[id(parameter)].state[parameter][field]
+
     def restore(self, parameter: Tensor, field: str, whole: Tensor) -> None:
-        """Set one field of a parameter's state from an unsharded tensor."""
+        """Set one field of a parameter's state to a copy of a whole tensor."""
         state = self._optimizer_of[id(parameter)].state[parameter]
         state[field] = self._shards.like(parameter, whole)

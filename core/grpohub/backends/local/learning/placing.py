@@ -10,6 +10,7 @@ from grpohub.model.device import Placement, choose_placement
 from grpohub.model.memory import memory_for
 from grpohub.model.quantization import is_quantized
 from grpohub.model.trainable import TrainableModel
+from grpohub.runs.pinned_weights import record_of
 
 
 def own_placement(device: str, precision: str) -> Placement:
@@ -33,5 +34,8 @@ def place_on_ranks(model: TrainableModel, fsdp: bool) -> Shards:
         )
     with memory_for("loading"), torch.no_grad():
         shards = Fsdp(model.model, model.placement)
+        # Shards of different models would add up to one that computes nonsense.
+        record = record_of(model.source, with_adapter=True)
+        shards.check_same_weights((record.digest, record.adapter_digest))
         shards.run(model.probe)
     return shards

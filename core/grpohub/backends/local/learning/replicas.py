@@ -8,7 +8,6 @@ import xxhash
 from torch import Tensor, nn
 
 from grpohub.backends.local.learning.shards import Ranks
-from grpohub.errors import UsageError
 from grpohub.model.device import Placement
 
 BUCKET_ELEMENTS = 2**24
@@ -28,12 +27,7 @@ class Replicas(Ranks):
         self._parameters = [
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
-        digests = self.gather(_digest(model))
-        if others := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
-            raise UsageError(
-                f"rank {others[0]} has loaded other weights than rank 0; give every machine the "
-                "same files under the model's name."
-            )
+        self.check_same_weights(_digest(model))
 
     def average_gradients(self) -> None:
         # A rank may have had no episode, or none that reached a parameter such as an expert's.

@@ -1,6 +1,7 @@
 """How the trainer's weights and work are spread: over one process, or over ranks with FSDP2."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -9,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from grpohub.errors import UsageError
+from grpohub.model import deferred
 from grpohub.model.device import Placement
 from grpohub.model.layers import repeated_layers
 from grpohub.model.multimodal import tower_parameters
@@ -44,9 +47,13 @@ class Shards:
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor
 
+    def part(self, whole: Tensor) -> Tensor:
+        """This rank's part of a whole tensor. With no shards, that is the tensor itself."""
+        return whole
+
     def like(self, parameter: Tensor, whole: Tensor) -> Tensor:
-        """A whole tensor, placed and cut as the parameter is."""
-        return whole.to(parameter.device)
+        """A copy of a whole tensor, placed and cut as the parameter is."""
+        return whole.to(parameter.device, copy=True)
 
     def whole_from_part(self, parameter: Tensor, part: Tensor) -> Tensor:
         """The whole tensor, of which each rank gives a part that is cut as the parameter is."""
@@ -76,6 +83,14 @@ class Ranks(Shards):
         dist.all_gather_object(values, value)
         return values
 
+    def check_same_weights(self, digest: object) -> None:
+        digests = self.gather(digest)
+        if others := [rank for rank, other in enumerate(digests) if other != digests[0]]:
+            raise UsageError(
+                f"rank {others[0]} has loaded other weights than rank 0; give every machine the "
+                "same files under the model's name."
+            )
+
 
 @functools.cache
 def _process_group(backend: str) -> Any:
@@ -95,7 +110,7 @@ class _Root(nn.Module):
 
 
 class Fsdp(Ranks):
-    """Shards the model in place, moving it to the device one layer at a time."""
+    """Shards the model in place, a layer at a time. Of deferred weights, it reads only its rows."""
 
     is_sharded = True
 
@@ -112,9 +127,12 @@ class Fsdp(Ranks):
         mesh = dist.DeviceMesh.from_group(self._group, kind)
         self._root: Any = _Root(model)
         for layer in reversed(repeated_layers(model)):
+            self._read_own_rows(layer, placement.device)
             fsdp.fully_shard(layer, mesh=mesh, mp_policy=precision)
         # Each rank has the whole tower, so that one with pictures never waits for one without.
         tower = set(tower_parameters(model))
+        deferred.load(tower, placement.device)
+        self._read_own_rows(model, placement.device)
         fsdp.fully_shard(self._root, mesh=mesh, mp_policy=precision, ignored_params=tower)
         for parameter in tower:
             parameter.data = parameter.data.to(placement.device)
@@ -137,22 +155,36 @@ class Fsdp(Ranks):
     def whole(self, tensor: Tensor) -> Tensor:
         return tensor.full_tensor() if isinstance(tensor, self._tensors.DTensor) else tensor
 
+    def part(self, whole: Tensor) -> Tensor:
+        # A view would keep the whole tensor alive.
+        return whole[self._own_rows(whole)].clone()
+
     def like(self, parameter: Any, whole: Tensor) -> Tensor:
         if whole.shape != parameter.shape:
             # The optimizer's step count is a scalar, which is not sharded.
-            return whole.to(parameter.device)
-        return self._tensors.distribute_tensor(
-            whole, parameter.device_mesh, parameter.placements, src_data_rank=None
-        )
+            return super().like(parameter, whole)
+        return self._sharded(parameter, self.part(whole))
 
     def whole_from_part(self, parameter: Any, part: Tensor) -> Tensor:
+        return self.whole(self._sharded(parameter, part))
+
+    def _sharded(self, parameter: Any, part: Tensor) -> Tensor:
         return self._tensors.DTensor.from_local(
             part.to(parameter.device),
             parameter.device_mesh,
             parameter.placements,
             shape=parameter.shape,
             stride=parameter.stride(),
-        ).full_tensor()
+        )
+
+    def _own_rows(self, whole: Tensor) -> slice:
+        """FSDP2 cuts the first dimension as `torch.chunk` does, so the last ranks may get none."""
+        size = math.ceil(len(whole) / self.count)
+        return slice(self.number * size, (self.number + 1) * size)
+
+    def _read_own_rows(self, module: nn.Module, device: torch.device) -> None:
+        for parameter in filter(deferred.reader_of, module.parameters()):
+            deferred.load_rows(parameter, self._own_rows(parameter), device)
 
     @contextmanager
     def substituted(self, parameter: Tensor, value: Tensor) -> Iterator[None]:
@@ -160,7 +192,7 @@ class Fsdp(Ranks):
         shard = self.local(parameter.detach())
         original = shard.clone()
         try:
-            shard.copy_(self.local(value))
+            shard.copy_(value)
             yield
         finally:
             shard.copy_(original)

@@ -4,10 +4,9 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import safetensors
-import safetensors.torch
+import torch
 from torch import Tensor
 
 from grpohub.algorithm.diagnostics import Staleness
@@ -24,12 +23,16 @@ from grpohub.model.kernel_catalog import CHAIN_KERNELS, LAYER_KERNELS, Kernels
 from grpohub.model.layers import recompute_layers
 from grpohub.model.memory import memory_for
 from grpohub.model.precision import compute_dtypes, copy_to_host
+from grpohub.model.tensor_files import LazyTensors, map_tensors, merged, prefixed, write_tensors
 from grpohub.model.trainable import TrainableModel
 from grpohub.types.sampling import Weights
 
 
 class TorchBackend:
-    """A `TrainingBackend`. With several ranks, all of them must get the same calls."""
+    """A `TrainingBackend`. With several ranks, all of them must get the same calls.
+
+    Under FSDP that includes each lookup in the tensors that it gives, which gathers one.
+    """
 
     def __init__(
         self,
@@ -37,14 +40,10 @@ class TorchBackend:
         optimizer: schema.Optimizer,
         learner: schema.LearnerSettings,
         shards: Shards | None = None,
-        unsharded: TrainableModel | None = None,
     ) -> None:
-        """Under FSDP, rank 0 also keeps `unsharded` up to date, for checkpoints and weight sync."""
         self._model = model
         self._learner = learner
         self._shards = shards or Shards()
-        self._unsharded = unsharded
-        self._whole_model = unsharded or model
         self._parameters = model.trainable
         matrices = model.matrices if optimizer.name == "muon" else []
         if optimizer.name == "muon" and not matrices:
@@ -81,9 +80,7 @@ class TorchBackend:
         learning_rate = self._optimizer.lr(progress)
         with memory_for("updating"):
             grad_norm = self._optimizer.step(progress)
-            if self._shards.is_sharded:
-                self._update_unsharded()
-        self._whole_model.version = self.version
+        self._model.version = self.version
         return {"lr": learning_rate, "grad_norm": grad_norm}
 
     def staleness_metrics(self) -> dict[str, float | None]:
@@ -96,58 +93,57 @@ class TorchBackend:
 
     def plain_logprobs(self, groups: Groups, tensors: Mapping[str, Tensor] | None) -> Logprobs:
         """The `PlainLogprobs` of this model."""
-        shards = {
-            name: self._shards.like(self._parameters[name], tensor)
-            for name, tensor in (tensors or {}).items()
-        }
-        with memory_for("learning"), self._substituted(shards):
+        parts = {name: self._shards.part(tensor) for name, tensor in (tensors or {}).items()}
+        with memory_for("learning"), self._substituted(parts):
             return self._runner(1.0, False).logprobs(groups)
 
     def update_reference(self) -> None:
-        shards = {name: self._shards.local(p.detach()) for name, p in self._parameters.items()}
-        dtypes = compute_dtypes(self._model.model, self._model.placement.dtype)
         # The old reference is freed first, so that there are never two.
         self._reference.clear()
-        self._reference = copy_to_host(shards, dtypes)
+        self._reference = self._copy_of_parts()
 
     def weights(self, copy: bool = False) -> Weights:
-        weights = self._whole_model.weights()
-        return self._whole_model.copy_for_inference(weights) if copy else weights
+        if copy:
+            return Weights(self.version, self._whole(self._copy_of_parts()))
+        return Weights(self.version, self._whole(self._parts()))
 
     def save(self, folder: Path, state_file: Path, lagged: Sequence[Weights]) -> None:
-        self.write(folder, state_file, lagged, self.gather_state())
+        self.write(folder, state_file, lagged, self.state())
 
-    def gather_state(self) -> dict[str, Tensor]:
-        """The optimizer's state and the KL reference, the same for any number of ranks.
+    def state(self) -> LazyTensors:
+        """The optimizer's state and the KL reference, the same for any number of ranks."""
+        optimizer = prefixed("optimizer/", self._optimizer.tensors(self._parameters))
+        reference = prefixed("reference/", self._whole(self._reference))
+        return LazyTensors(merged(optimizer, reference), self.state_tensor)
 
-        Only rank 0 gets them. Those on the CPU are not copies, so save them before the next step.
-        """
-        is_first_rank = self._shards.number == 0
-        return {key: tensor.cpu() for key, tensor in self._whole_state() if is_first_rank}
+    def state_tensor(self, key: str) -> Tensor:
+        kind, _, name = key.partition("/")
+        if kind == "reference":
+            return self._shards.whole_from_part(self._parameters[name], self._reference[name])
+        name, _, field = name.rpartition("/")
+        return self._shards.whole(self._optimizer.state(self._parameters[name], field))
 
     def write(
-        self, folder: Path, state_file: Path, lagged: Sequence[Weights], state: dict[str, Tensor]
+        self, folder: Path, state_file: Path, lagged: Sequence[Weights], state: LazyTensors
     ) -> None:
         """The part of `save` that only rank 0 does."""
-        self._whole_model.save(folder)
-        for weights in lagged:
-            state |= {f"lag-{weights.version}/{name}": t for name, t in weights.tensors.items()}
-        contiguous = {key: tensor.contiguous() for key, tensor in state.items()}
-        safetensors.torch.save_file(contiguous, state_file)
+        self._model.save(folder)
+        versions = (prefixed(f"lag-{weights.version}/", weights.tensors) for weights in lagged)
+        write_tensors(state_file, merged(state, *versions))
 
     def load(self, state_file: Path, version: int, lagged: Sequence[int]) -> list[Weights]:
         """Restore all but the model's own weights, which were loaded as from any model's folder."""
         try:
-            with safetensors.safe_open(state_file, "pt") as saved:
-                self._restore_state(saved)
-                history = [self._read_lagged(saved, old) for old in lagged]
+            saved = map_tensors(state_file)
+            self._restore_state(saved)
+            history = [self._read_lagged(saved, old) for old in lagged]
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise UsageError(
                 f"{state_file} is missing or damaged ({error}), so the run cannot continue "
                 f"exactly. To start a new one from its weights: --model {state_file.parent}"
             ) from error
         self._optimizer.updates = version
-        self._whole_model.version = version
+        self._model.version = version
         return history
 
     def describe(self) -> list[str]:
@@ -161,37 +157,43 @@ class TorchBackend:
         budget = token_budget(self._learner, self._model.placement.is_cpu)
         return LogprobRunner(self._model.network, temperature, budget, prefix_tree, self._shards)
 
-    def _restore_state(self, saved: Any) -> None:
-        for key in saved.keys():  # noqa: SIM118
+    def _restore_state(self, saved: Mapping[str, Tensor]) -> None:
+        for key in saved:
             if key.startswith("optimizer/"):
                 name, _, field = key.removeprefix("optimizer/").rpartition("/")
-                value = saved.get_tensor(key).clone()
-                self._optimizer.restore(self._parameters[name], field, value)
-        if not any(key.startswith("reference/") for key in saved.keys()):  # noqa: SIM118
+                self._optimizer.restore(self._parameters[name], field, saved[key])
+        if not any(key.startswith("reference/") for key in saved):
             # The run had no KL penalty so far, so the weights that it loaded stay the reference.
             return
-        for name, shard in self._reference.items():
-            value = saved.get_tensor(f"reference/{name}")
-            shard.copy_(self._shards.local(self._shards.like(self._parameters[name], value)))
+        for name, part in self._reference.items():
+            part.copy_(self._shards.part(saved[f"reference/{name}"]))
 
-    def _read_lagged(self, saved: Any, version: int) -> Weights:
-        names = self._parameters
-        tensors = {name: saved.get_tensor(f"lag-{version}/{name}").clone() for name in names}
-        return Weights(version, tensors)
+    def _read_lagged(self, saved: Mapping[str, Tensor], version: int) -> Weights:
+        parts = {
+            name: self._shards.part(saved[f"lag-{version}/{name}"]).clone()
+            for name in self._parameters
+        }
+        return Weights(version, self._whole(parts))
 
-    def _whole_state(self) -> Iterator[tuple[str, Tensor]]:
-        for key, value in self._optimizer.tensors(self._parameters).items():
-            yield f"optimizer/{key}", self._shards.whole(value)
-        for name, shard in self._reference.items():
-            yield f"reference/{name}", self._shards.whole_from_part(self._parameters[name], shard)
+    def _parts(self) -> dict[str, Tensor]:
+        """This rank's part of each trainable weight."""
+        return {name: self._shards.local(p.detach()) for name, p in self._parameters.items()}
 
-    def _update_unsharded(self) -> None:
-        """Gather one tensor at a time, straight into its place."""
-        targets = {} if self._unsharded is None else self._unsharded.trainable
-        for name, parameter in self._parameters.items():
-            whole = self._shards.whole(parameter.detach())
-            if targets:
-                targets[name].detach().copy_(whole)
+    def _copy_of_parts(self) -> dict[str, Tensor]:
+        dtypes = compute_dtypes(self._model.model, self._model.placement.dtype)
+        return copy_to_host(self._parts(), dtypes)
+
+    def _whole(self, parts: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """The whole tensors, of which each rank has such parts."""
+        if not self._shards.is_sharded:
+            return parts
+        parameters = self._parameters
+        like = {
+            name: torch.empty(parameters[name].shape, dtype=part.dtype, device="meta")
+            for name, part in parts.items()
+        }
+        whole = self._shards.whole_from_part
+        return LazyTensors(like, lambda name: whole(parameters[name], parts[name]))
 
     @contextmanager
     def _substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:

@@ -53,12 +53,13 @@ class LocalSampler:
         max_rows: int = 64,
         cache_bytes: int | None = None,
         overlap: bool = False,
+        packs: bool = True,
     ) -> None:
-        """Without `cache_bytes`, the KV cache sizes itself."""
+        """Without `cache_bytes`, the KV cache sizes itself. For `packs`, see `Snapshot`."""
         self._max_rows = max_rows
         self._device = model.placement.device
         with memory_for("loading"):
-            self._snapshot = Snapshot(model.network)
+            self._snapshot = Snapshot(model.network, packs)
             self._snapshot.load(model.weights())
             self._network = self._snapshot.network
             self._budget = CacheBudget(self._network, max_rows, cache_bytes, overlap)

@@ -1,6 +1,7 @@
 """The local sampler on several ranks, each of which decodes its share of the groups."""
 
 import functools
+import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -36,23 +37,59 @@ class RankSampler:
     """One rank's sampler. It gets its weights from its own rank's trainer, by their version."""
 
     def __init__(
-        self, sampler: LocalSampler, codec: Codec, weights_of: Callable[[int], Weights]
+        self,
+        start: Callable[[], LocalSampler],
+        codec: Codec,
+        weights_of: Callable[[int], Weights],
+        on_demand: bool,
     ) -> None:
-        self.sampler = sampler
-        self.wait = sampler.wait
-        self.close = sampler.close
+        """If `on_demand`, the sampler and its model exist only from a sync to `release_memory`."""
+        self._start = start
+        self._on_demand = on_demand
+        self._sampler = None if on_demand else start()
         self._unpacker = RequestUnpacker(codec)
         self._weights_of = weights_of
 
-    def submit(self, requests: Sequence[PackedRequest]) -> list[Future[Completion]]:
-        return self.sampler.submit(list(map(self._unpacker.unpack, requests)))
+    @property
+    def version(self) -> int | None:
+        return None if self._sampler is None else self._sampler.version
+
+    def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
+        assert self._sampler is not None, "A weight sync comes before any request."
+        return self._sampler.submit(requests)
+
+    def submit_packed(self, requests: Sequence[PackedRequest]) -> list[Future[Completion]]:
+        return self.submit(list(map(self._unpacker.unpack, requests)))
+
+    def wait(self, future: Future[Result]) -> Result:
+        return future.result() if self._sampler is None else self._sampler.wait(future)
 
     def sync_weights(self, version: int) -> int | None:
-        self.sampler.sync_weights(self._weights_of(version))
-        return self.sampler.version
+        if self._sampler is None:
+            self._sampler = self._start()
+            if self.version == version:
+                return version
+        self._sampler.sync_weights(self._weights_of(version))
+        return self.version
 
     def release_memory(self) -> None:
-        self.sampler.release_memory()
+        if self._sampler is None:
+            return
+        self._sampler.release_memory()
+        if self._on_demand:
+            self.close()
+            self._sampler = None
+            # The model's layers refer to themselves.
+            gc.collect()
+
+    def describe(self, max_tokens: int) -> list[str]:
+        if self._sampler is None:
+            return ["A rank holds a whole copy of the model only while it evaluates."]
+        return self._sampler.describe(max_tokens)
+
+    def close(self) -> None:
+        if self._sampler is not None:
+            self._sampler.close()
 
 
 class RanksSampler:
@@ -67,7 +104,7 @@ class RanksSampler:
         self._prompts = prompts
         self._coordinator = coordinator
         self._samplers = samplers
-        self._local = samplers.local.sampler
+        self._local = samplers.local
         self.version = self._local.version
 
     def submit(self, requests: Sequence[Request]) -> list[Future[Completion]]:
@@ -90,6 +127,7 @@ class RanksSampler:
 
     def release_memory(self) -> None:
         self._coordinator.call(RankSampler.release_memory, self._samplers)
+        self.version = self._local.version
 
     def describe(self, max_tokens: int) -> list[str]:
         ranks = f"Each of the {self._coordinator.ranks} ranks samples its share of the groups."
@@ -103,5 +141,5 @@ class RanksSampler:
             return self._local.submit(requests)
         packed = list(map(pack, requests))
         return self._coordinator.submit(
-            rank, len(packed), RankSampler.submit, self._samplers, packed
+            rank, len(packed), RankSampler.submit_packed, self._samplers, packed
         )
