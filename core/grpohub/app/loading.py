@@ -22,7 +22,7 @@ def load_model(
     config = run.config
     first_rollouts = {
         tasks: reset_only(env.config, tasks.order.task(0))
-        for tasks, env in zip(run.tasks, run.rollout_envs, strict=True)
+        for tasks, env in zip(run.tasks, run.workers.envs, strict=True)
     }
     for rollout in first_rollouts.values():
         if rollout.server_error:
@@ -63,4 +63,4 @@ def build_worker(run: PreparedRun, policies: PolicyFactory) -> RolloutWorker:
     training = {spec.label: run.builder.policy(policies, spec.settings) for spec in specs}
     temperature = run.config.settings.eval.temperature or 0.0
     held_out = {spec.label: policies.model_policy(spec.settings, temperature) for spec in specs}
-    return RolloutWorker(run.rollout_envs, {"train": training, "eval": held_out})
+    return run.workers.build({"train": training, "eval": held_out})

@@ -14,10 +14,11 @@ from grpohub.app.tracking import Trackers
 from grpohub.backends.build import has_local_weights, resolve_backend
 from grpohub.config.derived import steps_for_epochs
 from grpohub.config.run_config import RunConfig
+from grpohub.errors import UsageError
 from grpohub.evaluation.win_rates import Opponent
 from grpohub.model.sources import lora_settings
-from grpohub.rollout.environments import EnvTasks, build_rollout_env, load_tasks
-from grpohub.rollout.worker import RolloutEnv
+from grpohub.rollout.environments import EnvTasks, load_tasks
+from grpohub.rollout.worker_builder import WorkerBuilder
 from grpohub.runs.inputs import Inputs
 from grpohub.runs.pinned_weights import pin
 from grpohub.runs.resume.comparing import Changes, find_changes
@@ -37,7 +38,7 @@ class PreparedRun:
     """Only the defaults that depend on the device or on the loaded model are still open."""
     source: Source
     tasks: list[EnvTasks]
-    rollout_envs: list[RolloutEnv]
+    workers: WorkerBuilder
     builder: GrpoBuilder | SftBuilder
     trackers: Trackers
     inputs: Inputs
@@ -53,7 +54,8 @@ def prepare(
     """Fill in the settings that depend on the model's files and on the tasks, and check them."""
     config, source = find_starting_model(config, out, resumption, stack)
     tasks = [load_tasks(spec) for spec in config.envs]
-    rollout_envs = [build_rollout_env(spec) for spec in config.envs]
+    _check_ray_address(config, resumption)
+    workers = WorkerBuilder(config, stack)
     builder: GrpoBuilder | SftBuilder
     if command == "sft":
         builder = SftBuilder(config, tasks)
@@ -81,8 +83,20 @@ def prepare(
         builder.teacher_sources = pinned_teachers(builder.teacher_sources, resumption.inputs)
     inputs = carried_over(resumption.inputs, inputs)
     return PreparedRun(
-        command, config, source, tasks, rollout_envs, builder, trackers, inputs, changes, opponent
+        command, config, source, tasks, workers, builder, trackers, inputs, changes, opponent
     )
+
+
+def _check_ray_address(config: RunConfig, resumption: Resumption) -> None:
+    """A run's folder may come from anyone, and a cluster gets Ray's token and the user's keys."""
+    address = config.settings.ray.address
+    is_saved = resumption.settings and "address" not in config.request.flags.get("ray", {})
+    has_workers = any(spec.settings.rollout.workers for spec in config.envs)
+    if is_saved and has_workers and address not in (None, "auto", "local"):
+        raise UsageError(
+            "a resume connects only to a Ray cluster that it is given again. For the run's last "
+            f"one: --set ray.address={address}. For a Ray of its own: --set ray.address=local"
+        )
 
 
 def _with_steps(config: RunConfig, epoch_size: int, resumption: Resumption) -> RunConfig:

@@ -4,6 +4,8 @@ Until the template renders it, a message's content is one string with a mark at 
 template writes its family's marker there, which then becomes the tokens that the processor gives.
 """
 
+import functools
+import pickle
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn, Protocol
@@ -38,6 +40,24 @@ class ImageTokenizer(Protocol):
     def tokenize(self, image: Image) -> ImageTokens:
         """Raises `RefusedMessages` if the model cannot take the picture."""
         ...
+
+
+class LazyImageTokenizer:
+    """An `ImageTokenizer` that is unpickled when it is first used, since that imports torch."""
+
+    def __init__(self, images: ImageTokenizer) -> None:
+        self._pickled = pickle.dumps(images)
+
+    @functools.cached_property
+    def _built(self) -> ImageTokenizer:
+        return pickle.loads(self._pickled)
+
+    @property
+    def marker(self) -> str:
+        return self._built.marker
+
+    def tokenize(self, image: Image) -> ImageTokens:
+        return self._built.tokenize(image)
 
 
 class TextOnly:

@@ -44,6 +44,7 @@ class RendererChat:
         config = renderer_config(name)
         from renderers import create_renderer
 
+        self._arguments = name, tokenizer, end_ids, variables
         self.codec = Codec(tokenizer)
         self.thinking = find_thinking_format(str(tokenizer.chat_template), self.codec.controls)
         with blame(f"the renderer {name!r} does not fit this model"):
@@ -52,6 +53,9 @@ class RendererChat:
             )
             self.stop_ids = frozenset({*end_ids, *self.renderer.get_stop_token_ids()})
             self.end_of_turn_id: int = self.renderer.get_stop_token_ids()[0]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RendererChat, self._arguments
 
     def open(self, tools: ToolSchemas = ()) -> Transcript:
         return _RendererTranscript(self, tools)

@@ -15,6 +15,7 @@ from grpohub.chat.images import (
     ImageTokenizer,
     ImageTokens,
     InputBuilder,
+    LazyImageTokenizer,
     with_image_marks,
 )
 from grpohub.chat.protocol import Transcript, through_stop, without_stop
@@ -43,7 +44,11 @@ class TemplateChat(ChatTemplate):
         images: ImageTokenizer = TEXT_MODEL,
     ) -> None:
         super().__init__(tokenizer, end_ids, variables, images)
+        self._arguments = tokenizer, end_ids, variables
         self._warn_of_unread_markup()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TemplateChat, (*self._arguments, LazyImageTokenizer(self.images))
 
     def open(self, tools: ToolSchemas = ()) -> Transcript:
         return _TemplateTranscript(self, tools)

@@ -22,9 +22,9 @@ from grpohub.evaluation.saving import empty_folder, save_evaluation
 from grpohub.evaluation.starting_model import find_opponent
 from grpohub.evaluation.win_rates import GroupsByEnv, Opponent
 from grpohub.isolation import watchdog
-from grpohub.rollout.environments import build_rollout_env, closing, eval_tasks
+from grpohub.rollout.environments import closing, eval_tasks
 from grpohub.rollout.tasks import Split
-from grpohub.rollout.worker import RolloutWorker
+from grpohub.rollout.worker_builder import WorkerBuilder
 from grpohub.runs.folder import Groups, RunFolder
 from grpohub.runs.trained_chat import as_trained
 from grpohub.types.episode import Episode
@@ -88,13 +88,13 @@ def evaluate_model(
 @contextmanager
 def _evaluator(config: RunConfig, tasks: HeldOutTasks, model: Model | None) -> Iterator[Evaluator]:
     with ExitStack() as stack:
-        envs = [build_rollout_env(spec) for spec in config.envs]
+        workers = WorkerBuilder(config, stack)
         policies = eval_policies(config, model, stack)
         # The next model needs this one's memory, so no other thread may hold it afterwards. The
         # agents' server keeps episodes for a moment, so those get only weak references.
         proxies = {label: weakref.proxy(policy) for label, policy in policies.items()}
         with watchdog.watching("The evaluation ends here."):
-            yield Evaluator(RolloutWorker(envs, {"eval": proxies}), config, tasks)
+            yield Evaluator(workers.build({"eval": proxies}), config, tasks)
 
 
 def _run_opponent(config: RunConfig, tasks: HeldOutTasks, model: Model) -> Opponent:

@@ -59,5 +59,11 @@ class FaultLog:
         kind = (culprit, fault.timed_out, type(fault.__cause__))
         if kind not in self._seen:
             self._seen.add(kind)
-            log.warning("%s: %s (shown once)", culprit, fault, exc_info=fault.__cause__)
+            log.warning(
+                "%s: %s (shown once)",
+                culprit,
+                fault,
+                exc_info=fault.__cause__,
+                extra={"once_per": repr(kind)},
+            )
         return f"{culprit}: {fault}"

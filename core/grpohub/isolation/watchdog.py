@@ -30,13 +30,16 @@ _numbers = itertools.count()
 
 
 @contextlib.contextmanager
-def watching(advice: str) -> Iterator[None]:
-    """Run the watchdog for every `watch_call` inside. `advice` is appended to its messages."""
+def watching(advice: str, is_worker: bool = False) -> Iterator[None]:
+    """Run the watchdog for every `watch_call` inside. `advice` is appended to its messages.
+
+    An episode worker has nothing to save, so it is killed at once. Its process group ends with it.
+    """
     global _pipe
     if _pipe is not None:  # A run on another thread has started one already.
         yield
         return
-    command = [sys.executable, "-P", __file__, str(os.getpid()), advice]
+    command = [sys.executable, "-P", __file__, str(os.getpid()), advice, str(int(is_worker))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as process:
         _pipe = process.stdin
         try:
@@ -104,7 +107,7 @@ def _frozen(calls: list[_Call]) -> list[_Call]:
     return [call for call in suspects if call.seconds > call.limit + GRACE_SECONDS]
 
 
-def _watch(parent: int, run_advice: str) -> None:
+def _watch(parent: int, run_advice: str, is_worker: bool) -> None:
     import psutil
 
     calls: dict[int, _Call] = {}
@@ -126,7 +129,8 @@ def _watch(parent: int, run_advice: str) -> None:
 
     def report(template: str, suspects: list[_Call]) -> None:
         for plugin, advice in dict.fromkeys((call.plugin, call.advice) for call in suspects):
-            message = f"error: {template.format(plugin)} {advice} {run_advice}"
+            level = "warning" if is_worker else "error"
+            message = f"{level}: {template.format(plugin)} {advice} {run_advice}"
             print(message, file=sys.stderr, flush=True)
 
     def kill_with_children() -> None:
@@ -152,8 +156,9 @@ def _watch(parent: int, run_advice: str) -> None:
             frozen = _frozen(list(calls.values()))
             if frozen and idle_seconds > GRACE_SECONDS:
                 report("{} blocks the whole process, long past its time limit.", frozen)
-                process.terminate()  # The run saves a checkpoint, if Python can still run.
-                time.sleep(SAVING_SECONDS)
+                if not is_worker:
+                    process.terminate()  # The run saves a checkpoint, if Python can still run.
+                    time.sleep(SAVING_SECONDS)
                 kill_with_children()
                 return
     running = [call for call in calls.values() if not call.is_paused]
@@ -164,4 +169,9 @@ if __name__ == "__main__":
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    _watch(int(sys.argv[1]), sys.argv[2])
+    watches_worker = sys.argv[3] == "1"
+    try:
+        _watch(int(sys.argv[1]), sys.argv[2], watches_worker)
+    finally:
+        if watches_worker:
+            os.killpg(int(sys.argv[1]), signal.SIGKILL)

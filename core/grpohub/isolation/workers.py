@@ -63,10 +63,14 @@ class Workers:
         memory: int | None = None,
         count: int = 1,
     ) -> None:
+        self._arguments = build, timeout, memory, count
         # Last in, first out: a worker starts only when all earlier ones are busy.
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for _ in range(count):
             self._idle.put(_Worker(build, timeout, memory))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Workers, self._arguments
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         pause_time_limit = current_call.get().pause_time_limit

@@ -11,6 +11,8 @@ import cloudpickle
 from grpohub.errors import UsageError, blame
 from grpohub.registry.reloading import watch
 
+MODULE_PREFIX = "grpohub_file_"
+
 running: list[Path] = []
 """The files that are being imported right now."""
 
@@ -35,10 +37,14 @@ def absolute(name: str) -> str:
     return f"{reference[0]}:{reference[1]}" if reference else name
 
 
+def module_name(path: Path) -> str:
+    # The digest keeps two files of one name apart, and away from installed modules.
+    return f"{MODULE_PREFIX}{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+
+
 def import_file(path: Path) -> ModuleType:
     """Run a file as a module, once until it is edited. It can import the files beside it."""
-    # The digest keeps two files of one name apart, and away from installed modules.
-    name = f"grpohub_file_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
+    name = module_name(path)
     if name in sys.modules:
         return sys.modules[name]
     if not path.is_file():

@@ -20,9 +20,9 @@ from grpohub.isolation.faults import Fault
 from grpohub.registry.parts import bind
 from grpohub.registry.reloading import holding_inputs
 from grpohub.rollout.episode import EpisodeConfig
+from grpohub.rollout.groups import RolloutEnv
 from grpohub.rollout.scoring import RewardConfig, Scorer
 from grpohub.rollout.tasks import Split, TaskOrder, held_out, warn_of_overlap
-from grpohub.rollout.worker import RolloutEnv
 from grpohub.secrets.redaction import redact
 from grpohub.types.trajectory import SeededTask
 

@@ -49,6 +49,9 @@ _PARSING_ERRORS = (
 )
 """What code raises when a text does not have the form that it expects."""
 
+OWNER_OF_LOST_WORKERS = Owner.WORLD_TIMEOUT
+"""For a group that keeps ending its workers. No reply can be blamed, and it has had its tries."""
+
 
 def owner_of(fault: Fault, *, saw_reply: bool, is_agent: bool = False) -> Owner:
     """Who caused a plugin's fault. `saw_reply` says whether the call had one episode's reply."""

@@ -99,7 +99,7 @@ class TokenPolicy(RolloutPolicy):
     def _warn_once(self, message: str, *arguments: object) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            log.warning(message, *arguments)
+            log.warning(message, *arguments, extra={"once_per": message})
 
 
 class ModelPolicy(TokenPolicy):
@@ -117,7 +117,7 @@ class ModelPolicy(TokenPolicy):
     ) -> None:
         """Without `grammars`, replies are sampled freely whatever an agent asks for."""
         super().__init__(chat, max_tokens, max_context)
-        self._batcher = batcher
+        self.batcher = batcher
         self._temperature = temperature
         self._stop = stop
         self._grammars = grammars
@@ -145,7 +145,7 @@ class ModelPolicy(TokenPolicy):
             stop_strings=self.chat.codec.stop_strings(stop + end_texts),
             grammar=self._grammar(turn, prompt),
         )
-        completion = await self._batcher.sample(request)
+        completion = await self.batcher.sample(request)
         if completion.grammar_error:
             raise RefusedMessages(
                 f"the request's schemas are too complex to enforce: {completion.grammar_error}"
@@ -171,7 +171,7 @@ class ModelPolicy(TokenPolicy):
         return self._grammars.compile(reply_format, turn.tools, prompt)
 
     def wait(self, future: Future[Result]) -> Result:
-        return self._batcher.sampler.wait(future)
+        return self.batcher.sampler.wait(future)
 
 
 class ScriptedPolicy(RolloutPolicy):

@@ -47,6 +47,7 @@ class RemotePolicy(RolloutPolicy):
         key_variable: str = KEY_VARIABLE,
         max_pixels: int | None = None,
     ) -> None:
+        self._arguments = url, model, fields, timeout, concurrency, stop, key_variable, max_pixels
         self._stop = stop
         self._max_pixels = max_pixels
         self._takes_only_user_images = False
@@ -61,6 +62,9 @@ class RemotePolicy(RolloutPolicy):
         self._has_replied = False
         self._outages = 0
         self._threads = ThreadPoolExecutor(min(concurrency, MAX_REQUESTS))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemotePolicy, self._arguments
 
     async def reply(self, turn: Turn) -> Reply | Stop:
         if turn.prefill:

@@ -12,15 +12,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
-from grpohub.errors import UsageError
 from grpohub.isolation.calls import CLOSING_SECONDS
 from grpohub.isolation.event_loop import event_loop, submit
-from grpohub.rollout.agent_rollout import AgentRollout
-from grpohub.rollout.episode import EpisodeConfig, Rollout, run_episode
-from grpohub.rollout.forfeits import cap_forfeits
+from grpohub.rollout.groups import Group, LocalGroup, RolloutEnv, Slots, yield_to_loop
 from grpohub.rollout.lockstep import Lockstep
-from grpohub.rollout.policies import SolvePolicy
-from grpohub.rollout.scoring import Outcome, Scorer
+from grpohub.rollout.scoring import Outcome
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.types.trajectory import (
     GroupSpec,
@@ -28,21 +24,11 @@ from grpohub.types.trajectory import (
     PairSpec,
     PolicyName,
     SeededTask,
-    Trajectory,
     TrajectoryGroup,
 )
 
 AGENT_PATIENCE_SECONDS = 0.1
 """Agents may wait for each other, on a lock or a pool, so lockstep cannot hold them for ever."""
-
-
-class RolloutEnv(NamedTuple):
-    """An environment with its rewards, and the rules for running many of its episodes at once."""
-
-    config: EpisodeConfig
-    scorer: Scorer
-    concurrency: int
-    lockstep: bool
 
 
 class RolloutWorker:
@@ -100,7 +86,7 @@ class RolloutWorker:
 
     def _compare(self, pairs: Sequence[PairSpec]) -> list[Outcome]:
         async def compare_all() -> list[Outcome]:
-            return await asyncio.gather(*(self._envs[p.env_label].scorer.compare(p) for p in pairs))
+            return await asyncio.gather(*map(self._compare_pair, pairs))
 
         future = submit(compare_all())
         try:
@@ -115,10 +101,17 @@ class RolloutWorker:
             if spec.number is None:
                 spec = replace(spec, number=next(self._numbers))
             policy = self._policies[spec.policy][spec.env_label]
-            groups.append(
-                _Group(spec, self._envs[spec.env_label], policy, self._slots[spec.env_label])
-            )
+            env = self._envs[spec.env_label]
+            groups.append(self._new_group(spec, env, policy, self._slots[spec.env_label]))
         return RunningBatch(groups)
+
+    def _new_group(
+        self, spec: GroupSpec, env: RolloutEnv, policy: RolloutPolicy, slots: asyncio.Semaphore
+    ) -> Group:
+        return LocalGroup(spec, env, policy, slots)
+
+    async def _compare_pair(self, pair: PairSpec) -> Outcome:
+        return await self._envs[pair.env_label].scorer.compare(pair)
 
 
 def run_tasks(
@@ -130,57 +123,18 @@ def run_tasks(
     return worker.run_batch([GroupSpec(label, task, group_size) for task in tasks])
 
 
-class _Group(NamedTuple):
-    """A spec, with the objects that it names."""
-
-    spec: GroupSpec
-    env: RolloutEnv
-    policy: RolloutPolicy
-    slots: asyncio.Semaphore
-
-    def new_rollout(self, member: int) -> Rollout:
-        kind = AgentRollout if self.env.config.is_agent else Rollout
-        return kind(self.env.config, self.spec.task, member, self.spec.number or 0)
-
-    async def score(self, unscored: Sequence[Trajectory]) -> TrajectoryGroup:
-        """Apply the rewards, and give the lowest score to episodes that failed on their reply."""
-        scorer = self.env.scorer
-        trajectories = await scorer.score(unscored, self.spec.ranks)
-        forfeiting = {Owner.REPLY}
-        if any(trajectory.failure is Owner.REPLY_OR_SETUP for trajectory in trajectories):
-            one_got_through = any(t.episode.error is None for t in trajectories)
-            if one_got_through or await self._solution_gets_through():
-                forfeiting.add(Owner.REPLY_OR_SETUP)
-        trajectories = [
-            scorer.forfeit(t) if t.episode.error and t.failure in forfeiting else t
-            for t in trajectories
-        ]
-        (group,) = cap_forfeits([TrajectoryGroup(self.spec.env_label, trajectories)])
-        return group
-
-    async def _solution_gets_through(self) -> bool:
-        """Whether the task can be run and scored with the replies of the environment's `solve`."""
-        try:
-            async with self.slots:
-                solved = await run_episode(self.new_rollout(0), SolvePolicy(), _yield_to_loop)
-        except UsageError:
-            return False
-        (scored,) = await self.env.scorer.score([solved], self.spec.ranks)
-        return scored.episode.error is None
-
-
 class _QueuedEpisode(NamedTuple):
     order: int
     """Its place in the batch, in which lockstep releases it."""
-    group: _Group
+    group: Group
     member: int
-    trajectory: asyncio.Future[Trajectory]
+    ended: asyncio.Future[None]
 
 
 class RunningBatch:
     """Groups that run together on the event loop. If a policy fails, all of them fail."""
 
-    def __init__(self, groups: Sequence[_Group]) -> None:
+    def __init__(self, groups: Sequence[Group]) -> None:
         self._groups = groups
         self._results = [Future[TrajectoryGroup]() for _ in groups]
         self._lockstep = Lockstep()
@@ -194,6 +148,10 @@ class RunningBatch:
     def wait_for(self, index: int) -> TrajectoryGroup:
         """That group, as soon as it is scored. Until then its policy may work on this thread."""
         return self._groups[index].policy.wait(self._results[index])
+
+    async def result(self, index: int) -> TrajectoryGroup:
+        """The same on the event loop, while another thread waits for the policy."""
+        return await asyncio.shield(asyncio.wrap_future(self._results[index]))
 
     def cancel(self) -> None:
         """Stop the episodes that are still running. `ended` tells when they have."""
@@ -213,11 +171,14 @@ class RunningBatch:
         except asyncio.CancelledError:
             for result in self._results:
                 result.cancel()
+        finally:
+            for group in self._groups:
+                group.close()
 
     def _start_tasks(self, tasks: asyncio.TaskGroup) -> None:
         queues: dict[str, deque[_QueuedEpisode]] = defaultdict(deque)
-        futures: list[list[asyncio.Future[Trajectory]]] = []
-        in_lockstep: list[asyncio.Future[Trajectory]] = []
+        futures: list[list[asyncio.Future[None]]] = []
+        in_lockstep: list[asyncio.Future[None]] = []
         order = 0
         for group in self._groups:
             futures.append([asyncio.Future() for _ in range(group.spec.size)])
@@ -238,28 +199,28 @@ class RunningBatch:
             tasks.create_task(self._score(index, members, lockstep_ended))
 
     async def _run_episodes(
-        self, env: RolloutEnv, slots: asyncio.Semaphore, queue: deque[_QueuedEpisode]
+        self, env: RolloutEnv, slots: Slots, queue: deque[_QueuedEpisode]
     ) -> None:
         """Take one of the environment's slots, and run queued episodes in it one after another."""
         lockstep = self._agent_lockstep if env.config.is_agent else self._lockstep
         async with slots:
             with lockstep.joined() if env.lockstep else nullcontext():
                 # Every task must have joined before the first one waits for the others.
-                await _yield_to_loop()
+                await yield_to_loop()
                 while queue:
-                    order, group, member, trajectory = queue.popleft()
+                    order, group, member, ended = queue.popleft()
                     wait_for_others = functools.partial(lockstep.wait_for_others, order)
-                    before_turn = wait_for_others if env.lockstep else _yield_to_loop
-                    rollout = group.new_rollout(member)
-                    trajectory.set_result(await run_episode(rollout, group.policy, before_turn))
+                    before_turn = wait_for_others if env.lockstep else yield_to_loop
+                    await group.run_episode(member, before_turn)
+                    ended.set_result(None)
 
     async def _score(
-        self, index: int, members: list[asyncio.Future[Trajectory]], lockstep_ended: asyncio.Event
+        self, index: int, members: list[asyncio.Future[None]], lockstep_ended: asyncio.Event
     ) -> None:
         group = self._groups[index]
         # In lockstep the rewards, too, are called in a fixed order.
         await (lockstep_ended.wait() if group.env.lockstep else asyncio.wait(members))
-        scored = await group.score([member.result() for member in members])
+        scored = await group.score()
         self.scored_at[index] = time.perf_counter()
         self._results[index].set_result(scored)
 
@@ -269,7 +230,3 @@ def stop_batches(batches: Collection[RunningBatch]) -> None:
     for batch in batches:
         batch.cancel()
     concurrent.futures.wait([batch.ended for batch in batches], CLOSING_SECONDS)
-
-
-async def _yield_to_loop() -> None:
-    await asyncio.sleep(0)

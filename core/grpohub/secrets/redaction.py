@@ -35,6 +35,7 @@ _FEW_SECRETS = 200
 
 _known: dict[str, set[str]] = {}
 """Every spelling of every secret, by its last `MIN_LENGTH` characters."""
+_listeners: list[Callable[[set[str]], None]] = []
 
 
 def remember_secrets(key: str, value: Any) -> None:
@@ -43,6 +44,24 @@ def remember_secrets(key: str, value: Any) -> None:
     _remember(secrets_in(key, value))
     for name, text in list(os.environ.items()):
         _remember_variable(name, text)
+
+
+def known_spellings() -> set[str]:
+    """What another process needs for `remember_spellings`, to hide the same secrets."""
+    return set().union(*_known.values())
+
+
+def remember_spellings(spellings: Iterable[str]) -> None:
+    _redact_logs()
+    new = {text for text in spellings if text not in _known.get(text[-MIN_LENGTH:], ())}
+    for text in new:
+        _known.setdefault(text[-MIN_LENGTH:], set()).add(text)
+    for listener in _listeners if new else ():
+        listener(new)
+
+
+def on_new_spellings(listener: Callable[[set[str]], None]) -> None:
+    _listeners.append(listener)
 
 
 def is_secret(key: str, value: Any) -> bool:
@@ -132,9 +151,7 @@ def _without_spans(text: str, spans: Iterable[tuple[int, int]]) -> str:
 
 def _remember(secrets: Iterable[str]) -> None:
     spellings = {spelling for secret in secrets for spelling in _spellings(secret)}
-    for text in spellings:
-        if len(text) >= MIN_LENGTH:
-            _known.setdefault(text[-MIN_LENGTH:], set()).add(text)
+    remember_spellings(text for text in spellings if len(text) >= MIN_LENGTH)
 
 
 @functools.cache

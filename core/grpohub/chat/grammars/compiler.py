@@ -54,6 +54,9 @@ class GrammarCompiler:
         self._is_harmony = chat.thinking.is_harmony
         self._cached = functools.lru_cache(CACHED_GRAMMARS)(self._grammar_or_refusal)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GrammarCompiler, (self._chat,)
+
     def compile(self, reply_format: ReplyFormat, tools: ToolSchemas, prompt: ModelInput) -> Grammar:
         """The grammar of the reply to this prompt, which shows these tools."""
         allowed = reply_format.allowed_tools

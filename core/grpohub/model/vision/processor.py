@@ -53,6 +53,9 @@ class ImageProcessor:
         # The rollouts, the sampler and the trainer call this from threads of their own.
         self._lock = threading.Lock()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageProcessor, (self._config, self._tokenizer, dict(self._files), self._max_pixels)
+
     @property
     def marker(self) -> str:
         return self._processor.image_token

@@ -1,0 +1,212 @@
+"""Workers that are lost, on a real cluster of two nodes, and what is left after a run."""
+
+import contextlib
+import json
+import logging
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+import grpohub as gh
+from grpohub.registry.registry import registry
+from grpohub.rollout.actors import pool
+from grpohub.secrets.redaction import redact
+from processes import is_alive, survivors
+from torchrun import free_port
+from worker_reports import notes, pids, plugin, wait_until
+
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux"),
+]
+
+
+@contextlib.contextmanager
+def node(name, token, folder, *flags):
+    variables = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "NODE": name}
+    variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_worker_prestart": "0"}
+    # These make the head notice a lost node within seconds.
+    variables |= {"RAY_health_check_period_ms": "500", "RAY_health_check_timeout_ms": "5000"}
+    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
+    command += ["--num-cpus=1", "--object-store-memory=100000000", f"--temp-dir={folder}/{name}"]
+    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    output = Path(folder, f"{name}.txt")
+    with output.open("w") as file:
+        process = psutil.Popen(
+            command,
+            env=os.environ | variables | {"PYTHONUNBUFFERED": "1"},
+            cwd=folder,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+        )
+    try:
+        wait_until(lambda: "runtime started" in output.read_text() or not is_alive(process))
+        assert is_alive(process), output.read_text()
+        yield process
+    finally:
+        if is_alive(process):
+            survivors([*process.children(recursive=True), process], seconds=0)
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    token = secrets.token_hex(32)
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        flags = "--head", f"--port={port}", "--include-dashboard=false"
+        with (
+            node("head", token, folder, *flags) as head,
+            node("second", token, folder, f"--address={address}"),
+        ):
+            yield SimpleNamespace(address=address, token=token, folder=Path(folder), head=head)
+
+
+@pytest.fixture
+def cluster(two_nodes, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", two_nodes.token)
+    return two_nodes
+
+
+def evaluate(env, cluster, settings=(), workers=2, **arguments):
+    settings = {"rollout.workers": workers, "ray.address": cluster.address, **dict(settings)}
+    return gh.evaluate(env, solve=True, settings=settings, **arguments)
+
+
+def rewards_by_task(evaluation):
+    return {episode.task.id: episode.reward for episode in evaluation.episodes}
+
+
+def holds(folder, text):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return any(text.encode() in path.read_bytes() for path in files)
+
+
+def test_the_limit_on_episodes_is_the_runs_and_log_lines_and_secrets_reach_it_once(cluster, caplog):
+    settings = {"envs.Troubled.env.ids": ["raises-a", "raises-b", "fine-a", "fine-b"]}
+    settings |= {"envs.Counted.rollout.concurrency": 3, "rollout.lockstep": False}
+    with caplog.at_level(logging.WARNING):
+        evaluate([plugin("Troubled"), plugin("Counted")], cluster, settings)
+    changes = [note["change"] for note in notes("running")]
+    assert max(sum(changes[:end]) for end in range(len(changes))) == 3
+    assert len(pids("running")) == 2
+    assert len({note["pid"] for note in notes("steps") if "raises" in note["task"]}) == 2
+    for line in ("The plugin says hello.", "The plugin is old.", "(shown once)"):
+        assert sum(line in record.getMessage() for record in caplog.records) == 1
+    assert redact("raises-a-secret-key-1") == "[hidden]"
+
+
+def test_a_hang_in_native_code_costs_a_worker_and_a_slow_reward_does_not(cluster, caplog):
+    settings = {"env.ids": ["hangs-once", "slow"], "rollout.timeout": 1, "rollout.lockstep": False}
+    evaluation = evaluate(plugin("Troubled"), cluster, settings, rewards=["slow"])
+    assert rewards_by_task(evaluation) == {"hangs-once": 1, "slow": 1}
+    assert sorted(note["task"] for note in notes("steps")) == ["hangs-once", "hangs-once", "slow"]
+    assert caplog.text.count("is replaced") == 1
+
+
+def test_a_group_that_kills_every_worker_is_unscored_and_takes_no_other_with_it(cluster):
+    settings = {"env.ids": ["always-crashes", "fine-a", "fine-b"]}
+    evaluation = evaluate(plugin("Troubled"), cluster, settings, workers=1)
+    assert rewards_by_task(evaluation) == {"always-crashes": None, "fine-a": 1, "fine-b": 1}
+    assert "three workers were lost" in evaluation.episodes[0].error
+    assert [note["task"] for note in notes("steps")].count("always-crashes") == 3
+
+
+def test_a_usage_error_on_a_worker_keeps_its_message(cluster):
+    with pytest.raises(gh.UsageError, match=r"^Troubled.solve gives no reply for task 'unsolv"):
+        evaluate(plugin("Troubled"), cluster, {"env.ids": ["unsolvable"]}, workers=1)
+
+
+def test_a_plugin_that_a_worker_lacks_is_named_at_the_start(cluster, install, monkeypatch):
+    source = "import grpohub as gh\n@gh.reward\ndef tidy(episode):\n    return 1.0"
+    install("tidiness", "[grpohub.rewards]\ntidy = tidiness:tidy", tidiness=source)
+    # Workers get the run's own folders, but not its installed packages.
+    monkeypatch.syspath_prepend(Path("site").rename("site-packages").absolute())
+    registry.cache_clear()
+    with pytest.raises(gh.UsageError, match=r"worker on .*cannot load the reward 'tidy': unknown"):
+        evaluate(plugin("Counted"), cluster, workers=1, rewards=["tidy"])
+    assert not notes("running")
+
+
+def test_a_cluster_that_is_too_small_is_an_error(cluster, monkeypatch, caplog):
+    monkeypatch.setattr(pool, "PLACING_SECONDS", 3)
+    with pytest.raises(gh.UsageError, match=r"no free CPU .* lower rollout.workers"):
+        evaluate(plugin("Counted"), cluster, workers=3)
+    assert "has 2 CPUs for 3 workers" in caplog.text
+
+
+def test_a_wrong_token_is_refused_with_the_fix(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    with pytest.raises(gh.UsageError, match="RAY_AUTH_MODE=token"):
+        evaluate(plugin("Counted"), cluster)
+
+
+def occupied_worker(run, count):
+    """The newest worker, with all that it has started."""
+    wait_until(lambda: len(notes("occupied")) == count or run.poll() is not None)
+    worker = psutil.Process(notes("occupied")[count - 1]["pid"])
+    processes = [worker, *worker.children(recursive=True)]
+    assert sum(process.name() == "sleep" for process in processes) == 4
+    return processes
+
+
+@pytest.mark.parametrize("is_local", [True, False], ids=["local", "cluster"])
+def test_nothing_outlives_a_killed_worker_or_a_killed_run(cluster, is_local, monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "key-of-the-judge-1")
+    command = [sys.executable, "-m", "grpohub", "eval", plugin("Occupied"), "--solve"]
+    command += ["--set=rollout.workers=1"]
+    command += [f"--set=ray.address={'local' if is_local else cluster.address}"]
+    run = psutil.Popen(command, start_new_session=True)
+    try:
+        first = occupied_worker(run, 1)
+        first[0].kill()
+        assert survivors(first) == []
+        started = [*occupied_worker(run, 2), *run.children(recursive=True)]
+        (driver,) = (child for child in run.children() if "-m" in child.cmdline())
+        folder = Path(driver.cmdline()[-1]) if is_local else cluster.folder
+        token = driver.environ()["RAY_AUTH_TOKEN"]
+        assert (token == cluster.token) != is_local
+        assert folder.stat().st_mode & 0o077 == 0
+        assert holds(folder, "EpisodeWorker")
+        assert not holds(folder, token) and not holds(folder, "key-of-the-judge-1")
+    finally:
+        os.killpg(run.pid, signal.SIGKILL)
+        run.wait()
+    assert survivors(started, seconds=60) == []
+    assert folder.exists() != is_local
+
+
+def test_killing_a_worker_and_then_a_node_loses_no_task(cluster, llama, caplog):
+    """This comes last, because it leaves the cluster with one node."""
+
+    def plan_kills(metrics):
+        Path({1: "kill-worker", 2: "kill-node"}.get(metrics["step"], "nothing")).touch()
+        # The replacement has to be there, for the second node to have a worker again.
+        if metrics["step"] == 2:
+            wait_until(lambda: len(pids("loads")) == 3)
+
+    def train(env, settings, callbacks=()):
+        settings = {"device": "cpu", "eval.every": 0, "optimizer.lr": 0} | settings
+        result = gh.train(env, model=llama, steps=5, settings=settings, callbacks=callbacks)
+        files = sorted(result.path.glob("episodes/step-*.jsonl"))
+        rows = (json.loads(line) for file in files for line in file.read_text().splitlines())
+        return [(row["task_id"], row["messages"], row["reward"]) for row in rows]
+
+    on_cluster = {"rollout.workers": 2, "ray.address": cluster.address}
+    disturbed = train(plugin("Killing"), on_cluster, [plan_kills])
+    assert Path("killed-worker").exists() and Path("killed-node").exists()
+    assert caplog.text.count("is replaced") == 2
+    assert len(disturbed) == 5 * 3 * 4
+    assert disturbed == train(plugin("Killing"), {}) and None not in [r for *_, r in disturbed]
+    workers = [psutil.Process(pid) for pid in pids("loads") if psutil.pid_exists(pid)]
+    assert survivors([p for p in workers if p.pid != os.getpid()], seconds=5) == []
