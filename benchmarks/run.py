@@ -27,6 +27,7 @@ MODULES = {
     "search": "cases.search",
     "shards": "cases.shards",
     "structured": "cases.structured",
+    "workers": "cases.workers",
 }
 
 

@@ -44,8 +44,15 @@ def hold_the_gil(seconds):
     ctypes.PyDLL(None).sleep(seconds)
 
 
+def is_dull(task):
+    """Its episodes all get one reward, so its group is dropped and refilled."""
+    return task.id.endswith(("0", "3", "6", "9"))
+
+
 @gh.group_reward
 def later(episodes):
+    if is_dull(episodes[0].task):
+        return [0.0] * len(episodes)
     return [sum(other.reply < episode.reply for other in episodes) / 4 for episode in episodes]
 
 
@@ -77,6 +84,8 @@ class Wandering(gh.Env):
         chance = sum(action.encode())
         time.sleep(chance % 5 / 500)
         observation = "x " * 200 if chance % 4 == 0 else "And then"
+        if is_dull(self.task):
+            return observation, 0.5, True, False, {}
         return observation, chance % 7 / 7, chance % 5 == 0, False, {}
 
 
@@ -112,7 +121,11 @@ class Troubled(gh.Env):
         return [gh.Task(name, "Go.") for name in self.config.ids]
 
     def solve(self):
-        return None if self.task.id == "unsolvable" else "Done."
+        if self.task.id != "unsolvable":
+            return "Done."
+        while len(Path("running.jsonl").read_text().splitlines()) < 6:
+            time.sleep(0.05)
+        return None
 
     def step(self, action):
         name = self.task.id
@@ -140,6 +153,9 @@ def slow(episode):
 
 
 class Counted(gh.Env):
+    class Config(gh.EnvConfig):
+        seconds: float = 0.05
+
     def tasks(self, split):
         return [gh.Task(str(number), "Go.") for number in range(6)]
 
@@ -148,9 +164,13 @@ class Counted(gh.Env):
 
     async def step(self, action):
         note("running", change=1)
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(self.config.seconds)
         note("running", change=-1)
         return "", 1.0, True, False, {}
+
+    def close(self):
+        if hasattr(self, "task"):
+            note("closed")
 
 
 class Occupied(gh.ToolEnv):

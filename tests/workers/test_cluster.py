@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import grpohub as gh
+from grpohub.backends.local.sampling.local import LocalSampler
 from grpohub.registry.registry import registry
 from grpohub.rollout.actors import pool
 from grpohub.secrets.redaction import redact
@@ -122,9 +123,38 @@ def test_a_group_that_kills_every_worker_is_unscored_and_takes_no_other_with_it(
     assert [note["task"] for note in notes("steps")].count("always-crashes") == 3
 
 
-def test_a_usage_error_on_a_worker_keeps_its_message(cluster):
+def test_a_usage_error_keeps_its_message_and_closes_the_episodes_that_it_cancels(cluster):
+    Path("running.jsonl").touch()
+    settings = {"envs.Troubled.env.ids": ["unsolvable"], "envs.Counted.env.seconds": 600}
     with pytest.raises(gh.UsageError, match=r"^Troubled.solve gives no reply for task 'unsolv"):
-        evaluate(plugin("Troubled"), cluster, {"env.ids": ["unsolvable"]}, workers=1)
+        evaluate([plugin("Troubled"), plugin("Counted")], cluster, settings, workers=1)
+    assert len(notes("closed")) == 6
+
+
+def test_a_run_that_loses_ray_saves_and_resumes_only_on_a_cluster_that_it_is_given(
+    cluster, llama, monkeypatch
+):
+    def kill_driver(metrics):
+        children = psutil.Process().children()
+        (driver,) = (child for child in children if "actors.driver" in " ".join(child.cmdline()))
+        driver.kill()
+
+    def train(settings, **arguments):
+        gh.train(plugin("Wandering"), model=llama, out="run", settings=settings, **arguments)
+
+    on_cluster = {"rollout.workers": 1, "ray.address": cluster.address}
+    with pytest.raises(gh.RunError, match=r"the connection to the Ray cluster .* is lost"):
+        train(on_cluster | {"device": "cpu", "eval.every": 0}, callbacks=[kill_driver])
+    assert Path("run/checkpoints/step-000001").exists()
+    with pytest.raises(gh.UsageError, match=f"--set ray.address={cluster.address}"):
+        train({}, resume=True)
+
+    def fail(self, requests):
+        raise ZeroDivisionError("in the sampler")
+
+    monkeypatch.setattr(LocalSampler, "submit", fail)
+    with pytest.raises(ZeroDivisionError, match="in the sampler"):
+        train(on_cluster, resume=True)
 
 
 def test_a_plugin_that_a_worker_lacks_is_named_at_the_start(cluster, install, monkeypatch):

@@ -46,7 +46,7 @@ def test_in_lockstep_the_batches_episodes_and_weights_are_bitwise_those_of_one_p
     monkeypatch.setenv("JUDGE_API_KEY", "key-of-the-judge-1")
     # Fewer episodes run at once than a batch has, so the order in which they start matters too.
     settings = {"device": "cpu", "rollout.concurrency": 5, "batch.refill": True, "eval.every": 3}
-    settings |= {"difficulty.tasks": 6, "difficulty.below": 9}
+    settings |= {"difficulty.tasks": 10, "difficulty.below": 9}
 
     def train(workers):
         batches.clear()
@@ -66,6 +66,7 @@ def test_in_lockstep_the_batches_episodes_and_weights_are_bitwise_those_of_one_p
         assert f'"{stop}"' in "".join(episodes(alone).values())
     assert without_times(shared) == without_times(alone)
     assert all(row["grad_norm"] > 0 for row in alone.metrics[1:])
+    assert any(len(text.splitlines()) > 3 * 4 for text in episodes(alone).values())
     assert any("win_rate" in key for key in alone.metrics[-1])
     for name, tensor in weights(alone).items():
         assert torch.equal(weights(shared)[name], tensor)

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from typing import Any
 
 import xxhash
 
@@ -14,6 +15,9 @@ class TokenMask:
     """A bit for each token id, with the lowest bit of each byte first. A 1 allows the token."""
     is_forced: bool
     """Whether it allows only one token."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TokenMask.of, (self.bits,)
 
     @staticmethod
     def of(bits: bytes | memoryview) -> "TokenMask":

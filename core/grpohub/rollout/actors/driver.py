@@ -57,6 +57,8 @@ class _Driver:
                 self._connection.sendall(Frame("refused", content=refusal).to_bytes())
             else:
                 self._is_serving = True
+                # Slurm signals every process of a job. The run must stop first, to be requeued.
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 asyncio.run(self._serve())
                 if not self._folder:
                     ray.shutdown()

@@ -149,7 +149,7 @@ class WorkerPool:
             raise errors.exceptions[0] from None
         for seat in self._seats:
             self._in_background(self._keep_filled(seat))
-        log.info("Episodes run on %d workers of %s.", len(self._seats), self._cluster.name)
+        log.info("Episode workers: %d, on %s.", len(self._seats), self._cluster.name)
 
     async def _stop(self) -> None:
         self._is_connected = False
