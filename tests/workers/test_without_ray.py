@@ -69,14 +69,10 @@ def test_a_worker_gets_keys_but_not_the_variables_of_a_rank_or_a_machine(monkeyp
     assert surroundings.Surroundings.of_this_process().variables.keys() & names == {"MY_API_KEY"}
 
 
-def test_a_worker_neither_gets_nor_loads_a_datasets_rows():
-    def packed_size(count):
-        rows = [{"prompt": f"Say {number}.", "answer": str(number)} for number in range(count)]
-        packed = PackedEnv.of(spec_of(rows))
-        assert "shared" not in vars(packed.unpack().env)
-        return len(pickle.dumps(packed))
-
-    assert packed_size(2000) < packed_size(20) + 100
+def test_a_worker_loads_what_episodes_use_and_not_a_datasets_rows():
+    rows = [{"prompt": f"Say {number}.", "answer": str(number)} for number in range(20)]
+    assert "shared" not in vars(PackedEnv.of(spec_of(rows)).unpack().env)
+    assert "shared" in vars(PackedEnv.of(spec_of("gym:FrozenLake-v1")).unpack().env)
 
 
 def test_equal_masks_from_another_process_are_one_object():

@@ -97,7 +97,9 @@ def _in_users_file(value: Any) -> Recipe | None:
         return None
     module = sys.modules[name]
     attributes = [] if is_module else value.__qualname__.split(".")
-    found = functools.reduce(lambda owner, each: getattr(owner, each, None), attributes, module)
+    found: Any = module
+    for attribute in attributes:
+        found = getattr(found, attribute, None)
     return (_find_in_file, (module.__file__, attributes)) if found is value else None
 
 

@@ -186,7 +186,8 @@ class _RemoteGroup:
         return await self._if_lost()
 
     def close(self) -> None:
-        if self._worker is not None and self._worker.groups.pop(self._key, None):
+        if self._worker is not None and self._key in self._worker.groups:
+            del self._worker.groups[self._key]
             self._worker.load[self.spec.env_label] -= 1
             self._worker.channel.notify("forget", self._key)
 

@@ -14,7 +14,6 @@ from typing import Self
 
 import xxhash
 
-import grpohub
 from grpohub.errors import UsageError
 from grpohub.registry.source_files import is_installed
 from grpohub.secrets.redaction import known_spellings, remember_spellings
@@ -94,7 +93,7 @@ def _is_users_folder(entry: str) -> bool:
 def _versions() -> dict[str, str]:
     """grpohub is installed from git, where most commits keep the version, so its code counts."""
     digest = xxhash.xxh3_64()
-    for file in sorted(Path(grpohub.__file__).parent.rglob("*.py")):
+    for file in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(file.read_bytes())
     versions = {package: metadata.version(package) for package in _TOKENIZING_PACKAGES}
     return versions | {"grpohub": f"with the digest {digest.hexdigest()}"}
