@@ -28,6 +28,7 @@ MODULES = {
     "shards": "cases.shards",
     "structured": "cases.structured",
     "workers": "cases.workers",
+    "sync": "cases.sync",
 }
 
 

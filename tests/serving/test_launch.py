@@ -140,6 +140,12 @@ def requirements_of(*envs, device="cpu", lora_rank=16, positions=131_072, revisi
     return server_requirements(model, [Settings.model_validate(env) for env in envs])
 
 
+@pytest.mark.parametrize(("overlap", "rank"), [(True, 0), (True, 16), (False, 0)])
+def test_a_server_reports_each_tokens_weights_if_all_are_synced_in_flight(overlap, rank):
+    arguments = requirements_of({"sampling": {"overlap": overlap}}, lora_rank=rank).arguments
+    assert ("--enable-scale-out" in arguments) == (overlap and not rank)
+
+
 def test_a_new_server_is_sized_for_the_run_and_not_for_the_models_whole_context():
     four_turns = {"rollout": {"max_turns": 4}, "sampling": {"max_tokens": 1000}}
     assert requirements_of(four_turns).max_model_len == 8192 + 4000

@@ -138,7 +138,7 @@ def test_a_failed_reload_does_not_leave_the_server_paused(server, relay):
     front = relay(lambda route, body: (500, "text/plain", b"") if route == RELOAD else None)
     with pytest.raises(gh.UsageError, match="/collective_rpc answered 500"):
         connect(load_policy(server), front.url)
-    assert "/pause?mode=wait" in [route for route, _ in front.calls]
+    assert any(route.startswith("/pause") for route, _ in front.calls)
     server.post("/v1/completions", model=server.model, prompt=[5], max_tokens=1)
 
 

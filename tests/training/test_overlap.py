@@ -70,7 +70,8 @@ def test_a_step_ends_beside_a_long_reply_whose_line_has_each_tokens_version(
     def halting_step(self):
         lengths = {row.request.max_tokens for row in self._in_engine}
         if self.version == 0 and lengths == {20} and long_replies_began.is_set():
-            return time.sleep(0.001)
+            time.sleep(0.001)
+            return
         step(self)
         if 20 in lengths:
             long_replies_began.set()

@@ -84,6 +84,7 @@ def server_requirements(
         min_model_len=max(for_text),
         max_num_seqs=min(episodes, MAX_SEQUENCES),
         image_options=model.image_processor.overrides if model.image_processor else None,
+        reloads_in_flight=sampling.overlap and not model.lora_rank,
     )
 
 

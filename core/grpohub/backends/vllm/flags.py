@@ -35,6 +35,8 @@ class ServerRequirements:
 
     A running server is not checked for pictures until the first comes, since most runs have none.
     """
+    reloads_in_flight: bool = False
+    """Whether all weights are synced beside running replies, whose tokens must name theirs."""
 
     @property
     def variables(self) -> dict[str, str]:
@@ -55,7 +57,7 @@ class ServerRequirements:
             rank = next((rank for rank in LORA_RANKS if rank >= self.lora_rank), self.lora_rank)
             arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
             arguments += ["--max-loras", str(self.adapters)]
-        if self.image_options is not None:
+        if self.image_options is not None or self.reloads_in_flight:
             arguments.append("--enable-scale-out")
         if self.image_options:
             arguments += ["--mm-processor-kwargs", json.dumps(self.image_options)]
