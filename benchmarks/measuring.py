@@ -1,7 +1,9 @@
 """What the benchmarks share: the default model, measuring time and memory, and printing tables."""
 
 import multiprocessing
+import os
 import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -29,6 +31,24 @@ def peak_bytes(usage: resource.struct_rusage | None = None) -> int:
         usage = resource.getrusage(resource.RUSAGE_SELF)
     unit = 1 if sys.platform == "darwin" else 1024
     return usage.ru_maxrss * unit
+
+
+def measure_python(arguments: Sequence[str], variables: Mapping[str, str]) -> tuple[float, int]:
+    """Run Python with these further variables, and return its seconds and its peak memory."""
+    began = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, *arguments],
+        env={**os.environ, **variables},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"`python {' '.join(arguments)}` failed:\n{output}")
+    return time.perf_counter() - began, peak_bytes(usage)
 
 
 def in_own_process(function: Callable[..., T], *arguments: Any) -> T:

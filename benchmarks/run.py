@@ -13,6 +13,7 @@ MODULES = {
     "activations": "memory_activations",
     "agent": "cases.agent",
     "contention": "cases.contention",
+    "dataset": "cases.dataset",
     "endurance": "cases.endurance",
     "growth": "cases.growth",
     "host": "cases.host",

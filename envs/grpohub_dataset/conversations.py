@@ -2,49 +2,105 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator
+import pickle
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import xxhash
 
 import grpohub as gh
 from grpohub_dataset import messages
 from grpohub_dataset.choices import read_choices
 from grpohub_dataset.columns import CONVERSATION_COLUMNS, ColumnNames, Columns
 from grpohub_dataset.context import with_choices, with_context
+from grpohub_dataset.converting import convert
 from grpohub_dataset.fields import find_column, listed
 from grpohub_dataset.image_paths import SourceRow
-from grpohub_dataset.image_store import ImageStore, has_marks
+from grpohub_dataset.image_store import (
+    ImageStore,
+    Locations,
+    StoredImage,
+    has_marks,
+    split_at_marks,
+)
 from grpohub_dataset.messages import Message
 from grpohub_dataset.options import Options
 from grpohub_dataset.parsed_row import ParsedRow
 from grpohub_dataset.readers import RowSource
+from grpohub_dataset.records import RecordFile
 from grpohub_dataset.row_images import ImageReader
 from grpohub_dataset.row_parser import RowParser
 from grpohub_dataset.tools import read_tools, without_nulls
-from grpohub_dataset.values import Row, as_written, is_empty, located, unpacked
+from grpohub_dataset.values import as_written, is_empty, located, unpacked
+
+_BYTES_PER_IMAGE = 1000
+"""About so much text has as many tokens as a picture, whose size is unknown until it is opened."""
+
+_Marked = tuple[str, dict[str, Any], Locations]
+"""A row's place, its `messages` and `tools`, and the pictures that its messages have marks for."""
 
 # A file's rows have few different sets of columns.
 _resolve = functools.lru_cache(1024)(ColumnNames.resolve)
 _tools_column = functools.lru_cache(1024)(ColumnNames.tools_column)
 
 
-def read_conversations(options: Options) -> Iterator[Row]:
-    """Each row's `messages`, `tools` and `images`. A reply that gets no loss has `learn` False.
+class StoredConversations:
+    """Each row's place, its JSON, and a digest and a function that loads it for each picture.
 
-    Image parts are empty, and `images` has a digest and a function that loads it for each.
+    `as_json` checks a row's `messages` and `tools`. A reply that gets no loss has `learn` False.
+    Image parts are empty, and the row's `images` says whether it has any.
     """
-    wanted = options.column_names
-    source = RowSource(wanted, options.encoding, options.subset, commits=options.commits or {})
-    rows = source.rows(options.path, options.split)
+
+    def __init__(self, options: Options, as_json: Callable[[str, dict[str, Any]], bytes]) -> None:
+        wanted = options.column_names
+        source = RowSource(wanted, options.encoding, options.subset, commits=options.commits or {})
+        write = functools.partial(_write, options, as_json)
+        settings = ("conversations", options.path, wanted)
+        file = convert(source.open(options.path, options.split), settings, write, set())
+        self._rows = file["conversations"]
+        self._images = ImageStore(file["images"])
+        self.longest, self.images_digest = pickle.loads(file["summary"][0])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> tuple[str, bytes, list[tuple[str, Callable[[], Any]]]]:
+        place, line, images = pickle.loads(self._rows[index])
+        load = self._images.load
+        return place, line, [(i.digest, functools.partial(load, i.location)) for i in images]
+
+
+def _write(
+    options: Options,
+    as_json: Callable[[str, dict[str, Any]], bytes],
+    rows: Iterator[SourceRow],
+    file: RecordFile,
+) -> None:
+    conversations: Iterator[_Marked]
     if options.version == 1:
-        return ((place, _in_version_1(row)) for place, row, _ in rows)
-    store = ImageStore()
-    conversations = _with_marks(options.path, rows, wanted, store)
-    return ((place, _with_image_parts(row, store)) for place, row in conversations)
+        conversations = ((place, _in_version_1(row), {}) for place, row, _ in rows)
+    else:
+        store = ImageStore(file["images"])
+        conversations = _with_marks(options.path, rows, options.column_names, store)
+    records = file["conversations"]
+    longest = largest_size = 0
+    digests = xxhash.xxh3_64()
+    separator = ""
+    for place, row, locations in conversations:
+        images = _take_images(row, locations) if locations else []
+        line = as_json(place, {**row, "images": images})
+        if (size := len(line) + _BYTES_PER_IMAGE * len(images)) > largest_size:
+            longest, largest_size = len(records), size
+        for image in images:
+            digests.update(f"{separator}{image.digest}".encode())
+            separator = " "
+        records.append(pickle.dumps((place, line, images)))
+    file["summary"].append(pickle.dumps((longest, digests.hexdigest() if separator else None)))
 
 
 def _with_marks(
     name: str, rows: Iterator[SourceRow], wanted: ColumnNames, store: ImageStore
-) -> Iterator[Row]:
+) -> Iterator[_Marked]:
     first = next(rows, None)
     if first is None:
         return iter(())
@@ -59,20 +115,21 @@ def _with_marks(
     return (_prompt_and_answer(task, wanted) for task in tasks)
 
 
-def _with_image_parts(row: dict[str, Any], store: ImageStore) -> dict[str, Any]:
+def _take_images(row: dict[str, Any], locations: Locations) -> list[StoredImage]:
+    """The row's pictures. Its messages get an empty image part in place of each mark."""
     images = []
     for message in row["messages"]:
         if not has_marks(message["content"]):
             continue
         parts = []
-        for piece in store.split(message["content"]):
+        for piece in split_at_marks(message["content"], locations):
             if isinstance(piece, str):
                 parts.append({"type": "text", "text": piece})
             else:
                 parts.append({"type": "image"})
-                images.append((piece.digest, functools.partial(store.load, piece.digest)))
+                images.append(piece)
         message["content"] = parts
-    return {**row, "images": images}
+    return images
 
 
 def _asks_multiple_choice(wanted: ColumnNames, row: dict[str, Any]) -> bool:
@@ -94,7 +151,7 @@ def _in_version_1(row: dict[str, Any]) -> dict[str, Any]:
 
 def _whole_conversations(
     rows: Iterable[SourceRow], wanted: ColumnNames, reader: ImageReader
-) -> Iterator[Row]:
+) -> Iterator[_Marked]:
     for source in rows:
         place, row, _ = source
         with located(place):
@@ -105,7 +162,7 @@ def _whole_conversations(
             turns = _messages(images.prompt, columns, row)
             tools = _tools(wanted, row)
         turns = messages.as_conversation(reader.place(place, turns, images.unplaced, row))
-        yield place, {"messages": turns, "tools": tools}
+        yield place, {"messages": turns, "tools": tools}, images.locations
     reader.finish()
 
 
@@ -129,7 +186,7 @@ def _marked(turns: Any) -> list[Message]:
     ]
 
 
-def _prompt_and_answer(task: ParsedRow, wanted: ColumnNames) -> Row:
+def _prompt_and_answer(task: ParsedRow, wanted: ColumnNames) -> _Marked:
     """Only the answer is learned, and not the examples that a prompt may hold."""
     if not isinstance(task.answer, str):
         raise gh.UsageError(f"{task.place}: there is no answer to learn, and no column `messages`.")
@@ -143,7 +200,8 @@ def _prompt_and_answer(task: ParsedRow, wanted: ColumnNames) -> Row:
             replies = [
                 {"role": "assistant", "content": prefill + task.answer.removeprefix(prefill)}
             ]
-        return task.place, {"messages": prompt + replies, "tools": _tools(wanted, task.data)}
+        row = {"messages": prompt + replies, "tools": _tools(wanted, task.data)}
+        return task.place, row, task.locations
 
 
 def _tools(wanted: ColumnNames, row: dict[str, Any]) -> list[dict[str, Any]] | None:

@@ -1,16 +1,15 @@
 """One prompt and one answer for each row."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import grpohub as gh
-from grpohub_dataset.conversations import read_conversations
+from grpohub_dataset.conversations import StoredConversations
 from grpohub_dataset.options import Options
 from grpohub_dataset.splits import Splits
 from grpohub_dataset.tools import read_tools
-from grpohub_dataset.values import Row
 
 log = logging.getLogger("grpohub.dataset")
 
@@ -48,9 +47,9 @@ class Dataset(gh.SingleTurnEnv):
         column = self.config.column_names.tools_column(row)
         return [] if column is None else read_tools(column, row[column])
 
-    def conversations(self) -> Iterator[Row]:
+    def conversations(self, as_json: Callable[[str, dict[str, Any]], bytes]) -> StoredConversations:
         """The rows of `env.path` as conversations to learn. `sft.data` is read through this."""
-        return read_conversations(self.config)
+        return StoredConversations(self.config, as_json)
 
     def solve(self) -> str | None:
         answer = self.task.answer

@@ -11,15 +11,19 @@ from typing import Any
 
 import grpohub as gh
 from grpohub_dataset import limits
+from grpohub_dataset.converting import files_digest
 from grpohub_dataset.fields import listed
 from grpohub_dataset.image_paths import DataFolder
 from grpohub_dataset.labels import with_labels
+from grpohub_dataset.mapped_pages import MappedPages
 from grpohub_dataset.split_names import DEFAULT_SPLIT, HELD_OUT_SPLIT, choose_split
-from grpohub_dataset.values import Row, first_line
+from grpohub_dataset.values import first_line
 
 log = logging.getLogger("grpohub.dataset")
 
 BATCH_ROWS = 10_000
+SCATTERED_ROWS = 250
+"""The batch of a shuffled or filtered table, each of whose rows touches other pages."""
 HUB_SECONDS = 30
 
 _MEDIA = re.compile(r"\b(Image|Audio|Video|Pdf|Nifti)\(")
@@ -36,9 +40,9 @@ def newest_commit(name: str) -> str | None:
         return None
 
 
-def read_hub(
+def load_hub(
     name: str, subset: str | None, split: str, may_lack_subset: bool, commit: str | None = None
-) -> Iterator[Row]:
+) -> Any:
     try:
         import datasets
     except ImportError as error:
@@ -54,8 +58,15 @@ def read_hub(
         raise gh.UsageError(
             f"{name!r} is no file, and cannot be loaded as a hub dataset: {first_line(error)}"
         ) from error
-    for number, row in enumerate(rows_of_dataset(table), 1):
-        yield f"{name}, row {number}", row
+    # Opening the table has touched the start of each of its batches.
+    MappedPages(table.data.table).release()
+    return table
+
+
+def dataset_digest(table: Any, split: str) -> str | None:
+    """A digest of a table that `load_hub` gave, and that nothing has changed since."""
+    files = [Path(file["filename"]) for file in table.cache_files]
+    return files_digest(files, split, len(table), table.features.to_dict(), table.format)
 
 
 def cache_folder(name: str, commit: str | None) -> DataFolder:
@@ -68,7 +79,9 @@ def cache_folder(name: str, commit: str | None) -> DataFolder:
 
 def rows_of_dataset(table: Any) -> Iterator[dict[str, Any]]:
     """Media stay as they are stored, since decoding them is slow and can fail."""
-    size = batch_rows(table.data.num_rows, table.data.nbytes)
+    size = batch_rows(table.data.num_rows, table.data.table.get_total_buffer_size())
+    if getattr(table, "_indices", None) is not None:
+        size = min(size, SCATTERED_ROWS)
     media = [key for key, feature in table.features.items() if _MEDIA.search(repr(feature))]
     if not media:
         batches = table.iter(size)
@@ -79,7 +92,7 @@ def rows_of_dataset(table: Any) -> Iterator[dict[str, Any]]:
         batches = _undecoded_batches(table, media, size)
     rows = (
         dict(zip(batch, values, strict=True))
-        for batch in batches
+        for batch in _releasing(batches, MappedPages(table.data.table))
         for values in zip(*batch.values(), strict=True)
     )
     return with_labels(rows, table.features.to_dict())
@@ -88,6 +101,12 @@ def rows_of_dataset(table: Any) -> Iterator[dict[str, Any]]:
 def batch_rows(rows: int, size: int) -> int:
     """How many rows to read at once from a table of `size` bytes."""
     return max(1, min(BATCH_ROWS, limits.BATCH_BYTES * rows // max(size, 1)))
+
+
+def _releasing(batches: Iterator[Any], pages: MappedPages) -> Iterator[Any]:
+    for batch in batches:
+        pages.release()
+        yield batch
 
 
 def _undecoded_batches(table: Any, media: list[str], size: int) -> Iterator[dict[str, Any]]:

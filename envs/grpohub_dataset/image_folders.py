@@ -19,8 +19,10 @@ _FILE_NAME = re.compile(r"(.+_)?file_names?")
 ReadFile = Callable[[Path], Iterator[SourceRow]]
 
 
-def read_image_folder(folder: Path, split: str, read: ReadFile) -> Iterator[SourceRow] | None:
-    """The rows of a split, or None if this is no image folder.
+def read_image_folder(
+    folder: Path, split: str, read: ReadFile
+) -> Callable[[], Iterator[SourceRow]] | None:
+    """A function that reads the rows of a split, or None if this is no image folder.
 
     `datasets` could read it too, but would turn the answer 007 into 7, and is only an extra.
     """
@@ -35,15 +37,22 @@ def read_image_folder(folder: Path, split: str, read: ReadFile) -> Iterator[Sour
     )
     if not files or not any(map(_names_media, _rows_if_named(files[0], read))):
         return None
-    splits: dict[str, list[SourceRow]] = {}
+    names = dict.fromkeys(name for name, _ in _by_split(folder, files, read))
+    chosen = choose_split(folder, names, split)
+    return lambda: (row for name, row in _by_split(folder, files, read) if name == chosen)
+
+
+def _by_split(folder: Path, files: list[Path], read: ReadFile) -> Iterator[tuple[str, SourceRow]]:
     for file in files:
         of_file = _split_in(file.parent.relative_to(folder).as_posix())
         for row in read(file):
-            # One file at the top may list the pictures of all splits.
-            first = str(next(iter(_files_of(row)), "")).replace("\\", "/")
-            name = of_file or _split_in(first.rpartition("/")[0]) or DEFAULT_SPLIT
-            splits.setdefault(name, []).append(row)
-    return iter(splits[choose_split(folder, splits, split)])
+            yield of_file or _split_of_row(row) or DEFAULT_SPLIT, row
+
+
+def _split_of_row(row: SourceRow) -> str | None:
+    """One file at the top may list the pictures of all splits."""
+    first = str(next(iter(_files_of(row)), "")).replace("\\", "/")
+    return _split_in(first.rpartition("/")[0])
 
 
 def _rows_if_named(file: Path, read: ReadFile) -> Iterator[SourceRow]:

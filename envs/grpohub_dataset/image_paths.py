@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpohub_dataset.media import IMAGE_BYTES, LONGEST_FILE_NAME
+from grpohub_dataset.side_effects import note_other_file
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class DataFolder:
                 f"the picture {name[:200]!r} is a URL, and none is fetched; download the pictures "
                 "and give their paths"
             )
+        note_other_file()
         # macOS may write an accented letter in either form, and Linux tells the two apart.
         spellings = (name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name))
         files = list(map(self._absolute, dict.fromkeys(spellings)))

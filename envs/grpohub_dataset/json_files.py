@@ -1,5 +1,6 @@
 """JSON and JSON Lines, under either suffix."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 import grpohub as gh
 from grpohub_dataset import limits
 from grpohub_dataset.columns import ColumnNames
+from grpohub_dataset.json_stream import can_stream, streamed_values
 from grpohub_dataset.messages import is_conversation
 from grpohub_dataset.split_names import DEFAULT_SPLIT, choose_split, is_named
 from grpohub_dataset.text_files import BYTE_ORDER_MARK, TextFile
@@ -38,7 +40,11 @@ def read_json_lines(file: TextFile, wanted: ColumnNames) -> Iterator[Row]:
 def read_json(file: TextFile, wanted: ColumnNames, split: str) -> Iterator[Row]:
     """The rows of one JSON document, or of several objects that follow each other."""
     path = file.path
-    if path.is_file() and path.stat().st_size > limits.MAX_JSON_BYTES:
+    size = path.stat().st_size if path.is_file() else 0
+    if size > limits.BATCH_BYTES and not is_named(split) and can_stream(file):
+        yield from itertools.starmap(_row, streamed_values(file))
+        return
+    if size > limits.MAX_JSON_BYTES:
         raise gh.UsageError(
             f"{path} is over {limits.MAX_JSON_BYTES:,} bytes; save it as .jsonl or .parquet."
         )

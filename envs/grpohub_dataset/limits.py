@@ -9,8 +9,12 @@ MAX_EXPANDED_BYTES = 500_000_000
 MAX_WORKBOOK_BYTES = 200_000_000
 """For the XML inside an .xlsx file, which is slow to parse."""
 MAX_JSON_BYTES = 2_000_000_000
-"""For a JSON document, which is parsed in one piece."""
+"""For a JSON object that holds the rows, which is parsed in one piece."""
 BATCH_BYTES = 16_000_000
-"""About so much of a table is in memory at once, while it is read."""
+"""About so much of a table is in memory at once. The rows of a larger one go to the disk."""
+RECORD_BATCH_BYTES = 200_000
+"""About so much is read from the disk to get one row."""
+MAX_CACHE_BYTES = 20_000_000_000
+"""For the kept rows of earlier runs. Past it, the least recently used are deleted."""
 MAX_DEPTH = 100
 """For lists and objects inside a row."""

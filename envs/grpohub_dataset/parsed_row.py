@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from grpohub_dataset.image_store import Locations
 from grpohub_dataset.messages import Prompt
 
 Answer = str | tuple[str, ...] | None
@@ -14,5 +15,6 @@ class ParsedRow(NamedTuple):
     prompt: Prompt
     answer: Answer
     data: dict[str, Any]
-    images: Sequence[str] = ()
+    images: Sequence[str]
     """The marks of the pictures that have no place in the prompt yet."""
+    locations: Locations

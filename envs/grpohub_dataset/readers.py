@@ -4,25 +4,23 @@ import codecs
 import contextlib
 import glob
 import itertools
-import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import grpohub as gh
-from grpohub_dataset import limits
 from grpohub_dataset.columns import ColumnNames
-from grpohub_dataset.hub import batch_rows, cache_folder, read_hub
+from grpohub_dataset.converting import Source, files_digest
+from grpohub_dataset.frames import read_parquet
+from grpohub_dataset.hub import cache_folder, dataset_digest, load_hub, rows_of_dataset
 from grpohub_dataset.image_folders import read_image_folder
 from grpohub_dataset.image_paths import DataFolder, SourceRow
 from grpohub_dataset.json_files import read_json, read_json_lines
-from grpohub_dataset.labels import with_labels
 from grpohub_dataset.sheets import read_sheet
 from grpohub_dataset.split_names import DEFAULT_SPLIT
 from grpohub_dataset.text_files import TextFile, format_of
-from grpohub_dataset.values import Row, first_line
+from grpohub_dataset.values import Row, numbered
 from grpohub_dataset.workbooks import read_workbook
 
 SHEETS = (".csv", ".tsv", ".txt")
@@ -63,24 +61,36 @@ class RowSource:
     """Whether the subset was named for another dataset, so that this one need not have it."""
     commits: Mapping[str, str] = field(default_factory=dict)
 
-    def rows(self, name: str, split: str) -> Iterator[SourceRow]:
+    def open(self, name: str, split: str) -> Source:
         if is_glob(name):
-            return itertools.chain.from_iterable(self._file(p, split) for p in _shards(name))
+            return self._files(_shards(name), split)
         path = Path(name)
         if path.is_dir():
             may_be_image_folder = self.wanted.reads_images and not self.subset
             if may_be_image_folder and (rows := read_image_folder(path, split, self._file)):
-                return rows
-            return _in(DataFolder(path), read_hub(name, self.subset, split, self.may_lack_subset))
+                return Source(rows)
+            return self._hub(name, split, DataFolder(path))
         if _names_a_file(path):
-            return self._file(path, split)
+            return self._files([path], split)
         if is_on_hub(name):
             commit = self.commits.get(name)
-            on_hub = read_hub(name, self.subset, split, self.may_lack_subset, commit)
-            return _in(cache_folder(name, commit), on_hub)
+            return self._hub(name, split, cache_folder(name, commit), commit)
         raise gh.UsageError(
             f"there is no file {name!r}. env.path takes a {_SUFFIXES} file, or a hub dataset's "
             "OWNER/NAME."
+        )
+
+    def _files(self, paths: list[Path], split: str) -> Source:
+        return Source(
+            lambda: itertools.chain.from_iterable(self._file(path, split) for path in paths),
+            lambda: files_digest(paths, self.encoding, split),
+        )
+
+    def _hub(self, name: str, split: str, folder: DataFolder, commit: str | None = None) -> Source:
+        table = load_hub(name, self.subset, split, self.may_lack_subset, commit)
+        return Source(
+            lambda: _in(folder, numbered(name, rows_of_dataset(table))),
+            lambda: dataset_digest(table, split),
         )
 
     def _file(self, path: Path, split: str = DEFAULT_SPLIT) -> Iterator[SourceRow]:
@@ -88,7 +98,7 @@ class RowSource:
 
     def _read(self, path: Path, split: str) -> Iterator[Row]:
         if path.suffix.lower() == ".parquet":
-            return _read_parquet(path)
+            return read_parquet(path)
         if path.suffix.lower() in WORKBOOKS:
             return read_workbook(path, self.wanted, split)
         suffix = format_of(path)
@@ -125,37 +135,3 @@ def _shards(pattern: str) -> list[Path]:
     if not files:
         raise gh.UsageError(f"no file matches {pattern!r}.")
     return files
-
-
-def rows_of_frame(table: Any, batch_size: int = 10_000) -> Iterator[dict[str, Any]]:
-    """The rows of a polars LazyFrame."""
-    import polars as pl
-
-    # Through text, or a float32's 0.1 would become 0.10000000149011612.
-    widened = pl.col(pl.Float32).cast(pl.String).cast(pl.Float64)
-    for batch in table.with_columns(widened).collect_batches(chunk_size=batch_size):
-        buffer_size = min(512, batch_rows(len(batch), batch.estimated_size()))
-        yield from batch.iter_rows(named=True, buffer_size=buffer_size)
-
-
-def _hub_features(metadata: dict[str, str]) -> Any:
-    """The features that `datasets` records in a Parquet file, if it wrote this one."""
-    try:
-        return json.loads(metadata["huggingface"])["info"]["features"]
-    except (KeyError, TypeError, ValueError):
-        return None
-
-
-def _read_parquet(path: Path) -> Iterator[Row]:
-    import polars as pl
-
-    try:
-        table = pl.scan_parquet(path, glob=False)
-        count = table.select(pl.len()).collect().item()
-        if count > limits.MAX_ROWS:
-            raise gh.UsageError(f"{path} has over {limits.MAX_ROWS:,} rows; use a sample of them.")
-        rows = rows_of_frame(table, batch_rows(count, path.stat().st_size))
-        rows = with_labels(rows, _hub_features(pl.read_parquet_metadata(path)))
-        yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
-    except (pl.exceptions.PolarsError, OSError) as error:
-        raise gh.UsageError(f"cannot read {path}: {first_line(error)}") from error

@@ -14,7 +14,7 @@ from grpohub_dataset.fields import Field, MissingField, find_field, listed
 from grpohub_dataset.image_cells import SourceReader, is_media, sources_in
 from grpohub_dataset.image_markers import ImageMarkers
 from grpohub_dataset.image_paths import DataFolder, SourceRow
-from grpohub_dataset.image_store import EMPTY_MARK, ImageStore
+from grpohub_dataset.image_store import EMPTY_MARK, ImageStore, Location, Locations
 from grpohub_dataset.media import (
     IMAGE_PARTS,
     NO_AUDIO_OR_VIDEO,
@@ -39,6 +39,7 @@ class RowImages(NamedTuple):
     """The marks for each field of the template that holds pictures."""
     unplaced: list[str]
     """The marks of the pictures that have no place in the prompt yet."""
+    locations: Locations
 
 
 class ImageReader:
@@ -47,6 +48,8 @@ class ImageReader:
     def __init__(self, wanted: ColumnNames, store: ImageStore) -> None:
         self._wanted = wanted
         self._reader = SourceReader(store)
+        self._locations: dict[str, Location] = {}
+        """Those of the row that is being read."""
         self._is_left_out = functools.lru_cache(1024)(wanted.leaves_out)
         self._with_images: set[Field] = set()
         self._unseen = set(wanted.images or ())
@@ -59,10 +62,11 @@ class ImageReader:
     def take(self, source: SourceRow, columns: Columns) -> RowImages:
         """The row's values keep the paths of pictures, but lose the pictures themselves."""
         row = source.values
+        self._locations = {}
         prompt = columns.prompt and messages.from_cell(columns.prompt.value_in(row))
         if not self._wanted.reads_images:
             refuse_media(row)
-            return RowImages(prompt, {}, [])
+            return RowImages(prompt, {}, [], {})
         if self._unseen:
             # Some rows may lack the column, but one that all of them lack is a mistake.
             self._unseen = {name for name in self._unseen if not _has_field(name, row)}
@@ -71,7 +75,7 @@ class ImageReader:
         media = {name: kind for name in names if (kind := _media_in(name, source, columns))}
         prompt = self._with_marks(prompt, source.folder)
         if not (media or columns.images):
-            return RowImages(prompt, {}, [])
+            return RowImages(prompt, {}, [], self._locations)
         shown = self._shown_fields(source, columns, media)
         if media:
             self._refuse_unused(source, media, shown, columns.prompt, prompt)
@@ -88,6 +92,7 @@ class ImageReader:
             prompt,
             {field: "".join(marks[field]) for field in marks if field in placed},
             [mark for field in marks if field not in placed for mark in marks[field]],
+            self._locations,
         )
 
     def place(
@@ -151,12 +156,17 @@ class ImageReader:
 
     def _marks(self, field: Field, sources: list[Any], folder: DataFolder) -> list[str]:
         try:
-            return [self._reader.read(source, folder).mark for source in sources]
+            return [self._mark(source, folder) for source in sources]
         except ValueError as error:
             raise ValueError(
                 f"{error}. If the model need not see the column {field.column!r}: "
                 f"--set env.ignore={field.column}"
             ) from None
+
+    def _mark(self, source: Any, folder: DataFolder) -> str:
+        image = self._reader.read(source, folder)
+        self._locations[image.digest] = image.location
+        return image.mark
 
     def _with_marks(self, prompt: Any, folder: DataFolder) -> Any:
         """The prompt with each content that has image parts as one text."""
@@ -166,7 +176,7 @@ class ImageReader:
 
         def mark(part: dict[str, Any]) -> str:
             if (source := source_of(part)) is not None:
-                return self._reader.read(sources_in([source])[0], folder).mark
+                return self._mark(sources_in([source])[0], folder)
             number = next(empty_parts)
             if part.get("index") not in (None, number):
                 raise ValueError("the `index` of the image parts must count up from 0")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import pickle
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -17,14 +18,13 @@ from grpohub_dataset.image_store import ImageStore
 from grpohub_dataset.labels import Label, by_name
 from grpohub_dataset.leaks import AnswerLeaks
 from grpohub_dataset.messages import Prompt, prompt_text
-from grpohub_dataset.multiple_choice import AnswerFormat, multiple_choice
+from grpohub_dataset.multiple_choice import AnswerFormat, MultipleChoice
 from grpohub_dataset.parsed_row import Answer, ParsedRow
+from grpohub_dataset.records import RecordFile
 from grpohub_dataset.row_images import ImageReader, RowImages
+from grpohub_dataset.side_effects import tell
 from grpohub_dataset.tools import read_tools
 from grpohub_dataset.values import as_text, as_written, is_blank, located, unpacked
-
-log = logging.getLogger("grpohub.dataset")
-
 
 _QUOTED_LIST = re.compile(r"""\s*\[\s*["'].*\]\s*""", re.DOTALL)
 _SPECIAL_TOKEN = r"<[|\uff5c][^<>\s]{1,40}>|<(?:start|end)_of_turn>|\[/?INST\]"
@@ -33,7 +33,7 @@ _TEMPLATED = re.compile(rf"(?:<s>|<bos>)?\s*(?:{_SPECIAL_TOKEN}).*?(?:{_SPECIAL_
 
 
 class RowParser:
-    """Gives each kind of warning once, however many rows and files it parses."""
+    """Parses one table's rows, and gives each kind of warning once."""
 
     def __init__(
         self, wanted: ColumnNames, any_of: bool | None, answer_format: AnswerFormat | None = None
@@ -62,18 +62,24 @@ class RowParser:
         self._unseen_placeholders = set(templates.placeholders(self._wanted.prompt))
         row = None
         leaks = AnswerLeaks()
+        multiple_choice = MultipleChoice(name, self._answer_format)
         # Rows with options wait, because it takes all their answers to tell what one means.
-        waiting: list[tuple[ParsedRow, Choices | None]] = []
-        for source in rows:
-            self._place, row, _ = source
-            with located(self._place):
-                parsed, choices = self._parse(source, images, leaks)
-            if choices or waiting:
-                waiting.append((parsed, choices))
-            else:
-                yield parsed
+        is_waiting = False
+        with RecordFile() as file:
+            waiting = file["rows"]
+            for source in rows:
+                self._place, row, _ = source
+                with located(self._place):
+                    parsed, choices = self._parse(source, images, leaks)
+                if choices:
+                    is_waiting = True
+                    multiple_choice.count(parsed, choices)
+                if is_waiting:
+                    waiting.append(pickle.dumps((parsed, choices)))
+                else:
+                    yield parsed
         leaks.refuse(name)
-        yield from multiple_choice(name, waiting, self._answer_format)
+        yield from multiple_choice.as_tasks(map(pickle.loads, waiting))
         if row is not None and self._unseen_placeholders:
             unseen = min(self._unseen_placeholders)
             raise gh.UsageError(f"{name}: {no_such_placeholder(unseen, row)}.")
@@ -114,7 +120,10 @@ class RowParser:
         task_id = None if given_id in (None, "") else as_text(given_id, "id")
         if columns.prompt is not None and not columns.prompt.keys:
             del row[columns.prompt.column]
-        return ParsedRow(self._place, task_id, prompt, answer, row, images.unplaced), choices
+        parsed = ParsedRow(
+            self._place, task_id, prompt, answer, row, images.unplaced, images.locations
+        )
+        return parsed, choices
 
     def _prompt(self, columns: Columns, row: dict[str, Any], images: RowImages) -> Prompt:
         if columns.prompt is None:
@@ -234,12 +243,13 @@ class RowParser:
         added = [*columns.context, *columns.choices]
         if added and "columns" not in self._warned:
             self._warned.add("columns")
-            log.info("The prompts include %s. To leave a column out: env.ignore", listed(added))
+            text = f"The prompts include {listed(added)}. To leave a column out: env.ignore"
+            tell(logging.INFO, text, "columns")
 
     def _warn(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
-            log.warning("%s: %s", self._place, message)
+            tell(logging.WARNING, f"{self._place}: {message}", kind)
 
 
 def _check_meaning(prompt: Prompt, columns: Columns, row: dict[str, Any]) -> None:

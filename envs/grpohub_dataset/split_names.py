@@ -5,8 +5,7 @@ from collections.abc import Collection
 
 import grpohub as gh
 from grpohub_dataset.fields import folded, listed
-
-log = logging.getLogger("grpohub.dataset")
+from grpohub_dataset.side_effects import tell
 
 DEFAULT_SPLIT = "train"
 HELD_OUT_SPLIT = ""
@@ -38,7 +37,8 @@ def _held_out_split(dataset: object, names: Collection[str]) -> str:
     by_folded_name = {folded(name): name for name in names}
     for wanted in HELD_OUT_NAMES:
         if name := by_folded_name.get(wanted):
-            log.info("Evaluation uses the split %r of %s; see env.eval_split.", name, dataset)
+            text = f"Evaluation uses the split {name!r} of {dataset}; see env.eval_split."
+            tell(logging.INFO, text)
             return name
     raise gh.UsageError(
         f"{dataset} has no test or validation split, only {listed(names)}; name the one to "

@@ -1,17 +1,20 @@
 """The tasks to train and to evaluate on. Each source is read when it is first needed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 import grpohub as gh
 from grpohub_dataset import objects
+from grpohub_dataset.converting import convert
+from grpohub_dataset.image_paths import SourceRow
 from grpohub_dataset.image_store import ImageStore
 from grpohub_dataset.options import Options
 from grpohub_dataset.readers import RowSource, is_local_file
+from grpohub_dataset.records import RecordFile
 from grpohub_dataset.row_parser import RowParser
 from grpohub_dataset.split_names import DEFAULT_SPLIT, HELD_OUT_SPLIT
-from grpohub_dataset.task_table import TaskTable
+from grpohub_dataset.task_table import TaskTable, write_tasks
 
 
 class Splits:
@@ -21,7 +24,11 @@ class Splits:
         self._source = RowSource(
             wanted, options.encoding, options.subset, commits=options.commits or {}
         )
-        self._parser = RowParser(wanted, options.any_of, options.answer_format)
+        self._told: set[str] = set()
+
+    def __reduce__(self) -> tuple[type, tuple[Options]]:
+        """A pickle has no rows. Another process reads them itself, if it asks for tasks."""
+        return Splits, (self._options,)
 
     def __getitem__(self, split: str) -> Sequence[gh.Task]:
         if split not in ("train", "eval"):
@@ -44,7 +51,7 @@ class Splits:
             )
         if options.has_eval_source:
             return self.table.without(self._eval_table)
-        return self.table.split(options.held_out)["train"]
+        return self.table.split(options.held_out, held_out=False)
 
     @cached_property
     def _eval(self) -> Sequence[gh.Task]:
@@ -52,7 +59,7 @@ class Splits:
             return self._eval_table.everything()
         if self._options.only_evaluates:
             return self.table.everything()
-        return self.table.split(self._options.held_out)["eval"]
+        return self.table.split(self._options.held_out, held_out=True)
 
     @cached_property
     def table(self) -> TaskTable:
@@ -75,7 +82,15 @@ class Splits:
 
     def _read(self, source: RowSource, name: str, split: str) -> TaskTable:
         """An empty name means `env.rows`."""
-        rows = source.rows(name, split) if name else self._options.rows.read(split)
-        images = ImageStore() if name else self._options.rows.images
+        options = self._options
+        opened = source.open(name, split) if name else options.rows.open(split)
+        given_images = () if name else options.rows.images
         name = name or objects.NAME
-        return TaskTable(name, self._parser.parse(name, rows, images), images)
+        rules = (options.column_names, options.any_of, options.answer_format)
+
+        def write(rows: Iterator[SourceRow], file: RecordFile) -> None:
+            images = ImageStore(file["images"], given_images)
+            write_tasks(name, RowParser(*rules).parse(name, rows, images), file)
+
+        file = convert(opened, ("tasks", name, rules), write, self._told)
+        return TaskTable(file, ImageStore(file["images"], given_images))

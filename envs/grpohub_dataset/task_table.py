@@ -1,99 +1,135 @@
 """A table's rows as tasks: validated at load, and kept pickled until one is needed."""
 
+import bisect
 import hashlib
 import json
 import logging
 import pickle
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 import grpohub as gh
 from grpohub_dataset.image_store import ImageStore, has_marks
 from grpohub_dataset.messages import as_conversation
+from grpohub_dataset.records import RecordFile
 from grpohub_dataset.row_parser import ParsedRow, Prompt, prompt_text
 
 log = logging.getLogger("grpohub.dataset")
 
 MAX_PROMPT_BYTES = 8_000_000
 """The trainer's limit, which it would otherwise meet only when a step reaches that row."""
+BLOCK_ROWS = 2**14
+"""The digests of so many rows are one record. A row's place in its block fits in two bytes."""
+
+_DIGESTS = np.dtype([("prompt", ">u8"), ("content", ">u8")])
+Keys = NDArray[np.uint64]
+"""The digests of some rows' prompts."""
+
+
+def write_tasks(name: str, rows: Iterable[ParsedRow], file: RecordFile) -> None:
+    """Write what a `TaskTable` reads."""
+    tasks = file["tasks"]
+    digests = bytearray()
+    copies = _CopyCounter()
+    answered = set[bool]()
+    has_images = False
+    for place, task_id, prompt, answer, data, _, locations in rows:
+        answered.add(answer is None)
+        if len(answered) > 1:
+            raise gh.UsageError(f"{place}: some rows have an answer and others have none.")
+        try:
+            text = _text_within_limit(prompt)
+        except ValueError as error:
+            raise gh.UsageError(f"{place}: {error}.") from None
+        digest = _digest(text)
+        if task_id is None:
+            copy = copies.add(digest)
+            task_id = f"{digest.hex()}-{copy}" if copy > 1 else digest.hex()
+        task = (task_id, prompt, answer, data)
+        if has_marks(text):
+            has_images = True
+            tasks.append(pickle.dumps((*task, locations, place)))
+        else:
+            tasks.append(pickle.dumps((*task, {}, "")))
+        if len(digests) == BLOCK_ROWS * _DIGESTS.itemsize:
+            file["digests"].append(bytes(digests))
+            digests.clear()
+        digests += digest + _content_digest(task)
+    if not tasks:
+        raise gh.UsageError(f"{name} holds no tasks.")
+    file["digests"].append(bytes(digests))
+    file["summary"].append(pickle.dumps(has_images))
 
 
 class TaskTable:
-    def __init__(self, name: str, rows: Iterable[ParsedRow], images: ImageStore) -> None:
+    def __init__(self, file: RecordFile, images: ImageStore) -> None:
+        self._rows = file["tasks"]
+        self._digests = file["digests"]
+        self._has_images: bool = pickle.loads(file["summary"][0])
         self._images = images
-        self._places: dict[int, str] = {}
-        """The place of each row that has pictures."""
-        self._rows: list[bytes] = []
-        digests = bytearray()
-        contents = bytearray()
-        copies = Counter[bytes]()
-        answered = set[bool]()
-        for place, task_id, prompt, answer, data, _ in rows:
-            answered.add(answer is None)
-            if len(answered) > 1:
-                raise gh.UsageError(f"{place}: some rows have an answer and others have none.")
-            try:
-                text = _text_within_limit(prompt)
-            except ValueError as error:
-                raise gh.UsageError(f"{place}: {error}.") from None
-            if has_marks(text):
-                self._places[len(self._rows)] = place
-            digest = _digest(text)
-            digests += digest
-            if task_id is None:
-                copies[digest] += 1
-                copy = copies[digest]
-                task_id = f"{digest.hex()}-{copy}" if copy > 1 else digest.hex()
-            task = (task_id, prompt, answer, data)
-            self._rows.append(pickle.dumps(task))
-            contents += _content_digest(task)
-        if not self._rows:
-            raise gh.UsageError(f"{name} holds no tasks.")
-        self._keys = np.frombuffer(digests, ">u8").astype(np.uint64)
-        self._contents = np.frombuffer(contents, ">u8")
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def everything(self) -> Sequence[gh.Task]:
-        return self._tasks(np.ones(len(self._rows), bool))
+        return self._tasks(lambda keys: np.ones(len(keys), bool))
 
-    def split(self, share: float) -> dict[str, Sequence[gh.Task]]:
-        """Hold out `share` of the prompts by hash. Each split gets at least one."""
-        low = int(self._keys.min())
-        high = int(self._keys.max())
-        is_held_out = self._keys < min(max(int(share * 2**64), low + 1), high)
-        return {"train": self._tasks(~is_held_out), "eval": self._tasks(is_held_out)}
+    def split(self, share: float, held_out: bool) -> Sequence[gh.Task]:
+        """One side, when `share` of the prompts are held out by hash. Each gets at least one."""
+        ends = [int(end) for keys in self._keys() for end in (keys.min(), keys.max())]
+        limit = min(max(int(share * 2**64), min(ends) + 1), max(ends))
+        return self._tasks(lambda keys: (keys < limit) == held_out)
 
     def without(self, other: "TaskTable") -> Sequence[gh.Task]:
-        if (shared := np.isin(self._keys, other._keys)).all():
+        theirs = np.concatenate(list(other._keys()))
+        theirs.sort()
+        tasks = self._tasks(
+            lambda keys: theirs.take(theirs.searchsorted(keys), mode="clip") != keys
+        )
+        if not tasks:
             raise gh.UsageError(
                 "every prompt is in the evaluation set too, so none is left to train on."
             )
-        if shared.any():
-            log.warning(
-                "%d rows are left out of training, since they are evaluated on.", shared.sum()
-            )
-        return self._tasks(~shared)
+        if shared := len(self) - len(tasks):
+            log.warning("%d rows are left out of training, since they are evaluated on.", shared)
+        return tasks
 
-    def _tasks(self, chosen: Any) -> Sequence[gh.Task]:
-        indices = np.flatnonzero(chosen)
-        tasks = _Tasks(len(indices), lambda n: self._task(indices[n]))
-        tasks.fingerprint = xxhash.xxh3_128_hexdigest(self._contents[indices].tobytes())
+    def _blocks(self) -> Iterator[NDArray[np.void]]:
+        return (np.frombuffer(block, _DIGESTS) for block in self._digests)
+
+    def _keys(self) -> Iterator[Keys]:
+        return (block["prompt"].astype(np.uint64) for block in self._blocks())
+
+    def _tasks(self, is_chosen: Callable[[Keys], NDArray[np.bool]]) -> Sequence[gh.Task]:
+        fingerprint = xxhash.xxh3_128()
+        chosen = []
+        starts = [0]
+        for block in self._blocks():
+            places = np.flatnonzero(is_chosen(block["prompt"].astype(np.uint64)))
+            fingerprint.update(block["content"][places].tobytes())
+            chosen.append(places.astype(np.uint16))
+            starts.append(starts[-1] + len(places))
+
+        def task(number: int) -> gh.Task:
+            block = bisect.bisect_right(starts, number) - 1
+            return self._task(block * BLOCK_ROWS + int(chosen[block][number - starts[block]]))
+
+        tasks = _Tasks(starts[-1], task)
+        tasks.fingerprint = fingerprint.hexdigest()
         return tasks
 
     def _task(self, index: int) -> gh.Task:
-        task_id, prompt, answer, data = pickle.loads(self._rows[index])
-        if self._places:
-            place = self._places.get(index, "")
+        task_id, prompt, answer, data, locations, place = pickle.loads(self._rows[index])
+        if self._has_images:
             # A row without a picture has messages too, so that rewards get one form for all.
             prompt = [
-                {**message, "content": self._images.content(message["content"], place)}
+                {**message, "content": self._images.content(message["content"], locations, place)}
                 for message in as_conversation(prompt)
             ]
         return gh.Task(task_id, prompt, answer, data)
@@ -102,6 +138,25 @@ class TaskTable:
 class _Tasks(gh.LazyTasks):
     fingerprint: str
     """A hash of every task, by which a resumed run notices even one changed row."""
+
+
+class _CopyCounter:
+    """Counts digests in 12 bytes each, where a `Counter` takes over 100."""
+
+    def __init__(self) -> None:
+        self._seen = defaultdict[bytes, bytearray](bytearray)
+        """Each digest and then its count, end to end, under the digest's first two bytes."""
+
+    def add(self, digest: bytes) -> int:
+        """How often the digest has come, this time included."""
+        seen = self._seen[digest[:2]]
+        if (start := seen.find(digest)) < 0:
+            seen += digest + b"\1\0\0\0"
+            return 1
+        counter = slice(start + len(digest), start + len(digest) + 4)
+        count = int.from_bytes(seen[counter], "little") + 1
+        seen[counter] = count.to_bytes(4, "little")
+        return count
 
 
 def _content_digest(task: tuple[Any, ...]) -> bytes:
@@ -127,4 +182,7 @@ def _text_within_limit(prompt: Prompt) -> str:
 
 
 def _digest(text: str) -> bytes:
-    return hashlib.blake2b(" ".join(text.split()).encode(), digest_size=8).digest()
+    # Splitting is slow, and the space is the only white space that counts as printable.
+    if not text.isprintable() or "  " in text:
+        text = " ".join(text.split())
+    return hashlib.blake2b(text.strip().encode(), digest_size=8).digest()

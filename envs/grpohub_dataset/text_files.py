@@ -53,6 +53,17 @@ class TextFile:
         self._check_decoded(text, 1)
         return text.removeprefix(BYTE_ORDER_MARK)
 
+    def pieces(self) -> Iterator[str]:
+        """The text of `read`, a part at a time."""
+        with self._open("rt") as file:
+            line = 1
+            for number in itertools.count():
+                if not (piece := file.read(max(limits.BATCH_BYTES // 16, 2))):
+                    return
+                self._check_decoded(piece, line)
+                line += piece.count("\n")
+                yield piece if number else piece.removeprefix(BYTE_ORDER_MARK)
+
     def check_expanded_size(self) -> None:
         """Refuse a compressed file that expands too far, before any of it is parsed or kept."""
         if self.path.suffix.lower() not in OPENERS:

@@ -1,7 +1,7 @@
 """A row's values as text, and the JSON that a cell may hold."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,6 +73,10 @@ def located(place: str) -> Iterator[None]:
         yield
     except (ValueError, RecursionError) as error:
         raise gh.UsageError(f"{place}: {error}.") from None
+
+
+def numbered(name: object, rows: Iterable[dict[str, Any]]) -> Iterator[Row]:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, 1))
 
 
 def first_line(error: Exception) -> str:

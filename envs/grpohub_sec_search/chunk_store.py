@@ -1,21 +1,22 @@
-"""The chunks on disk, as Arrow files, and regular expressions over them."""
+"""The chunks on disk, as a memory-mapped Arrow file, and regular expressions over them."""
 
 import itertools
+import mmap
 import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import polars as pl
+import pyarrow as pa
 
 import grpohub as gh
 from grpohub_sec_search.data import Chunk
 
-CHUNKS_PER_FILE = 4096
-"""The number of chunks in each Arrow file."""
+FILE = "chunks.arrow"
 GREP_SECONDS = 5.0
-# A grep looks at its clock between slices, and large counted repeats are what makes one slow.
-GREP_SLICE = 1024
+# A grep looks at its clock between batches, and large counted repeats are what makes one slow.
+CHUNKS_PER_BATCH = 1024
 MAX_REPEATS = 250
 
 _LITERALS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]")
@@ -24,38 +25,54 @@ _COUNT = re.compile(r"(\)?)\{(?:\d*,)?\s*(\d+),?\}")
 
 
 def write(chunks: Iterable[Chunk], folder: Path) -> set[str]:
-    """Write the chunks as Arrow files, and return their ids."""
+    """Write the chunks as an Arrow file, and return their ids."""
     ids = set[str]()
     remaining = iter(chunks)
-    for number in itertools.count():
-        if not (rows := list(itertools.islice(remaining, CHUNKS_PER_FILE))):
-            break
-        table = pl.DataFrame(rows, schema=dict.fromkeys(Chunk._fields, pl.String), orient="row")
-        table.write_ipc(folder / f"chunks-{number:06d}.arrow")
-        ids.update(row.id for row in rows)
+    schema = pa.schema(dict.fromkeys(Chunk._fields, pa.large_string()))
+    with pa.ipc.new_file(str(folder / FILE), schema) as writer:
+        while rows := list(itertools.islice(remaining, CHUNKS_PER_BATCH)):
+            table = pl.DataFrame(rows, schema=dict.fromkeys(Chunk._fields, pl.String), orient="row")
+            writer.write_table(table.rechunk().to_arrow().cast(schema))
+            ids.update(row.id for row in rows)
     return ids
 
 
 def searchable(folder: Path) -> Iterator[str]:
-    """Each chunk's title and text, with one file in memory at a time."""
-    return (f"{title} {text}" for table in _tables(folder) for _, title, text in table.iter_rows())
-
-
-def _tables(folder: Path) -> Iterator[pl.DataFrame]:
-    return map(pl.read_ipc, sorted(folder.glob("chunks-*.arrow")))
+    """Each chunk's title and text."""
+    for batch in ChunkStore(folder).batches():
+        for title, text in zip(batch["title"].to_pylist(), batch["text"].to_pylist(), strict=True):
+            yield f"{title} {text}"
 
 
 class ChunkStore:
-    """Chunks by row number."""
+    """Chunks by row number. All processes of a machine share the file's pages."""
 
     def __init__(self, folder: Path) -> None:
-        self._tables = list(_tables(folder))
+        # The file stays open, because a run on a changed corpus deletes this folder.
+        self._file = pa.OSFile(str(folder / FILE))
+        reader = self._mapped()
+        self._batches: int = reader.num_record_batches
+        last = self._batches - 1
+        self._length: int = last * CHUNKS_PER_BATCH + len(reader.get_batch(last))
 
     def __len__(self) -> int:
-        return sum(map(len, self._tables))
+        return self._length
 
     def __getitem__(self, row: int) -> Chunk:
-        return Chunk(*self._tables[row // CHUNKS_PER_FILE].row(row % CHUNKS_PER_FILE))
+        if not 0 <= row < len(self):
+            raise IndexError(row)
+        number, place = divmod(row, CHUNKS_PER_BATCH)
+        return Chunk(
+            *(column[place].as_py() for column in self._mapped().get_batch(number).columns)
+        )
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        return (self._mapped().get_batch(number) for number in range(self._batches))
+
+    def _mapped(self) -> pa.RecordBatchFileReader:
+        """A mapping that ends with its last use, so that touched pages do not add up."""
+        mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return pa.ipc.open_file(pa.py_buffer(mapping))
 
     def grep(self, pattern: str, case_sensitive: bool, count: int) -> list[tuple[int, int]]:
         """The first rows whose text matches, each with the place of its first match.
@@ -66,20 +83,17 @@ class ChunkStore:
         pattern = pattern if case_sensitive else f"(?i){pattern}"
         deadline = time.monotonic() + GREP_SECONDS
         found = list[tuple[int, int]]()
-        for first, texts in self._slices():
+        for number, batch in enumerate(self.batches()):
             if time.monotonic() > deadline:
                 raise gh.ToolError(f"the search took over {GREP_SECONDS:g} s; simplify the pattern")
+            first = number * CHUNKS_PER_BATCH
+            texts = pl.Series(batch["text"])
             found += [
                 (first + row, place) for row, place in _matches(texts, pattern, count - len(found))
             ]
             if len(found) == count:
                 break
         return found
-
-    def _slices(self) -> Iterator[tuple[int, pl.Series]]:
-        for number, table in enumerate(self._tables):
-            for start in range(0, len(table), GREP_SLICE):
-                yield number * CHUNKS_PER_FILE + start, table["text"].slice(start, GREP_SLICE)
 
 
 def _check(pattern: str) -> None:

@@ -67,7 +67,6 @@ def _open(folder: Path, choice: str) -> SearchIndex:
             log.info("Indexing %d chunks, once, into %s", manifest.chunks, folder)
             _build(index, lambda partial: OnDisk.build(chunk_store.searchable(folder), partial))
         ranker = OnDisk(index)
-    # The text is loaded last, so that it does not add to the peak of indexing.
     return SearchIndex(chunk_store.ChunkStore(folder), ranker, manifest.splits, manifest.origin)
 
 

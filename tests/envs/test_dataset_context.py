@@ -166,7 +166,8 @@ def test_a_text_to_correct_may_be_right_already():
 
 def conversations(*rows):
     Path("talk.json").write_text(json.dumps(rows))
-    return [row["messages"] for _, row in gh.make("dataset", path="talk.json").conversations()]
+    stored = gh.make("dataset", path="talk.json").conversations(lambda _, row: json.dumps(row))
+    return [json.loads(line)["messages"] for _, line, _ in stored]
 
 
 def test_sft_shows_a_context_that_the_reply_quotes():

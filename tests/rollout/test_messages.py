@@ -9,7 +9,7 @@ import tiny
 from grpohub.chat.template_chat import TemplateChat
 from grpohub.chat.token_history import TokenHistory
 from grpohub.endpoint.chat_completions import read_request
-from grpohub.rollout.conversations import Conversations
+from grpohub.rollout.conversations import as_json
 from grpohub.rollout.remote_policy import _request_messages
 from grpohub.types.message_parser import parse_observation
 from grpohub.types.messages import Message, TextPart, ThinkingPart, ToolCallPart
@@ -82,7 +82,7 @@ def test_sft_data_refuses_a_call_of_another_type():
     reply = calling({})
     reply["tool_calls"][0]["type"] = "custom"
     with pytest.raises(gh.UsageError, match=r"tool_calls\.0\.type: Input should be 'function'"):
-        Conversations("talk", [("talk, line 1", {"messages": [USER, reply]})])
+        as_json("talk, line 1", {"messages": [USER, reply]})
 
 
 def test_a_template_reads_a_messages_extra_keys():

@@ -6,7 +6,7 @@ from typing import Any
 from grpohub.errors import UsageError
 from grpohub.registry.parts import make
 from grpohub.registry.registry import registry
-from grpohub.rollout.conversations import Conversations
+from grpohub.rollout.conversations import Conversations, as_json
 
 
 def pinned_commits(path: Path, commits: dict[str, str] | None) -> dict[str, str] | None:
@@ -21,7 +21,7 @@ def read_conversations(
     """The conversations of a file, a glob, a folder or a hub dataset."""
     dataset = _dataset(path, version=version, commits=commits)
     try:
-        return Conversations(str(path), dataset.conversations())
+        return Conversations(str(path), dataset.conversations(as_json))
     except UsageError as error:
         if "env." not in str(error):
             raise

@@ -1,15 +1,12 @@
 """The conversations of `sft.data`, checked and turned into the tokens to learn."""
 
 import json
-import sys
-from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal, Protocol, Self
 
 import pydantic
 import pydantic_core
-import xxhash
 
 from grpohub.chat.protocol import Chat, RefusedMessages
 from grpohub.chat.replies import reply_from_text
@@ -26,8 +23,6 @@ from grpohub.types.tool_descriptions import can_describe
 
 _DEFAULT_CALL_ID = "call00000"
 """The strictest chat templates demand an id of nine letters and digits."""
-_BYTES_PER_IMAGE = 1000
-"""About so much text has as many tokens as a picture, whose size is unknown until it is opened."""
 
 LazyImage = tuple[str, Callable[[], Any]]
 """A picture's digest, and a function that gives its bytes or path."""
@@ -82,62 +77,52 @@ class Conversation(pydantic.BaseModel):
         return self
 
 
+class StoredConversations(Protocol):
+    """The rows that the environment `dataset` keeps, in memory or on disk."""
+
+    longest: int
+    """The index of the conversation that is likely to have the most tokens."""
+    images_digest: str | None
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int) -> tuple[str, bytes, Sequence[LazyImage]]:
+        """A row's place, such as "talk.jsonl, line 7", its `as_json`, and its pictures."""
+
+
 class Conversations:
-    """Conversations to learn. They are checked at once, and parsed again when used."""
+    """Conversations to learn. `as_json` has checked them, and they are parsed again when used."""
 
-    def __init__(self, name: str, rows: Iterable[tuple[str, Mapping[str, Any]]]) -> None:
-        """Each row comes with its place, such as "talk.jsonl, line 7", for error messages.
-
-        A row's `images` has a `LazyImage` for each of its image parts, which are empty.
-        """
-        # Parsed conversations take many times the memory of their JSON.
-        self._lines: list[bytes] = []
-        self._files: list[str] = []
-        self._numbers = array("Q")
-        self._images: dict[int, Sequence[LazyImage]] = {}
-        for place, row in rows:
-            line = _as_json(place, row)
-            if len(line) > MAX_TEXT_BYTES:
-                raise UsageError(f"{place}: {over_limit('the conversation', len(line))}.")
-            if images := row.get("images"):
-                self._images[len(self._lines)] = images
-            self._lines.append(line)
-            file, _, number = place.rpartition(" ")
-            self._files.append(sys.intern(file))
-            self._numbers.append(int(number))
-        if not self._lines:
+    def __init__(self, name: str, stored: StoredConversations) -> None:
+        if not len(stored):
             raise UsageError(f"{name} holds no conversations.")
+        self._stored = stored
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._stored)
 
     def size(self, index: int) -> int:
         """A conversation's size in bytes of JSON."""
-        return len(self._lines[index])
+        return len(self._stored[index][1])
 
     def has_images(self, index: int) -> bool:
-        return index in self._images
+        return bool(self._stored[index][2])
 
     def images_digest(self) -> str | None:
         """A digest of all pictures in their order, or None if there are none."""
-        digests = [digest for images in self._images.values() for digest, _ in images]
-        return xxhash.xxh3_64_hexdigest(" ".join(digests).encode()) if digests else None
+        return self._stored.images_digest
 
     def pixels(self, index: int) -> list[int]:
         """The pixels in each of a conversation's pictures, of which only the header is read."""
-        counts = [_pixels_in_header(load()) for _, load in self._images.get(index, ())]
+        counts = [_pixels_in_header(load()) for _, load in self._stored[index][2]]
         if not all(0 < count <= MAX_IMAGE_PIXELS for count in counts):
             # This raises the error that says what is wrong with the picture.
             self._row(index, with_images=True)
         return counts
 
-    def _estimated_size(self, index: int) -> int:
-        """A size by which conversations with and without pictures can be compared."""
-        return self.size(index) + _BYTES_PER_IMAGE * len(self._images.get(index, ()))
-
     def longest(self) -> list[MessageDict]:
         """The messages of the conversation that is likely to have the most tokens."""
-        index = max(range(len(self)), key=self._estimated_size)
+        index = self._stored.longest
         messages: list[MessageDict] = self._row(index, with_images=True)["messages"]
         return messages
 
@@ -172,8 +157,9 @@ class Conversations:
         return tokens.branches
 
     def _row(self, index: int, with_images: bool) -> dict[str, Any]:
-        row: dict[str, Any] = json.loads(self._lines[index])
-        loaders = (load for _, load in self._images.get(index, ()))
+        _, line, images = self._stored[index]
+        row: dict[str, Any] = json.loads(line)
+        loaders = (load for _, load in images)
         for message in row["messages"]:
             if not isinstance(parts := message.get("content"), list):
                 continue
@@ -191,7 +177,7 @@ class Conversations:
         return row
 
     def _place(self, index: int) -> str:
-        return f"{self._files[index]} {self._numbers[index]}"
+        return self._stored[index][0]
 
     def _too_long(self, index: int, length: str, max_context: int) -> UsageError:
         or_scale = ", or lower vision.max_pixels" if self.has_images(index) else ""
@@ -210,7 +196,8 @@ def _pixels_in_header(source: str | bytes) -> int:
         return 0
 
 
-def _as_json(place: str, row: Mapping[str, Any]) -> bytes:
+def as_json(place: str, row: Mapping[str, Any]) -> bytes:
+    """A checked row. Its image parts are empty, and `images` says whether it has any."""
     given = row["messages"]
     if has_images := bool(row.get("images")):
         # Only the text is checked now, since checking a picture decodes it.
@@ -222,11 +209,14 @@ def _as_json(place: str, row: Mapping[str, Any]) -> bytes:
                 message["content"] = given[number]["content"]
             if message["learn"] or message["role"] != "assistant":
                 del message["learn"]
-        return pydantic_core.to_json(conversation)
+        line = pydantic_core.to_json(conversation)
     except pydantic.ValidationError as error:
         raise UsageError(f"{place}: {first_problem(error)}.") from None
     except pydantic_core.PydanticSerializationError as error:
         raise UsageError(f"{place}: the conversation is not valid JSON text: {error}.") from None
+    if len(line) > MAX_TEXT_BYTES:
+        raise UsageError(f"{place}: {over_limit('the conversation', len(line))}.")
+    return line
 
 
 def _with_thinking_apart(message: Message) -> Message:

@@ -1,9 +1,10 @@
 """A step of SFT, on episodes of the environment's `solve` or on conversations from a file."""
 
 import functools
+import itertools
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -103,11 +104,22 @@ class FileExamples:
         any, which shows whether the model can see.
         """
         shared = len(json.dumps([self.system, list(self.tools)]))
-        indices = [self.order[number] for number in range(min(count, len(self.conversations)))]
-        if (first := next(filter(self.conversations.has_images, indices), None)) is not None:
+        numbers = range(min(count, len(self.conversations)))
+        needs_check = bytearray(len(self.conversations))
+        for number in numbers:
+            needs_check[self.order[number]] = True
+        # Most are cleared in the order of the file, which is far quicker to read from the disk.
+        for index in itertools.compress(itertools.count(), needs_check):
+            may_not_fit = 2 * (self.conversations.size(index) + shared) > self.max_context
+            needs_check[index] = may_not_fit or self.conversations.has_images(index)
+
+        def indices() -> Iterator[int]:
+            return filter(needs_check.__getitem__, map(self.order.__getitem__, numbers))
+
+        if (first := next(filter(self.conversations.has_images, indices()), None)) is not None:
             self._branches(first)
         tokens_of_square = functools.cache(self._tokens_of_square)
-        for index in indices:
+        for index in indices():
             sides = map(_side_of_larger_square, self.conversations.pixels(index))
             room = self.max_context - sum(map(tokens_of_square, sides))
             # A token has at least one byte, and half of the room is left for the template's.

@@ -114,7 +114,7 @@ def test_a_broken_file_is_named_with_its_line(name, line, message):
 def test_a_large_corpus_is_indexed_once_and_again_when_it_changes(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(search_index, "LARGEST_IN_MEMORY", 10)
-    monkeypatch.setattr(chunk_store, "CHUNKS_PER_FILE", 7)
+    monkeypatch.setattr(chunk_store, "CHUNKS_PER_BATCH", 7)
 
     def built():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/**/*.npy")}
