@@ -15,7 +15,7 @@ from grpohub_dataset.converting import files_digest
 from grpohub_dataset.fields import listed
 from grpohub_dataset.image_paths import DataFolder
 from grpohub_dataset.labels import with_labels
-from grpohub_dataset.mapped_pages import MappedPages
+from grpohub_dataset.mapped_pages import MappedPages, releasing_while_opening
 from grpohub_dataset.split_names import DEFAULT_SPLIT, HELD_OUT_SPLIT, choose_split
 from grpohub_dataset.values import first_line
 
@@ -50,17 +50,14 @@ def load_hub(
             f"{name!r} is no file, and a hub dataset needs the extra grpohub[datasets]."
         ) from error
     try:
-        with _bars_only_on_a_terminal(datasets):
-            table = _load(datasets, name, subset, split, may_lack_subset, commit)
+        with _bars_only_on_a_terminal(datasets), releasing_while_opening(datasets):
+            return _load(datasets, name, subset, split, may_lack_subset, commit)
     except gh.UsageError:
         raise
     except Exception as error:
         raise gh.UsageError(
             f"{name!r} is no file, and cannot be loaded as a hub dataset: {first_line(error)}"
         ) from error
-    # Opening the table has touched the start of each of its batches.
-    MappedPages(table.data.table).release()
-    return table
 
 
 def dataset_digest(table: Any, split: str) -> str | None:

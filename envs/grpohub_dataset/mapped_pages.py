@@ -6,6 +6,8 @@ The table maps its files, and each touched page counts as this process's memory 
 import bisect
 import ctypes
 import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +35,38 @@ class MappedPages:
 
     def release(self) -> None:
         for start, size in self._ranges:
-            ctypes.pythonapi.madvise(
-                ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED
-            )
+            _release(start, size)
+
+
+@contextmanager
+def releasing_while_opening(datasets: Any) -> Iterator[None]:
+    """Opening a table touches 64 KB for each of its batches, and many have only 1,000 rows.
+
+    `datasets` has no option for this. A version without that function opens tables in its own way.
+    """
+    name = "_memory_mapped_arrow_table_from_file"
+    original = getattr(datasets.table, name, None)
+    if original is None or not _MAPS.exists():
+        yield
+        return
+    setattr(datasets.table, name, _mapped_table)
+    try:
+        yield
+    finally:
+        setattr(datasets.table, name, original)
+
+
+def _mapped_table(filename: str) -> Any:
+    import pyarrow as pa
+
+    mapping = pa.memory_map(filename).read_buffer()
+    reader = pa.ipc.open_stream(mapping)
+    batches = []
+    for batch in reader:
+        batches.append(batch)
+        _release(mapping.address, mapping.size)
+    return pa.Table.from_batches(batches, reader.schema)
+
+
+def _release(start: int, size: int) -> None:
+    ctypes.pythonapi.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -143,11 +143,19 @@ def test_counting_repeated_prompts_takes_a_few_bytes_for_each():
 def test_reading_a_mapped_table_leaves_few_of_its_pages_in_memory(monkeypatch):
     monkeypatch.setattr(limits, "BATCH_BYTES", 1_000_000)
     table = datasets.Dataset.from_dict({"prompt": [f"{n:5000}" for n in range(4000)]})
-    table.save_to_disk("saved")
-    mapped = datasets.load_from_disk("saved").shuffle(seed=0)
-    assert sorted(int(row["prompt"]) for row in hub.rows_of_dataset(mapped)) == list(range(4000))
-    lines = Path("/proc/self/smaps").read_text().partition(f"{Path.cwd()}/saved/data")[2]
-    assert int(lines.partition("Rss:")[2].split()[0]) < 2000
+    with monkeypatch.context() as patch:
+        patch.setattr(datasets.config, "DEFAULT_MAX_BATCH_SIZE", 10)
+        table.save_to_disk("saved")
+
+    def resident_kb():
+        lines = Path("/proc/self/smaps").read_text().partition(f"{Path.cwd()}/saved/data")[2]
+        return int(lines.partition("Rss:")[2].split()[0])
+
+    mapped = hub.load_hub("saved", None, "train", may_lack_subset=False)
+    assert len(mapped.data.to_batches()) == 400 and resident_kb() < 2500
+    shuffled = mapped.shuffle(seed=0)
+    assert sorted(int(row["prompt"]) for row in hub.rows_of_dataset(shuffled)) == list(range(4000))
+    assert resident_kb() < 2500
     # A table that is in memory has nothing to give back, and must stay as it is.
     assert [int(row["prompt"]) for row in hub.rows_of_dataset(table)] == list(range(4000))
 
