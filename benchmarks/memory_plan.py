@@ -13,6 +13,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 import workloads
+from cases.shards import peaks_of
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -48,14 +49,18 @@ class Shape(NamedTuple):
     model: str
     prompt_words: int
     settings: Mapping[str, int | str]
+    ranks: int = 1
 
 
 _ONE_GROUP = {"batch.prompts": 1, "batch.group_size": 4, "sampling.max_tokens": 16}
+_TWO_GROUPS = {"batch.prompts": 2, "sampling.max_tokens": 16}
 SHAPES = {
-    "lora": Shape(LARGER, 16, {"batch.prompts": 2, "sampling.max_tokens": 16}),
-    "full": Shape(SMALL, 16, {"batch.prompts": 2, "sampling.max_tokens": 16, "lora.rank": 0}),
+    "lora": Shape(LARGER, 16, _TWO_GROUPS),
+    "full": Shape(SMALL, 16, {**_TWO_GROUPS, "lora.rank": 0}),
     "long": Shape(SMALL, 2000, _ONE_GROUP),
     "checkpointing": Shape(SMALL, 2000, {**_ONE_GROUP, "learner.activation_checkpointing": "true"}),
+    "replicated": Shape(SMALL, 16, _TWO_GROUPS, ranks=2),
+    "sharded": Shape(SMALL, 16, {**_TWO_GROUPS, "learner.fsdp": "true"}, ranks=2),
 }
 
 
@@ -82,16 +87,16 @@ def run(*arguments: str) -> Finished:
 
 
 def compare(shape: Shape, steps: int, scratch: Path) -> tuple[float, float]:
-    """The planned and the measured peak, in GB."""
+    """The planned and the measured peak, in GB. Of several ranks, the sum of their peaks."""
     texts = (workloads.words(shape.prompt_words, f"prompt {number}") for number in range(8))
     prompts = [f"{text}. Tell a story with these." for text in texts]
     (scratch / "story.py").write_text(ENVIRONMENT.format(prompts=prompts))
     arguments = [f"{scratch / 'story.py'}:Story", "--model", shape.model]
     for key, value in {"device": "cpu", "eval.every": 0, **shape.settings}.items():
         arguments += ["--set", f"{key}={value}"]
-    planned = json.loads(run("plan", *arguments, "--json").output)["total_gb"]
-    trained = run("train", *arguments, "--steps", str(steps), "--out", str(scratch / "run"))
-    return planned, trained.peak_gb
+    plan = run("plan", *arguments, "--gpus", str(shape.ranks), "--json")
+    train = ["train", *arguments, "--steps", str(steps), "--out", str(scratch / "run")]
+    return json.loads(plan.output)["total_gb"], sum(peaks_of(train, shape.ranks)) * 1e9 / 2**30
 
 
 def time_70b(scratch: Path) -> Finished:
