@@ -128,6 +128,9 @@ def test_the_teacher_the_judge_and_the_kl_reference_are_counted(plan, llama, fol
     parts = plan(llama, *asked)["parts"]
     assert parts["teacher"] * GB == parts["judge"] * GB == size
     assert parts["kl_reference"] == parts["trainable_weights"]
+    assert plan(llama, *asked, *sets("rollout.workers=3"))["parts"]["judge"] * GB == 3 * size
+    on_gpu = ["--gpu-gb", 8, *sets("rollout.workers=3", "rewards.judge.device=cuda")]
+    assert plan(llama, *asked, *on_gpu)["parts"]["judge"] * GB == 3 * (size / 2 + GB)
     on_card = plan(llama, *asked, "--gpu-gb", 8, *sets("rewards.judge.url=http://127.0.0.1:9/v1"))
     assert on_card["parts"]["teacher"] * GB == size / 2
     assert on_card["parts"]["judge"] == on_card["parts"]["kl_reference"] == 0

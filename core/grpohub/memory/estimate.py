@@ -143,7 +143,7 @@ def estimate(
     trainer = TrainerMemory(model, models.teachers, weights, settings, hardware)
     sampler = SamplerMemory(model, sizes.cached, hardware, settings, workload)
 
-    resident = trainer.resident() | _beside_trainer(models, hardware)
+    resident = trainer.resident() | _beside_trainer(models, settings, hardware)
     main_memory = _main_memory_parts(models, trainer)
     encoding: Parts = {}
     if model.tower and (images := lengths.images):
@@ -207,14 +207,22 @@ def estimate(
     )
 
 
-def _beside_trainer(models: Models, hardware: Hardware) -> Parts:
+def _beside_trainer(models: Models, settings: Settings, hardware: Hardware) -> Parts:
     """What else stays on rank 0's device for the whole run."""
     if not hardware.is_cuda:
         return {"runtime": RUNTIME_ON_CPU}
     judges = sum(judge.parameters for judge, device in models.judges if device != "cpu")
     runtime = RUNTIME_ON_CUDA + (RUNTIME_OF_NCCL if hardware.rank_count > 1 else 0)
     # A judge on CUDA is in bfloat16, whatever the run's precision.
-    return {"judge": BFLOAT16 * judges, "runtime": runtime}
+    judge = BFLOAT16 * judges
+    if judge and (workers := _workers_on_machine(settings, hardware)):
+        judge = workers * (judge + RUNTIME_ON_CUDA)
+    return {"judge": judge, "runtime": runtime}
+
+
+def _workers_on_machine(settings: Settings, hardware: Hardware) -> int:
+    """Each loads its own judges. A running Ray cluster is taken to be on the ranks' machines."""
+    return math.ceil(settings.rollout.workers / (hardware.machines if settings.ray.address else 1))
 
 
 def _main_memory_parts(models: Models, trainer: TrainerMemory) -> Parts:
@@ -228,9 +236,7 @@ def _main_memory_parts(models: Models, trainer: TrainerMemory) -> Parts:
     version = trainer.share * trainer.weights.inference_copy
     lagged_copies = sampling.lag + 1 if sampling.lag and not sampling.overlap else 0
     on_cpu = [judge for judge, device in models.judges if not is_cuda or device == "cpu"]
-    # A running Ray cluster is taken to be on the ranks' machines.
-    machines = trainer.hardware.machines if settings.ray.address else 1
-    workers = math.ceil(settings.rollout.workers / machines)
+    workers = _workers_on_machine(settings, trainer.hardware)
     parts = {
         "sampler_copy": lagged_copies * version,
         "kl_reference": version if settings.kl.weight else 0,
