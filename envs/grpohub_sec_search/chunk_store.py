@@ -1,7 +1,6 @@
 """The chunks on disk, as a memory-mapped Arrow file, and regular expressions over them."""
 
 import itertools
-import mmap
 import re
 import time
 from collections.abc import Iterable, Iterator
@@ -28,51 +27,38 @@ def write(chunks: Iterable[Chunk], folder: Path) -> set[str]:
     """Write the chunks as an Arrow file, and return their ids."""
     ids = set[str]()
     remaining = iter(chunks)
-    schema = pa.schema(dict.fromkeys(Chunk._fields, pa.large_string()))
+    schema = pa.schema(dict.fromkeys(Chunk._fields, pa.string_view()))
     with pa.ipc.new_file(str(folder / FILE), schema) as writer:
         while rows := list(itertools.islice(remaining, CHUNKS_PER_BATCH)):
             table = pl.DataFrame(rows, schema=dict.fromkeys(Chunk._fields, pl.String), orient="row")
-            writer.write_table(table.rechunk().to_arrow().cast(schema))
+            writer.write_table(table.rechunk().to_arrow(compat_level=pl.CompatLevel.newest()))
             ids.update(row.id for row in rows)
     return ids
 
 
 def searchable(folder: Path) -> Iterator[str]:
-    """Each chunk's title and text."""
-    for batch in ChunkStore(folder).batches():
-        for title, text in zip(batch["title"].to_pylist(), batch["text"].to_pylist(), strict=True):
-            yield f"{title} {text}"
+    """Each chunk's title and text, with one batch in memory at a time."""
+    with pa.OSFile(str(folder / FILE)) as file:
+        yield from (f"{title} {text}" for t in _tables(file) for _, title, text in t.iter_rows())
+
+
+def _tables(file: pa.NativeFile) -> Iterator[pl.DataFrame]:
+    reader = pa.ipc.open_file(file)
+    return (pl.DataFrame(reader.get_batch(n)) for n in range(reader.num_record_batches))
 
 
 class ChunkStore:
     """Chunks by row number. All processes of a machine share the file's pages."""
 
     def __init__(self, folder: Path) -> None:
-        # The file stays open, because a run on a changed corpus deletes this folder.
-        self._file = pa.OSFile(str(folder / FILE))
-        reader = self._mapped()
-        self._batches: int = reader.num_record_batches
-        last = self._batches - 1
-        self._length: int = last * CHUNKS_PER_BATCH + len(reader.get_batch(last))
+        # polars would copy the file into each process.
+        self._tables = list(_tables(pa.memory_map(str(folder / FILE))))
 
     def __len__(self) -> int:
-        return self._length
+        return sum(map(len, self._tables))
 
     def __getitem__(self, row: int) -> Chunk:
-        if not 0 <= row < len(self):
-            raise IndexError(row)
-        number, place = divmod(row, CHUNKS_PER_BATCH)
-        return Chunk(
-            *(column[place].as_py() for column in self._mapped().get_batch(number).columns)
-        )
-
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        return (self._mapped().get_batch(number) for number in range(self._batches))
-
-    def _mapped(self) -> pa.RecordBatchFileReader:
-        """A mapping that ends with its last use, so that touched pages do not add up."""
-        mapping = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        return pa.ipc.open_file(pa.py_buffer(mapping))
+        return Chunk(*self._tables[row // CHUNKS_PER_BATCH].row(row % CHUNKS_PER_BATCH))
 
     def grep(self, pattern: str, case_sensitive: bool, count: int) -> list[tuple[int, int]]:
         """The first rows whose text matches, each with the place of its first match.
@@ -83,11 +69,11 @@ class ChunkStore:
         pattern = pattern if case_sensitive else f"(?i){pattern}"
         deadline = time.monotonic() + GREP_SECONDS
         found = list[tuple[int, int]]()
-        for number, batch in enumerate(self.batches()):
+        for number, table in enumerate(self._tables):
             if time.monotonic() > deadline:
                 raise gh.ToolError(f"the search took over {GREP_SECONDS:g} s; simplify the pattern")
             first = number * CHUNKS_PER_BATCH
-            texts = pl.Series(batch["text"])
+            texts = table["text"]
             found += [
                 (first + row, place) for row, place in _matches(texts, pattern, count - len(found))
             ]
