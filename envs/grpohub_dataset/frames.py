@@ -26,10 +26,24 @@ def read_parquet(path: Path) -> Iterator[Row]:
         if count > limits.MAX_ROWS:
             raise gh.UsageError(f"{path} has over {limits.MAX_ROWS:,} rows; use a sample of them.")
         size = batch_rows(count, path.stat().st_size)
-        rows = _rows_of_batches([table.collect()] if count <= size else _streamed(path, size))
+        can_stream = count > size and _pyarrow_agrees(path, table.collect_schema())
+        batches = _streamed(path, size) if can_stream else table.collect_batches(chunk_size=size)
+        rows = _rows_of_batches(batches)
         yield from numbered(path, with_labels(rows, _hub_features(pl.read_parquet_metadata(path))))
     except (pl.exceptions.PolarsError, OSError) as error:
         raise _unreadable(path, error) from error
+
+
+def _pyarrow_agrees(path: Path, schema: Any) -> bool:
+    """Whether pyarrow gives each column the type that polars does, and so the same values."""
+    import polars as pl
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    try:
+        return bool(pl.Schema(pyarrow.parquet.read_schema(path)) == schema)
+    except (pa.ArrowException, pl.exceptions.PolarsError, OSError):
+        return False
 
 
 def _streamed(path: Path, size: int) -> Iterator[Any]:

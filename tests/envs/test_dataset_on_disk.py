@@ -210,7 +210,8 @@ def test_a_streamed_parquet_file_gives_the_values_of_a_small_one(monkeypatch):
     pyarrow.parquet.write_table(pa.table(columns), "arrow.parquet")
     pyarrow.parquet.write_table(pa.table(columns), "plain.parquet", store_schema=False)
     pl.read_parquet("arrow.parquet").write_parquet("polars.parquet")
-    for name in ("arrow.parquet", "plain.parquet", "polars.parquet"):
+    pl.DataFrame({"n": [1, 2]}, {"n": pl.Int128}).write_parquet("wide.parquet")
+    for name in ("arrow.parquet", "plain.parquet", "polars.parquet", "wide.parquet"):
         monkeypatch.setattr(hub, "BATCH_ROWS", 2)
         whole = list(frames.read_parquet(Path(name)))
         monkeypatch.setattr(hub, "BATCH_ROWS", 1)
