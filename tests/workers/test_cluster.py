@@ -60,23 +60,25 @@ def node(name, token, folder, *flags):
 
 
 @pytest.fixture(scope="module")
-def two_nodes():
+def head():
     token = secrets.token_hex(32)
     port = free_port()
-    address = f"127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder, contextlib.ExitStack() as nodes:
         flags = "--head", f"--port={port}", "--include-dashboard=false"
-        with (
-            node("head", token, folder, *flags) as head,
-            node("second", token, folder, f"--address={address}"),
-        ):
-            yield SimpleNamespace(address=address, token=token, folder=Path(folder), head=head)
+        nodes.enter_context(node("head", token, folder, *flags))
+        yield SimpleNamespace(
+            address=f"127.0.0.1:{port}", token=token, folder=Path(folder), nodes=nodes, second=None
+        )
 
 
 @pytest.fixture
-def cluster(two_nodes, monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", two_nodes.token)
-    return two_nodes
+def cluster(head, monkeypatch):
+    """The head with a second node, which is started again after a test has killed it."""
+    if head.second is None:
+        second = node("second", head.token, head.folder, f"--address={head.address}")
+        head.second = head.nodes.enter_context(second)
+    monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
+    return head
 
 
 def evaluate(env, cluster, settings=(), workers=2, **arguments):
@@ -206,6 +208,11 @@ def test_nothing_outlives_a_killed_worker_or_a_killed_run(cluster, is_local, mon
         folder = Path(driver.cmdline()[-1]) if is_local else cluster.folder
         token = driver.environ()["RAY_AUTH_TOKEN"]
         assert (token == cluster.token) != is_local
+        if is_local:
+            (server,) = (child for child in driver.children() if child.name() == "gcs_server")
+            (port,) = {c.laddr.port for c in server.net_connections() if c.status == "LISTEN"}
+            with pytest.raises(gh.UsageError, match="token is missing or wrong"):
+                evaluate(plugin("Counted"), SimpleNamespace(address=f"127.0.0.1:{port}"))
         assert folder.stat().st_mode & 0o077 == 0
         assert holds(folder, "EpisodeWorker")
         assert not holds(folder, token) and not holds(folder, "key-of-the-judge-1")
@@ -217,7 +224,7 @@ def test_nothing_outlives_a_killed_worker_or_a_killed_run(cluster, is_local, mon
 
 
 def test_killing_a_worker_and_then_a_node_loses_no_task(cluster, llama, caplog):
-    """This comes last, because it leaves the cluster with one node."""
+    cluster.second = None
 
     def plan_kills(metrics):
         Path({1: "kill-worker", 2: "kill-node"}.get(metrics["step"], "nothing")).touch()

@@ -70,8 +70,10 @@ def test_a_worker_gets_keys_but_not_the_variables_of_a_rank_or_a_machine(monkeyp
 
 
 def test_a_worker_loads_what_episodes_use_and_not_a_datasets_rows():
-    rows = [{"prompt": f"Say {number}.", "answer": str(number)} for number in range(20)]
-    assert "shared" not in vars(PackedEnv.of(spec_of(rows)).unpack().env)
+    rows = [{"prompt": f"Say {number}.", "answer": str(number)} for number in range(2000)]
+    packed = PackedEnv.of(spec_of(rows))
+    assert len(pickle.dumps(packed)) < len(pickle.dumps(rows)) / 4
+    assert "shared" not in vars(packed.unpack().env)
     assert "shared" in vars(PackedEnv.of(spec_of("gym:FrozenLake-v1")).unpack().env)
 
 

@@ -81,7 +81,7 @@ class _Driver:
         try:
             ray.init(self._address, logging_level=logging.ERROR, **options)
         except ray.exceptions.AuthenticationError:
-            return f"its token is missing or wrong, or it has none. {_TOKEN_ADVICE}"
+            return f"this machine's token is missing or wrong, or the cluster has none. {_TOKEN_ADVICE}"
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None
