@@ -109,6 +109,16 @@ def test_the_limit_on_episodes_is_the_runs_and_log_lines_and_secrets_reach_it_on
     assert redact("raises-a-secret-key-1") == "[hidden]"
 
 
+def test_an_evaluation_of_a_model_has_the_episodes_of_one_process(cluster, llama):
+    def episodes(settings):
+        settings = {"device": "cpu", "eval.draws": 2} | settings
+        return gh.evaluate(plugin("Wandering"), model=llama, settings=settings).episodes
+
+    on_workers = episodes({"rollout.workers": 2, "ray.address": cluster.address})
+    assert len(pids("steps") - {os.getpid()}) == 2
+    assert on_workers == episodes({})
+
+
 def test_a_hang_in_native_code_costs_a_worker_and_a_slow_reward_does_not(cluster, caplog):
     settings = {"env.ids": ["hangs-once", "slow"], "rollout.timeout": 1, "rollout.lockstep": False}
     evaluation = evaluate(plugin("Troubled"), cluster, settings, rewards=["slow"])

@@ -35,7 +35,8 @@ _ACTOR_VARIABLES = {
     # Ray would kill the guards that end MCP servers, and so leave those running.
     "RAY_kill_child_processes_on_worker_exit": "false",
 }
-_TOKEN_ADVICE = (
+_TOKEN_REFUSAL = (
+    "this machine's token is missing or wrong, or the cluster has none. "
     "Ray's ports run any code that they are sent, so grpohub uses only a cluster with token "
     "authentication. Start each node with RAY_AUTH_MODE=token, and give this machine the token of "
     "`ray get-auth-token`, in ~/.ray/auth_token or RAY_AUTH_TOKEN."
@@ -81,7 +82,7 @@ class _Driver:
         try:
             ray.init(self._address, logging_level=logging.ERROR, **options)
         except ray.exceptions.AuthenticationError:
-            return f"this machine's token is missing or wrong, or the cluster has none. {_TOKEN_ADVICE}"
+            return _TOKEN_REFUSAL
         except Exception as error:
             return f"{type(error).__name__}: {error}"
         return None
