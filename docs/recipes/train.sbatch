@@ -15,6 +15,7 @@ export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=480
 
 if grep -qE '^[^#]*workers *= *[1-9]' "$recipe" - <<<"$*"; then
   export ray_address=$head:$((port + 1)) RAY_USAGE_STATS_ENABLED=0
+  export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
   set -- --set "ray.address=$ray_address" "$@"
 fi

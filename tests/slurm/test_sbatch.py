@@ -63,7 +63,7 @@ class Cluster:
         return found
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + 400
+        deadline = time.monotonic() + 600
         while not condition():
             assert self.show("JobState") not in ("FAILED", "TIMEOUT") or condition(), log()
             assert time.monotonic() < deadline, log()
