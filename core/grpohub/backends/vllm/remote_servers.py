@@ -104,7 +104,7 @@ def _own_address() -> str:
 
 
 def _describe(process: ServerProcess | None) -> tuple[str, str, str] | None:
-    return process and (socket.gethostname(), process.url, process.key)
+    return None if process is None else (socket.gethostname(), process.url, process.key)
 
 
 def _answer(method: Callable[[ServerProcess], Any], process: ServerProcess) -> list[Future[Any]]:
