@@ -80,7 +80,12 @@ class Wandering(gh.Env):
 
     def step(self, action):
         with UNPICKLABLE:
-            note("steps", torch="torch" in sys.modules, key=os.environ.get("JUDGE_API_KEY"))
+            note(
+                "steps",
+                home=str(Path.home()),
+                torch="torch" in sys.modules,
+                key=os.environ.get("JUDGE_API_KEY"),
+            )
         chance = sum(action.encode())
         time.sleep(chance % 5 / 500)
         observation = "x " * 200 if chance % 4 == 0 else "And then"

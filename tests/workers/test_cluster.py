@@ -29,6 +29,17 @@ pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="Ray has clusters only on Linux"),
 ]
 
+# Ray would find a node's address from its route to a public host. The variable prevents that, but
+# `ray start` then refuses a second node.
+ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+RAY_ON_LOOPBACK = """
+from ray._private import ray_constants, services
+from ray.scripts.scripts import main
+ray_constants.ENABLE_RAY_CLUSTER = True
+services.node_ip_address_from_perspective = lambda address=None: "127.0.0.1"
+main()
+"""
+
 
 @contextlib.contextmanager
 def node(name, token, folder, *flags):
@@ -36,7 +47,10 @@ def node(name, token, folder, *flags):
     variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_enable_worker_prestart": "0"}
     # These make the head notice a lost node within seconds.
     variables |= {"RAY_health_check_period_ms": "500", "RAY_health_check_timeout_ms": "5000"}
-    command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *flags]
+    # Without this file in its home folder, a head calls cloud metadata services.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    variables |= {"HOME": str(folder), **ON_LOOPBACK}
+    command = [sys.executable, "-c", RAY_ON_LOOPBACK, "start", "--block", *flags]
     command += ["--num-cpus=1", "--object-store-memory=100000000", f"--temp-dir={folder}/{name}"]
     command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     output = Path(folder, f"{name}.txt")
@@ -77,7 +91,8 @@ def cluster(head, monkeypatch):
     if head.second is None:
         second = node("second", head.token, head.folder, f"--address={head.address}")
         head.second = head.nodes.enter_context(second)
-    monkeypatch.setenv("RAY_AUTH_TOKEN", head.token)
+    for name, value in {"RAY_AUTH_TOKEN": head.token, **ON_LOOPBACK}.items():
+        monkeypatch.setenv(name, value)
     return head
 
 
@@ -238,22 +253,21 @@ def test_killing_a_worker_and_then_a_node_loses_no_task(cluster, llama, caplog):
 
     def plan_kills(metrics):
         Path({1: "kill-worker", 2: "kill-node"}.get(metrics["step"], "nothing")).touch()
-        # The replacement has to be there, for the second node to have a worker again.
-        if metrics["step"] == 2:
-            wait_until(lambda: len(pids("loads")) == 3)
+        # The second node may have no worker until the replacement is there, so the run goes on.
+        return Path("killed-node").exists()
 
-    def train(env, settings, callbacks=()):
+    def train(env, settings, steps, callbacks=()):
         settings = {"device": "cpu", "eval.every": 0, "optimizer.lr": 0} | settings
-        result = gh.train(env, model=llama, steps=5, settings=settings, callbacks=callbacks)
+        result = gh.train(env, model=llama, steps=steps, settings=settings, callbacks=callbacks)
         files = sorted(result.path.glob("episodes/step-*.jsonl"))
         rows = (json.loads(line) for file in files for line in file.read_text().splitlines())
         return [(row["task_id"], row["messages"], row["reward"]) for row in rows]
 
     on_cluster = {"rollout.workers": 2, "ray.address": cluster.address}
-    disturbed = train(plugin("Killing"), on_cluster, [plan_kills])
+    disturbed = train(plugin("Killing"), on_cluster, 500, [plan_kills])
     assert Path("killed-worker").exists() and Path("killed-node").exists()
     assert caplog.text.count("is replaced") == 2
-    assert len(disturbed) == 5 * 3 * 4
-    assert disturbed == train(plugin("Killing"), {}) and None not in [r for *_, r in disturbed]
+    assert disturbed == train(plugin("Killing"), {}, steps=len(disturbed) // (3 * 4))
+    assert None not in [reward for *_, reward in disturbed]
     workers = [psutil.Process(pid) for pid in pids("loads") if psutil.pid_exists(pid)]
     assert survivors([p for p in workers if p.pid != os.getpid()], seconds=5) == []

@@ -1,7 +1,9 @@
 """Runs with workers give what one process gives."""
 
 import os
+import select
 import signal
+import socket
 import textwrap
 from pathlib import Path
 
@@ -57,7 +59,12 @@ def test_in_lockstep_the_batches_episodes_and_weights_are_bitwise_those_of_one_p
     alone, batches_alone = train(0)
     Path("steps.jsonl").unlink()
     children = psutil.Process().children(recursive=True)
-    shared, batches_shared = train(2)
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        # Ray's calls to cloud metadata services would come here.
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
+        shared, batches_shared = train(2)
+        assert not select.select([proxy], [], [], 0)[0]
 
     assert batches_shared == batches_alone
     assert max(map(len, batches_alone)) == 5
@@ -73,8 +80,8 @@ def test_in_lockstep_the_batches_episodes_and_weights_are_bitwise_those_of_one_p
 
     assert len(pids("steps") - {os.getpid()}) == 2
     assert pids("tasks") == {os.getpid()}
-    assert {(note["torch"], note["key"]) for note in notes("steps")} == {
-        (False, "key-of-the-judge-1")
+    assert {(note["torch"], note["key"], note["home"]) for note in notes("steps")} == {
+        (False, "key-of-the-judge-1", str(Path.home()))
     }
     assert set(psutil.Process().children(recursive=True)) <= set(children)
 

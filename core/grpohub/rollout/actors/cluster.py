@@ -35,6 +35,8 @@ _VARIABLES = {
     "RAY_COLOR_PREFIX": "0",
 }
 _LOCAL_VARIABLES = {
+    # Despite its name, this also makes loopback the node's address on Linux.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # Workers have a `runtime_env`, so they could not use processes that were started ahead.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",

@@ -12,6 +12,7 @@ import os
 import select
 import shutil
 import signal
+import site
 import socket
 import sys
 import threading
@@ -48,6 +49,7 @@ class _Driver:
         self._connection = connection
         self._address = address
         self._folder = folder
+        self._actor_variables = dict(_ACTOR_VARIABLES)
         self._is_serving = False
         self._ending = threading.Lock()
 
@@ -72,6 +74,8 @@ class _Driver:
         """Why there is no connection, or None."""
         options: dict[str, Any] = {}
         if self._folder:
+            self._actor_variables["HOME"] = str(Path.home())
+            _keep_ray_from_asking_clouds(self._folder)
             options = {
                 "num_cpus": workers,
                 "include_dashboard": False,
@@ -91,7 +95,7 @@ class _Driver:
         reader, writer = await asyncio.open_connection(sock=self._connection.dup())
         cpus = int(ray.cluster_resources().get("CPU", 0))
         writer.write(Frame("connected", content=cpus).to_bytes())
-        actor_class = ray.remote(EpisodeWorker)
+        actor_class = ray.remote(runtime_env={"env_vars": self._actor_variables})(EpisodeWorker)
         actors: dict[int, _Actor] = {}
         async with asyncio.TaskGroup() as tasks:
             async for kind, number, content in read_frames(reader):
@@ -154,7 +158,6 @@ class _Actor:
             max_concurrency=3,
             scheduling_strategy="SPREAD",
             enable_task_events=False,
-            runtime_env={"env_vars": _ACTOR_VARIABLES},
         ).remote(str(Path.cwd()))
 
     async def run(self) -> None:
@@ -197,6 +200,15 @@ class _Actor:
     def _tell(self, kind: Any, content: Any) -> None:
         if not self._to_run.is_closing():
             self._to_run.write(Frame(kind, self._number, content).to_bytes())
+
+
+def _keep_ray_from_asking_clouds(folder: str) -> None:
+    """Even without usage statistics, a head calls cloud metadata services unless it has this file.
+
+    It looks for that in the home folder, so Ray's own processes get another one.
+    """
+    Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=folder)
 
 
 def _is_running(process: psutil.Process) -> bool:
