@@ -79,6 +79,7 @@ def plan(ask):
         assert roles == ranks * ["trainer"] + len(settings.vllm.devices) * ["vllm"]
         sizes = [*settings.vllm.args, *parallel_flags(settings.vllm.devices, settings.vllm.args)]
         notes = " ".join(found["notes"])
+        found["fsdp"] = any(parts.get("gathered_layers") for parts in found["phases"].values())
         return found | {"settings": settings, "ranks": ranks, "sizes": sizes, "notes": notes}
 
     return run
@@ -94,7 +95,8 @@ def test_a_model_that_fits_one_card_is_replicated_and_needs_no_setting(plan):
     assert "--set" not in found["command"]
     assert "--nnodes 2" in found["command"]
     assert found["parts"]["frozen_weights"] * GB == 2 * 8_190_735_360  # the published count
-    assert found["main_memory"]["loading"] < 8 * found["parts"]["frozen_weights"] / 2
+    # Each rank has the embeddings twice in 16 bits, as mapped pages and as their copy.
+    assert found["main_memory"]["loading"] * GB == 8 * 2 * 2 * 151936 * 4096
     assert "assumes cards of 80 GB" in found["notes"]
     assert "--set batch.prompts=16" in found["notes"]
     assert "batch.prompts" not in plan("8b", "--gpus 8 --nodes 2", "batch.prompts=16")["notes"]
@@ -142,9 +144,12 @@ def test_an_adapter_of_a_large_mixture_of_experts_is_served_by_one_replica(plan)
 def test_a_run_that_does_not_fit_is_told_how_many_machines_it_needs(ask, plan):
     assert not plan("30b-a3b", "--gpus 8", ALL_WEIGHTS)["fits"]
     assert "fits with --gpus 8 --nodes 2" in ask("30b-a3b", "--gpus 8", ALL_WEIGHTS).out
+    # With an adapter, the fullest cards are the two that hold vLLM's 57 GB.
+    assert "It fits, in 30." in ask("30b-a3b", "--gpus 8 --nodes 2 --gpu-gb 40", ALL_WEIGHTS).out
     found = plan("30b-a3b", "--gpus 8 --nodes 2", ALL_WEIGHTS)
     assert found["fits"]
     assert found["settings"].vllm.folder is not None
+    assert tensor_parallel_size(found) == len(found["settings"].vllm.devices)
     assert "experts" not in found["notes"]
 
 

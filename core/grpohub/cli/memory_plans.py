@@ -34,9 +34,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         {"setting": change.setting, "value": change.value, "saves_gb": change.saved / GB}
         for change in (advice.changes if advice else ())
     ]
-    fullest = _fullest_card(estimate)
     return {
-        "total_gb": sum(fullest.values()) / GB,
+        "total_gb": estimate.fullest / GB,
         "fits": estimate.fits,
         "host_gb": estimate.host / GB,
         "command": plan.command,
@@ -46,9 +45,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
             for number in numbers
         ],
         "refused": why_refused(planner) is not None,
-        "fsdp": planner.sharded,
         "activation_checkpointing": planner.checkpointing,
-        "parts": _in_gb(fullest),
+        "parts": _in_gb(_fullest_card(estimate)),
         "device": planner.hardware.device,
         "precision": planner.hardware.precision,
         "available_gb": estimate.capacity / GB,
@@ -87,7 +85,7 @@ def _show_verdict(plan: Plan) -> None:
     layout = plan.layout
     estimate = layout.estimate
     verdict = "It fits" if estimate.fits else "It does not fit"
-    need = f"{sum(_fullest_card(estimate).values()) / GB:.2f} GB of {estimate.capacity / GB:.2f} GB"
+    need = f"{estimate.fullest / GB:.2f} GB of {estimate.capacity / GB:.2f} GB"
     but = "" if estimate.vllm_fits else ", and vLLM has too little room to start"
     terminal.say(f"{verdict}: it needs about {need}{but}.", "bold")
     if reason := why_refused(layout.planner):
@@ -127,8 +125,8 @@ def _cards(layout: Layout) -> Iterator[tuple[str, Sequence[int], float]]:
 
 
 def _fullest_card(estimate: Estimate) -> Parts:
-    if estimate.server and estimate.server.need > estimate.total:
-        return dict.fromkeys(PARTS, 0.0) | {"vllm": estimate.server.need}
+    if estimate.fullest > estimate.total:
+        return dict.fromkeys(PARTS, 0.0) | {"vllm": estimate.fullest}
     return estimate.parts
 
 

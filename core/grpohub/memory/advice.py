@@ -64,7 +64,7 @@ def advice_lines(advice: Advice, with_combination: bool = True) -> list[str]:
         lines.append(f"  {change.saved / GB:7.2f} GB  {padded}  {change.cost}")
     if not with_combination:
         return lines
-    total = f"{advice.result.total / GB:.2f} GB"
+    total = f"{advice.result.fullest / GB:.2f} GB"
     if advice.result.fits:
         return [*lines, f"It fits, in {total}, with: {as_flags(advice.together)}"]
     return [*lines, f"No change of these settings makes it fit; at best it needs {total}."]

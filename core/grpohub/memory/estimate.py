@@ -87,6 +87,11 @@ class Estimate:
         return sum(self.parts.values())
 
     @property
+    def fullest(self) -> float:
+        """The need of the fullest device, which may be one of vLLM's."""
+        return max(self.total, self.server.need if self.server else 0)
+
+    @property
     def cautious_total(self) -> float:
         """The peak if the activations were underestimated."""
         return max(

@@ -187,8 +187,10 @@ class LayoutSearch:
         """The flags for each way to spread vLLM over these cards, with the most replicas first."""
         settings = self.planner.settings
         model = self.planner.models.policy.shape
-        replicated = [[f"{DATA}={replicas}"] for replicas in range(len(devices), 1, -1)]
-        for flags in [[]] if given_sizes(settings.vllm.args) else [*replicated, []]:
+        # vLLM splits experts over all replicas' cards, and fails if those do not divide them.
+        most = 1 if model.in_experts or given_sizes(settings.vllm.args) else len(devices)
+        for replicas in range(most, 0, -1):
+            flags = [f"{DATA}={replicas}"] if replicas > 1 else []
             arguments = [*settings.vllm.args, *flags]
             try:
                 sizes = given_sizes([*arguments, *parallel_flags(devices, arguments)])

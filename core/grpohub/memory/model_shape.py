@@ -26,6 +26,7 @@ _LOADED_IN_FULL = (None, "mxfp4", "fp8")
 @dataclass(frozen=True)
 class ModelShape:
     parameters: int
+    in_largest_tensor: int
     in_largest_layer: int
     outside_layers: int
     """The parameters of the embeddings, the last norm and the output head."""
@@ -71,6 +72,7 @@ def read_shape(model: Any) -> ModelShape:
     in_towers = _count(tower_parameters(model))
     return ModelShape(
         parameters=parameters,
+        in_largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         in_largest_layer=max(in_layers, default=0),
         outside_layers=parameters - sum(in_layers) - in_towers,
         in_towers=in_towers,

@@ -68,7 +68,7 @@ class TrainerMemory:
         if is_alone or self.settings.quantization != "none" or self.model.stays_quantized:
             sizes.append(self.weights.frozen + self.weights.trainable)
         sizes += [compute * t.parameters for t in self.teachers if is_alone or t.stays_quantized]
-        sizes += [FLOAT32 * max(m.in_largest_layer, m.outside_layers) for m in self._models]
+        sizes += [FLOAT32 * model.in_largest_tensor for model in self._models]
         return max(sizes)
 
     @property
