@@ -142,7 +142,7 @@ class _Checkpoint:
 
     def _mapped(self, keys: Sequence[str]) -> dict[str, Tensor]:
         """Stored tensors as views of their files, of which only the pages in use are read."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in {self._file_of[key] for key in keys}:
             in_file = [key for key in keys if self._file_of[key] == file]
             if file.endswith(".safetensors"):

@@ -1,5 +1,7 @@
-"""Telling the user what to lower when memory runs out."""
+"""Giving freed memory back, and telling the user what to lower when memory runs out."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -7,6 +9,9 @@ from grpohub.errors import RunError
 
 # Only CUDA has an exception class for it, and a loss's errors come wrapped.
 _OOM_PHRASES = ("can't allocate memory", "not enough memory", "out of memory")
+
+_M_MMAP_THRESHOLD = -3
+_RETURNED_BYTES = 2**20
 
 _ADVICE = {
     "loading": "Choose a smaller model, train an adapter (lora.rank above 0), or shard the model "
@@ -21,6 +26,15 @@ _ADVICE = {
 
 class OutOfMemory(RunError):
     """A run stopped because an allocation failed."""
+
+
+def return_freed_tensors() -> None:
+    """From now on, the memory of a large tensor on the CPU goes back to the system when freed.
+
+    glibc keeps freed blocks of up to 32 MB, and many of them are never used again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _RETURNED_BYTES)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from grpohub.backends.local.learning.shards import Fsdp, Shards
 from grpohub.backends.ranks import current_rank
 from grpohub.errors import UsageError
 from grpohub.model.device import Placement, choose_placement
-from grpohub.model.memory import memory_for
+from grpohub.model.memory import memory_for, return_freed_tensors
 from grpohub.model.quantization import is_quantized
 from grpohub.model.trainable import TrainableModel
 from grpohub.runs.pinned_weights import record_of
@@ -32,6 +32,9 @@ def place_on_ranks(model: TrainableModel, fsdp: bool) -> Shards:
             f"FSDP cannot shard the quantised weights of model {model.source.base!r}; --set "
             "learner.fsdp=false, or choose the model's 16-bit checkpoint."
         )
+    if model.placement.is_cpu:
+        # The weights that pass through a rank would leave it holding as much again as its shard.
+        return_freed_tensors()
     with memory_for("loading"), torch.no_grad():
         shards = Fsdp(model.model, model.placement)
         # Shards of different models would add up to one that computes nonsense.
