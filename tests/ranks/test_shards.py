@@ -64,6 +64,7 @@ def test_ranks_read_their_shards_and_save_what_one_process_does(folder_of, llama
         "full-disk": sft(llama),
         **runs,
         "experts": sft(moe),
+        "rounded": grpo(moe, precision="bfloat16", **{"lora.rank": 0, "sampling.overlap": True}),
         "resumed": ("sft", {"out": "experts", "resume": True, "steps": 3}),
     }
     script = Path(__file__).with_name("sharded_runs.py")
@@ -79,6 +80,8 @@ def test_ranks_read_their_shards_and_save_what_one_process_does(folder_of, llama
         assert note["experts"]["read"] < 0.45 * size
         samplers = [note[name].get("samplers", 0) for name in ("experts", "resumed", "evaluated")]
         assert samplers == [0, 0, 3]
+
+    assert read_lines(Path("rounded/metrics.jsonl"))[0]["staleness/kl"] < 0.01
 
     for name, (method, arguments) in runs.items():
         getattr(gh, method)(out=f"one-{name}", quiet=True, **arguments)

@@ -259,6 +259,22 @@ def test_two_ranks_train_through_it(server, read_lines):
     assert statistics.mean(rewards[-5:]) > rewards[0] + 0.15
 
 
+def test_sharded_ranks_send_it_lagged_weights(server, read_lines):
+    common = {"sampling.url": server.url, "sampling.lag": 1, "learner.fsdp": True, "device": "cpu"}
+    runs = {"lora": common, "all-weights": common | ALL_WEIGHTS}
+    Path("script.py").write_text(
+        "import grpohub as gh, letters\n"
+        f"for out, sets in {runs!r}.items():\n"
+        f"    gh.train(letters.Letters, model={server.model!r}, steps=3, out=out, settings=sets)"
+    )
+    # Each sync is checked against the trainer's log-probs, and all weights against checksums too.
+    torchrun.finish(torchrun.start("script.py"))
+    for out in runs:
+        rows = read_lines(Path(out, "metrics.jsonl"))[1:]
+        assert [row["staleness/lag"] for row in rows] == [0, 1, 1]
+        assert rows[0]["staleness/kl"] < 1e-6 < rows[2]["staleness/kl"]
+
+
 def test_the_qwen_recipes_run_with_a_tiny_model_put_in(server, read_lines):
     def recipe(name):
         return Path(__file__).parents[2] / f"docs/recipes/reverse-text-qwen-{name}.toml"

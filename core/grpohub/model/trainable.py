@@ -3,8 +3,6 @@
 import copy
 import functools
 import logging
-import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,15 +14,15 @@ import torch
 from torch import Tensor
 
 from grpohub.chat.images import TEXT_MODEL, ImageTokenizer
-from grpohub.errors import UsageError, blame
 from grpohub.model import deferred, kernel_catalog, matmul, saving
 from grpohub.model.adapter_folders import load_adapter, merge_adapter
 from grpohub.model.adapters import fuse_adapters
 from grpohub.model.device import Placement
 from grpohub.model.kernels.probes import with_kernels
-from grpohub.model.loading import load_base, seeded
+from grpohub.model.loading import load_base
 from grpohub.model.memory import memory_for
 from grpohub.model.multimodal import freeze_towers, is_within, tower_parameters, towers
+from grpohub.model.new_adapters import has_fused_experts, with_new_adapter
 from grpohub.model.precision import compute_dtypes
 from grpohub.model.preprocessing import named_end_ids
 from grpohub.model.probe import probe
@@ -83,7 +81,7 @@ class TrainableModel:
         if source.adapter is not None:
             self._adapter, self._saves_embeddings = load_adapter(model, source.adapter)
         elif lora is not None:
-            self._adapter = _with_new_adapter(model, lora)
+            self._adapter = with_new_adapter(model, lora.rank, lora.alpha, lora.targets, lora.seed)
         if self._adapter is not None and source.revision:
             # PEFT's own loader then puts a checkpoint's adapter on the same commit.
             self._adapter.peft_config["default"].revision = source.revision
@@ -96,7 +94,7 @@ class TrainableModel:
         # transformers' own choice may copy an expert's weights for each of its tokens.
         if model.config.get_text_config()._experts_implementation == "auto":
             model.config._experts_implementation = "grouped_mm"
-        if source.quantization == "nf4" and _has_fused_experts(model):
+        if source.quantization == "nf4" and has_fused_experts(model):
             log.warning("NF4 holds only linear layers, so this model's experts are not quantised.")
         # Dropout stays off: with it, the trainer would score a policy that nothing sampled from.
         self.model = model.eval()
@@ -248,49 +246,3 @@ class TrainableModel:
 def _read_rows(read: Callable[[str], Tensor], name: str, rows: slice) -> Tensor:
     # With a single rank, gathering gives the shard itself.
     return read(name)[rows].clone()
-
-
-def _with_new_adapter(model: Any, lora: Lora) -> Any:
-    """Put the adapter's layers into `model`, and return PEFT's wrapper around it."""
-    targets = (
-        lora.targets if lora.targets == "all-linear" else _checked_targets(model, lora.targets)
-    )
-    if targets == "all-linear" and model.dtype == torch.bfloat16 and _has_fused_experts(model):
-        log.info("In bfloat16, LoRA adapts this mixture of experts' attention layers only.")
-        linear = (n for n, m in model.named_modules() if isinstance(m, torch.nn.Linear))
-        targets = [name for name in linear if "attn" in name or "attention" in name]
-    task = "CAUSAL_LM" if hasattr(model, "prepare_inputs_for_generation") else None
-    # PEFT declares alpha as an integer, so a whole number is saved as one.
-    alpha = int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha
-    excluded = "|".join(rf"{re.escape(name)}(\..*)?" for name in towers(model))
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=alpha,
-        target_modules=targets,
-        exclude_modules=excluded or None,
-        task_type=task,
-    )
-    with blame("LoRA does not fit this model"), seeded(lora.seed), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself
-        return peft.get_peft_model(model, config)
-
-
-def _has_fused_experts(model: Any) -> bool:
-    """Whether experts are 3-D weights. PEFT merges into those, and bfloat16 rounds that away."""
-    return any(p.ndim == 3 and "experts" in name for name, p in model.named_parameters())
-
-
-def _checked_targets(model: Any, targets: str | Sequence[str]) -> list[str]:
-    """The LoRA targets, if all exist. PEFT accepts a misspelt one as long as another matches."""
-    excluded = towers(model)
-    modules = {name: m for name, m in model.named_modules() if not is_within(name, excluded)}
-    targets = [targets] if isinstance(targets, str) else list(targets)
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in modules):
-            layers = (n for n, m in modules.items() if isinstance(m, torch.nn.Linear))
-            known = ", ".join(sorted({name.rpartition(".")[2] for name in layers}))
-            owner = "language model" if excluded else "model"
-            raise UsageError(
-                f"setting 'lora.targets': the {owner} has no {target!r}; it has {known}."
-            )
-    return targets
