@@ -219,7 +219,7 @@ def _beside_trainer(models: Models, settings: Settings, hardware: Hardware) -> P
     judges = sum(judge.parameters for judge, device in models.judges if device != "cpu")
     runtime = RUNTIME_ON_CUDA + (RUNTIME_OF_NCCL if hardware.rank_count > 1 else 0)
     # A judge on CUDA is in bfloat16, whatever the run's precision.
-    judge = BFLOAT16 * judges
+    judge: float = BFLOAT16 * judges
     if judge and (workers := _workers_on_machine(settings, hardware)):
         judge = workers * (judge + RUNTIME_ON_CUDA)
     return {"judge": judge, "runtime": runtime}
