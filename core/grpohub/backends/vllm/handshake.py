@@ -8,11 +8,13 @@ import torch
 import transformers
 
 from grpohub.backends.vllm.checksums import WeightLayout
+from grpohub.backends.vllm.completions import Completions
 from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import MAX_DIFFERENCE_IN_16_BITS, MAX_DIFFERENCE_IN_FLOAT32
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.images import ImageRequests
 from grpohub.backends.vllm.server import Server
+from grpohub.backends.vllm.server_weights import ServerWeights
 from grpohub.config.schema import Vllm
 from grpohub.errors import UsageError
 from grpohub.model.trainable import TrainableModel
@@ -77,7 +79,6 @@ async def handshake(
     )
     in_float32 = dtype == precision == "float32"
     max_difference = MAX_DIFFERENCE_IN_FLOAT32 if in_float32 else MAX_DIFFERENCE_IN_16_BITS
-    seeded = _supports_seeds(config)
     images = None
     if processor := model.image_processor:
         masks_wrongly = _is_on_cpu(config) and _has_bidirectional_images(model.model.config)
@@ -85,10 +86,9 @@ async def handshake(
     no_grammars = None
     if problem := requirements.grammar_problem(info):
         no_grammars = requirements.with_command(f"{where} cannot give structured output: {problem}")
-    server = Server(
-        connection, card["id"], settings, layout, max_difference, seeded, images, no_grammars
-    )
-    return server, card["max_model_len"]
+    completions = Completions(connection, _supports_seeds(config), images)
+    weights = ServerWeights(connection, completions, card["id"], layout, max_difference)
+    return Server(connection, completions, weights, settings, no_grammars), card["max_model_len"]
 
 
 def _supports_seeds(config: Any) -> bool:

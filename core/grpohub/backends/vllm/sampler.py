@@ -18,7 +18,8 @@ from grpohub.backends.vllm.connection import Address, Connection
 from grpohub.backends.vllm.fingerprint import Fingerprint, Fingerprints
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.handshake import handshake, startup_error
-from grpohub.backends.vllm.server import Server, UpdateKind, WeightUpdate
+from grpohub.backends.vllm.server import Server
+from grpohub.backends.vllm.server_weights import UpdateKind, WeightUpdate
 from grpohub.config.schema import Vllm
 from grpohub.errors import RunError, UsageError, describe
 from grpohub.isolation.open_files import max_connections

@@ -1,20 +1,15 @@
-"""One server: syncing weights to it, verifying them, and sampling from them."""
+"""One server: sampling from it, with retries, and ordering its requests around weight syncs."""
 
 import asyncio
-import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Literal
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
 
-from grpohub.backends.vllm.checksum_verifier import ChecksumVerifier
-from grpohub.backends.vllm.checksums import ExpectedChecksums, WeightLayout
 from grpohub.backends.vllm.completions import Choice, Completions, PartialReply
 from grpohub.backends.vllm.connection import Connection, ServerError
-from grpohub.backends.vllm.fingerprint import Fingerprint, mean_difference
-from grpohub.backends.vllm.images import ImageRequests
+from grpohub.backends.vllm.fingerprint import Fingerprint
 from grpohub.backends.vllm.in_flight import InFlight, SentRequest, all_ended
+from grpohub.backends.vllm.server_weights import ServerWeights, WeightUpdate
 from grpohub.config.schema import Vllm
 from grpohub.errors import RunError, UsageError
 from grpohub.types.sampling import NON_FINITE_LOGITS, Completion, Request, Result
@@ -24,33 +19,8 @@ log = logging.getLogger(__name__)
 GRAMMAR_TRIES = 2
 """The second try tells a grammar that always fails from a fault that has passed."""
 MAX_BACKOFF_SECONDS = 30
-RESUMING_SECONDS = 5
 LOGPROB_FLOOR = -9999.0
 """What vLLM reports for a log-prob that is not finite."""
-LOADING = "loading"
-"""The server's label of its weights during a reload, and after one that failed."""
-
-UpdateKind = Literal["adapter", "all", "served"]
-"""What is sent: an adapter, all weights, or nothing, because the server's own model is used."""
-
-
-@dataclass(frozen=True, eq=False)
-class WeightUpdate:
-    """One version of the weights, as it is sent to the servers."""
-
-    version: int
-    kind: UpdateKind
-    folder: Path
-    """Its name is new each time, so that nothing cached for other weights is found under it."""
-    ids: list[int]
-    fingerprint: Fingerprint | None = None
-    """What the trainer computes for `ids` under these weights. A throw-away adapter has none."""
-    checksums: Mapping[WeightLayout, Mapping[str, ExpectedChecksums]] = field(default_factory=dict)
-    """With all weights, what a server with each layout should report for them."""
-
-    @property
-    def name(self) -> str:
-        return f"{self.folder.parent.name}-{self.folder.name}"
 
 
 class Server:
@@ -59,22 +29,17 @@ class Server:
     def __init__(
         self,
         connection: Connection,
-        model: str,
+        completions: Completions,
+        weights: ServerWeights,
         settings: Vllm,
-        layout: WeightLayout,
-        max_difference: float,
-        seeded: bool,
-        images: ImageRequests | None,
         no_grammars: str | None,
     ) -> None:
         """`no_grammars` is the error for a grammar, if the server cannot follow one."""
-        self.layout = layout
-        self._connection = connection
-        self._model = model
+        self.name = connection.name
+        self.layout = weights.layout
+        self._completions = completions
+        self._weights = weights
         self._settings = settings
-        self._verifier = ChecksumVerifier(layout)
-        self._max_difference = max_difference
-        self._completions = Completions(connection, seeded, images)
         self._no_grammars = no_grammars
         self._update: WeightUpdate | None = None
         self._failures = 0
@@ -85,23 +50,16 @@ class Server:
         self._in_flight = InFlight(connection)
         self._gives_labels = False
         self._has_warned_of_waiting = False
-        self._versions: dict[str, int] = {}
-        """The version for each label that this run has given the server's weights."""
-        self._adapters: list[WeightUpdate] = []
-
-    @property
-    def name(self) -> str:
-        return self._connection.name
 
     @property
     def updates(self) -> set[WeightUpdate | None]:
         """The updates whose folders the server may still read."""
-        return {self._update, *self._adapters}
+        return {self._update, *self._weights.adapters}
 
     async def sync_weights(self, update: WeightUpdate) -> None:
         async def attempt() -> None:
             # A new adapter loads beside the old one, so requests go on meanwhile.
-            await self._load_adapter(update)
+            await self._weights.load_adapter(update)
             async with self._sync_lock:
                 await self._switch_to(update)
             await self.unload_adapters()
@@ -112,8 +70,8 @@ class Server:
         """The server's fingerprint under an adapter that it holds only for this call."""
 
         async def attempt() -> Fingerprint:
-            await self._load_adapter(adapter)
-            return await self._fingerprint(adapter)
+            await self._weights.load_adapter(adapter)
+            return await self._weights.fingerprint(adapter)
 
         found = await self._retrying("take a test adapter", attempt)
         await self.unload_adapters()
@@ -134,15 +92,11 @@ class Server:
 
     async def unload_adapters(self, everything: bool = False) -> None:
         in_use = {sent.weights for sent in self._in_flight.requests}
-        for old in list(self._adapters):
+        for old in list(self._weights.adapters):
             if everything or (old is not self._update and old.name not in in_use):
-                self._adapters.remove(old)
-                # The call fails if a restart has already unloaded the adapter.
-                with contextlib.suppress(ServerError):
-                    await self._connection.post("/v1/unload_lora_adapter", lora_name=old.name)
+                await self._weights.unload_adapter(old)
 
     async def _retrying(self, task: str, attempt: Callable[[], Awaitable[Result]]) -> Result:
-        name = self.name
         seconds = self._settings.timeout
         retries = self._settings.retries
         try:
@@ -155,19 +109,19 @@ class Server:
                         if tries == retries or failure.status in (400, 401, 403, 422):
                             raise
                         if self._failures == failures == self._failures_at_sync:
-                            log.warning("vLLM at %s: %s. Trying again.", name, failure)
+                            log.warning("vLLM at %s: %s. Trying again.", self.name, failure)
                         # Requests that fail together count as one failure.
                         if self._failures == failures:
                             self._failures += 1
                     await asyncio.sleep(min(2**tries, MAX_BACKOFF_SECONDS))
         except ServerError as failure:
             raise RunError(
-                f"vLLM at {name} did not {task} in {tries + 1} {'tries' if tries else 'try'} "
+                f"vLLM at {self.name} did not {task} in {tries + 1} {'tries' if tries else 'try'} "
                 f"(see vllm.retries): {failure}"
             ) from failure
         except TimeoutError:
             pass
-        raise RunError(f"vLLM at {name} did not {task} within vllm.timeout = {seconds:g} s.")
+        raise RunError(f"vLLM at {self.name} did not {task} within vllm.timeout = {seconds:g} s.")
 
     async def _switch_to(self, update: WeightUpdate) -> None:
         failures = self._failures
@@ -175,13 +129,13 @@ class Server:
         await self._in_flight.abort(to_abort)
         if update.kind == "all":
             await self._finish_unlabelled_requests()
-            await self._reload_all_weights(update)
+            await self._weights.reload_all(update)
         # These checks would queue behind the replies that are left, and so wait for them.
         may_have_restarted = failures != self._failures_at_sync
         if may_have_restarted or not self._in_flight.requests:
-            await self._check_fingerprint(update)
+            await self._weights.check_fingerprint(update)
             self._gives_labels = update.kind == "all" and await self._completions.gives_labels(
-                update.ids, self._weights_fields(update)
+                update.ids, self._weights.fields(update)
             )
         self._update = update
         self._failures_at_sync = failures
@@ -196,86 +150,6 @@ class Server:
                 self.name,
             )
         await all_ended(left)
-
-    async def _reload_all_weights(self, update: WeightUpdate) -> None:
-        post = self._connection.post
-        rpc = {"method": "reload_weights", "kwargs": {"weights_path": str(update.folder)}}
-        try:
-            # This preempts the running requests, so the new weights compute their KV cache again.
-            await self._connection.post_query("/pause", mode="keep", clear_cache="true")
-            await post("/update_weight_version", new_version=LOADING)
-            await self._call_with_folder(update, post("/collective_rpc", **rpc))
-            await self._check_checksums(update)
-            self._versions[update.name] = update.version
-            await post("/update_weight_version", new_version=update.name)
-            await post("/resume")
-        except BaseException:
-            # The server may outlive the run, and it answers no request while it is paused.
-            with contextlib.suppress(ServerError, TimeoutError):
-                await asyncio.wait_for(post("/resume"), RESUMING_SECONDS)
-            raise
-
-    async def _check_checksums(self, update: WeightUpdate) -> None:
-        found = (await self._connection.post("/weight_checker", action="checksum"))["checksums"]
-        if mismatch := self._verifier.mismatch(found, update.checksums[self.layout]):
-            advice = "Look in its log for weights that it did not load"
-            raise self._stale_error(update, f"{mismatch}. {advice}")
-
-    async def _check_fingerprint(self, update: WeightUpdate) -> None:
-        assert update.fingerprint is not None
-        difference = mean_difference(await self._fingerprint(update), update.fingerprint)
-        if not difference <= self._max_difference:
-            raise self._stale_error(
-                update,
-                f"its log-probs differ from the trainer's by {difference:.2g}, "
-                "so it holds other weights",
-            )
-
-    async def _load_adapter(self, update: WeightUpdate) -> None:
-        if update.kind != "adapter":
-            return
-        if update not in self._adapters:
-            self._adapters.append(update)
-        body = {"lora_name": update.name, "lora_path": str(update.folder), "load_inplace": False}
-        # PEFT saves the LoRA weights of experts fused. vLLM reads this only for such weights.
-        body["is_3d_lora_weight"] = True
-        try:
-            call = self._connection.post("/v1/load_lora_adapter", **body)
-            await self._call_with_folder(update, call)
-        except ServerError:
-            # An earlier try may have loaded it.
-            if await self._adapter_path(update) is None:
-                raise
-        # Each version has a name and a folder of its own, so no earlier adapter can pass for it.
-        path = await self._adapter_path(update)
-        if path != str(update.folder):
-            cause = f"it has read the adapter from {path}, not from {update.folder}"
-            if path is None:
-                cause = "it has accepted the adapter, but does not list it"
-            advice = "If a proxy is in front of several servers, name each in sampling.url"
-            raise self._stale_error(update, f"{cause}. {advice}")
-
-    async def _fingerprint(self, update: WeightUpdate) -> Fingerprint:
-        return await self._completions.fingerprint(update.ids, self._weights_fields(update))
-
-    async def _adapter_path(self, update: WeightUpdate) -> str | None:
-        """Where the server has read the adapter from, or None if it does not have it."""
-        cards = (await self._connection.get("/v1/models"))["data"]
-        return next((card["root"] for card in cards if card["id"] == update.name), None)
-
-    async def _call_with_folder(self, update: WeightUpdate, call: Awaitable[Any]) -> None:
-        try:
-            await call
-        except ServerError as failure:
-            if failure.status is None:
-                raise
-            advice = f"It must see {update.folder} under that path; see vllm.folder."
-            raise ServerError(f"{failure} {advice}", failure.status) from failure
-
-    def _stale_error(self, update: WeightUpdate, cause: str) -> RunError:
-        return RunError(
-            f"vLLM at {self.name} lacks version {update.version} of the weights: {cause}."
-        )
 
     async def _complete_in_grammar(self, request: Request) -> Completion:
         """vLLM does not say that llguidance gave up, so only a request without it can show that."""
@@ -315,34 +189,19 @@ class Server:
             update = self._update
             assert update is not None
             if self._failures != self._failures_at_sync:
-                await self._load_adapter(update)
+                await self._weights.load_adapter(update)
                 await self._switch_to(update)
         sent = SentRequest(update.name, self._gives_labels, request.grammar is not None)
-        fields = self._weights_fields(update) | {"request_id": sent.id}
+        fields = self._weights.fields(update) | {"request_id": sent.id}
         with self._in_flight.holding(sent):
             choice = await self._completions.sample(request, fields, sent.has_labels)
             reason = choice.finish_reason
             if reason not in ("stop", "length") and not (reason == "abort" and sent.is_aborted):
                 raise ServerError(f"it ended a reply with {reason!r}")
             if sent.has_labels:
-                return choice, [self._version_of(label, update) for label in choice.labels]
+                return choice, [self._weights.version_of(label, update) for label in choice.labels]
             version = update.version
             # A request cannot ask for the full weights by name, so they may have changed.
             if update.kind == "all":
-                label = (await self._connection.get("/weight_info"))["weight_version"]
-                version = self._version_of(label, update)
+                version = await self._weights.current_version(update)
             return choice, [version] * len(choice.ids)
-
-    def _version_of(self, label: str, update: WeightUpdate) -> int:
-        if label in self._versions:
-            return self._versions[label]
-        if label.startswith("grpohub-"):
-            raise self._stale_error(
-                update, "another run has given it weights; use a server for each"
-            )
-        raise ServerError("a reload has failed" if label == LOADING else "it has been restarted")
-
-    def _weights_fields(self, update: WeightUpdate) -> dict[str, str]:
-        """The fields of a request that select these weights, and only what is cached for them."""
-        model = update.name if update.kind == "adapter" else self._model
-        return {"model": model, "cache_salt": update.name}
