@@ -205,8 +205,8 @@ def test_a_server_that_cannot_start_shows_its_log_or_is_stopped_at_the_limit(lla
         start("cat log; exit 1")
     with pytest.raises(gh.UsageError, match="Remove --data-parallel-size"):
         start("echo ValueError: Data-parallel LoRA requires VLLM_ALLOW_RUNTIME_LORA_UPDATING=0.")
-    with pytest.raises(gh.UsageError, match=r"not up within vllm\.timeout = 2"):
-        start("echo $$ >pid; exec sleep 99", **{"vllm.timeout": 2})
+    with pytest.raises(gh.UsageError, match=r"not up within vllm\.timeout = 2.*\nCompiling"):
+        start("echo $$ >pid; echo Compiling; exec sleep 99", **{"vllm.timeout": 2})
     assert not psutil.pid_exists(int(Path("pid").read_text()))
 
 

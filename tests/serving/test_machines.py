@@ -17,7 +17,9 @@ pytestmark = pytest.mark.vllm
 
 def test_the_search_recipe_samples_on_both_machines_until_a_server_dies(own_server, read_lines):
     # tests/slurm runs it with its Ray workers too.
-    settings = own_server | {"rollout.workers": 0, "vllm.retries": 0, "steps": 100_000}
+    settings = own_server | {"rollout.workers": 0, "steps": 100_000}
+    # The wait before the one retry gives a killed server's guard the time to exit.
+    settings |= {"vllm.retries": 1, "vllm.timeout": 400}
     flags = [f"--config={recipes.SEARCH}", "--out=run", *recipes.tiny_search()]
     flags += [f"--set={key}={value}" for key, value in settings.items()]
     layout = {"ranks": 1, "machines": 2, "port": torchrun.free_port()}

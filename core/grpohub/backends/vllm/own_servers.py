@@ -55,7 +55,7 @@ def _wait_until_healthy(servers: Sequence[OwnServer], timeout: float) -> None:
         if time.monotonic() > deadline:
             raise UsageError(
                 f"vLLM did not start. It was not up within vllm.timeout = {timeout:g} s, or cannot "
-                f"be reached at {servers[0].url}."
+                f"be reached at {servers[0].url}. The end of its log:\n{servers[0].end_of_log()}"
             )
         time.sleep(POLL_SECONDS)
 

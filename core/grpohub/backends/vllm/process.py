@@ -160,15 +160,17 @@ class ServerProcess:
         """Why the server has exited, from its log, or None while it runs."""
         if self._guard.poll() is None:
             return None
-        text = self.log.read_text(encoding="utf-8", errors="replace")
-        if (error := first_error(text)) is None:
-            return f"It has exited. The end of {self.log}:\n{last_lines(text)}"
+        if (error := first_error(self._log_text())) is None:
+            return f"It has exited. The end of {self.log}:\n{self.end_of_log()}"
         report = f"It has exited. The first error in {self.log}:\n{error}"
         if "memory" in error.lower():
             report += f"\n{_MEMORY_ADVICE}"
         if _DATA_PARALLEL_LORA_ERROR in error:
             report += f"\n{_DATA_PARALLEL_LORA_ADVICE}"
         return report
+
+    def end_of_log(self) -> str:
+        return last_lines(self._log_text())
 
     def restart_smaller(self) -> bool:
         """Start the server again if it has exited because a size that may shrink did not fit.
@@ -200,6 +202,9 @@ class ServerProcess:
         self._guard.communicate()
         if not crashed:
             self.log.unlink(missing_ok=True)
+
+    def _log_text(self) -> str:
+        return self.log.read_text(encoding="utf-8", errors="replace")
 
 
 def _number_in(report: str, pattern: re.Pattern[str]) -> int:

@@ -40,6 +40,9 @@ class RemoteServer:
         report = self._ask(ServerProcess.exit_report) or self._lost
         return report and f"The server at {self.url} is on {self.machine}. {report}"
 
+    def end_of_log(self) -> str:
+        return self._ask(ServerProcess.end_of_log) or self._lost or ""
+
     def restart_smaller(self) -> bool:
         return bool(self._ask(ServerProcess.restart_smaller))
 
