@@ -83,6 +83,7 @@ class Wandering(gh.Env):
             note(
                 "steps",
                 home=str(Path.home()),
+                nice=os.nice(0),
                 torch="torch" in sys.modules,
                 key=os.environ.get("JUDGE_API_KEY"),
             )

@@ -139,7 +139,7 @@ def test_a_hang_in_native_code_costs_a_worker_and_a_slow_reward_does_not(cluster
     evaluation = evaluate(plugin("Troubled"), cluster, settings, rewards=["slow"])
     assert rewards_by_task(evaluation) == {"hangs-once": 1, "slow": 1}
     assert sorted(note["task"] for note in notes("steps")) == ["hangs-once", "hangs-once", "slow"]
-    assert caplog.text.count("is replaced") == 1
+    assert caplog.text.count("is lost: ") == 1
 
 
 def test_a_group_that_kills_every_worker_is_unscored_and_takes_no_other_with_it(cluster):
@@ -220,16 +220,18 @@ def occupied_worker(run, count):
 @pytest.mark.parametrize("is_local", [True, False], ids=["local", "cluster"])
 def test_nothing_outlives_a_killed_worker_or_a_killed_run(cluster, is_local, monkeypatch):
     monkeypatch.setenv("JUDGE_API_KEY", "key-of-the-judge-1")
-    command = [sys.executable, "-m", "grpohub", "eval", plugin("Occupied"), "--solve"]
+    # To Ray, this shell looks like `uv run`, under which it would install a worker's packages anew.
+    Path("run").write_text('"$@"; exit')
+    command = ["uv", "run", sys.executable, "-m", "grpohub", "eval", plugin("Occupied"), "--solve"]
     command += ["--set=rollout.workers=1"]
     command += [f"--set=ray.address={'local' if is_local else cluster.address}"]
-    run = psutil.Popen(command, start_new_session=True)
+    run = psutil.Popen(command, executable="bash", start_new_session=True)
     try:
         first = occupied_worker(run, 1)
         first[0].kill()
         assert survivors(first) == []
         started = [*occupied_worker(run, 2), *run.children(recursive=True)]
-        (driver,) = (child for child in run.children() if "-m" in child.cmdline())
+        (driver,) = (child for child in run.children()[0].children() if "-m" in child.cmdline())
         folder = Path(driver.cmdline()[-1]) if is_local else cluster.folder
         token = driver.environ()["RAY_AUTH_TOKEN"]
         assert (token == cluster.token) != is_local
@@ -266,7 +268,7 @@ def test_killing_a_worker_and_then_a_node_loses_no_task(cluster, llama, caplog):
     on_cluster = {"rollout.workers": 2, "ray.address": cluster.address}
     disturbed = train(plugin("Killing"), on_cluster, 500, [plan_kills])
     assert Path("killed-worker").exists() and Path("killed-node").exists()
-    assert caplog.text.count("is replaced") == 2
+    assert caplog.text.count("is lost: ") == 2
     assert disturbed == train(plugin("Killing"), {}, steps=len(disturbed) // (3 * 4))
     assert None not in [reward for *_, reward in disturbed]
     workers = [psutil.Process(pid) for pid in pids("loads") if psutil.pid_exists(pid)]

@@ -83,6 +83,7 @@ def test_in_lockstep_the_batches_episodes_and_weights_are_bitwise_those_of_one_p
     assert {(note["torch"], note["key"], note["home"]) for note in notes("steps")} == {
         (False, "key-of-the-judge-1", str(Path.home()))
     }
+    assert {note["nice"] for note in notes("steps")} == {os.nice(0)}
     assert set(psutil.Process().children(recursive=True)) <= set(children)
 
 

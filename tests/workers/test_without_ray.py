@@ -2,17 +2,18 @@
 
 import pickle
 import threading
+from contextlib import ExitStack
 from importlib import metadata
 from pathlib import Path
 
 import pytest
 
 import grpohub as gh
-from configs import spec_of
+from configs import config_of, spec_of
+from grpohub.evaluation.models import Model, eval_policies
 from grpohub.rollout.actors import cluster, surroundings
-from grpohub.rollout.actors.packed_envs import PackedEnv, _find
+from grpohub.rollout.actors.packed_envs import PackedEnvs, _find
 from grpohub.rollout.actors.pickling import dumps_for_worker
-from grpohub.rollout.remote_policy import RemotePolicy
 from grpohub.types.token_masks import TokenMask
 from letters import Letters
 
@@ -47,12 +48,27 @@ def test_a_worker_refuses_other_code_than_the_runs():
         "    rewards = {'own': gh.Reward(lambda episode: 1)}\n"
     )
     Path("mine.py").write_text(source)
-    packed = PackedEnv.of(spec_of("mine.py:Mine"))
-    assert packed.unpack().rewards["own"](None) == 1
+    packed = PackedEnvs.of([spec_of("mine.py:Mine")])
+    assert packed.unpack()[0].rewards["own"](None) == 1
     Path("mine.py").write_text(source.replace(": 1", ": 2"))
     _find.cache_clear()
     with pytest.raises(gh.UsageError, match=r"other code .* environment 'Mine', in mine\.py"):
         packed.unpack()
+
+
+def test_what_an_environment_and_a_reward_share_in_a_script_they_share_on_a_worker():
+    seen = []
+
+    class Noting(Letters):
+        def note(self):
+            seen.append(1)
+
+    def count(episode):
+        return len(seen)
+
+    (spec,) = PackedEnvs.of([spec_of(Noting, rewards=[count])]).unpack()
+    spec.env.note()
+    assert (spec.rewards["count"](None), seen) == (1, [])
 
 
 def test_a_worker_refuses_another_grpohub(monkeypatch):
@@ -71,10 +87,10 @@ def test_a_worker_gets_keys_but_not_the_variables_of_a_rank_or_a_machine(monkeyp
 
 def test_a_worker_loads_what_episodes_use_and_not_a_datasets_rows():
     rows = [{"prompt": f"Say {number}.", "answer": str(number)} for number in range(2000)]
-    packed = PackedEnv.of(spec_of(rows))
+    packed = PackedEnvs.of([spec_of(rows)])
     assert len(pickle.dumps(packed)) < len(pickle.dumps(rows)) / 4
-    assert "shared" not in vars(packed.unpack().env)
-    assert "shared" in vars(PackedEnv.of(spec_of("gym:FrozenLake-v1")).unpack().env)
+    assert "shared" not in vars(packed.unpack()[0].env)
+    assert "shared" in vars(PackedEnvs.of([spec_of("gym:FrozenLake-v1")]).unpack()[0].env)
 
 
 def test_equal_masks_from_another_process_are_one_object():
@@ -82,9 +98,12 @@ def test_equal_masks_from_another_process_are_one_object():
     assert pickle.loads(pickle.dumps(mask)) is mask
 
 
-def test_an_endpoints_policy_is_built_again_on_a_worker():
-    policy = RemotePolicy("http://127.0.0.1:9/v1", "model", {"temperature": 0.5}, 5, 2, ["</a>"])
-    copy = pickle.loads(dumps_for_worker(policy))
-    assert (copy._fields, copy._stop) == ({"temperature": 0.5}, ["</a>"])
-    policy.close()
+def test_an_endpoints_policy_is_built_again_on_a_worker_with_its_share_of_the_requests():
+    settings = {"rollout.workers": 4, "eval.temperature": 0.5, "sampling.stop": ["</a>"]}
+    model = Model("model", url="http://127.0.0.1:9/v1")
+    with ExitStack() as stack:
+        (policy,) = eval_policies(config_of(Letters, settings=settings), model, stack).values()
+        copy = pickle.loads(dumps_for_worker(policy))
+    assert (copy._fields["temperature"], list(copy._stop)) == (0.5, ["</a>"])
+    assert copy._threads._max_workers == 4
     copy.close()

@@ -11,7 +11,7 @@ from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.config.schema import Settings
 from grpohub.model.sources import find_source
 from grpohub.rollout.policies import SolvePolicy
-from grpohub.rollout.remote_policy import RemotePolicy
+from grpohub.rollout.remote_policy import MAX_REQUESTS, RemotePolicy
 from grpohub.rollout.turn import RolloutPolicy
 from grpohub.types.model_source import Source
 
@@ -81,12 +81,14 @@ def _remote_policy(model: Model, settings: Settings, stack: ExitStack) -> Rollou
         fields["chat_template_kwargs"] = settings.chat.template_kwargs
     fields |= settings.eval.request
     rollout = settings.rollout
+    # Each worker has a copy of the policy, and the endpoint's rate limit is for all of them.
+    share = max(1, MAX_REQUESTS // (rollout.workers or 1))
     policy = RemotePolicy(
         model.url,
         model.name,
         fields,
         rollout.timeout,
-        rollout.concurrency,
+        min(rollout.concurrency, share),
         settings.sampling.stop,
         model.key_variable,
         settings.vision.max_pixels,

@@ -30,6 +30,8 @@ LONGEST_TEMP_FOLDER = 16
 _VARIABLES = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, Ray would upload the working folder, with its checkpoints, and install anew.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     # These two keep what workers print as it is.
     "RAY_DEDUP_LOGS": "0",
     "RAY_COLOR_PREFIX": "0",

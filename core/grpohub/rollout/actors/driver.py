@@ -35,6 +35,8 @@ OBJECT_STORE_BYTES = 500_000_000
 _ACTOR_VARIABLES = {
     # Ray would kill the guards that end MCP servers, and so leave those running.
     "RAY_kill_child_processes_on_worker_exit": "false",
+    # At Ray's low priority, episodes would pass their time limits on a busy machine.
+    "RAY_worker_niceness": "0",
 }
 _TOKEN_REFUSAL = (
     "this machine's token is missing or wrong, or the cluster has none. "

@@ -3,18 +3,17 @@
 import asyncio
 import functools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 
-from grpohub.config.run_config import EnvSpec
 from grpohub.errors import blame
 from grpohub.isolation import watchdog
 from grpohub.isolation.calls import CLOSING_SECONDS
 from grpohub.rollout.actors.channel import Channel
 from grpohub.rollout.actors.logs import Forwarding
-from grpohub.rollout.actors.packed_envs import PackedEnv, already_logged
+from grpohub.rollout.actors.packed_envs import PackedEnvs, already_logged
 from grpohub.rollout.actors.pickling import dumps_for_run
 from grpohub.rollout.actors.surroundings import Surroundings
 from grpohub.rollout.environments import build_rollout_env, closing
@@ -89,7 +88,7 @@ class Host:
         self._open_envs = ExitStack()
         # This is never closed, because the watchdog has to see this process end.
         self._watchdog = ExitStack()
-        self._watchdog.enter_context(watchdog.watching("Its worker is replaced.", is_worker=True))
+        self._watchdog.enter_context(watchdog.watching("That costs a worker.", is_worker=True))
 
     async def stop(self) -> None:
         """End the episodes that are running, and close every environment."""
@@ -99,12 +98,12 @@ class Host:
             await asyncio.to_thread(self._open_envs.close)
 
     async def _load_envs(
-        self, surroundings: Surroundings, log_levels: dict[str, int], envs: Sequence[PackedEnv]
+        self, surroundings: Surroundings, log_levels: dict[str, int], envs: PackedEnvs
     ) -> None:
         def load() -> None:
             surroundings.enter()
             on_new_spellings(functools.partial(self.channel.notify, "hide"))
-            specs: list[EnvSpec] = [env.unpack() for env in envs]
+            specs = envs.unpack()
             self._open_envs.enter_context(closing(*specs))
             self._envs = {spec.label: build_rollout_env(spec) for spec in specs}
 

@@ -1,10 +1,11 @@
-"""An environment and its rewards on their way to a worker, which checks that it has their code."""
+"""Environments and their rewards on the way to a worker, which checks that it has their code."""
 
 import functools
+import io
 import logging
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
@@ -17,20 +18,19 @@ from grpohub.registry.files import module_name, split_reference
 from grpohub.registry.hookspecs import NOUNS
 from grpohub.registry.registry import registry
 from grpohub.registry.scope import Scope
-from grpohub.rollout.actors.pickling import Recipe, dumps_for_worker
+from grpohub.rollout.actors.pickling import PicklerForWorker, Recipe
 
 
 @dataclass(frozen=True)
 class _PackedPart:
     description: str
-    pickled: bytes | None
-    """None for a reward that the environment's instance holds as a callable."""
+    is_pickled: bool
+    """False for a reward that the environment's instance holds as a callable."""
     digests: dict[str, str]
 
-    def load(self) -> Any:
-        assert self.pickled is not None
+    def load(self, unpickler: pickle.Unpickler) -> Any:
         with within(f"it cannot load {self.description}"), blame("install it on every node"):
-            return pickle.loads(self.pickled)
+            return unpickler.load()
 
     def check(self, part: object) -> None:
         own = code_digests(part)
@@ -44,49 +44,64 @@ class _PackedPart:
 
 
 @dataclass(frozen=True)
-class PackedEnv:
+class _PackedEnv:
     """An `EnvSpec` without its instance, and so without its tasks."""
 
     label: str
     prefix: str
     cls: _PackedPart
     rewards: dict[str, _PackedPart]
-    settings: bytes
-    """The environment's config, and its other settings."""
 
     @classmethod
-    def of(cls, spec: EnvSpec) -> Self:
+    def of(cls, spec: EnvSpec, pickler: PicklerForWorker) -> Self:
         env_class = type(spec.env)
-        name = spec.settings.environment
-        recipes = _recipe_by_name("envs", name, env_class)
         # A bridge may make a class, and its `Config`, for each name.
-        if recipes:
-            recipes[id(env_class.Config)] = getattr, (env_class, "Config")
-        packed_class = _pack("envs", spec.label, env_class, recipes)
+        if recipe := _recipe_by_name("envs", spec.settings.environment, env_class):
+            pickler.recipes |= recipe | {id(env_class.Config): (getattr, (env_class, "Config"))}
+        packed_class = _pack("envs", spec.label, env_class, pickler)
         rewards = {}
         for label, part in spec.rewards.items():
-            if reward_name := spec.settings.rewards[label].name:
-                recipes |= _recipe_by_name("rewards", reward_name, part)
-            rewards[label] = _pack("rewards", label, part, recipes if reward_name else None)
+            if name := spec.settings.rewards[label].name:
+                pickler.recipes |= _recipe_by_name("rewards", name, part)
+            rewards[label] = _pack("rewards", label, part, pickler if name else None)
         # These two tables repeat the config, which may hold a dataset's rows.
         settings = spec.env.config, spec.settings.updated({"env": {}, "envs": {}})
-        pickled = dumps_for_worker(settings, f"each option of {spec.label!r}", recipes)
-        return cls(spec.label, spec.prefix, packed_class, rewards, pickled)
+        pickler.add(settings, f"each option of {spec.label!r}")
+        return cls(spec.label, spec.prefix, packed_class, rewards)
 
-    def unpack(self) -> EnvSpec:
-        env_class = self.cls.load()
+    def unpack(self, unpickler: pickle.Unpickler) -> EnvSpec:
+        env_class = self.cls.load(unpickler)
         self.cls.check(env_class)
+        loaded = {label: p.load(unpickler) for label, p in self.rewards.items() if p.is_pickled}
         with blame(f"it cannot build {self.cls.description}"), already_logged():
-            config, settings = pickle.loads(self.settings)
+            config, settings = unpickler.load()
             env = env_class(config)
             if _episodes_may_use_shared(env_class):
                 # Here no time limit applies, and an error stops the run.
                 _ = env.shared
         rewards = {}
         for label, part in self.rewards.items():
-            rewards[label] = env.rewards[label].source if part.pickled is None else part.load()
+            rewards[label] = loaded[label] if part.is_pickled else env.rewards[label].source
             part.check(rewards[label])
         return EnvSpec(self.label, 1.0, settings, {}, self.prefix, env, rewards)
+
+
+@dataclass(frozen=True)
+class PackedEnvs:
+    """One worker's environments. Pickled apart, each part would get its own script's globals."""
+
+    envs: list[_PackedEnv]
+    pickled: bytes
+
+    @classmethod
+    def of(cls, specs: Sequence[EnvSpec]) -> Self:
+        pickler = PicklerForWorker()
+        envs = [_PackedEnv.of(spec, pickler) for spec in specs]
+        return cls(envs, pickler.file.getvalue())
+
+    def unpack(self) -> list[EnvSpec]:
+        unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
+        return [env.unpack(unpickler) for env in self.envs]
 
 
 @contextmanager
@@ -104,10 +119,11 @@ def _episodes_may_use_shared(cls: type[Env]) -> bool:
     return not (cls.reset is Env.reset and cls.step is SingleTurnEnv.step)
 
 
-def _pack(kind: str, label: str, part: Any, recipes: dict[int, Recipe] | None) -> _PackedPart:
+def _pack(kind: str, label: str, part: Any, pickler: PicklerForWorker | None) -> _PackedPart:
     description = f"the {NOUNS[kind]} {label!r}"
-    pickled = None if recipes is None else dumps_for_worker(part, description, recipes)
-    return _PackedPart(description, pickled, code_digests(part))
+    if pickler is not None:
+        pickler.add(part, description)
+    return _PackedPart(description, pickler is not None, code_digests(part))
 
 
 def _recipe_by_name(kind: str, name: str, part: object) -> dict[int, Recipe]:

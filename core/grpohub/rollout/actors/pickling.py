@@ -26,40 +26,32 @@ _script_classes: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDicti
 
 
 def dumps_for_worker(value: Any, what: str = "a task", recipes: Mapping[int, Recipe] = {}) -> bytes:
-    """`recipes` take the place of the objects with those ids."""
-    try:
-        return _ForWorker.dumps(value, recipes)
-    except Exception as error:
-        raise UsageError(
-            f"with rollout.workers, {what} must be picklable, with all that it refers to: {error}. "
-            "Make such objects in an environment's `load` or a reward's `__init__`, or move the "
-            "code from the script to a file of its own, which each worker imports."
-        ) from error
+    pickler = PicklerForWorker(recipes)
+    pickler.add(value, what)
+    return pickler.file.getvalue()
 
 
 def dumps_for_run(value: Any) -> bytes:
+    pickler = _PicklerForRun()
     try:
-        return _ForRun.dumps(value)
+        pickler.dump(value)
     except Exception as error:
         raise UsageError(
             f"with rollout.workers, an episode must be picklable, with its task and its messages: "
             f"{error}. Keep such objects on the environment, or in `info`."
         ) from error
+    return pickler.file.getvalue()
 
 
 class _Pickler(cloudpickle.Pickler):
-    _recipes: Mapping[int, Recipe]
-
-    @classmethod
-    def dumps(cls, value: Any, recipes: Mapping[int, Recipe] = {}) -> bytes:
-        file = io.BytesIO()
-        pickler = cls(file)
-        pickler._recipes = recipes
-        pickler.dump(value)
-        return file.getvalue()
+    def __init__(self, recipes: Mapping[int, Recipe] = {}) -> None:
+        """`recipes` take the place of the objects with those ids."""
+        self.file = io.BytesIO()
+        self.recipes = dict(recipes)
+        super().__init__(self.file)
 
     def reducer_override(self, value: Any) -> Any:
-        recipe = self._recipes.get(id(value))
+        recipe = self.recipes.get(id(value))
         if recipe is None and isinstance(value, type | FunctionType | ModuleType):
             recipe = _in_users_file(value) or self._in_script(value)
         return recipe or super().reducer_override(value)
@@ -68,13 +60,25 @@ class _Pickler(cloudpickle.Pickler):
         raise NotImplementedError
 
 
-class _ForWorker(_Pickler):
+class PicklerForWorker(_Pickler):
+    """One `Unpickler` loads its values in turn. What they share here, they then share there."""
+
+    def add(self, value: Any, what: str) -> None:
+        try:
+            self.dump(value)
+        except Exception as error:
+            raise UsageError(
+                f"with rollout.workers, {what} must be picklable, with all that it refers to: "
+                f"{error}. Make such objects in an environment's `load` or a reward's `__init__`, "
+                "or move the code from the script to a file of its own, which each worker imports."
+            ) from error
+
     def _in_script(self, value: Any) -> None:
         if _is_script_class(value):
             _script_classes[value.__qualname__] = value
 
 
-class _ForRun(_Pickler):
+class _PicklerForRun(_Pickler):
     def _in_script(self, value: Any) -> Recipe | None:
         # Sent back by value, a class would replace the original's methods and their globals.
         return (_script_class, (value.__qualname__,)) if _is_script_class(value) else None

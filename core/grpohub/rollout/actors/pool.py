@@ -15,7 +15,7 @@ from grpohub.rollout.actors.channel import WorkerLost
 from grpohub.rollout.actors.cluster import Cluster
 from grpohub.rollout.actors.frames import Frame
 from grpohub.rollout.actors.logs import MergedLog, log_levels
-from grpohub.rollout.actors.packed_envs import PackedEnv
+from grpohub.rollout.actors.packed_envs import PackedEnvs
 from grpohub.rollout.actors.surroundings import Surroundings
 from grpohub.rollout.actors.worker_handle import WorkerHandle
 
@@ -40,7 +40,7 @@ because native code may hold the GIL for up to its limit, in one healthy call af
 class _Seat:
     """One of `rollout.workers`, which a worker and then its replacements fill."""
 
-    labels: list[str]
+    labels: tuple[str, ...]
     worker: WorkerHandle | None = None
     failed_starts: int = 0
     last_failure: str = ""
@@ -52,11 +52,15 @@ class WorkerPool:
     def __init__(self, specs: Sequence[EnvSpec]) -> None:
         """Raises `UsageError` for what does not pickle. Nothing starts until `running`."""
         counts = {spec.label: spec.settings.rollout.workers for spec in specs}
-        self._envs = {spec.label: PackedEnv.of(spec) for spec in specs}
         self._seats = [
-            _Seat([label for label in counts if number < counts[label]])
+            _Seat(tuple(label for label in counts if number < counts[label]))
             for number in range(max(counts.values()))
         ]
+        self._labels = self._seats[0].labels
+        self._envs = {
+            labels: PackedEnvs.of([spec for spec in specs if spec.label in labels])
+            for labels in {seat.labels for seat in self._seats}
+        }
         self._surroundings = Surroundings.of_this_process()
         limits = [spec.settings.rollout.timeout for spec in specs]
         limits += [table.timeout for spec in specs for table in spec.settings.rewards.values()]
@@ -73,7 +77,7 @@ class WorkerPool:
         self._spare: WorkerHandle | None = None
 
     def has(self, label: str) -> bool:
-        return label in self._envs
+        return label in self._labels
 
     @contextmanager
     def running(self, address: str | None) -> Iterator[None]:
@@ -124,7 +128,7 @@ class WorkerPool:
             async with self._one_alone:
                 if self._spare is None or self._spare.lost.done():
                     try:
-                        self._spare = await self._start_worker(list(self._envs), cpus=0)
+                        self._spare = await self._start_worker(self._labels, cpus=0)
                     except UsageError as error:
                         raise WorkerLost(str(error)) from error
                     self._in_background(self._spare.watch(self._patience))
@@ -167,18 +171,21 @@ class WorkerPool:
         await self._cluster.listen(on_frame)
         await self._stop()
 
-    async def _fill(self, seat: _Seat) -> None:
+    async def _fill(self, seat: _Seat) -> str:
+        """Returns the new worker's machine and process."""
         seat.worker = await self._start_worker(seat.labels, cpus=1)
+        return seat.worker.place.result()
 
     async def _keep_filled(self, seat: _Seat) -> None:
         while True:
             if (worker := seat.worker) is not None:
                 await worker.watch(self._patience)
                 seat.worker = None
-                message = "The worker on %s is replaced, and its groups run again: %s."
+                # A scheduler's SIGTERM ends the workers too, and then nothing replaces them.
+                message = "The worker on %s is lost: %s. That costs no task."
                 log.warning(message, worker.place.result(), worker.lost.result())
             try:
-                await self._fill(seat)
+                log.info("The worker on %s takes its place.", await self._fill(seat))
                 seat.failed_starts = 0
             except (UsageError, RunError) as error:
                 seat.failed_starts += 1
@@ -188,7 +195,7 @@ class WorkerPool:
             self._changed.set()
             await asyncio.sleep(RETRY_SECONDS * seat.failed_starts)
 
-    async def _start_worker(self, labels: Sequence[str], cpus: int) -> WorkerHandle:
+    async def _start_worker(self, labels: tuple[str, ...], cpus: int) -> WorkerHandle:
         self._check_connected()
         number = next(self._numbers)
         worker = self._workers[number] = WorkerHandle(self._cluster, number, cpus, self._merged_log)
@@ -202,7 +209,7 @@ class WorkerPool:
             raise
         return worker
 
-    async def _load(self, worker: WorkerHandle, labels: Sequence[str]) -> None:
+    async def _load(self, worker: WorkerHandle, labels: tuple[str, ...]) -> None:
         either = [worker.place, worker.lost]
         await asyncio.wait(either, timeout=PLACING_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if worker.lost.done():
@@ -213,7 +220,7 @@ class WorkerPool:
                 f"Each of the {len(self._seats)} takes one; lower rollout.workers, or add a node."
             )
         with within(f"the worker on {worker.place.result()}"):
-            envs = [self._envs[label] for label in labels]
+            envs = self._envs[labels]
             await worker.channel.call("load_envs", self._surroundings, log_levels(), envs)
             if self._policies is not None:
                 await worker.channel.call("load_policies", self._policies)
