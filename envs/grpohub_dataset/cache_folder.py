@@ -17,7 +17,7 @@ KEPT_SECONDS = 30 * 24 * 3600
 DRAFT_SECONDS = 60
 """An older draft that no process holds was left by one that was killed."""
 
-_DRAFT = ".partial"
+_DRAFT = ".grpohub-draft"
 
 
 def cache_folder() -> Path:
@@ -37,8 +37,8 @@ def new_draft() -> Path:
         return _empty_file(cache_folder())
     # A container's home may be read-only. Unlike /tmp, /var/tmp is not kept in memory.
     with contextlib.suppress(OSError):
-        return _empty_file(os.environ.get("TMPDIR") or "/var/tmp")
-    return _empty_file(tempfile.gettempdir())
+        return _empty_file(Path(os.environ.get("TMPDIR") or "/var/tmp"))
+    return _empty_file(Path(tempfile.gettempdir()))
 
 
 def keep(draft: Path, key: str) -> Path | None:
@@ -48,7 +48,8 @@ def keep(draft: Path, key: str) -> Path | None:
     try:
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
-        return draft.replace(kept_file(key))
+        # Another run may have been quicker. Replacing its file would be the same as deleting it.
+        return kept_file(key) if _is_held(kept_file(key)) else draft.replace(kept_file(key))
     except OSError:
         return None
 
@@ -63,27 +64,27 @@ def hold(descriptor: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
-def _empty_file(folder: Path | str) -> Path:
+def _empty_file(folder: Path) -> Path:
+    for draft in folder.glob(f"*{_DRAFT}"):
+        with contextlib.suppress(OSError):
+            if time.time() - draft.stat().st_mtime >= DRAFT_SECONDS and not _is_held(draft):
+                draft.unlink()
     descriptor, name = tempfile.mkstemp(_DRAFT, dir=folder)
     os.close(descriptor)
     return Path(name)
 
 
 def _make_room() -> None:
-    """Delete abandoned drafts, and the least recently used files that are over the limit."""
+    """Delete the least recently used files that are over the limit."""
     found = {}
-    for path in cache_folder().iterdir():
+    for path in cache_folder().glob("*.arrow"):
         with contextlib.suppress(OSError):  # Another run may delete it at the same time.
             found[path] = path.stat()
     total = sum(status.st_size for status in found.values())
     room = min(limits.MAX_CACHE_BYTES, (shutil.disk_usage(cache_folder()).free + total) // 2)
     for path in sorted(found, key=lambda path: found[path].st_mtime, reverse=True):
-        age = time.time() - found[path].st_mtime
-        if path.suffix == _DRAFT:
-            stays = age < DRAFT_SECONDS
-        else:
-            stays = age < KEPT_SECONDS and found[path].st_size <= room
-        if stays or _is_held(path):
+        is_recent = time.time() - found[path].st_mtime < KEPT_SECONDS
+        if (is_recent and found[path].st_size <= room) or _is_held(path):
             room -= found[path].st_size
         else:
             with contextlib.suppress(OSError):

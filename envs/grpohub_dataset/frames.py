@@ -35,13 +35,21 @@ def read_parquet(path: Path) -> Iterator[Row]:
 
 
 def _pyarrow_agrees(path: Path, schema: Any) -> bool:
-    """Whether pyarrow gives each column the type that polars does, and so the same values."""
+    """Whether pyarrow gives each column the name, type and values that polars does."""
     import polars as pl
     import pyarrow as pa
     import pyarrow.parquet
 
     try:
-        return bool(pl.Schema(pyarrow.parquet.read_schema(path)) == schema)
+        stored = pyarrow.parquet.read_metadata(path).schema
+        theirs = pyarrow.parquet.read_schema(path)
+        # Spark's timestamps overflow in other ways, and polars renames a column that has no name.
+        if "" in schema or any(column.physical_type == "INT96" for column in stored):
+            return False
+        # polars cannot take such numbers from pyarrow, though it gives their type.
+        if any("decimal256" in str(kind) for kind in theirs.types):
+            return False
+        return bool(pl.Schema(theirs) == schema)
     except (pa.ArrowException, pl.exceptions.PolarsError, OSError):
         return False
 
@@ -55,6 +63,7 @@ def _streamed(path: Path, size: int) -> Iterator[Any]:
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
             for batch in file.iter_batches(size, use_threads=False):
+                batch.validate(full=True)  # polars would crash on text that is not UTF-8.
                 yield pl.from_arrow(batch)
     except pa.ArrowException as error:
         raise _unreadable(path, error) from error

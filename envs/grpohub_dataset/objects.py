@@ -3,10 +3,10 @@
 import hashlib
 import json
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -27,41 +27,43 @@ from grpohub_dataset.values import first_line, numbered
 NAME = "env.rows"
 _KINDS = "a list of dicts, a datasets.Dataset, a pandas or polars frame, or a dict of them by split"
 
-_Reader = Callable[[], Iterable[Any]]
-
-
-class _Copy(NamedTuple):
-    description: str
-    key: str
-    """A digest of the rows' pickles."""
-    file: RecordFile
-
 
 class Rows:
-    """The user's rows, by split. Two are equal if they hold the same rows.
-
-    They are copied when they are first needed. A pickle holds only the path of that copy.
-    """
+    """A copy of the user's rows, by split. Two are equal if they hold the same rows."""
 
     def __init__(self, given: Any) -> None:
         """Raises ValueError for anything but a table, or a dict of tables."""
         has_splits = isinstance(given, Mapping) and given and all(map(_is_table, given.values()))
         tables = given if has_splits else {DEFAULT_SPLIT: given}
-        self._readers = {str(split): _reader_of(table) for split, table in tables.items()}
-        self._splits = list(self._readers)
-        self._pickled: tuple[str, str, Path | None] | None = None
-        """The description, the key and the path that a pickle has."""
-
-    @property
-    def __grpohub_description__(self) -> str:
-        """A run's config.toml holds this in place of the rows, so a resume notices other rows."""
-        return self._identity[0]
+        self._splits = list(map(str, tables))
+        count = 0
+        digest = hashlib.sha256()
+        key = xxhash.xxh3_128()
+        with RecordFile() as file:
+            images = ImageStore(file["images"])
+            for split, table in tables.items():
+                records = file[f"rows of {split!s}"]
+                digest.update(str(split).encode())
+                for number, row in enumerate(_rows_of(table), 1):
+                    plain = _plain_row(row, number, images)
+                    digest.update(_ENCODER.encode(plain).encode())
+                    records.append(record := _pickled(plain, number))
+                    key.update(record)
+                count += len(records)
+            # Values of the user's own classes can have the same pickles, and yet another text.
+            key.update(digest.digest())
+            self._key = file.key = key.hexdigest()
+        self._file = file
+        self._path = file.path
+        self._is_on_disk = file.is_on_disk
+        # A run's config.toml holds this in place of the rows, so a resume notices other rows.
+        self.__grpohub_description__ = f"{count:,} rows {digest.hexdigest()[:16]}"
 
     def __repr__(self) -> str:
         return self.__grpohub_description__
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Rows) and (self is other or self._identity == other._identity)
+        return isinstance(other, Rows) and self._key == other._key
 
     def __hash__(self) -> int:
         return hash(repr(self))
@@ -70,69 +72,34 @@ class Rows:
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        if self._pickled is None:
-            description, key, file = self._copy
-            path = file.path if file.is_on_disk else file.copy_to_cache(key)
-            self._pickled = description, key, path
-        return {"_readers": {}, "_splits": self._splits, "_pickled": self._pickled}
+        """Of rows that are on disk, a pickle holds only the path."""
+        return {k: v for k, v in vars(self).items() if k != "_file" or not self._is_on_disk}
 
     @property
     def images(self) -> Records:
         """The pictures in the rows, which hold only their digests and numbers."""
-        return self._copy.file["images"]
+        return self._file["images"]
 
     def open(self, split: str) -> Source:
-        _, key, file = self._copy
         folder = DataFolder(Path.cwd(), is_trusted=True)
         chosen = choose_split(NAME, self._splits, split)
         place = f"{NAME}[{chosen!r}]" if len(self._splits) > 1 else NAME
 
         def rows() -> Iterator[SourceRow]:
-            values = map(pickle.loads, file[f"rows of {chosen}"])
+            values = map(pickle.loads, self._file[f"rows of {chosen}"])
             return (SourceRow(*row, folder) for row in numbered(place, values))
 
-        return Source(rows, lambda: f"{key} {chosen}" if file.is_on_disk else None)
-
-    @property
-    def _identity(self) -> tuple[str, str]:
-        return (self._pickled or self._copy)[:2]
+        return Source(rows, lambda: f"{self._key} {chosen}" if self._is_on_disk else None)
 
     @cached_property
-    def _copy(self) -> _Copy:
-        if self._pickled is None:
-            try:
-                return _copy_of(self._readers)
-            except gh.UsageError:
-                raise
-            except ValueError as error:
-                raise gh.UsageError(f"setting {NAME!r}: {str(error).rstrip('.')}.") from None
-        description, key, path = self._pickled
-        if path is None or (file := RecordFile.open(path)) is None:
+    def _file(self) -> RecordFile:
+        """A process that got the rows as a pickle opens their file only if it needs them."""
+        if self._path is None or (file := RecordFile.open(self._path)) is None:
             raise gh.UsageError(
                 f"{NAME} were given to another process, and this one cannot open their copy. Save "
                 "them as a file that each machine can read, and give that as env.path."
             )
-        return _Copy(description, key, file)
-
-
-def _copy_of(readers: Mapping[str, _Reader]) -> _Copy:
-    count = 0
-    digest = hashlib.sha256()
-    key = xxhash.xxh3_128()
-    with RecordFile() as file:
-        images = ImageStore(file["images"])
-        for split, read in readers.items():
-            records = file[f"rows of {split}"]
-            digest.update(split.encode())
-            key.update(pickle.dumps(split))
-            for number, row in enumerate(read(), 1):
-                plain = _plain_row(row, number, images)
-                digest.update(_ENCODER.encode(plain).encode())
-                records.append(record := _pickled(plain, number))
-                key.update(record)
-            count += len(records)
-        file.key = key.hexdigest()
-    return _Copy(f"{count:,} rows {digest.hexdigest()[:16]}", key.hexdigest(), file)
+        return file
 
 
 def _is_a(value: Any, package: str, *classes: str) -> bool:
@@ -153,22 +120,22 @@ def _is_table(value: Any) -> bool:
     return hasattr(value, "columns") or hasattr(value, "column_names")
 
 
-def _reader_of(table: Any) -> _Reader:
+def _rows_of(table: Any) -> Iterable[Any]:
     if _is_a(table, "datasets", "Dataset"):
-        return lambda: _dataset_rows(table)
+        return _dataset_rows(table)
     if _is_a(table, "datasets", "IterableDataset"):
         raise ValueError("a streamed dataset has no length; pass list(dataset.take(N))")
     if _is_a(table, "polars", "DataFrame", "LazyFrame"):
-        return lambda: rows_of_frame(table.lazy())
+        return rows_of_frame(table.lazy())
     if _is_a(table, "pandas", "DataFrame"):
-        return lambda: _pandas_rows(table)
+        return _pandas_rows(table)
     if isinstance(table, Mapping) and table and all(map(_is_list, table.values())):
-        return lambda: _rows_of_columns(table)
+        return _rows_of_columns(table)
     if isinstance(table, str):
         raise ValueError("it takes the rows themselves; a file or a hub dataset is env.path")
     if not _is_list(table):
         raise ValueError(f"it takes {_KINDS}, not a {type(table).__name__}")
-    return lambda: table
+    return table
 
 
 def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:

@@ -104,7 +104,7 @@ class Options(gh.EnvConfig):
 
     @pydantic.field_validator("rows")
     @classmethod
-    def _wrap_rows(cls, rows: Any) -> Rows | None:
+    def _copy_rows(cls, rows: Any) -> Rows | None:
         return rows if rows is None or isinstance(rows, Rows) else Rows(rows)
 
     @pydantic.field_validator("path", "eval_path")

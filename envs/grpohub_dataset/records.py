@@ -35,7 +35,6 @@ class _Batches:
         self._in_memory: list[list[bytes]] = []
         self._count = 0
         self._bytes = 0
-        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return self._count
@@ -64,7 +63,7 @@ class _Batches:
         """Move the batches that are in memory to the disk."""
         import pyarrow as pa
 
-        with _explaining_a_full_disk():
+        with self._explaining_a_full_disk():
             if not self.is_on_disk:
                 self.draft = cache_folder.new_draft()
                 self._held = pa.OSFile(str(self.draft))
@@ -84,7 +83,7 @@ class _Batches:
     def finish(self) -> None:
         if self.is_on_disk:
             self.write()
-            with _explaining_a_full_disk():
+            with self._explaining_a_full_disk():
                 self._writer.close()
                 self._sink.close()
                 self.read_from(str(self.draft))
@@ -98,8 +97,20 @@ class _Batches:
             raise PermissionError(f"{path} belongs to another user")
         cache_folder.hold(source.fileno())
         self._reader = pa.ipc.open_file(source)
+        self._lock = threading.Lock()
         self._count = self._reader.num_record_batches
         self.is_on_disk = True
+
+    @contextlib.contextmanager
+    def _explaining_a_full_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            folder = self.draft.parent if self.draft else cache_folder.cache_folder()
+            raise gh.UsageError(
+                f"the dataset's rows cannot be kept in {folder}: {first_line(error).rstrip('.')}. "
+                "Set XDG_CACHE_HOME to a folder with room for them."
+            ) from None
 
 
 class Records(Sequence[bytes]):
@@ -146,7 +157,10 @@ class Records(Sequence[bytes]):
 
 
 class RecordFile:
-    """Lists of records by name. They are written within a `with` block, and read after it."""
+    """Lists of records by name. They are written within a `with` block, and read after it.
+
+    It can be pickled, unless it is on disk.
+    """
 
     def __init__(self) -> None:
         self.key: str | None = None
@@ -192,16 +206,6 @@ class RecordFile:
             if self._batches.draft is not None:
                 self._batches.draft.unlink(missing_ok=True)
 
-    def copy_to_cache(self, key: str) -> Path | None:
-        """Keep even a small file on disk, so that another process can open it."""
-        with RecordFile() as copy:
-            copy._batches.write()
-            copy.key = key
-            for name, records in self._lists.items():
-                for record in records:
-                    copy[name].append(record)
-        return copy.path
-
     def _finish(self) -> None:
         for records in self._lists.values():
             records.flush()
@@ -211,14 +215,3 @@ class RecordFile:
         self._batches.finish()
         if self.key is not None and self._batches.draft is not None:
             self.path = cache_folder.keep(self._batches.draft, self.key)
-
-
-@contextlib.contextmanager
-def _explaining_a_full_disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise gh.UsageError(
-            f"the dataset's rows cannot be kept in {cache_folder.cache_folder()}: "
-            f"{first_line(error)}. Set XDG_CACHE_HOME to a folder with room for them."
-        ) from None

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tracemalloc
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 
 import datasets
@@ -24,7 +25,7 @@ import pytest
 
 import grpohub as gh
 from grpohub.app.conversations import read_conversations
-from grpohub_dataset import cache_folder, frames, hub, limits, objects, task_table
+from grpohub_dataset import cache_folder, frames, hub, limits, task_table
 from grpohub_dataset.columns import ColumnNames
 from grpohub_dataset.readers import RowSource
 from grpohub_dataset.row_parser import RowParser
@@ -211,11 +212,20 @@ def test_a_streamed_parquet_file_gives_the_values_of_a_small_one(monkeypatch):
     pyarrow.parquet.write_table(pa.table(columns), "plain.parquet", store_schema=False)
     pl.read_parquet("arrow.parquet").write_parquet("polars.parquet")
     pl.DataFrame({"n": [1, 2]}, {"n": pl.Int128}).write_parquet("wide.parquet")
-    for name in ("arrow.parquet", "plain.parquet", "polars.parquet", "wide.parquet"):
+    pyarrow.parquet.write_table(pa.table({"": [1, 2]}), "unnamed.parquet")
+    decimals = pa.array(columns["decimal"], pa.decimal256(9, 2))
+    pyarrow.parquet.write_table(pa.table({"n": decimals}), "decimal.parquet")
+    spark = pa.table({"end": [moment.replace(year=9999), None]})
+    pyarrow.parquet.write_table(spark, "spark.parquet", flavor="spark", store_schema=False)
+    for name in Path().glob("*.parquet"):
         monkeypatch.setattr(hub, "BATCH_ROWS", 2)
-        whole = list(frames.read_parquet(Path(name)))
+        whole = list(frames.read_parquet(name))
         monkeypatch.setattr(hub, "BATCH_ROWS", 1)
-        assert repr(list(frames.read_parquet(Path(name)))) == repr(whole)
+        assert repr(list(frames.read_parquet(name))) == repr(whole)
+    text = pa.array([b"a", b"\xff"]).view(pa.string())
+    pyarrow.parquet.write_table(pa.table({"text": text}), "latin.parquet")
+    with pytest.raises(gh.UsageError, match=r"cannot read latin\.parquet.*UTF"):
+        list(frames.read_parquet(Path("latin.parquet")))
 
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "hub"])
@@ -277,17 +287,49 @@ def test_a_bad_row_leaves_no_file_and_a_small_dataset_writes_none():
     assert kept() == []
 
 
-def test_a_killed_start_leaves_a_draft_that_a_later_one_deletes(monkeypatch):
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_killed_start_leaves_a_draft_that_a_later_one_deletes(has_cache, monkeypatch, tmp_path):
+    Path("scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
+    if not has_cache:
+        Path("cache").write_text("This is no folder.")
     script = (
         "import os\nfrom grpohub_dataset.records import RecordFile\n"
         "with RecordFile() as file:\n"
         f"    file['rows'].append(bytes(20_000_000))\n    os.kill(os.getpid(), {signal.SIGKILL:d})"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGKILL
-    (draft,) = kept()
+    (draft,) = kept() if has_cache else Path("scratch").iterdir()
     monkeypatch.setattr(cache_folder, "DRAFT_SECONDS", 0)
     assert len(tasks("eval", path=write(rows(300)), held_out=1)) == 300
-    assert len(kept()) == 1 and not draft.exists()
+    assert not draft.exists()
+    assert len(kept()) == has_cache and list(Path("scratch").iterdir()) == []
+
+
+def test_a_file_that_a_run_has_open_is_not_replaced():
+    """Over NFS, a run on another machine could not read it any more."""
+    first = gh.make("dataset", rows=rows(300))
+    (file,) = kept()
+    inode = file.stat().st_ino
+    second = gh.make("dataset", rows=rows(300))
+    assert kept() == [file] and file.stat().st_ino == inode
+    assert list(pickle.loads(pickle.dumps(second)).tasks("eval")) == list(first.tasks("eval"))
+
+
+def test_rows_are_copied_at_once_and_a_few_never_reach_the_disk():
+    table = rows(20)
+    env = gh.make("dataset", rows=table, held_out=1)
+    table.pop()["answer"] = table[0]["answer"] = "changed"
+    copy = pickle.loads(pickle.dumps(env))
+    assert [task.answer for task in copy.tasks("eval")] == ["0", "1"] * 10
+    assert kept() == []
+
+
+def test_a_value_whose_class_has_changed_is_read_anew(monkeypatch):
+    table = rows(300, answer=Fraction(1, 2))
+    assert tasks(rows=table)[0].answer == "1/2"
+    monkeypatch.setattr(Fraction, "__str__", lambda self: "half")
+    assert tasks(rows=table)[0].answer == "half"
 
 
 def test_the_cache_drops_its_oldest_files_but_none_that_is_in_use(monkeypatch):
@@ -306,20 +348,9 @@ def test_the_cache_drops_its_oldest_files_but_none_that_is_in_use(monkeypatch):
     assert [task.prompt for task in in_use] == [row["prompt"] for row in rows(300)]
 
 
-def test_a_home_that_cannot_be_written_to_only_keeps_nothing(monkeypatch, tmp_path):
-    Path("cache").write_text("This is no folder.")
-    Path("scratch").mkdir()
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "scratch"))
-    assert tasks("eval", path=write(rows(300)), held_out=1)[299].prompt == f"{FILLER}299"
-    assert list(Path("scratch").iterdir()) == []
-
-
-@pytest.mark.parametrize("count", [20, 300])
-def test_an_environment_is_built_and_pickled_without_its_rows(count, parsed, monkeypatch):
-    for options in ({"path": write(rows(count))}, {"rows": rows(count)}):
-        with monkeypatch.context() as patch:
-            patch.delattr(objects, "_plain_row")
-            env = gh.make("dataset", **options)
+def test_an_environment_is_pickled_without_its_rows(parsed):
+    for options in ({"path": write(rows(300))}, {"rows": rows(300)}):
+        env = gh.make("dataset", **options)
         expected = list(env.tasks("train"))
         message = pickle.dumps(env)
         assert len(message) < 3000

@@ -85,7 +85,8 @@ def test_a_worker_gets_keys_but_not_the_variables_of_a_rank_or_a_machine(monkeyp
     assert surroundings.Surroundings.of_this_process().variables.keys() & names == {"MY_API_KEY"}
 
 
-def test_a_worker_loads_what_episodes_use_and_not_a_datasets_rows():
+def test_a_worker_loads_what_episodes_use_and_not_a_datasets_rows(monkeypatch):
+    monkeypatch.setattr("grpohub_dataset.limits.BATCH_BYTES", 10_000)
     rows = [{"prompt": f"Say {number}.", "answer": str(number)} for number in range(2000)]
     packed = PackedEnvs.of([spec_of(rows)])
     assert len(pickle.dumps(packed)) < len(pickle.dumps(rows)) / 4
