@@ -152,3 +152,11 @@ def test_a_signal_or_a_dead_rank_ends_the_run_and_it_resumes(victim, llama, cli)
     assert not psutil.wait_procs(everyone, 20)[1]
     saved = int(max(Path("run/checkpoints").glob("step-*")).name[5:])
     assert saved >= 2 and cli("train", "--resume", "--out=run", f"--steps={saved + 1}").code == 0
+
+
+@pytest.mark.long
+def test_after_a_failure_no_run_starts_and_the_ranks_end_although_the_teardown_waits():
+    process = torchrun.start(Path(__file__).with_name("failing.py"))
+    output = torchrun.finish(process, succeeds=False)
+    assert "first run: out of memory" in output
+    assert "second run: an earlier failure has left the ranks out of sync" in output

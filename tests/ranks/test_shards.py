@@ -64,7 +64,8 @@ def test_ranks_read_their_shards_and_save_what_one_process_does(folder_of, llama
         "full-disk": sft(llama),
         **runs,
         "experts": sft(moe),
-        "rounded": grpo(moe, precision="bfloat16", **{"lora.rank": 0, "sampling.overlap": True}),
+        "rounded": grpo(moe, precision="bfloat16", **{"lora.rank": 0, "optimizer.lr": 0.03}),
+        "overlap": grpo(llama, **{"sampling.overlap": True}),
         "resumed": ("sft", {"out": "experts", "resume": True, "steps": 3}),
     }
     script = Path(__file__).with_name("sharded_runs.py")
@@ -81,7 +82,9 @@ def test_ranks_read_their_shards_and_save_what_one_process_does(folder_of, llama
         samplers = [note[name].get("samplers", 0) for name in ("experts", "resumed", "evaluated")]
         assert samplers == [0, 0, 3]
 
-    assert read_lines(Path("rounded/metrics.jsonl"))[0]["staleness/kl"] < 0.01
+    # The second step samples from what a sync has gathered into the fused projections.
+    steps = read_lines(Path("rounded/metrics.jsonl"))
+    assert [step["staleness/kl"] < 0.01 for step in steps] == [True, True]
 
     for name, (method, arguments) in runs.items():
         getattr(gh, method)(out=f"one-{name}", quiet=True, **arguments)

@@ -12,7 +12,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import cloudpickle
 
-from grpohub.backends.links import CLOSING_SECONDS, Link, join_ranks
+from grpohub.backends.links import CLOSING_SECONDS, Link, join_ranks, out_of_sync
 from grpohub.backends.rank_messages import Answer, Cancel, EndOfRun, NextRun, Reference, Work
 from grpohub.backends.ranks import current_rank
 from grpohub.errors import RunError, UsageError
@@ -45,7 +45,6 @@ class Coordinator:
         self._hold_signals = hold_signals
         self.result: Any = None
         """What `serve_rank_zero` returns on the other ranks. None makes it raise."""
-        self._out_of_sync = False
 
     def build(self, build: Callable[..., Value], *arguments: Any) -> OnRanks[Value]:
         """Have every rank build an object.
@@ -74,7 +73,7 @@ class Coordinator:
 
     def end_run(self) -> None:
         # Ranks that are stuck in a collective end when this process does.
-        if not self._out_of_sync:
+        if not out_of_sync.is_set():
             for other in self._others:
                 other.link.send(EndOfRun(self.result))
 
@@ -85,10 +84,10 @@ class Coordinator:
         function: Callable[..., Value],
         arguments: tuple[Any, ...],
     ) -> list[Value]:
-        if self._out_of_sync:
-            raise RunError("the ranks are out of sync, and each holds only part of the optimizer.")
+        if out_of_sync.is_set():
+            raise RunError("an earlier failure has left the ranks out of sync.")
         work = Work(kind, [number], _pickled(function, arguments))
-        self._out_of_sync = True
+        out_of_sync.set()
         answers = [other.start(work)[0] for other in self._others]
         try:
             result = function(*(a.local if isinstance(a, OnRanks) else a for a in arguments))
@@ -97,7 +96,7 @@ class Coordinator:
                 raise
             raise _why_a_rank_ended(answers) from error
         results = [result, *(answer.result() for answer in answers)]
-        self._out_of_sync = False
+        out_of_sync.clear()
         return results
 
 

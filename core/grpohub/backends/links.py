@@ -1,6 +1,7 @@
 """Messages between rank 0 and each other rank, beside the collectives that all ranks join."""
 
 import atexit
+import faulthandler
 import functools
 import os
 import pickle
@@ -10,6 +11,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from grpohub.errors import UsageError
@@ -17,6 +19,9 @@ from grpohub.errors import UsageError
 COLLECTIVE_TIMEOUT = timedelta(days=30)
 """Ranks wait through all rollouts. One that dies is noticed by its closed connection."""
 CLOSING_SECONDS = 5
+
+out_of_sync = threading.Event()
+"""Whether work that all ranks do together has failed, or on rank 0 is still going on."""
 
 
 class Link:
@@ -104,5 +109,19 @@ def join_ranks() -> Any:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT)
-    atexit.register(dist.destroy_process_group)
+    atexit.register(_leave_ranks)
     return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+
+
+def _leave_ranks() -> None:
+    """NCCL's teardown waits for the other ranks, which after a failure may wait for this one."""
+    import torch.distributed as dist
+
+    with Path(os.devnull).open("wb") as nowhere:
+        if out_of_sync.is_set():
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+            # No Python thread can start at exit, so faulthandler's own one ends the process.
+            faulthandler.dump_traceback_later(CLOSING_SECONDS, file=nowhere, exit=True)
+        dist.destroy_process_group()
+        faulthandler.cancel_dump_traceback_later()

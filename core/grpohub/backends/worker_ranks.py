@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from grpohub.backends.distributed import STOP_SIGNALS, is_lost_connection
-from grpohub.backends.links import Link, join_ranks
+from grpohub.backends.links import Link, join_ranks, out_of_sync
 from grpohub.backends.rank_messages import Answer, Cancel, EndOfRun, NextRun, Reference, Work
 from grpohub.errors import RunError, UsageError, describe
 
@@ -58,6 +58,7 @@ class _WorkerRank:
         waiters = (built.wait for built in self._objects.values() if hasattr(built, "wait"))
         message = next(waiters, Future.result)(self._inbox[0])
         if message is None:
+            out_of_sync.set()
             raise RunError(_STOPPED)
         self._inbox.popleft()
         return message
@@ -67,6 +68,7 @@ class _WorkerRank:
         try:
             value = self._run(work)
         except Exception as error:
+            out_of_sync.set()
             if is_lost_connection(error):
                 raise RunError("another rank has ended; see its output.") from error
             self.link.send(Answer(number, error=_as_sent(error)))

@@ -28,6 +28,8 @@ class Replicas(Ranks):
             parameter for parameter in model.parameters() if parameter.requires_grad
         ]
         self.check_same_weights(_digest(model))
+        # NCCL takes its memory at its first use, and after a backward pass torch may hold it all.
+        dist.all_reduce(torch.zeros(1, device=placement.device), group=self._group)
 
     def average_gradients(self) -> None:
         # A rank may have had no episode, or none that reached a parameter such as an expert's.
