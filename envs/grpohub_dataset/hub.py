@@ -144,7 +144,7 @@ def _load(
         return tables[_choose(name, list(tables), split)]
     is_expression = not re.fullmatch(r"[\w.]*", split) or split == "all"  # As in train[:10%].
     try:
-        files = datasets.load_dataset_builder(name, subset, revision=commit).config.data_files
+        builder = datasets.load_dataset_builder(name, subset, revision=commit)
     except ValueError:
         subsets = datasets.get_dataset_config_names(name, revision=commit)
         if subset in subsets or (subset is None and len(subsets) < 2):
@@ -156,7 +156,9 @@ def _load(
             f"{name} has {wrong} {listed(subsets)}; name one with --set env.subset=NAME to train "
             "on, or --set env.eval_subset=NAME to evaluate on."
         ) from None
+    files = builder.config.data_files
     if is_expression:
+        _convert_parquet(builder)
         return datasets.load_dataset(name, subset, split=split, revision=commit)
     if not files:
         tables = datasets.load_dataset(name, subset, revision=commit)
@@ -164,11 +166,28 @@ def _load(
     files = {str(key): list(paths) for key, paths in files.items()}
     split = _choose(name, list(files), split)
     if not Path(name).is_dir():
+        _convert_parquet(builder)
         return datasets.load_dataset(name, subset, split=split, revision=commit)
     # Without `data_files`, every other split would be read too, and need the same columns.
+    own = {split: files[split]}
+    _convert_parquet(datasets.load_dataset_builder(name, subset, data_files=own), "no_checks")
     return datasets.load_dataset(
-        name, subset, data_files={split: files[split]}, split=split, verification_mode="no_checks"
+        name, subset, data_files=own, split=split, verification_mode="no_checks"
     )
+
+
+def _convert_parquet(builder: Any, verification_mode: str | None = None) -> None:
+    """Fill the cache that `load_dataset` reads. By itself, that would buffer each whole file."""
+    if not hasattr(builder.config, "fragment_scan_options"):
+        return
+    import pyarrow as pa
+    import pyarrow.dataset
+
+    # As an argument of `load_dataset`, this option would change the name of its cache.
+    options = pyarrow.dataset.ParquetFragmentScanOptions(pre_buffer=False)
+    builder.config.fragment_scan_options = options
+    builder.download_and_prepare(verification_mode=verification_mode)
+    pa.default_memory_pool().release_unused()
 
 
 def _choose(name: str, splits: list[str], split: str) -> str:
