@@ -1,6 +1,7 @@
 """The time of a step on one rank and on several, with one thread each, and their gradients."""
 
 import json
+import operator
 import os
 import random
 import statistics
@@ -19,8 +20,11 @@ import grpohub as gh
 import workloads
 from measuring import MODEL, print_table
 
+SHORT_REPLIES = "--set=sampling.max_tokens=3"
+"""Rounding changes a sampled token now and then, and equal gradients need equal episodes."""
 
-class Stories(gh.Env):
+
+class Stories(gh.SingleTurnEnv):
     """A reward that is random, but the same for the same reply."""
 
     rewards = {"random": gh.Reward(lambda episode: random.Random(episode.reply).random())}
@@ -48,6 +52,11 @@ def first_gradient(run: Path) -> torch.Tensor:
     return torch.cat([state[key].flatten() for key in sorted(state) if key.endswith("/exp_avg")])
 
 
+def first_episodes(run: Path) -> list[Any]:
+    lines = (run / "episodes" / "step-000001.jsonl").read_text().splitlines()
+    return [json.loads(line)["messages"] for line in lines]
+
+
 def main(
     ranks: Annotated[int, typer.Option()] = 2,
     prompts: Annotated[int, typer.Option(help="Groups of 8 in a step.")] = 8,
@@ -56,22 +65,27 @@ def main(
 ) -> None:
     """Print the median times of a step, without the first, and how far the gradients differ."""
     settings = {"batch.prompts": prompts, "sampling.max_tokens": 32, "eval.every": 0}
-    settings |= {"checkpoint.every": 1, "checkpoint.keep": steps + 1, "optimizer.clip": 0}
-    flags = [f"--model={model}", f"--set=optimizer.lr={workloads.LEARNING_RATE}"]
-    flags += [f"--set={key}={value}" for key, value in settings.items()]
-    results = {}
+    settings |= {"optimizer.lr": workloads.LEARNING_RATE, "optimizer.clip": 0}
+    flags = [f"--model={model}", *(f"--set={key}={value}" for key, value in settings.items())]
+    times = {}
+    episodes = {}
+    gradients = {}
     with tempfile.TemporaryDirectory() as scratch:
         for count in (1, ranks):
-            out = Path(scratch, str(count))
+            out = Path(scratch, f"timed-{count}")
             timed = train(count, out, steps + 1, flags)[1:]
+            episodes[count] = first_episodes(out)
             keys = ("step", "rollout", "learn")
-            times = {key: statistics.median(row[f"time/{key}"] for row in timed) for key in keys}
-            results[count] = times, first_gradient(out)
-    alone, expected = results[1]
+            times[count] = {k: statistics.median(row[f"time/{k}"] for row in timed) for k in keys}
+            out = Path(scratch, f"compared-{count}")
+            train(count, out, 1, [*flags, SHORT_REPLIES])
+            gradients[count] = first_gradient(out)
     rows = []
-    for count, (times, gradient) in results.items():
-        row = {"ranks": str(count)} | {f"{key}, s": f"{s:.1f}" for key, s in times.items()}
-        row["speed-up"] = f"{alone['step'] / times['step']:.2f}x"
-        row["gradient's error"] = f"{(gradient - expected).norm() / expected.norm():.0e}"
+    for count, gradient in gradients.items():
+        row = {"ranks": str(count)} | {f"{key}, s": f"{s:.1f}" for key, s in times[count].items()}
+        row["speed-up"] = f"{times[1]['step'] / times[count]['step']:.2f}x"
+        equal = sum(map(operator.eq, episodes[count], episodes[1]))
+        row["equal episodes in step 1"] = f"{equal} of {len(episodes[1])}"
+        row["gradient's error"] = f"{(gradient - gradients[1]).norm() / gradients[1].norm():.0e}"
         rows.append(row)
     print_table(rows)

@@ -56,7 +56,7 @@ def measure(policy: TrainableModel, sampler: Sampler, tokens: int) -> dict[str, 
 
 
 def main(
-    tokens: Annotated[int, typer.Option(help="The length of a short reply.")] = 32,
+    tokens: Annotated[int, typer.Option(help="The length of a short reply.")] = 16,
     repeats: Annotated[int, typer.Option()] = 3,
     model: Annotated[str, typer.Option()] = MODEL,
     url: Annotated[str | None, typer.Option(help="A vLLM server of that model.")] = None,

@@ -155,8 +155,10 @@ def test_a_huge_sft_line_is_refused_without_being_tokenised(chat):
         read_conversations(write_conversations("a" * 10**6)).branches(0, chat, 1024, None, ())
 
 
-def test_an_sft_file_is_held_in_about_its_own_size():
-    path = write_conversations("What is the capital of Peru?", count=3000)
+def test_an_sft_file_over_the_limit_is_held_in_a_fraction_of_its_size(monkeypatch):
+    monkeypatch.setattr("grpohub_dataset.limits.BATCH_BYTES", 20_000)
+    monkeypatch.setattr("grpohub_dataset.limits.RECORD_BATCH_BYTES", 5_000)
+    path = write_conversations("What is the capital of Peru?", count=10_000)
     read_conversations(path)  # The readers are imported before memory is counted.
     tracemalloc.start()
     try:
@@ -164,8 +166,8 @@ def test_an_sft_file_is_held_in_about_its_own_size():
         held, _ = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert len(conversations) == 3000
-    assert held < 2 * path.stat().st_size
+    assert len(conversations) == 10_000
+    assert held < path.stat().st_size / 4
 
 
 @pytest.mark.parametrize(
