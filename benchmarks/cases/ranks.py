@@ -20,7 +20,7 @@ import grpohub as gh
 import workloads
 from measuring import MODEL, print_table
 
-SHORT_REPLIES = "--set=sampling.max_tokens=3"
+SHORT_REPLIES = "--set=sampling.max_tokens=2"
 """Rounding changes a sampled token now and then, and equal gradients need equal episodes."""
 
 
@@ -64,8 +64,8 @@ def main(
     model: Annotated[str, typer.Option()] = MODEL,
 ) -> None:
     """Print the median times of a step, without the first, and how far the gradients differ."""
-    settings = {"batch.prompts": prompts, "sampling.max_tokens": 32, "eval.every": 0}
-    settings |= {"optimizer.lr": workloads.LEARNING_RATE, "optimizer.clip": 0}
+    settings: dict[str, float] = {"batch.prompts": prompts, "sampling.max_tokens": 32}
+    settings |= {"eval.every": 0, "optimizer.lr": workloads.LEARNING_RATE, "optimizer.clip": 0}
     flags = [f"--model={model}", *(f"--set={key}={value}" for key, value in settings.items())]
     times = {}
     episodes = {}
@@ -80,6 +80,8 @@ def main(
             out = Path(scratch, f"compared-{count}")
             train(count, out, 1, [*flags, SHORT_REPLIES])
             gradients[count] = first_gradient(out)
+            if first_episodes(out) != first_episodes(out.with_name("compared-1")):
+                print("The compared episodes differ, so the gradients do too.")
     rows = []
     for count, gradient in gradients.items():
         row = {"ranks": str(count)} | {f"{key}, s": f"{s:.1f}" for key, s in times[count].items()}
