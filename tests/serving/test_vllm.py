@@ -261,6 +261,8 @@ def test_two_ranks_train_through_it(server, read_lines):
 
 def test_sharded_ranks_send_it_lagged_weights(server, read_lines):
     common = {"sampling.url": server.url, "sampling.lag": 1, "learner.fsdp": True, "device": "cpu"}
+    # At these learning rates, one step of lag gives a KL near the default limit.
+    common["sampling.max_kl"] = 9
     runs = {"lora": common, "all-weights": common | ALL_WEIGHTS}
     Path("script.py").write_text(
         "import grpohub as gh, letters\n"
