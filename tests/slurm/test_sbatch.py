@@ -30,8 +30,6 @@ class Cluster:
     def __init__(self, first_process):
         self._first = first_process
         Path("home").mkdir()
-        # Without this file, Ray asks the clouds' metadata addresses where it runs.
-        Path("home/ray_bootstrap_config.yaml").write_text("{}")
         self.variables = os.environ | {
             "SLURM_CONF": str(Path("slurm/slurm.conf").absolute()),
             "HOME": str(Path("home").absolute()),
@@ -183,9 +181,16 @@ def test_the_search_recipe_runs_with_vllm_and_ray_on_both_nodes(cluster, read_li
     hosts = [own_servers.flag(guard, "--host") for guard in cluster.processes("vllm/guard.py")]
     assert sorted(hosts) == ["10.9.0.2", "127.0.0.1"]
     raylets = [process.environ() for process in cluster.processes("raylet/raylet")]
-    assert [variables["RAY_AUTH_MODE"] for variables in raylets] == ["token", "token"]
+    assert [variables["RAY_AUTH_MODE"] for variables in raylets] == ["token"] * 3
+    (usage,) = cluster.processes("dashboard/dashboard.py")
+    # Without this file, the head would ask the clouds' metadata addresses where it runs.
+    heads_home = Path(usage.environ()["HOME"])
+    assert (heads_home / "ray_bootstrap_config.yaml").exists()
+    homes = [worker.environ()["HOME"] for worker in cluster.processes("ray::EpisodeWorker")]
+    assert homes == [cluster.variables["HOME"]] * 2
     cluster.set_time_limit(9)
     cluster.wait_for_requeue(1)
+    assert not heads_home.exists()
     cluster.set_time_limit(60)
     write_recipe(text, (saved := saved_step()) + 2)
     assert cluster.wait_for_end() == ("COMPLETED", 1), log()
