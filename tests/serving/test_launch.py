@@ -79,6 +79,9 @@ def test_it_shares_the_trainers_gpu_or_takes_its_own_and_the_users_flags_come_la
         "CUDA_VISIBLE_DEVICES": "4,6,7",
         "TORCHELASTIC_RUN_ID": "",
         "RANK": "0",
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
     }.items():
         monkeypatch.setenv(name, value)
     shared = LaunchConfig(sys.executable, ["--seed", "3"], [], torch.device("cuda:1"), GB)

@@ -182,6 +182,7 @@ def test_what_qlora_cannot_do_is_refused_before_the_run_starts(train, install, l
     with pytest.raises(gh.UsageError, match="vLLM would sample from the unquantised weights"):
         train(settings={**NF4, "sampling.backend": "vllm", "vllm.command": sys.executable})
     torchrun = {"TORCHELASTIC_RUN_ID": "run", "RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
+    torchrun["LOCAL_WORLD_SIZE"] = "2"
     refusal = pytest.raises(gh.UsageError, match="FSDP cannot shard the 4-bit weights")
     with mock.patch.dict(os.environ, torchrun), refusal:
         sharded = Settings().updated({"learner.fsdp": True})

@@ -14,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from grpohub.backends.ranks import ON_LOOPBACK, current_rank
 from grpohub.errors import UsageError
 
 COLLECTIVE_TIMEOUT = timedelta(days=30)
@@ -104,10 +105,9 @@ def join_ranks() -> Any:
 
     if dist.is_initialized():
         raise UsageError("grpohub starts torch.distributed itself; do not call init_process_group.")
-    if os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
-        # These ports have no authentication, so on one machine they are not open to others.
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    if (rank := current_rank()) is not None and rank.machines == 1:
+        for variable, interface in ON_LOOPBACK.items():
+            os.environ.setdefault(variable, interface)
     dist.init_process_group("gloo", timeout=COLLECTIVE_TIMEOUT)
     atexit.register(_leave_ranks)
     return dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)

@@ -1,9 +1,16 @@
 """Which of torchrun's processes this one is."""
 
+import math
 import os
+import sys
 from dataclasses import dataclass
 
 from grpohub.errors import UsageError
+
+ON_LOOPBACK = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
+"""The ports of collectives have no authentication. These keep them from other machines."""
 
 
 @dataclass(frozen=True)
@@ -14,6 +21,11 @@ class Rank:
     count: int
     on_machine: int
     """Its number among the ranks of its own machine, which torchrun calls LOCAL_RANK."""
+    count_on_machine: int
+
+    @property
+    def machines(self) -> int:
+        return math.ceil(self.count / self.count_on_machine)
 
     def own_device(self, device: str) -> str:
         """This rank's device, given the setting `device`."""
@@ -32,7 +44,8 @@ class Rank:
 def current_rank() -> Rank | None:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
-    return Rank(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")))
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    return Rank(*(int(os.environ[name]) for name in names))
 
 
 def is_worker_rank() -> bool:

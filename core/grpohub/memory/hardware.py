@@ -77,8 +77,7 @@ def find_hardware(settings: Settings, gpu_gb: float | None) -> Hardware:
     hardware = _find_device(settings, gpu_gb)
     if (rank := current_rank()) is None:
         return hardware
-    machines = math.ceil(rank.count / int(os.environ["LOCAL_WORLD_SIZE"]))
-    return replace(hardware, ranks=rank.count, machines=machines)
+    return replace(hardware, ranks=rank.count, machines=rank.machines)
 
 
 def _find_device(settings: Settings, gpu_gb: float | None) -> Hardware:

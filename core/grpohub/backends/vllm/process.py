@@ -15,9 +15,11 @@ from pathlib import Path
 import torch
 import yarl
 
+from grpohub.backends.ranks import ON_LOOPBACK, current_rank
 from grpohub.backends.vllm.flags import ServerRequirements
 from grpohub.backends.vllm.gpus import gpus_per_replica, parallel_flags
 from grpohub.backends.vllm.server_log import first_error, last_lines
+from grpohub.isolation.torchrun import without_torchrun
 
 log = logging.getLogger(__name__)
 
@@ -39,27 +41,9 @@ _DATA_PARALLEL_LORA_ADVICE = (
 )
 _SEQUENCES_THAT_FIT = re.compile(r"exceeds available Mamba cache blocks \((\d+)\)")
 _TOKENS_THAT_FIT = re.compile(r"estimated maximum model length is (\d+)")
-# vLLM would take itself for one of the trainer's ranks, with a rank's single thread.
-_TORCHRUN_VARIABLES = (
-    "TORCHELASTIC_",
-    "MASTER_",
-    "GROUP_",
-    "ROLE_",
-    "LOCAL_RANK",
-    "LOCAL_WORLD_SIZE",
-    "RANK",
-    "WORLD_SIZE",
-    "OMP_NUM_THREADS",
-    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
-)
-# The ports between a server's own processes have no authentication, so they stay on loopback.
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_DEFAULT_VARIABLES = {
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-    "NCCL_SOCKET_IFNAME": _LOOPBACK,
-    "VLLM_NO_USAGE_STATS": "1",
-}
+_TORCHRUN_TUNING = ("OMP_NUM_THREADS", "TORCH_NCCL_ASYNC_ERROR_HANDLING")
+"""torchrun sets these for its ranks. With the first, vLLM would have a single thread."""
+_DEFAULT_VARIABLES = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", **ON_LOOPBACK}
 
 
 def share_of_gpu(weight_bytes: float, gpu_bytes: float) -> float:
@@ -101,12 +85,11 @@ class LaunchConfig:
         return [self.program, *requirements.arguments, *run_flags, *self.arguments]
 
     def variables(self, requirements: ServerRequirements) -> dict[str, str]:
-        under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
-        inherited = {
-            k: v
-            for k, v in os.environ.items()
-            if not (under_torchrun and k.startswith(_TORCHRUN_VARIABLES))
-        }
+        inherited = dict(os.environ)
+        if current_rank() is not None:
+            inherited = without_torchrun(inherited)
+            for name in _TORCHRUN_TUNING:
+                inherited.pop(name, None)
         variables = _DEFAULT_VARIABLES | inherited
         gpus = self.gpus
         if not gpus and self.device.type == "cuda":

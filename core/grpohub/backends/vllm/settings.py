@@ -50,14 +50,13 @@ def check_machine(vllm: Vllm, device: str) -> None:
     import torch
 
     rank = current_rank()
-    ranks_have_gpus = rank is not None and rank.own_device(device) != "cpu"
-    ranks = int(os.environ["LOCAL_WORLD_SIZE"]) if ranks_have_gpus else 0
+    ranks = 0 if rank is None or rank.own_device(device) == "cpu" else rank.count_on_machine
     check_devices(vllm.devices, vllm.args, torch.cuda.device_count(), ranks)
 
 
 def _has_several_machines() -> bool:
     rank = current_rank()
-    return rank is not None and rank.count > int(os.environ["LOCAL_WORLD_SIZE"])
+    return rank is not None and rank.machines > 1
 
 
 def find_program(vllm: Vllm) -> str:

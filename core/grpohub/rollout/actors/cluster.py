@@ -16,8 +16,8 @@ from importlib import metadata
 from pathlib import Path
 
 from grpohub.errors import UsageError
+from grpohub.isolation.torchrun import without_torchrun
 from grpohub.rollout.actors.frames import Frame, read_frames
-from grpohub.rollout.actors.surroundings import without_torchrun
 
 OLDEST_RAY = (2, 61)
 """From this release on, a client with a token is refused by a cluster that has none."""

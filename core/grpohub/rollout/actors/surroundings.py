@@ -15,14 +15,12 @@ from typing import Self
 import xxhash
 
 from grpohub.errors import UsageError
+from grpohub.isolation.torchrun import TORCHRUN_VARIABLE, without_torchrun
 from grpohub.registry.source_files import is_installed
 from grpohub.secrets.redaction import known_spellings, remember_spellings
 
 log = logging.getLogger(__name__)
 
-_OF_TORCHRUN = re.compile(
-    r"(LOCAL_|GROUP_|ROLE_)?(RANK|WORLD_SIZE)|ROLE_NAME|MASTER_(ADDR|PORT)|TORCHELASTIC_\w+"
-)
 _OF_THE_MACHINE = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|(OLD)?PWD|HOSTNAME|DISPLAY|TMPDIR|TE?MP|VIRTUAL_ENV"
     r"|(RAY_|CUDA_|NVIDIA_|(DY)?LD_|OMP_|PYTHON|CONDA|SLURM|KUBERNETES_|SSH_|XDG_|DBUS_)\w*"
@@ -61,7 +59,7 @@ class Surroundings:
                     "install the same on every node."
                 )
         # Ray has read its token, and an agent's child processes have no use for it.
-        for name in [*filter(_OF_TORCHRUN.fullmatch, os.environ), "RAY_AUTH_TOKEN"]:
+        for name in [*filter(TORCHRUN_VARIABLE.fullmatch, os.environ), "RAY_AUTH_TOKEN"]:
             os.environ.pop(name, None)
         os.environ.update(self.variables)
         try:
@@ -77,11 +75,6 @@ class Surroundings:
         before = self.import_path[:first_other]
         after = filter(_is_users_folder, self.import_path[first_other:])
         sys.path[:] = dict.fromkeys([*before, *sys.path, *after])
-
-
-def without_torchrun(variables: Mapping[str, str]) -> dict[str, str]:
-    """With these, grpohub or a plugin would take a worker for a rank."""
-    return {name: text for name, text in variables.items() if not _OF_TORCHRUN.fullmatch(name)}
 
 
 def _is_users_folder(entry: str) -> bool:
