@@ -108,7 +108,9 @@ def served(tmp_path_factory):
     (folder / "export/generation_config.json").write_text(json.dumps(defaults))
     # It then loads LoRA weights for the head and the embeddings, and silently ignores them.
     targets = "--lora-target-modules qkv_proj o_proj gate_up_proj down_proj"
-    server = Served(folder / "export", f"--dtype float32 {LORA} {targets}")
+    # Only without chunked prefill does a server on a CPU take seeds, so that the tests repeat.
+    flags = f"--dtype float32 --no-enable-chunked-prefill {LORA} {targets}"
+    server = Served(folder / "export", flags)
     yield server
     if server.process:
         server.kill()
