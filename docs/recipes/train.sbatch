@@ -17,28 +17,24 @@ if grep -qE '^[^#]*workers *= *[1-9]' "$recipe" - <<<"$*"; then
   export ray_address=$head:$((port + 1)) RAY_USAGE_STATS_ENABLED=0
   export RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S=0
   export RAY_AUTH_MODE=token RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex())')
+  # Ray's own processes get another home folder, and this gives the workers yours.
+  export RAY_JOB_CONFIG_JSON_ENV_VAR=$(python -c 'import json, os
+print(json.dumps({"runtime_env": {"env_vars": {"HOME": os.environ["HOME"]}}}))')
   set -- --set "ray.address=$ray_address" "$@"
 fi
 
 # Starts this node's part of the Ray cluster, and waits until all nodes have joined.
 start_ray() {
-  local nodes=() address=$(python -c 'import socket as s; print(s.gethostbyname(s.gethostname()))')
-  local start=(ray start --block --node-ip-address "$address" --dashboard-agent-listen-port 0)
-  if ((SLURM_NODEID == 0)); then
-    # A head calls the clouds' metadata addresses unless its home folder has this file.
-    # It gets no CPUs, so that no worker has that home.
-    local home=$(mktemp -d)
-    echo '{}' >"$home/ray_bootstrap_config.yaml"
-    PYTHONUSERBASE=$(python -m site --user-base) HOME=$home "${start[@]}" --head --num-cpus 0 \
-      --port "${ray_address##*:}" --include-dashboard=false --object-store-memory 100000000 \
-      --min-worker-port 0 --max-worker-port 0 >/dev/null &
-    nodes+=($!)
-  fi
-  "${start[@]}" --address "$ray_address" --num-cpus "$SLURM_CPUS_ON_NODE" >/dev/null &
-  nodes+=($!)
-  trap "kill ${nodes[*]} 2>/dev/null; wait; rm -rf ${home+${home@Q}}" EXIT
-  until (($(ray status --address "$ray_address" 2>/dev/null | grep -c ' node_') > SLURM_NNODES)); do
-    for node in "${nodes[@]}"; do kill -0 "$node" || exit 1; done
+  local role=(--address "$ray_address") home
+  # A head calls the clouds' metadata addresses unless its home folder has this file.
+  home=$(mktemp -d) && echo '{}' >"$home/ray_bootstrap_config.yaml" || exit 1
+  ((SLURM_NODEID == 0)) && role=(--head --port "${ray_address##*:}" --include-dashboard=false)
+  PYTHONUSERBASE=$(python -m site --user-base) HOME=$home \
+    ray start --block "${role[@]}" --num-cpus "$SLURM_CPUS_ON_NODE" >/dev/null \
+    --node-ip-address "$(python -c 'import socket as s; print(s.gethostbyname(s.gethostname()))')" &
+  trap "kill $! 2>/dev/null; wait; rm -r ${home@Q}" EXIT
+  until (($(ray status --address "$ray_address" 2>/dev/null | grep -c ' node_') >= SLURM_NNODES)); do
+    kill -0 $! || exit 1
     sleep 2
   done
 }

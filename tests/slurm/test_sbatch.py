@@ -181,7 +181,7 @@ def test_the_search_recipe_runs_with_vllm_and_ray_on_both_nodes(cluster, read_li
     hosts = [own_servers.flag(guard, "--host") for guard in cluster.processes("vllm/guard.py")]
     assert sorted(hosts) == ["10.9.0.2", "127.0.0.1"]
     raylets = [process.environ() for process in cluster.processes("raylet/raylet")]
-    assert [variables["RAY_AUTH_MODE"] for variables in raylets] == ["token"] * 3
+    assert [variables["RAY_AUTH_MODE"] for variables in raylets] == ["token", "token"]
     (usage,) = cluster.processes("dashboard/dashboard.py")
     # Without this file, the head would ask the clouds' metadata addresses where it runs.
     heads_home = Path(usage.environ()["HOME"])
