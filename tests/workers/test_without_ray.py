@@ -71,6 +71,29 @@ def test_what_an_environment_and_a_reward_share_in_a_script_they_share_on_a_work
     assert (spec.rewards["count"](None), seen) == (1, [])
 
 
+SETS_A_GLOBAL = """
+INDEX = None
+
+class Loading(Letters):
+    @classmethod
+    def load(cls, config):
+        global INDEX
+        INDEX = "loaded"
+
+class Reading(Letters):
+    def index(self):
+        return INDEX
+"""
+
+
+def test_a_later_environment_keeps_the_globals_that_an_earlier_one_has_set_in_load():
+    script = {"__name__": "__main__", "Letters": Letters}
+    exec(SETS_A_GLOBAL, script)
+    specs = [spec_of(script[name]) for name in ("Loading", "Reading")]
+    script["INDEX"] = None
+    assert PackedEnvs.of(specs).unpack()[1].env.index() == "loaded"
+
+
 def test_a_worker_refuses_another_grpohub(monkeypatch):
     of_run = surroundings.Surroundings.of_this_process()
     monkeypatch.setattr(surroundings, "_versions", lambda: {"grpohub": "with the digest 0"})

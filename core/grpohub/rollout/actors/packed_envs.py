@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from grpohub.api.env import Env, SingleTurnEnv
 from grpohub.config.run_config import EnvSpec
+from grpohub.config.schema import Settings
 from grpohub.errors import UsageError, blame, within
 from grpohub.registry.code_digests import SCRIPT, code_digests
 from grpohub.registry.files import module_name, split_reference
@@ -44,6 +45,14 @@ class _PackedPart:
 
 
 @dataclass(frozen=True)
+class _LoadedEnv:
+    cls: type[Env]
+    config: Any
+    settings: Settings
+    rewards: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class _PackedEnv:
     """An `EnvSpec` without its instance, and so without its tasks."""
 
@@ -69,21 +78,25 @@ class _PackedEnv:
         pickler.add(settings, f"each option of {spec.label!r}")
         return cls(spec.label, spec.prefix, packed_class, rewards)
 
-    def unpack(self, unpickler: pickle.Unpickler) -> EnvSpec:
+    def load(self, unpickler: pickle.Unpickler) -> _LoadedEnv:
         env_class = self.cls.load(unpickler)
         self.cls.check(env_class)
-        loaded = {label: p.load(unpickler) for label, p in self.rewards.items() if p.is_pickled}
+        rewards = {label: p.load(unpickler) for label, p in self.rewards.items() if p.is_pickled}
         with blame(f"it cannot build {self.cls.description}"), already_logged():
             config, settings = unpickler.load()
-            env = env_class(config)
-            if _episodes_may_use_shared(env_class):
+        return _LoadedEnv(env_class, config, settings, rewards)
+
+    def build(self, loaded: _LoadedEnv) -> EnvSpec:
+        with blame(f"it cannot build {self.cls.description}"), already_logged():
+            env = loaded.cls(loaded.config)
+            if _episodes_may_use_shared(loaded.cls):
                 # Here no time limit applies, and an error stops the run.
                 _ = env.shared
         rewards = {}
         for label, part in self.rewards.items():
-            rewards[label] = loaded[label] if part.is_pickled else env.rewards[label].source
+            rewards[label] = loaded.rewards[label] if part.is_pickled else env.rewards[label].source
             part.check(rewards[label])
-        return EnvSpec(self.label, 1.0, settings, {}, self.prefix, env, rewards)
+        return EnvSpec(self.label, 1.0, loaded.settings, {}, self.prefix, env, rewards)
 
 
 @dataclass(frozen=True)
@@ -101,7 +114,9 @@ class PackedEnvs:
 
     def unpack(self) -> list[EnvSpec]:
         unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
-        return [env.unpack(unpickler) for env in self.envs]
+        # Unpickling resets a script's globals, so it ends before any `Env.load` may set one.
+        loaded = [env.load(unpickler) for env in self.envs]
+        return [env.build(parts) for env, parts in zip(self.envs, loaded, strict=True)]
 
 
 @contextmanager
