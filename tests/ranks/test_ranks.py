@@ -154,6 +154,27 @@ def test_a_signal_or_a_dead_rank_ends_the_run_and_it_resumes(victim, llama, cli)
     assert saved >= 2 and cli("train", "--resume", "--out=run", f"--steps={saved + 1}").code == 0
 
 
+KILLS_RANK_ONE = """
+import sys, psutil, grpohub as gh
+from letters import Letters
+
+def kill(metrics):
+    if metrics["step"] == 2:
+        (other,) = set(psutil.Process().parent().children()) - {psutil.Process()}
+        other.kill()
+
+settings = {"device": "cpu", "checkpoint.every": 0, "eval.every": 0}
+gh.train(Letters, model=sys.argv[1], steps=99, out="run", settings=settings, callbacks=[kill])
+"""
+
+
+@pytest.mark.long
+def test_rank_zero_saves_its_whole_model_when_another_rank_dies_between_updates(llama):
+    Path("script.py").write_text(KILLS_RANK_ONE)
+    output = torchrun.finish(torchrun.start("script.py", llama), succeeds=False)
+    assert [path.name for path in Path("run/checkpoints").glob("step-*")] == ["step-000002"], output
+
+
 @pytest.mark.long
 def test_after_a_failure_no_run_starts_and_the_ranks_end_although_the_teardown_waits():
     process = torchrun.start(Path(__file__).with_name("failing.py"))
