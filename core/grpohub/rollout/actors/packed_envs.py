@@ -88,7 +88,7 @@ class _PackedEnv:
 
     def build(self, loaded: _LoadedEnv) -> EnvSpec:
         with blame(f"it cannot build {self.cls.description}"), already_logged():
-            env = loaded.cls(loaded.config)
+            env: Any = loaded.cls(loaded.config)
             if _episodes_may_use_shared(loaded.cls):
                 # Here no time limit applies, and an error stops the run.
                 _ = env.shared
