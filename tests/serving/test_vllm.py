@@ -150,9 +150,23 @@ def test_a_group_and_all_its_turns_stay_on_one_of_several_servers(train, relay):
     for front in fronts:
         prompts = [body["prompt"] for route, body in front.calls if sampling(route, body)]
         assert len(prompts) == 2 * 8 * 2
-        assert {body["seed"] for route, body in front.calls if sampling(route, body)} == {None}
         tasks.append({tokenizer.decode(ids).split("<|im_end|>")[0] for ids in prompts})
     assert [len(seen) for seen in tasks] == [2, 2] and not tasks[0] & tasks[1]
+
+
+@pytest.mark.parametrize("is_chunked", [False, True])
+def test_a_server_on_a_cpu_gets_seeds_only_without_chunked_prefill(is_chunked, train, relay):
+    def claim_chunked_prefill(route, body):
+        if not (is_chunked and route.startswith("/server_info")):
+            return None
+        info = front.ask(route)
+        info["vllm_config"]["scheduler_config"]["enable_chunked_prefill"] = True
+        return 200, "application/json", json.dumps(info).encode()
+
+    front = relay(claim_chunked_prefill)
+    train(steps=1, settings={"sampling.url": front.url, "batch.prompts": 1})
+    seeds = [body["seed"] for route, body in front.calls if sampling(route, body)]
+    assert {seed is None for seed in seeds} == {is_chunked}
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
