@@ -41,7 +41,7 @@ def test_each_task_shows_its_reward_and_its_episodes_at_each_evaluation(report):
     same.locator("summary").click()
     same.locator(".open").first.click()
     page.click("#next")
-    assert page.inner_text("#dialog-title") == "Step 10 env · same"
+    assert page.inner_text("#dialog-title") == "Held-out, step 10 env · same"
     page.click("#close")
     texts = same.locator("pre").all_inner_texts()
     assert texts == ["Question same?", "same at 0", "same at 10", "same at 20"]

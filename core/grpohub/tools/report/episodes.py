@@ -2,10 +2,11 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlencode
 
 from grpohub.errors import UsageError
 from grpohub.runs.reading import EVAL, episode_files, read_rows
@@ -20,6 +21,9 @@ MIN_STEPS = 8
 MIN_EVALUATIONS = 4
 """At least this many evaluations are shown, even if each must leave out some of its tasks."""
 
+Groups = dict[tuple[int, int], list[dict[str, Any]]]
+"""Converted training episodes, by step and group."""
+
 
 @dataclass
 class Selection:
@@ -32,35 +36,37 @@ class Selection:
 class RunEpisodes:
     """What a report holds of one run's episodes."""
 
-    def __init__(self, run: Run, transcripts: Transcripts, budget: int) -> None:
+    def __init__(self, run: Run, transcripts: Transcripts, budget: int, required: Groups) -> None:
         self._run = run
         self._transcripts = transcripts
         start = transcripts.size
         files = episode_files(run.path)
         held_out_budget = int(budget * HELD_OUT_SHARE) if files else budget
         self.held_out = self._held_out(episode_files(run.path, EVAL), start + held_out_budget)
-        self.training = self._training(files, start + budget)
+        self.training = self._training(files, start + budget, required)
 
-    def _training(self, files: dict[int, Path], limit: int) -> Selection:
-        chosen = Selection()
-        whole = 0
-        partly = 0
+    def _training(self, files: dict[int, Path], limit: int, required: Groups) -> Selection:
+        chosen = Selection([episode for group in required.values() for episode in group])
+        whole = set()
         share = (limit - self._transcripts.size) // max(min(len(files), MIN_STEPS), 1)
         for step in _spread(list(files)):
             if self._is_full(limit):
                 break
             step_limit = min(limit, self._transcripts.size + max(share, 1))
             for group in _read_groups(files[step], by="group").values():
+                if (step, group[0]["group"]) in required:
+                    continue
                 if self._is_full(step_limit):
-                    partly += 1
                     break
                 chosen.episodes += self._convert(group, files[step], step)
             else:
-                whole += 1
-        if whole < len(files):
-            some = f", {partly:,} of them with only their first groups" if partly else ""
+                whole.add(step)
+        if len(whole) < len(files):
+            shown = whole | {episode["step"] for episode in chosen.episodes}
+            partly = len(shown - whole)
+            some = f", {partly:,} of them with only some of their groups" if partly else ""
             chosen.left_out = (
-                f"training episodes of {whole + partly:,} of its {len(files):,} steps are here, "
+                f"training episodes of {len(shown):,} of its {len(files):,} steps are here, "
                 f"spread over the run{some}."
             )
         return chosen
@@ -103,19 +109,52 @@ class RunEpisodes:
         return self._transcripts.size >= limit
 
     def _convert(self, rows: Sequence[Row], file: Path, step: int) -> list[dict[str, Any]]:
-        try:
-            return [self._transcripts.convert(row, self._run.path, step) for row in rows]
-        except (LookupError, TypeError, AttributeError, ValueError) as error:
-            raise UsageError(f"{file} is damaged: {error!r}.") from error
+        return _convert(self._transcripts, self._run, rows, file, step)
 
 
-def choose_episodes(runs: Sequence[Run], transcripts: Transcripts) -> list[RunEpisodes]:
-    """Each run gets an equal share of the bytes that the runs before it have left."""
+def choose_episodes(
+    runs: Sequence[Run],
+    transcripts: Transcripts,
+    required: Mapping[Run, Collection[tuple[int, int]]] | None = None,
+) -> list[RunEpisodes]:
+    """Each run gets an equal share of the bytes that the runs before it have left.
+
+    `required` has the step and number of each training group that the page links to. Those groups
+    are taken first, whatever their size.
+    """
+    taken = {run: _take_groups(transcripts, run, keys) for run, keys in (required or {}).items()}
     chosen = []
     for number, run in enumerate(runs):
         budget = (BYTES - transcripts.size) // (len(runs) - number)
-        chosen.append(RunEpisodes(run, transcripts, budget))
+        chosen.append(RunEpisodes(run, transcripts, budget, taken.get(run, {})))
     return chosen
+
+
+def episode_link(run: Run, step: int, env: str, group: int, place: int) -> str:
+    """The URL fragment that opens a training episode. `place` counts the group's lines from 0."""
+    fields = {"run": run.name, "step": step, "env": env, "group": group, "place": place}
+    return "#" + urlencode(fields, errors="replace")
+
+
+def _take_groups(transcripts: Transcripts, run: Run, keys: Collection[tuple[int, int]]) -> Groups:
+    steps = {step for step, _ in keys}
+    groups: Groups = {}
+    for step, file in episode_files(run.path).items():
+        if step not in steps:
+            continue
+        for row in read_rows(file, "group"):
+            if (key := (step, row["group"])) in keys:
+                groups.setdefault(key, []).extend(_convert(transcripts, run, [row], file, step))
+    return groups
+
+
+def _convert(
+    transcripts: Transcripts, run: Run, rows: Sequence[Row], file: Path, step: int
+) -> list[dict[str, Any]]:
+    try:
+        return [transcripts.convert(row, run.path, step) for row in rows]
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise UsageError(f"{file} is damaged: {error!r}.") from error
 
 
 def _read_groups(file: Path, by: str) -> dict[tuple[str, str], list[Row]]:

@@ -28,6 +28,7 @@ SCRIPTS = (
     "search.js",
     "filters.js",
     "episodes.js",
+    "links.js",
     "dialog.js",
     "groups.js",
     "held_out.js",
@@ -73,11 +74,15 @@ def _may_overwrite(path: Path) -> bool:
 
 def _page(families: Sequence[Family], preface: Preface | None) -> str:
     runs = [run for family in families for run in family.runs]
+    family_numbers = {run: n for n, family in enumerate(families) for run in family.runs}
     sections, curves_left_out = curves.sections(families)
     transcripts = Transcripts()
     chosen = choose_episodes(runs, transcripts)
     data = {
-        "runs": [_run_data(run, episodes) for run, episodes in zip(runs, chosen, strict=True)],
+        "runs": [
+            {"family": family_numbers[run], **_run_data(run, episodes)}
+            for run, episodes in zip(runs, chosen, strict=True)
+        ],
         "families": [family.name for family in families],
         "sections": sections,
         "strings": list(transcripts.strings),
@@ -100,7 +105,7 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
         title=", ".join(family.name for family in families),
         preface=preface,
         families=families,
-        summaries=[(n, summarise(run)) for n, family in enumerate(families) for run in family.runs],
+        summaries=[(family_numbers[run], summarise(run)) for run in runs],
         different=[(key, values) for key, values in rows if len(set(values)) > 1],
         same=[(key, values[0]) for key, values in rows if len(set(values)) == 1],
         left_out=[*curves_left_out, *episodes_left_out, *transcripts.left_out()],

@@ -2,6 +2,10 @@
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
+for (const run of data.runs) {
+  for (const episode of run.training.episodes) Object.assign(episode, { run, isHeldOut: false });
+  for (const episode of run.held_out.episodes) Object.assign(episode, { run, isHeldOut: true });
+}
 
 const byId = (id) => document.getElementById(id);
 

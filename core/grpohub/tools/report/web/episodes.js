@@ -169,6 +169,12 @@ function taskLabel({ env, task_id }, search) {
   return make("span", "quiet", search.marked(`${env} · ${task_id}`));
 }
 
+function runLabel({ name, family }) {
+  const swatch = make("i", "swatch");
+  swatch.style.background = colourOf(family);
+  return make("span", "run-name quiet", swatch, name);
+}
+
 // The best episode comes first, and unscored ones come last.
 function ranked(episodes) {
   const rewardOf = (episode) => episode.reward ?? -Number.MAX_VALUE;

@@ -45,7 +45,6 @@ function restoreEpisodes() {
 }
 
 setUpCharts();
-setUpDialog();
 byId("run").append(...data.runs.map(({ name }) => new Option(name, name)));
 byId("filters").addEventListener("input", onFilterChange);
 byId("filters").addEventListener("submit", (event) => event.preventDefault());
@@ -56,3 +55,4 @@ addEventListener("pageshow", (event) => {
   if (event.persisted) restoreEpisodes();
 });
 restoreEpisodes();
+setUpDialog();
