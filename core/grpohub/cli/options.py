@@ -19,7 +19,10 @@ Envs = Annotated[
 Config = Annotated[Path | None, typer.Option(metavar="FILE", help="A TOML file of settings.")]
 Model = Annotated[
     str | None,
-    typer.Option(metavar="NAME|DIR|RUN", help="A hub model, a model plugin, a folder or a run."),
+    typer.Option(
+        metavar="NAME|DIR|RUN",
+        help="A hub model, a model plugin, a folder, a run, RUN:best or RUN:STEP.",
+    ),
 ]
 Steps = Annotated[int | None, typer.Option(metavar="N", help="Training steps, one batch each.")]
 Epochs = Annotated[

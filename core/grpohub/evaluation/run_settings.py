@@ -12,8 +12,8 @@ from grpohub.config.request import object_keys
 from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.config.saving import to_toml
 from grpohub.errors import UsageError
-from grpohub.runs import checkpoints
 from grpohub.runs.migrations import read_settings
+from grpohub.runs.names import run_of
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ They belong to the evaluation, so a model does not bring them along as it does i
 
 def warn_of_other_settings(run_config: RunConfig, model: Path) -> None:
     """If the model is a run's checkpoint, name the run's settings that defaults replace here."""
-    if (run := checkpoints.run_of(model)) is None:
+    if (run := run_of(model)) is None:
         return
     config = run / "config.toml"
     try:

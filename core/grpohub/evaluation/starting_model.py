@@ -3,17 +3,14 @@
 import logging
 import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError, within
-from grpohub.evaluation.models import Model, check_model, find_model
-from grpohub.model.given_models import moved_with_run
-from grpohub.runs import checkpoints
-from grpohub.runs.inputs import read_start_inputs
+from grpohub.evaluation.models import Model, check_model
+from grpohub.model.sources import find_start
 from grpohub.runs.migrations import read_settings
-from grpohub.runs.pinned_weights import pin_to
+from grpohub.runs.names import run_of
 from grpohub.runs.tinker_checkpoint import TinkerSource
 from grpohub.runs.trained_chat import as_trained
 
@@ -46,7 +43,7 @@ def find_opponent(config: RunConfig, model: Model | None) -> StartingModel | Non
 def _starting_model(config: RunConfig, model: Model | None) -> StartingModel:
     if model is None:
         raise UsageError("`solve` has none.")
-    run = None if model.source is None else checkpoints.run_of(Path(model.name))
+    run = None if model.source is None else run_of(model.name)
     if model.source is None or run is None:
         raise UsageError(f"{model.name} is not a run or one of its checkpoints.")
     if isinstance(model.source, TinkerSource) and config.settings.backend != "tinker":
@@ -54,14 +51,8 @@ def _starting_model(config: RunConfig, model: Model | None) -> StartingModel:
         raise UsageError(f"that of {run} is on its Tinker server, which needs --config {path}.")
     with within(f"that of {run} cannot be loaded"):
         saved = read_settings(run / "config.toml")
-        start = find_model(config, moved_with_run(str(saved.get("model")), run), None)
-        assert start.source is not None
-        source = replace(
-            start.source, seed=model.source.seed, quantization=model.source.quantization
-        )
-        if (weights := read_start_inputs(run).base_weights) is not None:
-            source = pin_to(source, weights, f"{start.name} has other weights by now.")
-        start = start._replace(source=source)
+        source, name = find_start(run, config.scope)
+        start = Model(name, replace(source, quantization=model.source.quantization))
         check_model(start)
     config = as_trained(config, model.name)
     # A checkpoint's tokenizer has the run's template, which the starting model's lacks.

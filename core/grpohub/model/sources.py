@@ -1,5 +1,6 @@
 """What `--model` means: a plugin, a run, a checkpoint, a folder, or a name on the hub."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -9,11 +10,14 @@ import pydantic
 from grpohub.config import schema
 from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError, did_you_mean, within
-from grpohub.model.given_models import check_saved_base, find_saved_base
+from grpohub.model.given_models import check_saved_base, find_saved_base, moved_with_run
 from grpohub.registry.files import absolute, split_reference
 from grpohub.registry.registry import registry
 from grpohub.registry.scope import Scope, is_object_name
 from grpohub.runs import checkpoints, tinker_checkpoint
+from grpohub.runs.inputs import read_start_inputs
+from grpohub.runs.migrations import read_settings
+from grpohub.runs.names import RunStep, check_no_tag, find_step
 from grpohub.runs.pinned_weights import pin_to, record_of
 from grpohub.runs.reading import read_record
 from grpohub.types.model_source import Source
@@ -32,27 +36,28 @@ class _AdapterConfig(pydantic.BaseModel):
 
 def find_source(config: RunConfig, name: str) -> tuple[Source, str]:
     """`_locate_source` for the policy. A run keeps its quantization unless the setting is given."""
-    source, resolved_name = _locate_source(config, name)
+    source, resolved_name = _locate_source(config.scope, config.settings.seed, name)
     quantization = config.settings.quantization
     if quantization != "none" or "quantization" in config.request.values:
         source = replace(source, quantization=quantization)
     return source, resolved_name
 
 
-def _locate_source(config: RunConfig, name: str) -> tuple[Source, str]:
+def _locate_source(scope: Scope, seed: int, name: str) -> tuple[Source, str]:
     """The model's source, and a name for it that stays valid in any directory and on resume."""
     if is_object_name(name) or split_reference(name) or registry().claims("models", name):
-        factory = config.scope.find("models", name)
-        return Source(absolute(name), factory, config.settings.seed), absolute(name)
-    path = Path(name).expanduser()
+        return Source(absolute(name), scope.find("models", name), seed), absolute(name)
+    if (found := find_step(name)) is not None:
+        return from_step(found, scope), found.lasting_name
+    path = Path(os.path.expanduser(name))  # noqa: PTH111
     if path.is_dir():
-        folder = (checkpoints.latest(path) if (path / "run.json").exists() else path).resolve()
-        return from_folder(folder, config.scope), str(folder)
+        return from_folder(path.resolve(), scope), str(path.resolve())
+    check_no_tag(name)
     hint = did_you_mean(name, registry().names("models"), cutoff=0.8)
     if path.exists() or not _HUB_NAME.fullmatch(name):
         raise UsageError(
             f"there is no model folder {name!r}{hint} --model takes a model on the Hugging Face "
-            "hub, a model's folder, a run folder, or a model in `grpohub list`."
+            "hub, a model's folder, RUN, RUN:best, RUN:STEP, or a model in `grpohub list`."
         )
     if hint != "." and "/" not in name:
         raise UsageError(f"unknown model {name!r}{hint} See: grpohub list")
@@ -67,10 +72,28 @@ def find_teachers(config: RunConfig) -> tuple[dict[str, schema.Teacher], dict[st
         table = spec.settings.teacher
         if table.model:
             with within(TEACHER_SETTING):
-                source, name = _locate_source(config, table.model)
+                source, name = _locate_source(config.scope, config.settings.seed, table.model)
             sources[name] = source
             tables[spec.label] = table.model_copy(update={"model": name})
     return tables, sources
+
+
+def from_step(found: RunStep, scope: Scope) -> Source:
+    if found.checkpoint is not None:
+        return from_folder(found.checkpoint, scope)
+    with within(f"the model that {found.run} started from cannot be loaded"):
+        return find_start(found.run, scope)[0]
+
+
+def find_start(run: Path, scope: Scope) -> tuple[Source, str]:
+    """The source and the name of the model that a run started from, as the run loaded it."""
+    saved = read_settings(run / "config.toml")
+    name = moved_with_run(str(saved.get("model")), run)
+    source, name = _locate_source(scope, saved.get("seed", 0), name)
+    source = replace(source, quantization=saved.get("quantization", "none"))
+    if (weights := read_start_inputs(run).base_weights) is not None:
+        source = pin_to(source, weights, f"{name} has other weights by now.")
+    return source, name
 
 
 def from_folder(folder: Path, scope: Scope) -> Source:

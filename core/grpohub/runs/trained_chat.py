@@ -18,6 +18,7 @@ from grpohub.errors import within
 from grpohub.registry.files import label_of
 from grpohub.runs import checkpoints
 from grpohub.runs.changes import read_changes, settings_before, unsaved_settings
+from grpohub.runs.names import split_name
 from grpohub.runs.reading import read_record
 
 log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class TrainedChat(pydantic.BaseModel):
     template_kwargs: dict[str, Any] = {}
     renderer: str | None = None
     template: str | None = None
-    """Only for a model plugin, which builds its own tokenizer. Others save it with theirs."""
+    """Only for a model plugin and for step 0. Others save it with their tokenizer."""
     max_pixels: pydantic.PositiveInt | None = None
 
     @property
@@ -58,18 +59,25 @@ class TrainedChat(pydantic.BaseModel):
 
 
 def read_trained_chat(model: str | Path) -> TrainedChat | None:
-    """`model` is a name that `find_source` gave. None if it is no checkpoint or export."""
+    """`model` is a name that `find_source` gave. None if it is no run's step or export."""
     folder = Path(model)
     if not folder.is_absolute():
         return None
     if (folder / CHAT_SETTINGS_FILE).is_file():
         return read_record(TrainedChat, folder / CHAT_SETTINGS_FILE)
-    config = folder.parent.parent / "config.toml"
-    if not ((folder / checkpoints.STATE).is_file() and config.is_file()):
+    start = split_name(folder)
+    config = (start[0] if start else folder.parent.parent) / "config.toml"
+    if not ((start or (folder / checkpoints.STATE).is_file()) and config.is_file()):
         return None
     _warn_of_unsaved(config.parent)
-    state = checkpoints.read_state(folder)
-    later_changes = read_changes(config.parent)[state.training.changes :]
+    later_changes = read_changes(config.parent)
+    if start:
+        later_changes = [change for change in later_changes if change.scored_from]
+        has_own_template = False
+    else:
+        state = checkpoints.read_state(folder)
+        later_changes = later_changes[state.training.changes :]
+        has_own_template = state.plugin_seed is None
     values = settings_before(read_file(config), later_changes)
     saved = nest({key: value for key, value in values.items() if value is not None})
     tables = saved.get("envs") or {"": {**saved, "name": saved.get("environment", "")}}
@@ -81,7 +89,7 @@ def read_trained_chat(model: str | Path) -> TrainedChat | None:
         envs={label or env.name: env for label, env in envs.items()},
         template_kwargs=chat.template_kwargs,
         renderer=chat.renderer,
-        template=None if state.plugin_seed is None else chat.template,
+        template=None if has_own_template else chat.template,
         max_pixels=vision.max_pixels,
     )
 

@@ -1,5 +1,6 @@
 """`grpohub export`: a run's weights as one plain transformers model."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,17 @@ from grpohub.errors import RunError, UsageError, describe, within
 from grpohub.evaluation.metrics import WIN_RATE
 from grpohub.model.chat_templates import read_template, set_template
 from grpohub.model.given_models import find_saved_base
-from grpohub.model.sources import from_folder
+from grpohub.model.sources import from_folder, from_step
 from grpohub.registry.files import label_of
 from grpohub.registry.scope import Scope
 from grpohub.rollout.model_policies import build_chat
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import comparable_from, read_changes
+from grpohub.runs.names import check_no_tag, find_step
 from grpohub.runs.reading import read_about, read_metrics
 from grpohub.runs.tinker_checkpoint import require_local_weights
 from grpohub.runs.trained_chat import TrainedChat, read_trained_chat
+from grpohub.types.model_source import Source
 
 _CARD = jinja2.Template(
     """\
@@ -61,22 +64,18 @@ needs the argument `tokenizer`, and a server needs them as a request's `stop`.
 )
 
 
-def export(given: Path, out: Path, dtype: str = "float32") -> Path:
-    """Export the checkpoint `given`, or a run's newest one, and return that checkpoint.
+def export(given: Path, out: Path, dtype: str = "float32") -> str:
+    """Export `RUN`, `RUN:best`, `RUN:STEP` or a checkpoint's folder, and return its lasting name.
 
     `dtype` is the name of a torch dtype, or "auto" for the base model's own.
     """
-    given = given.expanduser()
     out = out.expanduser().absolute()
-    run = given.resolve().parents[1] if (given / checkpoints.STATE).exists() else given
+    run, step, name, source = _find_weights(given)
     about = read_about(run)
-    checkpoint = checkpoints.latest(run) if run == given else given
     disk.check_empty(out)
     config = read_file(run / "config.toml")
-    source = from_folder(checkpoint.resolve(), Scope())
-    state = checkpoints.read_state(checkpoint)
     require_local_weights(source, "`grpohub export`", "download them with Tinker's own tools.")
-    base = state.base
+    base = checkpoints.read_state(Path(name)).base if step else source.base
 
     # This imports torch, which takes seconds.
     from grpohub.model.merging import load_merged, published_dtype
@@ -90,21 +89,21 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
         )
     with within("--dtype auto reads the base model's config"):
         if dtype == "auto":
-            dtype = published_dtype(find_saved_base(base, checkpoint.resolve()))
-    trained = read_trained_chat(checkpoint.resolve())
+            dtype = published_dtype(find_saved_base(base, Path(name)) if step else base)
+    trained = read_trained_chat(name)
     assert trained is not None
     model, preprocessor = load_merged(source, dtype)
     _apply_chat_settings(model, preprocessor.tokenizer, trained)
     preprocessor.limit_pixels(model.config, trained.max_pixels)
     on_hub = not source.factory and not Path(base).is_absolute() and not Path(base).exists()
-    scores = _scores(run, state.step)
+    scores = _scores(run, step)
     card = _CARD.render(
         name=out.name,
         # The card may be published, and a local path is private.
         base=base if on_hub else Path(base).name,
         on_hub=on_hub,
         command=about.command,
-        step=state.step,
+        step=step,
         dtype=dtype,
         quantization=source.quantization,
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
@@ -125,7 +124,20 @@ def export(given: Path, out: Path, dtype: str = "float32") -> Path:
             (draft / "README.md").write_text(card + "\n", encoding="utf-8")
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
         raise RunError(f"cannot write {out}: {describe(error)}") from error
-    return checkpoint
+    return name
+
+
+def _find_weights(given: Path) -> tuple[Path, int, str, Source]:
+    """The run, the step, the lasting name and the source."""
+    if (found := find_step(given)) is not None:
+        return *found, found.lasting_name, from_step(found, Scope())
+    folder = Path(os.path.expanduser(given))  # noqa: PTH111
+    if not (folder / checkpoints.STATE).exists():
+        check_no_tag(given)
+        read_about(folder)  # This raises, and names any run inside the folder.
+    folder = folder.resolve()
+    source = from_folder(folder, Scope())
+    return folder.parents[1], checkpoints.read_state(folder).step, str(folder), source
 
 
 def _scores(run: Path, step: int) -> list[dict[str, Any]]:

@@ -20,7 +20,9 @@ def report(
 
 
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run, or one of its checkpoints.")],
+    run: Annotated[
+        Path, typer.Argument(metavar="RUN", help="Its newest checkpoint, or RUN:best, or RUN:STEP.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     dtype: Annotated[
         Literal["float32", "bfloat16", "float16", "auto"],

@@ -1,0 +1,134 @@
+"""`RUN:best` and `RUN:STEP`, wherever a model is named."""
+
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import grpohub as gh
+import letters
+from grpohub.runs.names import find_step
+from letters import Letters
+
+FILE = f"{letters.__file__}:Letters"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+SMALL = {"device": "cpu", "batch.prompts": 1, "batch.group_size": 4, "eval.every": 0}
+
+
+def falling(scores):
+    """An environment whose evaluations of four tasks get about these rewards in turn."""
+    remaining = (score + task * score / 100 for score in scores for task in (-3, -1, 1, 3))
+
+    def score(episode):
+        return next(remaining) if episode.task.id.startswith("eval") else episode.metrics["share"]
+
+    class Falling(Letters):
+        max_turns = 1
+        rewards = {"score": gh.Reward(score)}
+
+    return Falling
+
+
+@pytest.fixture(scope="module")
+def original(folder_of, tmp_path_factory):
+    """Its best is step 1, and it has checkpoints of steps 1, 2 and 3."""
+    settings = SMALL | {"eval.every": 1, "checkpoint.every": 1, "chat.system": "Whisper."}
+    out = tmp_path_factory.mktemp("names") / "run"
+    env = falling([0.3, 0.9, 0.6, 0.1])
+    return gh.train(env, model=folder_of("llama"), settings=settings, out=out, quiet=True).path
+
+
+@pytest.fixture
+def run(original):
+    return shutil.copytree(original, Path("run"))
+
+
+def checkpoint(step, run="run"):
+    return Path(f"{run}/checkpoints/step-{step:06d}").resolve()
+
+
+def settings_of(folder):
+    return tomllib.loads(Path(folder, "config.toml").read_text())
+
+
+def move_best(step):
+    file = checkpoint(3) / "state.json"
+    state = json.loads(file.read_text())
+    state["training"]["best"]["step"] = step
+    file.write_text(json.dumps(state))
+
+
+def test_the_ways_to_write_a_name(run, monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    names = {"run": 3, "run:best": 1, "run/:best": 1, "~/run:2": 2, "run:002/": 2, "run:0": 0}
+    for name, step in names.items():
+        assert find_step(name).step == find_step(Path(name)).step == step, name
+    for other in ("org/model", "llama3:8b", "http://localhost:8000", "m.py:best", "~nobody-here:1"):
+        assert find_step(other) is None
+
+    shutil.copytree(run, "run:2")
+    assert find_step("run:2").checkpoint == checkpoint(3, "run:2")
+    assert find_step("run:2:best").checkpoint == checkpoint(1, "run:2")
+    Path("run:best").mkdir()
+    assert find_step("run:best") is None
+    assert find_step("run/:best").checkpoint == checkpoint(1)
+
+
+def test_a_name_without_weights_says_what_there_is(run, cli):
+    def refusal(name):
+        evaluated, exported = cli("eval", FILE, "--model", name), cli("export", name, "--out=m")
+        assert (evaluated.code, exported.code) == (2, 2) and evaluated.err.endswith(exported.err)
+        return exported.err
+
+    assert "no checkpoint of step 7. It has checkpoints of these steps: 1, 2, 3" in refusal("run:7")
+    assert "Write run:best" in refusal("run:last")
+    assert "rum is not a run folder" in refusal("rum:best")
+    (checkpoint(1) / "adapter_model.safetensors").write_text("")
+    assert "step-000001/adapter_model.safetensors" in refusal("run:best")
+    shutil.rmtree(checkpoint(1))
+    assert "that of step 1, whose checkpoint was removed" in refusal("run:best")
+    assert "step 1 was not kept" in cli("plan", FILE, "--model=run", "--gpu-gb=80").err
+
+
+def test_a_damaged_newest_checkpoint_neither_hides_the_best_nor_is_passed_over(run):
+    for step in (3, 2, 1):
+        (checkpoint(step) / "state.json").write_text("{")
+        assert find_step("run:best").step == 1
+
+
+def test_old_runs_have_a_best():
+    assert find_step(FIXTURES / "format-1:best").step == 2
+    # Its only evaluation after training is no higher than the first.
+    assert find_step(FIXTURES / "dataset-2ffd439/run:best").step == 0
+
+
+def test_export_writes_the_named_weights_and_warns_only_of_the_newest(run, cli, llama):
+    def exported(name, out):
+        done = cli("export", name, "--out", out)
+        assert done.code == 0, done.err
+        return load_file(f"{out}/model.safetensors"), done.err
+
+    def same(first, second):
+        return all(torch.equal(first[key], second[key]) for key in first)
+
+    best, said_of_best = exported("run:best", "best")
+    newest, said = exported("run", "newest")
+    assert same(best, exported(checkpoint(1), "folder")[0]) and not same(best, newest)
+    assert "fell from 0.900 at step 1 to 0.100 at step 3" in said and said.endswith(" run:best\n")
+    assert "warning" not in said_of_best
+    assert same(exported("run:0", "start")[0], load_file(f"{llama}/model.safetensors"))
+    assert "Whisper." in Path("start/chat_template.jinja").read_text()
+
+
+def test_step_0_is_the_starting_model_with_the_prompts_of_the_run(run, llama, caplog):
+    def replies(model, **settings):
+        episodes = gh.evaluate(Letters, model=model, settings=settings).episodes
+        return [episode.messages for episode in episodes]
+
+    move_best(0)
+    assert replies(Path("run:best")) == replies(llama, **{"chat.system": "Whisper."})
+    assert "run:best is step 0, the model that the run started from" in caplog.text
