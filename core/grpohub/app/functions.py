@@ -191,7 +191,8 @@ def _run(
             return Run(*arguments).run(Progress(), callbacks)
     progress = PlainProgress()
     with showing_log(logging.INFO):
-        result = Run(*arguments).run(progress, callbacks)
-    if (best := describe_best(result)) is not None:
+        run = Run(*arguments)
+        result = run.run(progress, callbacks)
+    if (best := describe_best(result, run.config.settings.checkpoint.metric)) is not None:
         progress.say(best)
     return result

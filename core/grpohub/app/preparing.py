@@ -15,6 +15,8 @@ from grpohub.backends.build import has_local_weights, resolve_backend
 from grpohub.config.derived import steps_for_epochs
 from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError
+from grpohub.evaluation import best_metric
+from grpohub.evaluation.metrics import from_json
 from grpohub.evaluation.win_rates import Opponent
 from grpohub.model.sources import lora_settings
 from grpohub.rollout.environments import EnvTasks, load_tasks
@@ -68,6 +70,7 @@ def prepare(
     conversations = builder.conversations if isinstance(builder, SftBuilder) else None
     inputs = read_inputs(config, tasks, command == "train", conversations)
     changes = find_changes(resumption, config, inputs)
+    _check_metric(config, resumption, changes)
     held_out = {env.label: env.eval_tasks for env in tasks}
     opponent, changes = resume_opponent(resumption, config, held_out, changes)
 
@@ -97,6 +100,14 @@ def _check_ray_address(config: RunConfig, resumption: Resumption) -> None:
             "a resume connects only to a Ray cluster that it is given again. For the run's last "
             f"one: --set ray.address={address}. For a Ray of its own: --set ray.address=local"
         )
+
+
+def _check_metric(config: RunConfig, resumption: Resumption, changes: Changes) -> None:
+    """A resumed run knows its environment's metrics, unless edited code may report new ones."""
+    change = changes.new
+    is_new = change is not None and "checkpoint.metric" in change.settings and not change.inputs
+    earlier = resumption.state.training.evaluations if resumption.state and is_new else []
+    best_metric.check_name(config, list(map(from_json, earlier)))
 
 
 def _with_steps(config: RunConfig, epoch_size: int, resumption: Resumption) -> RunConfig:

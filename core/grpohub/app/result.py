@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from grpohub.config.schema import HELD_OUT_REWARD
 from grpohub.evaluation.metrics import Evaluation, Metrics, as_json, from_json
 from grpohub.runs import checkpoints
 from grpohub.runs.reading import read_metrics
@@ -24,9 +25,9 @@ class Result:
     metrics: list[Metrics] = field(repr=False)
     """The lines of metrics.jsonl."""
     best: Path | None = None
-    """The checkpoint with the highest held-out reward. None if that was step 0's."""
+    """The checkpoint with the highest `checkpoint.metric`. None if that was step 0's."""
     best_step: int | None = None
-    """The step with the highest held-out reward. 0 is the model before training."""
+    """The step with the highest `checkpoint.metric`. 0 is the model before training."""
     scored_since: int = 0
     """If a resume altered the held-out reward, as a new `eval.tasks` does, the step that it went
     on from. `before` is then that step's under the new settings, and `best` is none earlier."""
@@ -54,8 +55,9 @@ def without_episodes(result: Result) -> Result:
     return replace(result, before=before, after=from_json(as_json(result.after)))
 
 
-def describe_best(result: Result) -> str | None:
+def describe_best(result: Result, metric: str) -> str | None:
     """What to know of a run whose final weights are not its best, or whose score was altered."""
+    score = "held-out reward" if metric == HELD_OUT_REWARD else metric
     if result.scored_since:
         since = (
             f"The held-out rewards are compared from step {result.scored_since} on, after which "
@@ -66,10 +68,7 @@ def describe_best(result: Result) -> str | None:
         best = result.best or f"step {result.best_step}"
         return f"{since} Since then the best was that of {best}."
     if result.best_step == 0:
-        return (
-            "The best held-out reward was that of step 0, before training: no later evaluation "
-            "beat it."
-        )
+        return f"The best {score} was that of step 0, before training: no later evaluation beat it."
     if result.best not in (None, result.checkpoint):
-        return f"The best held-out reward was that of {result.best}."
+        return f"The best {score} was that of {result.best}."
     return None

@@ -61,7 +61,7 @@ def show_run(config: RunConfig, result: Result, supervised: bool) -> None:
     if result.before and result.after:
         for spec in config.envs:
             _show_change(spec, result.before, result.after)
-    if (best := describe_best(result)) is not None:
+    if (best := describe_best(result, config.settings.checkpoint.metric)) is not None:
         terminal.say(best)
     run = result.path
     terminal.say(f"The run is in {run}. Try next:")

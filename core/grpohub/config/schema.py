@@ -28,6 +28,7 @@ from grpohub.types.text_limits import MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LORA_LR = 2e-4
 ALL_WEIGHTS_LR = 3e-6
+HELD_OUT_REWARD = "eval/reward"
 
 
 def _is_url(text: str) -> str:
@@ -329,7 +330,7 @@ class Eval(Table):
     temperature: NonNegativeFloat | None = None
     """If not given, 0 (greedy) for one sample per task and `sampling.temperature` for more."""
     patience: PositiveInt | None = None
-    """The run ends after this many evaluations in a row with no new best reward."""
+    """The run ends after this many evaluations in a row with no new best `checkpoint.metric`."""
     request: dict[str, Any] = {}
     """With `eval --url`, fields to add to each request. `false` leaves a field out."""
 
@@ -349,7 +350,9 @@ class Checkpoint(Table):
     keep: PositiveInt = 2
     """How many of the newest checkpoints to keep."""
     best: bool = True
-    """Whether the weights with the highest held-out reward are saved and kept too."""
+    """Whether the weights of the best evaluation are saved and kept too."""
+    metric: str = HELD_OUT_REWARD
+    """The metric whose highest value is the best evaluation, also for `eval.patience`."""
 
 
 class Settings(Table):

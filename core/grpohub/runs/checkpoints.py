@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import pydantic
 
+from grpohub.config.schema import HELD_OUT_REWARD
 from grpohub.errors import RunError, UsageError, describe
 from grpohub.runs import disk, tinker_checkpoint
 from grpohub.runs.checksums import Checksum, checksums_of, folder_damage
@@ -21,6 +22,14 @@ TENSORS = "training.safetensors"
 class Best(pydantic.BaseModel):
     step: int
     reward: float
+    """The held-out reward of that step, whichever metric picked it."""
+    metric: str = HELD_OUT_REWARD
+    value: float | None = None
+    """The metric's value, if that is not the reward."""
+
+    @property
+    def score(self) -> float:
+        return self.reward if self.value is None else self.value
 
 
 class Training(pydantic.BaseModel):
@@ -46,7 +55,7 @@ class Training(pydantic.BaseModel):
     evaluations: list[dict[str, Any]] = []
     """The first and the latest evaluation, without their episodes."""
     best: Best | None = None
-    """The evaluation with the highest reward. Step 0 can be it, and has no checkpoint."""
+    """The evaluation with the highest `checkpoint.metric`. Step 0 can be it, with no checkpoint."""
     evaluations_since_best: int = 0
     scored_since: int = 0
     """The step after which a resume last altered the held-out reward. The three fields above
@@ -58,14 +67,12 @@ class Training(pydantic.BaseModel):
     changes: int = 0
     """How many lines of `changes.jsonl` this state has taken in."""
 
-    def track_best(self, step: int, reward: float | None) -> bool:
-        """Take in a held-out reward, and return whether it is a new best. Step 0's counts too."""
-        if reward is None:
-            return False
-        if self.best is not None and reward <= self.best.reward:
+    def track_best(self, candidate: Best) -> bool:
+        """Take in an evaluation, and return whether it is a new best. Step 0's counts too."""
+        if self.best is not None and candidate.score <= self.best.score:
             self.evaluations_since_best += 1
             return False
-        self.best = Best(step=step, reward=reward)
+        self.best = candidate
         self.evaluations_since_best = 0
         return True
 

@@ -12,7 +12,7 @@ from typing import Any
 from grpohub.config.dicts import SettingsDict, merge, nest
 from grpohub.config.parsing import read_file
 from grpohub.runs.changes import read_changes, settings_before
-from grpohub.runs.checkpoints import State
+from grpohub.runs.checkpoints import Best, State
 from grpohub.runs.pinned_weights import record_of
 from grpohub.runs.reading import read_metrics
 from grpohub.secrets.redaction import is_secret
@@ -76,8 +76,8 @@ def migrated_state(state: State, saved: SettingsDict, run: Path) -> State:
         training.best = None
         last_logged = state.step if training.pending is None else state.step - 1
         for row in read_metrics(run):
-            if row["step"] <= last_logged:
-                training.track_best(row["step"], row.get("eval/reward"))
+            if row["step"] <= last_logged and row.get("eval/reward") is not None:
+                training.track_best(Best(step=row["step"], reward=row["eval/reward"]))
     return state.model_copy(update={"training": training})
 
 

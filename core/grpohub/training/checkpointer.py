@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from grpohub.backends.protocol import TrainingBackend
 from grpohub.config import schema
 from grpohub.errors import RunError
+from grpohub.evaluation import best_metric
 from grpohub.evaluation.metrics import (
     Evaluation,
     Metrics,
@@ -95,22 +97,36 @@ class Checkpointer:
                 next((e.error for e in evaluation.episodes if e.reward is None), None),
             )
             return False
-        if self._is_reward_constant():
+        if self._is_score_constant():
             return False
         if all(episode.error for episode in evaluation.episodes):
             # Failed episodes are scored 0, which may lie above every real reward.
             if training.best is not None:
                 training.evaluations_since_best += 1
             return False
-        return training.track_best(step, evaluation.reward) and self.settings.best
+        candidate = self._as_best(step, evaluation)
+        return candidate is not None and training.track_best(candidate) and self.settings.best
+
+    def _as_best(self, step: int, evaluation: Evaluation) -> Best | None:
+        metric = self.settings.metric
+        if self.state.training.best is None:
+            best_metric.check_reported(metric, evaluation)
+        value = best_metric.value_of(metric, evaluation)
+        if value is None or evaluation.reward is None or not math.isfinite(value):
+            log.warning("The evaluation at step %d has no %s, so it cannot be best.", step, metric)
+            return None
+        is_reward = metric == schema.HELD_OUT_REWARD
+        return Best(
+            step=step, reward=evaluation.reward, metric=metric, value=None if is_reward else value
+        )
 
     @property
     def best_step(self) -> int | None:
-        """The step of the best evaluation. None while every held-out reward has been the same."""
+        """The step of the best evaluation. None while its metric has always been the same."""
         best = self.state.training.best
-        return None if best is None or self._is_reward_constant() else best.step
+        return None if best is None or self._is_score_constant() else best.step
 
-    def _is_reward_constant(self) -> bool:
+    def _is_score_constant(self) -> bool:
         training = self.state.training
         # Any evaluation between the first and the latest would have changed one of these.
         is_undecided = (
@@ -118,7 +134,12 @@ class Checkpointer:
             and training.best.step == training.scored_since
             and not training.evaluations_since_best
         )
-        return is_undecided and len(self.evaluations) > 1 and is_constant(self.evaluations)
+        if not is_undecided or len(self.evaluations) < 2:
+            return False
+        metric = self.settings.metric
+        if metric == schema.HELD_OUT_REWARD:
+            return is_constant(self.evaluations)
+        return all(best_metric.value_of(metric, each) == 0 for each in self.evaluations)
 
     @property
     def best_checkpoint(self) -> Path | None:
@@ -196,8 +217,13 @@ class Checkpointer:
             log.info("The KL reference is the weights of step %d.", self.state.step)
         if alters_episodes(change):
             training.opponent_step = None
+        metric = self.settings.metric
         if change.alters_score and (self.evaluations or training.best):
-            self._restart_scores()
+            self._restart_scores("the held-out reward")
+        elif training.best and (
+            training.best.metric != metric or best_metric.is_altered(metric, change)
+        ):
+            self._restart_scores("checkpoint.metric")
 
     def resume_win_rates(self, opponent_step: int | None) -> None:
         """Record the opponent that the run goes on with. Without one, these weights become it."""
@@ -206,15 +232,16 @@ class Checkpointer:
         if opponent_step is None and not self.evaluations:
             training.scored_since = self.state.step
 
-    def _restart_scores(self) -> None:
+    def _restart_scores(self, altered: str) -> None:
         training = self.state.training
         kept = ""
         if training.best is not None and (path := self.best_checkpoint):
             training.earlier_bests.append(training.best)
             kept = f" The best checkpoint so far, {path}, is kept."
         log.warning(
-            "The new settings alter the held-out reward, so earlier scores no longer count for "
-            "the best checkpoint or for eval.patience.%s",
+            "The new settings alter %s, so earlier scores no longer count for the best checkpoint "
+            "or for eval.patience.%s",
+            altered,
             kept,
         )
         self.evaluations = []

@@ -29,7 +29,7 @@ class Schedule(NamedTuple):
     eval_every: int
     checkpoint_every: int
     patience: int | None
-    """The run ends after this many evaluations in a row with no new best reward."""
+    """The run ends after this many evaluations in a row with no new best score."""
 
 
 class Step:
@@ -138,7 +138,7 @@ class TrainingLoop:
                 self.folder.set_early_stop(number - 1, "eval.patience")
                 log.info(
                     "The run ends after step %d: none of the last %d evaluations had a new best "
-                    "reward. To go on, resume it with a higher eval.patience.",
+                    "score. To go on, resume it with a higher eval.patience.",
                     number - 1,
                     self.checkpointer.state.training.evaluations_since_best,
                 )
