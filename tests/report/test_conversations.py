@@ -25,7 +25,7 @@ def test_thinking_and_tool_calls_are_shown_as_text_and_drawings_as_pixels(report
     assert page.locator(".strip > button").all_inner_texts() == ["Step 1", "Step 2", "Step 3"]
 
     page.fill("#words", "<img src=x")
-    page.locator(".strip").last.locator("img").nth(1).click()
+    page.locator(".strip").last.locator("img").click()
     assert page.locator("dialog .message").all_inner_texts() == ["user\nLook.", *messages]
     assert page.inner_text("#dialog-title") == f"Step 3 sea · {HOSTILE}"
 

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
-from report.run_folders import new_run, reply, write_group, write_run
+import grpohub as gh
+from grpohub.types.episode import Attachment
+from report.run_folders import CALL, new_run, reply, write_group, write_run
 
 
 def replies(page):
@@ -59,19 +61,17 @@ def test_members_that_a_filter_hides_keep_their_place_and_their_advantage(report
     assert "mean reward 1.25 · 2 of 3 hidden by the filters" in page.inner_text(".group")
 
 
-def test_a_search_finds_any_word_on_the_page_and_says_how_to_clear_it(report):
+def test_a_search_finds_words_and_phrases_and_says_how_to_clear_it(report):
     texts = ["At the\nend", "the end. THE END", "f(x) = [1+2]"]
-    write_group([reply(text, 3 - n, cut_off=n == 2) for n, text in enumerate(texts)])
+    write_group([reply(text, 3 - n) for n, text in enumerate(texts)])
     page = report("run")
     searches = {
         "the": texts[:2],
         " End  ": texts[:2],
-        "end at": texts[:2],  # "at" is also in "terminated".
+        "end at": texts[:1],
         '"at the end"': texts[:1],
         '"end at"': [],
-        "assistant": texts,
-        "question reward": texts,
-        "cut off": texts[2:],
+        "question": texts,
         "[1+2]": texts[2:],
         ".*": [],
     }
@@ -86,6 +86,38 @@ def test_a_search_finds_any_word_on_the_page_and_says_how_to_clear_it(report):
     assert (page.input_value("#words"), replies(page)) == ("", texts)
     page.locator("#words").press_sequentially("end\n")
     assert page.locator("mark").all_inner_texts() == ["end", "end", "END"]
+
+
+def test_a_search_finds_what_an_episode_holds_and_none_of_the_pages_labels(report):
+    messages = [
+        {"role": "user", "content": "x" * 20_001},
+        {"role": "assistant", "content": "Hm.", "tool_calls": [CALL], "reasoning_content": "Why?"},
+        {"role": "tool", "content": "Blue."},
+        {"role": "assistant", "content": " \n\n\u200b"},
+        {"role": "assistant", "content": ""},
+    ]
+    attachments = {
+        "log": Attachment(b"Booted." + b"x" * 20_000, "text/plain"),
+        "source": Attachment(b"<svg/>", "image/svg+xml"),
+    }
+    fields = {"rewards": {"format": 1}, "metrics": {"moves": 2}, "attachments": attachments}
+    task = gh.Task("train-17", "?")
+    write_group([gh.Episode(task, messages, reward=1, error="Oops", cut_off=True, **fields)])
+    page = report("run")
+    blank = '(only white space, 4 characters: " \\n\\n\\u{200b}")'
+    assert replies(page) == ["Hm.", blank, "(empty)"]
+
+    held = ["hm", "why", "look", "sky", "blue", "booted", "oops", "train-17", "17"]
+    labels = ["rain", "war", "age", "assistant", "think", "tool", "cut", "format", "moves", "env"]
+    labels += ["left", "shown", "svg", "log", "white", "empty"]
+    assert all(label in page.inner_text(".group") for label in labels)
+    finds = """words => words.filter(word => {
+        setFilters({words: word});
+        return document.querySelector(".episode");
+    })"""
+    assert page.evaluate(finds, held + labels) == held
+    page.fill("#words", "o")
+    assert page.locator("mark").all_inner_texts() == ["O", "o", "o", "o", "o", "o"]
 
 
 def test_filters_narrow_a_mix_and_a_range_of_steps_filters_the_pictures_too(report):
@@ -103,7 +135,7 @@ def test_filters_narrow_a_mix_and_a_range_of_steps_filters_the_pictures_too(repo
     ):
         narrow()
         counts.append(shown())
-    assert counts == [(24, 24), (12, 12), (9, 9), (6, 6)]
+    assert counts == [(24, 4), (12, 4), (9, 3), (6, 2)]
     assert page.locator(".strip > button").all_inner_texts() == ["Step 2", "Step 3"]
 
     page.click(".strip > button:text('Step 3')")

@@ -5,19 +5,20 @@ import os
 from pathlib import Path
 
 import pytest
+from playwright.sync_api import expect
 
 import grpohub as gh
 from grpohub.tools.report import transcripts
 from grpohub.types.episode import Attachment
-from report.run_folders import HOSTILE, new_run, write_group
+from report.run_folders import HOSTILE, new_run, reply, write_group
 from vision import picture, png, user
 
 WIDTHS = "images => images.map(image => image.naturalWidth)"
 
 
 def looking(*messages, task="1", **fields):
-    reply = {"role": "assistant", "content": "Seen."}
-    conversation = [each for message in messages for each in (message, reply)]
+    answer = {"role": "assistant", "content": "Seen."}
+    conversation = [each for message in messages for each in (message, answer)]
     return gh.Episode(gh.Task(task, "?"), conversation, reward=0.0, **fields)
 
 
@@ -34,6 +35,34 @@ def test_each_picture_is_in_its_place_and_in_the_file_once(report):
     assert [Path("page.html").read_text().count(source) for source in sources] == [1, 1]
     page.fill("#words", "base64")
     assert page.locator(".episode").count() == 0
+
+
+def test_a_strip_shows_distinct_pictures_with_each_groups_best_and_worst(report):
+    def drawing(seed, reward, task):
+        attachments = {"drawing": Attachment(png(picture(seed, 8, 8)), "image/png")}
+        return reply("Drawn.", reward, task, attachments=attachments)
+
+    alike = [[drawing(task, 0.5, f"t{task}")] * 8 for task in range(4)]
+    alike[0] = [alike[0][0], drawing(4, 0.5, "t0"), *alike[0][2:]]
+    rewards = [3, 0, 7, 1, 2, 4, 5, 6]
+    varied = [[drawing(10 * task + r, r, f"t{task}") for r in rewards] for task in range(6)]
+    with new_run() as folder:
+        for step, groups in ((1, alike), (2, varied)):
+            folder.add_episodes(step, [("env", g) for g in groups], [[{}] * 8] * len(groups))
+    page = report("run")
+    first, second = page.locator(".strip").all()
+    sources = first.locator("img").evaluate_all("images => images.map(image => image.src)")
+    assert len(sources) == len(set(sources)) == 5
+    assert first.locator("figcaption").first.inner_text() == "reward 0.5\nstep 1\nt0\nin 7 episodes"
+    extremes = {f"reward {r}\nstep 2\nt{task}" for r in (0, 7) for task in range(6)}
+    assert set(second.locator("figcaption").all_inner_texts()) > extremes
+    assert "and 32 other pictures" in second.inner_text()
+
+    figure = second.locator("figure").first
+    left = figure.bounding_box()["x"]
+    second.locator("figure").last.scroll_into_view_if_needed()
+    assert figure.bounding_box()["x"] < left
+    expect(second.get_by_role("button", name="Step 2")).to_be_in_viewport(ratio=1)
 
 
 def test_held_out_tasks_with_one_id_and_text_are_told_apart_by_their_pictures(report):

@@ -1,11 +1,15 @@
 """The table of runs, the curves, and the command."""
 
+import io
+import math
+import re
 from pathlib import Path
 
+from PIL import Image, ImageColor
 from playwright.sync_api import expect
 
 from grpohub.runs.folder import locked
-from report.run_folders import write_evaluations, write_run
+from report.run_folders import new_run, write_evaluations, write_run
 
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
@@ -30,6 +34,26 @@ def test_seeds_show_as_a_mean_in_a_band_and_the_legend_hides_a_run(report):
     assert curve(page) == [[11, 12, 13]]
     legend.click()
     expect(page.locator(".plot").first.locator(".trace")).to_have_count(4)
+
+
+def test_equal_curves_all_show_on_an_axis_of_steps_and_a_hover_rounds_once(report):
+    for number, name in enumerate("abc"):
+        with new_run(name, f"lr = {number}\n") as folder:
+            folder.add_metrics({"step": 0, "eval/reward": 0.5})
+            for step in range(1, 21):
+                folder.add_metrics({"step": step, "reward/mean": 0.1, "reward/std": 0.123549})
+    page = report(*"abc")
+    lines, points, _ = plots = page.locator(".plot").all()
+    for plot in plots:
+        expect(plot.locator(".xtitle")).to_have_text("step")
+    for plot in (lines, points):
+        image = Image.open(io.BytesIO(plot.screenshot())).convert("RGB")
+        pixels = [pixel for _, pixel in image.getcolors(100_000)]
+        for colour in ("#2563eb", "#ea580c", "#16a34a"):
+            assert min(math.dist(pixel, ImageColor.getrgb(colour)) for pixel in pixels) < 60
+
+    plots[2].locator(".nsewdrag").hover(force=True)
+    expect(plots[2].locator(".hoverlayer")).to_contain_text(re.compile(r"step \d+a : 0\.12355b"))
 
 
 def test_a_running_run_and_one_that_has_only_begun(report):

@@ -15,11 +15,11 @@ MAX_PNG_BYTES = 16_000
 """A drawing stays sharp as a small PNG. Past this size, a JPEG is many times as small."""
 
 
-def read_text(path: Path) -> str | None:
+def read_text(path: Path) -> tuple[str, bool] | None:
+    """The start of the file's text, and whether there is more."""
     try:
         with path.open(encoding="utf-8", errors="replace") as file:
-            text = file.read(MAX_TEXT_CHARACTERS)
-            return text + "\n(the rest is left out)" if file.read(1) else text
+            return file.read(MAX_TEXT_CHARACTERS), bool(file.read(1))
     except OSError:
         return None
 

@@ -24,6 +24,7 @@ OPENING = "<!doctype html>\n<!-- grpohub report -->"
 # A page of one file cannot import modules, so these are joined into one script, in this order.
 SCRIPTS = (
     "elements.js",
+    "overlaps.js",
     "charts.js",
     "search.js",
     "filters.js",

@@ -24,6 +24,8 @@ _FIELDS = ("env", "task_id", "group", "reward", "rewards", "stop", "metrics")
 _OPTIONAL_FIELDS = ("cut_off", "error", "role_rewards", "role_advantages", "turn_advantages")
 
 Row = Mapping[str, Any]
+Piece = int | list[int] | str
+"""A text's number, a list with a picture's number, or a remark that a search must not find."""
 
 
 class Transcripts:
@@ -73,15 +75,18 @@ class Transcripts:
             yield f"{count:,} pictures did not fit. The run's folder has them all."
 
     def _attachment(self, folder: Path, name: str, about: Row) -> list[Any]:
+        """Its name, its kind, and a picture's number or else its pieces."""
         file = stored_file(folder, about["path"])
         if about["media_type"] == "text/plain":
-            if file and (text := read_text(file)) is not None:
-                return [name, "text", self._intern(redact_message(text))]
+            if file and (start := read_text(file)) is not None:
+                text, has_more = start
+                remarks = ["\n(the rest is left out)"] if has_more else []
+                return [name, "text", self._intern(redact_message(text)), *remarks]
         elif (number := self._picture(file)) is not None:
             return [name, "picture", number]
         if file not in self._pictures_past_limit:
             self._unshown += 1
-        return [name, "other", self._intern(about["media_type"])]
+        return [name, "other", f"{about['media_type']} (not shown)"]
 
     def _picture(self, file: Path | None) -> int | None:
         if file is None:
@@ -95,7 +100,7 @@ class Transcripts:
         return self._pictures[file]
 
     def _messages(self, messages: Sequence[MessageDict], folder: Path) -> list[list[Any]]:
-        """Each is a label and its pieces: a text's number, or a list with a picture's number."""
+        """Each is a label and its pieces."""
         parts = []
         has_replied = False
         for message in messages:
@@ -103,26 +108,28 @@ class Transcripts:
             has_replied |= is_reply
             # What a tool or an environment answers may quote a secret that is not known here.
             is_answer = has_replied and not is_reply
-            for role, pieces in _parts(message):
-                parts.append([role, *(self._piece(piece, folder, is_answer) for piece in pieces)])
+            for role, contents in _parts(message):
+                pieces = [p for each in contents for p in self._pieces(each, folder, is_answer)]
+                parts.append([role, *pieces])
         return parts
 
-    def _piece(self, piece: str | Row, folder: Path, is_answer: bool) -> int | list[int]:
-        if isinstance(piece, str):
-            return self._intern(self._short(redact_message(piece) if is_answer else piece))
-        file = stored_file(folder, piece.get("path"))
+    def _pieces(self, content: str | Row, folder: Path, is_answer: bool) -> list[Piece]:
+        if isinstance(content, str):
+            return self._shortened_text(redact_message(content) if is_answer else content)
+        file = stored_file(folder, content.get("path"))
         if (number := self._picture(file)) is not None:
-            return [number]
+            return [[number]]
         if file not in self._pictures_past_limit:
-            self._unreadable_pictures.add(f"{folder}/{piece.get('path')}")
-        return self._intern(MISSING_PICTURE)
+            self._unreadable_pictures.add(f"{folder}/{content.get('path')}")
+        return [MISSING_PICTURE]
 
-    def _short(self, text: str) -> str:
+    def _shortened_text(self, text: str) -> list[Piece]:
         if (extra := len(text) - MAX_CHARACTERS) <= 0:
-            return text
+            return [self._intern(text)]
         self._shortened += 1
         half = MAX_CHARACTERS // 2
-        return f"{text[:half]}\n({extra:,} characters are left out)\n{text[-half:]}"
+        remark = f"({extra:,} characters are left out)"
+        return [self._intern(text[:half]), remark, self._intern(text[-half:])]
 
     def _intern(self, text: str) -> int:
         if text not in self.strings:

@@ -17,15 +17,22 @@ function plotlyLabel(family) {
   return name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll("%{", "% {");
 }
 
-function lineTraces({ family, x, y, low, high }) {
+function lineTraces({ family, x, y, low, high }, style) {
   const color = colourOf(family);
-  const dash = family < COLOURS.length ? "solid" : "dot";
+  const dash = style.dash ?? (family < COLOURS.length ? "solid" : "dot");
   const mode = x.length < 16 ? "lines+markers" : "lines";
-  const line = { x, y, mode, line: { color, width: 1.8, dash }, name: plotlyLabel(family) };
+  const marker = { size: style.sizes, opacity: 1, line: { width: 0 } };
+  const name = plotlyLabel(family);
+  const line = { x, y, mode, name, marker, line: { color, width: 1.8, dash } };
   if (!low) return [line];
   const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
   const band = { ...edge, y: high, fill: "tonexty", fillcolor: color + "2b" };
   return [{ ...edge, y: low }, band, line];
+}
+
+function curveTraces(series) {
+  const styles = overlapStyles(series);
+  return series.flatMap((curve, index) => lineTraces(curve, styles[index]));
 }
 
 // One run's phases are stacked over its steps. Several runs get a bar each, of their means.
@@ -57,11 +64,15 @@ function chartLayout(chart, series) {
   const steps = series.flatMap((entry) => entry.x);
   // Left to itself, Plotly puts ticks between the steps of a short run.
   const needsWholeTicks = !hasBars && steps.every((step) => Math.abs(step - steps[0]) < 6);
+  const xAxis = hasBars
+    ? { title: { text: "mean seconds in a step", standoff: 4 }, hoverformat: ".3~g" }
+    : { title: { text: "step", standoff: 4 }, unifiedhovertitle: { text: "step %{x:,d}" } };
   return {
-    margin: { l: 40, r: 12, t: chart.stacked ? 26 : 10, b: 26 },
+    margin: { l: 40, r: 12, t: chart.stacked ? 26 : 10, b: 38 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#647084" },
-    xaxis: { ...axis, ...(needsWholeTicks && { dtick: 1 }) },
-    yaxis: { ...axis, hoverformat: ".4g", ...(hasBars && { type: "category" }) },
+    xaxis: { ...axis, ...xAxis, ...(needsWholeTicks && { dtick: 1 }) },
+    // The points are rounded to five digits already, and fewer would round them a second time.
+    yaxis: { ...axis, hoverformat: ".5~g", ...(hasBars && { type: "category" }) },
     dragmode: touchScreen.matches ? false : "zoom",
     hovermode: hasBars ? "y unified" : "x unified",
     barmode: "stack",
@@ -73,7 +84,7 @@ function chartLayout(chart, series) {
 function drawChart(plot) {
   const chart = chartOfPlot.get(plot);
   const series = chart.series.filter((entry) => !hiddenFamilies.has(entry.family));
-  const traces = chart.stacked ? stackTraces(chart.keys, series) : series.flatMap(lineTraces);
+  const traces = chart.stacked ? stackTraces(chart.keys, series) : curveTraces(series);
   const options = { displayModeBar: false, responsive: true };
   Plotly.react(plot, traces, chartLayout(chart, series), options);
 }

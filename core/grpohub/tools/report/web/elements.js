@@ -24,16 +24,24 @@ function button(className, text, onClick) {
   return element;
 }
 
+// Makes Tab go on from this element, which need not be a control.
+function moveFocus(element) {
+  element.tabIndex = -1;
+  element.focus({ preventScroll: true });
+}
+
 // Shows the first items, and a button for more, so that a long list costs no more than a short one.
 function fillInPages(container, items, pageSize, noun, build) {
   let shown = 0;
-  const more = button("more", "", showPage);
+  const more = button("more", "", () => moveFocus(showPage()[0]));
   function showPage() {
     const page = items.slice(shown, shown + pageSize);
-    more.before(...page.map((item, index) => build(item, shown + index)));
+    const elements = page.map((item, index) => build(item, shown + index));
+    more.before(...elements);
     shown += page.length;
     more.textContent = `Show more ${noun} (${count(items.length - shown)} left)`;
     more.hidden = shown === items.length;
+    return elements;
   }
   container.replaceChildren(more);
   showPage();

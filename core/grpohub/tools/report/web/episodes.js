@@ -1,15 +1,19 @@
 // One episode: its reward, how it ended, and its conversation.
 
 const PREVIEW_CHARACTERS = 300;
+const BLANK_CHARACTERS = 40;
+const INVISIBLE = /^[\p{White_Space}\p{Default_Ignorable_Code_Point}]*$/u;
+const ESCAPES = { " ": " ", "\n": "\\n", "\r": "\\r", "\t": "\\t" };
 const STOP_LABELS = { max_turns: "out of turns", max_context: "out of context" };
 
 const picturesOf = (episode) => episode.attachments.filter(([, kind]) => kind === "picture");
 const otherAttachmentsOf = (episode) =>
   episode.attachments.filter(([, kind]) => kind !== "picture");
-// A message is its role and its pieces: the number of a text, or a list with that of a picture.
+// A message is its role and its pieces. A piece is the number of a text, a list with that of a
+// picture, or a string with a remark of the report's own.
 const isPicture = (piece) => Array.isArray(piece);
 const textsIn = (pieces) => pieces.filter(isNumber).map((number) => data.strings[number]);
-const textsOf = (messages) => messages.flatMap(([role, ...pieces]) => [role, ...textsIn(pieces)]);
+const textsOf = (messages) => messages.flatMap(([, ...pieces]) => textsIn(pieces));
 const rewardLabel = ({ reward }) => (isNumber(reward) ? `reward ${figure(reward)}` : "unscored");
 
 // An environment ends normally on a reply that ran into the token limit, so `stop` does not say it.
@@ -23,16 +27,12 @@ function outcomesOf(episode) {
   return isNumber(episode.reward) ? endingsOf(episode) : [...endingsOf(episode), "unscored"];
 }
 
-// Everything that a reader can see of an episode, so that any word on the page can be found.
+// The texts that the episode itself holds, without any label of the page.
 function searchableTexts(episode) {
   episode.texts ??= [
-    ...[episode.env, episode.task_id, episode.error ?? ""].map(String),
-    rewardLabel(episode),
-    advantageLabel(episode),
-    ...endingsOf(episode),
-    ...figuresOf(episode),
-    ...otherAttachmentsOf(episode).map(attachmentLabel),
-    ...episode.branches.flatMap(([role, messages]) => [role, ...textsOf(messages)]),
+    episode.error ?? "",
+    ...otherAttachmentsOf(episode).flatMap(([, , ...pieces]) => textsIn(pieces)),
+    ...episode.branches.flatMap(([, messages]) => textsOf(messages)),
   ];
   return episode.texts;
 }
@@ -41,8 +41,9 @@ function advantageLabel({ advantage }) {
   return isNumber(advantage) ? `advantage ${signed(advantage)}` : "";
 }
 
-function attachmentLabel([name, kind, number]) {
-  return `${name}: ${data.strings[number]}${kind === "text" ? "" : " (not shown)"}`;
+function attachmentLine([name, , ...pieces], search) {
+  const show = (piece) => (isNumber(piece) ? search.marked(data.strings[piece]) : piece);
+  return make("div", "quiet attachment", `${name}: `, pieces.flatMap(show));
 }
 
 function figuresOf(episode) {
@@ -68,10 +69,28 @@ function image(number, name = "A picture") {
 
 const attachedImage = ([name, , number]) => image(number, name);
 
+// What stands for a message that would be a blank box, or null if it has something to see.
+function blankRemark(pieces) {
+  const text = textsIn(pieces).join("");
+  if (!pieces.every(isNumber) || !INVISIBLE.test(text)) return null;
+  if (text === "") return "(empty)";
+  const characters = [...text];
+  const escape = (character) => {
+    return ESCAPES[character] ?? `\\u{${character.codePointAt(0).toString(16)}}`;
+  };
+  const start = characters.slice(0, BLANK_CHARACTERS).map(escape).join("");
+  const rest = characters.length > BLANK_CHARACTERS ? "…" : "";
+  return `(only white space, ${counted(characters.length, "character")}: "${start}${rest}")`;
+}
+
 function messageBlock([role, ...pieces], search) {
-  const show = (piece) =>
-    isPicture(piece) ? image(piece[0]) : make("pre", "", search.marked(data.strings[piece]));
-  const content = make("div", "", pieces.map(show));
+  const show = (piece) => {
+    if (isPicture(piece)) return image(piece[0]);
+    if (isNumber(piece)) return make("pre", "", search.marked(data.strings[piece]));
+    return make("pre", "remark", piece);
+  };
+  const remark = blankRemark(pieces);
+  const content = make("div", "", remark ? show(remark) : pieces.map(show));
   const element = make("div", "message", make("small", "", role), content);
   element.dataset.role = role;
   return element;
@@ -123,17 +142,14 @@ function episodeFacts(episode, search) {
   const endings = endingsOf(episode).map((ending) => {
     return make("span", ending === "terminated" ? "ending" : "ending unusual", ending);
   });
-  const figures = figuresOf(episode).flatMap((text) => {
-    return [" ", make("span", "figure", search.marked(text))];
-  });
-  const line = (className, text) => make("div", className, search.marked(text));
+  const figures = figuresOf(episode).flatMap((text) => [" ", make("span", "figure", text)]);
   return make(
     "div",
     "facts",
     picturesOf(episode).map(attachedImage),
     make("div", "quiet", endings, figures),
-    episode.error ? line("error", String(episode.error)) : [],
-    otherAttachmentsOf(episode).map((entry) => line("quiet attachment", attachmentLabel(entry))),
+    episode.error ? make("div", "error", search.marked(episode.error)) : [],
+    otherAttachmentsOf(episode).map((entry) => attachmentLine(entry, search)),
   );
 }
 
@@ -146,8 +162,8 @@ function episodeCard(episode, episodes, skip, filter) {
   if (!filter.matches(episode)) {
     return make("article", "filtered", head, make("div", "quiet", "Hidden by the filters"));
   }
-  const card = make("article", "episode", head, episodeFacts(episode, filter.search));
-  card.append(conversation(episode, filter.search, { skip }));
+  const card = make("article", "episode", head, runLabelIfSeveral(episode.run));
+  card.append(episodeFacts(episode, filter.search), conversation(episode, filter.search, { skip }));
   card.dataset.advantage = direction(episode.advantage);
   return card;
 }
@@ -166,7 +182,7 @@ function promptPreview(episode) {
 }
 
 function taskLabel({ env, task_id }, search) {
-  return make("span", "quiet", search.marked(`${env} · ${task_id}`));
+  return make("span", "quiet", `${env} · `, search.markedId(String(task_id)));
 }
 
 function runLabel({ name, family }) {
@@ -174,6 +190,8 @@ function runLabel({ name, family }) {
   swatch.style.background = colourOf(family);
   return make("span", "run-name quiet", swatch, name);
 }
+
+const runLabelIfSeveral = (run) => (data.runs.length > 1 ? runLabel(run) : "");
 
 // The best episode comes first, and unscored ones come last.
 function ranked(episodes) {

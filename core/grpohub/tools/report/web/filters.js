@@ -50,8 +50,12 @@ class Filter {
       (this.env === "" || episode.env === this.env) &&
       (this.outcome === "" || outcomesOf(episode).includes(this.outcome)) &&
       (!this.rewards.isSet || this.matchesReward(episode.reward)) &&
-      (this.search.isEmpty || this.search.findsAllIn(searchableTexts(episode)))
+      (this.search.isEmpty || this.matchesText(episode))
     );
+  }
+
+  matchesText(episode) {
+    return this.search.findsAllIn(searchableTexts(episode), String(episode.task_id));
   }
 
   // A reward of -0.6000000000000001 shows as -0.6, and has to be found by either number.

@@ -20,6 +20,19 @@ function showEpisodes() {
   byId("count").textContent = counts.join(", ");
   byId("problems").textContent = filter.problems.join(" ");
   byId("clear").hidden = !filter.isSet;
+  for (const place of document.querySelectorAll(".chosen-run")) {
+    place.replaceChildren(runLabelIfSeveral(run));
+  }
+}
+
+// What is scrolled into view has to stop below a sticky bar, whose height depends on its content.
+function trackBarHeights() {
+  const observer = new ResizeObserver((entries) => {
+    for (const { target: bar } of entries) {
+      bar.parentElement.style.setProperty("--bar-height", `${bar.offsetHeight}px`);
+    }
+  });
+  for (const bar of document.querySelectorAll(".bar")) observer.observe(bar);
 }
 
 // The section that the reader is in, if the filter bar is stuck to the top of the window.
@@ -34,7 +47,11 @@ function onFilterChange(event) {
   if (event.target.id === "run") offerChoices();
   saveFilters();
   const section = sectionBehindFilters();
+  const focused = document.activeElement;
+  const focusedPart = focused.closest("#filters, section");
   showEpisodes();
+  // The button that changed the filters may be gone now.
+  if (focusedPart && !focused.offsetParent) moveFocus(focusedPart);
   // The sections above it have changed their height, which would carry the reader elsewhere.
   section?.scrollIntoView();
 }
@@ -45,6 +62,7 @@ function restoreEpisodes() {
 }
 
 setUpCharts();
+trackBarHeights();
 byId("run").append(...data.runs.map(({ name }) => new Option(name, name)));
 byId("filters").addEventListener("input", onFilterChange);
 byId("filters").addEventListener("submit", (event) => event.preventDefault());

@@ -2,6 +2,8 @@
 
 const MAX_MARKS_IN_A_TEXT = 200;
 const LONG_TEXT = 500;
+// Most tasks have an id such as train-7, so "rain" would find every episode.
+const NOT_INSIDE_A_WORD = "(?!(?<=[a-z])[a-z])";
 
 // An episode has to hold every word, in any case and order. Words in quotes are one phrase.
 class Search {
@@ -14,6 +16,9 @@ class Search {
     const sources = words.filter(Boolean).map(Search.patternSource);
     this.terms = sources.map((source) => Search.finder(new RegExp(source, "i")));
     this.anyTerm = new RegExp(sources.join("|"), "gi");
+    const inId = sources.map((source) => NOT_INSIDE_A_WORD + source);
+    this.idTerms = inId.map((source) => new RegExp(source, "i"));
+    this.anyIdTerm = new RegExp(inId.join("|"), "gi");
   }
 
   // Every character stands for itself, but a space stands for any white space.
@@ -35,8 +40,8 @@ class Search {
     return this.terms.length === 0;
   }
 
-  findsAllIn(texts) {
-    return this.terms.every((isIn) => texts.some(isIn));
+  findsAllIn(texts, taskId) {
+    return this.terms.every((isIn, index) => this.idTerms[index].test(taskId) || texts.some(isIn));
   }
 
   findsAnyIn(texts) {
@@ -44,15 +49,19 @@ class Search {
   }
 
   // The text as a list of strings and <mark> elements.
-  marked(text) {
+  marked(text, pattern = this.anyTerm) {
     if (this.isEmpty) return [text];
     const pieces = [];
     let end = 0;
-    for (const match of text.matchAll(this.anyTerm)) {
+    for (const match of text.matchAll(pattern)) {
       if (pieces.length >= 2 * MAX_MARKS_IN_A_TEXT) break;
       pieces.push(text.slice(end, match.index), make("mark", "", match[0]));
       end = match.index + match[0].length;
     }
     return [...pieces, text.slice(end)];
+  }
+
+  markedId(taskId) {
+    return this.marked(taskId, this.anyIdTerm);
   }
 }
