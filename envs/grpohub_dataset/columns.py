@@ -1,12 +1,14 @@
 """Which columns hold the prompt, what goes with it, the answer and the id."""
 
 import itertools
+import json
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from string import ascii_lowercase
 
 from grpohub_dataset.fields import Field, find_column, find_field, folded, listed
+from grpohub_dataset.object_answers import ObjectAnswer
 from grpohub_dataset.templates import IMAGE_MARKER, placeholders
 
 QUESTION_COLUMNS = ("question", "problem")
@@ -33,7 +35,7 @@ class Columns:
     prompt: Field | None
     """None if the prompt is a template."""
     placeholders: dict[str, Field]
-    answer: Field | None
+    answer: Field | ObjectAnswer | None
     id: str | None
     before: list[str]
     """The columns that go before the prompt, such as SQuAD's `context`."""
@@ -54,13 +56,17 @@ class Columns:
         """The columns whose text joins the prompt."""
         return [*self.system, *self.history, *self.before, *self.after]
 
+    @property
+    def answer_fields(self) -> list[Field]:
+        return _fields_of(self.answer)
+
 
 @dataclass(frozen=True)
 class ColumnNames:
     """The options `env.prompt`, `env.answer`, `env.ignore`, `env.version` and `env.images`."""
 
     prompt: str
-    answer: str
+    answer: str | tuple[str, ...]
     ignore: tuple[str, ...] = ()
     version: int = 3
     images: tuple[str, ...] | None = None
@@ -69,12 +75,17 @@ class ColumnNames:
     def reads_images(self) -> bool:
         return self.version > 2
 
+    @property
+    def _answer_names(self) -> tuple[str, ...]:
+        return (self.answer,) if isinstance(self.answer, str) else self.answer
+
     def resolve(self, names: Iterable[str]) -> Columns:
         names = list(names)
         prompt, in_template = self._find_prompt(names)
         answer = self._find_answer(names)
         id_column = find_column("id", names)
-        used = {field.column for field in (prompt, answer, *in_template.values()) if field}
+        texts = {field.column for field in (prompt, *_fields_of(answer)) if field}
+        used = texts | {field.column for field in in_template.values()}
         others = [name for name in self._shown(names) if name not in used]
         before = _among(others, BEFORE_COLUMNS)
         after = _among(others, AFTER_COLUMNS)
@@ -83,7 +94,7 @@ class ColumnNames:
         choices = _choices(self._shown(names))
         if used.intersection(choices):
             choices = []
-        images = self._find_images(names, {field.column for field in (prompt, answer) if field})
+        images = self._find_images(names, texts)
         known = {*used, *before, *after, *system, *choices, id_column, self.tools_column(names)}
         known |= {field.column for field in images}
         only_prompts = self.answer == "answer" and set(names) <= known
@@ -91,7 +102,8 @@ class ColumnNames:
         if answer is None and self.answer and not only_prompts:
             missing_answer = (
                 f"there is no column {self.answer!r}, only {listed(names)}; name one with "
-                f"--set env.answer=NAME, or none with --set env.answer={_layout_hint(names)}"
+                f"--set env.answer=NAME, or none with --set env.answer="
+                f"{_list_hint(str(self.answer), names) or _layout_hint(names)}"
             )
             if self.answer != "answer":
                 raise ValueError(missing_answer)
@@ -123,7 +135,9 @@ class ColumnNames:
         fields = (find_field(name, names) for name in self.images)
         return [field for field in fields if field and not self.leaves_out(field.column)]
 
-    def _find_answer(self, names: list[str]) -> Field | None:
+    def _find_answer(self, names: list[str]) -> Field | ObjectAnswer | None:
+        if isinstance(self.answer, tuple):
+            return ObjectAnswer.find(self.answer, names)
         answer = find_field(self.answer, names)
         if answer is not None or self.answer != "answer":
             return answer
@@ -138,7 +152,7 @@ class ColumnNames:
 
     def tools_column(self, names: Iterable[str]) -> str | None:
         """The column of tools, unless the prompt's template or the answer takes it."""
-        taken = (self.prompt, self.answer, *placeholders(self.prompt))
+        taken = (self.prompt, *self._answer_names, *placeholders(self.prompt))
         used = {folded(name.partition(".")[0]) for name in taken}
         found = _among(self._shown(names), TOOLS_COLUMNS)
         return next((name for name in found if folded(name) not in used), None)
@@ -153,7 +167,8 @@ class ColumnNames:
 
     def header_match(self, cells: Collection[str]) -> int:
         """How well a row of a sheet fits as its header. At 0 it names no wanted column."""
-        has_answer = find_field(self.answer, set(map(folded, cells))) is not None
+        names = set(map(folded, cells))
+        has_answer = any(find_field(name, names) for name in self._answer_names)
         return self.prompt_match(cells) + 2 * has_answer
 
     def _shown(self, names: Iterable[str]) -> list[str]:
@@ -193,6 +208,12 @@ def no_such_placeholder(name: str, columns: Iterable[str]) -> str:
     )
 
 
+def _fields_of(answer: Field | ObjectAnswer | None) -> list[Field]:
+    if isinstance(answer, ObjectAnswer):
+        return list(answer.fields.values())
+    return [] if answer is None else [answer]
+
+
 def _stand_in(names: list[str]) -> Field | None:
     """The prompt's column in a file without `prompt`, if there is only one candidate."""
     for candidates in PROMPT_STAND_INS:
@@ -223,6 +244,16 @@ def _one_prompt_hint(names: list[str]) -> str:
     if not _among(names, IMAGE_COLUMNS):
         return ""
     return f". To ask the same of every picture: --set 'env.prompt={IMAGE_MARKER}What is this?'"
+
+
+def _list_hint(answer: str, names: list[str]) -> str:
+    """The right flag, if `answer` is a list of columns that was typed in another way."""
+    wanted = [name.strip("[]\"' ") for name in answer.split(",")]
+    if not all(find_field(name, names) for name in wanted):
+        return ""
+    return (
+        f". For an object of columns: --set 'env.answer={json.dumps(wanted, ensure_ascii=False)}'"
+    )
 
 
 def _layout_hint(names: list[str]) -> str:

@@ -14,7 +14,7 @@ from grpohub_dataset.choices import read_choices
 from grpohub_dataset.columns import CONVERSATION_COLUMNS, ColumnNames, Columns
 from grpohub_dataset.context import with_choices, with_context
 from grpohub_dataset.converting import convert
-from grpohub_dataset.fields import find_column, listed
+from grpohub_dataset.fields import Field, find_column, listed
 from grpohub_dataset.image_paths import SourceRow
 from grpohub_dataset.image_store import (
     ImageStore,
@@ -168,7 +168,7 @@ def _whole_conversations(
 
 def _messages(turns: Any, columns: Columns, row: dict[str, Any]) -> list[Message]:
     given = _marked(turns)
-    if given[-1]["role"] == "user" and columns.answer is not None:
+    if given[-1]["role"] == "user" and isinstance(columns.answer, Field):
         answer = columns.answer.value_in(row)
         if not is_empty(answer):
             given.append({"role": "assistant", "content": as_written(answer, "answer")})

@@ -26,6 +26,11 @@ class Dataset(gh.SingleTurnEnv):
     rewards = {"exact-match": 1.0}
     _told_of_share = False
 
+    def __init__(self, config: Options | None = None) -> None:
+        super().__init__(config)
+        if isinstance(self.config.answer, tuple):
+            self.rewards = {"json-fields": 1.0}
+
     @cached_property
     def defaults(self) -> Mapping[str, Any]:  # type: ignore[override]
         """Whoever asks for a whole file does not want the usual sample of it."""

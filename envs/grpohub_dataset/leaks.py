@@ -6,7 +6,9 @@ from typing import Any
 
 import grpohub as gh
 from grpohub_dataset import messages
+from grpohub_dataset.fields import Field
 from grpohub_dataset.labels import by_name
+from grpohub_dataset.object_answers import ObjectAnswer
 from grpohub_dataset.parsed_row import Answer
 from grpohub_dataset.values import as_written, is_empty, unpacked
 
@@ -24,11 +26,19 @@ class AnswerLeaks:
         self._rows = 0
         self._leaks: Counter[tuple[str, str]] = Counter()
 
-    def count(self, columns: Iterable[str], row: Mapping[str, Any], answer: Answer) -> None:
+    def count(
+        self,
+        columns: Iterable[str],
+        row: Mapping[str, Any],
+        answer: Answer,
+        source: Field | ObjectAnswer | None,
+    ) -> None:
         if answer is None:
             return
         self._rows += 1
         accepted = answer if isinstance(answer, tuple) else (answer,)
+        if isinstance(source, ObjectAnswer):
+            accepted += tuple(text for _, text in _fields("answer", source.values_in(row)))
         for column in columns:
             for field, text in _fields(column, row[column]):
                 if any(_gives_away(text, item) for item in accepted):

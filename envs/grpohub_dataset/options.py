@@ -1,6 +1,7 @@
 """The environment's options."""
 
 import glob
+import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,11 +9,15 @@ import pydantic
 
 import grpohub as gh
 from grpohub_dataset.columns import ColumnNames
+from grpohub_dataset.fields import folded
 from grpohub_dataset.hub import newest_commit
 from grpohub_dataset.multiple_choice import AnswerFormat
 from grpohub_dataset.objects import Rows
 from grpohub_dataset.readers import has_splits, is_glob, is_local_file, is_on_hub
 from grpohub_dataset.split_names import DEFAULT_SPLIT
+
+_UNQUOTED_LIST = re.compile(r"\[([^][,]*,[^][]*)\]")
+"""What a shell leaves of ["a","b"] if no quotes stand around it."""
 
 
 class Options(gh.EnvConfig):
@@ -24,8 +29,9 @@ class Options(gh.EnvConfig):
     prompt: str = pydantic.Field("prompt", min_length=1)
     """The column of prompts (text or chat messages), a nested field as a.b, or a template as
     "{instruction} {input}". Without a column `prompt`: `question`, `problem` or `messages`."""
-    answer: str = "answer"
-    """The column of answers, or a nested field as a.b. Empty, if there is none."""
+    answer: str | tuple[str, ...] = "answer"
+    """The column of answers, or a nested field as a.b. Empty, if there is none. With a list of
+    them, the answer is a JSON object of those, and the default reward is `json-fields`."""
     images: tuple[str, ...] | None = None
     """The column of pictures, or a list of such columns. By default `image`, `images` or
     `file_name`, if it holds pictures. Empty, for none."""
@@ -101,6 +107,24 @@ class Options(gh.EnvConfig):
     @classmethod
     def _allow_one_name_or_none(cls, names: Any) -> Any:
         return list(filter(None, [names])) if isinstance(names, str) else names
+
+    # Validators of this mode run from the last to the first.
+    @pydantic.field_validator("answer", "ignore", "images", mode="before")
+    @classmethod
+    def _allow_unquoted_list(cls, names: Any) -> Any:
+        if isinstance(names, str) and (found := _UNQUOTED_LIST.fullmatch(names)):
+            return list(filter(None, (name.strip("\"' ") for name in found[1].split(","))))
+        return names
+
+    @pydantic.model_validator(mode="after")
+    def _object_answer_makes_sense(self) -> Self:
+        if isinstance(self.answer, str):
+            return self
+        if not self.answer or len(set(map(folded, self.answer))) < len(self.answer):
+            raise ValueError("a list in answer must name at least one column, and each only once")
+        if self.any_of or self.answer_format:
+            raise ValueError("any_of and answer_format are for one answer column, not for a list")
+        return self
 
     @pydantic.field_validator("rows")
     @classmethod

@@ -80,7 +80,9 @@ class ImageReader:
         if media:
             self._refuse_unused(source, media, shown, columns.prompt, prompt)
         marks = {field: self._marks(field, shown[field], source.folder) for field in shown}
-        read_later = {f.column for f in (columns.prompt, columns.answer) if f and not f.keys}
+        read_later = {
+            f.column for f in (columns.prompt, *columns.answer_fields) if f and not f.keys
+        }
         read_later |= {f.column for f in columns.placeholders.values() if f not in shown}
         for name in {*media, *(field.column for field in shown)}:
             if (rest := _without_images(row[name])) is not None or name in read_later:
@@ -245,7 +247,7 @@ def _media_in(name: str, source: SourceRow, columns: Columns) -> Kind | None:
     first = cell[0] if isinstance(cell, list) and cell else cell
     if not (isinstance(first, str) and file_kind(first)):
         return None
-    if name in (columns.id, str(columns.prompt), str(columns.answer)):
+    if name in (columns.id, str(columns.prompt), *map(str, columns.answer_fields)):
         return None
     paths = (path for path in sources_in(first) if isinstance(path, str))
     return "image" if any(map(source.folder.has_image, paths)) else None

@@ -19,6 +19,7 @@ from grpohub_dataset.labels import Label, by_name
 from grpohub_dataset.leaks import AnswerLeaks
 from grpohub_dataset.messages import Prompt, prompt_text
 from grpohub_dataset.multiple_choice import AnswerFormat, MultipleChoice
+from grpohub_dataset.object_answers import ObjectAnswer, as_json_object
 from grpohub_dataset.parsed_row import Answer, ParsedRow
 from grpohub_dataset.records import RecordFile
 from grpohub_dataset.row_images import ImageReader, RowImages
@@ -99,10 +100,7 @@ class RowParser:
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant":
             prompt, answer = self._split_conversation(prompt, columns, row)
         elif columns.answer is not None:
-            value = columns.answer.value_in(row)
-            if isinstance(value, Label) and isinstance(choices, Choices):
-                value = choices.of_class(value)
-            answer = self._answer(value, columns.answer)
+            answer = self._answer(columns.answer, row, choices)
         elif columns.missing_answer:
             no_reply = "the conversation does not end with the assistant's reply, and "
             cause = no_reply if isinstance(prompt, list) else ""
@@ -110,7 +108,8 @@ class RowParser:
         else:
             answer = None
         with_columns = with_context(prompt, columns, row)
-        leaks.count(columns.context if with_columns != prompt else [], row, answer)
+        shown = columns.context if with_columns != prompt else []
+        leaks.count(shown, row, answer, columns.answer)
         prompt = with_columns
         if isinstance(choices, str):
             prompt = with_choices(prompt, choices)
@@ -182,7 +181,7 @@ class RowParser:
                 "is the answer and not a prefill: --set env.answer=prompt",
             )
             field = columns.answer
-            answer = None if field is None else self._answer(field.value_in(row), field)
+            answer = None if field is None else self._answer(field, row)
             return [*prompt, reply], answer
         if columns.answer is not None and not reply_is_named:
             self._warn(
@@ -190,13 +189,27 @@ class RowParser:
                 f"the conversation's last reply is left out, since the answer is in "
                 f"{str(columns.answer)!r}. To use the reply: --set env.answer={columns.prompt}",
             )
-            return prompt, self._answer(columns.answer.value_in(row), columns.answer)
+            return prompt, self._answer(columns.answer, row)
         if not self._wanted.answer:
             return prompt, None
         text = as_text(self._reply_text(reply), "conversation's last reply")
         return prompt, (text,) if self._any_of else text
 
-    def _answer(self, value: Any, field: Field) -> Answer:
+    def _answer(
+        self, field: Field | ObjectAnswer, row: dict[str, Any], choices: Choices | str | None = None
+    ) -> Answer:
+        if isinstance(field, ObjectAnswer):
+            values = field.values_in(row)
+            if all(map(is_blank, values.values())):
+                self._warn(
+                    "nulls",
+                    "every column of the answer is empty, so the right reply has only nulls. "
+                    "Remove such rows if they are only unlabelled.",
+                )
+            return as_json_object(values)
+        value = field.value_in(row)
+        if isinstance(value, Label) and isinstance(choices, Choices):
+            value = choices.of_class(value)
         value = self._by_name(value)
         parsed = unpacked(value)
         if not self._any_of and not isinstance(parsed, list | dict):
@@ -269,7 +282,7 @@ def _check_meaning(prompt: Prompt, columns: Columns, row: dict[str, Any]) -> Non
 
 def _system_messages(columns: Columns, row: dict[str, Any]) -> list[messages.Message]:
     """Version 1 used a system column only beside a conversation that has a reply."""
-    used = {field.column for field in (columns.prompt, columns.answer) if field}
+    used = {field.column for field in (columns.prompt, *columns.answer_fields) if field}
     names = (name for name in row if folded(name) in ("system", "system_prompt"))
     texts = [row[name] for name in names if name not in used]
     return [

@@ -6,7 +6,7 @@ import regex
 
 import grpohub as gh
 from grpohub_rewards.answers import accepted_answers, final_answer
-from grpohub_rewards.spelling import UNSPACED, canonical
+from grpohub_rewards.spelling import UNSPACED, normalised
 from grpohub_rewards.tags import text_for
 
 # difflib is quadratic. A reply this many times the answer's length could score 0.04 at most.
@@ -60,7 +60,7 @@ def contains(
 
     With `whole_words`, 12 is not in 123, -12 or 12.5. A reply that lists many answers scores too.
     """
-    answers = [_normalised(text, ignore_case)] if text else _answers(episode, any_of, ignore_case)
+    answers = [normalised(text, ignore_case)] if text else _answers(episode, any_of, ignore_case)
     if not all(answers):
         raise ValueError(f"task {episode.task.id!r} has an empty answer, which every reply holds")
     given = _reply(episode, tag, ignore_case, text)
@@ -91,13 +91,9 @@ def _answers(episode: gh.Episode, any_of: bool | None, ignore_case: bool) -> lis
     """A worked solution counts both whole and by its final answer."""
     answers = accepted_answers(episode, any_of)
     with_finals = dict.fromkeys([*answers, *filter(None, map(final_answer, answers))])
-    return [_normalised(answer, ignore_case) for answer in with_finals]
+    return [normalised(answer, ignore_case) for answer in with_finals]
 
 
 def _reply(episode: gh.Episode, tag: str, ignore_case: bool, sought: str = "") -> str | None:
     given = text_for(episode, tag, sought)
-    return None if given is None else _normalised(given, ignore_case)
-
-
-def _normalised(text: str, ignore_case: bool) -> str:
-    return canonical(text.casefold() if ignore_case else text)
+    return None if given is None else normalised(given, ignore_case)

@@ -10,6 +10,7 @@ def grpohub_rewards() -> dict[str, str]:
         "env": "grpohub_rewards.steps:step_total",
         "exact-match": "grpohub_rewards.matching:exact_match",
         "format": "grpohub_rewards.tags:well_formed",
+        "json-fields": "grpohub_rewards.json_fields:json_fields",
         "json-schema": "grpohub_rewards.schemas:JsonSchema",
         "judge": "grpohub_rewards.judges.absolute:Judge",
         "legibility": "grpohub_rewards.style:legibility",

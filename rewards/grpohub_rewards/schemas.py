@@ -64,7 +64,7 @@ def _fits(text: str, schema: Any) -> bool:
     kind = jsonschema.validators.validator_for(schema)
     validator = kind(schema, registry=referencing.Registry())
     try:
-        return validator.is_valid(json.loads(_unfenced(text), parse_constant=_refuse))
+        return validator.is_valid(json.loads(_unfenced(text), parse_constant=refuse_constant))
     except (ValueError, OverflowError, RecursionError):
         return False
     except referencing.exceptions.Unresolvable as error:
@@ -84,5 +84,5 @@ def _unfenced(reply: str) -> str:
     return re.sub(r"(?i)\Ajson", "", inline)
 
 
-def _refuse(constant: str) -> NoReturn:
+def refuse_constant(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")

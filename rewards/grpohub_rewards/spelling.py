@@ -37,3 +37,8 @@ def canonical(text: str, digit_groups: bool = True) -> str:
     if not digit_groups:
         return text
     return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+
+
+def normalised(text: str, ignore_case: bool) -> str:
+    """The form in which a reply and an answer are compared."""
+    return canonical(text.casefold() if ignore_case else text)

@@ -102,8 +102,12 @@ def _train_arguments(config: RunConfig) -> Iterator[str]:
 
 
 def _as_flag_value(value: Any) -> str:
-    if isinstance(value, str):
-        return value
+    return value if isinstance(value, str) else _as_toml(value)
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_toml, value))}]"
     # tomli_w writes only whole files. Inside a list, it writes a table inline.
     text = tomli_w.dumps({"value": [value]})
     return text.removeprefix("value = [").removesuffix("]\n").strip(" ,\n")
