@@ -9,7 +9,7 @@ from PIL import Image, ImageColor
 from playwright.sync_api import expect
 
 from grpohub.runs.folder import locked
-from report.run_folders import new_run, write_evaluations, write_run
+from report.run_folders import new_run, reply, write_evaluations, write_run
 
 PHONE = {"viewport": {"width": 390, "height": 800}, "has_touch": True, "is_mobile": True}
 
@@ -71,22 +71,56 @@ def test_a_running_run_and_one_that_has_only_begun(report):
     assert "This run has no training episodes." in page.inner_text("#episodes")
 
 
-def test_a_run_that_only_got_worse_says_so(report):
-    runs = {"worse": [0.5, 0.4, 0.2], "flat": [0.5, 0.2, 0.5], "peak": [0.5, 0.9, 0.4]}
-    runs |= {"better": [0.5, 0.4, 0.6], "begun": [0.5], "constant": [0.5, 0.5]}
-    for name, scores in runs.items():
-        rewards = {10 * n: {"a": [score]} for n, score in enumerate(scores)}
+def test_a_run_is_said_to_have_got_worse_only_beyond_the_standard_error(report):
+    tasks = [0.2, 0.4, 0.6, 0.8]
+
+    def shifted(*shifts):
+        return [[reward + shift for reward in tasks] for shift in shifts]
+
+    runs = {
+        "worse": shifted(0, -0.1, -0.3),
+        "barely-worse": shifted(0, -0.0002),
+        "one-task-lower": [tasks, [0.1996, *tasks[1:]]],
+        "noisy": [tasks, [0.9, 0.4, 0.9, 0.2], [0.7, 0.1, 0.1, 0.7]],
+        "peak": shifted(0, 0.4, -0.1),
+        "better": shifted(0, -0.1, 0.1),
+        "begun": [tasks],
+        "constant": [tasks, tasks],
+    }
+    for name, evaluations in runs.items():
+        rewards = {
+            10 * n: {str(task): [reward] for task, reward in enumerate(evaluation)}
+            for n, evaluation in enumerate(evaluations)
+        }
         write_evaluations(rewards, name, settings="steps = 90\n")
-    page = report(*runs)
+    # Older runs have no held-out episodes to pair.
+    for name, stderr in (("old-worse", 0.02), ("old-noisy", 0.05)):
+        with new_run(name) as folder:
+            for step, reward in enumerate((0.5, 0.4)):
+                folder.add_metrics({"step": step, "eval/reward": reward, "eval/stderr": stderr})
+    with new_run("hacked", 'checkpoint.metric = "eval/rewards/exact"\n') as folder:
+        for step, exact in enumerate((0.0, 1.0, 0.25)):
+            folder.add_metrics({"step": step, "eval/reward": step, "eval/rewards/exact": exact})
+            episodes = [reply("", step, str(n), rewards={"exact": exact}) for n in range(3)]
+            folder.add_evaluation(step, [("env", [episode]) for episode in episodes])
+    page = report(*runs, "old-worse", "old-noisy", "hacked")
+    worse = "This run only got worse: its held-out reward is clearly below that of step 0."
+    noise = "The change in held-out reward since step 0 is within the noise."
+    constant = "The held-out reward never changed, so it does not show whether the run learned."
     assert page.locator(".score").all_inner_texts() == [
-        "0.500 → 0.200\nThis run only got worse: its best held-out reward is that of step 0.",
-        "0.500 → 0.500\nThis run did not improve: no evaluation beat that of step 0.",
+        f"0.500 → 0.200\n{worse}",
+        f"0.5000 → 0.4998\n{worse}",
+        f"0.500 → 0.500\n{noise}",
+        f"0.500 → 0.400\n{noise}\nThe best is 0.600, at step 10.",
         "0.500 → 0.400\nThe best is 0.900, at step 10.",
         "0.500 → 0.600",
         "0.500 at step 0",
-        "0.500 → 0.500\nThe held-out reward never changed, so it does not show whether the run "
-        "learned.",
+        f"0.500 → 0.500\n{constant}",
+        f"0.500 → 0.400\n{worse}",
+        f"0.500 → 0.400\n{noise}",
+        "0.000 → 2.000\nThe best eval/rewards/exact is 1.000, at step 1. The last is 0.250.",
     ]
+    assert page.locator(".score .error").all_inner_texts() == [worse, worse, constant, worse]
 
 
 def swipe_up(page, x, y):

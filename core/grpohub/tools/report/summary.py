@@ -6,9 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from grpohub.config.schema import HELD_OUT_REWARD
+from grpohub.evaluation.best_metric import is_altered
+from grpohub.runs import score_gaps
 from grpohub.runs.changes import Change, comparable_from
 from grpohub.runs.reading import EVAL, episode_files, read_early_stop, read_rows
 from grpohub.tools.report.loading import Run
+from grpohub.tools.report.verdict import Verdict, judge
+
+REWARD_IN_WORDS = "held-out reward"
 
 
 class Score(NamedTuple):
@@ -30,31 +36,62 @@ class Summary:
     """The last held-out reward, and the earlier ones that were measured in the same way."""
     has_earlier_scores: bool
     resumes: list[str]
+    metric: str
+    """What `checkpoint.metric` is, in words."""
+    ranked: list[score_gaps.Score]
+    """That metric's values at the evaluations among which the trainer chooses the best."""
+    verdict: Verdict | None
 
     @property
-    def best(self) -> Score:
+    def best(self) -> score_gaps.Score:
         """The earliest of the highest scores, as the trainer chooses it."""
-        return max(self.scores, key=lambda score: score.reward)
+        return max(self.ranked, key=lambda score: score.value)
 
     @property
     def warning(self) -> str:
-        """A sentence for a run in which no evaluation beat the model that it started with."""
-        if len(self.scores) < 2 or self.best.step != 0:
-            return ""
-        if all(math.isclose(score.reward, self.best.reward) for score in self.scores):
-            return "The held-out reward never changed, so it does not show whether the run learned."
-        if self.scores[-1].reward < self.best.reward:
-            return "This run only got worse: its best held-out reward is that of step 0."
-        return "This run did not improve: no evaluation beat that of step 0."
+        if self.verdict == "constant":
+            return f"The {self.metric} never changed, so it does not show whether the run learned."
+        if self.verdict == "worse":
+            return f"This run only got worse: its {self.metric} is clearly below that of step 0."
+        return ""
+
+    @property
+    def remarks(self) -> list[str]:
+        remarks = []
+        if self.has_earlier_scores:
+            first = self.scores[0].step
+            remarks.append(f"From step {first} on. Earlier evaluations had other settings.")
+        if self.verdict == "unclear":
+            remarks.append(f"The change in {self.metric} since step 0 is within the noise.")
+        if not self.ranked:
+            return remarks
+        best = f"{self.figure(self.best.value)}, at step {self.best.step}"
+        last = self.figure(self.ranked[-1].value)
+        if self.metric != REWARD_IN_WORDS:
+            remarks.append(f"The best {self.metric} is {best}. The last is {last}.")
+        elif self.best.step != 0 and self.figure(self.best.value) != last:
+            remarks.append(f"The best is {best}.")
+        return remarks
+
+    def figure(self, value: float) -> str:
+        """It has three decimals, or as many as it takes to show that the run got worse."""
+        decimals = 3
+        if self.verdict == "worse":
+            fall = self.ranked[0].value - self.ranked[-1].value
+            decimals = max(decimals, math.ceil(-math.log10(fall)))
+        return f"{value:.{decimals}f}"
 
 
 def summarise(run: Run) -> Summary:
     labels = (key.split(".")[1] for key in run.settings if key.startswith("envs."))
-    rewards = _values(run, "eval/reward")
+    rewards = _values(run, HELD_OUT_REWARD)
     first = comparable_from(run.resumes, max(rewards, default=0))
     for step in _mostly_unscored_steps(run):
         rewards.pop(step, None)
     scores = [Score(step, reward) for step, reward in rewards.items() if step >= first]
+    metric = str(run.settings.get("checkpoint.metric", HELD_OUT_REWARD))
+    ranked = _ranked(run, metric, [score.step for score in scores])
+    tasks = run.settings.get("eval.tasks")
     return Summary(
         name=run.name,
         command=run.about.command,
@@ -65,7 +102,26 @@ def summarise(run: Run) -> Summary:
         scores=scores,
         has_earlier_scores=len(scores) < len(rewards),
         resumes=[_describe(resume) for resume in run.resumes if resume.settings or resume.inputs],
+        metric=REWARD_IN_WORDS if metric == HELD_OUT_REWARD else metric,
+        ranked=ranked,
+        verdict=judge(run.path, metric, ranked, tasks if isinstance(tasks, int) else None),
     )
+
+
+def _ranked(run: Run, metric: str, steps: list[int]) -> list[score_gaps.Score]:
+    """The metric at these steps, since the last resume that chose it or altered it."""
+    first = 0
+    for resume in run.resumes:
+        if is_altered(metric, resume) and resume.scored_from <= max(steps, default=0):
+            first = resume.scored_from
+        elif "checkpoint.metric" in resume.settings:
+            first = max(first, resume.step)
+    values = _values(run, metric)
+    # Only a reward has its standard error in the metrics.
+    is_reward = metric.endswith(HELD_OUT_REWARD)
+    errors = _values(run, metric.removesuffix("reward") + "stderr") if is_reward else {}
+    counted = (step for step in steps if step >= first and step in values)
+    return [score_gaps.Score(step, values[step], errors.get(step)) for step in counted]
 
 
 def _mostly_unscored_steps(run: Run) -> list[int]:
