@@ -18,6 +18,7 @@ from grpohub.errors import UsageError
 from grpohub.evaluation import best_metric
 from grpohub.evaluation.metrics import from_json
 from grpohub.evaluation.win_rates import Opponent
+from grpohub.model.named_folders import with_folders
 from grpohub.model.sources import lora_settings
 from grpohub.rollout.environments import EnvTasks, load_tasks
 from grpohub.rollout.worker_builder import WorkerBuilder
@@ -54,7 +55,7 @@ def prepare(
     command: str, config: RunConfig, out: Path | None, resumption: Resumption, stack: ExitStack
 ) -> PreparedRun:
     """Fill in the settings that depend on the model's files and on the tasks, and check them."""
-    config, source = find_starting_model(config, out, resumption, stack)
+    config, source = find_starting_model(with_folders(config), out, resumption, stack)
     tasks = [load_tasks(spec) for spec in config.envs]
     _check_ray_address(config, resumption)
     workers = WorkerBuilder(config, stack)

@@ -30,6 +30,7 @@ from grpohub.evaluation.standalone import (
     warn_of_equal_samples,
 )
 from grpohub.evaluation.win_rates import GroupsByEnv, Opponent
+from grpohub.model.named_folders import with_folders
 from grpohub.rollout.environments import closing
 from grpohub.runs.folder import Groups
 from grpohub.runs.trained_chat import with_shared_prompts
@@ -80,7 +81,7 @@ def run_comparison(
     with closing(*config.envs), ExitStack() as stack:
         first, second = _find_models(config, names, urls, key_variables)
         local_names = [model.name for model in (first, second) if model.source]
-        config = with_shared_prompts(config, local_names)
+        config = with_shared_prompts(with_folders(config), local_names)
         # The tasks are built once, because an environment may give others each time it is asked.
         tasks = held_out_tasks(config)
         folder = None if out is None else stack.enter_context(empty_folder(out))

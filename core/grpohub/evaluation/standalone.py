@@ -22,6 +22,7 @@ from grpohub.evaluation.saving import empty_folder, save_evaluation
 from grpohub.evaluation.starting_model import find_opponent
 from grpohub.evaluation.win_rates import GroupsByEnv, Opponent
 from grpohub.isolation import watchdog
+from grpohub.model.named_folders import with_folders
 from grpohub.rollout.environments import closing, eval_tasks
 from grpohub.rollout.tasks import Split
 from grpohub.rollout.worker_builder import WorkerBuilder
@@ -42,6 +43,7 @@ def run_evaluation(
     with closing(*config.envs), ExitStack() as stack:
         if url is not None and (solve or "model" not in config.request.values):
             raise UsageError("with --url, give the endpoint's name for its model as --model.")
+        config = with_folders(config)
         tasks = held_out_tasks(config)
         model = None if solve else find_model(config, config.settings.model, url)
         start = find_opponent(config, model)

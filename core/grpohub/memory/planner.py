@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, get_args
 
 from grpohub.backends.local.settings import check_settings
@@ -15,8 +16,16 @@ from grpohub.memory.meta_model import build_meta_model
 from grpohub.memory.model_shape import ModelShape, read_shape
 from grpohub.memory.planned_model import PlannedModel
 from grpohub.memory.token_counter import TokenCounter
+from grpohub.model.named_folders import with_folders
 from grpohub.model.quantization import BITSANDBYTES
-from grpohub.model.sources import TEACHER_SETTING, find_source, find_teachers, lora_settings
+from grpohub.model.sources import (
+    TEACHER_SETTING,
+    find_source,
+    find_teachers,
+    from_folder,
+    lora_settings,
+)
+from grpohub.registry.scope import Scope
 from grpohub.rollout.environments import build_rollout_env, training_order
 from grpohub.rollout.episode import reset_only
 from grpohub.runs.tinker_checkpoint import TinkerSource
@@ -157,7 +166,7 @@ def make_planner(
     hardware = find_hardware(config.settings, gpu_gb)
     if source is None:
         source, model_name = find_source(config, config.settings.model)
-        config = as_trained(config, model_name)
+        config = as_trained(with_folders(config), model_name)
     if config.settings.backend == "tinker" or isinstance(source, TinkerSource):
         raise UsageError(
             "`grpohub plan` estimates the memory for weights on this machine, and with backend = "
@@ -225,7 +234,8 @@ def _local_judges(specs: Sequence[EnvSpec]) -> tuple[tuple[tuple[ModelShape, str
     notes = []
     for name, device in sorted(named - {None}):
         try:
-            judges.append((_shape_of(Source(name)), device))
+            source = from_folder(Path(name), Scope()) if Path(name).is_dir() else Source(name)
+            judges.append((_shape_of(source), device))
         except UsageError:
             notes.append(f"The judge {name} is not counted, because its config could not be read.")
     return tuple(judges), notes

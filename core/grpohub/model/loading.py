@@ -173,5 +173,5 @@ def _loading(name: str, revision: str | None = None) -> Iterator[None]:
         commit = f" at its commit {revision}" if revision else ""
         raise UsageError(
             f"model {name!r} could not be loaded{commit}: {cause}\n--model takes a causal language "
-            "model on the Hugging Face hub, its folder, a run folder, or a model in `grpohub list`."
+            "model on the Hugging Face hub, its folder, a run, or a model in `grpohub list`."
         ) from error

@@ -1,6 +1,5 @@
 """What `--model` means: a plugin, a run, a checkpoint, a folder, or a name on the hub."""
 
-import os
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +16,7 @@ from grpohub.registry.scope import Scope, is_object_name
 from grpohub.runs import checkpoints, tinker_checkpoint
 from grpohub.runs.inputs import read_start_inputs
 from grpohub.runs.migrations import read_settings
-from grpohub.runs.names import RunStep, check_no_tag, find_step
+from grpohub.runs.names import RunStep, check_no_tag, find_step, split_tag
 from grpohub.runs.pinned_weights import pin_to, record_of
 from grpohub.runs.reading import read_record
 from grpohub.types.model_source import Source
@@ -49,10 +48,10 @@ def _locate_source(scope: Scope, seed: int, name: str) -> tuple[Source, str]:
         return Source(absolute(name), scope.find("models", name), seed), absolute(name)
     if (found := find_step(name)) is not None:
         return from_step(found, scope), found.lasting_name
-    path = Path(os.path.expanduser(name))  # noqa: PTH111
-    if path.is_dir():
-        return from_folder(path.resolve(), scope), str(path.resolve())
     check_no_tag(name)
+    path, tag = split_tag(name)
+    if tag is None and path.is_dir():
+        return from_folder(path.resolve(), scope), str(path.resolve())
     hint = did_you_mean(name, registry().names("models"), cutoff=0.8)
     if path.exists() or not _HUB_NAME.fullmatch(name):
         raise UsageError(

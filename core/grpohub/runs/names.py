@@ -32,22 +32,20 @@ class RunStep(NamedTuple):
         return str(self.checkpoint or f"{self.run.resolve()}:0")
 
 
-def split_name(name: str | Path) -> tuple[Path, str | None] | None:
-    """The run and what follows its colon, or None if this names no run.
-
-    A file or folder that has the whole name comes first, so a colon in a real name is no tag.
-    """
+def split_tag(name: str | Path) -> tuple[Path, str | None]:
+    """The path, and what follows its last colon. A colon in a real folder's name starts no tag."""
     # Unlike pathlib's, these functions raise nothing for an unknown user or a name too long.
-    path = Path(os.path.expanduser(name))  # noqa: PTH111
-    if os.path.exists(path):  # noqa: PTH110
-        return (path, None) if _is_run(path) else None
-    head, colon, tag = str(path).rpartition(":")
-    run = Path(os.path.expanduser(head))  # noqa: PTH111
-    return (run, tag) if colon and _is_run(run) else None
+    path = os.path.expanduser(Path(name))  # noqa: PTH111
+    head, colon, tag = path.rpartition(":")
+    if not colon or os.path.exists(path):  # noqa: PTH110
+        return Path(path), None
+    return Path(os.path.expanduser(head)), tag  # noqa: PTH111
 
 
-def _is_run(path: Path) -> bool:
-    return os.path.isfile(path / "run.json")  # noqa: PTH113
+def split_name(name: str | Path) -> tuple[Path, str | None] | None:
+    """The run and its tag, or None if this names no run."""
+    run, tag = split_tag(name)
+    return (run, tag) if os.path.isfile(run / "run.json") else None  # noqa: PTH113
 
 
 def find_step(name: str | Path) -> RunStep | None:
@@ -77,9 +75,9 @@ def run_of(lasting_name: str | Path) -> Path | None:
 
 def check_no_tag(name: str | Path) -> None:
     """Refuse `:best` or `:STEP` after something that is no run."""
-    head, colon, tag = str(name).rpartition(":")
-    if colon and (tag == BEST or tag.isdecimal()) and "://" not in head:
-        read_about(Path(os.path.expanduser(head)))  # noqa: PTH111
+    run, tag = split_tag(name)
+    if tag is not None and (tag == BEST or tag.isdecimal()) and "://" not in str(name):
+        read_about(run)
 
 
 def name_of(run: Path, tag: int | str) -> str:

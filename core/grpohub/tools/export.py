@@ -1,6 +1,5 @@
 """`grpohub export`: a run's weights as one plain transformers model."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from grpohub.registry.scope import Scope
 from grpohub.rollout.model_policies import build_chat
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.changes import comparable_from, read_changes
-from grpohub.runs.names import check_no_tag, find_step
+from grpohub.runs.names import find_step, split_tag
 from grpohub.runs.reading import read_about, read_metrics
 from grpohub.runs.tinker_checkpoint import require_local_weights
 from grpohub.runs.trained_chat import TrainedChat, read_trained_chat
@@ -131,9 +130,8 @@ def _find_weights(given: Path) -> tuple[Path, int, str, Source]:
     """The run, the step, the lasting name and the source."""
     if (found := find_step(given)) is not None:
         return *found, found.lasting_name, from_step(found, Scope())
-    folder = Path(os.path.expanduser(given))  # noqa: PTH111
-    if not (folder / checkpoints.STATE).exists():
-        check_no_tag(given)
+    folder, tag = split_tag(given)
+    if tag is not None or not (folder / checkpoints.STATE).exists():
         read_about(folder)  # This raises, and names any run inside the folder.
     folder = folder.resolve()
     source = from_folder(folder, Scope())

@@ -2,10 +2,12 @@
 
 import copy
 import functools
+import json
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,7 +45,8 @@ class LocalJudge:
         self._lock = threading.Lock()
         transformers.logging.disable_progress_bar()
         try:
-            config = type(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False))
+            base = _base_of(name)
+            config = type(transformers.AutoConfig.from_pretrained(base, trust_remote_code=False))
             self._sees = multimodal or config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             has_text_model = config in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             self._needs_processor = multimodal or (self._sees and not has_text_model)
@@ -221,6 +224,14 @@ def _probs(top_tokens: Sequence[tuple[str, float]], verdicts: Sequence[str]) -> 
     if (probs := from_top_tokens(top_tokens, verdicts)) is None:
         raise OffTopic(f"it would say {top_tokens[0][0]!r}, and none of {list(verdicts)}")
     return probs
+
+
+def _base_of(name: str) -> str:
+    """An adapter's folder, such as a LoRA run's checkpoint, has no config of its own."""
+    adapter = Path(name, "adapter_config.json")
+    if not adapter.is_file():
+        return name
+    return str(json.loads(adapter.read_text(encoding="utf-8"))["base_model_name_or_path"])
 
 
 def _device(name: str) -> torch.device:

@@ -10,6 +10,7 @@ from grpohub.config.rewards import rewards_as_in
 from grpohub.config.validation import validate_settings
 from grpohub.errors import UsageError
 from grpohub.registry.files import label_of
+from grpohub.runs.kept_names import with_kept_names
 from grpohub.runs.resume.unsaved import check_objects_given_again, check_settings_given_again
 
 _DERIVED_TABLES = {key.partition(".")[0] for key in DERIVED_KEYS}
@@ -18,6 +19,7 @@ _DERIVED_TABLES = {key.partition(".")[0] for key in DERIVED_KEYS}
 def on_top_of_saved(request: RunRequest, saved: SettingsDict, run: Path) -> RunRequest:
     """The request with the run's saved settings as its file, so that none need be repeated."""
     _check_same_envs(request, saved, run)
+    request = with_kept_names(request, saved)
     kept = _with_new_defaults(_without_replaced(saved, request.values), request)
     merged = replace(request, file=kept, flags=request.values)
     check_objects_given_again(merged, saved, run)

@@ -9,6 +9,7 @@ from typing import Any
 
 from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.isolation import watchdog
+from grpohub.model.named_folders import with_folders
 from grpohub.model.sources import find_source
 from grpohub.rollout.environments import closing, eval_tasks, training_order
 from grpohub.rollout.tasks import BadTasks, Split
@@ -27,6 +28,7 @@ RESCORED_TASKS = 4
 
 
 def run_check(config: RunConfig, model: str | None = None) -> Verdict:
+    config = with_folders(config)
     source = None
     if model is not None:
         source, model_name = find_source(config, model)

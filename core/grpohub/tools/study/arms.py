@@ -11,6 +11,7 @@ from grpohub.config.request import RunRequest
 from grpohub.config.resolve import resolve
 from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError, within
+from grpohub.model.named_folders import with_folders
 from grpohub.rollout.environments import build_rollout_env, closing, load_tasks
 from grpohub.tools.study.design import Design
 from grpohub.types.image_digests import by_content
@@ -61,7 +62,7 @@ class Arms:
         for arm, table in self._design.arms.items():
             with within(f"arms.{arm}"):
                 self._check_keys(table)
-                config = resolve(self.request(arm, self._design.seeds[0]))
+                config = with_folders(resolve(self.request(arm, self._design.seeds[0])))
                 tasks[arm] = list(_tasks(config))
                 if tasks[arm] != tasks[first]:
                     raise UsageError(

@@ -18,6 +18,7 @@ from grpohub.errors import RunError, did_you_mean
 from grpohub.registry.reloading import holding_inputs
 from grpohub.runs import checkpoints
 from grpohub.runs.folder import RunFolder, locked
+from grpohub.runs.kept_names import with_kept_names
 from grpohub.runs.reading import read_metrics
 from grpohub.tools.report.page import Preface, write_report
 from grpohub.tools.study import folder
@@ -70,6 +71,9 @@ def _run_all(design: Design, arms: Arms, study_folder: RunFolder, display: Displ
         request = arms.request(arm, seed, model)
         if not (run / "config.toml").exists():
             request = with_defaults(request, defaults.get(arm, {}))
+            # The runs start from the same weights, even if `RUN:best` moves between them.
+            for begun in sorted(out.glob("*/seed-*/config.toml")):
+                request = with_kept_names(request, read_file(begun))
         try:
             _finish("train", request, run, display)
         except RunError as error:
