@@ -132,3 +132,68 @@ def test_step_0_is_the_starting_model_with_the_prompts_of_the_run(run, llama, ca
     move_best(0)
     assert replies(Path("run:best")) == replies(llama, **{"chat.system": "Whisper."})
     assert "run:best is step 0, the model that the run started from" in caplog.text
+
+
+def test_a_resume_keeps_the_checkpoints_that_the_names_meant_at_the_start(run, cli):
+    command = ["train", FILE, "--model=run:best", "--set=teacher.model=run/:best", "--out=next"]
+    command += [*(f"--set={key}={value}" for key, value in SMALL.items()), "--resume"]
+    assert cli(*command, "--steps=1").code == 0
+    move_best(2)
+    done = cli(*command, "--steps=2")
+    assert (done.code, Path("next/changes.jsonl").read_text().count("model")) == (0, 0), done.err
+    saved = settings_of("next")
+    assert saved["model"] == saved["teacher"]["model"] == str(checkpoint(1))
+    assert "cannot change" in cli("train", "--resume", "--out=next", "--model=run:2").err
+
+    shutil.rmtree(run)
+    done = cli(
+        "train", "--resume", "--out=next", "--model=run:best", "--set=teacher.model=", "--steps=3"
+    )
+    assert (done.code, settings_of("next")["model"]) == (0, saved["model"]), done.err
+    assert "has no scored evaluation" in cli("export", "next:best", "--out=model").err
+
+
+def test_a_run_judges_as_its_export_does(run, cli):
+    def verdicts(model):
+        judge = {"rewards.judge.model": model, "rewards.judge.question": "Is it polite?"}
+        evaluation = gh.evaluate(Letters, model="run:0", rewards=["judge"], settings=judge)
+        return [episode.reward for episode in evaluation.episodes]
+
+    assert cli("export", "run:best", "--out=best").code == 0
+    assert verdicts("run:best") == pytest.approx(verdicts("best"), rel=1e-3)
+    assert verdicts("run:best") != pytest.approx(verdicts("run:0"), rel=1e-3)
+
+
+@pytest.mark.long
+def test_the_other_commands_and_settings_take_the_names(run, cli, monkeypatch):
+    Path("names.toml").write_text(
+        f"environment = '{FILE}'\nmodel = 'run:best'\nsteps = 1\nchat.template = 'run:2'\n"
+        "batch = {prompts = 1, group_size = 2}\neval.every = 0\n"
+    )
+    assert cli("check", FILE, "--model=run:best", "--set=difficulty.tasks=2").code == 0
+    judge = ["--reward=judge", "--set=rewards.judge.model=run:2"]
+    plan = cli("plan", "--config=names.toml", "--gpu-gb=80", *judge)
+    assert (plan.code, "not counted" in plan.out) == (0, False), plan.err
+    shown = cli("compare", FILE, "--model=run:0", "--model=run:best").out
+    assert f"A: run:0 ({run.resolve()}:0)\nB: run:best ({checkpoint(1)})\n" in shown
+    Path("data.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 4)
+    assert cli("sft", "--config=names.toml", "--data=data.jsonl", "--out=sft").code == 0
+    saved = settings_of("sft")
+    assert (saved["model"], saved["chat"]["template"]) == (str(checkpoint(1)), str(checkpoint(2)))
+
+    # The best moves after each of the study's runs.
+    monkeypatch.setattr(
+        "grpohub.tools.study.running._warn_of_missing_metrics", lambda *_: move_best(2)
+    )
+    Path("study.toml").write_text('base = "names.toml"\nseeds = [0, 1]\n[arms.a]\n[arms.b]\n')
+    done = cli("study", "study.toml", "--out=study")
+    models = [settings_of(folder)["model"] for folder in Path("study").glob("*/seed-*")]
+    assert (done.code, models) == (0, [str(checkpoint(1))] * 4), done.err
+
+
+def test_the_end_of_a_run_names_the_best_if_it_fell(llama, capsys):
+    settings = SMALL | {"eval.every": 1, "checkpoint.metric": "eval/rewards/score"}
+    arguments = {"model": llama, "out": "my run"}
+    gh.train(falling([0.3, 0.9, 0.1]), steps=2, settings=settings, **arguments)
+    said = "fell from 0.900 at step 1 to 0.100 at step 2. To use the best checkpoint: 'my run:best'"
+    assert f"The eval/rewards/score {said}" in capsys.readouterr().err

@@ -72,7 +72,7 @@ def test_other_tasks_are_refused_until_the_old_ones_are_back(start):
         resume()
     assert "the training tasks of Quiz were 3 and are now 2" in str(refusal.value)
     assert "the held-out tasks of Quiz have another content" in str(refusal.value)
-    assert f"--model {Path('run/checkpoints/step-000001')}" in str(refusal.value)
+    assert "--model run:1" in str(refusal.value)
     assert Path("run/config.toml").read_text() == before
 
     Path("train.txt").write_text("one two three")

@@ -89,7 +89,7 @@ def test_without_a_good_checkpoint_nothing_changes_and_the_advice_works(run, cli
     done = cli("train", "--resume", "--out=run")
     assert (done.code, "has no good checkpoint" in done.err, files(run)) == (2, True, before)
     advice = shlex.split(done.err[done.err.index("--model") :])
-    assert advice == ["--model", "run/checkpoints/step-000002"]
+    assert advice == ["--model", "run:2"]
     assert cli("train", "--config=run/config.toml", "--steps=1", *advice).code == 0
 
 
@@ -105,7 +105,7 @@ def test_a_damaged_checkpoint_does_not_load_as_a_model(damage, name, run, cli):
     ):
         done = cli(*command)
         assert done.code == 2, command
-        assert name in done.err and "step-000002; give that folder instead" in done.err
+        assert name in done.err and done.err.endswith("/run:2\n")
 
 
 def test_each_file_is_read_once_and_the_optimizer_only_to_resume(run, cli, monkeypatch):

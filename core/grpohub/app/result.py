@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from grpohub.config.schema import HELD_OUT_REWARD
 from grpohub.evaluation.metrics import Evaluation, Metrics, as_json, from_json
 from grpohub.runs import checkpoints
+from grpohub.runs.best import describe_metric, find_fall
+from grpohub.runs.names import BEST, advise_best
 from grpohub.runs.reading import read_metrics
 from grpohub.training.checkpointer import Checkpointer
 
@@ -57,18 +58,23 @@ def without_episodes(result: Result) -> Result:
 
 def describe_best(result: Result, metric: str) -> str | None:
     """What to know of a run whose final weights are not its best, or whose score was altered."""
-    score = "held-out reward" if metric == HELD_OUT_REWARD else metric
+    sentences = []
     if result.scored_since:
-        since = (
+        sentences.append(
             f"The held-out rewards are compared from step {result.scored_since} on, after which "
             "the settings or the code changed."
         )
-        if result.best_step is None:
-            return since
-        best = result.best or f"step {result.best_step}"
-        return f"{since} Since then the best was that of {best}."
+    best = f"The best {describe_metric(metric)} was that of step {result.best_step}"
     if result.best_step == 0:
-        return f"The best {score} was that of step 0, before training: no later evaluation beat it."
-    if result.best not in (None, result.checkpoint):
-        return f"The best {score} was that of {result.best}."
-    return None
+        sentences.append(f"{best}, before training: no later evaluation beat it.")
+    if (fall := find_fall(result.path)) is not None:
+        sentences += [f"The {fall.describe()}.", advise_best(result.path, fall)]
+    elif result.best_step and result.best_step != checkpoints.step_of(result.checkpoint):
+        sentences.append(f"{best}, but the last is not shown to be worse.")
+    return " ".join(sentences) or None
+
+
+def name_to_use(result: Result) -> str:
+    """The run's name as a model: `RUN:best` if that is clearly better than its final weights."""
+    has_fallen = result.best is not None and find_fall(result.path) is not None
+    return f"{result.path}:{BEST}" if has_fallen else str(result.path)

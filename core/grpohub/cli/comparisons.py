@@ -7,14 +7,20 @@ from grpohub.cli import terminal
 from grpohub.config.run_config import RunConfig
 from grpohub.evaluation.comparison import Comparison
 from grpohub.evaluation.differences import MIN_CHANGED_TASKS, Difference, TaskPair, WinRate
+from grpohub.runs.names import split_name
 
 SHOWN_TASKS = 5
 """How many of the largest gains are shown, and how many of the largest losses."""
 
 
-def show(config: RunConfig, comparison: Comparison) -> None:
-    terminal.say(f"A: {comparison.a.model}")
-    terminal.say(f"B: {comparison.b.model}\n")
+def show(config: RunConfig, comparison: Comparison, names: Sequence[str]) -> None:
+    """`names` are the models as they were given."""
+    for letter, name, scored in zip("AB", names, (comparison.a, comparison.b), strict=True):
+        is_of_a_run = name != scored.model and split_name(name)
+        terminal.say(
+            f"{letter}: {name} ({scored.model})" if is_of_a_run else f"{letter}: {scored.model}"
+        )
+    terminal.say()
     gains = [pair for pair in comparison.changed if (pair.difference or 0) > 0]
     losses = [pair for pair in reversed(comparison.changed) if (pair.difference or 0) < 0]
     _show_tasks("higher", gains, config.is_mix)

@@ -10,7 +10,7 @@ import rich.progress
 import tomli_w
 
 from grpohub.app.progress import PlainProgress, Progress, number, with_error
-from grpohub.app.result import Result, describe_best
+from grpohub.app.result import Result, describe_best, name_to_use
 from grpohub.cli import terminal
 from grpohub.config.dicts import flatten
 from grpohub.config.run_config import EnvSpec, RunConfig
@@ -67,10 +67,10 @@ def show_run(config: RunConfig, result: Result, supervised: bool) -> None:
     terminal.say(f"The run is in {run}. Try next:")
     _suggest("report", run, "--out", run / "report.html")
     if supervised:
-        _suggest("train", *_train_arguments(config), "--model", run)
+        _suggest("train", *_train_arguments(config), "--model", name_to_use(result))
     else:
         sampling = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
-        _suggest("eval", "--config", run / "config.toml", *sampling, "--model", run)
+        _suggest("eval", "--config", run / "config.toml", *sampling, "--model", name_to_use(result))
 
 
 def _show_change(spec: EnvSpec, before: Evaluation, after: Evaluation) -> None:

@@ -6,7 +6,8 @@ from grpohub.config.run_config import EnvSpec, RunConfig
 from grpohub.errors import UsageError, within
 from grpohub.model.sources import find_start, from_step
 from grpohub.registry.scope import Scope
-from grpohub.runs.names import check_no_tag, find_step, name_of
+from grpohub.runs.checkpoints import name_of
+from grpohub.runs.names import check_no_tag, find_step
 from grpohub.runs.tinker_checkpoint import TinkerSource
 
 

@@ -4,14 +4,16 @@ import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from grpohub.config.schema import HELD_OUT_REWARD
 from grpohub.errors import UsageError
 from grpohub.runs import checkpoints
 from grpohub.runs.changes import comparable_from, read_changes
-from grpohub.runs.checkpoints import Training
+from grpohub.runs.checkpoints import Best, Training
 from grpohub.runs.migrations import migrated_state, read_settings
 from grpohub.runs.reading import read_metrics
-from grpohub.runs.score_gaps import REWARD, Score, paired_p_value, unpaired_p_value
+from grpohub.runs.score_gaps import Score, paired_p_value, unpaired_p_value
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +30,15 @@ class Fall:
     later: Score
 
     def describe(self) -> str:
-        what = "held-out reward" if self.metric == REWARD else self.metric
+        what = describe_metric(self.metric)
         return (
             f"{what} fell from {self.best.value:.3f} at step {self.best.step} to "
             f"{self.later.value:.3f} at step {self.later.step}"
         )
+
+
+def describe_metric(metric: str) -> str:
+    return "held-out reward" if metric == HELD_OUT_REWARD else metric
 
 
 def read_progress(run: Path) -> Training:
@@ -51,16 +57,14 @@ def read_progress(run: Path) -> Training:
         break
     # Step 0 has no state, and a damaged checkpoint may be the best.
     if missing := {step for step in (0, *map(checkpoints.step_of, found)) if step > taken_in}:
-        metric = best_metric(run)
+        saved = read_settings(run / "config.toml").get("checkpoint", {})
+        metric = training.best.metric if training.best else saved.get("metric", HELD_OUT_REWARD)
         for row in read_metrics(run):
-            if row["step"] in missing:
-                training.track_best(row["step"], row.get(metric))
+            reward, value = row.get(HELD_OUT_REWARD), row.get(metric)
+            if row["step"] in missing and reward is not None and value is not None:
+                best = Best(step=row["step"], reward=reward, metric=metric, value=value)
+                training.track_best(best)
     return training
-
-
-def best_metric(run: Path) -> str:
-    """The metric that picks the run's best checkpoint."""
-    return str(read_settings(run / "config.toml").get("checkpoint", {}).get("metric", REWARD))
 
 
 def find_fall(run: Path, step: int | None = None) -> Fall | None:
@@ -71,30 +75,31 @@ def find_fall(run: Path, step: int | None = None) -> Fall | None:
     training = read_progress(run)
     if (best := training.best) is None:
         return None
-    metric = best_metric(run)
+    metric = best.metric
     rows = {row["step"]: row for row in read_metrics(run) if row.get(metric) is not None}
-    later_step = step if step in rows else max(rows, default=0)
-    changes = read_changes(run)
+    later_step = step if step is not None and step in rows else max(rows, default=0)
     # A resume may have altered the score since the newest checkpoint chose its best.
-    is_outdated = comparable_from(changes[training.changes :], later_step) > 0
-    if later_step <= best.step or is_outdated or rows[later_step][metric] >= best.reward:
+    is_outdated = comparable_from(read_changes(run)[training.changes :], later_step) > 0
+    if later_step <= best.step or is_outdated:
         return None
-
-    def stderr(of_step: int) -> float | None:
-        return rows.get(of_step, {}).get("eval/stderr") if metric == REWARD else None
-
     first = training.evaluations[0] if training.evaluations else {}
-    best_stderr = stderr(best.step)
-    if metric == REWARD and best.step == training.scored_since and first:
+    top = Score(best.step, best.score, _stderr(rows.get(best.step, {}), metric))
+    if best.step == training.scored_since > 0:
         # The step that a resume scored anew keeps its old line in the metrics.
-        best_stderr = first.get("stderr")
-    top = Score(best.step, best.reward, best_stderr)
-    later = Score(later_step, rows[later_step][metric], stderr(later_step))
-    if math.isclose(top.value, later.value):
+        top = top._replace(stderr=first.get("stderr") if metric == HELD_OUT_REWARD else None)
+    later = Score(later_step, rows[later_step][metric], _stderr(rows[later_step], metric))
+    if later.value > top.value or math.isclose(later.value, top.value):
         return None
     p_value = paired_p_value(run, metric, top, later)
     if p_value is None:
-        p_value = unpaired_p_value(top, later, first.get("tasks"))
+        envs = first.get("envs") or {"": first}
+        p_value = unpaired_p_value(top, later, min(env.get("tasks", 0) for env in envs.values()))
     # The highest of many evaluations is lucky, so each counts as a test of its own (Bonferroni).
     rivals = sum(training.scored_since <= each < later_step for each in rows)
     return Fall(metric, top, later) if p_value * max(rivals, 1) < FALSE_ALARMS else None
+
+
+def _stderr(row: dict[str, Any], metric: str) -> float | None:
+    """The metrics have the standard error of a run's reward, and of each environment's."""
+    prefix, is_reward, rest = metric.rpartition(HELD_OUT_REWARD)
+    return row.get(f"{prefix}eval/stderr") if is_reward and not rest else None

@@ -1,6 +1,7 @@
 """Saving and finding a run's checkpoints."""
 
 import secrets
+import shlex
 import shutil
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -103,6 +104,15 @@ def path_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step:06d}"
 
 
+def name_of(run: Path, tag: int | str) -> str:
+    """`RUN:STEP` or `RUN:best`, as it is typed in a shell."""
+    return shlex.quote(f"{run}:{tag}")
+
+
+def short_name(checkpoint: Path) -> str:
+    return name_of(checkpoint.parents[1], step_of(checkpoint))
+
+
 def run_of(folder: Path) -> Path | None:
     """The run that this folder is a checkpoint of, if it is one."""
     run = folder.parent.parent
@@ -186,8 +196,9 @@ def check_loadable(folder: Path) -> None:
     if not is_checkpoint or (damage := find_damage(folder, weights_only=True)) is None:
         return
     other = newest_loadable(folder.parents[1]) if is_in_run else None
-    advice = f"The newest checkpoint with intact weights is {other}; give that folder instead."
-    raise UsageError(f"{damage} {advice if other else 'Restore the checkpoint from a copy.'}")
+    if other is None:
+        raise UsageError(f"{damage} Restore the checkpoint from a copy.")
+    raise UsageError(f"{damage} For the newest intact weights, give {short_name(other)}")
 
 
 def newest_loadable(run: Path) -> Path | None:

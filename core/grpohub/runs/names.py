@@ -2,13 +2,13 @@
 
 import logging
 import os
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 from grpohub.errors import UsageError
 from grpohub.runs import checkpoints
 from grpohub.runs.best import Fall, find_fall, read_progress
+from grpohub.runs.checkpoints import name_of
 from grpohub.runs.reading import read_about
 
 log = logging.getLogger(__name__)
@@ -80,11 +80,6 @@ def check_no_tag(name: str | Path) -> None:
         read_about(run)
 
 
-def name_of(run: Path, tag: int | str) -> str:
-    """The name as it is typed in a shell."""
-    return shlex.quote(f"{run}:{tag}")
-
-
 def advise_best(run: Path, fall: Fall) -> str:
     """A sentence on how to get the weights from before the fall."""
     if fall.best.step == 0:
@@ -104,7 +99,7 @@ def _newest_step(run: Path) -> int:
         return step
     if fall is not None and fall.best.step != step:
         log.warning(
-            "%s means its newest checkpoint, that of step %d, but its %s. %s",
+            "%s loads its newest checkpoint, that of step %d, but its %s. %s",
             run,
             step,
             fall.describe(),
@@ -117,7 +112,7 @@ def _best_step(run: Path) -> int:
     training = read_progress(run)
     since = ""
     if training.scored_since:
-        since = f" since its held-out reward was altered after step {training.scored_since}"
+        since = f" since a resume altered its scores after step {training.scored_since}"
     if (best := training.best) is None:
         raise UsageError(
             f"the run {run} has no best checkpoint, because it has no scored evaluation{since}; "
@@ -131,7 +126,7 @@ def _best_step(run: Path) -> int:
     if best.step == 0:
         log.warning("%s:best is step 0, the model that the run started from.", run)
     else:
-        log.info("%s:best is step %d, which scored %.3f.", run, best.step, best.reward)
+        log.info("%s:best is step %d, with %s = %.3f.", run, best.step, best.metric, best.score)
     if training.earlier_bests:
         earlier = ", ".join(name_of(run, each.step) for each in training.earlier_bests)
         log.info("That is the best%s. Before that, it was %s.", since, earlier)

@@ -13,7 +13,6 @@ from grpohub.errors import UsageError
 from grpohub.runs.migrations import read_settings
 from grpohub.runs.reading import EVAL, episode_files, read_rows
 
-REWARD = "eval/reward"
 MIN_FREEDOM = 2
 """Two tasks that both go from right to wrong have no variance, and yet may do so by chance."""
 _MANY_TASKS = 1000
@@ -29,12 +28,19 @@ class Score(NamedTuple):
     stderr: float | None
 
 
-def unpaired_p_value(high: Score, low: Score, tasks: int | None) -> float:
-    """From the two standard errors. Without them no difference can be shown."""
-    if high.stderr is None or low.stderr is None:
-        return 1.0
-    stderr = math.hypot(high.stderr, low.stderr)
+def unpaired_p_value(high: Score, low: Score, tasks: int) -> float:
+    """From the two standard errors. `tasks` is 0 if their number is unknown."""
+    stderr = math.hypot(_stderr_or_bound(high, tasks), _stderr_or_bound(low, tasks))
     return _p_value(high.value - low.value, stderr, (tasks or _MANY_TASKS) - 1)
+
+
+def _stderr_or_bound(score: Score, tasks: int) -> float:
+    """Without a standard error, the largest that scores from 0 to 1 can have at this mean."""
+    if score.stderr is not None:
+        return score.stderr
+    if tasks > 1 and 0 <= score.value <= 1:
+        return math.sqrt(score.value * (1 - score.value) / (tasks - 1))
+    return math.inf
 
 
 def paired_p_value(run: Path, metric: str, high: Score, low: Score) -> float | None:

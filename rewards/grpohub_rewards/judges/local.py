@@ -45,8 +45,11 @@ class LocalJudge:
         self._lock = threading.Lock()
         transformers.logging.disable_progress_bar()
         try:
-            base = _base_of(name)
-            config = type(transformers.AutoConfig.from_pretrained(base, trust_remote_code=False))
+            # An adapter's folder, such as a LoRA run's checkpoint, names its base model.
+            adapter = _adapter_config(name)
+            base = adapter.get("base_model_name_or_path", name)
+            options = {"revision": adapter.get("revision"), "trust_remote_code": False}
+            config = type(transformers.AutoConfig.from_pretrained(base, **options))
             self._sees = multimodal or config in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             has_text_model = config in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
             self._needs_processor = multimodal or (self._sees and not has_text_model)
@@ -58,7 +61,11 @@ class LocalJudge:
             auto: Any = transformers.AutoModelForCausalLM
             if self._sees:
                 auto = transformers.AutoModelForImageTextToText
-            self._model = auto.from_pretrained(name, dtype=dtype, trust_remote_code=False)
+            self._model = auto.from_pretrained(base, dtype=dtype, **options)
+            if adapter:
+                import peft
+
+                self._model = peft.PeftModel.from_pretrained(self._model, name).get_base_model()
             self._model.to(torch_device).eval()
             self._tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, trust_remote_code=False
@@ -226,12 +233,9 @@ def _probs(top_tokens: Sequence[tuple[str, float]], verdicts: Sequence[str]) -> 
     return probs
 
 
-def _base_of(name: str) -> str:
-    """An adapter's folder, such as a LoRA run's checkpoint, has no config of its own."""
-    adapter = Path(name, "adapter_config.json")
-    if not adapter.is_file():
-        return name
-    return str(json.loads(adapter.read_text(encoding="utf-8"))["base_model_name_or_path"])
+def _adapter_config(name: str) -> dict[str, Any]:
+    file = Path(name, "adapter_config.json")
+    return dict(json.loads(file.read_text(encoding="utf-8"))) if file.is_file() else {}
 
 
 def _device(name: str) -> torch.device:

@@ -18,6 +18,7 @@ from grpohub.config import schema
 from grpohub.errors import RunError, UsageError
 from grpohub.model.preprocessing import Preprocessor
 from grpohub.runs import tinker_checkpoint
+from grpohub.runs.checkpoints import short_name
 from grpohub.runs.reading import read_record
 from grpohub.types.sampling import Weights
 
@@ -140,7 +141,7 @@ class TinkerBackend:
         if not paths.keys() >= set(lagged):
             raise UsageError(
                 f"{path} lacks the lagged weights, so the run cannot continue exactly. "
-                f"To start a new one from its weights: --model {path.parent}"
+                f"To start a new one from its weights: --model {short_name(path.parent)}"
             )
         self._trainer.load_state(record.state, with_optimizer=True)
         # A run that had no KL penalty so far keeps the weights that it loaded as its reference.

@@ -102,7 +102,7 @@ def compare(
     if as_json:
         terminal.print_json(comparison.as_json())
     else:
-        comparisons.show(run_config, comparison)
+        comparisons.show(run_config, comparison, models or ())
     _tell_of_folder(out)
     if comparison.overall.difference is None:
         episodes = (*comparison.a.evaluation.episodes, *comparison.b.evaluation.episodes)

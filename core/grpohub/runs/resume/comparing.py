@@ -1,7 +1,6 @@
 """Comparing a resumed run's settings and inputs with those of its checkpoint."""
 
 import logging
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from grpohub.config.dicts import flatten
 from grpohub.config.run_config import RunConfig
 from grpohub.errors import UsageError
 from grpohub.runs.changes import Change, read_changes, settings_before
+from grpohub.runs.checkpoints import short_name
 from grpohub.runs.inputs import Inputs
 from grpohub.runs.reading import read_about
 from grpohub.runs.resume.changeable import alters_score, check_allowed, describe_change, differences
@@ -68,7 +68,7 @@ def _compare(run: Path, resumption: Resumption, config: RunConfig, inputs: Input
     changed = differences(old, new, given, left_out)
     advice = "start anew in another --out."
     if checkpoint := resumption.checkpoint:
-        advice = f"start a new run from its weights with --model {shlex.quote(str(checkpoint))}"
+        advice = f"start a new run from its weights with --model {short_name(checkpoint)}"
     check_allowed(changed, run, advice)
     check_same_tasks(resumption.inputs, inputs, config.envs, run, advice)
     edited = changed_inputs(resumption.inputs, inputs, config.envs, changed)

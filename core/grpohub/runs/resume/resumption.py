@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -116,9 +115,8 @@ def _newest_intact(run: Path) -> Path:
         return checkpoint
     advice = "start anew in another --out"
     if loadable := checkpoints.newest_loadable(run):
-        advice = (
-            f"start a new run from its intact weights with --model {shlex.quote(str(loadable))}"
-        )
+        name = checkpoints.short_name(loadable)
+        advice = f"start a new run from its intact weights with --model {name}"
     raise UsageError(
         f"{run} has no good checkpoint to resume from. {' '.join(damages[:8])} Nothing was "
         f"changed. Restore a checkpoint from a copy, or {advice}"

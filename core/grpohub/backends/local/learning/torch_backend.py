@@ -25,6 +25,7 @@ from grpohub.model.memory import memory_for
 from grpohub.model.precision import compute_dtypes, copy_to_host
 from grpohub.model.tensor_files import LazyTensors, map_tensors, merged, prefixed, write_tensors
 from grpohub.model.trainable import TrainableModel
+from grpohub.runs.checkpoints import short_name
 from grpohub.types.sampling import Weights
 
 
@@ -140,7 +141,7 @@ class TorchBackend:
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise UsageError(
                 f"{state_file} is missing or damaged ({error}), so the run cannot continue "
-                f"exactly. To start a new one from its weights: --model {state_file.parent}"
+                f"exactly. To start a new one from its weights: --model {short_name(state_file.parent)}"
             ) from error
         self._optimizer.updates = version
         self._model.version = version
