@@ -55,8 +55,8 @@ def settings_of(folder):
     return tomllib.loads(Path(folder, "config.toml").read_text())
 
 
-def move_best(step):
-    file = checkpoint(3) / "state.json"
+def move_best(step, run="run"):
+    file = checkpoint(3, run) / "state.json"
     state = json.loads(file.read_text())
     state["training"]["best"]["step"] = step
     file.write_text(json.dumps(state))
@@ -134,31 +134,35 @@ def test_step_0_is_the_starting_model_with_the_prompts_of_the_run(run, llama, ca
     assert "run:best is step 0, the model that the run started from" in caplog.text
 
 
+@pytest.mark.long
 def test_a_resume_keeps_the_checkpoints_that_the_names_meant_at_the_start(run, cli):
-    command = ["train", FILE, "--model=run:best", "--set=teacher.model=run/:best", "--out=next"]
+    shutil.copytree(run, "wise")
+    command = ["train", FILE, "--model=run:best", "--set=teacher.model=wise/:best", "--out=next"]
     command += [*(f"--set={key}={value}" for key, value in SMALL.items()), "--resume"]
     assert cli(*command, "--steps=1").code == 0
     move_best(2)
+    move_best(2, "wise")
     done = cli(*command, "--steps=2")
     assert (done.code, Path("next/changes.jsonl").read_text().count("model")) == (0, 0), done.err
     saved = settings_of("next")
-    assert saved["model"] == saved["teacher"]["model"] == str(checkpoint(1))
-    assert "cannot change" in cli("train", "--resume", "--out=next", "--model=run:2").err
+    assert saved["model"] == str(checkpoint(1))
+    assert saved["teacher"]["model"] == str(checkpoint(1, "wise"))
+    assert "model was " in cli("train", "--resume", "--out=next", "--model=run:2").err
 
     shutil.rmtree(run)
-    done = cli(
-        "train", "--resume", "--out=next", "--model=run:best", "--set=teacher.model=", "--steps=3"
-    )
+    done = cli(*command, "--steps=3")
     assert (done.code, settings_of("next")["model"]) == (0, saved["model"]), done.err
     assert "has no scored evaluation" in cli("export", "next:best", "--out=model").err
 
 
 def test_a_run_judges_as_its_export_does(run, cli):
     def verdicts(model):
-        judge = {"rewards.judge.model": model, "rewards.judge.question": "Is it polite?"}
+        judge = {"rewards.judge.model": model, "rewards.judge.verdicts": {"a": 1, "b": 0}}
         evaluation = gh.evaluate(Letters, model="run:0", rewards=["judge"], settings=judge)
         return [episode.reward for episode in evaluation.episodes]
 
+    # An export's template would add the system prompt.
+    (config := run / "config.toml").write_text(config.read_text().replace("Whisper.", ""))
     assert cli("export", "run:best", "--out=best").code == 0
     assert verdicts("run:best") == pytest.approx(verdicts("best"), rel=1e-3)
     assert verdicts("run:best") != pytest.approx(verdicts("run:0"), rel=1e-3)

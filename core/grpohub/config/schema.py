@@ -361,7 +361,7 @@ class Settings(Table):
     preset: str | None = None
     """A named set of the algorithm's settings."""
     model: Annotated[str, Field(min_length=1)] = DEFAULT_MODEL
-    """A model on the hub, a folder, a run, or a model plugin."""
+    """A model on the hub, a folder, `RUN`, `RUN:best` or `RUN:STEP`, or a model plugin."""
     steps: PositiveInt = 100
     """Training steps. Each samples one batch and trains on it."""
     epochs: Annotated[float, Field(gt=0, le=limits.MAX_EPOCHS)] | None = None

@@ -141,7 +141,8 @@ class TorchBackend:
         except (OSError, KeyError, safetensors.SafetensorError) as error:
             raise UsageError(
                 f"{state_file} is missing or damaged ({error}), so the run cannot continue "
-                f"exactly. To start a new one from its weights: --model {short_name(state_file.parent)}"
+                "exactly. To start a new one from its weights: "
+                f"--model {short_name(state_file.parent)}"
             ) from error
         self._optimizer.updates = version
         self._model.version = version
