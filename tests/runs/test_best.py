@@ -119,6 +119,12 @@ def test_a_run_can_fall_before_its_first_checkpoint():
     assert (steps_of(find_fall(RUN)), find_step("run:best").step) == ((0, 5), 0)
 
 
+def test_a_constant_reward_does_not_make_the_starting_model_the_best():
+    write_run({0: [1, 1], 5: [1, 1]}, evaluations=[{"tasks": 2}] * 2)
+    with pytest.raises(UsageError, match="give every task the same eval/reward"):
+        find_step("run:best")
+
+
 def test_scores_from_before_and_after_a_change_are_not_compared():
     scores = {0: HARD_AND_EASY, 1: HARD_AND_EASY + 5, 2: HARD_AND_EASY / 10}
     change = Change(step=1, settings={}, alters_score=True).model_dump()

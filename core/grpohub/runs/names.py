@@ -118,6 +118,13 @@ def _best_step(run: Path) -> int:
             f"the run {run} has no best checkpoint, because it has no scored evaluation{since}; "
             f"see the setting eval.every. {_describe_steps(run)}"
         )
+    # A later evaluation that could tell the weights apart would have changed one of these.
+    is_undecided = best.step == training.scored_since and not training.evaluations_since_best
+    if is_undecided and len(training.evaluations) > 1:
+        raise UsageError(
+            f"the run {run} has no best checkpoint, because its evaluations{since} are unscored or "
+            f"give every task the same {best.metric}. {_describe_steps(run)}"
+        )
     if not _has_weights(run, best.step):
         raise UsageError(
             f"the best evaluation of {run} is that of step {best.step}, whose checkpoint was "

@@ -28,17 +28,17 @@ class Score(NamedTuple):
     stderr: float | None
 
 
-def unpaired_p_value(high: Score, low: Score, tasks: int) -> float:
-    """From the two standard errors. `tasks` is 0 if their number is unknown."""
+def unpaired_p_value(high: Score, low: Score, tasks: int | None) -> float:
+    """From the two standard errors. The number of `tasks` may be unknown."""
     stderr = math.hypot(_stderr_or_bound(high, tasks), _stderr_or_bound(low, tasks))
     return _p_value(high.value - low.value, stderr, (tasks or _MANY_TASKS) - 1)
 
 
-def _stderr_or_bound(score: Score, tasks: int) -> float:
+def _stderr_or_bound(score: Score, tasks: int | None) -> float:
     """Without a standard error, the largest that scores from 0 to 1 can have at this mean."""
     if score.stderr is not None:
         return score.stderr
-    if tasks > 1 and 0 <= score.value <= 1:
+    if tasks and tasks > 1 and 0 <= score.value <= 1:
         return math.sqrt(score.value * (1 - score.value) / (tasks - 1))
     return math.inf
 
