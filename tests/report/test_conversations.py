@@ -63,6 +63,7 @@ def test_a_conversation_opens_whole_at_full_width_and_leads_to_its_neighbours(re
     page.keyboard.press("ArrowLeft")
     assert page.inner_text("#dialog-place") == "1 of 2"
     page.keyboard.press("Escape")
+    page.wait_for_url("**/page.html")
     assert not page.is_visible("dialog")
 
 
@@ -97,6 +98,7 @@ def test_an_agents_branches_are_shown_with_their_roles_and_can_be_searched(repor
     whole = page.locator("dialog pre:visible").all_inner_texts()
     assert whole == ["Move.", "knight", "Move.", "bishop", "1-0"]
     page.click("#close")
+    page.wait_for_url("**/page.html")
     page.fill("#words", "knight")
     assert "assistant\nknight" in visible.all_inner_texts()
 

@@ -43,6 +43,7 @@ def test_each_task_shows_its_reward_and_its_episodes_at_each_evaluation(report):
     page.click("#next")
     assert page.inner_text("#dialog-title") == "Held-out, step 10 env · same"
     page.click("#close")
+    page.wait_for_url("**/page.html")
     texts = same.locator("pre").all_inner_texts()
     assert texts == ["Question same?", "same at 0", "same at 10", "same at 20"]
 

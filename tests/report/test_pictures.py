@@ -55,7 +55,8 @@ def test_a_strip_shows_distinct_pictures_with_each_groups_best_and_worst(report)
     assert len(sources) == len(set(sources)) == 5
     assert first.locator("figcaption").first.inner_text() == "reward 0.5\nstep 1\nt0\nin 7 episodes"
     extremes = {f"reward {r}\nstep 2\nt{task}" for r in (0, 7) for task in range(6)}
-    assert set(second.locator("figcaption").all_inner_texts()) > extremes
+    runners_up = {f"reward 6\nstep 2\nt{task}" for task in range(4)}
+    assert set(second.locator("figcaption").all_inner_texts()) == extremes | runners_up
     assert "and 32 other pictures" in second.inner_text()
 
     figure = second.locator("figure").first

@@ -9,7 +9,9 @@ function extremesFirst(groups) {
     const worst = group.findLast((episode) => isNumber(episode.reward));
     return [group[0], worst ?? group[0]];
   });
-  return distinct([...extremes, ...groups.flat()]);
+  // The groups take turns at the places that are left.
+  const byRank = groups.flatMap((group) => [...group.entries()]).sort(([a], [b]) => a - b);
+  return distinct([...extremes, ...byRank.map(([, episode]) => episode)]);
 }
 
 // Each distinct picture of one step, with the episode that stands for it and the number that have
