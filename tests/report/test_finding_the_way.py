@@ -1,5 +1,6 @@
 """Where the keyboard's focus goes, and which run an episode belongs to."""
 
+import pytest
 from playwright.sync_api import expect
 
 from report.run_folders import new_run, reply, write_group
@@ -10,6 +11,7 @@ IS_FOCUS_UNCOVERED = """() => {
 }"""
 
 
+@pytest.mark.long
 def test_the_focus_follows_the_reader_and_is_never_behind_the_filter_bar(report):
     groups = [("env", [reply("good", 1, str(n)), reply("poor", 0, str(n))]) for n in range(14)]
     with new_run() as folder:

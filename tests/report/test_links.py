@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect
 
 from grpohub.tools.report import episodes
@@ -14,6 +15,7 @@ def dialog_reply(page):
     return expect(page.locator("dialog[open] [data-role=assistant] pre"))
 
 
+@pytest.mark.long
 def test_back_closes_the_dialog_and_forward_and_reload_open_it_again(report):
     write_group([reply("of another run")], "first")
     write_evaluations({0: {"a": [0]}, 5: {"a": [1]}}, "held", "seed = 1\nlr = 1\n", metrics=False)

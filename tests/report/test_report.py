@@ -5,6 +5,7 @@ import math
 import re
 from pathlib import Path
 
+import pytest
 from PIL import Image, ImageColor
 from playwright.sync_api import expect
 
@@ -36,13 +37,15 @@ def test_seeds_show_as_a_mean_in_a_band_and_the_legend_hides_a_run(report):
     expect(page.locator(".plot").first.locator(".trace")).to_have_count(4)
 
 
+@pytest.mark.long
 def test_equal_curves_all_show_on_an_axis_of_steps_and_a_hover_rounds_once(report):
-    for number, name in enumerate("abc"):
+    names = [f"a-sweep-over-the-rate-{number}" for number in range(3)]
+    for number, name in enumerate(names):
         with new_run(name, f"lr = {number}\n") as folder:
             folder.add_metrics({"step": 0, "eval/reward": 0.5})
             for step in range(1, 21):
                 folder.add_metrics({"step": step, "reward/mean": 0.1, "reward/std": 0.123549})
-    page = report(*"abc")
+    page = report(*names)
     lines, points, _ = plots = page.locator(".plot").all()
     for plot in plots:
         expect(plot.locator(".xtitle")).to_have_text("step")
@@ -53,7 +56,9 @@ def test_equal_curves_all_show_on_an_axis_of_steps_and_a_hover_rounds_once(repor
             assert min(math.dist(pixel, ImageColor.getrgb(colour)) for pixel in pixels) < 60
 
     plots[2].locator(".nsewdrag").hover(force=True)
-    expect(plots[2].locator(".hoverlayer")).to_contain_text(re.compile(r"step \d+a : 0\.12355b"))
+    label = re.compile(r"step \d+a-sw…the-rate-0 : 0\.12355a-sw…the-rate-1")
+    expect(plots[2].locator(".hoverlayer")).to_contain_text(label)
+    assert lines.evaluate("plot => plot.layout.yaxis.range") == [0, 0.2]
 
 
 def test_a_running_run_and_one_that_has_only_begun(report):

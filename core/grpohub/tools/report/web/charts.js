@@ -3,6 +3,11 @@
 const COLOURS = "#2563eb #ea580c #16a34a #9333ea #db2777 #0891b2 #a16207 #475569".split(" ");
 const PHASE_COLOURS = ["#64748b", "#f59e0b", "#14b8a6", "#cbd5e1"];
 const FOLDED_SECTIONS = ["Evaluation", "Everything else"];
+const STEP_AXIS = {
+  tickformat: ",d",
+  title: { text: "step", standoff: 4 },
+  unifiedhovertitle: { text: "step %{x:,d}" },
+};
 // With a finger, a drag on a chart has to scroll the page, so only a mouse zooms.
 const touchScreen = matchMedia("(any-pointer: coarse), (max-width: 700px)");
 
@@ -12,9 +17,13 @@ const chartOfPlot = new Map();
 const colourOf = (family) => COLOURS[family % COLOURS.length];
 
 // Plotly reads a little HTML in labels.
-function plotlyLabel(family) {
-  const name = data.families[family];
+function plotlyLabel(name) {
   return name.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll("%{", "% {");
+}
+
+// A hover label has little room, and the names of a sweep's runs differ at their ends.
+function shortName(name) {
+  return name.length > 15 ? `${name.slice(0, 4)}…${name.slice(-10)}` : name;
 }
 
 function lineTraces({ family, x, y, low, high }, style) {
@@ -22,7 +31,7 @@ function lineTraces({ family, x, y, low, high }, style) {
   const dash = style.dash ?? (family < COLOURS.length ? "solid" : "dot");
   const mode = x.length < 16 ? "lines+markers" : "lines";
   const marker = { size: style.sizes, opacity: 1, line: { width: 0 } };
-  const name = plotlyLabel(family);
+  const name = plotlyLabel(shortName(data.families[family]));
   const line = { x, y, mode, name, marker, line: { color, width: 1.8, dash } };
   if (!low) return [line];
   const edge = { x, mode: "lines", line: { width: 0 }, hoverinfo: "skip" };
@@ -46,7 +55,7 @@ function stackTraces(keys, series) {
       return { x, y, name, stackgroup: "all", line: { width: 0, color }, fillcolor: color };
     }
     const x = ofKey.map((entry) => mean(entry.y));
-    const y = ofKey.map((entry) => plotlyLabel(entry.family));
+    const y = ofKey.map((entry) => plotlyLabel(data.families[entry.family]));
     return { type: "bar", orientation: "h", x, y, name, marker: { color } };
   });
 }
@@ -66,13 +75,17 @@ function chartLayout(chart, series) {
   const needsWholeTicks = !hasBars && steps.every((step) => Math.abs(step - steps[0]) < 6);
   const xAxis = hasBars
     ? { title: { text: "mean seconds in a step", standoff: 4 }, hoverformat: ".3~g" }
-    : { title: { text: "step", standoff: 4 }, unifiedhovertitle: { text: "step %{x:,d}" } };
+    : structuredClone(STEP_AXIS);
+  // Plotly would draw a constant between -1 and 1, where a learning rate looks like 0.
+  const [value, ...others] = distinct(series.flatMap(({ y, high = [] }) => [...y, ...high]));
+  const isConstant = !chart.stacked && value > 0 && others.length === 0;
+  const yAxis = hasBars ? { type: "category" } : isConstant && { range: [0, 2 * value] };
   return {
     margin: { l: 40, r: 12, t: chart.stacked ? 26 : 10, b: 38 },
     font: { family: "system-ui, sans-serif", size: 11, color: "#647084" },
     xaxis: { ...axis, ...xAxis, ...(needsWholeTicks && { dtick: 1 }) },
     // The points are rounded to five digits already, and fewer would round them a second time.
-    yaxis: { ...axis, hoverformat: ".5~g", ...(hasBars && { type: "category" }) },
+    yaxis: { ...axis, hoverformat: ".5~g", ...yAxis },
     dragmode: touchScreen.matches ? false : "zoom",
     hovermode: hasBars ? "y unified" : "x unified",
     barmode: "stack",
