@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 from grpohub.config.schema import HELD_OUT_REWARD
 from grpohub.evaluation.best_metric import is_altered
 from grpohub.runs import score_gaps
+from grpohub.runs.best import describe_metric
 from grpohub.runs.changes import Change, comparable_from
 from grpohub.runs.reading import EVAL, episode_files, read_early_stop, read_rows
 from grpohub.tools.report.loading import Run
 from grpohub.tools.report.verdict import Verdict, judge
-
-REWARD_IN_WORDS = "held-out reward"
 
 
 class Score(NamedTuple):
@@ -67,7 +66,7 @@ class Summary:
             return remarks
         best = f"{self.figure(self.best.value)}, at step {self.best.step}"
         last = self.figure(self.ranked[-1].value)
-        if self.metric != REWARD_IN_WORDS:
+        if self.metric != describe_metric(HELD_OUT_REWARD):
             remarks.append(f"The best {self.metric} is {best}. The last is {last}.")
         elif self.best.step != 0 and self.figure(self.best.value) != last:
             remarks.append(f"The best is {best}.")
@@ -102,7 +101,7 @@ def summarise(run: Run) -> Summary:
         scores=scores,
         has_earlier_scores=len(scores) < len(rewards),
         resumes=[_describe(resume) for resume in run.resumes if resume.settings or resume.inputs],
-        metric=REWARD_IN_WORDS if metric == HELD_OUT_REWARD else metric,
+        metric=describe_metric(metric),
         ranked=ranked,
         verdict=judge(run.path, metric, ranked, tasks if isinstance(tasks, int) else None),
     )

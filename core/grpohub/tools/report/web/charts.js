@@ -88,6 +88,7 @@ function chartLayout(chart, series) {
     yaxis: { ...axis, hoverformat: ".5~g", ...yAxis },
     dragmode: touchScreen.matches ? false : "zoom",
     hovermode: hasBars ? "y unified" : "x unified",
+    hoverlabel: { namelength: -1 },
     barmode: "stack",
     showlegend: chart.stacked,
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
