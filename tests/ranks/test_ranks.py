@@ -108,8 +108,9 @@ def test_a_run_moves_between_several_ranks_and_one(sets, device, cli, llama, rea
     assert output.count("step 2/2  reward") == output.count("The run is in") == 1
     assert_alike("run", "one", 2)
     assert cli("train", "--resume", "--out=run", "--steps=4").code == 0
-    on_ranks("train", "--resume", "--out=run", "--steps=6")
+    on_ranks("train", "--resume", "--out=run", "--steps=6", "--from-step=2")
     assert_alike("run", "one", 6)
+    assert_alike("run/branch-1", "one", 4)
     rows = (read_lines(Path(run, "metrics.jsonl")) for run in ("run", "one"))
     for found, expected in zip(*rows, strict=True):
         for key in ("reward/mean", "grad_norm", "loss/kl", "staleness/ratio_p99", "eval/reward"):

@@ -109,6 +109,14 @@ def test_the_server_keeps_for_good_just_what_the_kept_checkpoints_name(train, se
     assert set(server.saved) == named_paths("run")
 
 
+def test_the_steps_that_a_run_goes_back_past_keep_their_tensors(train, server):
+    train("run", 3, {"checkpoint.every": 1})
+    gh.train(Letters, steps=9, out="run", resume=True, from_step=1, quiet=True)
+    assert len(list(Path("run/checkpoints").iterdir())) < 9
+    assert named_paths("run/branch-1")
+    assert set(server.saved) == named_paths("run") | named_paths("run/branch-1")
+
+
 def test_a_copy_of_a_run_deletes_none_of_the_originals_tensors(train, server):
     train("run", 1, {"checkpoint.every": 1, "checkpoint.keep": 1})
     shutil.copytree("run", "copy")

@@ -78,8 +78,8 @@ def test_a_resume_goes_back_past_a_damaged_checkpoint_and_deletes_nothing(
     assert f"warning: {NEWEST / name} is" in done.err
     assert "last good checkpoint, that of step 2" in done.err and "run/damaged-1" in done.err
     assert files(NEWEST)[WEIGHTS] == files(original / "checkpoints/step-000003")[WEIGHTS]
-    replaced = {name for name in before if "step-000003" in name} | {"metrics.jsonl", "config.toml"}
-    assert files("run/damaged-1") == {name: before[name] for name in replaced}
+    kept = [name for name in before if not name.startswith((".", "checkpoints/step-000002"))]
+    assert files("run/damaged-1") == {name: before[name] for name in kept}
 
 
 def test_without_a_good_checkpoint_nothing_changes_and_the_advice_works(run, cli):

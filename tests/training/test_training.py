@@ -68,7 +68,9 @@ def test_the_run_folder_holds_what_the_docs_say(train, read_lines):
     assert sum(sum(e["turn_tokens"]) for e in episodes) == rows[3]["tokens/sampled"]
     expected = gh.get_advantage("grpo")([e["reward"] for e in episodes[:3]])
     assert [e["advantage"] for e in episodes[:3]] == expected.tolist()
-    assert sorted(p.name for p in run.glob("checkpoints/*")) == ["step-000002", "step-000003"]
+    assert sorted(p.name for p in run.glob("checkpoints/*")) == [
+        f"step-00000{n}" for n in (1, 2, 3)
+    ]
     assert {p.suffix for p in result.checkpoint.iterdir()} <= {".json", ".safetensors", ".jinja"}
 
 

@@ -76,6 +76,7 @@ def train(
     settings: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
     resume: bool = False,
+    from_step: int | None = None,
     quiet: bool = False,
 ) -> Result:
     """Train with RL, like `grpohub train`. `settings` is like `--set`: {"batch.prompts": 8}.
@@ -83,14 +84,14 @@ def train(
     `env` is an environment, a list or a dict of weights for a mix, or a dataset's rows. `rewards`
     takes functions and names, as a list or a dict of weights. `model` may be (model, tokenizer), of
     which a copy is trained. Each callback gets the metrics of each step, and ends the run by
-    returning True.
+    returning True. With `resume`, `from_step` goes back to that step's checkpoint.
     """
     from grpohub.app.arguments import python_request
 
-    request = python_request(
-        env, config, rewards, settings, model, steps=steps, epochs=epochs, seed=seed
+    make_request = functools.partial(
+        python_request, env, config, rewards, settings, model, steps=steps, epochs=epochs, seed=seed
     )
-    return _run("train", request, out, resume, quiet, callbacks)
+    return _run("train", make_request, out, resume, from_step, quiet, callbacks)
 
 
 @with_trl_hints
@@ -107,16 +108,26 @@ def sft(
     settings: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
     resume: bool = False,
+    from_step: int | None = None,
     quiet: bool = False,
 ) -> Result:
     """Run supervised fine-tuning, like `grpohub sft`."""
     from grpohub.app.arguments import python_request
 
     table = {"data": data} if data else None
-    request = python_request(
-        env, config, (), settings, model, steps=steps, epochs=epochs, seed=seed, sft=table
+    make_request = functools.partial(
+        python_request,
+        env,
+        config,
+        (),
+        settings,
+        model,
+        steps=steps,
+        epochs=epochs,
+        seed=seed,
+        sft=table,
     )
-    return _run("sft", request, out, resume, quiet, callbacks)
+    return _run("sft", make_request, out, resume, from_step, quiet, callbacks)
 
 
 @with_trl_hints
@@ -133,7 +144,7 @@ def evaluate(
 ) -> Evaluation:
     """Evaluate a policy on held-out tasks, like `grpohub eval`."""
     from grpohub.app.arguments import python_request
-    from grpohub.app.progress import showing_log
+    from grpohub.app.log_levels import showing_log
     from grpohub.config.resolve import resolve
     from grpohub.evaluation.standalone import run_evaluation
     from grpohub.model.given_models import saved_for_call
@@ -166,33 +177,36 @@ def play(env: str | type[Env] | Env, task: Task, replies: Iterable[str]) -> Epis
 
 def _run(
     command: str,
-    request: RunRequest,
+    make_request: Callable[[], RunRequest],
     out: str | Path | None,
     resume: bool,
+    from_step: int | None,
     quiet: bool,
     callbacks: Sequence[Callback],
 ) -> Result:
-    from grpohub.app.progress import PlainProgress, Progress, showing_log
+    from grpohub.app.log_levels import showing_log
+    from grpohub.app.progress import PlainProgress, Progress
     from grpohub.app.result import describe_best
     from grpohub.app.run import Run
+    from grpohub.app.run_log import RunLog
     from grpohub.backends.ranks import is_worker_rank
     from grpohub.backends.worker_ranks import serve_rank_zero
 
     if is_worker_rank():
+        make_request()
         return serve_rank_zero()
     if not (isinstance(callbacks, Sequence) and all(map(callable, callbacks))):
         raise UsageError(
             "`callbacks` must be a list of functions that each take a step's metrics, such as "
             f"[lambda metrics: metrics['reward/mean'] > 0.9], not {callbacks!r:.80}."
         )
-    arguments = (command, request, None if out is None else Path(out), resume)
-    if quiet:
-        with showing_log(logging.WARNING):
-            return Run(*arguments).run(Progress(), callbacks)
-    progress = PlainProgress()
-    with showing_log(logging.INFO):
-        run = Run(*arguments)
+    folder = None if out is None else Path(out)
+    progress = Progress() if quiet else PlainProgress()
+    run_log = RunLog()
+    with showing_log(logging.WARNING if quiet else logging.INFO), run_log.capturing():
+        run = Run(command, make_request(), folder, resume, from_step, run_log)
         result = run.run(progress, callbacks)
-    if (best := describe_best(result, run.config.settings.checkpoint.metric)) is not None:
+    best = describe_best(result, run.config.settings.checkpoint.metric)
+    if best is not None and isinstance(progress, PlainProgress):
         progress.say(best)
     return result

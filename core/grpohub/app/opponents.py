@@ -165,7 +165,7 @@ def _with_new_scale(changes: Changes, resumption: Resumption, config: RunConfig)
         step=resumption.step,
         settings={},
         alters_score=True,
-        unsaved=unsaved_settings(resumption.folder.path),
+        unsaved=unsaved_settings(resumption.folder.path, resumption.from_step),
         before_evaluation=resumption.state.training.pending is not None,
     )
     update = {"inputs": inputs | change.inputs, "alters_score": True}

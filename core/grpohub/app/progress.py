@@ -1,14 +1,12 @@
 """Telling the user how a run is going, in plain lines."""
 
-import logging
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
-from grpohub.app.escapes import escape_controls, unstyle_library_logs
+from grpohub.app.escapes import escape_controls
 from grpohub.evaluation.metrics import OPPONENT_STEP, WIN_RATE, Metrics
 
 
@@ -76,31 +74,6 @@ def _win_rates(metrics: Metrics) -> Iterator[str]:
             name = prefix.removeprefix("env/") + label
             step = metrics.get(f"{prefix}eval/{OPPONENT_STEP}")
             yield f"win rate {number(rate)} against step {step} ({name})"
-
-
-class _EscapingFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return escape_controls(super().format(record))
-
-
-@contextmanager
-def showing_log(level: int) -> Iterator[None]:
-    """Show grpohub's log from this level up, unless the program has set up logging itself."""
-    unstyle_library_logs()
-    logger = logging.getLogger("grpohub")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_EscapingFormatter())
-    earlier_level = logger.level
-    if not logger.hasHandlers():
-        logger.addHandler(handler)
-        # A program that has silenced grpohub gets no warnings from a quiet call.
-        is_quiet = level > logging.INFO
-        logger.setLevel(max(level, earlier_level) if is_quiet else level)
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(earlier_level)
 
 
 def number(value: float | None) -> str:

@@ -13,6 +13,7 @@ from grpohub.app.preparing import PreparedRun, prepare
 from grpohub.app.progress import Progress
 from grpohub.app.recording import describe_run, start_checkpoints
 from grpohub.app.result import Result, read_result, without_episodes
+from grpohub.app.run_log import LoggedProgress, RunLog
 from grpohub.backends.distributed import Coordinator, coordinating
 from grpohub.backends.protocol import ModelParts
 from grpohub.config.dicts import SettingsDict
@@ -26,9 +27,8 @@ from grpohub.registry import files
 from grpohub.rollout.environments import closing
 from grpohub.rollout.worker import RolloutWorker
 from grpohub.runs.folder import RunFolder, check_free, fresh_path, locked
-from grpohub.runs.migrations import read_settings
-from grpohub.runs.resume.resumption import resuming, run_to_resume
-from grpohub.runs.resume.settings import on_top_of_saved
+from grpohub.runs.resume.resumption import check_from_step, resuming, run_to_resume
+from grpohub.runs.resume.settings import on_top_of_saved, saved_settings
 from grpohub.runs.resume.unsaved import needed_objects
 from grpohub.training.checkpointer import Checkpointer
 from grpohub.training.interrupts import Interrupts
@@ -42,8 +42,15 @@ class Run:
     """Resolves a run's settings on construction. `command` is "train" or "sft"."""
 
     def __init__(
-        self, command: str, request: RunRequest, out: Path | None, resume: bool = False
+        self,
+        command: str,
+        request: RunRequest,
+        out: Path | None,
+        resume: bool = False,
+        from_step: int | None = None,
+        run_log: RunLog | None = None,
     ) -> None:
+        """`run_log` has what was logged while the request was made."""
         if files.running:
             raise UsageError(
                 f"{files.running[-1]} starts training when it is imported; put that call under "
@@ -51,15 +58,23 @@ class Run:
             )
         self.command = command
         self._out = out and out.expanduser()
+        check_from_step(from_step, resume)
+        self._from_step = from_step
+        self._log = run_log or RunLog()
+        with self._log.capturing():
+            self._resolve(request, resume)
+
+    def _resolve(self, request: RunRequest, resume: bool) -> None:
         names_env = bool(request.envs or request.values.keys() & {"environment", "envs"})
-        self._resumed = run_to_resume(command, self._out, names_env) if resume else None
+        can_start_anew = names_env and not self._from_step
+        self._resumed = run_to_resume(self.command, self._out, can_start_anew) if resume else None
         self._saved: SettingsDict = {}
         if self._resumed is None and self._out is not None:
             check_free(self._out)
         # A run that was killed in its first moment has no settings yet.
         if self._resumed and (self._resumed / "config.toml").exists():
-            self._saved = read_settings(self._resumed / "config.toml")
-            request = on_top_of_saved(request, self._saved, self._resumed)
+            self._saved = saved_settings(self._resumed, self._from_step)
+            request = on_top_of_saved(request, self._saved, self._resumed, self._from_step)
         self.config = resolve(request)
         if self._out is None and model_to_save(request):
             self._out = self._fresh_path()
@@ -67,6 +82,7 @@ class Run:
     def run(self, progress: Progress, callbacks: Sequence[Callback] = ()) -> Result:
         interrupts = Interrupts()
         with (
+            self._log.capturing(),
             coordinating(interrupts.deferred) as coordinator,
             closing(*self.config.envs),
             ExitStack() as stack,
@@ -84,7 +100,7 @@ class Run:
         coordinator: Coordinator | None,
         stack: ExitStack,
     ) -> Result:
-        resumption = stack.enter_context(resuming(self._resumed, self._saved))
+        resumption = stack.enter_context(resuming(self._resumed, self._saved, self._from_step))
         run = prepare(self.command, self.config, self._out, resumption, stack)
 
         config, parts = load_model(run, coordinator, stack)
@@ -105,19 +121,24 @@ class Run:
                 {**parts.hardware, "ranks": coordinator.ranks if coordinator else 1}, about
             )
         checkpointer = start_checkpoints(run, resumption, folder, built, backend, weight_sync)
+        self._log.open(folder.path)
 
-        progress.start(
-            self._title(parts, coordinator), settings.steps, folder.path, checkpointer.state.step
-        )
+        displays = (progress, LoggedProgress(self._log))
+        title = self._title(parts, coordinator)
+        for display in displays:
+            display.start(title, settings.steps, folder.path, checkpointer.state.step)
         _log_start(run, parts, checkpointer)
         evaluate = _evaluation(run, worker, weight_sync, folder, checkpointer)
         schedule = Schedule(
-            settings.steps, settings.eval.every, settings.checkpoint.every, settings.eval.patience
+            settings.steps,
+            settings.eval.every,
+            checkpointer.retention.every,
+            settings.eval.patience,
         )
         loop = TrainingLoop(
             built.method, evaluate, checkpointer, folder, interrupts, schedule, callbacks
         )
-        with run.trackers.following(folder, config, checkpointer.next_step, progress) as on_step:
+        with run.trackers.following(folder, config, checkpointer.next_step, displays) as on_step:
             loop.run(on_step)
         folder.check_owned()
         return read_result(folder.path, checkpointer)

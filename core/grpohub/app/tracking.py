@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -47,12 +47,13 @@ class Trackers:
 
     @contextmanager
     def following(
-        self, folder: RunFolder, config: RunConfig, step: int, progress: Progress
+        self, folder: RunFolder, config: RunConfig, step: int, displays: Sequence[Progress]
     ) -> Iterator[Callable[[Metrics], None]]:
-        """Gives a function that reports a step's metrics, to `progress` and to each tracker."""
+        """Gives a function that reports a step's metrics, to each display and each tracker."""
 
         def on_step(metrics: Metrics) -> None:
-            progress.step(metrics)
+            for progress in displays:
+                progress.step(metrics)
             self._call_all("log", metrics["step"], dict(metrics), folder.episodes)
 
         self._call_all("start", folder.path, config.as_saved, step)

@@ -45,6 +45,12 @@ Sets = Annotated[
 Resume = Annotated[
     bool, typer.Option("--resume", help="Resume the run in --out, from its newest checkpoint.")
 ]
+FromStep = Annotated[
+    int | None,
+    typer.Option(
+        metavar="N", help="With --resume: go back to step N, and set the later ones aside."
+    ),
+]
 Trackers = Annotated[
     list[str] | None,
     typer.Option("--tracker", metavar="NAME", help="tensorboard, wandb or a plugin. Repeatable."),

@@ -47,17 +47,23 @@ def _magnitude_at_most(limit: float) -> AfterValidator:
     return AfterValidator(check)
 
 
-def _on_off_auto(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+def _one_error(choices: str) -> WrapValidator:
     """Gives one error, where pydantic would give one for each member of the union."""
-    try:
-        return validate(value)
-    except ValidationError:
-        raise ValueError("it must be auto, true or false") from None
+
+    def check(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"it must be {choices}") from None
+
+    return WrapValidator(check)
 
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-OnOffAuto = Annotated[bool | Literal["auto"], WrapValidator(_on_off_auto)]
+OnOffAuto = Annotated[bool | Literal["auto"], _one_error("auto, true or false")]
+CountOrAuto = Annotated[PositiveInt | Literal["auto"], _one_error("auto or an integer from 1")]
+StepsOrAuto = Annotated[NonNegativeInt | Literal["auto"], _one_error("auto or an integer from 0")]
 Seconds = Annotated[float, Field(gt=0)]
 Url = Annotated[str, AfterValidator(_is_url)]
 
@@ -345,10 +351,10 @@ class Sft(Table):
 
 
 class Checkpoint(Table):
-    every: NonNegativeInt = 50
-    """Steps between checkpoints, besides the last. The best, and a stop, are saved even at 0."""
-    keep: PositiveInt = 2
-    """How many of the newest checkpoints to keep."""
+    every: StepsOrAuto = "auto"
+    """Steps between checkpoints, besides the last, the best and a stop. 10 with LoRA, else 50."""
+    keep: CountOrAuto = "auto"
+    """How many of the newest to keep. With LoRA `auto` keeps some of every age, and else 2."""
     best: bool = True
     """Whether the weights of the best evaluation are saved and kept too."""
     metric: str = HELD_OUT_REWARD

@@ -58,11 +58,12 @@ class Change(pydantic.BaseModel):
         return self.step if self.before_evaluation else self.step + 1
 
 
-def read_changes(run: Path) -> list[Change]:
+def read_changes(run: Path, until: int | None = None) -> list[Change]:
+    """With `until`, only those that the run had made when it went on from that step."""
     path = run / CHANGES
     rows = read_rows(path, "step") if path.exists() else ()
     try:
-        return [Change.model_validate(row) for row in rows]
+        return [Change.model_validate(row) for row in rows if until is None or row["step"] <= until]
     except pydantic.ValidationError as error:
         problem = error.errors()[0]
         raise UsageError(f"{path} is damaged: {problem['loc'][0]}: {problem['msg']}.") from error
@@ -82,7 +83,7 @@ def comparable_from(changes: Iterable[Change], step: int) -> int:
     return max((start for start in starts if start <= step), default=0)
 
 
-def unsaved_settings(run: Path) -> list[str]:
+def unsaved_settings(run: Path, until: int | None = None) -> list[str]:
     """The keys that every resume must be given again."""
-    changes = read_changes(run)
+    changes = read_changes(run, until)
     return changes[-1].unsaved if changes else read_about(run).unsaved

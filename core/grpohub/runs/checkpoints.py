@@ -206,11 +206,12 @@ def newest_loadable(run: Path) -> Path | None:
     return next(intact, None)
 
 
-def prune(run: Path, keep: int, bests: Collection[Path]) -> None:
-    for old in every(run)[:-keep]:
-        if old not in bests:
+def prune(run: Path, kept: Collection[Path]) -> None:
+    """The newest go first, so that none that is left after a kill names a removed one as best."""
+    for checkpoint in reversed(every(run)):
+        if checkpoint not in kept:
             with disk.writing(run):
-                shutil.rmtree(old.rename(disk.partial(old)))
+                shutil.rmtree(checkpoint.rename(disk.partial(checkpoint)))
 
 
 def latest(run: Path) -> Path:

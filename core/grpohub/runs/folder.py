@@ -20,10 +20,11 @@ from typing import Any
 import filelock
 
 from grpohub.errors import UsageError
-from grpohub.runs import checkpoints, disk
+from grpohub.runs import branches, checkpoints, disk
 from grpohub.runs.changes import CHANGES, Change
 from grpohub.runs.inputs import StartInputs
 from grpohub.runs.reading import (
+    DIFFICULTY,
     EARLY_STOP,
     EVAL,
     FORMAT,
@@ -36,14 +37,12 @@ from grpohub.runs.stored_images import ImageStore
 from grpohub.secrets.redaction import redact_data
 from grpohub.types.episode import Attachment, Episode, prompt_length
 
-DIFFICULTY = "difficulty.jsonl"
 NO_CHECKPOINT_YET = ".no-checkpoint-yet"
 """Tells a run that never saved from one whose checkpoints were removed. It is written at the
 start, because a disk that is too full for a checkpoint may have no room for it later."""
 _FOLDERS = ("episodes", "attachments", "checkpoints")
 _HELD_OUT = (EVAL, OPPONENT)
-_RECORDS = ("config.toml", "metrics.jsonl", CHANGES)
-_CONTENTS = (*_RECORDS, DIFFICULTY, EARLY_STOP, *_FOLDERS)
+_CONTENTS = ("config.toml", "metrics.jsonl", CHANGES, DIFFICULTY, EARLY_STOP, *_FOLDERS)
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
 
 Row = Mapping[str, Any]
@@ -133,8 +132,16 @@ class RunFolder:
 
     def set_inputs(self, inputs: StartInputs) -> None:
         """A run that starts over may have other inputs than at its first start."""
+        self._update_about(inputs.model_dump())
+
+    def set_last_branch(self, step: int, place: Path) -> None:
+        """Record that the run went back. This also makes it a new run for trackers such as W&B."""
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        self._update_about({"went_back": {"to_step": step, "folder": place.name, "time": time}})
+
+    def _update_about(self, facts: Row) -> None:
         about = json.loads((self.path / "run.json").read_text(encoding="utf-8-sig"))
-        self._write("run.json", json.dumps(about | inputs.model_dump(), indent=2) + "\n")
+        self._write("run.json", json.dumps(about | facts, indent=2) + "\n")
 
     def set_config(self, config: str) -> None:
         self._write("config.toml", config)
@@ -155,31 +162,21 @@ class RunFolder:
             checkpoints.save(self.path, state, write_tensors, self.check_owned)
             (self.path / NO_CHECKPOINT_YET).unlink(missing_ok=True)
 
-    def prune_checkpoints(self, keep: int, bests: Collection[Path]) -> None:
+    def prune_checkpoints(self, kept: Collection[Path]) -> None:
         self.check_owned()
-        checkpoints.prune(self.path, keep, bests)
+        checkpoints.prune(self.path, kept)
 
-    def set_aside(self, next_line: int, learned: int) -> Path | None:
-        """Keep the checkpoints after step `learned`, and all that `rewind` would drop with them.
+    def set_aside(self, kind: str, step: int) -> Path:
+        """Keep the run as it is in a new folder, and then remove the checkpoints after `step`.
 
-        Returns the new folder that holds them, or None if there are no such checkpoints.
+        `rewind` drops the rest of those steps.
         """
-        newer = [
-            path for path in checkpoints.every(self.path) if checkpoints.step_of(path) > learned
-        ]
-        if not newer:
-            return None
-        places = (self.path / f"damaged-{number}" for number in itertools.count(1))
-        place = next(path for path in places if not path.exists())
         with self._writing():
-            place.mkdir()
-            for name in _RECORDS:
-                if (self.path / name).exists():
-                    shutil.copy(self.path / name, place)
-            # The checkpoints go last, so that a resume after a kill sets aside what is left.
-            for path in (*self._episode_files_past(next_line, learned), *newer):
-                (place / path.parent.name).mkdir(exist_ok=True)
-                shutil.move(path, place / path.parent.name)
+            place = branches.copy_run(self.path, kind, step)
+        if not step:
+            self._write(NO_CHECKPOINT_YET, "")
+        found = checkpoints.every(self.path)
+        self.prune_checkpoints([path for path in found if checkpoints.step_of(path) <= step])
         return place
 
     def rewind(self, next_line: int, learned: int) -> None:
@@ -192,6 +189,7 @@ class RunFolder:
                 file.unlink()
             if learned:
                 (self.path / NO_CHECKPOINT_YET).unlink(missing_ok=True)
+            branches.remove_drafts(self.path)
             for place in (*_FOLDERS, *_HELD_OUT, "checkpoints/*"):
                 for path in list(self.path.glob(f"{place}/{disk.PARTIAL}")):
                     if path.is_dir():

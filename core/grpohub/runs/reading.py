@@ -16,6 +16,7 @@ EVAL = "eval"
 OPPONENT = "opponent"
 """The folder of the episodes that a run's win rates are measured against."""
 EARLY_STOP = "early-stop.json"
+DIFFICULTY = "difficulty.jsonl"
 _CONTENT_HASH = re.compile("[0-9a-f]{24}")
 
 Record = TypeVar("Record", bound=pydantic.BaseModel)

@@ -26,6 +26,7 @@ from grpohub.runs.checkpoints import Best
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
 from grpohub.runs.resume.changeable import alters_episodes
+from grpohub.runs.retention import Retention
 from grpohub.training.weight_sync import WeightSync
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Checkpointer:
     advantage_states: dict[str, dict[str, Any]]
     batch_size: int
     settings: schema.Checkpoint
+    retention: Retention
     state: checkpoints.State
     next_step: int
     resume_command: str
@@ -159,7 +161,8 @@ class Checkpointer:
     def prune(self) -> None:
         training = self.state.training
         bests = map(self._checkpoint_of, (training.best, *training.earlier_bests))
-        self.folder.prune_checkpoints(self.settings.keep, set(filter(None, bests)))
+        kept = self.retention.kept(self.folder.path, with_bests=self.settings.best)
+        self.folder.prune_checkpoints({*kept, *filter(None, bests)})
 
     def save_on_stop(self) -> None:
         """Save the last mark if the weights still match it. Later rollouts run again on resume."""

@@ -11,6 +11,7 @@ from grpohub.cli.options import (
     Config,
     Envs,
     Epochs,
+    FromStep,
     Json,
     Model,
     Out,
@@ -42,6 +43,7 @@ def train(
     sets: Sets = None,
     trackers: Trackers = None,
     resume: Resume = False,
+    from_step: FromStep = None,
 ) -> None:
     """Train a model on an environment, or on a mix of them."""
     from grpohub.app.arguments import command_request
@@ -57,7 +59,7 @@ def train(
         seed=seed,
         preset=preset,
     )
-    _run("train", request, trackers, out, resume)
+    _run("train", request, trackers, out, resume, from_step)
 
 
 def sft(
@@ -75,6 +77,7 @@ def sft(
     sets: Sets = None,
     trackers: Trackers = None,
     resume: Resume = False,
+    from_step: FromStep = None,
 ) -> None:
     """Supervised fine-tuning (SFT) on episodes from the environment's `solve`, or on a file."""
     from grpohub.app.arguments import command_request
@@ -83,7 +86,7 @@ def sft(
     request = command_request(
         envs, config, None, sets, model=model, steps=steps, epochs=epochs, seed=seed, sft=table
     )
-    _run("sft", request, trackers, out, resume)
+    _run("sft", request, trackers, out, resume, from_step)
 
 
 def study(
@@ -126,6 +129,7 @@ def _run(
     trackers: list[str] | None,
     out: Path | None,
     resume: bool,
+    from_step: int | None,
 ) -> None:
     from grpohub.app.run import Run
     from grpohub.backends.ranks import is_worker_rank
@@ -139,7 +143,7 @@ def _run(
     if trackers:
         tables: dict[str, Any] = {"trackers": {name: {} for name in trackers}}
         request = dataclasses.replace(request, file=merge(tables, request.file))
-    run = Run(command, request, out, resume)
+    run = Run(command, request, out, resume, from_step)
     with results.progress() as progress:
         result = run.run(progress)
     results.show_run(run.config, result, command == "sft")

@@ -60,7 +60,7 @@ def _compare(run: Path, resumption: Resumption, config: RunConfig, inputs: Input
     # A change that came after the checkpoint is in `config.toml` already. It now holds from the
     # checkpoint's step on, since the steps after that one are run again.
     taken_in = state.training.changes if state else 0
-    recorded = read_changes(run)
+    recorded = read_changes(run, resumption.from_step)
     old = settings_before(saved, recorded[taken_in:])
     new = flatten(config.as_saved)
     earlier = tuple(recorded[:taken_in])

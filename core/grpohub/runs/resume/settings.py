@@ -1,29 +1,68 @@
 """The settings of a run that is resumed: its own, under those that are given anew."""
 
+import fnmatch
 from dataclasses import replace
 from pathlib import Path
 
 from grpohub.config.derived import DERIVED_KEYS, with_derived
 from grpohub.config.dicts import SettingsDict, flatten, merge, nest
+from grpohub.config.mix import without_env_prefix
 from grpohub.config.request import RunRequest
 from grpohub.config.rewards import rewards_as_in
 from grpohub.config.validation import validate_settings
 from grpohub.errors import UsageError
 from grpohub.registry.files import label_of
+from grpohub.runs.changes import Change, read_changes
 from grpohub.runs.kept_names import with_kept_names
+from grpohub.runs.migrations import read_settings
 from grpohub.runs.resume.unsaved import check_objects_given_again, check_settings_given_again
+from grpohub.secrets.redaction import HIDDEN
 
 _DERIVED_TABLES = {key.partition(".")[0] for key in DERIVED_KEYS}
 
 
-def on_top_of_saved(request: RunRequest, saved: SettingsDict, run: Path) -> RunRequest:
+def saved_settings(run: Path, from_step: int | None) -> SettingsDict:
+    """The run's latest settings, or those with which it went on from this step."""
+    settings = read_settings(run / "config.toml")
+    for change in reversed(read_changes(run)):
+        if from_step is not None and change.step > from_step:
+            settings = _undone(settings, change)
+    return settings
+
+
+def _undone(settings: SettingsDict, change: Change) -> SettingsDict:
+    old: SettingsDict = {}
+    for key, value in change.settings.items():
+        # Trackers only watch a run, so the latest ones stay.
+        if not key.startswith("trackers."):
+            old[key] = None if value.old == HIDDEN else value.old
+    # Of a reward that was added, only the weight is sure to be recorded.
+    added = [key.removesuffix(".weight") for key in old if _is_weight(key) and old[key] is None]
+    return _without_unset(merge(settings, nest(old), nest(dict.fromkeys(added))))
+
+
+def _is_weight(key: str) -> bool:
+    return fnmatch.fnmatch(without_env_prefix(key), "rewards.*.weight")
+
+
+def _without_unset(table: SettingsDict) -> SettingsDict:
+    return {
+        key: _without_unset(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+        if value is not None
+    }
+
+
+def on_top_of_saved(
+    request: RunRequest, saved: SettingsDict, run: Path, from_step: int | None
+) -> RunRequest:
     """The request with the run's saved settings as its file, so that none need be repeated."""
     _check_same_envs(request, saved, run)
     request = with_kept_names(request, saved)
     kept = _with_new_defaults(_without_replaced(saved, request.values), request)
     merged = replace(request, file=kept, flags=request.values)
     check_objects_given_again(merged, saved, run)
-    check_settings_given_again(merged, run)
+    check_settings_given_again(merged, run, from_step)
     return merged
 
 

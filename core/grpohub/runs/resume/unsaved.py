@@ -65,7 +65,7 @@ def _names_env(key: str) -> bool:
     return key == "environment" or (key.startswith("envs.") and key.count(".") == 1)
 
 
-def check_settings_given_again(request: RunRequest, run: Path) -> None:
+def check_settings_given_again(request: RunRequest, run: Path, from_step: int | None) -> None:
     """A reward that was dropped, or a tracker that was turned off, needs nothing."""
     labels = (label for values in values_by_env(request) for label in values.get("rewards", {}))
     in_use = tuple(f"rewards.{label}." for label in labels)
@@ -77,7 +77,8 @@ def check_settings_given_again(request: RunRequest, run: Path) -> None:
         return key.startswith(in_use) or not key.startswith(("rewards.", *turned_off))
 
     given = flatten(request.flags)
-    if missing := [key for key in unsaved_settings(run) if is_needed(key) and key not in given]:
+    unsaved = unsaved_settings(run, from_step)
+    if missing := [key for key in unsaved if is_needed(key) and key not in given]:
         raise UsageError(
             f"{run} was started with {', '.join(missing)}, which a run folder does not keep; give "
             f"the same again to resume it, as with --set {missing[0]}=VALUE."
