@@ -68,6 +68,19 @@ def test_a_busy_server_is_asked_again_and_thinking_stays_out_of_the_reply(server
     assert (episode.reply, episode.reasoning, episode.cut_off) == ("a", "Hm", True)
 
 
+def test_sampling_turns_off_the_servers_truncation_unless_that_is_refused_or_replaced(server):
+    def truncation(answer, settings):
+        assert server.evaluate("reverse-text", answer, settings=settings).reply == "?"
+        return {k: v for k, v in server.requests[-1].items() if k in ("top_p", "top_k", "min_p")}
+
+    sampled = {"eval.temperature": 1.0}
+    assert truncation(says("?"), {}) == {}
+    assert truncation(says("?"), sampled) == {"top_p": 1, "top_k": 0, "min_p": 0}
+    assert truncation(rejecting(lambda r: r.keys() & {"top_k", "min_p"}), sampled) == {"top_p": 1}
+    replaced = sampled | {"eval.request": {"top_k": 20, "top_p": False}}
+    assert truncation(says("?"), replaced) == {"top_k": 20, "min_p": 0}
+
+
 def test_a_broken_call_is_answered_in_a_conversation_that_endpoints_accept(server):
     name = Calculator().tool_schemas[0]["function"]["name"]
     server.evaluate(Calculator, says(None, (name, "{oops"), (name, "{}")), says("done"))

@@ -25,7 +25,11 @@ def test_the_export_is_a_plain_model_that_equals_the_run(rank, train, cli, llama
     assert not list(Path("models/mine").glob("adapter*"))
     assert gh.evaluate(Letters, model="models/mine", settings={"device": "cpu"}) == result.after
     card = Path("models/mine/README.md").read_text()
-    assert f"| 3 | {result.after.reward:.3f} |" in card and llama not in card
+    assert f"| 3 | {result.after.reward:.3f} |" in card and "earlier run" not in card
+    for file in Path("models/mine").iterdir():
+        assert not any(path.encode() in file.read_bytes() for path in (llama, str(Path.cwd()))), (
+            file
+        )
 
 
 def test_it_overwrites_nothing_and_refuses_what_others_cannot_load(train, cli, install):

@@ -28,6 +28,8 @@ MAX_STOP_FIELDS = 4
 """OpenAI takes no more stop strings than this."""
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 """The names under which endpoints give a message's reasoning."""
+UNTRUNCATED = {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
+"""Sampling as a local model does it. By default llama.cpp cuts the distribution with all three."""
 
 
 class RemotePolicy(RolloutPolicy):
@@ -92,6 +94,8 @@ class RemotePolicy(RolloutPolicy):
         for name in {"max_tokens", "max_completion_tokens"} & body.keys():
             body[name] = min(body[name], turn.max_tokens or body[name])
         optional = {"max_tokens": body["max_completion_tokens"]} if has_only_newer_name else {}
+        if body.get("temperature"):
+            optional |= {name: value for name, value in UNTRUNCATED.items() if name not in fields}
         formats = _format_fields(turn)
         body |= {name: value for name, value in formats.items() if fields.get(name) is not False}
         sends_reasoning = fields.get("reasoning_content") is not False

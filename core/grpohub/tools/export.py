@@ -13,6 +13,7 @@ from grpohub.evaluation.metrics import WIN_RATE
 from grpohub.model.chat_templates import read_template, set_template
 from grpohub.model.given_models import find_saved_base
 from grpohub.model.sources import from_folder, from_step
+from grpohub.model.transformers4 import use_older_names
 from grpohub.registry.files import label_of
 from grpohub.registry.scope import Scope
 from grpohub.rollout.model_policies import build_chat
@@ -37,6 +38,9 @@ pipeline_tag: {{ "image-text-to-text" if can_see else "text-generation" }}
 
 {{ base | e }}, trained with `grpohub {{ command }}` for {{ step }} steps on
 {{ envs | join(", ") | e }}.
+{% if continues %}It started from a checkpoint of an earlier run, which is step 0 here.
+{% endif %}{% if rewards %}The reward is made of: {{ rewards | join(", ") | e }}.
+{% endif -%}
 {% if scores %}
 | step | held-out reward |
 |---|---|
@@ -106,6 +110,12 @@ def export(given: Path, out: Path, dtype: str = "float32") -> str:
         dtype=dtype,
         quantization=source.quantization,
         envs=list(config.get("envs", ())) or [label_of(config.get("environment", ""))],
+        continues=Path(config["model"]).parent.name == "checkpoints",
+        rewards=[
+            label_of(label)
+            for label, table in config.get("rewards", {}).items()
+            if table.get("weight")
+        ],
         scores=scores,
         has_win_rate=any(WIN_RATE in key for row in scores for key in row),
         chat=trained,
@@ -119,6 +129,7 @@ def export(given: Path, out: Path, dtype: str = "float32") -> str:
         with disk.writing_folder(out) as draft:
             save_pretrained(model, draft, model_tensors(model, {}))
             preprocessor.save(draft)
+            use_older_names(draft)
             (draft / CHAT_SETTINGS_FILE).write_text(settings + "\n", encoding="utf-8")
             (draft / "README.md").write_text(card + "\n", encoding="utf-8")
     except Exception as error:  # safetensors and tokenizers have their own errors for a full disk
