@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import shutil
+import threading
 import tomllib
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pytest
 import grpohub as gh
 from grpohub.runs import checkpoints, disk
 from grpohub.runs.reading import read_metrics, stored_file
+from letters import Letters
 
 ENV = """
 import grpohub as gh
@@ -148,6 +150,18 @@ def test_a_fixed_reward_holds_from_the_step_and_a_stop_advises_a_plain_resume(ru
 
 
 @pytest.mark.long
+def test_mended_reward_code_holds_from_the_step_on(train, read_lines):
+    source = "import grpohub as gh\n@gh.reward\ndef paid(episode):\n    return {}\n"
+    Path("paid.py").write_text(source.format(1.0))
+    train(settings=SETTINGS, rewards=["paid.py:paid"], out="run")
+    Path("paid.py").write_text(source.format(0.25))
+    result = go_back(1)
+    assert [row["rewards/paid"] for row in result.metrics[1:]] == [1, 0.25, 0.25]
+    (change,) = read_lines(Path("run/changes.jsonl"))
+    assert (change["step"], list(change["inputs"])) == (1, ["rewards.paid"])
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("step", [0, 2])
 def test_a_kill_at_any_moment_of_going_back_loses_nothing(step, run, monkeypatch):
     """A copy of the folder before each change to it is what a kill would leave there."""
@@ -183,6 +197,38 @@ def test_a_kill_at_any_moment_of_going_back_loses_nothing(step, run, monkeypatch
         assert not list(killed.rglob(disk.PARTIAL))
         repeats.append(results(killed))
     assert all(repeat == repeats[0] for repeat in repeats) and repeats[0][0] == old[0][:5]
+
+
+@pytest.mark.long
+def test_rollouts_go_on_during_a_save_and_saving_alters_no_result(train, monkeypatch):
+    quiet = SETTINGS | {"eval.every": 0, "sampling.lag": 1, "sampling.max_kl": 99}
+    train(settings=quiet, out="often")
+    train(settings=quiet | {"checkpoint.every": 0}, out="never")
+    assert results("often") == results("never")
+
+    played = threading.Semaphore(0)
+    saving = threading.Event()
+    save = checkpoints.save
+
+    class Waiting(Letters):
+        """The episodes of step 2 cannot end before the save of step 1 has begun."""
+
+        resets = itertools.count()
+
+        def step(self, action):
+            if next(self.resets) >= 4:
+                assert saving.wait(30)
+                played.release()
+            return super().step(action)
+
+    def save_once_played(run, state, *others):
+        saving.set()
+        assert state.step > 1 or all(played.acquire(timeout=30) for _ in range(4))
+        return save(run, state, *others)
+
+    monkeypatch.setattr(checkpoints, "save", save_once_played)
+    result = train(Waiting, quiet | {"sampling.overlap": True}, steps=2, out="overlap")
+    assert [row["reward/unscored"] for row in result.metrics] == [0, 0]
 
 
 @pytest.mark.long
