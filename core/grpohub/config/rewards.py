@@ -50,6 +50,12 @@ def resolve_rewards(
             f"{type(env).__name__}.rewards must be a dict such as {{'exact-match': 1.0}}, "
             f"not {env.rewards!r}."
         )
+    for key in env.rewards:
+        if not isinstance(key, str):
+            raise UsageError(
+                f"the keys of {type(env).__name__}.rewards are labels, not {key!r}; give a "
+                "function as {'LABEL': gh.Reward(function)}."
+            )
     labels = dict.fromkeys([*(env.rewards if defaults else ()), *tables])
     if not labels:
         raise UsageError(
