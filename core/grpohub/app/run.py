@@ -31,6 +31,7 @@ from grpohub.runs.resume.resumption import check_from_step, resuming, run_to_res
 from grpohub.runs.resume.settings import on_top_of_saved, saved_settings
 from grpohub.runs.resume.unsaved import needed_objects
 from grpohub.training.checkpointer import Checkpointer
+from grpohub.training.fall_warning import FallWarning
 from grpohub.training.interrupts import Interrupts
 from grpohub.training.loop import Callback, Schedule, TrainingLoop
 from grpohub.training.weight_sync import WeightSync
@@ -139,7 +140,7 @@ class Run:
             built.method, evaluate, checkpointer, folder, interrupts, schedule, callbacks
         )
         with run.trackers.following(folder, config, checkpointer.next_step, displays) as on_step:
-            loop.run(on_step)
+            loop.run([on_step, FallWarning(folder.path, self.command).observe])
         folder.check_owned()
         return read_result(folder.path, checkpointer)
 

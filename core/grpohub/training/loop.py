@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Callback = Callable[[Metrics], object]
 """Gets a step's metrics, and ends the run by returning True."""
+Observer = Callable[[Metrics], None]
+"""Gets a step's metrics once they and any checkpoint are in the run folder."""
 
 
 class Schedule(NamedTuple):
@@ -92,14 +94,14 @@ class TrainingLoop:
     schedule: Schedule
     callbacks: Sequence[Callback]
 
-    def run(self, on_step: Callable[[Metrics], None]) -> None:
+    def run(self, observers: Sequence[Observer]) -> None:
         """Train for the steps that are left. However it stops, it saves what it can."""
         checkpointer = self.checkpointer
         with self.interrupts.caught():
             try:
                 with watchdog.watching(checkpointer.resume_advice()):
                     self._evaluate_baseline()
-                    self._run_steps(on_step)
+                    self._run_steps(observers)
             except FolderLost:
                 raise
             except BaseException:
@@ -131,7 +133,7 @@ class TrainingLoop:
         every = self.schedule.eval_every
         return bool(every) and (number == self.schedule.steps or _is_due(number, every))
 
-    def _run_steps(self, on_step: Callable[[Metrics], None]) -> None:
+    def _run_steps(self, observers: Sequence[Observer]) -> None:
         for number in range(self.checkpointer.next_step, self.schedule.steps + 1):
             # A resumed step that lacks only its evaluation is finished first.
             if number > self.checkpointer.state.step and self._is_out_of_patience():
@@ -146,7 +148,8 @@ class TrainingLoop:
             metrics, is_last = self._evaluate_and_save(number, self._train(number))
             if is_last and number < self.schedule.steps:
                 self.folder.set_early_stop(number, "callback")
-            on_step(metrics)
+            for observe in observers:
+                observe(metrics)
             self.interrupts.let_through()
             if is_last:
                 return
