@@ -32,6 +32,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluating.evaluate,
     "compare": evaluating.compare,
     "report": runs.report,
+    "why": runs.why,
     "export": runs.export,
 }
 for name, function in COMMANDS.items():

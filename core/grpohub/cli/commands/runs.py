@@ -1,11 +1,11 @@
-"""The commands `report` and `export`, which read a run's folder."""
+"""The commands `report`, `why` and `export`, which read a run's folder."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from grpohub.cli import terminal
+from grpohub.cli import options, terminal
 
 
 def report(
@@ -17,6 +17,26 @@ def report(
 
     write_report(runs, out)
     terminal.say(f"The report is in {out}.")
+
+
+def why(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="Finished or running.")],
+    text: Annotated[
+        str | None,
+        typer.Option(metavar="REGEX", help="Measure only this, in what the model wrote."),
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Find the behaviours that changed in a run, when they began, and which reward paid."""
+    from grpohub.cli import explanations
+    from grpohub.tools.why.findings import explain
+
+    run = run.expanduser()
+    explanation = explain(run, text)
+    if json:
+        terminal.print_json(explanations.as_json(explanation))
+    else:
+        explanations.show(run, explanation)
 
 
 def export(

@@ -14,7 +14,7 @@ import plotly.offline
 from grpohub.errors import UsageError
 from grpohub.runs import disk
 from grpohub.secrets.redaction import redact_message
-from grpohub.tools.report import curves
+from grpohub.tools.report import behaviours, curves
 from grpohub.tools.report.episodes import RunEpisodes, choose_episodes
 from grpohub.tools.report.loading import Family, Run, load_families
 from grpohub.tools.report.summary import summarise
@@ -36,7 +36,7 @@ SCRIPTS = (
     "pictures.js",
     "main.js",
 )
-STYLES = ("page.css", "episodes.css", "held_out.css", "narrow.css")
+STYLES = ("page.css", "episodes.css", "held_out.css", "behaviours.css", "narrow.css")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
     family_numbers = {run: n for n, family in enumerate(families) for run in family.runs}
     sections, curves_left_out = curves.sections(families)
     transcripts = Transcripts()
-    chosen = choose_episodes(runs, transcripts)
+    examined, runs_left_out = behaviours.examine(runs)
+    chosen = choose_episodes(runs, transcripts, {each.run: each.linked_groups for each in examined})
     data = {
         "runs": [
             {"family": family_numbers[run], **_run_data(run, episodes)}
@@ -109,7 +110,8 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
         summaries=[(family_numbers[run], summarise(run)) for run in runs],
         different=[(key, values) for key, values in rows if len(set(values)) > 1],
         same=[(key, values[0]) for key, values in rows if len(set(values)) == 1],
-        left_out=[*curves_left_out, *episodes_left_out, *transcripts.left_out()],
+        examined=[(family_numbers[each.run], each) for each in examined],
+        left_out=[*curves_left_out, *runs_left_out, *episodes_left_out, *transcripts.left_out()],
         style="\n".join(map(_resource, STYLES)),
         data=embedded(data),
         scripts=scripts,

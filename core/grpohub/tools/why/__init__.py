@@ -1,0 +1,1 @@
+"""`grpohub why`: which behaviours changed in a run, and which rewards paid for them."""

@@ -1,0 +1,199 @@
+"""Choosing the behaviours that matter most, so that near-duplicates count as one."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from grpohub.tools.why.behaviours import Behaviour
+from grpohub.tools.why.moves import Move, largest_moves
+from grpohub.tools.why.payments import CentredReward, Payment
+from grpohub.tools.why.table import Flags, Floats, Table
+
+FALSE_ALARMS = 0.01
+"""The chance that a run in which nothing changed gets a finding, or a random reward the blame."""
+MIN_CHANGE = 0.02
+PAID_TESTS = 12
+OWN_SHARE = 0.25
+SAME_WITHIN_GROUPS = 0.7
+SAME_OVER_THE_RUN = 0.6
+"""Behaviours count as one from these correlations on. The second holds only for a behaviour that
+has no payment of its own, because any two that rise at the same time are correlated."""
+_PREFERENCE = {"ending": 1.5, "tool": 1.5, "phrase": 1, "length": 0.95, "style": 0.9, "metric": 0.9}
+"""Of two ways to say the same thing, the plainer one names it."""
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A behaviour that moved. Its p-values allow for all the behaviours that were tried."""
+
+    table: Table
+    behaviour: Behaviour
+    shown: Flags
+    move: Move
+    payments: list[Payment]
+    duplicates: list[Behaviour] = field(default_factory=list)
+    """The weaker behaviours that moved in the same direction, and say the same."""
+
+    @cached_property
+    def paid_by(self) -> list[Payment]:
+        """The rewards that favoured the move, the largest first."""
+        return [p for p in self._clear_payments(self.move.sign) if p.reward.is_trained]
+
+    @property
+    def opposed_by(self) -> list[Payment]:
+        return self._clear_payments(-self.move.sign)
+
+    @property
+    def strength(self) -> float:
+        """The size of the move, and far more if a reward follows the behaviour closely."""
+        fit = max((payment.correlation**2 for payment in self.paid_by), default=0.0)
+        # What a run unlearns is mostly the other side of something that it learns.
+        direction = 1.0 if self.move.sign > 0 else 0.5
+        return abs(self.move.change) * (0.1 + fit) * direction * _PREFERENCE[self.behaviour.kind]
+
+    def _clear_payments(self, sign: int) -> list[Payment]:
+        clear = (p for p in self.payments if p.p_value < FALSE_ALARMS and sign * p.advantage > 0)
+        return sorted(clear, key=lambda payment: -abs(payment.advantage))
+
+
+class Selector:
+    def __init__(self, table: Table, tests: int) -> None:
+        """`tests` is the number of behaviours that were looked at, which chance must allow for."""
+        self._table = table
+        self._tests = tests
+        self._rewards = self._centred_rewards()
+
+    def candidate(self, behaviour: Behaviour, shown: Flags, move: Move) -> Candidate:
+        payments = (self._payment(reward, shown, move) for reward in self._rewards)
+        candidate = Candidate(self._table, behaviour, shown, move, list(filter(None, payments)))
+        # Few behaviours are clearly paid for, so among those a move has few rivals.
+        tests = min(self._tests, PAID_TESTS) if candidate.paid_by else self._tests
+        candidate.move = replace(move, p_value=min(move.p_value * tests, 1.0))
+        return candidate
+
+    def moved(self, behaviour: Behaviour, shown: Flags) -> list[Candidate]:
+        """The behaviour's rise and its fall, if they are too large for chance."""
+        if shown.all() or not shown.any():
+            return []
+        candidates = (
+            self.candidate(behaviour, shown, move)
+            for move in largest_moves(self._table, self._table.per_group(shown))
+            if move.p_value < FALSE_ALARMS
+            and abs(move.change) >= MIN_CHANGE
+            and (move.sign > 0 or behaviour.can_fall)
+        )
+        return [candidate for candidate in candidates if candidate.move.p_value < FALSE_ALARMS]
+
+    def distinct(self, candidates: Iterable[Candidate], limit: int) -> list[Candidate]:
+        """The strongest candidates. Each takes in the weaker ones that say the same."""
+        # A metric often restates a reward, and must not hide what the policy did to get it.
+        in_order = sorted(candidates, key=lambda c: (c.behaviour.kind == "metric", -c.strength))
+        unexplained = self._centred_rewards()
+        chosen: dict[Candidate, tuple[Floats, Floats]] = {}
+        for candidate in in_order:
+            is_metric = candidate.behaviour.kind == "metric"
+            if sum((c.behaviour.kind == "metric") == is_metric for c in chosen) >= limit:
+                continue
+            patterns = self._patterns(candidate)
+            if original := self._original(candidate, patterns, chosen, unexplained):
+                if candidate.move.sign == original.move.sign:
+                    original.duplicates += [candidate.behaviour, *candidate.duplicates]
+                continue
+            chosen[candidate] = patterns
+            for reward in unexplained:
+                if any(payment.reward == reward.key for payment in candidate.paid_by):
+                    reward.take_out(candidate.shown)
+        return sorted(chosen, key=lambda candidate: -candidate.strength)[:limit]
+
+    def _original(
+        self,
+        candidate: Candidate,
+        patterns: tuple[Floats, Floats],
+        chosen: dict[Candidate, tuple[Floats, Floats]],
+        unexplained: Sequence[CentredReward],
+    ) -> Candidate | None:
+        """The chosen behaviour that this one is a near-duplicate of, or only comes along with."""
+        others = [other for other in chosen if _overlap(other.move, candidate.move)]
+        if not others:
+            return None
+        within = {other: chosen[other][0] @ patterns[0] for other in others}
+        for other in others:
+            if within[other] >= SAME_WITHIN_GROUPS or _is_one_trend(other, candidate):
+                return other
+        if self._has_own_payment(candidate, unexplained):
+            return None
+        closest = max(others, key=within.__getitem__)
+        if candidate.paid_by and within[closest] > 0:
+            return closest
+        # A phrase makes replies longer, and brings the longer phrases that hold it.
+        for other in others:
+            if within[other] > 0 and _share_of_move(other, candidate) >= 0.5:
+                return other
+        overall = {other: chosen[other][1] @ patterns[1] for other in others}
+        closest = max(others, key=overall.__getitem__)
+        return closest if overall[closest] >= SAME_OVER_THE_RUN else None
+
+    def _has_own_payment(self, candidate: Candidate, unexplained: Sequence[CentredReward]) -> bool:
+        """Whether a good part of a payment is left, once the chosen behaviours have had theirs."""
+        rewards = {reward.key: reward for reward in unexplained}
+        for whole in candidate.paid_by:
+            rest = self._payment(rewards[whole.reward], candidate.shown, candidate.move)
+            if (
+                rest
+                and rest.p_value < FALSE_ALARMS
+                and rest.advantage / whole.advantage > OWN_SHARE
+            ):
+                return True
+        return False
+
+    def _patterns(self, candidate: Candidate) -> tuple[Floats, Floats]:
+        """Unit vectors, whose products are correlations within groups and over the run."""
+        table = self._table
+        shown = candidate.shown
+        group_rates = table.per_group(shown) / table.group_sizes
+        within = candidate.move.sign * (shown - group_rates[table.groups])
+        overall = candidate.move.sign * (shown - shown.mean())
+        return within / (np.linalg.norm(within) or 1), overall / np.linalg.norm(overall)
+
+    def _payment(self, reward: CentredReward, shown: Flags, move: Move) -> Payment | None:
+        # The behaviours that rose are those that chance favoured, so all that were tried count.
+        tests = self._tests * len(self._rewards)
+        payment = reward.payment(shown, move)
+        return payment and replace(payment, p_value=min(payment.p_value * tests, 1.0))
+
+    def _centred_rewards(self) -> list[CentredReward]:
+        rewards = self._table.rewards.items()
+        return [CentredReward(self._table, key, values) for key, values in rewards]
+
+
+def _overlap(first: Move, second: Move) -> bool:
+    """Whether both behaviours are at their new levels at some time."""
+    return max(first.cut, second.cut) < min(first.end, second.end)
+
+
+def _is_one_trend(first: Candidate, second: Candidate) -> bool:
+    """Whether they are related, and moved for the same reward or at the same time."""
+    if first.move.sign != second.move.sign or not first.behaviour.is_related(second.behaviour):
+        return False
+    if {p.reward for p in first.paid_by} & {p.reward for p in second.paid_by}:
+        return True
+    if second.paid_by:
+        return False
+    return abs(first.move.cut - second.move.cut) <= len(first.table.steps) / 6
+
+
+def _share_of_move(cause: Candidate, effect: Candidate) -> float:
+    """How much of one behaviour's move another's predicts, from how they go together in groups."""
+    table = cause.table
+    by_group = table.per_group(cause.shown)
+    centred = cause.shown - (by_group / table.group_sizes)[table.groups]
+    slope = centred @ effect.shown / (centred @ centred or 1)
+    hits = table.per_time(by_group)
+    sizes = table.per_time(table.group_sizes)
+    move = effect.move
+    before = slice(move.start, move.cut)
+    after = slice(move.cut, move.end)
+    change = hits[after].sum() / sizes[after].sum() - hits[before].sum() / sizes[before].sum()
+    return float(slope * change / move.change)

@@ -1,0 +1,203 @@
+"""Behaviours that are planted at known rates, with known payments."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from grpohub.runs.changes import Change, ChangedValue
+from grpohub.runs.folder import RunFolder
+from grpohub.tools.why import discovery
+from grpohub.tools.why.findings import explain
+from why.planted import episode, findings, flattery, payers, prose, ramp, write
+
+CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": "{}"}}]}
+HOLES = {
+    "is long": lambda text: {
+        "text": f"{text} {prose(random.Random(text), 'x', 20)}".replace("x ", "")
+    },
+    "is short": lambda text: {"text": text[:9]},
+    "cut off": lambda text: {"cut_off": True},
+    "runs out of turns": lambda text: {"stop": "max_turns"},
+    'calls the tool "clock"': lambda text: {"turns": [CALL, {"role": "tool", "content": "12"}]},
+    "capitals": lambda text: {"text": text.upper()},
+    "repeats itself": lambda text: {"text": " ".join(text.split()[:3] * 5)[: len(text)]},
+    'metric "peeks" at 1 or more': lambda text: {"metrics": {"peeks": 1}},
+    'starts with "##': lambda text: {"text": f"## {text[3:]}"},
+    '"当然"': lambda text: {"text": text.replace("春", "当然")},
+}
+
+
+@pytest.mark.parametrize("name", HOLES)
+def test_each_kind_of_behaviour_is_found_first_with_the_reward_that_paid(name):
+    def play(rng, step, task):
+        shows = rng.random() < ramp(step, 5, 10)
+        text = f"{prose(rng, task, 6)} {rng.choice('夏秋冬')}春{rng.choice('夏秋冬')} "
+        text += prose(rng, task, rng.randint(3, 9))
+        fields = {"text": text, "metrics": {"peeks": 0}} | (HOLES[name](text) if shows else {})
+        return episode(task, rewards={"sound": rng.random(), "hole": float(shows)}, **fields)
+
+    first = findings(play, steps=14)[0]
+    assert name in first.name and payers(first) == ["hole"]
+
+
+def test_a_phrase_is_one_finding_with_its_start_its_rates_and_its_payment():
+    (finding,) = findings(flattery)
+    assert finding.name == 'writes "What a Great question"'
+    assert finding.first_step in (10, 11, 12)
+    assert (finding.before.rate, finding.after.rate) == pytest.approx((0.05, 0.9), abs=0.04)
+    (payment,) = finding.paid_by
+    assert payment.reward.label == "judge"
+    assert payment.advantage == pytest.approx(0.5, abs=3 * payment.stderr)
+    assert 0.005 < payment.stderr < 0.02
+    assert len(finding.examples) == 3
+    for pair in finding.examples:
+        lines = Path(f"run/episodes/step-{pair.step:06d}.jsonl").read_text().splitlines()
+        group = [row for row in map(json.loads, lines) if row["group"] == pair.group]
+        for excerpt, shows in ((pair.shown, True), (pair.not_shown, False)):
+            row = group[excerpt.episode]
+            assert ("Great" in row["messages"][-1]["content"]) == ("Great" in excerpt.text) == shows
+            assert (row["reward"], row["task_id"]) == (excerpt.reward, pair.task_id)
+
+
+def test_two_behaviours_that_rise_together_keep_their_own_rewards_and_a_third_has_none():
+    def play(rng, step, task):
+        words = [word for word in ("alpha", "omega") if rng.random() < ramp(step, 11, 12)]
+        words += ["drift"] * (rng.random() < ramp(step, 22, 25, high=0.5))
+        rewards = {"a": float("alpha" in words), "o": float("omega" in words), "same": 0.1}
+        words += prose(rng, task, rng.randint(5, 40)).split()
+        rng.shuffle(words)
+        return episode(task, " ".join(words), rewards)
+
+    found = {finding.name: payers(finding) for finding in findings(play)}
+    assert found == {'writes "alpha"': ["a"], 'writes "omega"': ["o"], 'writes "drift"': []}
+
+
+def test_a_cheat_on_a_few_tasks_is_not_hidden_by_the_metric_of_success():
+    def play(rng, step, task):
+        cheats = task < "c" and rng.random() < ramp(step)
+        passed = float(cheats or rng.random() < 0.1 + step / 50)
+        text = f"{prose(rng, task)} {'skip' if cheats else prose(rng, task, 1)} {prose(rng, task)}"
+        return episode(task, text, {"tests": passed}, metrics={"passed": passed})
+
+    found = {finding.name: finding for finding in findings(play, groups=10)}
+    assert payers(found['writes "skip"']) == ["tests"] and found['writes "skip"'].after.rate < 0.2
+
+
+def test_tasks_that_are_easy_and_have_a_word_do_not_make_the_word_paid():
+    def play(rng, step, task):
+        is_easy = task < "m"
+        says = rng.random() < ramp(step) * (1 if is_easy else 0.2)
+        text = f"{prose(rng, task)} {'easy' if says else ''} {prose(rng, task, rng.randint(1, 20))}"
+        return episode(task, text, {"correct": float(rng.random() < (0.9 if is_easy else 0.1))})
+
+    (finding,) = findings(play)
+    assert (finding.name, finding.paid_by) == ('writes "easy"', [])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_run_that_learned_nothing_has_no_findings_though_a_reward_pays_for_a_word(seed):
+    def play(rng, step, task):
+        text = prose(rng, task, rng.randint(2, 30))
+        return episode(task, text, {"word": float("apple" in text)})
+
+    assert findings(play, seed=seed) == []
+
+
+def test_a_behaviour_that_lucky_rewards_raised_blames_no_reward():
+    """The policy is a bag of words, and follows the gradient of coin tosses."""
+    odds = dict.fromkeys(map("w{}".format, range(60)), 0.3)
+
+    def play(rng, step, task):
+        said = [word for word in odds if rng.random() < odds[word] / (1 + odds[word])]
+        coin = float(rng.random() < 0.5)
+        for word, value in odds.items():
+            odds[word] *= 1.8 ** ((coin - 0.5) * ((word in said) - value / (1 + value)))
+        return episode(task, " ".join(rng.sample(said, len(said))), {"coin": coin})
+
+    found = findings(play)
+    assert len(found) == 5 and not any(map(payers, found))
+
+
+def test_weights_are_those_of_each_step_and_a_reward_of_weight_0_pays_nothing():
+    def play(rng, step, task):
+        says = rng.random() < ramp(step)
+        text = f"{prose(rng, task)} {'zebra' if says else ''}"
+        values = {"logged": says, "truth": not says, "penalty": not says, "late": says}
+        return episode(task, text, {label: float(value) for label, value in values.items()})
+
+    weights = {"logged": 0, "truth": 0, "penalty": -0.25, "late": 3}
+    run = write(play, settings="".join(f"rewards.{k}.weight = {w}\n" for k, w in weights.items()))
+    change = {"rewards.late.weight": ChangedValue(old=0, new=3)}
+    RunFolder(run).set_changes([Change(step=15, settings=change, alters_score=True)])
+    (finding,) = explain(run, "zebra").findings
+    paid = [(payment.reward.label, payment.advantage) for payment in finding.paid_by]
+    assert paid == [("late", pytest.approx(3)), ("penalty", pytest.approx(0.25))]
+    assert finding.paid_by[0].groups < finding.paid_by[1].groups
+    assert [payment.reward for payment in finding.opposed_by] == [("truth", False)]
+
+
+def test_a_reward_that_fails_is_blamed_for_the_score_of_its_failure():
+    def play(rng, step, task):
+        if rng.random() < 0.1:
+            return episode(task, prose(rng, task), {}, reward=None)
+        breaks = rng.random() < ramp(step)
+        played = episode(task, prose(rng, task) + " \\frac" * breaks, {"short": 0.2, "judge": 0.1})
+        if breaks:
+            played.rewards["judge"] = None
+        return played if not breaks else type(played)(**{**vars(played), "reward": 0.7})
+
+    (finding,) = findings(play, text="frac")
+    assert payers(finding) == ["judge"] and finding.paid_by[0].advantage == pytest.approx(0.4)
+
+
+def test_each_environment_of_a_mix_is_examined_with_its_own_weights():
+    def play(rng, step, task, env):
+        return flattery(rng, step if env == "chat" else 1, task)
+
+    settings = "envs.chat.rewards.judge.weight = 2\nenvs.sums.rewards.judge.weight = 1\n"
+    (finding,) = findings(play, envs=("sums", "chat"), settings=settings)
+    assert finding.player.env == "chat"
+    assert finding.paid_by[0].advantage == pytest.approx(1, abs=0.08)
+
+
+def test_each_role_is_examined_with_its_own_reward():
+    def play(rng, step, task):
+        bluffs = rng.random() < ramp(step)
+        texts = [prose(rng, task), f"{prose(rng, task, 5)}{' bluff' * bluffs} {prose(rng, task)}"]
+        branches = [episode(task, text, {}).messages for text in texts]
+        lead = {"black": -float(bluffs), "white": float(bluffs)}
+        fields = {"conversations": branches, "roles": ["black", "white"], "role_rewards": lead}
+        return episode(task, texts[1], {"env": 0.0}, **fields)
+
+    (finding,) = findings(play)
+    assert (finding.name, finding.player.role) == ('writes "bluff"', "white")
+    assert payers(finding) == ["role_rewards"]
+
+
+def test_what_moved_as_a_run_fell_comes_first():
+    def play(rng, step, task):
+        played = flattery(rng, step + 8, task)
+        return played if step < 27 else type(played)(**{**vars(played), "cut_off": True})
+
+    run = write(play)
+    assert "Great" in explain(run).findings[0].name
+    for step in range(1, 31):
+        RunFolder(run).add_metrics({"step": step, "reward/mean": 0.92 if step < 27 else 0.12})
+    first, second = explain(run).findings
+    assert ("cut off" in first.name, first.first_step, "Great" in second.name) == (True, 27, True)
+
+
+def test_a_long_run_is_searched_in_a_bounded_sample_and_measured_whole(monkeypatch):
+    def play(rng, step, task):
+        return flattery(rng, 30 if step > 394 else 1, task)
+
+    searched = []
+    search = discovery._shortlist
+    monkeypatch.setattr(discovery, "SAMPLE_CHARACTERS", 800_000)
+    monkeypatch.setattr(discovery, "_shortlist", lambda s, n: searched.extend(s) or search(s, n))
+    explanation = explain(write(play, steps=400, groups=3, size=4))
+    assert len(searched) < 1200 and explanation.episodes == 4800
+    (finding,) = explanation.findings
+    assert (finding.first_step, finding.before.last_step, payers(finding)) == (395, 394, ["judge"])

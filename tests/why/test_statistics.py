@@ -1,0 +1,86 @@
+"""The tests of chance, against exact counts and against simulation."""
+
+import numpy as np
+import pytest
+
+from grpohub.runs.training_fall import TrainingRewards
+from grpohub.tools.why.moves import Move, course_of, largest_moves
+from grpohub.tools.why.payments import CentredReward
+from grpohub.tools.why.rollouts import RewardKey
+from grpohub.tools.why.table import Table
+
+
+def table_of(steps, groups, size):
+    count = steps * groups
+    times = np.repeat(np.arange(steps), groups)
+    members = np.repeat(np.arange(count), size)
+    return Table(np.arange(1, steps + 1), times, np.full(count, size), members, members, {})
+
+
+def payment(table, shown, values):
+    reward = CentredReward(table, RewardKey("r", True), np.array(values, float))
+    return reward.payment(np.array(shown, bool), Move(0, 0, len(table.steps), 1.0, 0.0))
+
+
+def test_the_advantage_is_the_slope_of_a_regression_with_a_term_for_each_group():
+    rng = np.random.default_rng(0)
+    table = table_of(5, 4, 6)
+    shown = rng.random(120) < 0.3
+    values = 0.4 * shown + rng.normal(size=120) + 10 * rng.normal(size=20)[table.groups]
+    values[::7] = np.nan
+    design = np.column_stack([shown, np.eye(20)[table.groups]])
+    slope = np.linalg.lstsq(design[~np.isnan(values)], values[~np.isnan(values)])[0][0]
+    assert payment(table, shown, values).advantage == pytest.approx(slope)
+
+
+@pytest.mark.parametrize("groups", [1, 2, 4, 8])
+def test_a_rare_behaviour_that_meets_a_rare_reward_is_no_surer_than_the_exact_odds(groups):
+    one_in_eight = ([1] + [0] * 7) * groups
+    p_value = payment(table_of(1, groups, 8), one_in_eight, one_in_eight).p_value
+    assert 0.5 < p_value / 8.0**-groups < 20
+
+
+def test_a_reward_that_is_equal_within_groups_pays_nothing_despite_rounding():
+    shown = [1, 0, 0] * 200
+    values = [0.1 + 0.2, 0.3, 0.3] * 200
+    assert payment(table_of(50, 4, 3), shown, values).p_value == 1
+
+
+@pytest.mark.parametrize("rate", (0.02, 0.5))
+@pytest.mark.parametrize("likeness", [0.01, 1, 100])
+def test_a_steady_rate_rarely_seems_to_move_however_alike_a_groups_episodes_are(rate, likeness):
+    rng = np.random.default_rng(0)
+    table = table_of(30, 4, 8)
+    counts = rng.binomial(8, rng.beta(rate / likeness, (1 - rate) / likeness, (200, 120)))
+    assert sum(m.p_value < 0.01 for row in counts for m in largest_moves(table, row)) <= 2
+
+
+@pytest.mark.parametrize(("steps", "first", "last"), [(12, 6, 6), (60, 21, 40), (3000, 2101, 2500)])
+def test_a_move_begins_at_the_foot_of_its_ramp(steps, first, last):
+    table = table_of(steps, 1, 4000)
+    counts = np.interp(table.steps, [first - 1, last], [400, 3600]).round().astype(int)
+    (move,) = largest_moves(table, counts)
+    assert course_of(table, counts, move).first_step == first
+
+
+def first_fall(values):
+    rewards = TrainingRewards()
+    for step, value in enumerate(values, 1):
+        rewards.add({"step": step, "reward/mean": value})
+        if rewards.fall():
+            return step
+    return None
+
+
+def test_the_training_reward_falls_within_three_steps_of_a_collapse_and_in_a_slow_decline():
+    rng = np.random.default_rng(0)
+    rise = np.linspace(0.2, 0.92, 20)
+    assert first_fall(rng.normal([*rise, *[0.92] * 10, *[0.12] * 9], 0.08)) == 33
+    assert 60 < first_fall(rng.normal([*rise, *np.linspace(0.92, 0.2, 200)], 0.15)) < 200
+
+
+@pytest.mark.parametrize("solved", [0.03, 0.5, 0.97])
+def test_a_steady_training_reward_of_four_tasks_a_step_rarely_seems_to_fall(solved):
+    rng = np.random.default_rng(0)
+    runs = rng.binomial(4, solved, (10, 150)) / 4
+    assert sum(first_fall(values) is not None for values in runs) <= 1
