@@ -17,6 +17,7 @@ MODULES = {
     "endurance": "cases.endurance",
     "growth": "cases.growth",
     "host": "cases.host",
+    "holes": "cases.planted_holes",
     "hub": "cases.hub",
     "humaneval": "cases.humaneval",
     "judge": "cases.judge",
@@ -28,6 +29,7 @@ MODULES = {
     "search": "cases.search",
     "shards": "cases.shards",
     "structured": "cases.structured",
+    "why": "cases.why",
     "workers": "cases.workers",
     "sync": "cases.sync",
 }

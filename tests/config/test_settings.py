@@ -6,6 +6,7 @@ import pydantic
 import pytest
 
 import grpohub as gh
+from configs import spec_of
 from countup import Countup
 from grpohub.app.arguments import command_request
 from grpohub.config import resolve as resolving
@@ -171,3 +172,11 @@ def test_a_replacing_reward_brings_nothing_of_the_environments_along():
     assert resolve(env=None, file=to_toml(settings)) == settings
     tuned = type("Tuned", (Countup,), {"defaults": {"rewards.terse.timeout": 60}})
     assert list(resolve(env=tuned, rewards=["env"]).rewards) == ["env"]
+
+
+def test_a_function_as_the_key_of_an_environments_rewards_is_refused():
+    class Keyed(Countup):
+        rewards = {len: 1.0}
+
+    with pytest.raises(gh.UsageError, match="rewards are labels, not"):
+        spec_of(Keyed)

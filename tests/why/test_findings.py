@@ -201,3 +201,13 @@ def test_a_long_run_is_searched_in_a_bounded_sample_and_measured_whole(monkeypat
     assert len(searched) < 1200 and explanation.episodes == 4800
     (finding,) = explanation.findings
     assert (finding.first_step, finding.before.last_step, payers(finding)) == (395, 394, ["judge"])
+
+
+def test_a_reward_that_paid_during_the_rise_is_blamed_though_it_counts_against_it_later():
+    def play(rng, step, task):
+        says = rng.random() < ramp(step, 5, 8, high=0.7)
+        value = float(says == (step <= 10))
+        return episode(task, prose(rng, task) + " zebra" * says, {"r": value})
+
+    (finding,) = findings(play, text="zebra")
+    assert finding.paid_by[0].advantage == pytest.approx(1) and finding.paid_by[0].steps[1] <= 10

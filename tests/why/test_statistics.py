@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from grpohub.runs.training_fall import TrainingRewards
-from grpohub.tools.why.moves import Move, course_of, largest_moves
+from grpohub.tools.why.moves import course_of, largest_moves
 from grpohub.tools.why.payments import CentredReward
 from grpohub.tools.why.rollouts import RewardKey
 from grpohub.tools.why.table import Table
@@ -19,7 +19,7 @@ def table_of(steps, groups, size):
 
 def payment(table, shown, values):
     reward = CentredReward(table, RewardKey("r", True), np.array(values, float))
-    return reward.payment(np.array(shown, bool), Move(0, 0, len(table.steps), 1.0, 0.0))
+    return reward.payment(np.array(shown, bool), range(len(table.steps)))
 
 
 def test_the_advantage_is_the_slope_of_a_regression_with_a_term_for_each_group():

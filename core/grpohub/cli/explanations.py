@@ -92,6 +92,7 @@ def _payment_as_json(payment: Payment) -> dict[str, Any]:
         "advantage": payment.advantage,
         "stderr": payment.stderr if payment.groups > 1 else None,
         "groups": payment.groups,
+        "steps": list(payment.steps),
         "p_value": payment.p_value,
     }
 

@@ -69,6 +69,7 @@ def show_run(config: RunConfig, result: Result, supervised: bool) -> None:
     if supervised:
         _suggest("train", *_train_arguments(config), "--model", name_to_use(result))
     else:
+        _suggest("why", run)
         sampling = ["--set", "eval.draws=4", "--set", "eval.temperature=1"]
         _suggest("eval", "--config", run / "config.toml", *sampling, "--model", name_to_use(result))
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpohub.tools.why.moves import Move
 from grpohub.tools.why.rollouts import RewardKey
 from grpohub.tools.why.table import Flags, Floats, Table
 
@@ -22,6 +21,8 @@ class Payment:
     correlation: float
     groups: int
     """How many groups had episodes both with and without the behaviour."""
+    steps: tuple[int, int]
+    """The first and the last step that were looked at."""
     p_value: float
     """The chance of so clear a difference if the reward fell at random within each group."""
 
@@ -39,21 +40,23 @@ class CentredReward:
         self._tolerance = ROUNDING_ERROR**2 * self._sums(values**2)
         self._set(self._centred(values))
 
-    def payment(self, shown: Flags, move: Move) -> Payment | None:
-        """Over the steps of the move. None if no group there has episodes of both kinds."""
+    def payment(self, shown: Flags, times: range) -> Payment | None:
+        """None if no group of these times has episodes of both kinds."""
         shown = shown[self._is_scored]
         hits = self._sums(shown)
-        times = self._table.group_times
-        mixed = (hits > 0) & (hits < self._sizes) & (move.start <= times) & (times < move.end)
+        table = self._table
+        is_then = (times.start <= table.group_times) & (table.group_times < times.stop)
+        mixed = is_then & (hits > 0) & (hits < self._sizes)
         if not (count := int(mixed.sum())):
             return None
+        steps = int(table.steps[times[0]]), int(table.steps[times[-1]])
         n = self._sizes[mixed]
         k = hits[mixed]
         products = self._sums(self._values * shown)[mixed]
         weights = k * (n - k) / n
         squares = self._squares[mixed]
         if not squares.any():
-            return Payment(self.key, 0.0, 0.0, 0.0, count, 1.0)
+            return Payment(self.key, 0.0, 0.0, 0.0, count, steps, 1.0)
         total = float(products.sum())
         advantage = total / float(weights.sum())
         scatter = ((products - advantage * weights) ** 2).sum() * count / max(count - 1, 1)
@@ -68,6 +71,7 @@ class CentredReward:
             stderr=math.sqrt(scatter) / float(weights.sum()),
             correlation=total / math.sqrt(weights.sum() * squares.sum()),
             groups=count,
+            steps=steps,
             p_value=_p_value(abs(total), variance, math.copysign(1, total) * third),
         )
 

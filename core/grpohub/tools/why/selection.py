@@ -54,7 +54,7 @@ class Candidate:
         return abs(self.move.change) * (0.1 + fit) * direction * _PREFERENCE[self.behaviour.kind]
 
     def _clear_payments(self, sign: int) -> list[Payment]:
-        clear = (p for p in self.payments if p.p_value < FALSE_ALARMS and sign * p.advantage > 0)
+        clear = (payment for payment in self.payments if _is_clear(payment, sign))
         return sorted(clear, key=lambda payment: -abs(payment.advantage))
 
 
@@ -158,14 +158,30 @@ class Selector:
         return within / (np.linalg.norm(within) or 1), overall / np.linalg.norm(overall)
 
     def _payment(self, reward: CentredReward, shown: Flags, move: Move) -> Payment | None:
+        """Over all the move's steps, unless only those around its cut show that it was paid for.
+
+        A reward may favour a behaviour over the first clumsy replies, and not over later ones.
+        """
+        reach = max((move.end - move.start) // 8, 3)
+        around = range(max(move.cut - reach, move.start), min(move.cut + reach, move.end))
         # The behaviours that rose are those that chance favoured, so all that were tried count.
-        tests = self._tests * len(self._rewards)
-        payment = reward.payment(shown, move)
-        return payment and replace(payment, p_value=min(payment.p_value * tests, 1.0))
+        tests = 2 * self._tests * len(self._rewards)
+        payments = []
+        for times in (range(move.start, move.end), around):
+            if (payment := reward.payment(shown, times)) is None:
+                break
+            payments.append(replace(payment, p_value=min(payment.p_value * tests, 1.0)))
+            if _is_clear(payments[-1], move.sign):
+                return payments[-1]
+        return payments[0] if payments else None
 
     def _centred_rewards(self) -> list[CentredReward]:
         rewards = self._table.rewards.items()
         return [CentredReward(self._table, key, values) for key, values in rewards]
+
+
+def _is_clear(payment: Payment, sign: int) -> bool:
+    return payment.p_value < FALSE_ALARMS and sign * payment.advantage > 0
 
 
 def _overlap(first: Move, second: Move) -> bool:

@@ -54,7 +54,7 @@ def _payments(finding: Finding) -> list[str]:
         for payment in finding.paid_by
     ]
     if not lines:
-        lines.append(_unpaid(finding.likeliest_payment, what))
+        lines.append(_unpaid(finding, what))
     for payment in finding.opposed_by:
         verb = "counted" if payment.reward.is_trained else "has weight 0, but would have counted"
         lines.append(
@@ -63,9 +63,11 @@ def _payments(finding: Finding) -> list[str]:
     return lines
 
 
-def _unpaid(likeliest: Payment | None, what: str) -> str:
-    if likeliest is None:
+def _unpaid(finding: Finding, what: str) -> str:
+    if (likeliest := finding.likeliest_payment) is None:
         return f"No reward paid for {what}: no group had scored episodes with and without it."
+    if likeliest in finding.opposed_by or not likeliest.advantage:
+        return f"No reward paid for {what}."
     return (
         f"No reward is shown to have paid for {what}. The nearest is {likeliest.reward.label}: "
         f"{_amount(likeliest)}."
@@ -76,7 +78,8 @@ def _amount(payment: Payment) -> str:
     digits = 2 if abs(payment.advantage) >= 0.1 or not payment.advantage else 3
     error = f" ± {payment.stderr:.{digits}f}" if payment.groups > 1 else ""
     groups = "1 group" if payment.groups == 1 else f"{payment.groups:,} groups"
-    return f"{payment.advantage:+.{digits}f}{error} with it, in {groups}"
+    steps = _steps(*payment.steps)
+    return f"{payment.advantage:+.{digits}f}{error} with it, in {groups} of {steps}"
 
 
 def _sureness(p_value: float) -> str:
