@@ -14,7 +14,7 @@ PARALLEL_PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= \
 NAME :=
 
 .PHONY: setup demo lint check-pins test test-long test-slow test-vllm test-tinker test-tinker-sdk
-.PHONY: test-frameworks test-textarena test-openenv test-verifiers test-harbor
+.PHONY: test-frameworks test-textarena test-openenv test-verifiers test-harbor test-llama-cpp
 .PHONY: benchmark speedrun gpu-check gpu-benchmark gpu-profile
 
 setup: $(READY)
@@ -100,6 +100,13 @@ test-tinker: .venv-tinker_api/.ready .venv-skyrl/.ready
 
 test-tinker-sdk: .venv-tinker_sdk/.ready
 	.venv-tinker_sdk/bin/python -m pytest -m own_venv tests/tinker_sdk
+
+.venv-llama_cpp/.installed: tests/llama_cpp/install.sh $(READY)
+	$< $(@D)
+	touch $@
+
+test-llama-cpp: .venv-llama_cpp/.installed
+	$(BIN)/pytest -m own_venv --capture=no tests/llama_cpp
 
 # Without a GPU this fails, so that skipped tests cannot pass for a check.
 gpu-check: $(READY)
