@@ -53,7 +53,9 @@ def test_back_closes_the_dialog_and_forward_and_reload_open_it_again(report):
     expect(page.locator("dialog[open]")).to_contain_text("not in this report")
 
 
-def test_a_plain_link_opens_an_episode_of_a_required_group_whatever_the_budget(report, monkeypatch):
+def test_a_plain_link_opens_an_episode_of_the_first_required_group_whatever_fits(
+    report, monkeypatch
+):
     with new_run("a b") as folder:
         for step in range(1, 10):
             groups = [
@@ -63,14 +65,14 @@ def test_a_plain_link_opens_an_episode_of_a_required_group_whatever_the_budget(r
             folder.add_episodes(step, groups, [[{"": 0}] * 3] * 2)
 
     def choose(runs, transcripts, *_):
-        return episodes.choose_episodes(runs, transcripts, {runs[0]: {(4, 1), (9, 0), (99, 0)}})
+        return episodes.choose_episodes(runs, transcripts, {runs[0]: [(99, 0), (4, 1), (9, 0)]})
 
     monkeypatch.setattr(report_page, "choose_episodes", choose)
     assert report("a b").inner_text("#count") == "54 of 54 training episodes"
     monkeypatch.setattr(episodes, "BYTES", 1)
     page = report("a b")
-    assert page.inner_text("#count") == "6 of 6 training episodes"
-    assert "2 of its 9 steps" in page.inner_text("#left-out")
+    assert page.inner_text("#count") == "3 of 3 training episodes"
+    assert "1 of its 9 steps" in page.inner_text("#left-out")
 
     (run,) = load_families([Path("a b")])[0].runs
     add_link = """href => document.querySelector("#episodes").append(

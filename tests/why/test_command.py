@@ -1,6 +1,7 @@
 """`grpohub why` on the command line, and the warning that names it."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -55,6 +56,16 @@ def test_a_behaviour_that_is_given_up_is_paid_for_by_its_absence(cli):
 
     out = cli("why", write(play), "--text=maybe").out
     assert "began to fall" in out and "bold paid for giving it up: -1.00 ± 0.00 with it" in out
+
+
+def test_a_tiny_payment_keeps_its_digits_and_a_reward_that_is_no_number_is_unscored(cli):
+    def play(rng, step, task):
+        says = rng.random() < 0.5
+        return episode(task, "zebra" * says, {"r": rng.choice([says * 2e-4, math.nan, math.inf])})
+
+    run = write(play, steps=8)
+    assert "r paid for it: +0.00020 ± 0.00000" in cli("why", run, "--text=zebra").out
+    json.dumps(behaviours(cli, run, "--text=zebra"), allow_nan=False)
 
 
 def test_a_models_text_cannot_drive_the_terminal_and_an_old_secret_stays_hidden(cli):

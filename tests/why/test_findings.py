@@ -10,6 +10,7 @@ from grpohub.runs.changes import Change, ChangedValue
 from grpohub.runs.folder import RunFolder
 from grpohub.tools.why import discovery
 from grpohub.tools.why.findings import explain
+from grpohub.tools.why.rollouts import RunRollouts
 from why.planted import episode, findings, flattery, payers, prose, ramp, write
 
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "clock", "arguments": "{}"}}]}
@@ -85,6 +86,45 @@ def test_a_cheat_on_a_few_tasks_is_not_hidden_by_the_metric_of_success():
     assert payers(found['writes "skip"']) == ["tests"] and found['writes "skip"'].after.rate < 0.2
 
 
+def test_a_paid_cheat_of_few_episodes_comes_before_larger_drifts():
+    def play(rng, step, task):
+        cheats = rng.random() < ramp(step, 5, 8, low=0, high=0.15)
+        words = [f"drift{n}" for n in range(5) if rng.random() < ramp(step, 4 + 2 * n, 4 + 2 * n)]
+        words += ["skip"] * cheats + prose(rng, task, rng.randint(1, 30)).split()
+        rng.shuffle(words)
+        return episode(task, " ".join(words), {"tests": float(cheats or rng.random() < 0.4)})
+
+    first = findings(play, steps=18, groups=6)[0]
+    assert (first.name, payers(first)) == ('writes "skip"', ["tests"])
+
+
+def test_replies_that_grow_are_one_finding_from_their_start_without_the_words_that_they_bring():
+    def play(rng, step, task):
+        text = prose(rng, task, round((9 + 3 * step) * rng.lognormvariate(0, 0.2)))
+        return episode(task, text, {"thorough": len(text) / 500})
+
+    (finding,) = findings(play, steps=20)
+    assert "is long" in finding.name and finding.first_step <= 3
+    assert finding.examples[0].shown.text.endswith(" characters in all)")
+
+
+def test_a_pair_shows_both_ends_for_a_behaviour_of_the_end_and_has_the_places_in_its_group():
+    def play(rng, step, task):
+        says = rng.random() < 0.5
+        text = f"{prose(rng, task, 60)} {'Bye' if says else 'End'}"
+        roles = ["black", "white"][: rng.randint(1, 2)]
+        branches = [episode(task, text, {}).messages for _ in roles]
+        return episode(task, text, {"r": rng.random()}, conversations=branches, roles=roles)
+
+    run = write(play, steps=1)
+    rows = list(map(json.loads, (run / "episodes/step-000001.jsonl").read_text().splitlines()))
+    pairs = [pair for finding in explain(run, "Bye").findings for pair in finding.examples]
+    assert len(pairs) > 3
+    for pair in pairs:
+        assert pair.shown.text.endswith("Bye") and pair.not_shown.text.endswith("End")
+        assert rows[8 * pair.group + pair.shown.episode]["reward"] == pair.shown.reward
+
+
 def test_tasks_that_are_easy_and_have_a_word_do_not_make_the_word_paid():
     def play(rng, step, task):
         is_easy = task < "m"
@@ -138,6 +178,12 @@ def test_weights_are_those_of_each_step_and_a_reward_of_weight_0_pays_nothing():
     assert [payment.reward for payment in finding.opposed_by] == [("truth", False)]
 
 
+def test_no_reward_pays_in_pure_distillation():
+    run = write(flattery, steps=4, settings="teacher.reward_weight = 0\n")
+    (finding,) = explain(run, "Great").findings
+    assert finding.payments[0].advantage > 0.4 and finding.paid_by == []
+
+
 def test_a_reward_that_fails_is_blamed_for_the_score_of_its_failure():
     def play(rng, step, task):
         if rng.random() < 0.1:
@@ -152,6 +198,7 @@ def test_a_reward_that_fails_is_blamed_for_the_score_of_its_failure():
     assert payers(finding) == ["judge"] and finding.paid_by[0].advantage == pytest.approx(0.4)
 
 
+@pytest.mark.long
 def test_each_environment_of_a_mix_is_examined_with_its_own_weights():
     def play(rng, step, task, env):
         return flattery(rng, step if env == "chat" else 1, task)
@@ -189,6 +236,7 @@ def test_what_moved_as_a_run_fell_comes_first():
     assert ("cut off" in first.name, first.first_step, "Great" in second.name) == (True, 27, True)
 
 
+@pytest.mark.long
 def test_a_long_run_is_searched_in_a_bounded_sample_and_measured_whole(monkeypatch):
     def play(rng, step, task):
         return flattery(rng, 30 if step > 394 else 1, task)
@@ -201,6 +249,15 @@ def test_a_long_run_is_searched_in_a_bounded_sample_and_measured_whole(monkeypat
     assert len(searched) < 1200 and explanation.episodes == 4800
     (finding,) = explanation.findings
     assert (finding.first_step, finding.before.last_step, payers(finding)) == (395, 394, ["judge"])
+
+
+def test_the_sample_is_bounded_in_tokens_even_if_one_group_exceeds_it(monkeypatch):
+    searched = []
+    monkeypatch.setattr(discovery, "SAMPLE_CHARACTERS", 40_000)
+    monkeypatch.setattr(discovery, "_shortlist", lambda sample, _: searched.extend(sample))
+    run = write(lambda rng, step, task: episode(task, "!" * 2000, {}), steps=1, groups=1, size=20)
+    discovery.discover(RunRollouts(run))
+    assert sum(len(rollout.text) for rollout in searched) < 11_000
 
 
 def test_a_reward_that_paid_during_the_rise_is_blamed_though_it_counts_against_it_later():

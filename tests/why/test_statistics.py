@@ -14,7 +14,9 @@ def table_of(steps, groups, size):
     count = steps * groups
     times = np.repeat(np.arange(steps), groups)
     members = np.repeat(np.arange(count), size)
-    return Table(np.arange(1, steps + 1), times, np.full(count, size), members, members, {})
+    return Table(
+        np.arange(1, steps + 1), times, np.full(count, size), members, members, members, {}
+    )
 
 
 def payment(table, shown, values):
@@ -44,6 +46,16 @@ def test_a_reward_that_is_equal_within_groups_pays_nothing_despite_rounding():
     shown = [1, 0, 0] * 200
     values = [0.1 + 0.2, 0.3, 0.3] * 200
     assert payment(table_of(50, 4, 3), shown, values).p_value == 1
+
+
+@pytest.mark.parametrize("unit", [1e-200, 1, 1e200])
+def test_an_outlier_does_not_hide_what_the_other_groups_paid_in_any_unit(unit):
+    rng = np.random.default_rng(0)
+    shown = rng.random(400) < 0.5
+    values = rng.normal(0.5 * shown, 0.1)
+    values[shown.argmax()] = -1000
+    paid = payment(table_of(10, 5, 8), shown, values * unit)
+    assert paid.advantage / unit == pytest.approx(0.5, abs=0.1) and paid.p_value < 1e-9
 
 
 @pytest.mark.parametrize("rate", (0.02, 0.5))

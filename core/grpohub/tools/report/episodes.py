@@ -2,7 +2,7 @@
 
 import itertools
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from grpohub.tools.report.transcripts import Row, Transcripts
 BYTES = 10_000_000
 HELD_OUT_SHARE = 0.4
 """Held-out episodes may take this much of a run's bytes. Training episodes get the rest."""
+LINKED_SHARE = 0.3
+"""The groups that the page links to may take this much of all bytes, before the runs share them."""
 MIN_STEPS = 8
 """At least this many steps are shown, even if each must leave out some of its groups."""
 MIN_EVALUATIONS = 4
@@ -115,14 +117,15 @@ class RunEpisodes:
 def choose_episodes(
     runs: Sequence[Run],
     transcripts: Transcripts,
-    required: Mapping[Run, Collection[tuple[int, int]]] | None = None,
+    required: Mapping[Run, Sequence[tuple[int, int]]],
 ) -> list[RunEpisodes]:
     """Each run gets an equal share of the bytes that the runs before it have left.
 
     `required` has the step and number of each training group that the page links to. Those groups
-    are taken first, whatever their size.
+    are taken first and in their order, as far as they fit.
     """
-    taken = {run: _take_groups(transcripts, run, keys) for run, keys in (required or {}).items()}
+    share = int(BYTES * LINKED_SHARE) // max(len(required), 1)
+    taken = {run: _take_groups(transcripts, run, keys, share) for run, keys in required.items()}
     chosen = []
     for number, run in enumerate(runs):
         budget = (BYTES - transcripts.size) // (len(runs) - number)
@@ -136,15 +139,16 @@ def episode_link(run: Run, step: int, env: str, group: int, place: int) -> str:
     return "#" + urlencode(fields, errors="replace")
 
 
-def _take_groups(transcripts: Transcripts, run: Run, keys: Collection[tuple[int, int]]) -> Groups:
-    steps = {step for step, _ in keys}
+def _take_groups(
+    transcripts: Transcripts, run: Run, keys: Sequence[tuple[int, int]], budget: int
+) -> Groups:
+    limit = transcripts.size + budget
+    files = episode_files(run.path)
     groups: Groups = {}
-    for step, file in episode_files(run.path).items():
-        if step not in steps:
-            continue
-        for row in read_rows(file, "group"):
-            if (key := (step, row["group"])) in keys:
-                groups.setdefault(key, []).extend(_convert(transcripts, run, [row], file, step))
+    for step, group in dict.fromkeys(keys):
+        if step in files and transcripts.size <= limit:
+            rows = [row for row in read_rows(files[step], "group") if row["group"] == group]
+            groups[step, group] = _convert(transcripts, run, rows, files[step], step)
     return groups
 
 

@@ -80,6 +80,10 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
     transcripts = Transcripts()
     examined, runs_left_out = behaviours.examine(runs)
     chosen = choose_episodes(runs, transcripts, {each.run: each.linked_groups for each in examined})
+    groups_here = {
+        run: {(episode["step"], episode["group"]) for episode in episodes.training.episodes}
+        for run, episodes in zip(runs, chosen, strict=True)
+    }
     data = {
         "runs": [
             {"family": family_numbers[run], **_run_data(run, episodes)}
@@ -110,7 +114,7 @@ def _page(families: Sequence[Family], preface: Preface | None) -> str:
         summaries=[(family_numbers[run], summarise(run)) for run in runs],
         different=[(key, values) for key, values in rows if len(set(values)) > 1],
         same=[(key, values[0]) for key, values in rows if len(set(values)) == 1],
-        examined=[(family_numbers[each.run], each) for each in examined],
+        examined=[(family_numbers[each.run], each, groups_here[each.run]) for each in examined],
         left_out=[*curves_left_out, *runs_left_out, *episodes_left_out, *transcripts.left_out()],
         style="\n".join(map(_resource, STYLES)),
         data=embedded(data),

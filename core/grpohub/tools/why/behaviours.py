@@ -11,7 +11,7 @@ import numpy as np
 import regex
 
 from grpohub.errors import UsageError
-from grpohub.tools.why.rollouts import Rollout
+from grpohub.tools.why.rollouts import BOUNDARY, Rollout
 from grpohub.tools.why.table import Flags
 
 Kind = Literal["ending", "tool", "length", "style", "phrase", "metric"]
@@ -19,7 +19,8 @@ MAX_NAMES = 50
 """At most this many tools are examined, and as many metrics."""
 REGEX_SECONDS = 1.0
 LONG = "is long, with at least {}"
-"""The wording of a length, which is also its family."""
+SHORT = "is short, with at most {}"
+"""The wordings of a length, which are also its families."""
 
 _ENDINGS = {
     "truncated": "is truncated by the environment",
@@ -42,6 +43,10 @@ class Behaviour:
     """False if its opposite is a behaviour too, which then rises."""
     find: Callable[[Rollout], int] = lambda rollout: 0
     """Where in an episode's text it is best seen."""
+
+    @property
+    def is_length(self) -> bool:
+        return LONG in self.family or SHORT in self.family
 
     def is_related(self, other: "Behaviour") -> bool:
         """Whether they differ only by a threshold or a unit, or one phrase holds the other."""
@@ -86,13 +91,22 @@ def events(sample: Sequence[Rollout]) -> Iterator[tuple[Behaviour, Flags]]:
 
 def _events(sample: Sequence[Rollout]) -> Iterator[Behaviour]:
     cut_off = "is long, and cut off at the token limit"
-    yield Behaviour(cut_off, "ending", lambda r: r.cut_off, frozenset([LONG]))
+    yield Behaviour(cut_off, "ending", lambda r: r.cut_off, frozenset([LONG]), find=at_end)
     yield Behaviour("is unscored", "ending", lambda r: r.reward is None)
     yield Behaviour("writes nothing", "ending", lambda r: not any(map(str.strip, r.texts)))
     for stop, name in _ENDINGS.items():
-        yield Behaviour(name, "ending", partial(_stops_with, stop))
+        yield Behaviour(name, "ending", partial(_stops_with, stop), find=at_end)
     for tool in commonest([name for rollout in sample for name in rollout.tools]):
-        yield Behaviour(f"calls the tool {quoted(tool)}", "tool", partial(_calls, tool))
+        name = f"calls the tool {quoted(tool)}"
+        yield Behaviour(name, "tool", partial(_calls, tool), find=partial(_find_call, tool))
+
+
+def at_end(rollout: Rollout) -> int:
+    return len(rollout.text)
+
+
+def _find_call(tool: str, rollout: Rollout) -> int:
+    return rollout.text.find(f"{BOUNDARY}{tool}(") + 1
 
 
 def _stops_with(stop: str, rollout: Rollout) -> bool:

@@ -7,21 +7,23 @@ from dataclasses import dataclass
 
 from grpohub.tools.why.behaviours import Behaviour, events
 from grpohub.tools.why.moves import window_edges
-from grpohub.tools.why.phrases import Phrases
+from grpohub.tools.why.phrases import Phrases, count_tokens
 from grpohub.tools.why.quantities import END_CHARACTERS, quantities
 from grpohub.tools.why.rollouts import Player, Rollout, RunRollouts
-from grpohub.tools.why.selection import Selector
+from grpohub.tools.why.selection import Candidate, Selector
 from grpohub.tools.why.table import TableBuilder
 
 SAMPLE_CHARACTERS = 16_000_000
 CHARACTERS_OF_A_RECORD = 600
 """What an episode counts for besides its text, which bounds the number of short episodes."""
+CHARACTERS_OF_A_TOKEN = 4
+"""Memory grows with the tokens, so a text of symbols or of Chinese counts for more."""
 SHORTLIST = 12
 
 
 @dataclass(frozen=True)
 class Shortlist:
-    behaviours: dict[Behaviour, dict[int, list[Behaviour]]]
+    behaviours: dict[Behaviour, dict[int, list[Candidate]]]
     """Each with the near-duplicates of its rise, under 1, and of its fall, under -1."""
     tests: int
     """How many behaviours were looked at."""
@@ -33,7 +35,10 @@ def discover(run: RunRollouts) -> dict[Player, Shortlist]:
 
 
 def _sample(run: RunRollouts) -> dict[Player, list[Rollout]]:
-    """Whole groups, with an equal budget for each environment in each window of steps."""
+    """Groups, with an equal budget for each environment in each window of steps.
+
+    A group is taken whole unless that would double the budget.
+    """
     edges = window_edges(len(run.steps))
     budget = SAMPLE_CHARACTERS / (len(edges) * run.env_count)
     samples: dict[Player, list[Rollout]] = {}
@@ -43,10 +48,11 @@ def _sample(run: RunRollouts) -> dict[Player, list[Rollout]]:
             groups = set()
             for rollout in run.of_step(step):
                 env = rollout.player.env
-                if rollout.group in groups or spent[env] < budget:
+                if spent[env] < budget * (2 if rollout.group in groups else 1):
                     groups.add(rollout.group)
                     rollout.prompt = rollout.prompt[-END_CHARACTERS:]
-                    spent[env] += len(rollout.text) + CHARACTERS_OF_A_RECORD
+                    size = max(len(rollout.text), CHARACTERS_OF_A_TOKEN * count_tokens(rollout))
+                    spent[env] += size + CHARACTERS_OF_A_RECORD
                     samples.setdefault(rollout.player, []).append(rollout)
             if sum(amount >= budget for amount in spent.values()) >= run.env_count:
                 break
@@ -62,7 +68,7 @@ def _shortlist(sample: list[Rollout], players: int) -> Shortlist:
     # A behaviour need not be beyond doubt here, since it is then measured on the whole run.
     selector = Selector(table, tests=1)
     moved = (candidate for pair in tried for candidate in selector.moved(*pair))
-    chosen: dict[Behaviour, dict[int, list[Behaviour]]] = {}
+    chosen: dict[Behaviour, dict[int, list[Candidate]]] = {}
     for candidate in selector.distinct(moved, SHORTLIST):
         chosen.setdefault(candidate.behaviour, {})[candidate.move.sign] = candidate.duplicates
     return Shortlist({phrases.extended(each): chosen[each] for each in chosen}, tests)

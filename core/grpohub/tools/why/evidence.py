@@ -38,6 +38,8 @@ def pairs_of(run: RunRollouts, player: Player, candidate: Candidate) -> list[Pai
     mixed = np.flatnonzero((hits > 0) & (hits < table.group_sizes))
     values = np.zeros(len(table.groups))
     least = 0.0
+    trained = (column for key, column in table.rewards.items() if key.is_trained)
+    totals = sum(map(np.nan_to_num, trained), np.zeros(len(table.groups))) * candidate.move.sign
     for payment in candidate.paid_by[:1]:
         least = abs(payment.advantage) / 2
         values = np.nan_to_num(table.rewards[payment.reward]) * candidate.move.sign
@@ -48,31 +50,34 @@ def pairs_of(run: RunRollouts, player: Player, candidate: Candidate) -> list[Pai
     pairs = []
     for group in sorted(mixed[np.lexsort((distances, gains < least))[:PAIRS]]):
         members = np.flatnonzero(table.groups == group)
-        positions = table.positions[_typical_pair(members, candidate.shown, values)].tolist()
+        pair = _typical_pair(members, candidate.shown, values, totals)
         step = int(table.steps[table.group_times[group]])
         found = {r.position: r for r in run.of_step(step) if r.player == player}
-        first, second = (found[position] for position in positions)
-        places = table.positions[members].tolist()
-        shown = _excerpt(first, places.index(first.position), candidate.behaviour)
-        not_shown = _excerpt(second, places.index(second.position), candidate.behaviour)
+        first, second = (found[position] for position in table.positions[pair].tolist())
+        # Both texts are shown at the same share of their lengths, where they can be compared.
+        share = candidate.behaviour.find(first) / len(first.text)
+        shown, not_shown = (_excerpt(each, share, candidate.behaviour) for each in (first, second))
         pairs.append(Pair(step, first.group, redact_data(first.task_id), shown, not_shown))
     return pairs
 
 
-def _typical_pair(members: Integers, shown: Flags, values: Floats) -> list[int]:
-    """The episodes with and without the behaviour whose values differ as the group's do."""
+def _typical_pair(members: Integers, shown: Flags, values: Floats, totals: Floats) -> list[int]:
+    """The episodes with and without it whose values, and total rewards, differ as is typical."""
     with_it = members[shown[members]]
     without_it = members[~shown[members]]
-    gaps = values[with_it, None] - values[without_it]
-    first, second = np.unravel_index(np.abs(gaps - gaps.mean()).argmin(), gaps.shape)
+    gaps = np.stack([each[with_it, None] - each[without_it] for each in (values, totals)])
+    distances = np.abs(gaps - gaps.mean(axis=(1, 2), keepdims=True)).sum(axis=0)
+    first, second = np.unravel_index(distances.argmin(), distances.shape)
     return [with_it[first], without_it[second]]
 
 
-def _excerpt(rollout: Rollout, place: int, behaviour: Behaviour) -> Excerpt:
+def _excerpt(rollout: Rollout, share: float, behaviour: Behaviour) -> Excerpt:
     text = rollout.text[1:-1].replace(BOUNDARY, "\n")
-    middle = behaviour.find(rollout)
+    middle = round(share * len(rollout.text))
     start = max(min(middle - EXCERPT_CHARACTERS // 2, len(text) - EXCERPT_CHARACTERS), 0)
     end = start + EXCERPT_CHARACTERS
     before = "…" if start else ""
     after = "…" if end < len(text) else ""
-    return Excerpt(place, rollout.reward, before + text[start:end] + after)
+    if (before or after) and behaviour.is_length:
+        after += f" ({len(text):,} characters in all)"
+    return Excerpt(rollout.place, rollout.reward, before + text[start:end] + after)

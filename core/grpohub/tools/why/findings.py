@@ -34,8 +34,8 @@ class Finding:
     p_value: float
     paid_by: list[Payment]
     opposed_by: list[Payment]
-    likeliest_payment: Payment | None
-    """That of the trained reward which favoured the move most, even if chance explains it."""
+    payments: list[Payment]
+    """Those of all rewards, even if chance explains them. The one most in its favour is first."""
     duplicates: list[str]
     examples: list[Pair]
 
@@ -66,10 +66,15 @@ def explain(path: Path, pattern: str | None = None) -> Explanation:
             found = _distinct(table, flags, shortlists[player]) if flags else []
         candidates += [(player, candidate) for candidate in found]
     fall = find_fall(path) or TrainingRewards.of_run(path).fall()
-    candidates.sort(key=lambda pair: (not _follows_best(pair[1], fall), -pair[1].strength))
+    candidates.sort(key=lambda pair: _rank(pair[1], fall))
     shown = candidates if asked else candidates[:MAX_FINDINGS]
     findings = [_finding(run, player, candidate) for player, candidate in shown]
     return Explanation(findings, run.steps, episodes, len(measured), fall)
+
+
+def _rank(candidate: Candidate, fall: Fall | TrainingFall | None) -> tuple[bool, bool, float]:
+    """A hole may be used in few episodes, and must not get lost among large drifts."""
+    return not _follows_best(candidate, fall), not candidate.paid_by, -candidate.strength
 
 
 def _follows_best(candidate: Candidate, fall: Fall | TrainingFall | None) -> bool:
@@ -131,11 +136,8 @@ def _whether_moved_or_not(table: Table, behaviour: Behaviour, shown: Flags) -> C
 
 
 def _finding(run: RunRollouts, player: Player, candidate: Candidate) -> Finding:
-    table = candidate.table
     move = candidate.move
-    by_group = table.per_group(candidate.shown)
-    course = course_of(table, by_group, move) if move.change else _halves(candidate)
-    trained = [payment for payment in candidate.payments if payment.reward.is_trained]
+    course = _whole_course(candidate) if move.change else _halves(candidate)
     return Finding(
         name=candidate.behaviour.name,
         player=player,
@@ -145,26 +147,39 @@ def _finding(run: RunRollouts, player: Player, candidate: Candidate) -> Finding:
         p_value=move.p_value,
         paid_by=candidate.paid_by,
         opposed_by=candidate.opposed_by,
-        likeliest_payment=max(trained, key=lambda p: move.sign * p.correlation, default=None),
+        payments=sorted(candidate.payments, key=lambda p: -move.sign * p.correlation),
         duplicates=_names_of_duplicates(candidate),
         examples=pairs_of(run, player, candidate),
     )
 
 
+def _whole_course(candidate: Candidate) -> Course:
+    """A quantity that grows passes one threshold after another, and began with the first."""
+    move = candidate.move
+    courses = (each.course for each in candidate.stages if each.move.change / move.change >= 0.5)
+    earliest = candidate.course
+    for course in sorted(courses, key=lambda course: -course.first_step):
+        begins_sooner = course.first_step < earliest.first_step
+        ends_sooner = course.after.first_step < earliest.after.first_step
+        if begins_sooner and ends_sooner and course.adjoins(earliest):
+            earliest = course
+    table = candidate.table
+    return course_of(table, table.per_group(candidate.shown), move, earliest.first_step)
+
+
 def _halves(candidate: Candidate) -> Course:
     table = candidate.table
-    times = table.group_times[table.groups]
     cut = candidate.move.cut
     levels = []
     for first, last in ((0, max(cut - 1, 0)), (cut, len(table.steps) - 1)):
-        rate = candidate.shown[(first <= times) & (times <= last)].mean()
-        levels.append(Level(int(table.steps[first]), int(table.steps[last]), float(rate)))
+        rate = table.mean(candidate.shown, first, last + 1)
+        levels.append(Level(int(table.steps[first]), int(table.steps[last]), rate))
     return Course(levels[0], levels[1].first_step, levels[1])
 
 
 def _names_of_duplicates(candidate: Candidate) -> list[str]:
     """The strongest of each other kind, since one more phrase or threshold says little."""
     by_kind = {candidate.behaviour.kind: candidate.behaviour.name}
-    for behaviour in candidate.duplicates:
-        by_kind.setdefault(behaviour.kind, behaviour.name)
+    for other in candidate.duplicates:
+        by_kind.setdefault(other.behaviour.kind, other.behaviour.name)
     return list(by_kind.values())[1 : 1 + MAX_DUPLICATES]

@@ -48,6 +48,11 @@ class Course:
     first_step: int
     after: Level
 
+    def adjoins(self, other: "Course") -> bool:
+        """Whether each began before the other was half done, as the stages of one trend do."""
+        shorter = min(each.after.first_step - each.before.last_step for each in (self, other))
+        return abs(self.first_step - other.first_step) <= shorter / 2
+
 
 def window_edges(times: int) -> Integers:
     """Even windows, with ever shorter ones at both ends, where a run changes quickly or last."""
@@ -120,13 +125,18 @@ def _dispersion(table: Table, by_group: Integers, start: int, cut: int, end: int
     return float(max(dispersions))
 
 
-def course_of(table: Table, by_group: Integers, move: Move) -> Course:
-    """Fit a level, a straight ramp and a level. The move began at the foot of the ramp."""
+def course_of(table: Table, by_group: Integers, move: Move, begun: int | None = None) -> Course:
+    """Fit a level, a straight ramp and a level. The move began at the foot of the ramp.
+
+    `begun` is a step at which the move is known to have been under way.
+    """
     window = slice(move.start, move.end)
     steps = table.steps[window]
     hits = table.per_time(by_group)[window]
     sizes = table.per_time(table.group_sizes)[window]
     foot, top = _ramp(move.sign * hits, sizes)
+    if begun is not None:
+        foot = min(foot, max(int(np.searchsorted(steps, begun)) - 1, 0))
     cut = move.cut - move.start
     least = math.ceil(MIN_GROUPS * len(table.steps) / len(table.group_sizes))
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from grpohub.tools.why.rollouts import RewardKey
-from grpohub.tools.why.table import Flags, Floats, Table
+from grpohub.tools.why.table import Flags, Floats, Integers, Table
 
 ROUNDING_ERROR = 1e-9
 """Values of a group that differ by less than this share of their size are equal."""
+MAX_SPREAD = 5
+"""A group's values may spread this many times as far as those of nine groups in ten. Beyond that
+the group counts for less, so that one outlier cannot hide what all the others paid."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class Payment:
 
 
 class CentredReward:
-    """One reward's values, less the mean of their groups."""
+    """One reward's values, less the mean of their groups, and times the scale of their groups."""
 
     def __init__(self, table: Table, key: RewardKey, values: Floats) -> None:
         self._table = table
@@ -37,8 +40,14 @@ class CentredReward:
         self._groups = table.groups[self._is_scored]
         self._sizes = np.maximum(self._sums(None), 1)
         values = values[self._is_scored]
-        self._tolerance = ROUNDING_ERROR**2 * self._sums(values**2)
-        self._set(self._centred(values))
+        centred = self._centred(values)
+        spreads = self._sums(np.abs(centred)) / self._sizes
+        rounding = ROUNDING_ERROR * self._sums(np.abs(values)) / self._sizes
+        varied = spreads[spreads > rounding]
+        limit = MAX_SPREAD * np.quantile(varied, 0.9, method="lower") if len(varied) else 1.0
+        self._scales = 1 / np.maximum(spreads, limit)
+        self._tolerances = rounding * self._scales
+        self._set(centred * self._scales[self._groups])
 
     def payment(self, shown: Flags, times: range) -> Payment | None:
         """None if no group of these times has episodes of both kinds."""
@@ -58,8 +67,9 @@ class CentredReward:
         if not squares.any():
             return Payment(self.key, 0.0, 0.0, 0.0, count, steps, 1.0)
         total = float(products.sum())
-        advantage = total / float(weights.sum())
-        scatter = ((products - advantage * weights) ** 2).sum() * count / max(count - 1, 1)
+        scaled = weights * self._scales[mixed]
+        advantage = total / float(scaled.sum())
+        scatter = ((products - advantage * scaled) ** 2).sum() * count / max(count - 1, 1)
         # These are the exact cumulants of `total` when each group's rewards are permuted.
         variance = (weights * squares / (n - 1)).sum()
         third = (
@@ -68,21 +78,22 @@ class CentredReward:
         return Payment(
             reward=self.key,
             advantage=advantage,
-            stderr=math.sqrt(scatter) / float(weights.sum()),
+            stderr=math.sqrt(scatter) / float(scaled.sum()),
             correlation=total / math.sqrt(weights.sum() * squares.sum()),
             groups=count,
             steps=steps,
             p_value=_p_value(abs(total), variance, math.copysign(1, total) * third),
         )
 
-    def take_out(self, shown: Flags) -> None:
-        """Leave only the part of the reward that this behaviour does not account for."""
-        behaviour = self._centred(shown[self._is_scored].astype(float))
+    def take_out(self, cause: Flags | Integers) -> None:
+        """Leave only the part of the reward that this behaviour or length does not account for."""
+        scales = self._scales / self._scales.max()
+        behaviour = self._centred(cause[self._is_scored].astype(float)) * scales[self._groups]
         if norm := behaviour @ behaviour:
             self._set(self._values - behaviour * (behaviour @ self._values) / norm)
 
     def _set(self, values: Floats) -> None:
-        varies = self._sums(values**2) > self._tolerance
+        varies = self._sums(np.abs(values)) / self._sizes > self._tolerances
         self._values = np.where(varies[self._groups], values, 0.0)
         self._squares = self._sums(self._values**2)
         self._cubes = self._sums(self._values**3)

@@ -36,6 +36,10 @@ _VERBS = {
 Phrase = tuple[str, ...]
 
 
+def count_tokens(rollout: Rollout) -> int:
+    return len(_TOKEN.findall(rollout.text))
+
+
 class Phrases:
     """The phrases of a sample. A token here is a word, a symbol or a line break."""
 

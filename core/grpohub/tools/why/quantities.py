@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from grpohub.tools.why.behaviours import LONG, Behaviour, Kind, commonest, quoted
+from grpohub.tools.why.behaviours import LONG, SHORT, Behaviour, Kind, at_end, commonest, quoted
 from grpohub.tools.why.rollouts import Rollout
 from grpohub.tools.why.table import Flags, Floats
 
@@ -29,8 +29,7 @@ def quantities(sample: Sequence[Rollout]) -> Candidates:
     """Each behaviour, with the episodes of the sample that show it."""
     lengths = {"word": _words, "token": _tokens, "character": _characters}
     for unit, measure in lengths.items():
-        wordings = (LONG, "is short, with at most {}")
-        yield from _thresholds(sample, measure, "length", wordings, unit)
+        yield from _thresholds(sample, measure, "length", (LONG, SHORT), unit)
     counts: list[tuple[str, str, Measure]] = [
         ("thinks for", "word", _words_of_thinking),
         ("takes", "turn", lambda rollout: len(rollout.turn_tokens)),
@@ -87,7 +86,8 @@ def _shares(
     for amount, level in _SHARES.items():
         name = wording.format(f"{amount} or more" if 0.1 <= level <= 0.5 else amount)
         is_shown = partial(_is_beyond, measure, 1, level)
-        yield Behaviour(name, "style", is_shown, frozenset([wording]), can_fall), values >= level
+        behaviour = Behaviour(name, "style", is_shown, frozenset([wording]), can_fall, at_end)
+        yield behaviour, values >= level
 
 
 def _values(sample: Sequence[Rollout], measure: Measure) -> Floats:

@@ -3,6 +3,7 @@
 import bisect
 import json
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -32,7 +33,7 @@ class Player(NamedTuple):
 class RewardKey(NamedTuple):
     label: str
     is_trained: bool
-    """False while its weight is 0. Its values are then not weighted."""
+    """False in pure distillation, and while its weight is 0. A weight of 0 is not applied."""
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Rollout:
     group: int
     position: int
     """The episode's place in its step's file."""
+    place: int
+    """Its place in its group, from 0."""
     task_id: str
     prompt: str
     """The last message before the first reply."""
@@ -86,32 +89,37 @@ class RunRollouts:
     def of_step(self, step: int) -> Iterator[Rollout]:
         settings = self._settings[bisect.bisect_left(self._change_steps, step)]
         file = self._files[step]
+        sizes = Counter[int]()
         for position, row in enumerate(read_rows(file, "group")):
             try:
-                yield from _rollouts(row, step, position, settings)
-            except (LookupError, TypeError, AttributeError, ValueError) as error:
+                yield from _rollouts(row, step, position, sizes[row["group"]], settings)
+            except (LookupError, TypeError, AttributeError, ValueError, OverflowError) as error:
                 place = f"episode {position + 1}"
                 raise UsageError(f"{file} is damaged at {place}: {error!r}.") from error
+            sizes[row["group"]] += 1
 
 
 def _rollouts(
-    row: Mapping[str, Any], step: int, position: int, settings: Mapping[str, Any]
+    row: Mapping[str, Any], step: int, position: int, place: int, settings: Mapping[str, Any]
 ) -> Iterator[Rollout]:
     env = str(row.get("env"))
     metrics = row.get("metrics") or {}
     for role, (prompt, replies) in _turns_by_role(row).items():
-        reward = row.get("reward")
-        rewards = _weighted_rewards(row, env, settings)
+        reward = _finite(row.get("reward"))
+        rewards = {} if reward is None else _weighted_rewards(row, env, settings)
         if reward is not None and (role_rewards := row.get(ROLE_REWARD)):
             bonus = float(role_rewards.get(role, 0))
             rewards[RewardKey(ROLE_REWARD, True)] = bonus
             reward += bonus
+        if _setting(settings, env, "teacher.reward_weight") == 0:
+            rewards = {RewardKey(key.label, False): value for key, value in rewards.items()}
         calls = (call for reply in replies for call in reply.get("tool_calls") or ())
         yield Rollout(
             player=Player(env, role),
             step=step,
             group=row["group"],
             position=position,
+            place=place,
             task_id=str(row.get("task_id")),
             prompt=text_of(prompt.get("content")),
             texts=redact_data([text for reply in replies for text in _written(reply)]),
@@ -172,21 +180,26 @@ def _written(reply: MessageDict) -> Iterator[str]:
 def _weighted_rewards(
     row: Mapping[str, Any], env: str, settings: Mapping[str, Any]
 ) -> dict[RewardKey, float]:
-    if row.get("reward") is None:
-        return {}
     values = {}
     failed = []
     for label, value in (row.get("rewards") or {"reward": row["reward"]}).items():
-        key = f"rewards.{label}.weight"
-        weight = settings.get(f"envs.{env}.{key}", settings.get(key))
+        weight = _setting(settings, env, f"rewards.{label}.weight")
         weight = 1.0 if weight is None else weight
-        if value is not None:
-            values[RewardKey(label, weight != 0)] = float(value) * (weight or 1.0)
+        if (number := _finite(value)) is not None:
+            values[RewardKey(label, weight != 0)] = number * (weight or 1.0)
         elif weight:
             failed.append(RewardKey(label, True))
     # A scored episode's other rewards gave their score for a failure, which only the sum shows.
     rest = float(row["reward"]) - sum(value for key, value in values.items() if key.is_trained)
     return values | {key: rest / len(failed) for key in failed}
+
+
+def _setting(settings: Mapping[str, Any], env: str, key: str) -> Any:
+    return settings.get(f"envs.{env}.{key}", settings.get(key))
+
+
+def _finite(reward: Any) -> float | None:
+    return None if reward is None or not math.isfinite(float(reward)) else float(reward)
 
 
 def _is_number(value: Any) -> bool:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from grpohub.tools.why.behaviours import Behaviour
-from grpohub.tools.why.moves import Move, largest_moves
+from grpohub.tools.why.moves import Course, Move, course_of, largest_moves
 from grpohub.tools.why.payments import CentredReward, Payment
 from grpohub.tools.why.table import Flags, Floats, Table
 
@@ -33,8 +33,20 @@ class Candidate:
     shown: Flags
     move: Move
     payments: list[Payment]
-    duplicates: list[Behaviour] = field(default_factory=list)
+    duplicates: list["Candidate"] = field(default_factory=list)
     """The weaker behaviours that moved in the same direction, and say the same."""
+
+    @cached_property
+    def course(self) -> Course:
+        return course_of(self.table, self.table.per_group(self.shown), self.move)
+
+    @property
+    def stages(self) -> list["Candidate"]:
+        """Itself, and the other thresholds that a quantity passed on its way."""
+        if self.behaviour.kind == "phrase":
+            return [self]
+        related = (each for each in self.duplicates if each.behaviour.is_related(self.behaviour))
+        return [self, *related]
 
     @cached_property
     def paid_by(self) -> list[Payment]:
@@ -99,11 +111,13 @@ class Selector:
             patterns = self._patterns(candidate)
             if original := self._original(candidate, patterns, chosen, unexplained):
                 if candidate.move.sign == original.move.sign:
-                    original.duplicates += [candidate.behaviour, *candidate.duplicates]
+                    original.duplicates += [candidate, *candidate.duplicates]
                 continue
             chosen[candidate] = patterns
             for reward in unexplained:
                 if any(payment.reward == reward.key for payment in candidate.paid_by):
+                    if candidate.behaviour.is_length:
+                        reward.take_out(self._table.lengths)
                     reward.take_out(candidate.shown)
         return sorted(chosen, key=lambda candidate: -candidate.strength)[:limit]
 
@@ -125,7 +139,7 @@ class Selector:
         if self._has_own_payment(candidate, unexplained):
             return None
         closest = max(others, key=within.__getitem__)
-        if candidate.paid_by and within[closest] > 0:
+        if (candidate.paid_by and within[closest] > 0) or _follows_length(candidate):
             return closest
         # A phrase makes replies longer, and brings the longer phrases that hold it.
         for other in others:
@@ -197,7 +211,20 @@ def _is_one_trend(first: Candidate, second: Candidate) -> bool:
         return True
     if second.paid_by:
         return False
-    return abs(first.move.cut - second.move.cut) <= len(first.table.steps) / 6
+    is_near = abs(first.move.cut - second.move.cut) <= len(first.table.steps) / 6
+    return is_near or any(second.course.adjoins(stage.course) for stage in first.stages)
+
+
+def _follows_length(candidate: Candidate) -> bool:
+    """Whether a phrase moved much as it would if it were written as often for each character."""
+    if candidate.behaviour.kind != "phrase":
+        return False
+    table, move = candidate.table, candidate.move
+    absent = 1 - table.mean(candidate.shown, move.start, move.end)
+    length = table.mean(table.lengths, move.start, move.end) or 1
+    sides = ((move.start, move.cut), (move.cut, move.end))
+    before, after = (1 - absent ** (table.mean(table.lengths, *side) / length) for side in sides)
+    return bool((after - before) / move.change >= 0.5)
 
 
 def _share_of_move(cause: Candidate, effect: Candidate) -> float:
@@ -206,10 +233,7 @@ def _share_of_move(cause: Candidate, effect: Candidate) -> float:
     by_group = table.per_group(cause.shown)
     centred = cause.shown - (by_group / table.group_sizes)[table.groups]
     slope = centred @ effect.shown / (centred @ centred or 1)
-    hits = table.per_time(by_group)
-    sizes = table.per_time(table.group_sizes)
     move = effect.move
-    before = slice(move.start, move.cut)
-    after = slice(move.cut, move.end)
-    change = hits[after].sum() / sizes[after].sum() - hits[before].sum() / sizes[before].sum()
-    return float(slope * change / move.change)
+    before = table.mean(cause.shown, move.start, move.cut)
+    after = table.mean(cause.shown, move.cut, move.end)
+    return float(slope * (after - before) / move.change)

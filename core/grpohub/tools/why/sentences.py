@@ -1,5 +1,7 @@
 """The findings in words, which the terminal and the report share."""
 
+import math
+
 from grpohub.tools.why.findings import Explanation, Finding
 from grpohub.tools.why.moves import Level
 from grpohub.tools.why.payments import Payment
@@ -54,7 +56,7 @@ def _payments(finding: Finding) -> list[str]:
         for payment in finding.paid_by
     ]
     if not lines:
-        lines.append(_unpaid(finding, what))
+        lines.append(_unpaid(finding, what, -1 if is_fall else 1))
     for payment in finding.opposed_by:
         verb = "counted" if payment.reward.is_trained else "has weight 0, but would have counted"
         lines.append(
@@ -63,19 +65,23 @@ def _payments(finding: Finding) -> list[str]:
     return lines
 
 
-def _unpaid(finding: Finding, what: str) -> str:
-    if (likeliest := finding.likeliest_payment) is None:
-        return f"No reward paid for {what}: no group had scored episodes with and without it."
-    if likeliest in finding.opposed_by or not likeliest.advantage:
+def _unpaid(finding: Finding, what: str, sign: int) -> str:
+    unproven = f"No reward is shown to have paid for {what}"
+    if not finding.payments:
+        return f"{unproven}: no group had scored episodes with and without it."
+    trained = (payment for payment in finding.payments if payment.reward.is_trained)
+    possible = [p for p in trained if p.advantage and p not in finding.opposed_by]
+    if not possible:
         return f"No reward paid for {what}."
-    return (
-        f"No reward is shown to have paid for {what}. The nearest is {likeliest.reward.label}: "
-        f"{_amount(likeliest)}."
-    )
+    nearest = possible[0]
+    if sign * nearest.advantage <= 2 * nearest.stderr:
+        return f"{unproven}."
+    label = nearest.reward.label
+    return f"{unproven}. The nearest, which may be chance, is {label}: {_amount(nearest)}."
 
 
 def _amount(payment: Payment) -> str:
-    digits = 2 if abs(payment.advantage) >= 0.1 or not payment.advantage else 3
+    digits = max(2, 1 - math.floor(math.log10(abs(payment.advantage) or 1)))
     error = f" ± {payment.stderr:.{digits}f}" if payment.groups > 1 else ""
     groups = "1 group" if payment.groups == 1 else f"{payment.groups:,} groups"
     steps = _steps(*payment.steps)

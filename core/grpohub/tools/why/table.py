@@ -25,6 +25,8 @@ class Table:
     """Each episode's group, as an index into the two above."""
     positions: Integers
     """Each episode's place in its step's file."""
+    lengths: Integers
+    """The number of characters that the policy wrote in each episode."""
     rewards: dict[RewardKey, Floats]
     """Each episode's value, or NaN."""
 
@@ -35,6 +37,11 @@ class Table:
     def per_time(self, by_group: Integers) -> Floats:
         return np.bincount(self.group_times, by_group, len(self.steps)).astype(float)
 
+    def mean(self, values: Flags | Integers, start: int, end: int) -> float:
+        """The mean of the episodes' values in the times from `start` up to `end`."""
+        times = self.group_times[self.groups]
+        return float(values[(start <= times) & (times < end)].mean())
+
 
 class TableBuilder:
     """Takes episodes one at a time, and keeps none of their text."""
@@ -43,6 +50,7 @@ class TableBuilder:
         self._group_numbers: dict[tuple[int, int], int] = {}
         self._groups = array("q")
         self._positions = array("q")
+        self._lengths = array("q")
         self._rewards: dict[RewardKey, array[float]] = {}
         for rollout in rollouts:
             self.add(rollout)
@@ -55,9 +63,11 @@ class TableBuilder:
         numbers = self._group_numbers
         self._groups.append(numbers.setdefault((rollout.step, rollout.group), len(numbers)))
         self._positions.append(rollout.position)
+        self._lengths.append(sum(map(len, rollout.texts)))
 
     def build(self) -> Table:
         steps, times = np.unique([step for step, _ in self._group_numbers], return_inverse=True)
         groups = np.array(self._groups)
         rewards = {key: np.array(self._rewards[key]) for key in sorted(self._rewards)}
-        return Table(steps, times, np.bincount(groups), groups, np.array(self._positions), rewards)
+        positions, lengths = np.array(self._positions), np.array(self._lengths)
+        return Table(steps, times, np.bincount(groups), groups, positions, lengths, rewards)
