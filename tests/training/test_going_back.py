@@ -150,6 +150,18 @@ def test_a_fixed_reward_holds_from_the_step_and_a_stop_advises_a_plain_resume(ru
 
 
 @pytest.mark.long
+def test_a_run_does_not_take_a_rewritten_step_for_the_model_that_it_started_from(run, train, cli):
+    train(settings=SETTINGS, model="run:3", steps=1, out="child")
+    child = {"out": "child", "resume": True, "quiet": True}
+    gh.train(from_step=0, **child)
+    go_back(2, steps=3, settings={"optimizer.lr": 0.01})
+    assert "step-000003 has other weights by now" in cli("export", "child:0", "--out=model").err
+    with pytest.raises(gh.UsageError, match="step-000003 has other weights by now"):
+        gh.train(from_step=0, **child)
+    assert gh.train(steps=2, **child).checkpoint.name == "step-000002"
+
+
+@pytest.mark.long
 def test_mended_reward_code_holds_from_the_step_on(train, read_lines):
     source = "import grpohub as gh\n@gh.reward\ndef paid(episode):\n    return {}\n"
     Path("paid.py").write_text(source.format(1.0))

@@ -54,7 +54,6 @@ def start_checkpoints(
     teachers = run.builder.teacher_sources.items()
     records = {name: record_of(source, with_adapter=True) for name, source in teachers}
     inputs = run.inputs.model_copy(update={"teachers": records})
-    initial_state = starting_state(run.source, settings.lora)
     checkpointer = Checkpointer(
         folder=folder,
         backend=backend,
@@ -64,7 +63,7 @@ def start_checkpoints(
         batch_size=settings.batch.prompts,
         settings=settings.checkpoint,
         retention=Retention.of(settings),
-        state=initial_state,
+        state=starting_state(run.source, settings.lora),
         next_step=0 if settings.eval.every else 1,
         resume_command=resume_command(run.command, folder.path, needed_objects(run.config)),
     )
@@ -76,7 +75,8 @@ def start_checkpoints(
     # Nothing can refuse a resume any more, so its folder may change from here on.
     _go_back(folder, resumption, checkpointer)
     if resumption.state is None:
-        folder.set_inputs(StartInputs(inputs=inputs, base_weights=initial_state.base_weights))
+        weights = record_of(run.source, with_adapter=True)
+        folder.set_inputs(StartInputs(inputs=inputs, base_weights=weights))
     checkpointer.state.inputs = inputs
     _rewind(folder, checkpointer, run.config, run.changes)
     if built.measurements and not resumption.checkpoint:

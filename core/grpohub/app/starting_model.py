@@ -4,6 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from grpohub.config.run_config import RunConfig
+from grpohub.errors import within
 from grpohub.model.given_models import (
     model_to_save,
     moved_with_run,
@@ -11,7 +12,7 @@ from grpohub.model.given_models import (
     restore_base,
     saved_in_run,
 )
-from grpohub.model.sources import find_source
+from grpohub.model.sources import find_source, pin_to_start
 from grpohub.runs.resume.resumption import Resumption
 from grpohub.runs.trained_chat import as_trained
 from grpohub.types.model_source import Source
@@ -37,6 +38,11 @@ def find_starting_model(
             name = moved_with_run(name, out)
             resumption.settings["model"] = moved_with_run(saved_name, out)
         source, name = find_source(config, name)
+        # Another name is refused later, as a change of the setting.
+        is_same_name = name == resumption.settings.get("model")
+        if out is not None and resumption.from_step == 0 and is_same_name:
+            with within(f"{out} cannot go back to the model that it started from"):
+                source = pin_to_start(source, name, out)
     else:
         # A resumed run has its own weights, so the model that it began from may be gone.
         if name != saved_name:

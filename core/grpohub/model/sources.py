@@ -90,9 +90,14 @@ def find_start(run: Path, scope: Scope) -> tuple[Source, str]:
     name = moved_with_run(str(saved.get("model")), run)
     source, name = _locate_source(scope, saved.get("seed", 0), name)
     source = replace(source, quantization=saved.get("quantization", "none"))
-    if (weights := read_start_inputs(run).base_weights) is not None:
-        source = pin_to(source, weights, f"{name} has other weights by now.")
-    return source, name
+    return pin_to_start(source, name, run), name
+
+
+def pin_to_start(source: Source, name: str, run: Path) -> Source:
+    """The source with the weights that `name` had when the run started from it."""
+    if (weights := read_start_inputs(run).base_weights) is None:
+        return source
+    return pin_to(source, weights, f"{name} has other weights by now.")
 
 
 def from_folder(folder: Path, scope: Scope) -> Source:

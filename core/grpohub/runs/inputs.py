@@ -17,7 +17,7 @@ class WeightsRecord(pydantic.BaseModel):
     weight_sum: float | None = None
     """Of a sample of the weights that a plugin builds, whose last bits vary between machines."""
     adapter_digest: str | None = None
-    """Of a teacher's adapter."""
+    """Of a teacher's adapter, or of the one that a run started from."""
 
 
 class TasksRecord(pydantic.BaseModel):

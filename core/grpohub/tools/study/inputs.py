@@ -39,8 +39,12 @@ def _inputs(run: Path, arm: int) -> Iterator[tuple[str, object, object]]:
     """Each input's name, what else runs must share for it to be compared, and its digest."""
     start = read_start_inputs(run)
     inputs = start.inputs
-    if start.base_weights is not None:
-        yield "their base weights", None, _without_seed(start.base_weights)
+    if (weights := start.base_weights) is not None:
+        base = weights.model_copy(update={"adapter_digest": None})
+        yield "their base weights", None, _without_seed(base)
+        # Older runs did not record it.
+        if weights.adapter_digest is not None:
+            yield "the adapter that they started from", None, weights.adapter_digest
     for name, record in inputs.teachers.items():
         yield f"the weights of the teacher {name}", None, _without_seed(record)
     # Arms may name other files, and word their tasks differently.
