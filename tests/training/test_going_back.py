@@ -79,7 +79,7 @@ def test_going_back_repeats_the_run_to_the_bit_and_keeps_the_later_steps(run, or
     assert done.code == 0 and "later steps are kept in run/branch-1" in done.err
     assert results(run) == results(original)
     assert steps_of(run) == steps_of(original)
-    needed = [name for name in before if not name.startswith((".", "checkpoints/step-000001"))]
+    needed = [name for name in before if not name.startswith(".")]
     assert files("run/branch-1") == {name: before[name] for name in needed}
     episode = json.loads(Path("run/branch-1/episodes/step-000004.jsonl").read_text().split("\n")[0])
     assert stored_file(run / "branch-1", episode["attachments"]["reply"]["path"])

@@ -20,8 +20,10 @@ def test_tensorboard_gets_curves_and_completions_and_no_step_twice(train):
 
     settings = {"trackers.tensorboard": {}, "checkpoint": {"every": 1, "best": False}}
     first = train(Markup, out="run", settings=settings)
-    first.checkpoint.rename("lost")
-    result = train(Markup, out="run", steps=4, resume=True)
+    doubled = {"rewards.env.weight": 2}
+    result = train(Markup, out="run", steps=4, settings=doubled, resume=True, from_step=1)
+    left = EventAccumulator("run/branch-1/tensorboard").Reload().Scalars("reward/mean")
+    assert [p.value for p in left] == pytest.approx([r["reward/mean"] for r in first.metrics[1:]])
     events = EventAccumulator("run/tensorboard").Reload()
     points = events.Scalars("reward/mean")
     assert [point.step for point in points] == [1, 2, 3, 4]

@@ -27,10 +27,14 @@ _LINKED = (
 
 
 def copy_run(run: Path, kind: str, step: int) -> Path:
-    """Copy the run to its next free folder KIND-N, with its checkpoints after this step."""
+    """Copy the run to its next free folder KIND-N, with its checkpoints after this step.
+
+    A branch has that step's too, so that another fix can start there after the run has pruned it.
+    """
     places = (run / f"{kind}-{number}" for number in itertools.count(1))
     place = next(path for path in places if not os.path.lexists(path))
-    later = (path for path in checkpoints.every(run) if checkpoints.step_of(path) > step)
+    first = step if kind == BRANCH else step + 1
+    later = (path for path in checkpoints.every(run) if checkpoints.step_of(path) >= first)
     linked = [path for pattern in _LINKED for path in run.glob(pattern)]
     draft = disk.partial(place)
     remove_drafts(run)
