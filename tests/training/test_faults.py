@@ -115,7 +115,8 @@ def test_a_reward_that_takes_the_process_down_is_named_and_isolate_cures_it(
     )
     cure = f"--set rewards.{reward}.isolate=true"
     assert done.returncode < 0
-    assert all(text in done.stderr for text in (words, f"reward {reward!r}", cure, "--resume"))
+    for said in (done.stderr, Path("run/log.txt").read_text()):
+        assert all(text in said for text in (words, f"reward {reward!r}", cure, "--resume"))
     assert cli("train", "--resume", "--out=run", *cure.split()).code == 0
     rows = read_lines(Path("run/metrics.jsonl"))
     assert [row["step"] for row in rows] == [1, 2, 3, 4]

@@ -14,6 +14,8 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -30,16 +32,18 @@ _numbers = itertools.count()
 
 
 @contextlib.contextmanager
-def watching(advice: str, is_worker: bool = False) -> Iterator[None]:
+def watching(advice: str, is_worker: bool = False, log: Path | None = None) -> Iterator[None]:
     """Run the watchdog for every `watch_call` inside. `advice` is appended to its messages.
 
     An episode worker has nothing to save, so it is killed at once. Its process group ends with it.
+    The messages are also appended to the file `log`, if that exists.
     """
     global _pipe
     if _pipe is not None:  # A run on another thread has started one already.
         yield
         return
     command = [sys.executable, "-P", __file__, str(os.getpid()), advice, str(int(is_worker))]
+    command.append(str(log or os.devnull))
     with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as process:
         _pipe = process.stdin
         try:
@@ -107,9 +111,13 @@ def _frozen(calls: list[_Call]) -> list[_Call]:
     return [call for call in suspects if call.seconds > call.limit + GRACE_SECONDS]
 
 
-def _watch(parent: int, run_advice: str, is_worker: bool) -> None:
+def _watch(parent: int, run_advice: str, is_worker: bool, log_name: str) -> None:
     import psutil
 
+    log = None
+    # It is opened now, because another run may take the folder's name later.
+    with contextlib.suppress(OSError):
+        log = os.open(log_name, os.O_WRONLY | os.O_APPEND)
     calls: dict[int, _Call] = {}
     # This is the time since a call started or ended. A trainer that still does so is only slow.
     idle_seconds = 0.0
@@ -131,6 +139,10 @@ def _watch(parent: int, run_advice: str, is_worker: bool) -> None:
         for plugin, advice in dict.fromkeys((call.plugin, call.advice) for call in suspects):
             level = "warning" if is_worker else "error"
             message = f"{level}: {template.format(plugin)} {advice} {run_advice}"
+            if log is not None:
+                now = datetime.now().astimezone().isoformat(" ", "seconds")
+                with contextlib.suppress(OSError):
+                    os.write(log, f"{now} {message}\n".encode(errors="replace"))
             print(message, file=sys.stderr, flush=True)
 
     def kill_with_children() -> None:
@@ -171,7 +183,7 @@ if __name__ == "__main__":
             signal.signal(getattr(signal, name), signal.SIG_IGN)
     watches_worker = sys.argv[3] == "1"
     try:
-        _watch(int(sys.argv[1]), sys.argv[2], watches_worker)
+        _watch(int(sys.argv[1]), sys.argv[2], watches_worker, sys.argv[4])
     finally:
         if watches_worker:
             os.killpg(int(sys.argv[1]), signal.SIGKILL)

@@ -12,6 +12,7 @@ from grpohub.evaluation.metrics import Evaluation, Metrics, evaluation_metrics
 from grpohub.isolation import watchdog
 from grpohub.runs.disk import FolderLost
 from grpohub.runs.folder import RunFolder
+from grpohub.runs.log_file import log_path
 from grpohub.training.checkpointer import Checkpointer
 from grpohub.training.interrupts import Interrupts
 from grpohub.training.lost_terminal import discard_lost_output
@@ -99,7 +100,8 @@ class TrainingLoop:
         checkpointer = self.checkpointer
         with self.interrupts.caught():
             try:
-                with watchdog.watching(checkpointer.resume_advice()):
+                advice = checkpointer.resume_advice()
+                with watchdog.watching(advice, log=log_path(self.folder.path)):
                     self._evaluate_baseline()
                     self._run_steps(observers)
             except FolderLost:
