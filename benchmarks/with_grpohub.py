@@ -59,6 +59,7 @@ def train(
         "lora.rank": workloads.LORA_RANK,
         "optimizer.lr": workloads.LEARNING_RATE,
         "eval.every": 0,
+        "checkpoint.every": 0,
         "device": device,
         **(overrides or {}),
     }

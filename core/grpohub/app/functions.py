@@ -206,7 +206,7 @@ def _run(
     with showing_log(logging.WARNING if quiet else logging.INFO), run_log.capturing():
         run = Run(command, make_request(), folder, resume, from_step, run_log)
         result = run.run(progress, callbacks)
-    best = describe_best(result, run.config.settings.checkpoint.metric)
-    if best is not None and isinstance(progress, PlainProgress):
+    metric = run.config.settings.checkpoint.metric
+    if isinstance(progress, PlainProgress) and (best := describe_best(result, metric)):
         progress.say(best)
     return result
