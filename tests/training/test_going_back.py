@@ -212,26 +212,27 @@ def test_a_kill_at_any_moment_of_going_back_loses_nothing(step, run, monkeypatch
 
 
 @pytest.mark.long
-def test_rollouts_go_on_during_a_save_and_saving_alters_no_result(train, monkeypatch):
-    quiet = SETTINGS | {"eval.every": 0, "sampling.lag": 1, "sampling.max_kl": 99}
-    train(settings=quiet, out="often")
-    train(settings=quiet | {"checkpoint.every": 0}, out="never")
-    assert results("often") == results("never")
-
+def test_rollouts_go_on_during_a_save_and_saving_alters_no_result(train, monkeypatch, read_lines):
     played = threading.Semaphore(0)
     saving = threading.Event()
     save = checkpoints.save
+    held_tasks = set()
 
     class Waiting(Letters):
-        """The episodes of step 2 cannot end before the save of step 1 has begun."""
-
-        resets = itertools.count()
+        """The episodes of the held tasks cannot end before a save has begun."""
 
         def step(self, action):
-            if next(self.resets) >= 4:
+            if self.task.id in held_tasks:
                 assert saving.wait(30)
                 played.release()
             return super().step(action)
+
+    quiet = SETTINGS | {"eval.every": 0, "sampling.lag": 1, "sampling.max_kl": 99}
+    train(Waiting, quiet, out="often")
+    train(Waiting, quiet | {"checkpoint.every": 0}, out="never")
+    assert results("often") == results("never")
+    # The episodes of steps 1 and 2 run at once, so only their tasks tell them apart.
+    held_tasks |= {row["task_id"] for row in read_lines(Path("often/episodes/step-000002.jsonl"))}
 
     def save_once_played(run, state, *others):
         saving.set()
