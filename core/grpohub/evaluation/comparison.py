@@ -32,7 +32,7 @@ from grpohub.evaluation.standalone import (
 from grpohub.evaluation.win_rates import GroupsByEnv, Opponent
 from grpohub.model.named_folders import with_folders
 from grpohub.rollout.environments import closing
-from grpohub.runs.folder import Groups
+from grpohub.runs.episode_records import Groups
 from grpohub.runs.trained_chat import with_shared_prompts
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ import numpy as np
 
 from grpohub.evaluation.intervals import interval, stratified_interval
 from grpohub.evaluation.metrics import mean_or_none
-from grpohub.runs.folder import Groups
+from grpohub.runs.episode_records import Groups
 
 MIN_CHANGED_TASKS = 6
 """Between equal models, five changed tasks all go one way 1 time in 16, which is over 5%.

@@ -8,7 +8,7 @@ from grpohub.evaluation.metrics import Evaluation, blend, summarise
 from grpohub.evaluation.win_rates import GroupsByEnv, Opponent, labelled, with_win_rates
 from grpohub.rollout.forfeits import cap_forfeits
 from grpohub.rollout.worker import RolloutWorker
-from grpohub.runs.folder import Groups
+from grpohub.runs.episode_records import Groups
 from grpohub.types.trajectory import GroupSpec, SeededTask
 
 HeldOutTasks = Mapping[str, Sequence[SeededTask]]

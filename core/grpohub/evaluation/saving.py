@@ -9,7 +9,8 @@ from typing import Any
 from grpohub.errors import RunError, UsageError
 from grpohub.evaluation.metrics import Evaluation, as_json
 from grpohub.runs import disk
-from grpohub.runs.folder import Groups, RunFolder, locked
+from grpohub.runs.episode_records import Groups
+from grpohub.runs.folder import RunFolder, locked
 from grpohub.secrets.redaction import redact_data
 
 EPISODES = "episodes.jsonl"

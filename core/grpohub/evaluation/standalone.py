@@ -26,7 +26,8 @@ from grpohub.model.named_folders import with_folders
 from grpohub.rollout.environments import closing, eval_tasks
 from grpohub.rollout.tasks import Split
 from grpohub.rollout.worker_builder import WorkerBuilder
-from grpohub.runs.folder import Groups, RunFolder
+from grpohub.runs.episode_records import Groups
+from grpohub.runs.folder import RunFolder
 from grpohub.runs.trained_chat import as_trained
 from grpohub.types.episode import Episode
 

@@ -8,20 +8,18 @@ import mimetypes
 import os
 import platform
 import shutil
-import statistics
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib import metadata
-from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from grpohub.errors import UsageError
 from grpohub.runs import branches, checkpoints, disk
 from grpohub.runs.changes import CHANGES, Change
+from grpohub.runs.episode_records import Groups, Row, held_out_records, training_records
 from grpohub.runs.inputs import StartInputs
 from grpohub.runs.reading import (
     DIFFICULTY,
@@ -33,9 +31,8 @@ from grpohub.runs.reading import (
     episode_files,
     read_metrics,
 )
-from grpohub.runs.stored_images import ImageStore
 from grpohub.secrets.redaction import redact_data
-from grpohub.types.episode import Attachment, Episode, prompt_length
+from grpohub.types.episode import Attachment
 
 NO_CHECKPOINT_YET = ".no-checkpoint-yet"
 """Tells a run that never saved from one whose checkpoints were removed. It is written at the
@@ -44,10 +41,6 @@ _FOLDERS = ("episodes", "attachments", "checkpoints")
 _HELD_OUT = (EVAL, OPPONENT)
 _CONTENTS = ("config.toml", "metrics.jsonl", CHANGES, DIFFICULTY, EARLY_STOP, *_FOLDERS)
 _PACKAGES = ("grpohub", "torch", "transformers", "peft", "gymnasium", "numpy")
-
-Row = Mapping[str, Any]
-Groups = Sequence[tuple[str, Sequence[Episode]]]
-"""The episodes of each task, with the label of their environment."""
 
 
 def fresh_path(label: str) -> Path:
@@ -217,16 +210,7 @@ class RunFolder:
         versions: Sequence[Sequence[Sequence[Sequence[int]]]] = (),
     ) -> None:
         """Write a step's training episodes. Advantages are by role, and versions by token."""
-        images = ImageStore(self._save_attachment)
-        self.episodes = [
-            {
-                **self._record(env, group, episode, images),
-                **_advantage_fields(episode, advantages[group][member]),
-                **_version_fields(versions[group][member] if versions else []),
-            }
-            for group, (env, episodes) in enumerate(groups)
-            for member, episode in enumerate(episodes)
-        ]
+        self.episodes = training_records(groups, advantages, versions, self._save_attachment)
         self._write(f"episodes/step-{step:06d}.jsonl", _lines(self.episodes), durable=False)
 
     def add_evaluation(self, step: int, groups: Groups) -> None:
@@ -234,39 +218,13 @@ class RunFolder:
 
     def write_held_out(self, name: str, groups: Groups) -> None:
         """Write the episodes of an evaluation, which have no advantages, to this file."""
-        self._write(name, _lines(self._held_out_records(groups)), durable=False)
+        self._write(name, _lines(held_out_records(groups, self._save_attachment)), durable=False)
 
     def add_opponent(self, step: int, groups: Groups, further_fields: Sequence[Row]) -> None:
         """Write the episodes that win rates are measured against, each with its further fields."""
-        records = zip(self._held_out_records(groups), further_fields, strict=True)
+        records = zip(held_out_records(groups, self._save_attachment), further_fields, strict=True)
         rows = ({**record, **redact_data(further)} for record, further in records)
         self._write(f"{OPPONENT}/step-{step:06d}.jsonl", _lines(rows))
-
-    def _held_out_records(self, groups: Groups) -> Iterator[Row]:
-        images = ImageStore(self._save_attachment)
-        for group, (env, episodes) in enumerate(groups):
-            for episode in episodes:
-                yield self._record(env, group, episode, images)
-
-    def _record(self, env: str, group: int, episode: Episode, images: ImageStore) -> Row:
-        attachments = episode.attachments.items()
-        record = {
-            "env": env,
-            "task_id": str(episode.task.id),
-            "group": group,
-            "messages": images.stored(episode.messages),
-            "prompt_length": prompt_length(episode),
-            "rewards": episode.rewards,
-            "reward": episode.reward,
-            **_agent_fields(episode, images),
-            "stop": episode.stop,
-            "cut_off": episode.cut_off,
-            "turn_tokens": episode.turn_tokens,
-            "metrics": episode.metrics,
-            "error": episode.error,
-            "attachments": {str(name): self._save_attachment(item) for name, item in attachments},
-        }
-        return dict(redact_data(record))
 
     def set_difficulty(self, rows: Iterable[Row]) -> None:
         self._write(DIFFICULTY, _lines(rows))
@@ -293,41 +251,6 @@ class RunFolder:
         self.check_owned()
         with disk.writing(self.path):
             yield
-
-
-def _version_fields(replies: Sequence[Sequence[int]]) -> Row:
-    """Each reply's first version, and if any reply has several, how many tokens each sampled."""
-    counts = [[[v, len(list(run))] for v, run in groupby(versions)] for versions in replies]
-    fields = {"versions": [versions[0] for versions in replies]}
-    if any(len(of_reply) > 1 for of_reply in counts):
-        return {**fields, "version_tokens": counts}
-    return fields
-
-
-def _advantage_fields(episode: Episode, by_role: Mapping[str, float | list[float]]) -> Row:
-    """`advantage` goes with `messages`: it is the last role's, and the mean over its turns."""
-    means = {
-        role: statistics.fmean(value or [0.0]) if isinstance(value, list) else value
-        for role, value in by_role.items()
-    }
-    last_role = episode.roles[-1] if episode.roles else ""
-    fields: dict[str, Any] = {"advantage": means.get(last_role)}
-    if isinstance(by_role.get(last_role), list):
-        fields["turn_advantages"] = by_role[last_role]
-    if any(by_role):
-        fields["role_advantages"] = means
-    return fields
-
-
-def _agent_fields(episode: Episode, images: ImageStore) -> Row:
-    if not episode.roles:
-        return {}
-    return {
-        "reply": episode.reply,
-        "conversations": list(map(images.stored, episode.conversations)),
-        "roles": episode.roles,
-        "role_rewards": episode.role_rewards,
-    }
 
 
 def _lines(rows: Iterable[Row]) -> str:
