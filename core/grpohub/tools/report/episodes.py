@@ -1,5 +1,6 @@
 """Choosing the episodes that fit in a report, spread over each run."""
 
+import contextlib
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -146,7 +147,10 @@ def _take_groups(
     files = episode_files(run.path)
     groups: Groups = {}
     for step, group in dict.fromkeys(keys):
-        if step in files and transcripts.size <= limit:
+        if transcripts.size > limit:
+            break
+        # A link is not worth the report, so a group that is gone or damaged loses its link.
+        with contextlib.suppress(KeyError, UsageError):
             rows = [row for row in read_rows(files[step], "group") if row["group"] == group]
             groups[step, group] = _convert(transcripts, run, rows, files[step], step)
     return groups

@@ -44,8 +44,8 @@ def pairs_of(run: RunRollouts, player: Player, candidate: Candidate) -> list[Pai
         least = abs(payment.advantage) / 2
         values = np.nan_to_num(table.rewards[payment.reward]) * candidate.move.sign
     means = (np.bincount(table.groups, values) / table.group_sizes)[table.groups]
-    gains = np.bincount(table.groups, (values - means) * candidate.shown)[mixed]
-    gains = gains / (hits * (1 - hits / table.group_sizes))[mixed]
+    products = np.bincount(table.groups, (values - means) * candidate.shown)[mixed]
+    gains = products / (hits * (1 - hits / table.group_sizes))[mixed]
     distances = np.abs(table.group_times[mixed] - candidate.move.cut)
     pairs = []
     for group in sorted(mixed[np.lexsort((distances, gains < least))[:PAIRS]]):
@@ -68,7 +68,7 @@ def _typical_pair(members: Integers, shown: Flags, values: Floats, totals: Float
     gaps = np.stack([each[with_it, None] - each[without_it] for each in (values, totals)])
     distances = np.abs(gaps - gaps.mean(axis=(1, 2), keepdims=True)).sum(axis=0)
     first, second = np.unravel_index(distances.argmin(), distances.shape)
-    return [with_it[first], without_it[second]]
+    return [int(with_it[first]), int(without_it[second])]
 
 
 def _excerpt(rollout: Rollout, share: float, behaviour: Behaviour) -> Excerpt:
