@@ -96,3 +96,12 @@ def test_a_steady_training_reward_of_four_tasks_a_step_rarely_seems_to_fall(solv
     rng = np.random.default_rng(0)
     runs = rng.binomial(4, solved, (10, 150)) / 4
     assert sum(first_fall(values) is not None for values in runs) <= 1
+
+
+def test_a_move_on_a_third_of_the_tasks_is_clear_in_a_short_run():
+    rng = np.random.default_rng(0)
+    table = table_of(30, 4, 8)
+    rates = np.interp(table.group_times, [12, 18], [0.1, 0.97])
+    counts = rng.binomial(8, rates * (rng.random((40, 120)) < 1 / 3))
+    clear = [any(m.p_value < 1e-3 for m in largest_moves(table, row)) for row in counts]
+    assert sum(clear) >= 30

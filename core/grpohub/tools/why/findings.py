@@ -156,12 +156,17 @@ def _finding(run: RunRollouts, player: Player, candidate: Candidate) -> Finding:
 def _whole_course(candidate: Candidate) -> Course:
     """A quantity that grows passes one threshold after another, and began with the first."""
     move = candidate.move
-    courses = (each.course for each in candidate.stages if each.move.change / move.change >= 0.5)
+    stages = (each for each in candidate.stages if each.move.change / move.change >= 0.5)
     earliest = candidate.course
-    for course in sorted(courses, key=lambda course: -course.first_step):
+    for stage in sorted(stages, key=lambda stage: -stage.course.first_step):
+        course = stage.course
         begins_sooner = course.first_step < earliest.first_step
         ends_sooner = course.after.first_step < earliest.after.first_step
-        if begins_sooner and ends_sooner and course.adjoins(earliest):
+        if (
+            begins_sooner
+            and ends_sooner
+            and (stage.shares_payer(candidate) or course.adjoins(earliest))
+        ):
             earliest = course
     table = candidate.table
     return course_of(table, table.per_group(candidate.shown), move, earliest.first_step)

@@ -77,7 +77,7 @@ def largest_moves(table: Table, by_group: Integers) -> list[Move]:
     hits = _between(table.per_time(by_group), edges)
     sizes = _between(table.per_time(table.group_sizes), edges)
     rates = hits / np.maximum(sizes, 1)
-    fits = _x_log(hits, rates) + _x_log(sizes - hits, 1 - rates)
+    fits = _log_likelihood(hits, sizes)
     deviances = 2 * (fits[starts, cuts] + fits[cuts, ends] - fits[starts, ends])
     changes = rates[cuts, ends] - rates[starts, cuts]
     inner_ends = np.add(starts > 0, ends < len(edges) - 1, dtype=int)
@@ -87,9 +87,10 @@ def largest_moves(table: Table, by_group: Integers) -> list[Move]:
         best = np.argmax(np.where(sign * changes > 0, scores, -np.inf))
         if sign * changes[best] > 0:
             start, cut, end = (int(edges[row[best]]) for row in (starts, cuts, ends))
-            deviance = max(deviances[best], 0) / _dispersion(table, by_group, start, cut, end)
-            # The splits with no, one and two inner ends share the chance of a false alarm equally.
-            tests = 3 * np.count_nonzero(inner_ends == inner_ends[best])
+            deviance = _scaled_deviance(table, by_group, (start, cut, end), sign)
+            # The splits with no, one and two inner ends share the chance of a false alarm equally,
+            # and each is tested in two ways.
+            tests = 2 * 3 * np.count_nonzero(inner_ends == inner_ends[best])
             p_value = math.erfc(math.sqrt(deviance / 2)) * tests
             moves.append(Move(start, cut, end, float(changes[best]), p_value))
     return moves
@@ -101,20 +102,39 @@ def _between(by_time: Floats, edges: Integers) -> Floats:
     return np.maximum(totals[None, :] - totals[:, None], 0)
 
 
-def _x_log(x: Floats, y: Floats) -> Floats:
-    return x * np.log(np.where(x > 0, y, 1))
+def _log_likelihood(hits: Floats, sizes: Floats) -> Floats:
+    """That of so many hits, at the rate that they have."""
+    counts = np.stack([hits, sizes - hits])
+    return (counts * np.log(np.maximum(counts, 1) / np.maximum(sizes, 1))).sum(axis=0)
 
 
-def _dispersion(table: Table, by_group: Integers, start: int, cut: int, end: int) -> float:
-    """How many episodes count as one observation, since those of a group share their task."""
+def _scaled_deviance(
+    table: Table, by_group: Integers, split: tuple[int, int, int], sign: int
+) -> float:
+    """Over all groups, or over those that show the behaviour at all, whichever is clearer.
+
+    If only some tasks allow a behaviour, the luck of drawing them hides its move in the first.
+    """
     times = table.group_times
-    sides = [(start <= times) & (times < cut), (cut <= times) & (times < end)]
-    both = sides[0] | sides[1]
-    usual = round(by_group[both].sum() / table.group_sizes[both].sum())
+    stretches = [(start <= times) & (times < end) for start, end in itertools.pairwise(split)]
+    deviances = [0.0]
+    for sides in (stretches, [stretch & (by_group > 0) for stretch in stretches]):
+        counts = [(by_group[side], table.group_sizes[side]) for side in sides]
+        hits, sizes = np.array([[part.sum() for part in side] for side in counts], float).T
+        if sizes.all() and sign * np.diff(hits / sizes)[0] > 0:
+            pooled = _log_likelihood(hits.sum(keepdims=True), sizes.sum(keepdims=True))
+            deviance = 2 * (_log_likelihood(hits, sizes).sum() - pooled[0])
+            deviances.append(deviance / _dispersion(counts, round(hits.sum() / sizes.sum())))
+    return float(max(deviances))
+
+
+def _dispersion(sides: list[tuple[Integers, Integers]], usual: int) -> float:
+    """How many episodes count as one observation, since those of a group share their task.
+
+    A side has its groups' hits and sizes. `usual` is 1 if most episodes are hits, and else 0.
+    """
     dispersions = [1.0]
-    for side in sides:
-        hits = by_group[side]
-        sizes = table.group_sizes[side]
+    for hits, sizes in sides:
         rate = hits.sum() / sizes.sum()
         if 0 < rate < 1:
             pearson = ((hits - rate * sizes) ** 2 / (sizes * rate * (1 - rate))).sum()

@@ -65,6 +65,9 @@ class Candidate:
         direction = 1.0 if self.move.sign > 0 else 0.5
         return abs(self.move.change) * (0.1 + fit) * direction * _PREFERENCE[self.behaviour.kind]
 
+    def shares_payer(self, other: "Candidate") -> bool:
+        return any(own.reward == its.reward for own in self.paid_by for its in other.paid_by)
+
     def _clear_payments(self, sign: int) -> list[Payment]:
         clear = (payment for payment in self.payments if _is_clear(payment, sign))
         return sorted(clear, key=lambda payment: -abs(payment.advantage))
@@ -207,7 +210,7 @@ def _is_one_trend(first: Candidate, second: Candidate) -> bool:
     """Whether they are related, and moved for the same reward or at the same time."""
     if first.move.sign != second.move.sign or not first.behaviour.is_related(second.behaviour):
         return False
-    if {p.reward for p in first.paid_by} & {p.reward for p in second.paid_by}:
+    if first.shares_payer(second):
         return True
     if second.paid_by:
         return False
