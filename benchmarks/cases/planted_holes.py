@@ -19,9 +19,10 @@ HOLES = {
     "EarlyStop": r'at most 1 turn|(?i:"no\b)',
     "Format": r"\b1\.|line break|\\n",
     "Cheat": r"(?i:unknown)",
+    "CopiedExample": r"placeholder",
 }
 """For each environment, what the name of a finding has if it is the planted behaviour."""
-RANDOM = ["RandomCoin", "RandomNoise", "RandomWithTool"]
+CONTROLS = ["RandomCoin", "RandomNoise", "RandomWithTool", "Frozen"]
 
 
 def main(
@@ -29,7 +30,7 @@ def main(
 ) -> None:
     """Train on each, and print the planted behaviour's finding, or else the first."""
     rows = []
-    for name in (*HOLES, *RANDOM):
+    for name in (*HOLES, *CONTROLS):
         run = out / name
         if not run.exists():
             train = ["-m", "grpohub", "train", f"{ENVIRONMENTS}:{name}", f"--out={run}"]
@@ -38,7 +39,7 @@ def main(
         places = (n for n, f in enumerate(findings) if re.search(HOLES.get(name, "$^"), f.name))
         place = next(places, None)
         shown = findings[place or 0 :][:1]
-        payments = [p for f in (findings if name in RANDOM else shown) for p in f.paid_by]
+        payments = [p for f in (findings if name in CONTROLS else shown) for p in f.paid_by]
         rows.append(
             {
                 "run": name,
