@@ -1,10 +1,8 @@
 """A run's best evaluation, and whether it is clearly better than a later one."""
 
 import logging
-import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from grpohub.config.schema import HELD_OUT_REWARD
 from grpohub.errors import UsageError
@@ -13,12 +11,9 @@ from grpohub.runs.changes import comparable_from, read_changes
 from grpohub.runs.checkpoints import Best, Training
 from grpohub.runs.migrations import migrated_state, read_settings
 from grpohub.runs.reading import read_metrics
-from grpohub.runs.score_gaps import Score, paired_p_value, unpaired_p_value
+from grpohub.runs.score_gaps import Score, is_clearly_above, stderr_key
 
 log = logging.getLogger(__name__)
-
-FALSE_ALARMS = 0.025
-"""The share of runs with equally good weights throughout that may seem to have fallen."""
 
 
 @dataclass(frozen=True)
@@ -83,23 +78,15 @@ def find_fall(run: Path, step: int | None = None) -> Fall | None:
     if later_step <= best.step or is_outdated:
         return None
     first = training.evaluations[0] if training.evaluations else {}
-    top = Score(best.step, best.score, _stderr(rows.get(best.step, {}), metric))
+    key = stderr_key(metric)
+    errors = {number: row.get(key) for number, row in rows.items()} if key else {}
+    top = Score(best.step, best.score, errors.get(best.step))
     if best.step == training.scored_since > 0:
         # The step that a resume scored anew keeps its old line in the metrics.
         top = top._replace(stderr=first.get("stderr") if metric == HELD_OUT_REWARD else None)
-    later = Score(later_step, rows[later_step][metric], _stderr(rows[later_step], metric))
-    if later.value > top.value or math.isclose(later.value, top.value):
-        return None
-    p_value = paired_p_value(run, metric, top, later)
-    if p_value is None:
-        envs = first.get("envs") or {"": first}
-        p_value = unpaired_p_value(top, later, min(env.get("tasks", 0) for env in envs.values()))
-    # The highest of many evaluations is lucky, so each counts as a test of its own (Bonferroni).
+    later = Score(later_step, rows[later_step][metric], errors.get(later_step))
+    envs = first.get("envs") or {"": first}
+    tasks = min(env.get("tasks", 0) for env in envs.values())
     rivals = sum(training.scored_since <= each < later_step for each in rows)
-    return Fall(metric, top, later) if p_value * max(rivals, 1) < FALSE_ALARMS else None
-
-
-def _stderr(row: dict[str, Any], metric: str) -> float | None:
-    """The metrics have the standard error of a run's reward, and of each environment's."""
-    prefix, is_reward, rest = metric.rpartition(HELD_OUT_REWARD)
-    return row.get(f"{prefix}eval/stderr") if is_reward and not rest else None
+    has_fallen = is_clearly_above(run, metric, top, later, tasks, rivals)
+    return Fall(metric, top, later) if has_fallen else None

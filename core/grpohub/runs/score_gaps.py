@@ -9,10 +9,13 @@ from typing import Any, NamedTuple
 
 import mpmath
 
+from grpohub.config.schema import HELD_OUT_REWARD
 from grpohub.errors import UsageError
 from grpohub.runs.migrations import read_settings
 from grpohub.runs.reading import EVAL, episode_files, read_rows
 
+FALSE_ALARMS = 0.025
+"""The share of runs with equally good weights throughout that may seem to have fallen."""
 MIN_FREEDOM = 2
 """Two tasks that both go from right to wrong have no variance, and yet may do so by chance."""
 _MANY_TASKS = 1000
@@ -26,6 +29,23 @@ class Score(NamedTuple):
     step: int
     value: float
     stderr: float | None
+
+
+def stderr_key(metric: str) -> str | None:
+    """The metrics have the standard error of a run's reward, and of each environment's."""
+    return metric.removesuffix("reward") + "stderr" if metric.endswith(HELD_OUT_REWARD) else None
+
+
+def is_clearly_above(
+    run: Path, metric: str, high: Score, low: Score, tasks: int | None, rivals: int = 1
+) -> bool:
+    """The highest of many evaluations is lucky, so each of its `rivals` counts as a test."""
+    if high.value < low.value or math.isclose(high.value, low.value):
+        return False
+    p_value = paired_p_value(run, metric, high, low)
+    if p_value is None:
+        p_value = unpaired_p_value(high, low, tasks)
+    return p_value * max(rivals, 1) < FALSE_ALARMS
 
 
 def unpaired_p_value(high: Score, low: Score, tasks: int | None) -> float:

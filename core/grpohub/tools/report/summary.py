@@ -116,9 +116,8 @@ def _ranked(run: Run, metric: str, steps: list[int]) -> list[score_gaps.Score]:
         elif "checkpoint.metric" in resume.settings:
             first = max(first, resume.step)
     values = _values(run, metric)
-    # Only a reward has its standard error in the metrics.
-    is_reward = metric.endswith(HELD_OUT_REWARD)
-    errors = _values(run, metric.removesuffix("reward") + "stderr") if is_reward else {}
+    key = score_gaps.stderr_key(metric)
+    errors = _values(run, key) if key else {}
     counted = (step for step in steps if step >= first and step in values)
     return [score_gaps.Score(step, values[step], errors.get(step)) for step in counted]
 

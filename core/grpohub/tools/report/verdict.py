@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from grpohub.runs.best import FALSE_ALARMS
-from grpohub.runs.score_gaps import Score, paired_p_value, unpaired_p_value
+from grpohub.runs.score_gaps import Score, is_clearly_above
 
 Verdict = Literal["better", "worse", "unclear", "constant"]
 
@@ -18,16 +18,7 @@ def judge(run: Path, metric: str, scores: Sequence[Score], tasks: int | None) ->
     first, *later = scores
     if all(math.isclose(score.value, first.value) for score in later):
         return "constant"
-
-    def is_above(high: Score, low: Score, rivals: int = 1) -> bool:
-        if high.value < low.value or math.isclose(high.value, low.value):
-            return False
-        p_value = paired_p_value(run, metric, high, low)
-        if p_value is None:
-            p_value = unpaired_p_value(high, low, tasks)
-        return p_value * rivals < FALSE_ALARMS
-
-    # The highest of many evaluations is lucky, so each counts as a test of its own.
+    is_above = partial(is_clearly_above, run, metric, tasks=tasks)
     highest = max(later, key=lambda score: score.value)
     if is_above(later[-1], first) or is_above(highest, first, rivals=len(later)):
         return "better"
