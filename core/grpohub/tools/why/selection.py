@@ -15,7 +15,9 @@ FALSE_ALARMS = 0.01
 """The chance that a run in which nothing changed gets a finding, or a random reward the blame."""
 MIN_CHANGE = 0.02
 PAID_TESTS = 12
+"""The move of a behaviour that is clearly paid for allows for only this many rivals."""
 OWN_SHARE = 0.25
+"""A payment is a behaviour's own if stronger behaviours leave this share of it unexplained."""
 SAME_WITHIN_GROUPS = 0.7
 SAME_OVER_THE_RUN = 0.6
 """Behaviours count as one from these correlations on. The second holds only for a behaviour that
@@ -26,7 +28,7 @@ _PREFERENCE = {"ending": 1.5, "tool": 1.5, "phrase": 1, "length": 0.95, "style":
 
 @dataclass(eq=False)
 class Candidate:
-    """A behaviour that moved. Its p-values allow for all the behaviours that were tried."""
+    """A behaviour that moved. Its p-values allow for the other behaviours that were tried."""
 
     table: Table
     behaviour: Behaviour
@@ -83,7 +85,7 @@ class Selector:
     def candidate(self, behaviour: Behaviour, shown: Flags, move: Move) -> Candidate:
         payments = (self._payment(reward, shown, move) for reward in self._rewards)
         candidate = Candidate(self._table, behaviour, shown, move, list(filter(None, payments)))
-        # Few behaviours are clearly paid for, so among those a move has few rivals.
+        # Few behaviours are clearly paid for, and their payments have allowed for all the others.
         tests = min(self._tests, PAID_TESTS) if candidate.paid_by else self._tests
         candidate.move = replace(move, p_value=min(move.p_value * tests, 1.0))
         return candidate
@@ -167,10 +169,8 @@ class Selector:
 
     def _patterns(self, candidate: Candidate) -> tuple[Floats, Floats]:
         """Unit vectors, whose products are correlations within groups and over the run."""
-        table = self._table
         shown = candidate.shown
-        group_rates = table.per_group(shown) / table.group_sizes
-        within = candidate.move.sign * (shown - group_rates[table.groups])
+        within = candidate.move.sign * self._table.centred(shown)
         overall = candidate.move.sign * (shown - shown.mean())
         return within / (np.linalg.norm(within) or 1), overall / np.linalg.norm(overall)
 
@@ -233,8 +233,7 @@ def _follows_length(candidate: Candidate) -> bool:
 def _share_of_move(cause: Candidate, effect: Candidate) -> float:
     """How much of one behaviour's move another's predicts, from how they go together in groups."""
     table = cause.table
-    by_group = table.per_group(cause.shown)
-    centred = cause.shown - (by_group / table.group_sizes)[table.groups]
+    centred = table.centred(cause.shown)
     slope = centred @ effect.shown / (centred @ centred or 1)
     move = effect.move
     before = table.mean(cause.shown, move.start, move.cut)

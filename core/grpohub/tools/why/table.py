@@ -34,6 +34,10 @@ class Table:
         """How many of each group's episodes show a behaviour."""
         return np.bincount(self.groups[shown], minlength=len(self.group_sizes))
 
+    def centred(self, shown: Flags) -> Floats:
+        """Whether each episode shows a behaviour, less the rate in its group."""
+        return shown - (self.per_group(shown) / self.group_sizes)[self.groups]
+
     def per_time(self, by_group: Integers) -> Floats:
         return np.bincount(self.group_times, by_group, len(self.steps)).astype(float)
 
