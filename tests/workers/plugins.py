@@ -161,6 +161,8 @@ def slow(episode):
 class Counted(gh.Env):
     class Config(gh.EnvConfig):
         seconds: float = 0.05
+        wait_for: int = 1
+        """No episode ends before this many have begun, however late a worker is."""
 
     def tasks(self, split):
         return [gh.Task(str(number), "Go.") for number in range(6)]
@@ -170,6 +172,8 @@ class Counted(gh.Env):
 
     async def step(self, action):
         note("running", change=1)
+        while Path("running.jsonl").read_text().count('"change": 1') < self.config.wait_for:
+            await asyncio.sleep(0.01)
         await asyncio.sleep(self.config.seconds)
         note("running", change=-1)
         return "", 1.0, True, False, {}

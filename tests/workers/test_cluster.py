@@ -112,7 +112,8 @@ def holds(folder, text):
 
 def test_the_limit_on_episodes_is_the_runs_and_log_lines_and_secrets_reach_it_once(cluster, caplog):
     settings = {"envs.Troubled.env.ids": ["raises-a", "raises-b", "fine-a", "fine-b"]}
-    settings |= {"envs.Counted.rollout.concurrency": 3, "rollout.lockstep": False}
+    settings |= {"envs.Counted.rollout.concurrency": 3, "envs.Counted.env.wait_for": 3}
+    settings |= {"rollout.lockstep": False}
     with caplog.at_level(logging.WARNING):
         evaluate([plugin("Troubled"), plugin("Counted")], cluster, settings)
     changes = [note["change"] for note in notes("running")]
