@@ -88,8 +88,7 @@ def test_a_script_runs_once_and_its_worker_ends_when_it_is_killed():
         worker = psutil.Process(int(process.stdout.readline()))
         process.kill()
         assert process.stdout.read() == b""  # it ends when the last child has let go of it
-    time.sleep(0.2)
-    assert not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE
+    assert survivors([worker]) == []
 
 
 def test_an_isolated_reward_that_spins_or_crashes_costs_only_its_episode(monkeypatch):

@@ -3,6 +3,7 @@
 import base64
 import io
 import re
+import threading
 import time
 from pathlib import Path
 
@@ -271,11 +272,15 @@ def test_calls_overlap_up_to_the_limit_and_equal_ones_are_made_once(server):
             return [gh.Task(str(n), "Count.", n // 2) for n in range(24)]
 
     inside, peaks = [], []
+    overlapped = threading.Event()
 
     def answer(content):
         inside.append(content)
-        time.sleep(0.1)
         peaks.append(len(inside))
+        if max(peaks) > 1:
+            overlapped.set()
+        overlapped.wait(20)
+        time.sleep(0.1)
         inside.remove(content)
         return completion("Yes")
 
