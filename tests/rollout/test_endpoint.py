@@ -81,6 +81,20 @@ def test_sampling_turns_off_the_servers_truncation_unless_that_is_refused_or_rep
     assert truncation(says("?"), replaced) == {"top_k": 20, "min_p": 0}
 
 
+def test_the_servers_penalties_are_turned_off_unless_that_is_refused_or_replaced(server):
+    def penalties(answer, request):
+        settings = {"eval.request": request}
+        assert server.evaluate("reverse-text", answer, settings=settings).reply == "?"
+        return {k: v for k, v in server.requests[-1].items() if k.endswith("_penalty")}
+
+    standard = {"presence_penalty": 0, "frequency_penalty": 0}
+    others = {"repetition_penalty": 1, "repeat_penalty": 1}
+    assert penalties(says("?"), {}) == standard | others
+    assert penalties(rejecting(lambda r: r.keys() & others.keys()), {}) == standard
+    replaced = {"repetition_penalty": 1.1, "repeat_penalty": False}
+    assert penalties(says("?"), replaced) == standard | {"repetition_penalty": 1.1}
+
+
 def test_a_broken_call_is_answered_in_a_conversation_that_endpoints_accept(server):
     name = Calculator().tool_schemas[0]["function"]["name"]
     server.evaluate(Calculator, says(None, (name, "{oops"), (name, "{}")), says("done"))
@@ -245,8 +259,10 @@ def test_a_field_that_the_endpoint_refuses_can_be_left_out_or_replaced(server):
     assert server.requests[0]["temperature"] == 0
     request = {"seed": False, "temperature": False, "max_completion_tokens": False, "max_tokens": 9}
     settings = {f"eval.request.{name}": value for name, value in request.items()}
-    server.evaluate("reverse-text", says("a"), settings=settings)
-    assert server.requests[0].keys() == {"model", "messages", "max_tokens"}
+    known = {"model", "messages", "max_tokens"}
+    strict = rejecting(lambda request: request.keys() - known)
+    assert server.evaluate("reverse-text", strict, settings=settings).reply == "?"
+    assert server.requests[-1].keys() == known
 
 
 @pytest.mark.parametrize(

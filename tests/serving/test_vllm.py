@@ -104,6 +104,19 @@ def test_eval_runs_several_turns_through_its_chat_endpoint(server):
         gh.evaluate(Letters, url=f"{server.url}/v1", model="other")
 
 
+def test_eval_gets_the_local_replies_though_the_served_model_has_a_repetition_penalty(server):
+    def first_replies(settings, **place):
+        settings = {"sampling.max_tokens": 24} | settings
+        evaluation = gh.evaluate(Letters, model=server.model, settings=settings, **place)
+        # The server holds back the bytes of a last character that is not complete.
+        return [episode.messages[1]["content"].rstrip("\ufffd") for episode in evaluation.episodes]
+
+    url = f"{server.url}/v1"
+    local = first_replies({"device": "cpu"})
+    assert first_replies({"eval.request": {"repetition_penalty": False}}, url=url) != local
+    assert first_replies({}, url=url) == local
+
+
 @BOTH
 def test_with_a_fixed_lag_it_gets_the_old_weights_also_after_resuming(weights, train):
     settings = {**weights, "sampling.lag": 2, "sampling.max_kl": 9, "eval.every": 2}

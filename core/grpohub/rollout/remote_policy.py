@@ -19,6 +19,7 @@ from grpohub.types.episode import Stop
 from grpohub.types.image_parts import image_parts, with_placeholders
 from grpohub.types.messages import Message, MessageDict
 from grpohub.types.reply_format import ANY_JSON_OBJECT
+from grpohub.types.sampling import NO_PENALTIES, NO_TRUNCATION
 from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.types.tool_calls import write_call
 
@@ -28,8 +29,8 @@ MAX_STOP_FIELDS = 4
 """OpenAI takes no more stop strings than this."""
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 """The names under which endpoints give a message's reasoning."""
-UNTRUNCATED = {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
-"""Sampling as a local model does it. By default llama.cpp cuts the distribution with all three."""
+NO_REPEAT_PENALTY = {"repeat_penalty": 1.0}
+"""llama.cpp's name for the repetition penalty."""
 
 
 class RemotePolicy(RolloutPolicy):
@@ -94,8 +95,10 @@ class RemotePolicy(RolloutPolicy):
         for name in {"max_tokens", "max_completion_tokens"} & body.keys():
             body[name] = min(body[name], turn.max_tokens or body[name])
         optional = {"max_tokens": body["max_completion_tokens"]} if has_only_newer_name else {}
+        neutral = NO_PENALTIES | NO_REPEAT_PENALTY
         if body.get("temperature"):
-            optional |= {name: value for name, value in UNTRUNCATED.items() if name not in fields}
+            neutral |= NO_TRUNCATION
+        optional |= {name: value for name, value in neutral.items() if name not in fields}
         formats = _format_fields(turn)
         body |= {name: value for name, value in formats.items() if fields.get(name) is not False}
         sends_reasoning = fields.get("reasoning_content") is not False
