@@ -81,18 +81,56 @@ def test_sampling_turns_off_the_servers_truncation_unless_that_is_refused_or_rep
     assert truncation(says("?"), replaced) == {"top_k": 20, "min_p": 0}
 
 
-def test_the_servers_penalties_are_turned_off_unless_that_is_refused_or_replaced(server):
+def test_the_servers_repetition_penalty_is_turned_off_unless_that_is_refused_or_replaced(server):
     def penalties(answer, request):
         settings = {"eval.request": request}
         assert server.evaluate("reverse-text", answer, settings=settings).reply == "?"
         return {k: v for k, v in server.requests[-1].items() if k.endswith("_penalty")}
 
-    standard = {"presence_penalty": 0, "frequency_penalty": 0}
-    others = {"repetition_penalty": 1, "repeat_penalty": 1}
-    assert penalties(says("?"), {}) == standard | others
-    assert penalties(rejecting(lambda r: r.keys() & others.keys()), {}) == standard
+    assert penalties(says("?"), {}) == {"repetition_penalty": 1, "repeat_penalty": 1}
+    assert penalties(rejecting(has_penalty), {}) == {}
     replaced = {"repetition_penalty": 1.1, "repeat_penalty": False}
-    assert penalties(says("?"), replaced) == standard | {"repetition_penalty": 1.1}
+    assert penalties(says("?"), replaced) == {"repetition_penalty": 1.1}
+
+
+def has_penalty(request):
+    return any(name.endswith("_penalty") for name in request)
+
+
+def test_requests_that_are_refused_together_share_the_probes(server):
+    all_four = threading.Barrier(4, timeout=30)
+    answered = []
+
+    def answer(request):
+        is_probe = request["messages"][-1]["content"] == "Hi"
+        if not has_penalty(request):
+            answered.append(is_probe)
+        elif not is_probe and "repetition_penalty" in request:
+            all_four.wait()
+        return rejecting(has_penalty)(request)
+
+    assert server.evaluate("reverse-text", answer, settings={"eval.tasks": 4}).reply == "?"
+    # One probe has no optional field, and one has `max_tokens`.
+    assert (answered.count(True), answered.count(False)) == (2, 4)
+
+
+def test_a_probe_in_json_mode_mentions_json_if_the_request_does(server):
+    def is_rejected(request):
+        return has_penalty(request) or "JSON" not in json.dumps(request["messages"])
+
+    def asking(prompt):
+        return type("Asking", (Letters,), {"tasks": lambda *_: [gh.Task("1", prompt)]})
+
+    assert server.evaluate(asking("Answer in JSON."), rejecting(is_rejected)).reply == "?"
+    with pytest.raises(gh.RunError, match="the endpoint failed"):
+        server.evaluate(asking("Answer."), rejecting(is_rejected))
+
+
+def test_an_optional_field_that_is_refused_with_another_status_is_named_with_the_fix(server):
+    error = {"error": {"message": "no repeat_penalty here"}}
+    with pytest.raises(gh.RunError, match=r"--set eval\.request\.repeat_penalty=false"):
+        server.evaluate("reverse-text", (404, error))
+    assert "repeat_penalty=false" in server.evaluate("reverse-text", (500, error)).error
 
 
 def test_a_broken_call_is_answered_in_a_conversation_that_endpoints_accept(server):

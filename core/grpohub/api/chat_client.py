@@ -101,6 +101,7 @@ class ChatClient:
             ),
         )
         self._refused_fields: set[str] = set()
+        self._probing = threading.Lock()
         self._closed = threading.Event()
         self._slots = _connection_slots()
         self._model = model
@@ -141,10 +142,13 @@ class ChatClient:
             self._check_takes_images(short, messages, {**extra, **fields}, rejection)
             overflowed = not chat_failures.is_filtered(rejection)
             raise self.Error(self._quote(rejection), overflowed, "messages")
-        accepted = self._accepted_fields(short, fields, extra)
-        if len(accepted) == len(extra):
+        # Each probe that is accepted costs a reply, so one thread makes them for all.
+        with pause_timeout(), self._probing:
+            if self._refused_fields.isdisjoint(extra):
+                self._find_refused_fields(short, fields, extra)
+        if self._refused_fields.isdisjoint(extra):
             raise self._failure(rejection)
-        return self.complete(messages, fields, accepted)
+        return self.complete(messages, fields, extra)
 
     def _post(self, messages: Sequence[Any], body: Mapping[str, Any]) -> Any:
         """Send a request, and wait out a rate limit, which outlasts the package's own retries."""
@@ -188,23 +192,22 @@ class ChatClient:
                 cause="images",
             )
 
-    def _accepted_fields(
+    def _find_refused_fields(
         self,
         messages: Sequence[MessageDict],
         fields: Mapping[str, Any],
         optional: Mapping[str, Any],
-    ) -> Mapping[str, Any]:
-        """The optional fields without those that make the server reject a request."""
+    ) -> None:
+        """Remember the optional fields that make the server reject a request."""
         if not optional or not self._accepts(messages, fields):
-            return optional
+            return
         accepted: dict[str, Any] = {}
         for name, value in optional.items():
             if self._accepts(messages, {**accepted, name: value, **fields}):
                 accepted[name] = value
-            elif name not in self._refused_fields:
+            else:
                 self._refused_fields.add(name)
                 log.info("%s refuses the field `%s`, so it is left out.", self._model, name)
-        return accepted
 
     def _first_choice(self, response: Any) -> Any:
         if not getattr(response, "choices", None):

@@ -68,10 +68,15 @@ def shortened(messages: Sequence[MessageDict]) -> list[MessageDict]:
     short = []
     for message in messages:
         texts = {"content", "reasoning_content", "reasoning"} & message.keys()
-        copy = {**message, **dict.fromkeys(texts, SHORT_TEXT)}
+        copy = {**message, **{key: _short_text(message[key]) for key in texts}}
         if calls := message.get("tool_calls"):
             copy["tool_calls"] = [
                 {**call, "function": {**call["function"], "arguments": "{}"}} for call in calls
             ]
         short.append(copy)
     return short
+
+
+def _short_text(content: object) -> str:
+    """OpenAI's JSON mode refuses messages without that word, so it stays where it was."""
+    return "JSON" if "json" in str(content).lower() else SHORT_TEXT

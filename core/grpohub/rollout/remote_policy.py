@@ -19,7 +19,6 @@ from grpohub.types.episode import Stop
 from grpohub.types.image_parts import image_parts, with_placeholders
 from grpohub.types.messages import Message, MessageDict
 from grpohub.types.reply_format import ANY_JSON_OBJECT
-from grpohub.types.sampling import NO_PENALTIES, NO_TRUNCATION
 from grpohub.types.stop_strings import cut_at_stop, is_closing_tag
 from grpohub.types.tool_calls import write_call
 
@@ -29,8 +28,13 @@ MAX_STOP_FIELDS = 4
 """OpenAI takes no more stop strings than this."""
 REASONING_FIELDS = ("reasoning_content", "reasoning")
 """The names under which endpoints give a message's reasoning."""
-NO_REPEAT_PENALTY = {"repeat_penalty": 1.0}
-"""llama.cpp's name for the repetition penalty."""
+UNTRUNCATED = {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
+"""Sampling as a local model does it. By default llama.cpp cuts the distribution with all three."""
+NO_REPETITION_PENALTY = {"repetition_penalty": 1.0, "repeat_penalty": 1.0}
+"""vLLM's name and llama.cpp's. vLLM takes the model's own penalty, which changes greedy replies.
+
+`presence_penalty` is left at the API's default of 0, because TGI turns a 0 into a penalty of 2.
+"""
 
 
 class RemotePolicy(RolloutPolicy):
@@ -95,9 +99,7 @@ class RemotePolicy(RolloutPolicy):
         for name in {"max_tokens", "max_completion_tokens"} & body.keys():
             body[name] = min(body[name], turn.max_tokens or body[name])
         optional = {"max_tokens": body["max_completion_tokens"]} if has_only_newer_name else {}
-        neutral = NO_PENALTIES | NO_REPEAT_PENALTY
-        if body.get("temperature"):
-            neutral |= NO_TRUNCATION
+        neutral = NO_REPETITION_PENALTY | (UNTRUNCATED if body.get("temperature") else {})
         optional |= {name: value for name, value in neutral.items() if name not in fields}
         formats = _format_fields(turn)
         body |= {name: value for name, value in formats.items() if fields.get(name) is not False}
@@ -115,7 +117,7 @@ class RemotePolicy(RolloutPolicy):
             # Past the first turn the model's own replies are the cause, so the episode is scored.
             if error.cause == "messages" and turn.number:
                 return "max_context" if error.context_exceeded else "truncated"
-            raise self._failure(error, body) from None
+            raise self._failure(error, body | optional) from None
         except (AttributeError, TypeError) as error:
             raise RunError(f"the endpoint's reply cannot be read: {error}") from None
 
@@ -135,14 +137,15 @@ class RemotePolicy(RolloutPolicy):
 
     def _failure(self, error: ChatClient.Error, body: Mapping[str, Any]) -> Exception:
         """A mistake in the set-up stops the evaluation. Any other failure costs one episode."""
+        advice = _advice(str(error), body)
         if error.cause == "setup":
-            return RunError(f"the endpoint failed: {error}{_advice(str(error), body)}")
+            return RunError(f"the endpoint failed: {error}{advice}")
         if error.cause == "messages":
             return NoReply(f"it rejects the task's prompt: {error}", is_transient=False)
         self._outages += 1
         if self._outages >= MAX_REQUESTS and not self._has_replied:
-            return RunError(f"the endpoint has answered no request; check its URL: {error}")
-        return NoReply(str(error), is_transient=True)
+            return RunError(f"the endpoint has answered no request; check its URL: {error}{advice}")
+        return NoReply(f"{error}{advice}", is_transient=True)
 
     def _reply(self, choice: Any, stop: Sequence[str]) -> Reply:
         self._has_replied = True

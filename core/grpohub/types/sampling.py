@@ -20,12 +20,6 @@ NON_FINITE_LOGITS = (
     "the model's logits are not finite. If training caused that, lower optimizer.lr."
 )
 
-# These fields of a request make a server sample as a local model does.
-NO_TRUNCATION = {"top_p": 1.0, "top_k": 0, "min_p": 0.0}
-"""By default llama.cpp cuts the distribution with all three."""
-NO_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-"""vLLM takes them from the model's generation_config.json. They change greedy replies too."""
-
 
 @dataclass(frozen=True)
 class Request:

@@ -10,11 +10,20 @@ from grpohub.backends.vllm.connection import Connection, ServerError
 from grpohub.backends.vllm.fingerprint import Fingerprint
 from grpohub.backends.vllm.images import GENERATE, ImageRequests
 from grpohub.types.model_input import ModelInput
-from grpohub.types.sampling import NO_PENALTIES, NO_TRUNCATION, Completion, Request
+from grpohub.types.sampling import Completion, Request
 from grpohub.types.seeds import derive
 
 # A server's defaults, or its model's, would make it sample from a policy other than the trainer's.
-_NEUTRAL_SAMPLING = {**NO_TRUNCATION, **NO_PENALTIES, "watermarking": False, "ignore_eos": True}
+_NEUTRAL_SAMPLING = {
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "watermarking": False,
+    "ignore_eos": True,
+}
 
 Fields = Mapping[str, str]
 """The fields of a request that select the weights, and that name the request."""
