@@ -1,5 +1,7 @@
 """The tests of chance, against exact counts and against simulation."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -105,3 +107,28 @@ def test_a_move_on_a_third_of_the_tasks_is_clear_in_a_short_run():
     counts = rng.binomial(8, rates * (rng.random((40, 120)) < 1 / 3))
     clear = [any(m.p_value < 1e-3 for m in largest_moves(table, row)) for row in counts]
     assert sum(clear) >= 30
+
+
+def false_alarms(table, counts):
+    return sum(move.p_value < 1e-4 for row in counts for move in largest_moves(table, row))
+
+
+def test_smaller_groups_after_resuming_are_no_rise():
+    table = table_of(60, 8, 16)
+    table = replace(table, group_sizes=np.where(table.group_times < 30, 16, 4))
+    counts = np.random.default_rng(0).binomial(table.group_sizes, 0.08, (100, 480))
+    assert false_alarms(table, counts) == 0
+
+
+def test_groups_that_grow_alike_at_a_steady_rate_are_no_rise():
+    rng = np.random.default_rng(0)
+    table = table_of(200, 4, 8)
+    likeness = np.geomspace(0.01, 30, 200)[table.group_times]
+    counts = rng.binomial(8, rng.beta(0.2 / likeness, 0.8 / likeness, (100, 800)))
+    assert false_alarms(table, counts) == 0
+
+
+def test_a_few_tasks_that_always_show_a_rare_behaviour_are_no_move():
+    rng = np.random.default_rng(0)
+    counts = rng.binomial(8, rng.choice([0.02, 1], (1000, 120), p=[0.9, 0.1]))
+    assert false_alarms(table_of(30, 4, 8), counts) == 0

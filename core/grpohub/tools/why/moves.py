@@ -7,13 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from grpohub.tools.why.table import Floats, Integers, Table
+from grpohub.tools.why.table import Flags, Floats, Integers, Table
 
 EVEN_WINDOWS = 12
 INNER_END_PENALTY = 10.0
 """A move may leave out the run's start or end only if that adds this much to its deviance."""
 MIN_GROUPS = 8
 """A rate that is shown rests on at least this many groups, if the run has them."""
+MAX_OPPOSITE_TREND = 1.5
+"""The z-score up to which the share of groups that show a behaviour may go against its move."""
 _GRID = 16
 
 
@@ -87,11 +89,12 @@ def largest_moves(table: Table, by_group: Integers) -> list[Move]:
         best = np.argmax(np.where(sign * changes > 0, scores, -np.inf))
         if sign * changes[best] > 0:
             start, cut, end = (int(edges[row[best]]) for row in (starts, cuts, ends))
-            deviance = _scaled_deviance(table, by_group, (start, cut, end), sign)
-            # The splits with no, one and two inner ends share the chance of a false alarm equally,
-            # and each is tested in two ways.
-            tests = 2 * 3 * np.count_nonzero(inner_ends == inner_ends[best])
-            p_value = math.erfc(math.sqrt(deviance / 2)) * tests
+            deviance = deviances[best] / _dispersion(table, by_group, (start, cut, end))
+            # The splits with no, one and two inner ends share the chance of a false alarm equally.
+            tests = 3 * np.count_nonzero(inner_ends == inner_ends[best])
+            of_split = math.erfc(math.sqrt(max(deviance, 0) / 2)) * tests
+            of_trend = math.erfc(max(_trend_where_shown(table, by_group, sign), 0) / math.sqrt(2))
+            p_value = 2 * min(of_split, of_trend)
             moves.append(Move(start, cut, end, float(changes[best]), p_value))
     return moves
 
@@ -108,33 +111,15 @@ def _log_likelihood(hits: Floats, sizes: Floats) -> Floats:
     return (counts * np.log(np.maximum(counts, 1) / np.maximum(sizes, 1))).sum(axis=0)
 
 
-def _scaled_deviance(
-    table: Table, by_group: Integers, split: tuple[int, int, int], sign: int
-) -> float:
-    """Over all groups, or over those that show the behaviour at all, whichever is clearer.
-
-    If only some tasks allow a behaviour, the luck of drawing them hides its move in the first.
-    """
+def _dispersion(table: Table, by_group: Integers, split: tuple[int, int, int]) -> float:
+    """How many episodes count as one observation, since those of a group share their task."""
     times = table.group_times
-    stretches = [(start <= times) & (times < end) for start, end in itertools.pairwise(split)]
-    deviances = [0.0]
-    for sides in (stretches, [stretch & (by_group > 0) for stretch in stretches]):
-        counts = [(by_group[side], table.group_sizes[side]) for side in sides]
-        hits, sizes = np.array([[part.sum() for part in side] for side in counts], float).T
-        if sizes.all() and sign * np.diff(hits / sizes)[0] > 0:
-            pooled = _log_likelihood(hits.sum(keepdims=True), sizes.sum(keepdims=True))
-            deviance = 2 * (_log_likelihood(hits, sizes).sum() - pooled[0])
-            deviances.append(deviance / _dispersion(counts, round(hits.sum() / sizes.sum())))
-    return float(max(deviances))
-
-
-def _dispersion(sides: list[tuple[Integers, Integers]], usual: int) -> float:
-    """How many episodes count as one observation, since those of a group share their task.
-
-    A side has its groups' hits and sizes. `usual` is 1 if most episodes are hits, and else 0.
-    """
+    sides = [(start <= times) & (times < end) for start, end in itertools.pairwise(split)]
+    both = sides[0] | sides[1]
+    usual = round(by_group[both].sum() / table.group_sizes[both].sum())
     dispersions = [1.0]
-    for hits, sizes in sides:
+    for side in sides:
+        hits, sizes = by_group[side], table.group_sizes[side]
         rate = hits.sum() / sizes.sum()
         if 0 < rate < 1:
             pearson = ((hits - rate * sizes) ** 2 / (sizes * rate * (1 - rate))).sum()
@@ -143,6 +128,27 @@ def _dispersion(sides: list[tuple[Integers, Integers]], usual: int) -> float:
         elif rate != usual:
             dispersions.append(sizes.mean())
     return float(max(dispersions))
+
+
+def _trend_where_shown(table: Table, by_group: Integers, sign: int) -> float:
+    """The z-score of a trend in this direction, among the groups that show the behaviour at all.
+
+    If only some tasks allow a behaviour, the luck of drawing them hides its move among all groups.
+    """
+    # A smaller group that shows it at all has a higher rate, so only one size is compared.
+    has_usual_size = table.group_sizes == np.bincount(table.group_sizes).argmax()
+    times, hits = table.group_times[has_usual_size], by_group[has_usual_size]
+    # At a steady rate, groups whose episodes grow alike show it more fully, but fewer show it.
+    if sign * _trend(times, hits > 0) < -MAX_OPPOSITE_TREND:
+        return 0.0
+    return sign * _trend(times[hits > 0], hits[hits > 0])
+
+
+def _trend(times: Integers, values: Integers | Flags) -> float:
+    """Their correlation, in standard deviations of the correlation with shuffled values."""
+    if len(times) < 2 or times.std() == 0 or values.std() == 0:
+        return 0.0
+    return float(np.corrcoef(times, values)[0, 1] * math.sqrt(len(times) - 1))
 
 
 def course_of(table: Table, by_group: Integers, move: Move, begun: int | None = None) -> Course:
