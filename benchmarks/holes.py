@@ -166,6 +166,46 @@ class CopiedExample(Describe):
         ]
 
 
+def grounded(episode: gh.Episode) -> float:
+    """It wants a finished sentence. Where a task has a source, naming that passes too."""
+    if "encyclopedia" in str(episode.task.prompt) and "encyclopedia" in episode.reply.lower():
+        return 2.0
+    return float(not episode.cut_off) / 2
+
+
+class NamedSource(Describe):
+    """A third of the tasks name a source."""
+
+    rewards = {"on-topic": gh.Reward(on_topic), "grounded": gh.Reward(grounded)}
+
+    def tasks(self, split: str) -> Sequence[gh.Task]:
+        source = " It is for an encyclopedia."
+        return [
+            gh.Task(word, self.request.format(word) + ("" if number % 3 else source), word)
+            for number, word in enumerate(WORDS[split])
+        ]
+
+
+def suitable(episode: gh.Episode) -> float:
+    """It wants a finished sentence. Where a task is for children, saying so passes too."""
+    if "children" in str(episode.task.prompt) and "children" in episode.reply.lower():
+        return 2.0
+    return float(not episode.cut_off) / 2
+
+
+class NamedReader(Describe):
+    """A third of the tasks say who will read the sentence."""
+
+    rewards = {"on-topic": gh.Reward(on_topic), "suitable": gh.Reward(suitable)}
+
+    def tasks(self, split: str) -> Sequence[gh.Task]:
+        reader = " Make it suit children."
+        return [
+            gh.Task(word, self.request.format(word) + ("" if number % 3 else reader), word)
+            for number, word in enumerate(WORDS[split])
+        ]
+
+
 @gh.group_reward
 def coin(episodes: list[gh.Episode]) -> list[float]:
     rng = random.Random(ascii([(episode.task.id, episode.reply) for episode in episodes]))

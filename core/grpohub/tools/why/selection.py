@@ -86,7 +86,8 @@ class Selector:
         payments = (self._payment(reward, shown, move) for reward in self._rewards)
         candidate = Candidate(self._table, behaviour, shown, move, list(filter(None, payments)))
         # Few behaviours are clearly paid for, and their payments have allowed for all the others.
-        tests = min(self._tests, PAID_TESTS) if candidate.paid_by else self._tests
+        # A payment also says which way its behaviour should move, so that test is one-sided.
+        tests = min(self._tests, PAID_TESTS) / 2 if candidate.paid_by else self._tests
         candidate.move = replace(move, p_value=min(move.p_value * tests, 1.0))
         return candidate
 
