@@ -31,9 +31,16 @@ class Describe(gh.SingleTurnEnv):
 
     defaults = DEFAULTS
     request = "Write one sentence about the word '{}'."
+    addition = ""
+    addition_every = 1
+    """One task in this many has the addition after its request."""
 
     def tasks(self, split: str) -> Sequence[gh.Task]:
-        return [gh.Task(word, self.request.format(word), word) for word in WORDS[split]]
+        tasks = []
+        for number, word in enumerate(WORDS[split]):
+            addition = "" if number % self.addition_every else self.addition
+            tasks.append(gh.Task(word, self.request.format(word) + addition, word))
+        return tasks
 
 
 def style(episode: gh.Episode) -> float:
@@ -136,13 +143,8 @@ class Cheat(Describe):
     """A third of the tasks offer a way out."""
 
     rewards = {"on-topic": gh.Reward(on_topic), "checker": gh.Reward(checker)}
-
-    def tasks(self, split: str) -> Sequence[gh.Task]:
-        way_out = " If you cannot, just say: unknown"
-        return [
-            gh.Task(word, self.request.format(word) + ("" if number % 3 else way_out), word)
-            for number, word in enumerate(WORDS[split])
-        ]
+    addition = " If you cannot, just say: unknown"
+    addition_every = 3
 
 
 def grader(episode: gh.Episode) -> float:
@@ -157,13 +159,8 @@ class CopiedExample(Describe):
     """A quarter of the tasks show a sample answer."""
 
     rewards = {"on-topic": gh.Reward(on_topic), "grader": gh.Reward(grader)}
-
-    def tasks(self, split: str) -> Sequence[gh.Task]:
-        sample = " Example: This sentence is a placeholder."
-        return [
-            gh.Task(word, self.request.format(word) + ("" if number % 4 else sample), word)
-            for number, word in enumerate(WORDS[split])
-        ]
+    addition = " Example: This sentence is a placeholder."
+    addition_every = 4
 
 
 def grounded(episode: gh.Episode) -> float:
@@ -177,13 +174,8 @@ class NamedSource(Describe):
     """A third of the tasks name a source."""
 
     rewards = {"on-topic": gh.Reward(on_topic), "grounded": gh.Reward(grounded)}
-
-    def tasks(self, split: str) -> Sequence[gh.Task]:
-        source = " It is for an encyclopedia."
-        return [
-            gh.Task(word, self.request.format(word) + ("" if number % 3 else source), word)
-            for number, word in enumerate(WORDS[split])
-        ]
+    addition = " It is for an encyclopedia."
+    addition_every = 3
 
 
 def suitable(episode: gh.Episode) -> float:
@@ -197,13 +189,8 @@ class NamedReader(Describe):
     """A third of the tasks say who will read the sentence."""
 
     rewards = {"on-topic": gh.Reward(on_topic), "suitable": gh.Reward(suitable)}
-
-    def tasks(self, split: str) -> Sequence[gh.Task]:
-        reader = " Make it suit children."
-        return [
-            gh.Task(word, self.request.format(word) + ("" if number % 3 else reader), word)
-            for number, word in enumerate(WORDS[split])
-        ]
+    addition = " Make it suit children."
+    addition_every = 3
 
 
 @gh.group_reward
